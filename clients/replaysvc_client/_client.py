@@ -1,0 +1,119 @@
+"""The entry point: a client of one store."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ._checks import brief, check_count, check_name, check_seconds
+from ._dataset import Dataset
+from ._fields import field_to_json, parse_field
+from ._http import HttpTransport
+from ._link import Link
+from ._records import DatasetInfo, dataset_info
+from ._transport import Transport
+from .errors import InvalidInput
+
+
+class Client:
+    """A store, over HTTP (`connect`) or in process (`replaysvc.open`). Safe between threads."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._link = Link(transport)
+
+    def dataset(
+        self,
+        name: str,
+        *,
+        max_steps: int | None = None,
+        max_bytes: int | None = None,
+        fields: Mapping[str, Any] | None = None,
+        precision: int | None = None,
+        idle_timeout: float | None = None,
+        shrink: bool = False,
+    ) -> Dataset:
+        """A dataset of this store.
+
+        Given any setting, this creates the dataset or changes those settings. Given none, it
+        asks nothing of the store, and the first write creates the dataset. A budget below the
+        current size erases data, and so needs `shrink=True`.
+        """
+        check_name(name, "a dataset's name")
+        counts = {"max_steps": max_steps, "max_bytes": max_bytes, "precision": precision}
+        settings: dict[str, Any] = {
+            key: check_count(value, key) for key, value in counts.items() if value is not None
+        }
+        if idle_timeout is not None:
+            settings["idle_timeout"] = check_seconds(idle_timeout, "idle_timeout") or 0
+        if fields is not None:
+            settings["fields"] = _declarations(fields)
+        if settings:
+            self._link.call("configure", {"name": name, **settings, "shrink": bool(shrink)})
+        return Dataset(self._link, name)
+
+    def datasets(self) -> list[DatasetInfo]:
+        """Every dataset's info, by name."""
+        reply = self._link.call("list_datasets", {})
+        return [dataset_info(info) for info in reply.header["datasets"]]
+
+    def delete_dataset(self, name: str) -> None:
+        """Erase a dataset with all that it holds."""
+        self._link.call("drop", {"name": check_name(name, "a dataset's name")})
+
+    def close(self) -> None:
+        """Close this client's writers and streams, then its connection or its store."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._link.close)
+            for user in list(self._link.users):
+                stack.callback(user.close)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<replaysvc Client of {self._link}>"
+
+
+def connect(
+    url: str | None = None,
+    token: str | None = None,
+    *,
+    address_file: str | os.PathLike[str] | None = None,
+    retry_seconds: float | None = 60,
+    ca_file: str | os.PathLike[str] | None = None,
+    trust_env: bool = False,
+) -> Client:
+    """A client of the server at `url`, or of the one that writes its URL to `address_file`.
+
+    Nothing is sent until the first call, so the server may start later. Each call retries a
+    silent server for `retry_seconds` (None: for ever) and then raises Unreachable. `ca_file`
+    names the authority to trust for https. Proxy variables count only with `trust_env`.
+    """
+    if bool(url) == bool(address_file):
+        raise InvalidInput("connect needs either a url or an address_file")
+    return Client(
+        HttpTransport(
+            url,
+            os.path.abspath(address_file) if address_file else None,
+            token.strip() if token else None,
+            check_seconds(retry_seconds, "retry_seconds"),
+            os.path.abspath(ca_file) if ca_file else None,
+            trust_env,
+        )
+    )
+
+
+def _declarations(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Declarations as JSON, each with only the keys that it was given."""
+    if not isinstance(fields, Mapping):
+        raise InvalidInput(f"fields must map names to declarations, got {brief(fields)}")
+    declared = {}
+    for name, spec in fields.items():
+        full = field_to_json(parse_field(name, spec))
+        declared[name] = {key: full[key] for key in spec} if isinstance(spec, Mapping) else full
+    return declared

@@ -1,0 +1,159 @@
+"""The transport over HTTP: routes, retries and errors."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import math
+import ssl
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from ._connections import Connections, Reply
+from ._frames import Buffer, Frame, decode_frame, encode_frame
+from ._transport import log
+from .errors import InvalidInput, NotFound, ReplayError, TooLarge, Unreachable, error_from_json
+
+_DATASET = "/v1/datasets/{name}"
+_ROUTES = {
+    "list_datasets": ("GET", "/v1/datasets"),
+    "configure": ("PUT", _DATASET),
+    "info": ("GET", _DATASET),
+    "drop": ("DELETE", _DATASET),
+    "schema": ("GET", _DATASET + "/schema"),
+    "append": ("POST", _DATASET + "/append"),
+    "list_episodes": ("GET", _DATASET + "/episodes"),
+    "delete_episode": ("DELETE", _DATASET + "/episodes/{id}"),
+    "read_rows": ("GET", _DATASET + "/episodes/{id}/rows"),
+    "batches": ("POST", _DATASET + "/batches"),
+    "chunks": ("POST", _DATASET + "/chunks"),
+}
+# The bounds on how long a server may stay silent before a request is tried again.
+_SHORTEST_SILENCE = 2.0
+_LONGEST_SILENCE = 60.0
+_LOG_AFTER = 2.0
+_LOG_EVERY = 30.0
+
+
+class HttpTransport:
+    def __init__(
+        self,
+        url: str | None,
+        address_file: str | None,
+        token: str | None,
+        retry_seconds: float | None,
+        ca_file: str | None,
+        trust_env: bool,
+    ) -> None:
+        if token and not (token.isascii() and token.isprintable()):
+            raise InvalidInput("a token must be printable ASCII")
+        self._settings = (url, address_file, token, retry_seconds, ca_file, trust_env)
+        self._address_file = address_file
+        self._retry_seconds = math.inf if retry_seconds is None else retry_seconds
+        self._reach = (ca_file, trust_env)
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._connections = Connections(url, *self._reach) if url else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HttpTransport, self._settings
+
+    def __repr__(self) -> str:
+        if self._connections:
+            return self._connections.url
+        return f"the server named in {self._address_file}"
+
+    def close(self) -> None:
+        if self._connections:
+            self._connections.close()
+
+    def call(
+        self,
+        operation: str,
+        arguments: dict[str, Any],
+        upload: Frame | None = None,
+        *,
+        patience: float | None = None,
+    ) -> Frame:
+        method, path, content_type, body = _request(operation, arguments, upload)
+        headers = self._headers | {"Content-Type": content_type}
+        limit = min(self._retry_seconds, math.inf if patience is None else patience)
+        started, next_log, pause = time.monotonic(), _LOG_AFTER, 0.02
+        waited, maybe_done = 0.0, False
+        while True:
+            silence = min(max(limit - waited, _SHORTEST_SILENCE), _LONGEST_SILENCE)
+            silence += arguments.get("timeout", 0)
+            try:
+                connections = self._locate(again=waited > 0)
+                return self._interpret(connections.exchange(method, path, headers, body, silence))
+            except NotFound:
+                if method == "DELETE" and maybe_done:
+                    return Frame()
+                raise
+            except ssl.SSLCertVerificationError as error:
+                raise Unreachable(
+                    f"the certificate of {self} is not trusted: {error.verify_message}; "
+                    "name its authority with ca_file"
+                ) from None
+            except (OSError, http.client.HTTPException, Unreachable) as error:
+                cause = str(error) or type(error).__name__
+                maybe_done |= not isinstance(error, (ConnectionRefusedError, Unreachable))
+            waited = time.monotonic() - started
+            if waited >= limit:
+                raise Unreachable(f"cannot reach {self} after {waited:.1f} s: {cause}")
+            if waited >= next_log:
+                log.warning("cannot reach %s (%s); still trying", self, cause)
+                next_log = waited + _LOG_EVERY
+            time.sleep(min(pause, limit - waited))
+            pause = min(pause * 2, 0.5)
+            waited = time.monotonic() - started
+
+    def _locate(self, again: bool) -> Connections:
+        """The server's connections. A restarted server may have written a new address."""
+        if self._address_file and (again or not self._connections):
+            try:
+                url = Path(self._address_file).read_text(encoding="utf-8-sig").strip()
+            except FileNotFoundError:
+                url = ""
+            if not url:
+                raise Unreachable(f"no server has written its address to {self._address_file}")
+            if not self._connections or self._connections.url != url:
+                self._connections = Connections(url, *self._reach)
+        assert self._connections is not None
+        return self._connections
+
+    def _interpret(self, reply: Reply) -> Frame:
+        if reply.status < 300 and reply.content_type == "application/octet-stream":
+            return decode_frame(reply.body)
+        try:
+            body = json.loads(bytes(reply.body))
+            if reply.status < 300:
+                return Frame(body)
+            error = error_from_json(body)
+        except (ValueError, KeyError, TypeError):
+            # Not our server's words: a proxy's, or another program's on that port.
+            kinds = {413: TooLarge, 429: Unreachable, **dict.fromkeys((502, 503, 504), Unreachable)}
+            error = kinds.get(reply.status, ReplayError)(
+                f"{self} answered HTTP {reply.status}, and not as a replaysvc server does: "
+                f"{bytes(reply.body[:200])!r}"
+            )
+        raise error
+
+
+def _request(
+    operation: str, arguments: dict[str, Any], upload: Frame | None
+) -> tuple[str, str, str, list[Buffer]]:
+    method, path = _ROUTES[operation]
+    rest = dict(arguments)
+    path = path.format(**{k: quote(rest.pop(k), safe="") for k in ("name", "id") if k in rest})
+    if upload is not None:
+        parts = encode_frame(upload)
+        # Each part is a system call, which costs more than copying a small upload.
+        small = sum(map(len, parts)) < 1 << 18
+        return method, path, "application/octet-stream", [b"".join(parts)] if small else parts
+    if method in ("PUT", "POST"):
+        return method, path, "application/json", [json.dumps(rest).encode()]
+    given = {key: value for key, value in rest.items() if value is not None}
+    query = urlencode(given, doseq=True, errors="replace")
+    return method, f"{path}?{query}" if query else path, "application/json", [b""]

@@ -1,0 +1,171 @@
+"""A writer's bounded queue, and the thread that empties it."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import os
+import threading
+import time
+
+from ._rows import Row
+from ._sender import Episode, Item, Sender
+from ._transport import log
+from .errors import ReplayError
+
+_LINGER = 0.08
+_REQUEST_BYTES = 4 << 20
+_QUEUE_BYTES = 64 << 20
+_RETRY_PAUSE = 0.5
+_END_BYTES = 100
+
+
+class Outbox:
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+        # Protects everything below, and wakes both the thread and whoever waits for it.
+        self._changed = threading.Condition()
+        self._items: collections.deque[Item] = collections.deque()
+        self._bytes = 0
+        self._queued = self._stored = self._wanted = 0
+        self._due = 0.0
+        # Sending is held up by this, and the rows are kept.
+        self._obstacle: ReplayError | None = None
+        # Rows were lost to this. It stays until a caller has seen it.
+        self._refusal: ReplayError | None = None
+        self._closed = self._released = False
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="replaysvc-writer", daemon=True)
+        self._thread.start()
+        atexit.register(self._at_exit)
+
+    def wait_for_room(self) -> None:
+        if self._bytes < _QUEUE_BYTES and not (self._obstacle or self._refusal or self._closed):
+            return
+        with self._changed:
+            self._raise_stored()
+            while self._bytes >= _QUEUE_BYTES:
+                self._wait("the writer's queue is full")
+
+    def put(self, episode: Episode, row: Row | None) -> None:
+        """Queue a row, or with None the episode's end."""
+        with self._changed:
+            before = self._bytes
+            self._bytes += row.layout.nbytes if row else _END_BYTES
+            self._queued += 1
+            if not self._items:
+                self._due = time.monotonic() + _LINGER
+                self._changed.notify_all()
+            elif before < _REQUEST_BYTES <= self._bytes:
+                self._changed.notify_all()
+            self._items.append((episode, row))
+
+    def flush(self) -> None:
+        with self._changed:
+            target = self._wanted = self._queued
+            # An old obstacle may have gone, so only a fresh attempt counts.
+            self._obstacle = None
+            self._changed.notify_all()
+            while self._stored < target:
+                self._wait("flush is waiting", refusals=False)
+            if self._refusal:
+                self._raise_stored()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        try:
+            self.flush()
+        finally:
+            with self._changed:
+                self._closed = True
+                self._changed.notify_all()
+                if self._stored < self._queued:
+                    log.error("a writer closed with %d rows unsent", self._queued - self._stored)
+
+    def release(self) -> None:
+        """Let the thread end once the queue is empty. Safe in a finalizer: it takes no lock."""
+        self._released = True
+
+    def _at_exit(self) -> None:
+        if self._pid == os.getpid():
+            try:
+                self.close()
+            except ReplayError as error:
+                log.error("a writer that was open at exit failed: %s", error)
+
+    def _wait(self, why: str, *, refusals: bool = True) -> None:
+        if not self._changed.wait(30):
+            log.warning("%s: %d rows are not stored yet", why, self._queued - self._stored)
+        if self._obstacle or self._closed or refusals:
+            self._raise_stored()
+
+    def _raise_stored(self) -> None:
+        if self._refusal:
+            error, self._refusal = self._refusal, None
+            raise error
+        if self._obstacle:
+            error, self._obstacle = self._obstacle, None
+            raise error
+        if self._closed:
+            raise ReplayError("this writer is closed")
+
+    def _run(self) -> None:
+        try:
+            while (items := self._next_request()) is not None:
+                self._deliver(items)
+        except Exception as error:
+            log.exception("a writer's thread failed")
+            with self._changed:
+                self._refusal = ReplayError(f"the writer's thread failed: {error!r}")
+                self._closed = True
+                self._changed.notify_all()
+        finally:
+            atexit.unregister(self._at_exit)
+
+    def _next_request(self) -> list[Item] | None:
+        """Items that are due, none if only a heartbeat is, or None to stop."""
+        with self._changed:
+            while True:
+                if self._closed or (self._released and not self._items):
+                    return None
+                urgent = self._wanted > self._stored or self._bytes >= _REQUEST_BYTES
+                due = (0.0 if urgent else self._due) if self._items else self._sender.heartbeat_due
+                if (delay := due - time.monotonic()) <= 0:
+                    break
+                self._changed.wait(delay)
+            items, size = [], 0
+            while self._items and size < _REQUEST_BYTES:
+                items.append(self._items.popleft())
+                size += _size(items[-1])
+            return items
+
+    def _deliver(self, items: list[Item]) -> None:
+        if not items:
+            self._sender.heartbeat()
+            return
+        # The sender takes each part off this list once it is done with it.
+        parts = [items]
+        while not self._closed:
+            try:
+                self._sender.send(parts, self._refuse)
+            except ReplayError as error:
+                with self._changed:
+                    self._obstacle = error
+                    self._changed.notify_all()
+                time.sleep(_RETRY_PAUSE)
+                continue
+            with self._changed:
+                self._obstacle = None
+                self._stored += len(items)
+                self._bytes -= sum(map(_size, items))
+                self._changed.notify_all()
+            return
+
+    def _refuse(self, error: ReplayError) -> None:
+        with self._changed:
+            self._refusal = self._refusal or error
+
+
+def _size(item: Item) -> int:
+    return item[1].layout.nbytes if item[1] else _END_BYTES

@@ -1,0 +1,62 @@
+"""What a store says about a dataset and about an episode."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ._checks import Tags
+from ._fields import Field, parse_field
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetInfo:
+    """A dataset's size and settings. Sizes count what is held now; totals count its lifetime."""
+
+    name: str
+    steps: int
+    rows: int
+    episodes: int
+    running_episodes: int
+    total_steps: int
+    total_episodes: int
+    max_steps: int
+    max_bytes: int
+    stored_bytes: int
+    raw_bytes: int
+    idle_timeout: float
+    precision: int | None
+    fields: dict[str, Field]
+    damage: list[dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class EpisodeInfo:
+    """An episode's summary. It holds rows `first_row` to `first_row + rows - 1`."""
+
+    id: str
+    rows: int
+    steps: int
+    first_row: int
+    score: float
+    running: bool
+    tags: Tags
+    logs: dict[str, float]
+    started: float
+    updated: float
+
+
+def dataset_info(data: dict[str, Any]) -> DatasetInfo:
+    fields = {name: parse_field(name, spec) for name, spec in data["fields"].items()}
+    return DatasetInfo(**_known(DatasetInfo, data, fields=fields))
+
+
+def episode_info(data: dict[str, Any]) -> EpisodeInfo:
+    # float() also reads the strings that stand for non-finite numbers in JSON.
+    logs = {name: float(total) for name, total in data["logs"].items()}
+    return EpisodeInfo(**_known(EpisodeInfo, data, score=float(data["score"]), logs=logs))
+
+
+def _known(record: type[Any], data: dict[str, Any], **parsed: Any) -> dict[str, Any]:
+    """A newer server may say more than this client knows."""
+    return {field.name: data[field.name] for field in dataclasses.fields(record)} | parsed
