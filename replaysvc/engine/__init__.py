@@ -1,0 +1,1 @@
+"""Datasets: schema, budget, sealing and recovery. No HTTP."""

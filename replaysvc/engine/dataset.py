@@ -1,0 +1,241 @@
+"""One open dataset: its writes, reads and upkeep, safe between threads."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from replaysvc_client._arrays import Columns
+from replaysvc_client._fields import field_to_json
+from replaysvc_client._frames import Frame
+from replaysvc_client._upload import Upload
+from replaysvc_client.errors import NotFound, ReplayError, StorageError
+
+from ..storage.files import Files, storage_error
+from ..storage.source import Damaged
+from .admission import Receipt, admit_settings, admit_upload
+from .catalog import Entry
+from .checkpoint import OutOfTime
+from .commit import Committer
+from .damage import save_orphans, set_aside
+from .keeper import Keeper
+from .limits import Limits
+from .reading import Reader
+from .recovery import recover
+from .sealing import Effort
+
+log = logging.getLogger("replaysvc")
+T = TypeVar("T")
+_CLOSING_SECONDS = 1.0
+
+
+@dataclasses.dataclass
+class Hooks:
+    """What a dataset tells its store."""
+
+    changed: Callable[[], None]
+    needs_sealing: Callable[[], None]
+    synced: Callable[[float], None]
+
+
+class Dataset:
+    def __init__(self, files: Files, directory: Path, limits: Limits, hooks: Hooks) -> None:
+        recovered = recover(files, directory)
+        self._files = files
+        self.directory = directory
+        self._limits = limits
+        self._hooks = hooks
+        self._journal = recovered.journal
+        self.name: str = recovered.manifest["name"]
+        self.catalog = recovered.catalog
+        # Protects the catalog. It is never held during I/O. To change the catalog, one must also
+        # have the committer's turn, so whoever has that can read it without this.
+        self.lock = threading.RLock()
+        # Held for a whole checkpoint or sweep.
+        self._upkeep = threading.Lock()
+        self._closed = False
+        self._committer = Committer(recovered.journal, self._apply, hooks.synced)
+        self.reader = Reader(self.name, self.catalog, self.lock, limits)
+        self.keeper = Keeper(
+            files, directory, recovered, self._committer, self.lock, self.reader.in_progress
+        )
+        self.written_rows = self.catalog.erased_rows = self.catalog.erased_episodes = 0
+        save_orphans(files, directory, self.catalog, recovered.orphans)
+        for report in self.catalog.damage:
+            log.error("dataset %r: %s is damaged: %s", self.name, report["file"], report["problem"])
+        for damage in recovered.damaged:
+            self.set_aside(damage)
+
+    def append(self, upload: Upload) -> Receipt:
+        """Store an upload and return once it is on disk."""
+        episodes = {run.episode for run in upload.runs}
+        with self.lock:
+            touched = self.catalog.touched
+            touched.update(
+                dict.fromkeys(touched.keys() & {*episodes, *upload.touch}, time.monotonic())
+            )
+        if not upload.runs:
+            return Receipt()
+        self.keeper.wait_for_room()
+
+        def admit(group: list[Frame]) -> tuple[Frame | None, Receipt]:
+            taken = [
+                entry.serial + 1 for change in group for entry in change.header.get("entries", ())
+            ]
+            serial = max([self.catalog.counters.next_serial, *taken])
+            return admit_upload(self.catalog, upload, self._limits, serial, self._read_rows)
+
+        return self.read(lambda: self._committer.commit(admit, episodes))
+
+    def configure(self, settings: Mapping[str, Any]) -> None:
+        self._committer.commit(
+            lambda _: (admit_settings(self.catalog, settings, self._limits), None), None
+        )
+
+    def delete_episode(self, episode: str) -> None:
+        def admit(_: list[Frame]) -> tuple[Frame, None]:
+            self.reader.slot(episode)
+            return Frame({"delete": [episode]}), None
+
+        self._committer.commit(admit, {episode})
+
+    def clear_damage(self) -> None:
+        """Forget the reports, once the damaged files have been moved out."""
+        self._committer.commit(lambda _: (Frame({"clear_damage": True}), None), None)
+
+    def read(self, attempt: Callable[[], T]) -> T:
+        """Run something that reads stored rows, and again without any that prove damaged."""
+        seen = set()
+        while True:
+            if isinstance(self._committer.refusal, (StorageError, NotFound)):
+                raise self._committer.refusal
+            try:
+                return attempt()
+            except Damaged as damage:
+                if damage.source.number in seen:
+                    raise StorageError(f"dataset {self.name!r} cannot be read: {damage}") from None
+                seen.add(damage.source.number)
+                self.set_aside(damage)
+            except OSError as error:
+                raise storage_error(error, f"read dataset {self.name!r}") from error
+
+    def set_aside(self, damage: Damaged) -> None:
+        with self._committer.exclusive():
+            if self._closed:
+                return
+            change = set_aside(self._files, self.directory, self.catalog, damage, self._read_rows)
+            # On a full disk the episodes must still go; the next checkpoint records it.
+            with contextlib.suppress(OSError):
+                self._journal.append([change])
+            self._apply([change])
+        file, count = change.header["damage"]["file"], len(change.header["set_aside"])
+        log.error(
+            "dataset %r: %s is damaged (%s); %d episodes set aside", self.name, file, damage, count
+        )
+
+    def info(self) -> dict[str, Any]:
+        catalog = self.catalog
+        with self.lock:
+            return {
+                "name": self.name,
+                "steps": catalog.steps,
+                "rows": catalog.rows,
+                "episodes": len(catalog.table.slots),
+                "running_episodes": len(catalog.touched),
+                "total_steps": catalog.counters.total_steps,
+                "total_episodes": catalog.counters.total_episodes,
+                **vars(catalog.settings),
+                "stored_bytes": catalog.placement.nbytes,
+                "raw_bytes": catalog.rows * catalog.row_bytes,
+                "precision": catalog.schema.precision,
+                "fields": {name: field_to_json(f) for name, f in catalog.schema.fields.items()},
+                "damage": [dict(report) for report in catalog.damage],
+            }
+
+    def maintain(self, now: float, late: Callable[[], bool] = lambda: False) -> None:
+        """End idle episodes, checkpoint if that is due, and delete unneeded files."""
+        with self._upkeep:
+            if self._closed:
+                return
+            try:
+                if effort := self.keeper.due(now):
+                    self._checkpoint(effort, late)
+                if self._idle(now):
+                    self._committer.commit(lambda _: (self._end_idle(now), None), None)
+            finally:
+                self._sweep()
+
+    def seal(self, effort: Effort = Effort.BUSY) -> None:
+        """Checkpoint now."""
+        with self._upkeep:
+            try:
+                self._checkpoint(effort, lambda: False)
+            finally:
+                self._sweep()
+
+    def close(self, refusal: ReplayError, late: Callable[[], bool] | None) -> None:
+        """Refuse further writes, and seal everything unless `late` is None."""
+        with self._committer.exclusive():
+            self._committer.refusal = self._committer.refusal or refusal
+        self.keeper.wake_writers()
+        with self._upkeep:
+            try:
+                if late is not None and not self._closed:
+                    # Only the first round is needed to empty the journal. Others tidy up.
+                    enough, more = (
+                        time.monotonic() + _CLOSING_SECONDS,
+                        self.keeper.changed_since_opening,
+                    )
+                    while more:
+                        more = self._checkpoint(Effort.CLOSING, late) and time.monotonic() < enough
+                    self._sweep()
+            except (OutOfTime, StorageError) as error:
+                cause = str(error) or "there was no time"
+                log.warning("dataset %r stays in its journal, unsealed: %s", self.name, cause)
+            finally:
+                with self._committer.exclusive():
+                    self._closed = True
+                    self._journal.rotate()
+
+    def _checkpoint(self, effort: Effort, late: Callable[[], bool]) -> bool:
+        return self.read(lambda: self.keeper.checkpoint(effort, late))
+
+    def _sweep(self) -> None:
+        try:
+            self.keeper.sweep()
+        except OSError as error:
+            log.warning("dataset %r: cannot delete unneeded files yet: %s", self.name, error)
+
+    def _apply(self, changes: list[Frame]) -> None:
+        with self.lock:
+            for change in changes:
+                self.catalog.apply(change)
+                self.keeper.note(change)
+                self.written_rows += sum(entry.rows for entry in change.header.get("entries", ()))
+            if self.keeper.is_full():
+                self._hooks.needs_sealing()
+        self._hooks.changed()
+
+    def _read_rows(self, episode: str, start: int, stop: int) -> Columns:
+        return self.reader.rows(episode, start, stop, None)
+
+    def _idle(self, now: float) -> list[str]:
+        timeout = self.catalog.settings.idle_timeout
+        with self.lock:
+            return [e for e, at in self.catalog.touched.items() if 0 < timeout <= now - at]
+
+    def _end_idle(self, now: float) -> Frame | None:
+        table = self.catalog.table
+        slots = {episode: table.slots[episode] for episode in self._idle(now)}
+        if not slots:
+            return None
+        log.info("dataset %r: ending %d idle episodes as truncated", self.name, len(slots))
+        entries = [
+            Entry(episode, table.serial.item(slot), table.stop.item(slot), 0, 0, 0, True)
+            for episode, slot in slots.items()
+        ]
+        return Frame({"time": time.time(), "tables": [], "entries": entries})

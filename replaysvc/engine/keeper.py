@@ -1,0 +1,185 @@
+"""Keeps a dataset's directory in step with its catalog: when to checkpoint, and what to delete."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from replaysvc_client._frames import Frame
+from replaysvc_client.errors import StorageError, Unreachable
+
+from ..storage.files import Files, storage_error
+from ..storage.journal import Position
+from ..storage.manifest import Manifest, publish_manifest
+from .checkpoint import Checkpoint
+from .commit import Committer
+from .recovery import Recovered
+from .sealing import Effort, choose, segment_rows
+
+log = logging.getLogger("replaysvc")
+
+_QUIET_SECONDS = 5.0
+_OLDEST_SECONDS = 60.0
+_PROMPT_SECONDS = 0.5
+_RETRY_SECONDS = 2.0
+# Bounds the time that a restart spends on the journal when requests are tiny.
+_MAX_CHANGES = 8192
+# In segments' worth of unsealed rows: where writers are made to wait.
+_BACKLOG = 3
+_BACKLOG_WAIT = 20.0
+
+
+class Keeper:
+    def __init__(
+        self,
+        files: Files,
+        directory: Path,
+        recovered: Recovered,
+        committer: Committer,
+        lock: threading.RLock,
+        reads: set[object],
+    ) -> None:
+        self._files = files
+        self._directory = directory
+        self._catalog = recovered.catalog
+        self._journal = recovered.journal
+        self._committer = committer
+        self._lock = lock
+        self._reads = reads
+        # The last manifest known to be durable. Nothing that it names may be deleted.
+        self._manifest = recovered.manifest
+        self._generation: int = recovered.manifest["generation"]
+        self.segments = recovered.segments
+        # Segments named by a manifest that may or may not have reached the disk.
+        self._uncertain: set[str] = set()
+        # Segments that are gone from the catalog, each with the reads that may still use it.
+        self._retired: dict[str, set[object]] = {}
+        self._untidy = True
+        self._sealed = threading.Condition(lock)
+        self._sealed_clock: int = recovered.manifest["counters"]["clock"]
+        self._changes = int(recovered.stale)
+        self._first_change = self._last_change = time.monotonic()
+        self._not_before = 0.0
+        self._prompt = recovered.stale
+        self._failure: StorageError | None = None
+        self.changed_since_opening = recovered.stale
+
+    @property
+    def unsealed_rows(self) -> int:
+        return self._catalog.counters.clock - self._sealed_clock
+
+    def note(self, change: Frame) -> None:
+        """Count a change. Call it under the dataset's lock."""
+        self._last_change = time.monotonic()
+        if not self._changes:
+            self._first_change = self._last_change
+        self._changes += 1
+        self.changed_since_opening = True
+        # After a deletion or a new budget, people look for the room that it made.
+        self._prompt |= "entries" not in change.header
+
+    def is_full(self) -> bool:
+        return self.unsealed_rows >= segment_rows(self._catalog) or self._changes >= _MAX_CHANGES
+
+    def wait_for_room(self) -> None:
+        """Slow writers down to the pace of sealing, which bounds memory and journal."""
+
+        def has_room() -> bool:
+            return self.unsealed_rows < _BACKLOG * segment_rows(self._catalog)
+
+        with self._sealed:
+            self._sealed.wait_for(
+                lambda: has_room() or self._failure or self._committer.refusal, _BACKLOG_WAIT
+            )
+            if not has_room():
+                busy = Unreachable("the disk is not keeping up with the writers")
+                raise self._committer.refusal or self._failure or busy
+
+    def wake_writers(self) -> None:
+        with self._sealed:
+            self._sealed.notify_all()
+
+    def due(self, now: float) -> Effort | None:
+        """How hard to tidy up if a checkpoint is due."""
+        if not self._changes or now < self._not_before:
+            return None
+        if self.is_full() or now - self._first_change >= _OLDEST_SECONDS:
+            return Effort.IDLE if self._prompt else Effort.BUSY
+        if now - self._last_change >= _QUIET_SECONDS or (
+            self._prompt and now - self._first_change >= _PROMPT_SECONDS
+        ):
+            return Effort.IDLE
+        return None
+
+    def checkpoint(self, effort: Effort, late: Callable[[], bool]) -> bool:
+        """Says whether another would find more to do. One thread at a time may call this."""
+        catalog, started = self._catalog, time.perf_counter()
+        with self._committer.exclusive(), self._lock:
+            if isinstance(self._committer.refusal, StorageError):
+                raise self._committer.refusal
+            choice = choose(catalog, self.segments, effort, self._damaged("segments"))
+            # Each attempt has its own number, so it never overwrites a failed one's files.
+            self._generation += 1
+            identity = {key: self._manifest[key] for key in ("name", "uid")}
+            identity["generation"] = self._generation
+            checkpoint = Checkpoint(catalog, choice, identity, self._journal.rotate())
+            changes, self._prompt = self._changes, False
+        self._untidy = True
+        try:
+            checkpoint.write_segments(self._files, self._directory, late)
+            checkpoint.stage_manifest(self._files, self._directory)
+            self._uncertain |= _named(checkpoint.manifest)
+            publish_manifest(self._files, self._directory)
+        except OSError as error:
+            with self._sealed:
+                self._failure = storage_error(error, f"seal dataset {identity['name']!r}")
+                self._not_before = time.monotonic() + _RETRY_SECONDS
+                self._sealed.notify_all()
+            raise self._failure from error
+        with self._committer.exclusive(), self._sealed:
+            old, self.segments = self.segments, checkpoint.install(catalog)
+            erased = catalog.erased_rows
+            catalog.enforce_budget()
+            for segment in set(old) - set(self.segments):
+                self._retired[segment.entry.name] = set(self._reads)
+            self._manifest, self._uncertain, self._failure = checkpoint.manifest, set(), None
+            self._sealed_clock = checkpoint.manifest["counters"]["clock"]
+            unfinished = choice.unfinished or catalog.erased_rows != erased
+            self._changes += unfinished - changes
+            self._prompt |= unfinished
+            self._first_change = time.monotonic()
+            self._sealed.notify_all()
+        seconds = time.perf_counter() - started
+        log.debug("%s: wrote %d segments in %.2f s", identity["name"], len(choice.new), seconds)
+        return unfinished
+
+    def sweep(self) -> None:
+        """Delete what no manifest and no read needs. Never call it during a checkpoint."""
+        if not self._untidy:
+            return
+        files, directory = self._files, self._directory
+        self._retired = {
+            name: reads for name, reads in self._retired.items() if reads & self._reads
+        }
+        needed = _named(self._manifest) | self._uncertain | self._retired.keys()
+        unneeded = self._journal.files_before(Position(**self._manifest["journal"]))
+        segments = files.names(directory / "segments")
+        unneeded += [directory / "segments" / name for name in segments if name not in needed]
+        lists = [name for name in files.names(directory) if name.startswith("erased-")]
+        unneeded += [directory / name for name in lists if name not in needed]
+        for path in unneeded:
+            if path.name in self._damaged(path.parent.name):
+                files.ensure_directory(directory / "damaged")
+                files.rename(path, directory / "damaged" / path.name)
+            else:
+                files.remove_tree(path)
+        self._untidy = bool(self._retired)
+
+    def _damaged(self, folder: str) -> set[str]:
+        paths = (report["file"].partition("/") for report in list(self._catalog.damage))
+        return {name for parent, _, name in paths if parent == folder}
+
+
+def _named(manifest: Manifest) -> set[str]:
+    return {name for name, _ in manifest["segments"]} | {manifest.get("erased", "")}

@@ -1,0 +1,90 @@
+"""The transport to a store in this process."""
+
+import atexit
+import concurrent.futures
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from replaysvc_client._frames import Frame
+from replaysvc_client.errors import ReplayError, SampleTimeout
+
+from .service import Service
+from .store import Store
+
+_WRITES = frozenset({"append", "configure", "delete_episode", "drop"})
+
+
+class LocalTransport:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._service = Service(store)
+        self._pid = os.getpid()
+        atexit.register(self.close)
+
+    def __repr__(self) -> str:
+        return str(self._store.directory)
+
+    def __reduce__(self) -> NoReturn:
+        raise self._elsewhere()
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            atexit.unregister(self.close)
+            self._store.close()
+
+    def call(
+        self,
+        operation: str,
+        arguments: dict[str, Any],
+        upload: Frame | None = None,
+        *,
+        patience: float | None = None,
+    ) -> Frame:
+        if self._pid != os.getpid():
+            raise self._elsewhere()
+        keywords: dict[str, Any] = (
+            dict(arguments) if upload is None else arguments | {"upload": upload}
+        )
+        timeout = keywords.pop("timeout", 0)
+
+        def run() -> Frame:
+            reply = getattr(self._service, operation)(**keywords)
+            return reply if isinstance(reply, Frame) else Frame(reply)
+
+        if operation in _WRITES and threading.current_thread() is threading.main_thread():
+            return _uninterrupted(run)
+        return self._wait(run, timeout) if timeout else run()
+
+    def _wait(self, attempt: Callable[[], Frame], timeout: float) -> Frame:
+        changed, deadline = threading.Event(), time.monotonic() + timeout
+        with self._store.watching(changed.set):
+            while True:
+                changed.clear()
+                try:
+                    return attempt()
+                except SampleTimeout:
+                    if (left := deadline - time.monotonic()) <= 0 or not changed.wait(left):
+                        raise
+
+    def _elsewhere(self) -> ReplayError:
+        return ReplayError(
+            f"a store opened with replaysvc.open works only in process {self._pid}; to share it, "
+            f"run `replaysvc serve --store {self}` and connect to that"
+        )
+
+
+def _uninterrupted(write: Callable[[], Frame]) -> Frame:
+    """Ctrl-C lands in the main thread. A write runs elsewhere, so it is never left half done."""
+    future: concurrent.futures.Future[Frame] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(write())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="replaysvc-write").start()
+    return future.result()

@@ -1,0 +1,218 @@
+"""A store: a directory of datasets, and the thread that looks after them."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from replaysvc_client._checks import brief
+from replaysvc_client.errors import NotFound, ReplayError, StorageError, Unreachable
+
+from ..storage.files import Files, storage_error
+from ..storage.journal import Position
+from ..storage.lock import DirectoryLock
+from ..storage.manifest import NoManifest, publish_manifest, stage_manifest
+from ..storage.names import file_name
+from .catalog import Catalog
+from .checkpoint import OutOfTime, catalog_state
+from .dataset import Dataset, Hooks
+from .limits import Limits
+
+log = logging.getLogger("replaysvc")
+_TICK_SECONDS = 0.2
+# Directories on their way in or out. No dataset's directory starts with a dot.
+_TEMPORARY = ".temporary-"
+
+
+class Store:
+    """Recovers every dataset when made. `open_store` adds the lock and the thread."""
+
+    def __init__(self, directory: Path, files: Files, limits: Limits) -> None:
+        self.directory = directory
+        self.limits = limits
+        self.lock: DirectoryLock | None = None
+        # Datasets that cannot be opened, by directory name, with the reason.
+        self.broken: dict[str, str] = {}
+        self.on_sync: Callable[[float], None] = lambda seconds: None
+        self._files = files
+        self._root = directory / "datasets"
+        self._datasets: dict[str, Dataset] = {}
+        # Held while a dataset is created or dropped, and while the store closes.
+        self._naming = threading.Lock()
+        self._watchers: set[Callable[[], None]] = set()
+        self._wake = threading.Event()
+        self._hooks = Hooks(self.notify, self._wake.set, lambda seconds: self.on_sync(seconds))
+        self._thread: threading.Thread | None = None
+        self._closed = False
+        self._deadline = math.inf
+        files.ensure_directory(self._root)
+        # A killed process may have made or renamed these without syncing.
+        for path in (self._root, directory):
+            files.sync_path(path)
+        for name in files.names(self._root):
+            if name.startswith(_TEMPORARY):
+                with contextlib.suppress(OSError):
+                    files.remove_tree(self._root / name)
+            elif not name.startswith(".") and files.is_directory(self._root / name):
+                self.load(self._root / name)
+
+    def load(self, directory: Path) -> None:
+        try:
+            dataset = Dataset(self._files, directory, self.limits, self._hooks)
+        except NoManifest as error:
+            self.broken[directory.name] = f"{error}; run `replaysvc check --repair`"
+            log.error("%s", self.broken[directory.name])
+            return
+        if dataset.name in self._datasets:
+            twin = self._datasets[dataset.name].directory
+            raise StorageError(f"{twin} and {directory} both hold dataset {dataset.name!r}")
+        self.broken.pop(directory.name, None)
+        self._datasets[dataset.name] = dataset
+
+    def datasets(self) -> list[Dataset]:
+        self._check_open()
+        return [dataset for _, dataset in sorted(self._datasets.copy().items())]
+
+    def find(self, name: str) -> Dataset | None:
+        self._check_open()
+        dataset = self._datasets.get(name)
+        if dataset is None:
+            self.limits.check_name(name, "a dataset's name")
+            if file_name(name) in self.broken:
+                raise StorageError(self.broken[file_name(name)])
+        return dataset
+
+    def get(self, name: str) -> Dataset:
+        dataset = self.find(name)
+        if dataset is None:
+            names = ", ".join(map(repr, sorted(self._datasets.copy())[:50])) or "none"
+            raise NotFound(f"there is no dataset {brief(name)}; the store has: {names}")
+        return dataset
+
+    def create(self, name: str, catalog: Catalog) -> Dataset:
+        """A dataset with this empty catalog's settings, or the one that has the name by now."""
+        directory, files = self._root / file_name(name), self._files
+        with self._naming:
+            if dataset := self.find(name):
+                return dataset
+            staging = self._root / f"{_TEMPORARY}{secrets.token_hex(8)}"
+            try:
+                # An earlier attempt may have failed after its rename.
+                if not files.exists(directory):
+                    for path in (staging, staging / "journal", staging / "segments"):
+                        files.make_directory(path)
+                    identity = {"name": name, "uid": secrets.token_hex(16), "generation": 0}
+                    empty = {"journal": dataclasses.asdict(Position()), "segments": []}
+                    stage_manifest(files, staging, identity | empty | catalog_state(catalog))
+                    publish_manifest(files, staging)
+                    files.rename(staging, directory)
+                # Protects the dataset's name, before any write to it is acknowledged.
+                files.sync_path(self._root)
+                self.load(directory)
+            except OSError as error:
+                with contextlib.suppress(OSError):
+                    files.remove_tree(staging)
+                raise storage_error(error, f"create dataset {name!r}") from error
+            log.info("created dataset %r", name)
+            return self.get(name)
+
+    def drop(self, name: str) -> None:
+        trash = self._root / f"{_TEMPORARY}{secrets.token_hex(8)}"
+        with self._naming:
+            dataset = self.get(name)
+            dataset.close(NotFound(f"dataset {name!r} has been deleted"), None)
+            del self._datasets[name]
+            try:
+                try:
+                    self._files.rename(dataset.directory, trash)
+                except OSError:
+                    self.load(dataset.directory)
+                    raise
+                # Protects the rename: a half-deleted dataset must never come back.
+                self._files.sync_path(self._root)
+                self._files.remove_tree(trash)
+            except OSError as error:
+                raise storage_error(error, f"delete dataset {name!r}") from error
+        log.info("deleted dataset %r", name)
+
+    @contextlib.contextmanager
+    def watching(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Have `callback` called, from any thread, after each change to any dataset."""
+        self._watchers.add(callback)
+        try:
+            yield
+        finally:
+            self._watchers.discard(callback)
+
+    def notify(self) -> None:
+        for callback in self._watchers.copy():
+            callback()
+
+    def start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="replaysvc-store", daemon=True)
+        self._thread.start()
+
+    def close(self, seconds: float = math.inf) -> None:
+        """Seal everything. What is not sealed within `seconds` stays safe in the journal."""
+        with self._naming:
+            if self._closed:
+                return
+            self._closed, self._deadline = True, time.monotonic() + seconds
+        self._wake.set()
+        self.notify()
+        with contextlib.ExitStack() as stack:
+            if self.lock:
+                stack.callback(self.lock.release)
+            if self._thread:
+                stack.callback(self._thread.join)
+            for dataset in self._datasets.values():
+                stack.callback(dataset.close, self._refusal(), self._late)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise self._refusal()
+
+    def _refusal(self) -> ReplayError:
+        return Unreachable(f"the store in {self.directory} is closed")
+
+    def _late(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def _run(self) -> None:
+        reported: dict[str, str] = {}
+        while not self._closed:
+            self._wake.wait(_TICK_SECONDS)
+            self._wake.clear()
+            for name, dataset in self._datasets.copy().items():
+                try:
+                    dataset.maintain(time.monotonic(), self._late)
+                except (OutOfTime, NotFound, Unreachable):
+                    pass  # The dataset is closing.
+                except Exception as error:
+                    # The thread must outlive a full disk, and say so once rather than every tick.
+                    if reported.get(name) != repr(error):
+                        reported[name] = repr(error)
+                        log.error("%s", error, exc_info=not isinstance(error, ReplayError))
+
+
+def open_store(directory: Path, limits: Limits, *, upkeep: bool = True) -> Store:
+    files = Files()
+    directory = directory.expanduser().resolve()
+    with contextlib.ExitStack() as undo:
+        try:
+            files.ensure_directory(directory)
+            lock = DirectoryLock(directory)
+            undo.callback(lock.release)
+            store = Store(directory, files, limits)
+        except OSError as error:
+            raise storage_error(error, f"open the store in {directory}") from error
+        store.lock = lock
+        if upkeep:
+            store.start()
+        undo.pop_all()
+        return store

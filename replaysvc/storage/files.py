@@ -1,0 +1,119 @@
+"""The one layer through which a store reaches the file system.
+
+The first group of methods are single system calls. Tests replace them, to fail any one of them
+and to forget what was never synced.
+"""
+
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from replaysvc_client._frames import Buffer
+from replaysvc_client.errors import StorageError, StorageFull
+
+_MAX_BUFFERS = 512
+
+
+class Files:
+    def create(self, path: Path) -> int:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
+
+    def open(self, path: Path) -> int:
+        """A file or a directory, for reading or syncing."""
+        return os.open(path, os.O_RDONLY)
+
+    def write(self, descriptor: int, parts: Sequence[Buffer]) -> int:
+        """Append some of the parts, and return the number of bytes written."""
+        return os.writev(descriptor, parts)
+
+    def read_at(self, descriptor: int, offset: int, size: int) -> bytes:
+        return os.pread(descriptor, size, offset)
+
+    def sync(self, descriptor: int) -> None:
+        if sys.platform == "darwin":
+            # There, fsync leaves the data in the drive's cache.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        else:
+            os.fsync(descriptor)
+
+    def truncate(self, descriptor: int, size: int) -> None:
+        os.ftruncate(descriptor, size)
+
+    def close(self, descriptor: int) -> None:
+        os.close(descriptor)
+
+    def make_directory(self, path: Path) -> None:
+        os.mkdir(path)
+
+    def rename(self, source: Path, target: Path) -> None:
+        os.replace(source, target)
+
+    def remove(self, path: Path) -> None:
+        """A file, or an empty directory."""
+        (os.rmdir if self.is_directory(path) else os.unlink)(path)
+
+    def names(self, directory: Path) -> list[str]:
+        return sorted(os.listdir(directory))
+
+    def is_directory(self, path: Path) -> bool:
+        return path.is_dir() and not path.is_symlink()
+
+    def exists(self, path: Path) -> bool:
+        return path.exists()
+
+    def read(self, path: Path) -> bytes:
+        return path.read_bytes()
+
+    def size(self, path: Path) -> int:
+        return path.stat().st_size
+
+    # Built on the calls above.
+
+    def write_all(self, descriptor: int, parts: Iterable[Buffer]) -> None:
+        left = [memoryview(part) for part in parts if len(part)]
+        position = 0
+        while position < len(left):
+            written = self.write(descriptor, left[position : position + _MAX_BUFFERS])
+            while position < len(left) and written >= len(left[position]):
+                written -= len(left[position])
+                position += 1
+            if written:
+                left[position] = left[position][written:]
+
+    def write_file(self, path: Path, parts: Iterable[Buffer]) -> None:
+        """A new file whose bytes are durable. Its name is not until the directory is synced."""
+        descriptor = self.create(path)
+        try:
+            self.write_all(descriptor, parts)
+            self.sync(descriptor)
+        finally:
+            self.close(descriptor)
+
+    def sync_path(self, path: Path) -> None:
+        descriptor = self.open(path)
+        try:
+            self.sync(descriptor)
+        finally:
+            self.close(descriptor)
+
+    def ensure_directory(self, path: Path) -> None:
+        """Create a directory and its parents if they are missing, with durable names."""
+        if not self.exists(path):
+            self.ensure_directory(path.parent)
+            self.make_directory(path)
+            self.sync_path(path.parent)
+
+    def remove_tree(self, path: Path) -> None:
+        if self.is_directory(path):
+            for name in self.names(path):
+                self.remove_tree(path / name)
+        self.remove(path)
+
+
+def storage_error(error: OSError, doing: str) -> StorageError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    cause = "the disk is full" if full else error.strerror or str(error)
+    return (StorageFull if full else StorageError)(f"cannot {doing}: {cause}")

@@ -1,0 +1,192 @@
+"""One zarr v3 array as a single shard file of small chunks, and the metadata that describes it."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from crc32c import crc32c
+
+from replaysvc_client._arrays import DTYPES, Array
+from replaysvc_client._chunks import (
+    BadChunk,
+    blosc_settings,
+    check_chunk,
+    decode_chunk,
+    encode_chunk,
+)
+from replaysvc_client._frames import Buffer
+
+from .files import Files
+
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+
+
+class Layout(NamedTuple):
+    """All that is needed to read an array."""
+
+    path: str
+    dtype: str
+    shape: Sequence[int]
+    chunk_rows: int
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.shape[0] // self.chunk_rows)
+
+    @property
+    def shard(self) -> str:
+        return f"{self.path}/c" + ".0" * len(self.shape)
+
+    def metadata(self) -> bytes:
+        itemsize = DTYPES[self.dtype].itemsize
+        name, level, shuffle = blosc_settings(itemsize, sealed=True)
+        blosc = {
+            "cname": name,
+            "clevel": level,
+            "shuffle": "shuffle" if shuffle else "noshuffle",
+            "typesize": itemsize,
+            "blocksize": 0,
+        }
+        sharding = {
+            "chunk_shape": [self.chunk_rows, *self.shape[1:]],
+            "codecs": [_LITTLE_ENDIAN, {"name": "blosc", "configuration": blosc}, _CRC],
+            "index_codecs": [_LITTLE_ENDIAN, _CRC],
+            # At the start, so that a truncated file loses only its last chunks.
+            "index_location": "start",
+        }
+        grid = {"chunk_shape": [self.chunks * self.chunk_rows, *self.shape[1:]]}
+        return zarr_json(
+            "array",
+            shape=list(self.shape),
+            data_type=self.dtype,
+            chunk_grid={"name": "regular", "configuration": grid},
+            chunk_key_encoding={"name": "default", "configuration": {"separator": "."}},
+            fill_value=False if self.dtype == "bool" else 0,
+            codecs=[{"name": "sharding_indexed", "configuration": sharding}],
+        )
+
+
+def zarr_json(node_type: str, **entries: Any) -> bytes:
+    return json.dumps({"zarr_format": 3, "node_type": node_type, **entries}).encode()
+
+
+def encode_shard(layout: Layout, stretches: Iterable[Array]) -> list[bytes]:
+    """The shard file's parts, from the array's rows in stretches of any length."""
+    buffer = np.zeros((layout.chunk_rows, *layout.shape[1:]), layout.dtype)
+    chunks, filled = [], 0
+    for rows in stretches:
+        while len(rows):
+            count = min(len(rows), len(buffer) - filled)
+            buffer[filled : filled + count] = rows[:count]
+            rows, filled = rows[count:], filled + count
+            if filled == len(buffer):
+                chunks.append(encode_chunk(buffer, sealed=True))
+                filled = 0
+    if len(chunks) * len(buffer) + filled != layout.shape[0]:
+        raise AssertionError(f"{layout.path} was given the wrong number of rows")
+    if filled:
+        # zarr stores an edge chunk at full size.
+        buffer[filled:] = 0
+        chunks.append(encode_chunk(buffer, sealed=True))
+    sizes = np.array([len(chunk) for chunk in chunks], "<u8")
+    offsets = _index_bytes(len(chunks)) + np.cumsum(sizes) - sizes
+    index = np.stack([offsets, sizes], axis=1).astype("<u8").tobytes()
+    return [index + crc32c(index).to_bytes(4, "little"), *chunks]
+
+
+def _index_bytes(chunks: int) -> int:
+    return 16 * chunks + 4
+
+
+def parse_index(data: bytes, chunks: int) -> list[int]:
+    """The offset of each chunk, and that of the end. Ours lie end to end, in order."""
+    if len(data) != _index_bytes(chunks) or crc32c(data[:-4]).to_bytes(4, "little") != data[-4:]:
+        raise BadChunk("the shard's index fails its checksum")
+    bounds = [len(data)]
+    for offset, size in np.frombuffer(data[:-4], "<u8").reshape(chunks, 2).tolist():
+        if offset != bounds[-1] or not 0 < size < 2**32:
+            raise BadChunk("the shard's index lacks a chunk")
+        bounds.append(offset + size)
+    return bounds
+
+
+class Shard:
+    """Reads one array. It keeps no descriptor open, so any number of shards can be in use."""
+
+    def __init__(self, files: Files, directory: Path, layout: Layout) -> None:
+        self._files = files
+        self._path = directory / layout.shard
+        self.layout = layout
+        self._bounds: list[int] | None = None
+
+    def read_chunks(self, numbers: Sequence[int]) -> list[Buffer]:
+        """Verified chunks, for numbers in rising order. Neighbours are read in one call."""
+        chunks = self._read(numbers)
+        for chunk in chunks:
+            check_chunk(chunk)
+        return chunks
+
+    def read(self) -> tuple[Array, Array]:
+        """The whole array, and for each row whether it could be read."""
+        rows, step = self.layout.shape[0], self.layout.chunk_rows
+        array = np.zeros((self.layout.chunks * step, *self.layout.shape[1:]), self.layout.dtype)
+        sound = self._scan(array)
+        return array[:rows], sound
+
+    def verify(self) -> Array:
+        """For each row, whether it can be read."""
+        return self._scan(None)
+
+    def is_complete(self) -> bool:
+        """A quick check that reads only the index."""
+        try:
+            self._read([])
+        except BadChunk:
+            return False
+        return self._bounds is not None and self._files.size(self._path) >= self._bounds[-1]
+
+    def _scan(self, array: Array | None) -> Array:
+        step = self.layout.chunk_rows
+        sound = np.zeros(self.layout.shape[0], bool)
+        scratch = np.empty((step, *self.layout.shape[1:]), self.layout.dtype)
+        try:
+            chunks = self._read(range(self.layout.chunks))
+        except BadChunk:
+            return sound
+        for number, chunk in enumerate(chunks):
+            rows = slice(number * step, (number + 1) * step)
+            try:
+                check_chunk(chunk)
+                decode_chunk(chunk, scratch if array is None else array[rows])
+            except BadChunk:
+                continue
+            sound[rows] = True
+        return sound
+
+    def _read(self, numbers: Sequence[int]) -> list[Buffer]:
+        try:
+            descriptor = self._files.open(self._path)
+        except FileNotFoundError:
+            raise BadChunk("the shard is missing") from None
+        try:
+            if self._bounds is None:
+                index = self._files.read_at(descriptor, 0, _index_bytes(self.layout.chunks))
+                self._bounds = parse_index(index, self.layout.chunks)
+            bounds, first = self._bounds, 0
+            chunks: list[Buffer] = []
+            for last, number in enumerate(numbers):
+                start = bounds[numbers[first]]
+                size = bounds[number + 1] - start
+                if last + 1 == len(numbers) or numbers[last + 1] != number + 1 or size > 1 << 28:
+                    data = memoryview(self._files.read_at(descriptor, start, size))
+                    chunks += [
+                        data[bounds[n] - start : bounds[n + 1] - start]
+                        for n in numbers[first : last + 1]
+                    ]
+                    first = last + 1
+            return chunks
+        finally:
+            self._files.close(descriptor)
