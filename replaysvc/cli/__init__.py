@@ -1,0 +1,58 @@
+"""The `replaysvc` command. Each subcommand is a module, imported only when it is used."""
+
+import argparse
+import importlib
+import importlib.metadata
+import logging
+import os
+import sys
+from typing import NoReturn
+
+from replaysvc_client.errors import ReplayError
+
+# Name: module, summary.
+_COMMANDS = {
+    "demo": ("demo", "run a server, two actors and a learner on this machine"),
+    "serve": ("serve", "serve a store over HTTP"),
+    "ls": ("ls", "list a store's datasets"),
+    "show": ("show", "describe a dataset or one of its episodes"),
+    "import": ("import_", "add episodes from dreamerv3-torch's .npz files"),
+    "train": ("train", "train a world model on a dataset"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _Parser(prog="replaysvc", description="An episodic replay dataset service.")
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("replaysvc")
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    try:
+        for name, (module_name, summary) in _COMMANDS.items():
+            command = commands.add_parser(
+                name, help=summary, description=summary, allow_abbrev=False
+            )
+            if argv[:1] == [name]:
+                module = importlib.import_module(f".{module_name}", __name__)
+                module.add_arguments(command)
+                command.set_defaults(run=module.run)
+        args = parser.parse_args(argv)
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would flush into it again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ReplayError, OSError) as error:
+        print(f"replaysvc: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

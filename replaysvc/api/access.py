@@ -1,0 +1,106 @@
+"""Who may do what: tokens, and keeping other sites' pages away from a server without one."""
+
+import dataclasses
+import hashlib
+import hmac
+import ipaddress
+import re
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from replaysvc_client._checks import brief
+from replaysvc_client.errors import AccessDenied, InvalidInput, error_to_json
+
+from .bodies import json_response
+
+_OPEN_PATHS = frozenset({"/healthz", "/docs", "/openapi.json"})
+_READING_POST = re.compile(r"/v1/datasets/[^/]+/(sample|batches|chunks)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    token: str | None = dataclasses.field(default=None, repr=False)
+    read_token: str | None = dataclasses.field(default=None, repr=False)
+    # Names, besides localhost and plain addresses, by which a server without a token is reached.
+    hosts: frozenset[str] = frozenset()
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+class Guard:
+    """Refuses a request before any of its body is read."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._hosts = {"localhost", *(host.lower() for host in access.hosts)}
+        self._writer, self._reader = (
+            _digest(token) if token else b"" for token in (access.token, access.read_token)
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        await (refusal or self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        if b"%2f" in scope["raw_path"].lower():
+            # Routing sees the decoded path, where this would pass for a separator.
+            return json_response(error_to_json(InvalidInput("a name or id cannot hold '/'")), 400)
+        headers = Headers(scope=scope)
+        if not (self._writer or self._reader):
+            return self._check_site(headers)
+        if scope["path"] in _OPEN_PATHS:
+            return None
+        scheme, _, token = headers.get("authorization", "").strip().partition(" ")
+        given = _digest(token.strip() if scheme.lower() == "bearer" else "")
+        # Digests have one length, so the time taken says nothing of the token's.
+        may_write = hmac.compare_digest(given, self._writer)
+        if not (hmac.compare_digest(given, self._reader) or may_write):
+            problem = "the token is wrong" if token else "this server needs a bearer token"
+            return _deny(f"{problem}: pass token=, --token or REPLAYSVC_TOKEN", 401)
+        reads = scope["method"] in ("GET", "HEAD") or (
+            scope["method"] == "POST" and _READING_POST.fullmatch(scope["path"])
+        )
+        return None if may_write or reads else _deny("this token is read-only")
+
+    def _check_site(self, headers: Headers) -> Response | None:
+        """A page elsewhere can send a request here, or point its own name at this address."""
+        host = headers.get("host", "localhost").lower()
+        try:
+            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+        except ValueError:
+            name = ""
+        if name not in self._hosts and not _address(name):
+            return _deny(
+                f"this server has no token, and does not answer to the name {brief(host)}: "
+                "start it with --token, or with --allow-host for that name"
+            )
+        origin = headers.get("origin")
+        foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
+        embedded = headers.get("sec-fetch-site") in ("cross-site", "same-site") and (
+            headers.get("sec-fetch-dest") != "document"
+        )
+        return (
+            _deny("requests from another site's page are refused") if foreign or embedded else None
+        )
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+def _deny(message: str, status: int = 403) -> Response:
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return json_response(error_to_json(AccessDenied(message)), status, headers)

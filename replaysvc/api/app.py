@@ -1,0 +1,64 @@
+"""The FastAPI application."""
+
+import importlib.metadata
+import logging
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from replaysvc_client._checks import brief
+from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, StorageError, error_to_json
+
+from . import models, routes
+from .access import Access, Guard
+from .bodies import invalid, json_response
+from .workers import Workers
+
+log = logging.getLogger("replaysvc")
+
+
+def create_app(workers: Workers, access: Access) -> FastAPI:
+    app = FastAPI(
+        title="replaysvc",
+        summary="An episodic replay dataset service for world-model reinforcement learning",
+        version=importlib.metadata.version("replaysvc"),
+        redoc_url=None,
+        redirect_slashes=False,
+        swagger_ui_oauth2_redirect_url=None,
+        responses={"default": {"model": models.Error, "description": "an error"}},
+    )
+    # Routes are tried in order, so the busiest come first.
+    routes.add_sampling_routes(app, workers)
+    routes.add_writing_routes(app, workers)
+    routes.add_dataset_routes(app, workers)
+    routes.add_episode_routes(app, workers)
+    for kind in (ReplayError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error_response)
+    app.add_middleware(Guard, access=access)
+    spec = app.openapi()
+    spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    spec["security"] = [{"token": []}, {}]
+    return app
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        kind = NotFound if error.status_code == 404 else InvalidInput
+        problem = kind(
+            f"there is no route {request.method} {brief(request.scope['path'])}; see /docs"
+        )
+        return json_response(error_to_json(problem), error.status_code, error.headers)
+    if isinstance(error, RequestValidationError):
+        error = invalid(error.errors())
+    elif isinstance(error, ClientDisconnect):
+        error = InvalidInput("the client left before it had sent the whole request")
+    elif not isinstance(error, ReplayError):
+        error = ReplayError(
+            f"the server failed with {type(error).__name__}; its log has the details"
+        )
+    level = logging.WARNING if isinstance(error, StorageError) else logging.DEBUG
+    log.log(level, "%s %s: %s", request.method, brief(request.scope["path"]), error)
+    return json_response(error_to_json(error), error.status)

@@ -1,0 +1,254 @@
+"""The bodies, queries and replies of the routes, with their examples."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not a boolean")
+    return value
+
+
+Count = Annotated[int, Field(ge=0, le=2**62), BeforeValidator(_no_boolean)]
+Positive = Annotated[int, Field(ge=1, le=2**62), BeforeValidator(_no_boolean)]
+Seconds = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_no_boolean)]
+RowNumber = Annotated[int, Field(ge=-(2**62), le=2**62)]
+Number = float | Literal["NaN", "Infinity", "-Infinity"]
+Format = Literal["safetensors", "json", "npz"]
+
+
+def _example(example: dict[str, Any]) -> ConfigDict:
+    return ConfigDict(extra="forbid", json_schema_extra={"examples": [example]})
+
+
+class Strict(BaseModel):
+    """A misspelt key is refused, since ignoring it would change the meaning silently."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class FieldSpec(Strict):
+    dtype: str
+    shape: list[Positive] = []
+    role: Literal["observation", "action", "extra", "log"] | None = None
+    optional: bool = False
+    classes: Positive | list[Positive] | None = None
+
+
+_IMAGE = {"image": {"dtype": "uint8", "shape": [64, 64, 3]}}
+
+
+class Settings(BaseModel):
+    model_config = _example({"max_steps": 1000, "fields": _IMAGE})
+    max_steps: Count | None = Field(None, description="0 means no limit; the default is 1,000,000")
+    max_bytes: Count | None = Field(None, description="0, the default, means no limit")
+    idle_timeout: Seconds | None = Field(None, description="seconds; 0 means never")
+    precision: Literal[16, 32] | None = None
+    fields: dict[str, FieldSpec] | None = None
+    shrink: bool = Field(False, description="allow a budget below the current size")
+
+
+class Rows(BaseModel):
+    model_config = _example(
+        {"rows": [{"obs": [0.0, 0.1]}, {"obs": [0.2, 0.3], "action": 1, "reward": 0.5}]}
+    )
+    rows: list[dict[str, Any]]
+
+
+_TRANSITION = {"obs": [0.0, 0.1], "action": 1, "reward": 0.5, "next_obs": [0.2, 0.3]}
+
+
+class Transitions(BaseModel):
+    model_config = _example(
+        {"transitions": [_TRANSITION | {"terminated": True, "truncated": False}]}
+    )
+    transitions: list[dict[str, Any]] = Field(
+        description="each with obs, action, reward and next_obs, and maybe terminated and truncated"
+    )
+
+
+class Sample(BaseModel):
+    model_config = _example({"batch_size": 16, "length": 64, "seed": 0, "timeout": 0})
+    batch_size: Positive
+    length: Positive
+    seed: Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_boolean)] | None = None
+    index: Count = 0
+    mode: Literal["stitch", "within", "pad"] = "stitch"
+    fields: list[str] | None = None
+    min_steps: Count = 1
+    timeout: Seconds | None = Field(None, description="seconds to wait for data; null is for ever")
+
+
+class Batches(Sample):
+    count: Positive = Field(
+        1, description="batches wanted, from `index` on; the reply may hold fewer"
+    )
+
+
+class PostQuery(Strict):
+    offset: int | None = Field(None, ge=0, le=2**62, description="makes the request safe to repeat")
+    tag: list[str] | None = None
+
+
+class RowsQuery(PostQuery):
+    end: bool = False
+
+
+class FormatQuery(Strict):
+    format: Format = "safetensors"
+
+
+class ReadQuery(FormatQuery):
+    start: RowNumber | None = None
+    stop: RowNumber | None = None
+    fields: list[str] | None = Field(None, description="repeated, or separated by commas")
+
+
+class EpisodesQuery(Strict):
+    limit: int = Field(100, ge=1, le=10_000)
+    cursor: str | None = None
+    sort: Literal["time", "score", "length"] = "time"
+    order: Literal["asc", "desc"] = "asc"
+    min_score: float | None = None
+    max_score: float | None = None
+    min_length: RowNumber | None = Field(None, description="in rows")
+    max_length: RowNumber | None = None
+    since: float | None = Field(None, description="the earliest start, in seconds since 1970")
+    until: float | None = None
+    tag: list[str] | None = Field(None, description="a tag, or key=value; all must match")
+    running: bool | None = None
+
+
+class Health(BaseModel):
+    model_config = _example({"status": "ok"})
+    status: str
+
+
+class Damage(BaseModel):
+    file: str
+    problem: str
+    episodes: list[str]
+
+
+_INFO: dict[str, Any] = {
+    "name": "train",
+    "steps": 145,
+    "rows": 146,
+    "episodes": 1,
+    "running_episodes": 0,
+    "total_steps": 145,
+    "total_episodes": 1,
+    "max_steps": 1000,
+    "max_bytes": 0,
+    "stored_bytes": 297_000,
+    "raw_bytes": 1_794_194,
+    "idle_timeout": 600.0,
+    "precision": 32,
+    "fields": _IMAGE,
+    "damage": [],
+}
+
+
+class DatasetInfo(BaseModel):
+    model_config = _example(_INFO)
+    name: str
+    steps: int
+    rows: int
+    episodes: int
+    running_episodes: int
+    total_steps: int
+    total_episodes: int
+    max_steps: int
+    max_bytes: int
+    stored_bytes: int
+    raw_bytes: int
+    idle_timeout: float
+    precision: int | None
+    fields: dict[str, FieldSpec]
+    damage: list[Damage]
+
+
+class Datasets(BaseModel):
+    model_config = _example({"datasets": [_INFO]})
+    datasets: list[DatasetInfo]
+
+
+class SchemaState(BaseModel):
+    model_config = _example(
+        {"fields": _IMAGE, "precision": 32, "provisional": True, "declared": ["image"], "blank": []}
+    )
+    fields: dict[str, FieldSpec]
+    precision: int | None
+    provisional: bool
+    declared: list[str]
+    blank: list[str]
+
+
+_SUMMARY: dict[str, Any] = {
+    "id": "run-1",
+    "rows": 146,
+    "steps": 145,
+    "first_row": 0,
+    "score": 2.1,
+    "running": False,
+    "tags": ["demo"],
+    "logs": {"log_wood": 3.0},
+    "started": 1.8e9,
+    "updated": 1.8e9,
+}
+
+
+class Summary(BaseModel):
+    model_config = _example(_SUMMARY)
+    id: str
+    rows: int
+    steps: int
+    first_row: int
+    score: Number
+    running: bool
+    tags: list[str] | dict[str, Any]
+    logs: dict[str, Number]
+    started: float
+    updated: float
+
+
+class Episodes(BaseModel):
+    model_config = _example({"episodes": [_SUMMARY], "next": "time_asc_0.0_0"})
+    episodes: list[Summary]
+    next: str | None
+
+
+class Posted(BaseModel):
+    model_config = _example(
+        {"id": "run-1", "rows": 2, "stored": 2, "running": True, "erased": False}
+    )
+    id: str
+    rows: int = Field(description="the episode's row count, which is the next offset of /rows")
+    stored: int = Field(description="rows that were new")
+    running: bool
+    erased: bool = Field(description="whether this repeats an episode that has been erased")
+
+
+class Appended(BaseModel):
+    model_config = _example({"stored": 256, "erased": [], "idle_timeout": 600.0})
+    stored: int
+    erased: list[str]
+    idle_timeout: float
+
+
+class Deleted(BaseModel):
+    model_config = _example({"deleted": "run-1"})
+    deleted: str
+
+
+class Problem(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    code: str
+    message: str
+
+
+class Error(BaseModel):
+    model_config = _example({"error": {"code": "not_found", "message": "there is no dataset 'x'"}})
+    error: Problem

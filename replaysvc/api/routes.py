@@ -1,0 +1,201 @@
+"""The routes. Each hands its request to the service and its result to a reply."""
+
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Path, Query, Request
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from replaysvc_client._frames import Buffer, decode_frame
+
+from ..engine.posts import post_rows, post_transitions
+from . import models
+from .bodies import BINARY, FrameResponse, arrays_response, json_response, parse_model, parse_rows
+from .workers import Workers
+
+D = "/v1/datasets/{name}"
+E = D + "/episodes/{id}"
+Name = Annotated[str, Path(description="the dataset", examples=["train"])]
+Id = Annotated[str, Path(description="the episode, as its writer named it", examples=["run-1"])]
+
+_FILE = {"schema": {"type": "string", "format": "binary"}}
+_FRAME: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "a safetensors file, laid out as docs/http.md says",
+        "content": {BINARY: _FILE},
+    }
+}
+_ARRAYS: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "one array for each field, in the format asked for",
+        "content": {
+            BINARY: _FILE,
+            "application/zip": _FILE,
+            "application/json": {"example": {"reward": [0.0, 0.5], "is_first": [True, False]}},
+        },
+    }
+}
+
+
+def _body(model: type[BaseModel] | None, *binary: str) -> dict[str, Any]:
+    """Describes a body that the route reads itself, to keep it within the limits."""
+    content: dict[str, Any] = dict.fromkeys(binary, _FILE)
+    if model is not None:
+        schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        schema.pop("$defs", None)
+        content = {
+            "application/json": {"schema": schema, "example": schema["examples"][0]}
+        } | content
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def add_sampling_routes(app: FastAPI, workers: Workers) -> None:
+    service, limits = workers.service, workers.limits
+
+    async def options(model: type[BaseModel], request: Request) -> dict[str, Any]:
+        async with workers.body(request) as body:
+            return parse_model(model, body, limits).model_dump()
+
+    @app.post(D + "/batches", responses=_FRAME, openapi_extra=_body(models.Batches))
+    async def batches(name: Name, request: Request) -> Response:
+        """Several batches, with large fields as their stored chunks. The Python client's route."""
+        given = await options(models.Batches, request)
+        timeout = given.pop("timeout")
+        return await workers.when_ready(
+            request, timeout, lambda: FrameResponse(service.batches(name, **given))
+        )
+
+    @app.post(D + "/sample", responses=_ARRAYS, openapi_extra=_body(models.Sample))
+    async def sample(
+        name: Name, query: Annotated[models.FormatQuery, Query()], request: Request
+    ) -> Response:
+        """One batch of arrays shaped [batch_size, length, ...], once the dataset is ready."""
+        given = await options(models.Sample, request)
+        timeout = given.pop("timeout")
+        return await workers.when_ready(
+            request,
+            timeout,
+            lambda: arrays_response(service.sample(name, **given), query.format, limits),
+        )
+
+
+def add_writing_routes(app: FastAPI, workers: Workers) -> None:
+    service, limits = workers.service, workers.limits
+
+    @app.post(D + "/append", response_model=models.Appended, openapi_extra=_body(None, BINARY))
+    async def append(name: Name, request: Request) -> Response:
+        """Rows for many episodes in one request. The Python client's route."""
+        return json_response(
+            await workers.write(request, lambda body: service.append(name, decode_frame(body)))
+        )
+
+    @app.post(
+        E + "/rows",
+        response_model=models.Posted,
+        openapi_extra=_body(models.Rows, BINARY, "application/zip"),
+    )
+    async def append_rows(
+        name: Name, id: Id, query: Annotated[models.RowsQuery, Query()], request: Request
+    ) -> Response:
+        """Append rows as JSON, or columns as safetensors or npz. A 200 means they are on disk."""
+
+        def store(body: Buffer) -> Any:
+            tables = parse_rows(body, service.current_schema(name), limits)
+            return post_rows(service, name, id, tables, query.offset, query.end, query.tag)
+
+        return json_response(await workers.write(request, store))
+
+    @app.post(
+        E + "/transitions", response_model=models.Posted, openapi_extra=_body(models.Transitions)
+    )
+    async def append_transitions(
+        name: Name, id: Id, query: Annotated[models.PostQuery, Query()], request: Request
+    ) -> Response:
+        """Append transitions, aligned into rows. `offset` counts transitions."""
+
+        def store(body: Buffer) -> Any:
+            transitions = parse_model(models.Transitions, body, limits).transitions
+            return post_transitions(service, name, id, transitions, query.offset, query.tag)
+
+        return json_response(await workers.write(request, store))
+
+
+def add_dataset_routes(app: FastAPI, workers: Workers) -> None:
+    service = workers.service
+
+    @app.get("/healthz", response_model=models.Health)
+    async def health() -> Response:
+        """Answers once the store is open. Needs no token."""
+        return json_response({"status": "ok"})
+
+    @app.get("/v1/datasets", response_model=models.Datasets)
+    async def list_datasets() -> Response:
+        """Every dataset's info."""
+        return json_response(await workers.read(service.list_datasets))
+
+    @app.put(D, response_model=models.DatasetInfo, openapi_extra=_body(models.Settings))
+    async def configure(name: Name, request: Request) -> Response:
+        """Create the dataset, or change the settings given."""
+
+        def apply(body: Buffer) -> Any:
+            settings = parse_model(models.Settings, body, workers.limits)
+            return service.configure(
+                name, **settings.model_dump(exclude_unset=True, exclude_none=True)
+            )
+
+        return json_response(await workers.write(request, apply))
+
+    @app.get(D, response_model=models.DatasetInfo)
+    async def info(name: Name) -> Response:
+        """The dataset's size, settings and fields."""
+        return json_response(await workers.read(service.info, name))
+
+    @app.delete(D, response_model=models.Deleted)
+    async def drop(name: Name, request: Request) -> Response:
+        """Erase the dataset with all that it holds."""
+        return json_response(await workers.write(request, lambda _: service.drop(name)))
+
+    @app.get(D + "/schema", response_model=models.SchemaState)
+    async def schema(name: Name) -> Response:
+        """The schema and how far its inference has come, for a writer that checks its rows."""
+        return json_response(service.schema(name))
+
+
+def add_episode_routes(app: FastAPI, workers: Workers) -> None:
+    service = workers.service
+
+    @app.get(D + "/episodes", response_model=models.Episodes)
+    async def list_episodes(
+        name: Name, query: Annotated[models.EpisodesQuery, Query()]
+    ) -> Response:
+        """A page of episode summaries. Pass `next` as `cursor` for the one after."""
+        given = query.model_dump() | {"cursor": query.cursor or None}
+        return json_response(await workers.read(service.list_episodes, name, **given))
+
+    @app.get(E, response_model=models.Summary)
+    async def episode(name: Name, id: Id) -> Response:
+        """One episode's summary."""
+        return json_response(await workers.read(service.episode, name, id))
+
+    @app.delete(E, response_model=models.Deleted)
+    async def delete_episode(name: Name, id: Id, request: Request) -> Response:
+        """Erase one episode."""
+        return json_response(
+            await workers.write(request, lambda _: service.delete_episode(name, id))
+        )
+
+    @app.get(E + "/rows", responses=_ARRAYS)
+    async def read_rows(
+        name: Name, id: Id, query: Annotated[models.ReadQuery, Query()]
+    ) -> Response:
+        """The episode's rows from number `start` up to `stop`."""
+
+        def read() -> Response:
+            known = service.current_schema(name).fields
+            # A comma separates names unless it is part of one.
+            lists = ([text] if text in known else text.split(",") for text in query.fields or ())
+            fields = [field for names in lists for field in names if field] or None
+            frame = service.read_rows(name, id, query.start, query.stop, fields)
+            return arrays_response(frame.arrays, query.format, workers.limits)
+
+        return await workers.read(read)

@@ -1,0 +1,88 @@
+"""Runs the application under uvicorn, and stops it promptly."""
+
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from replaysvc_client.errors import InvalidInput, ReplayError
+
+from ..engine.service import Service
+from ..engine.store import Store
+from .access import Access
+from .app import create_app
+from .workers import Workers
+
+# Longer than a client's pauses, so that it rarely finds its connection closed.
+_KEEP_ALIVE_SECONDS = 75
+_DRAIN_SECONDS = 1
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, workers: Workers, ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._workers = workers
+        self._ready = ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._workers.stop()
+        self.should_exit = True
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise ReplayError(f"cannot listen on {host} port {port}: {error}") from None
+    # Accepted sockets inherit this. Without it, a reply's last bytes can wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(
+    store: Store,
+    listener: socket.socket,
+    access: Access,
+    tls: tuple[str, str | None] | None,
+    ready: Callable[[], None],
+) -> None:
+    """Serve until SIGINT or SIGTERM. `tls` is a certificate file and its key file."""
+    workers = Workers(Service(store))
+    certificate, key = tls or (None, None)
+    config = uvicorn.Config(
+        create_app(workers, access),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise InvalidInput(
+            f"cannot load the TLS certificate {certificate} or its key: {error}"
+        ) from None
+    server = _Server(config, workers, ready)
+    uvicorn_log = logging.getLogger("uvicorn.error")
+    uvicorn_log.setLevel(logging.WARNING)
+    # Cutting off a stalled client at shutdown is intended, and needs no traceback.
+    uvicorn_log.addFilter(lambda record: not (server.should_exit and record.exc_info))
+    # uvicorn puts these back when it is done, so a second signal cannot interrupt the sealing.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    server.run([listener])

@@ -1,0 +1,139 @@
+"""Runs the service's blocking calls off the event loop, with bounded memory and waiting."""
+
+import asyncio
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+
+from replaysvc_client._frames import Buffer
+from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
+
+from ..engine.service import Service
+
+T = TypeVar("T")
+# Writers mostly wait for the same fsync, so many threads are cheap and make large groups.
+_WRITE_THREADS = 64
+_READ_THREADS = 8
+# Bodies up to this size are read without asking for room.
+_SMALL_BODY = 1 << 16
+_STALL_SECONDS = 30.0
+_RECHECK_SECONDS = 0.01
+
+
+class Workers:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.limits = service.limits
+        # Separate pools, so that a slow disk under the writers does not hold up samples.
+        self._writers = ThreadPoolExecutor(_WRITE_THREADS, "replaysvc-write")
+        self._readers = ThreadPoolExecutor(_READ_THREADS, "replaysvc-read")
+        self._room = asyncio.Condition()
+        self._body_bytes = 0
+        self._stopping = False
+        self.waiting: collections.Counter[str] = collections.Counter()
+        self.waited_seconds = 0.0
+
+    def stop(self) -> None:
+        """Send waiting samples away, so that they do not hold up a shutdown."""
+        self._stopping = True
+        self.service.store.notify()
+
+    async def read(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        job = functools.partial(call, *arguments, **keywords)
+        return await asyncio.get_running_loop().run_in_executor(self._readers, job)
+
+    async def write(self, request: Request, call: Callable[[Buffer], T]) -> T:
+        """Run a write on the request's body."""
+        with self._counted("writes"):
+            async with self.body(request) as body:
+                return await asyncio.get_running_loop().run_in_executor(self._writers, call, body)
+
+    async def when_ready(self, request: Request, timeout: float | None, call: Callable[[], T]) -> T:
+        """Try `call` again after each change, for as long as it raises SampleTimeout."""
+        try:
+            return await self.read(call)
+        except SampleTimeout:
+            if timeout == 0:
+                raise
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        started = loop.time()
+        deadline = started + (math.inf if timeout is None else timeout)
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has just closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        with self._counted("samples"), self.service.store.watching(wake):
+            while not self._stopping and not await request.is_disconnected():
+                changed.clear()
+                try:
+                    return await self.read(call)
+                except SampleTimeout:
+                    if (now := loop.time()) >= deadline:
+                        raise
+                await asyncio.sleep(_RECHECK_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), min(deadline - loop.time(), 1.0))
+                self.waited_seconds += loop.time() - now
+        raise Unreachable("the server is stopping")
+
+    @contextlib.asynccontextmanager
+    async def body(self, request: Request) -> AsyncIterator[Buffer]:
+        """The request's body, read once there is room for it among the others in memory."""
+        limit, what = "max_request_bytes", "the size of the request in bytes"
+        if "json" in request.headers.get("content-type", ""):
+            limit = min(limit, "max_json_bytes", key=lambda name: getattr(self.limits, name))
+        if request.headers.get("content-encoding", "identity") != "identity":
+            raise InvalidInput("Content-Encoding is not supported: send the body as it is")
+        size = int(request.headers.get("content-length", 0))
+        self.limits.check(limit, size, what)
+        if "transfer-encoding" in request.headers:
+            size = getattr(self.limits, limit) // 2
+        async with self._reserved(size) if size > _SMALL_BODY else contextlib.nullcontext():
+            parts, received = [], 0
+            try:
+                async with asyncio.timeout(_STALL_SECONDS) as stall:
+                    async for part in request.stream():
+                        received += len(part)
+                        self.limits.check(limit, received, what)
+                        parts.append(part)
+                        if received < size:
+                            stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
+            except TimeoutError:
+                raise Unreachable(f"the body stalled for {_STALL_SECONDS:g} s") from None
+            body = b"".join(parts)
+            parts.clear()
+            yield body
+
+    @contextlib.asynccontextmanager
+    async def _reserved(self, size: int) -> AsyncIterator[None]:
+        async with self._room:
+            await self._room.wait_for(
+                lambda: self._body_bytes + size <= self.limits.max_request_bytes
+            )
+            self._body_bytes += size
+        try:
+            yield
+        finally:
+            self._body_bytes -= size
+            async with self._room:
+                self._room.notify_all()
+
+    @contextlib.contextmanager
+    def _counted(self, kind: str) -> Iterator[None]:
+        if self.waiting[kind] >= self.limits.max_waiting_requests:
+            raise Unreachable(
+                f"{self.waiting[kind]} {kind} are waiting already (max_waiting_requests)",
+                limit="max_waiting_requests",
+            )
+        self.waiting[kind] += 1
+        try:
+            yield
+        finally:
+            self.waiting[kind] -= 1

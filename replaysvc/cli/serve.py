@@ -1,0 +1,113 @@
+"""`replaysvc serve`."""
+
+import argparse
+import contextlib
+import dataclasses
+import logging
+import os
+import socket
+from pathlib import Path
+
+from replaysvc_client.errors import InvalidInput
+
+from ..api.access import Access, is_loopback
+from ..api.server import listen, serve
+from ..engine.limits import Limits
+from ..engine.store import open_store
+from .stores import add_store_arguments
+from .text import count
+
+log = logging.getLogger("replaysvc")
+# With the second that requests get to finish, this keeps a stop under five seconds.
+_SEALING_SECONDS = 2.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_arguments(parser, "the store's directory, created if it is missing")
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8765, help="0 picks a free one; default: %(default)s")
+    add("--address-file", type=Path, metavar="FILE", help="write the URL here once ready")
+    add(
+        "--read-token",
+        default=os.environ.get("REPLAYSVC_READ_TOKEN") or None,
+        help="a token that may only read and sample (or REPLAYSVC_READ_TOKEN)",
+    )
+    add("--no-auth", action="store_true", help="listen beyond loopback without a token")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="another name by which a server without a token may be reached",
+    )
+    add("--tls-cert", metavar="FILE", help="serve https with this PEM certificate")
+    add("--tls-key", metavar="FILE", help="its private key, if that is in another file")
+    add("--verbose", action="store_true", help="also log each checkpoint and each refused request")
+    limits = parser.add_argument_group("limits")
+    for field in dataclasses.fields(Limits):
+        limits.add_argument(
+            "--" + field.name.replace("_", "-"),
+            type=count,
+            default=field.default,
+            metavar="N",
+            help=f"{field.metadata['meaning']}; default: %(default)s",
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    access = _access(args)
+    if "://" in args.store:
+        raise InvalidInput(f"serve needs a directory for --store, not the URL {args.store}")
+    if args.tls_key and not args.tls_cert:
+        raise InvalidInput("--tls-key needs --tls-cert")
+    log.setLevel(logging.DEBUG if args.verbose else logging.INFO)
+    limits = Limits(
+        **{field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)}
+    )
+    with contextlib.ExitStack() as stack:
+        store = open_store(Path(args.store), limits)
+        stack.callback(store.close, _SEALING_SECONDS)
+        listener = stack.enter_context(listen(args.host, args.port))
+        url = _url(args, listener.getsockname()[1])
+
+        def ready() -> None:
+            assert store.lock is not None
+            store.lock.announce(url)
+            if args.address_file:
+                _write_address(args.address_file, url)
+                stack.callback(args.address_file.unlink, missing_ok=True)
+            for info in (dataset.info() for dataset in store.datasets()):
+                log.info("dataset %(name)r: %(steps)d steps in %(episodes)d episodes", info)
+            log.info("serving %s at %s", store.directory, url)
+
+        serve(store, listener, access, args.tls_cert and (args.tls_cert, args.tls_key), ready)
+    log.info("stopped")
+    return 0
+
+
+def _access(args: argparse.Namespace) -> Access:
+    token, read_token = ((text or "").strip() or None for text in (args.token, args.read_token))
+    if not (token or read_token or args.no_auth or is_loopback(args.host)):
+        raise InvalidInput(
+            f"--host {args.host} is reachable from other machines: give a --token, or "
+            "--no-auth if everyone on the network may read and erase the data"
+        )
+    if not all(text.isascii() and text.isprintable() for text in (token, read_token) if text):
+        raise InvalidInput("a token must be printable ASCII")
+    if token and token == read_token:
+        raise InvalidInput("--read-token is the same as --token, so it could write")
+    return Access(token, read_token, frozenset({args.host, socket.gethostname(), *args.allow_host}))
+
+
+def _url(args: argparse.Namespace, port: int) -> str:
+    host = socket.gethostname() if args.host in ("", "0.0.0.0", "::") else args.host
+    return f"{'https' if args.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _write_address(path: Path, url: str) -> None:
+    """By a rename, so that a client never reads half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(url + "\n")
+    partial.replace(path)

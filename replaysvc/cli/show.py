@@ -1,0 +1,95 @@
+"""`replaysvc show`."""
+
+import argparse
+import dataclasses
+import json
+
+import numpy as np
+
+from replaysvc_client import Dataset, EpisodeInfo, NotFound
+
+from .stores import add_store_arguments, open_store
+from .text import print_json, print_table, size
+
+_NEWEST = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_arguments(parser)
+    parser.add_argument("--dataset", required=True, metavar="NAME")
+    parser.add_argument("episode", nargs="?", metavar="EPISODE", help="an episode's id")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    with open_store(args, retry_seconds=3) as client:
+        data = client.dataset(args.dataset)
+        if args.episode is None:
+            _show_dataset(data, args.json)
+        else:
+            _show_episode(data, args.episode, args.json)
+    return 0
+
+
+def _show_dataset(data: Dataset, as_json: bool) -> None:
+    info, episodes = data.info(), list(data.episodes())
+    if as_json:
+        print_json(dataclasses.asdict(info) | {"summaries": episodes})
+        return
+    budget = f"{info.max_steps:,}" if info.max_steps else "unlimited"
+    print(f"{info.steps:,} of {budget} steps, in {info.episodes:,} episodes", end=" ")
+    print(f"({info.running_episodes:,} running)")
+    print(f"{size(info.stored_bytes)} stored, {size(info.raw_bytes)} raw")
+    print(f"lifetime: {info.total_steps:,} steps, {info.total_episodes:,} episodes")
+    for report in info.damage:
+        print(f"damaged: {report['file']}: {report['problem']}")
+    print()
+    print_table(
+        ("field", "dtype", "shape", "role", ""),
+        [
+            (name, field.dtype, list(field.shape), field.role, "optional" * field.optional)
+            for name, field in info.fields.items()
+        ],
+    )
+    if episodes:
+        print()
+        _print_episodes(episodes[-_NEWEST:])
+    if len(episodes) > _NEWEST:
+        print(f"These are the newest {_NEWEST}; --json lists all.")
+
+
+def _show_episode(data: Dataset, episode: str, as_json: bool) -> None:
+    summary = next((summary for summary in data.episodes() if summary.id == episode), None)
+    if summary is None:
+        raise NotFound(f"dataset {data.name!r} has no episode {episode!r}")
+    if as_json:
+        print_json(summary)
+        return
+    _print_episodes([summary])
+    print()
+    with np.errstate(all="ignore"):
+        rows = [
+            (
+                name,
+                a.dtype,
+                list(a.shape),
+                float(a.min()),
+                float(a.mean(dtype="f8")),
+                float(a.max()),
+            )
+            for name, a in data.episode(episode).items()
+        ]
+    print_table(("field", "dtype", "shape", "min", "mean", "max"), rows)
+
+
+def _print_episodes(episodes: list[EpisodeInfo]) -> None:
+    print_table(
+        ("episode", "steps", "first row", "score", "state", "tags"),
+        [
+            (
+                *(e.id, e.steps, e.first_row, e.score, "running" if e.running else "ended"),
+                json.dumps(e.tags, ensure_ascii=False) if e.tags else "",
+            )
+            for e in episodes
+        ],
+    )

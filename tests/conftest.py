@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import replaysvc
+from replaysvc_client import connect
+from support.server import Server
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture
+def server(_shared_server):
+    """A running server whose store is empty. A test that stops its server makes its own."""
+    yield _shared_server
+    with connect(_shared_server.url) as client:
+        for info in client.datasets():
+            client.delete_dataset(info.name)
+
+
+@pytest.fixture(params=["http", "embedded"])
+def client(request, tmp_path):
+    if request.param == "http":
+        opened = connect(request.getfixturevalue("server").url)
+    else:
+        opened = replaysvc.open(tmp_path / "store")
+    with opened:
+        yield opened
+
+
+@pytest.fixture
+def data(client):
+    return client.dataset("train")
+
+
+class Restartable:
+    """A store of a test's own, with `client` as the way in."""
+
+    def __init__(self, directory, over_http):
+        self.server = Server(directory) if over_http else None
+        self.directory = directory / "store"
+
+    def start(self):
+        self.client = connect(self.server.start().url) if self.server else replaysvc.open(self.directory)
+
+    def stop(self):
+        self.client.close()
+        if self.server:
+            assert self.server.stop() == 0
+            assert "Traceback" not in self.server.log
+
+    def restart(self):
+        self.stop()
+        self.start()
+        return self.client
+
+
+@pytest.fixture(params=["http", "embedded"])
+def store(request, tmp_path):
+    own = Restartable(tmp_path, request.param == "http")
+    own.start()
+    yield own
+    own.stop()
+
+
+@pytest.fixture
+def reference():
+    """Reference outputs and recordings, which some checkouts have beside them."""
+    path = Path(__file__).parents[2] / "shared"
+    if not path.is_dir():
+        pytest.skip("the reference data is not here")
+    return path

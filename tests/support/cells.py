@@ -1,0 +1,62 @@
+"""Episodes in which every value is a function of (episode, row, field), so any cell can be checked."""
+
+import numpy as np
+
+IMAGE = (20, 20, 3)
+
+
+def values(episode, row, image=IMAGE):
+    """All fields for arrays of episode and row numbers."""
+    episode, row = np.broadcast_arrays(np.asarray(episode, np.int64), np.asarray(row, np.int64))
+    mixed = episode * 7919 + row * 104729
+    fields = {
+        "episode": episode.copy(),
+        "row": row.astype(np.int32),
+        "obs": (mixed[..., None] % 1009 + np.arange(3)).astype(np.float32),
+        "reward": (row % 3).astype(np.float32),
+    }
+    if image:
+        pattern = np.arange(np.prod(image)).reshape(image) // 7
+        fields["image"] = (mixed[..., None, None, None] % 251 + pattern).astype(np.uint8)
+    return fields
+
+
+def rows(episode, stop, start=0, image=IMAGE):
+    return values(episode, np.arange(start, stop), image)
+
+
+def one_row(episode, row, image=IMAGE):
+    return {name: column[0] for name, column in rows(episode, row + 1, row, image).items()}
+
+
+def assert_cells(arrays, where=...):
+    image = arrays["image"].shape[-3:] if "image" in arrays else None
+    for name, expected in values(arrays["episode"], arrays["row"], image).items():
+        assert arrays[name].dtype == expected.dtype, name
+        assert np.array_equal(arrays[name][where], expected[where]), name
+
+
+def assert_batch(batch):
+    """Every cell is right, and `is_first` is true wherever a row does not follow the one before."""
+    assert_cells(batch)
+    episode, row, first = batch["episode"], batch["row"], batch["is_first"]
+    follows = (episode[:, 1:] == episode[:, :-1]) & (row[:, 1:] == row[:, :-1] + 1)
+    assert first[:, 0].all()
+    assert np.array_equal(first[:, 1:], ~follows)
+
+
+def assert_same(actual, expected):
+    assert sorted(actual) == sorted(expected)
+    for name, array in expected.items():
+        assert (actual[name].dtype, actual[name].shape) == (array.dtype, array.shape), name
+        assert actual[name].tobytes() == array.tobytes(), name
+
+
+def assert_episode(arrays, episode, stop, start=0, image=IMAGE):
+    is_first = np.arange(start, stop) == 0
+    assert_same(arrays, rows(episode, stop, start, image) | {"is_first": is_first})
+
+
+def held(data):
+    """Each episode's id with its first row and number of rows."""
+    return {summary.id: (summary.first_row, summary.rows) for summary in data.episodes()}
