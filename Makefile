@@ -1,0 +1,46 @@
+# Each target installs what it needs into $(VENV) on its first run.
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+
+.PHONY: help demo test lint bench
+# Two pips in one environment would overwrite each other's files.
+.NOTPARALLEL:
+
+help:
+	@echo "make demo    run a server, two actors and a learner"
+	@echo "make test    run the tests"
+	@echo "make lint    run ruff, mypy and import-linter"
+	@echo "make bench   run the benchmarks"
+	@echo 'ARGS="..." goes to the demo, pytest or the benchmarks; PYTHON=... picks the interpreter.'
+
+demo: $(VENV)/.has-train
+	$(BIN)/replaysvc demo $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# A stamp for each extra, written only once its install has succeeded.
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[train,$*]"
+	@touch $@
+
+# pip, not python: a venv that fails for want of ensurepip leaves its python behind.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "replaysvc needs Python 3.11 or newer, but $(PYTHON) is" \
+			"$$($(PYTHON) --version 2>/dev/null || echo missing)." \
+			"Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; \
+		exit 1; }
+	$(PYTHON) -m venv $(VENV)
