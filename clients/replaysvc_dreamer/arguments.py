@@ -17,7 +17,9 @@ def at_least(minimum: float) -> Callable[[str], float]:
             value = kind(text)
         except ValueError:
             value = math.nan
-        if not minimum <= value < 2**63:
+        if value >= 2**63:
+            raise argparse.ArgumentTypeError(f"{text!r} is too large")
+        if not value >= minimum:
             noun = "an integer" if kind is int else "a number"
             raise argparse.ArgumentTypeError(f"expected {noun} of at least {minimum}, got {text!r}")
         return value

@@ -59,9 +59,11 @@ def choose_device(name: str) -> torch.device:
             return torch.device("cuda")
         return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:  # what torch raises, by backend
         raise ReplayError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None
+    return probe.device
 
 
 def _likely_cause(batch: Batch) -> str:

@@ -116,6 +116,7 @@ def test_flags_override_the_preset(tmp_path):
     [
         ({"reward": np.full(16, np.nan)}, [], "loss/reward is not finite"),
         ({}, ["--device", "abacus"], "cannot use device 'abacus'"),
+        ({}, ["--device", "meta"], "cannot use device 'meta'"),
     ],
 )
 def test_a_failure_is_one_line(tmp_path, capsys, changes, options, message):
