@@ -8,7 +8,11 @@ from replaysvc_client import connect
 from support.server import Server
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -51,7 +55,9 @@ class Restartable:
         self.directory = directory / "store"
 
     def start(self):
-        self.client = connect(self.server.start().url) if self.server else replaysvc.open(self.directory)
+        self.client = (
+            connect(self.server.start().url) if self.server else replaysvc.open(self.directory)
+        )
 
     def stop(self):
         self.client.close()

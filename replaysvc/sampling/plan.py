@@ -77,5 +77,4 @@ def _draws(keys: Array, start: int, count: int) -> Array:
 def _mix(x: Array) -> Array:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    x ^= x >> np.uint64(31)
-    return x
+    return np.asarray(x ^ (x >> np.uint64(31)))

@@ -1,0 +1,200 @@
+"""The background writer."""
+
+import gc
+import threading
+import time
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+from replaysvc_client import Conflict, InvalidInput, ReplayError, SchemaError
+from support.cells import assert_episode, one_row, values
+from support.server import wait_until
+
+
+def column(data, name):
+    return [data.episode(summary.id)[name].tolist() for summary in data.episodes()]
+
+
+def test_flags_and_end_episode_divide_episodes(data):
+    with data.writer() as writer:
+        for x, flags in enumerate(["", "", "F", "L", "", "FL", "F", ""]):
+            writer.add({"x": x, "is_first": "F" in flags, "is_last": "L" in flags})
+        writer.end_episode()
+        writer.end_episode()
+        writer.add({"x": 8, "is_last": False})
+        writer.flush()
+        assert [summary.running for summary in data.episodes()] == [False] * 5 + [True]
+    assert column(data, "x") == [[0, 1], [2, 3], [4], [5], [6, 7], [8]]
+    assert data.info().running_episodes == 0
+
+
+def test_rows_are_sent_without_a_flush(data):
+    with data.writer() as writer:
+        writer.add(one_row(1, 0))
+        writer.add(one_row(1, 1))
+        assert data.sample(1, 2, timeout=20)["row"].tolist() == [[0, 1]]
+
+
+def test_a_reused_buffer_is_copied(data):
+    image, tensor, plain = np.zeros((40, 40), np.uint8), torch.zeros(2), [0]
+    with data.writer() as writer:
+        for row in range(3):
+            image[...] = tensor[...] = plain[0] = row
+            writer.add({"image": image, "nested": {"tensor": tensor}, "plain": plain})
+    episode = data.episode(next(data.episodes()).id)
+    for name in ("image", "nested/tensor", "plain"):
+        assert episode[name].reshape(3, -1).max(1).tolist() == [0, 1, 2]
+
+
+def test_a_time_limit_keeps_the_final_observation_and_is_not_terminal(data):
+    env = gymnasium.make("CartPole-v1", max_episode_steps=5)
+    finals = []
+    with data.writer() as writer:
+        for seed in range(2):
+            obs, _ = env.reset(seed=seed)
+            writer.add({"obs": obs, "is_first": True})
+            for step in range(5):
+                obs, reward, terminated, truncated, _ = env.step(step % 2)
+                flags = {"is_terminal": terminated, "is_last": terminated or truncated}
+                writer.add({"obs": obs, "action": step % 2, "reward": reward, **flags})
+            finals.append(obs.tolist())
+    assert [observations[-1] for observations in column(data, "obs")] == finals
+    assert column(data, "is_terminal") == [[False] * 6] * 2
+    assert column(data, "action") == [[0, 0, 1, 0, 1, 0]] * 2
+
+
+def test_add_batch_with_keys_and_a_mask(data):
+    with data.writer() as writer:
+        for row in range(4):
+            columns = values(np.arange(3), row)
+            writer.add_batch(columns, envs=torch.tensor([7, 8, 9]), mask=[True, row < 2, True])
+        with pytest.raises(SchemaError, match="'row' needs one entry"):
+            writer.add_batch(columns | {"row": [1, 2]})
+        with pytest.raises(InvalidInput, match="different keys"):
+            writer.add_batch(columns, envs=["a", "a", "b"])
+        with pytest.raises(SchemaError, match="'row' is int32"):
+            writer.add_batch(columns | {"row": [4, 2, 2**40]}, envs=[7, 8, 9])
+    for number, (summary, stop) in enumerate(zip(data.episodes(), (4, 2, 4), strict=True)):
+        assert_episode(data.episode(summary.id), number, stop)
+
+
+def test_action_from_moves_each_action_to_the_next_row(data):
+    action = np.zeros(2, np.float32)
+    with data.writer(action="from") as writer:
+        for last in ({"action": action}, {}):
+            for row in range(3):
+                action[...] = row + 1
+                writer.add({"obs": row, "reward": row * 10, "action": action, "is_last": False})
+            writer.add({"obs": 3, "reward": 30, "is_last": True} | last)
+        with pytest.raises(SchemaError, match="found no action"):
+            writer.add({"obs": 0, "reward": 0})
+    assert column(data, "action") == [[[0, 0], [1, 1], [2, 2], [3, 3]]] * 2
+    assert column(data, "reward") == [[0, 10, 20, 30]] * 2
+
+
+def test_a_bad_row_raises_from_add_and_costs_no_other(data):
+    with data.writer() as writer:
+        for row in range(4):
+            writer.add(one_row(1, row))
+            for change in ({"obs": np.zeros(4)}, {"obs": None}, {"is_last": "no"}):
+                with pytest.raises(SchemaError, match=next(iter(change))):
+                    writer.add(one_row(1, row + 1) | change)
+    assert_episode(data.episode(next(data.episodes()).id), 1, 4)
+
+
+def test_a_row_that_only_the_store_can_refuse_splits_its_episode(client, data):
+    with data.writer() as writer:
+        writer.add({"x": 0})
+        writer.add({"x": 1})
+        writer.add({"x": 2, "log_" + "x" * 300: 1})
+        writer.add({"x": 3})
+        with pytest.raises(InvalidInput, match="a row was refused"):
+            writer.flush()
+        writer.add({"x": 4})
+    assert column(data, "x") == [[0, 1], [3, 4]]
+
+
+def test_a_field_declared_while_writing_is_taken(client, data):
+    with data.writer() as writer:
+        writer.add({"x": 0})
+        writer.add({"x": 1})
+        writer.flush()
+        client.dataset("train", fields={"value": {"dtype": "float32", "optional": True}})
+        writer.add({"x": 2, "value": 0.5})
+    assert column(data, "value") == [[0, 0, 0.5]]
+
+
+def test_threads_can_share_a_writer(data):
+    def write(env):
+        for row in range(300):
+            writer.add(one_row(env, row), env)
+
+    with data.writer() as writer:
+        threads = [threading.Thread(target=write, args=(env,)) for env in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    for summary in data.episodes():
+        arrays = data.episode(summary.id)
+        assert_episode(arrays, arrays["episode"][0], 300)
+    assert data.info().episodes == 4
+
+
+def test_a_live_writer_keeps_a_quiet_episode_open(client):
+    data = client.dataset("train", idle_timeout=1)
+    with data.writer() as writer:
+        writer.add({"x": 0})
+        time.sleep(2.2)
+        writer.add({"x": 1})
+    assert column(data, "x") == [[0, 1]]
+
+
+def test_a_writer_whose_episode_timed_out_goes_on_in_a_new_one(client, data):
+    with data.writer() as writer:
+        for x in range(2):
+            writer.add({"obs": x + 1, "action": x, "reward": x, "is_terminal": False})
+        writer.flush()
+        # The writer's next heartbeat is seconds away.
+        client.dataset("train", idle_timeout=0.01)
+        wait_until(lambda: not data.info().running_episodes)
+        client.dataset("train", idle_timeout=600)
+        writer.add({"obs": 3, "action": 2, "reward": 2, "is_terminal": False})
+    assert column(data, "obs") == [[1, 2], [2, 3]]
+    assert column(data, "action") == column(data, "reward") == [[0, 1], [0, 2]]
+    assert column(data, "is_terminal") == [[False, False]] * 2
+
+
+def test_a_writer_reports_that_its_dataset_was_deleted(client, data):
+    with data.writer() as writer:
+        writer.add({"x": 0})
+        writer.add({"x": 1})
+        writer.flush()
+        client.delete_dataset("train")
+        writer.add({"x": 2})
+        with pytest.raises(Conflict, match="goes on in a new episode"):
+            writer.flush()
+    assert column(data, "x") == [[1, 2]]
+
+
+def test_an_actor_that_starts_anew_never_continues_the_old_episode(data):
+    first = data.writer()
+    first.add(one_row(1, 0))
+    first.add(one_row(1, 1))
+    del first
+    gc.collect()
+    data.sample(1, 1, timeout=20)
+    with data.writer() as second:
+        second.add(one_row(2, 0))
+    assert column(data, "episode") == [[1, 1], [2]]
+
+
+def test_closing_the_client_flushes_its_writers(store):
+    writer = store.client.dataset("train").writer()
+    writer.add({"x": 1})
+    assert column(store.restart().dataset("train"), "x") == [[1]]
+    with pytest.raises(ReplayError, match="closed"):
+        writer.add({"x": 2})
