@@ -1,24 +1,19 @@
 """replaysvc: an episodic replay dataset service. `open` gives its client API in process."""
 
-import os
-from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from replaysvc_client import Client, InvalidInput
-
-from .engine.limits import Limits
+if TYPE_CHECKING:
+    from .engine.limits import Limits
+    from .engine.local import open
 
 __all__ = ["Limits", "open"]
 
 
-def open(directory: str | os.PathLike[str], *, limits: Limits | None = None) -> Client:
-    """A client of the store in `directory`, which is created if it is missing.
+def __getattr__(name: str) -> Any:
+    """The engine is imported on first use, so that each command loads only what it needs."""
+    if name not in __all__:
+        raise AttributeError(f"module 'replaysvc' has no attribute {name!r}")
+    from .engine.limits import Limits
+    from .engine.local import open
 
-    This process owns the directory until the client is closed. Raises StoreLocked if another
-    one does.
-    """
-    from .engine.local import LocalTransport
-    from .engine.store import open_store
-
-    if "://" in os.fspath(directory):
-        raise InvalidInput(f"{directory} is a URL: reach it with replaysvc_client.connect")
-    return Client(LocalTransport(open_store(Path(directory), limits or Limits())))
+    return {"Limits": Limits, "open": open}[name]

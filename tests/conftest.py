@@ -14,6 +14,10 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+# For a long run: pytest --hypothesis-profile=thorough
+settings.register_profile(
+    "thorough", settings.get_profile("seeded"), max_examples=2000, derandomize=False
+)
 settings.load_profile("seeded")
 
 

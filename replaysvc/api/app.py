@@ -15,6 +15,7 @@ from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, Storage
 from . import models, routes
 from .access import Access, Guard
 from .bodies import invalid, json_response
+from .metrics import Measure, Metrics
 from .workers import Workers
 
 log = logging.getLogger("replaysvc")
@@ -37,7 +38,10 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
     routes.add_episode_routes(app, workers)
     for kind in (ReplayError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
+    metrics = Metrics(workers)
+    routes.add_metrics_route(app, workers, metrics)
     app.add_middleware(Guard, access=access)
+    app.add_middleware(Measure, metrics=metrics)
     spec = app.openapi()
     spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     spec["security"] = [{"token": []}, {}]

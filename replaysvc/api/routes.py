@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Path, Query, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.responses import Response
 
@@ -11,6 +12,7 @@ from replaysvc_client._frames import Buffer, decode_frame
 from ..engine.posts import post_rows, post_transitions
 from . import models
 from .bodies import BINARY, FrameResponse, arrays_response, json_response, parse_model, parse_rows
+from .metrics import Metrics
 from .workers import Workers
 
 D = "/v1/datasets/{name}"
@@ -199,3 +201,13 @@ def add_episode_routes(app: FastAPI, workers: Workers) -> None:
             return arrays_response(frame.arrays, query.format, workers.limits)
 
         return await workers.read(read)
+
+
+def add_metrics_route(app: FastAPI, workers: Workers, metrics: Metrics) -> None:
+    example = {"text/plain": {"example": 'replaysvc_steps{dataset="train"} 145.0'}}
+
+    @app.get("/metrics", response_class=Response, responses={200: {"content": example}})
+    async def scrape() -> Response:
+        """Prometheus metrics."""
+        text = await workers.read(generate_latest, metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -8,8 +8,6 @@ import os
 import sys
 from typing import NoReturn
 
-from replaysvc_client.errors import ReplayError
-
 # Name: module, summary.
 _COMMANDS = {
     "demo": ("demo", "run a server, two actors and a learner on this machine"),
@@ -17,6 +15,7 @@ _COMMANDS = {
     "ls": ("ls", "list a store's datasets"),
     "show": ("show", "describe a dataset or one of its episodes"),
     "import": ("import_", "add episodes from dreamerv3-torch's .npz files"),
+    "check": ("check", "verify every stored byte, and repair damage"),
     "train": ("train", "train a world model on a dataset"),
 }
 
@@ -27,7 +26,16 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: list[str]) -> int:
+    # Imported here, so that an early Ctrl-C is as quiet as a late one.
+    from replaysvc_client import ReplayError
+
     parser = _Parser(prog="replaysvc", description="An episodic replay dataset service.")
     parser.add_argument(
         "--version", action="version", version=importlib.metadata.version("replaysvc")
@@ -54,5 +62,3 @@ def main(argv: list[str] | None = None) -> int:
     except (ReplayError, OSError) as error:
         print(f"replaysvc: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130

@@ -108,7 +108,9 @@ class Catalog:
         return orphans
 
     def report(self, damage: dict[str, Any]) -> None:
-        if damage not in self.damage:
+        # Until a checkpoint has rewritten a damaged file, each start finds it again.
+        known = [old for old in self.damage if old["file"] == damage["file"]]
+        if not known or (damage["episodes"] and damage not in known):
             self.damage.append(damage)
 
     def enforce_budget(self) -> None:

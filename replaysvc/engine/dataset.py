@@ -63,7 +63,7 @@ class Dataset:
         self.keeper = Keeper(
             files, directory, recovered, self._committer, self.lock, self.reader.in_progress
         )
-        self.written_rows = self.catalog.erased_rows = self.catalog.erased_episodes = 0
+        self._written_rows = self.catalog.erased_rows = self.catalog.erased_episodes = 0
         save_orphans(files, directory, self.catalog, recovered.orphans)
         for report in self.catalog.damage:
             log.error("dataset %r: %s is damaged: %s", self.name, report["file"], report["problem"])
@@ -156,6 +156,18 @@ class Dataset:
                 "damage": [dict(report) for report in catalog.damage],
             }
 
+    def activity(self) -> dict[str, int]:
+        """Figures for monitoring. The counts start when the dataset is opened."""
+        return {
+            "segments": len(self.keeper.segments),
+            "unsealed_rows": self.keeper.unsealed_rows,
+            "damage_reports": len(self.catalog.damage),
+            "rows_written": self._written_rows,
+            "rows_sampled": self.reader.sampled_rows,
+            "rows_erased": self.catalog.erased_rows,
+            "episodes_erased": self.catalog.erased_episodes,
+        }
+
     def maintain(self, now: float, late: Callable[[], bool] = lambda: False) -> None:
         """End idle episodes, checkpoint if that is due, and delete unneeded files."""
         with self._upkeep:
@@ -215,7 +227,7 @@ class Dataset:
             for change in changes:
                 self.catalog.apply(change)
                 self.keeper.note(change)
-                self.written_rows += sum(entry.rows for entry in change.header.get("entries", ()))
+                self._written_rows += sum(entry.rows for entry in change.header.get("entries", ()))
             if self.keeper.is_full():
                 self._hooks.needs_sealing()
         self._hooks.changed()

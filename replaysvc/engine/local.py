@@ -6,15 +6,29 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
+from replaysvc_client import Client
 from replaysvc_client._frames import Frame
-from replaysvc_client.errors import ReplayError, SampleTimeout
+from replaysvc_client.errors import InvalidInput, ReplayError, SampleTimeout
 
+from .limits import Limits
 from .service import Service
-from .store import Store
+from .store import Store, open_store
 
 _WRITES = frozenset({"append", "configure", "delete_episode", "drop"})
+
+
+def open(directory: str | os.PathLike[str], *, limits: Limits | None = None) -> Client:
+    """A client of the store in `directory`, which is created if it is missing.
+
+    This process owns the directory until the client is closed. Raises StoreLocked if another
+    one does.
+    """
+    if "://" in os.fspath(directory):
+        raise InvalidInput(f"{directory} is a URL: reach it with replaysvc_client.connect")
+    return Client(LocalTransport(open_store(Path(directory), limits or Limits())))
 
 
 class LocalTransport:

@@ -37,11 +37,14 @@ class Recovered:
 
 
 def recover(files: Files, directory: Path) -> Recovered:
-    """Writes nothing, so it works on a full disk."""
+    """Writes no file, so it works on a full disk."""
     # A killed process may have renamed a manifest without syncing. Files will be deleted on the
     # word of this one, so it must not be able to go back to the old.
     files.sync_path(directory)
     manifest, bad_copies, copies_agree = read_manifest(files, directory)
+    # Some ways of copying a store drop empty directories.
+    for name in ("journal", "segments"):
+        files.ensure_directory(directory / name)
     catalog = Catalog(
         Settings(**manifest["settings"]),
         Schema.from_json(manifest["schema"]),

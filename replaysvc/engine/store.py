@@ -16,7 +16,7 @@ from replaysvc_client.errors import NotFound, ReplayError, StorageError, Unreach
 from ..storage.files import Files, storage_error
 from ..storage.journal import Position
 from ..storage.lock import DirectoryLock
-from ..storage.manifest import NoManifest, publish_manifest, stage_manifest
+from ..storage.manifest import COPIES, NoManifest, publish_manifest, stage_manifest
 from ..storage.names import file_name
 from .catalog import Catalog
 from .checkpoint import OutOfTime, catalog_state
@@ -54,12 +54,14 @@ class Store:
         # A killed process may have made or renamed these without syncing.
         for path in (self._root, directory):
             files.sync_path(path)
+        with contextlib.suppress(PermissionError):
+            files.sync_path(directory.parent)
         for name in files.names(self._root):
             if name.startswith(_TEMPORARY):
                 with contextlib.suppress(OSError):
                     files.remove_tree(self._root / name)
-            elif not name.startswith(".") and files.is_directory(self._root / name):
-                self.load(self._root / name)
+        for path in dataset_directories(files, directory):
+            self.load(path)
 
     def load(self, directory: Path) -> None:
         try:
@@ -200,7 +202,14 @@ class Store:
                         log.error("%s", error, exc_info=not isinstance(error, ReplayError))
 
 
-def open_store(directory: Path, limits: Limits, *, upkeep: bool = True) -> Store:
+def dataset_directories(files: Files, directory: Path) -> list[Path]:
+    root = directory / "datasets"
+    paths = [root / name for name in files.names(root) if not name.startswith(".")]
+    marks = (*COPIES, "segments")
+    return [p for p in paths if files.is_directory(p) and any(files.exists(p / m) for m in marks)]
+
+
+def open_store(directory: Path, limits: Limits) -> Store:
     files = Files()
     directory = directory.expanduser().resolve()
     with contextlib.ExitStack() as undo:
@@ -212,7 +221,6 @@ def open_store(directory: Path, limits: Limits, *, upkeep: bool = True) -> Store
         except OSError as error:
             raise storage_error(error, f"open the store in {directory}") from error
         store.lock = lock
-        if upkeep:
-            store.start()
+        store.start()
         undo.pop_all()
         return store

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 _MAX_LENGTH = 120
 
@@ -16,3 +16,8 @@ def file_name(name: str) -> str:
     if len(text) > _MAX_LENGTH or re.search("[A-Z]", name):
         return f"{text[:_MAX_LENGTH]}~{hashlib.blake2b(name.encode(), digest_size=8).hexdigest()}"
     return text
+
+
+def original_name(text: str) -> str:
+    """The reverse of `file_name`, except that a name which was cut short stays so."""
+    return unquote(text.partition("~")[0], errors="ignore")

@@ -132,7 +132,7 @@ def test_a_stop_does_not_wait_for_clients(tmp_path, how):
             socket.create_connection(address) as uploader,
             socket.create_connection(address) as reader,
         ):
-            post = "POST /v1/datasets/train/{} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n"
+            post = "POST /v1/datasets/train/{} HTTP/1.1\r\nContent-Length: {}\r\n\r\n"
             uploader.sendall(post.format("episodes/e/rows", 1000).encode())
             large = '{"batch_size": 64, "length": 1000}'
             reader.sendall((post.format("sample", len(large)) + large).encode())

@@ -1,4 +1,4 @@
-"""Episodes in which every value is a function of (episode, row, field), so any cell can be checked."""
+"""Episodes whose every value is a function of (episode, row, field), so any cell can be checked."""
 
 import numpy as np
 

@@ -1,0 +1,65 @@
+"""A server process on loopback, and what it uses."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+
+class Server:
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self.store = directory / "store"
+        self.address_file = directory / "address"
+        self.log = directory / "log"
+
+    def launch(self) -> None:
+        self.address_file.unlink(missing_ok=True)
+        command = [sys.executable, "-m", "replaysvc", "serve", "--store", str(self.store)]
+        command += ["--port", "0", "--address-file", str(self.address_file)]
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("REPLAYSVC_")}
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(command, stderr=log, env=environment)
+
+    def start(self) -> float:
+        """Returns the seconds until it was ready."""
+        started = time.perf_counter()
+        self.launch()
+        while not self.address_file.exists():
+            if self.process.poll() is not None or time.perf_counter() - started > 120:
+                raise RuntimeError(f"the server did not start:\n{self.log.read_text()}")
+            time.sleep(0.005)
+        self.url = self.address_file.read_text().strip()
+        return time.perf_counter() - started
+
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> float:
+        """Returns the seconds until it was gone."""
+        started = time.perf_counter()
+        self.process.send_signal(how)
+        self.process.wait(60)
+        return time.perf_counter() - started
+
+    def memory(self) -> int:
+        return psutil.Process(self.process.pid).memory_info().rss
+
+    def disk(self) -> tuple[int, int]:
+        """Bytes allocated to the store, and its number of files and directories."""
+        size = count = 0
+        for folder, folders, files in os.walk(self.store):
+            for name in (*folders, *files):
+                with contextlib.suppress(FileNotFoundError):
+                    size += os.stat(os.path.join(folder, name)).st_blocks * 512
+                    count += 1
+        return size, count
+
+    def __enter__(self) -> "Server":
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

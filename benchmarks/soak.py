@@ -1,0 +1,201 @@
+"""Kills a busy server again and again, and checks every row that it acknowledged or served.
+
+    python -m benchmarks.soak [--kills 100] [--calm 120]
+
+Every stored value is a function of (episode, row), so any cell can be checked by itself.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from replaysvc_client import Dataset, NotFound, connect
+
+from .server import Server
+
+WRITERS, LEARNERS, BUDGET = 16, 2, 20_000
+PATTERN = (np.arange(32 * 32 * 3).reshape(32, 32, 3) // 5).astype(np.uint8)
+# A writer's progress: the episode and row count last acknowledged, and its lifetime totals.
+EPISODE, ROWS, ALL_ROWS, ALL_EPISODES = range(4)
+# A measure counts as flat if its last third is at most this many times its middle third.
+FLAT = 1.15
+
+
+def cells(episode: Any, row: Any) -> dict[str, Any]:
+    episode, row = np.int64(episode), np.int64(row)
+    mixed = episode * 7919 + row * 104729
+    return {
+        "episode": episode,
+        "row": row,
+        "obs": (mixed[..., None] % 1009 + np.arange(8)).astype(np.float32),
+        "image": (mixed % 251).astype(np.uint8)[..., None, None, None] + PATTERN,
+        # So that a summary's score tells which episode it is.
+        "reward": np.where(row == 0, episode, 0).astype(np.float64),
+    }
+
+
+def wrong_rows(arrays: dict[str, Any], episode: Any, row: Any) -> int:
+    wrong = np.zeros(row.shape, bool)
+    for name, expected in cells(episode, row).items():
+        wrong |= (arrays[name] != expected).reshape(*row.shape, -1).any(-1)
+    return int(wrong.sum())
+
+
+def open_dataset(address_file: Path) -> Dataset:
+    logging.getLogger("replaysvc").setLevel(logging.ERROR)
+    return connect(address_file=address_file, retry_seconds=120).dataset("soak")
+
+
+def write(number: int, address_file: Path, progress: Any, stop: Any) -> None:
+    chance, written, episodes = random.Random(number), 0, 0
+    with open_dataset(address_file).writer() as writer:
+        while not stop.is_set():
+            episode, episodes = episodes * WRITERS + number, episodes + 1
+            # Writer 0 never ends its episode, so trimming goes on beside whole erasure.
+            for row in range(chance.randint(1, 300) if number else sys.maxsize):
+                writer.add(cells(episode, row))
+                written += 1
+                if chance.random() < 0.03 or stop.is_set():
+                    writer.flush()
+                    progress[:] = [episode, row + 1, written, episodes]
+                    if stop.wait(0.1):
+                        break
+            writer.end_episode()
+    progress[ALL_ROWS], progress[ALL_EPISODES] = written, episodes
+
+
+def learn(address_file: Path, counts: Any, stop: Any) -> None:
+    with open_dataset(address_file).stream(16, 32) as stream:
+        while not stop.wait(0.02):
+            batch = next(stream)
+            episode, row, first = batch["episode"], batch["row"], batch["is_first"]
+            follows = (episode[:, 1:] == episode[:, :-1]) & (row[:, 1:] == row[:, :-1] + 1)
+            counts[0] += row.size
+            counts[1] += wrong_rows(batch, episode, row)
+            counts[1] += int((first[:, 1:] == follows).sum() + (~first[:, 0]).sum())
+
+
+def audit(data: Dataset, acknowledged: list[list[int]], tally: dict[str, int]) -> None:
+    """Each writer's last acknowledged rows are among the newest, so they must all be there."""
+    summaries = defaultdict(list)
+    for summary in data.episodes():
+        summaries[int(summary.score)].append(summary)
+    tally["doubled"] += sum(s.rows for twins in summaries.values() for s in twins[1:])
+    for episode, rows, _, _ in (entry for entry in acknowledged if entry[ROWS]):
+        if episode not in summaries:
+            tally["lost"] += rows
+            continue
+        summary = summaries[episode][0]
+        tally["lost"] += max(0, rows - summary.first_row - summary.rows)
+        try:
+            arrays = data.episode(summary.id)
+        except NotFound:
+            tally["lost"] += rows
+            continue
+        numbers = arrays["row"][0] + np.arange(len(arrays["row"]))
+        tally["wrong"] += wrong_rows(arrays, np.full(numbers.shape, episode), numbers)
+        tally["audited"] += len(numbers)
+
+
+def measure(server: Server, clients: list[Any]) -> dict[str, float]:
+    processes = [psutil.Process(client.pid) for client in clients]
+    return {
+        "server memory, MB": server.memory() / 1e6,
+        "server descriptors": psutil.Process(server.process.pid).num_fds(),
+        "clients' memory, MB": sum(process.memory_info().rss for process in processes) / 1e6,
+        "clients' descriptors": sum(process.num_fds() for process in processes),
+        "disk, MB": server.disk()[0] / 1e6,
+    }
+
+
+def report_trend(title: str, samples: list[dict[str, float]]) -> bool:
+    print(f"{title} (medians of the first, middle and last third):")
+    flat, third = True, len(samples) // 3
+    for name in samples[0] if third else ():
+        parts = (samples[:third], samples[third:-third], samples[-third:])
+        first, middle, last = (statistics.median(s[name] for s in part) for part in parts)
+        flat &= last <= FLAT * middle
+        print(f"  {name:22} {first:8.1f} {middle:8.1f} {last:8.1f}")
+    return flat
+
+
+def soak(server: Server, kills: int, calm: int) -> bool:
+    context, chance = multiprocessing.get_context("spawn"), random.Random(0)
+    stop, address = context.Event(), server.address_file
+    progress = [context.Array("q", 4) for _ in range(WRITERS)]
+    counts = [context.Array("q", 2) for _ in range(LEARNERS)]
+    jobs = [(write, (n, address, progress[n], stop)) for n in range(WRITERS)]
+    jobs += [(learn, (address, count, stop)) for count in counts]
+    clients = [context.Process(target=job, args=arguments, daemon=True) for job, arguments in jobs]
+    data = connect(address_file=address).dataset("soak", max_steps=BUDGET)
+    for client in clients:
+        client.start()
+    data.sample(1, 1, min_steps=BUDGET // 2, timeout=120)
+    tally: dict[str, int] = defaultdict(int)
+    stormy, quiet = [], []
+    for kill in range(kills):
+        time.sleep(chance.uniform(0, 1.5))
+        stormy.append(measure(server, clients))
+        server.stop(signal.SIGKILL)
+        acknowledged = [entry[:] for entry in progress]
+        if chance.random() < 0.2:
+            # And once more while it starts or recovers.
+            server.launch()
+            time.sleep(chance.uniform(0.3, 1.0))
+            server.stop(signal.SIGKILL)
+            tally["extra kills"] += 1
+        server.start()
+        audit(data, acknowledged, tally)
+        print(f"kill {kill + 1} of {kills}", end="\r", file=sys.stderr)
+    for _ in range(calm):
+        time.sleep(1)
+        quiet.append(measure(server, clients))
+    stop.set()
+    for client in clients:
+        client.join(120)
+    info = data.info()
+    written = sum(entry[ALL_ROWS] for entry in progress)
+    # Erased rows can no longer be read, but the lifetime totals count each one.
+    surplus = info.total_steps + info.total_episodes - written
+    tally["lost" if surplus < 0 else "doubled"] += abs(surplus)
+    tally["wrong"] += sum(count[1] for count in counts)
+    failed = sum(client.exitcode != 0 for client in clients)
+    failed += info.total_episodes != sum(entry[ALL_EPISODES] for entry in progress)
+    failed += len(info.damage) + server.log.read_text().count("Traceback")
+    print(f"{kills} kills under load and {tally['extra kills']} more during start-up")
+    print(f"{written:,} rows written in {info.total_episodes:,} episodes; budget {BUDGET:,}")
+    print(
+        f"{sum(c[0] for c in counts):,} sampled rows and {tally['audited']:,} audited ones checked"
+    )
+    print(
+        "lost {lost}, doubled {doubled}, wrong {wrong},".format_map(tally), failed, "other faults"
+    )
+    flat = report_trend("During the kills", stormy) & report_trend(f"Then {calm} s without", quiet)
+    return flat and not (tally["lost"] or tally["doubled"] or tally["wrong"] or failed)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--calm", type=int, default=120, help="seconds without kills, at the end")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as directory, Server(Path(directory)) as server:
+        passed = soak(server, args.kills, args.calm)
+    print("passed" if passed else "FAILED")
+    return not passed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,68 @@
+"""`replaysvc check`."""
+
+import argparse
+import logging
+
+from replaysvc_client.errors import InvalidInput, StorageError
+
+from ..engine.checking import Verdict, check_dataset, repair
+from ..engine.limits import Limits
+from ..engine.store import Store, dataset_directories
+from ..storage.files import Files
+from ..storage.lock import DirectoryLock
+from .stores import add_store_arguments, existing_store
+from .text import print_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_store_arguments(parser, "the store's directory; stop its server first")
+    parser.add_argument(
+        "--repair",
+        action="store_true",
+        help="set damaged episodes aside, saving their readable rows, and keep the rest",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if "://" in args.store:
+        raise InvalidInput("check needs a directory for --store, and its server stopped")
+    directory, files = existing_store(args.store), Files()
+    # What the store would log is printed below.
+    logging.getLogger("replaysvc").setLevel(logging.CRITICAL)
+    lock = DirectoryLock(directory)
+    try:
+        folders = dataset_directories(files, directory)
+        before = after = [check_dataset(files, folder) for folder in folders]
+        if args.repair and any(verdict.problems for verdict in before):
+            store = Store(directory, files, Limits())
+            try:
+                repair(files, store)
+            finally:
+                store.close()
+            after = [check_dataset(files, folder) for folder in folders]
+    finally:
+        lock.release()
+    if args.json:
+        print_json({"datasets": after, "before_repair": before if after is not before else None})
+    else:
+        for folder, old, new in zip(folders, before, after, strict=True):
+            _print(old)
+            if old.problems and not new.problems:
+                print(f"  repaired: {new.rows:,} rows in {new.episodes:,} episodes stay")
+                if (folder / "damaged").exists():
+                    print(f"  damaged files and any rows saved from them: {folder / 'damaged'}")
+            elif new is not old and new.problems:
+                _print(new)
+    damaged = [verdict.dataset for verdict in after if verdict.problems]
+    if damaged:
+        advice = "the repair failed" if args.repair else "run again with --repair"
+        raise StorageError(f"found damage in {', '.join(map(repr, damaged))}: {advice}")
+    return 0
+
+
+def _print(verdict: Verdict) -> None:
+    state = "damaged" if verdict.problems else "ok"
+    print(f"{verdict.dataset!r}: {state}, {verdict.rows:,} rows in {verdict.episodes:,} episodes")
+    for problem in verdict.problems:
+        print(f"  {problem}")

@@ -1,0 +1,116 @@
+"""Verifies every stored byte of a store that nobody is using, and repairs what it can."""
+
+import collections
+import dataclasses
+import secrets
+from pathlib import Path
+
+import numpy as np
+from crc32c import crc32c
+
+from replaysvc_client._chunks import BadChunk
+from replaysvc_client._schema import Schema
+
+from ..storage.files import Files
+from ..storage.journal import Journal, Position
+from ..storage.manifest import COPIES, NoManifest, publish_manifest, stage_manifest
+from ..storage.names import original_name
+from ..storage.segment import Entry, Segment
+from ..storage.source import Damaged
+from .catalog import Catalog, Counters, Settings
+from .checkpoint import catalog_state
+from .damage import damage_report
+from .recovery import recover
+from .sealing import Effort
+from .store import Store
+
+
+@dataclasses.dataclass
+class Verdict:
+    dataset: str
+    episodes: int
+    rows: int
+    problems: list[str]
+
+
+def check_dataset(files: Files, directory: Path) -> Verdict:
+    """Changes nothing."""
+    try:
+        recovered = recover(files, directory)
+    except NoManifest as error:
+        return Verdict(directory.name, 0, 0, [str(error)])
+    catalog = recovered.catalog
+    problems = [f"{report['file']}: {report['problem']}" for report in catalog.damage]
+    for segment in recovered.segments:
+        if damage := _find_damage(segment):
+            problems.append(f"segments/{segment.entry.name}: {damage}")
+    return Verdict(recovered.manifest["name"], len(catalog.table.slots), catalog.rows, problems)
+
+
+def repair(files: Files, store: Store) -> None:
+    """Set aside damaged episodes, rewrite the rest of their segments, and clear the reports."""
+    for name in list(store.broken):
+        _rebuild_manifest(files, store.directory / "datasets" / name)
+        store.load(store.directory / "datasets" / name)
+    for dataset in store.datasets():
+        for segment in list(dataset.keeper.segments):
+            if damage := _find_damage(segment):
+                dataset.set_aside(damage)
+        if dataset.catalog.damage:
+            dataset.seal(Effort.CLOSING)
+            dataset.clear_damage()
+            dataset.seal()
+
+
+def _find_damage(segment: Segment) -> Damaged | None:
+    sound = segment.verify()
+    if not sound.all():
+        return Damaged(segment, f"{np.count_nonzero(~sound)} of {segment.rows} rows cannot be read")
+    wrong = segment.wrong_metadata()
+    return Damaged(segment, f"{wrong[0]} is not what was written") if wrong else None
+
+
+def _rebuild_manifest(files: Files, directory: Path) -> None:
+    """From the segments alone. Settings are lost, and erased episodes still on disk come back."""
+    files.ensure_directory(directory / "damaged")
+    for name in COPIES:
+        if files.exists(directory / name):
+            files.write_file(directory / "damaged" / name, [files.read(directory / name)])
+    for name in ("journal", "segments"):
+        files.ensure_directory(directory / name)
+    fields, entries, lost = dict(Schema().fields), [], []
+    # For each serial, the ranges of rows that some segment holds.
+    ranges: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
+    counters, generation = Counters(), 0
+    for name in files.names(directory / "segments"):
+        if not name.partition("-")[0].isdigit():
+            continue
+        generation = max(generation, int(name.partition("-")[0]))
+        try:
+            text = files.read(directory / "segments" / name / "zarr.json")
+            segment = Segment(files, directory / "segments", Entry(name, crc32c(text)))
+            meta = segment.read_meta()
+        except (BadChunk, FileNotFoundError, ValueError, KeyError, TypeError):
+            lost.append(damage_report(f"segments/{name}", "it cannot be read"))
+            continue
+        entries.append(segment.entry)
+        fields |= segment.fields
+        stops = meta["first_rows"] + np.diff(meta["episode_ends"], prepend=0)
+        for (serial, _, _, last), first, stop in zip(
+            meta["counts"].tolist(), meta["first_rows"].tolist(), stops.tolist(), strict=True
+        ):
+            ranges[serial].append((first, stop))
+            counters.clock = max(counters.clock, last + 1)
+    counters.next_serial = counters.total_episodes = max(ranges, default=-1) + 1
+    counters.total_steps = sum(max(stop for _, stop in held) - 1 for held in ranges.values())
+    schema = Schema(fields, provisional=not counters.total_steps)
+    # Without a budget, so that a guess at it erases nothing.
+    state = catalog_state(Catalog(Settings(max_steps=0), schema, counters))
+    state["live"] = [[0, counters.next_serial]]
+    state["trimmed"] = [[s, min(held)[0]] for s, held in ranges.items() if min(held)[0]]
+    state["damage"] = [damage_report(COPIES[0], "it was rebuilt from the segments"), *lost]
+    position = Journal(files, directory / "journal", Position()).first_position()
+    identity = {"name": original_name(directory.name), "uid": secrets.token_hex(16)}
+    place = {"generation": generation, "journal": dataclasses.asdict(position), "segments": entries}
+    stage_manifest(files, directory, identity | place | state)
+    publish_manifest(files, directory)

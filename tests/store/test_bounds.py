@@ -1,0 +1,165 @@
+"""What must stay bounded however long a store runs: disk, memory, descriptors and work."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import replaysvc
+from replaysvc.engine import sealing
+from replaysvc.engine.catalog import Catalog, Counters, Entry, Settings
+from replaysvc.engine.limits import Limits
+from replaysvc.engine.local import LocalTransport
+from replaysvc.engine.store import open_store
+from replaysvc.sampling.weights import Weights
+from replaysvc.storage.files import Files
+from replaysvc_client import Client, _outbox, connect
+from replaysvc_client._frames import Frame
+from replaysvc_client._schema import Schema
+from support.cells import assert_batch, assert_episode, one_row, rows
+from support.disk import Disk, open_on
+from support.server import Server
+
+
+def add_episodes(catalog, lengths):
+    serial, starts = catalog.counters.next_serial, (np.cumsum(lengths) - lengths).tolist()
+    entries = [
+        Entry(str(serial + i), serial + i, 0, 0, start, n, True, start, start + n - 1)
+        for i, (start, n) in enumerate(zip(starts, lengths.tolist(), strict=True))
+    ]
+    tables = [{"rows": int(lengths.sum()), "small": [], "chunk_rows": {}}]
+    catalog.apply(Frame({"time": 0.0, "tables": tables, "entries": entries}))
+
+
+def test_weights_equal_a_recount_after_many_adds_and_erasures():
+    random = np.random.default_rng(0)
+    catalog = Catalog(Settings(max_steps=20_000), Schema(), Counters())
+    table, indexes = catalog.table, {None: Weights(None), 4: Weights(4)}
+    for _ in range(150):
+        add_episodes(catalog, random.integers(1, 12, 700))
+        catalog.apply(Frame({"delete": [table.ids[s] for s in random.choice(table.live(), 20)]}))
+        held = (table.stop - table.first)[: table.count]
+        for window, weights in indexes.items():
+            weights.refresh(table)
+            expected = np.maximum(held - 3, 0) if window else held * (held > 1)
+            every_draw = weights.find(np.arange(expected.sum(), dtype=np.uint64))
+            assert weights.total == expected.sum()
+            assert np.array_equal(np.bincount(every_draw, minlength=table.count), expected)
+    assert catalog.counters.total_episodes > 20 * len(table.slots)
+    assert table.count < 3 * len(table.slots)
+    assert len(catalog.arena.columns["is_first"]) < 3 * catalog.rows
+    assert sum(catalog.placement.live.values()) == catalog.rows
+
+
+def test_a_write_among_many_episodes_dirties_only_its_own_pages():
+    catalog = Catalog(Settings(max_steps=100_000), Schema(), Counters())
+    add_episodes(catalog, np.full(100_000, 2))
+    seen = catalog.table.changes
+    add_episodes(catalog, np.full(1, 2))
+    assert np.flatnonzero(catalog.table.page_changes > seen).tolist() == [0, 97]
+
+
+def test_a_slow_actor_among_fast_ones_pins_no_disk():
+    disk, random = Disk(), np.random.default_rng(0)
+    store, client = open_on(disk)
+    data, sizes = client.dataset("train", max_steps=10_000), []
+    with data.writer() as writer:
+        for step in range(8000):
+            noise = random.integers(0, 256, (5, 1024), np.uint8)
+            writer.add_batch({"noise": noise}, mask=[step % 100 == 0, *[True] * 4])
+            if step % 100 == 99:
+                writer.flush()
+                store.get("train").maintain(time.monotonic())
+                sizes.append(disk.used())
+        segment = sealing.segment_rows(store.get("train").catalog) * 1024
+        assert max(sizes) < 1.25 * data.info().raw_bytes + 2 * segment
+        assert data.info().total_steps > 3 * data.info().steps
+    client.close()
+
+
+def test_sporadic_checkpoints_leave_few_segments():
+    store, client = open_on(Disk())
+    for number in range(100):
+        client.dataset("train").add_episode(rows(number, 5, image=None))
+        store.get("train").seal()
+    assert len(store.get("train").keeper.segments) <= 7
+
+
+def test_500_segments_need_few_descriptors(tmp_path, monkeypatch):
+    monkeypatch.setattr(sealing, "_SEGMENT_ROWS", 30)
+    monkeypatch.setattr(sealing, "_SMALLEST_ROWS", 1)
+    monkeypatch.setattr(Files, "sync", lambda files, descriptor: None)
+    with replaysvc.open(tmp_path / "store") as client, client.dataset("train").writer() as writer:
+        for number in range(5500):
+            for _ in range(3):
+                writer.add({"image": np.full(1024, number % 251, np.uint8), "episode": number})
+            writer.end_episode()
+    assert len(list(tmp_path.glob("store/datasets/train/segments/*"))) >= 500
+    with Server(tmp_path, before="ulimit -n 256") as server, connect(server.url) as client:
+        batch = client.dataset("train").sample(512, 16)
+        assert np.array_equal(batch["image"][..., 5], batch["episode"] % 251)
+        assert len(np.unique(batch["episode"])) > 1500
+
+
+def test_64_writers_on_a_slow_disk_are_slowed_and_lose_nothing(tmp_path, monkeypatch):
+    backlog = []
+
+    def slow(files, descriptor):
+        time.sleep(0.003)
+
+    def write(env):
+        with data.writer() as writer:
+            for row in range(50):
+                writer.add(one_row(env, row))
+                assert writer._outbox._bytes < 22_000
+                if row % 10 == 9:
+                    writer.flush()
+                    backlog.append(store.get("train").keeper.unsealed_rows)
+
+    monkeypatch.setattr(Files, "sync", slow)
+    monkeypatch.setattr(sealing, "_SEGMENT_ROWS", 100)
+    monkeypatch.setattr(sealing, "_SMALLEST_ROWS", 1)
+    monkeypatch.setattr(_outbox, "_QUEUE_BYTES", 20_000)
+    store = open_store(tmp_path, Limits())
+    with Client(LocalTransport(store)) as client:
+        data = client.dataset("train")
+        records = []
+        store.on_sync = records.append
+        threads = [threading.Thread(target=write, args=(env,)) for env in range(64)]
+        for thread in threads:
+            thread.start()
+        with data.stream(4, 8) as stalled:
+            assert_batch(next(stalled))
+            for thread in threads:
+                thread.join()
+            assert store.get("train").reader.sampled_rows <= 3 * 4 * 8
+        assert max(backlog) <= 3 * 100 + 64 * 10
+        assert len(records) < 64 * 5 / 2
+        for summary in data.episodes():
+            arrays = data.episode(summary.id)
+            assert_episode(arrays, arrays["episode"][0], 50)
+        assert data.info().episodes == 64
+
+
+@pytest.mark.parametrize("read", ["sample", "episode"])
+def test_rows_erased_between_planning_and_reading_are_still_right(read):
+    disk = Disk()
+    store, client = open_on(disk)
+    data = client.dataset("train")
+    data.add_episode(rows(1, 300), id="1")
+    store.get("train").seal()
+
+    def erase_first(number, call):
+        disk.fault = lambda number, call: None
+        data.delete_episode("1")
+        store.get("train").seal()
+
+    disk.fault = erase_first
+    if read == "sample":
+        assert_batch(data.sample(4, 64))
+    else:
+        assert_episode(data.episode("1"), 1, 300)
+    assert (data.info().episodes, data.info().damage) == (0, [])
+    store.get("train").maintain(time.monotonic())
+    assert disk.used() < 5000

@@ -1,0 +1,186 @@
+"""A crash, a full disk and an I/O error at every file-system call of a store's life."""
+
+import copy
+import errno
+import functools
+
+import pytest
+
+from replaysvc.engine.sealing import Effort
+from replaysvc_client import NotFound, StorageError, StorageFull
+from support.cells import assert_batch, rows
+from support.disk import Crash, Disk, open_on
+from support.model import Model, Real
+
+# Appends, erasure, trimming, deletion, pieces, rewriting, recovery of a journal, and a drop.
+SCRIPT = [
+    ("resize", 60),
+    ("post", 1, 0, 20, True),
+    ("post", 2, 0, 10, False),
+    ("seal",),
+    ("post", 3, 0, 30, True),
+    ("post", 2, 10, 25, False),
+    ("kill",),
+    ("post", 2, 10, 25, False),
+    ("post", 4, 0, 5, True),
+    ("delete", 3),
+    ("post", 2, 25, 90, True),
+    ("post", 5, 0, 8, False),
+    ("seal",),
+    ("resize", 30),
+    ("drop",),
+    ("resize", 10),
+]
+
+
+class Run:
+    """Plays the script on a disk that has one fault in store."""
+
+    def __init__(self, at=None, fault=None):
+        self.disk, self.model, self.real = Disk(), Model(), None
+        self.calls = self.disk.calls
+        self.fault = self.disk.fault = lambda number, call: fault if number == at else None
+        # The states that the store may be in: a write that was not acknowledged may be there.
+        self.allowed = [None]
+        self.steps = iter(SCRIPT)
+        self.step = None
+
+    def play(self):
+        for step in self.steps:
+            self.step = step
+            self.attempt()
+
+    def attempt(self):
+        action, *arguments = self.step
+        if action == "kill":
+            self.real, self.disk = None, self.disk.after_kill()
+            self.disk.calls, self.disk.fault = self.calls, self.fault
+        self.real = self.real or Real(*open_on(self.disk))
+        if action == "seal":
+            self.real.store.get("train").seal(Effort.CLOSING)
+        elif action != "kill":
+            after = copy.deepcopy(self.model)
+            getattr(after, action)(*arguments)
+            self.allowed.append(after.state())
+            getattr(self.real, action)(*arguments)
+            self.model, self.allowed = after, [after.state()]
+
+    def after_power_loss(self, seed=None):
+        return Real(*open_on(Disk(self.disk.root).after_power_loss(seed))).state()
+
+
+@functools.cache
+def all_calls():
+    run = Run()
+    run.play()
+    return run.calls
+
+
+def crash_at(number):
+    run = Run(number, "crash")
+    with pytest.raises(Crash):
+        run.play()
+    assert run.after_power_loss() in run.allowed
+    assert run.after_power_loss(seed=number) in run.allowed
+    # What a store shows after a kill is as good as acknowledged, so it must last.
+    seen = Real(*open_on(run.disk.after_kill())).state()
+    assert seen in run.allowed
+    assert run.after_power_loss() == seen
+
+
+def test_a_crash_at_every_call():
+    assert {"write", "sync", "rename", "remove", "read"} <= {call for call, _ in all_calls()}
+    for number in range(len(all_calls())):
+        crash_at(number)
+    print(f"{len(all_calls())} crash points")
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
+def test_an_error_at_every_call(code):
+    for number, (call, path) in enumerate(all_calls()):
+        run = Run(number, code)
+        try:
+            run.play()
+            # Only deleting what is no longer needed may fail without a word.
+            assert call in ("remove", "names"), (call, path)
+        except (StorageError, OSError) as error:
+            assert run.real is None or isinstance(error, StorageFull) == (code == errno.ENOSPC)
+            assert run.after_power_loss() in run.allowed
+            assert run.real is None or run.real.state() in run.allowed
+            try:
+                run.attempt()
+            except NotFound:
+                assert run.step == ("drop",)
+                run.model.drop()
+            run.play()
+        assert run.real.state() == run.model.state()
+        assert len(run.disk.descriptors) <= 1
+        assert run.after_power_loss(seed=number) == run.model.state()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "*.log",
+        "journal",
+        "c.0",
+        "zarr.json",
+        "image",
+        "segments",
+        ".manifest*",
+        "erased-*",
+        "datasets",
+    ],
+)
+def test_a_missing_fsync_is_noticed(monkeypatch, name):
+    sync = Disk.sync
+
+    def careless(disk, descriptor):
+        node, path = disk.descriptors[descriptor]
+        before = node.synced
+        sync(disk, descriptor)
+        if path.match(name):
+            node.synced = before
+
+    count = len(all_calls())
+    monkeypatch.setattr(Disk, "sync", careless)
+    with pytest.raises((AssertionError, OSError)):
+        for number in range(0, count, 5):
+            crash_at(number)
+
+
+def test_a_write_whose_fsync_failed_never_shows_up_later():
+    disk = Disk()
+    real = Real(*open_on(disk))
+    real.post(1, 0, 5, False)
+    # With the truncation failing too, the refused record stays in its file, whole.
+    disk.fault = lambda number, call: errno.EIO if call in ("sync", "truncate") else None
+    with pytest.raises(StorageError, match="cannot write the journal"):
+        real.post(1, 5, 50, True)
+    disk.fault = lambda number, call: None
+    real.post(1, 5, 7, False)
+    assert Real(*open_on(disk.after_kill())).state()[0] == [(1, 0, 7, True)]
+
+
+def test_a_full_disk_opens_serves_reads_and_recovers():
+    def full(number, call):
+        return errno.ENOSPC if call in ("create", "write", "make_directory") else None
+
+    disk = Disk()
+    Real(*open_on(disk)).post(1, 0, 50, True)
+    disk = disk.after_kill()
+    disk.fault = full
+    store, client = open_on(disk)
+    data, used = client.dataset("train"), disk.used()
+    for attempt in (lambda: data.add_episode(rows(2, 5)), store.get("train").seal):
+        with pytest.raises(StorageFull, match="the disk is full"):
+            attempt()
+    assert_batch(data.sample(4, 8))
+    assert (data.info().episodes, disk.used()) == (1, used)
+    disk.fault = lambda number, call: None
+    data.add_episode(rows(2, 5), id="2")
+    client.close()
+    assert Real(*open_on(disk.after_power_loss())).state()[0] == [
+        (1, 0, 50, False),
+        (2, 0, 5, False),
+    ]

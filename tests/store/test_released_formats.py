@@ -1,0 +1,50 @@
+"""Stores written by releases. Never regenerate these files: every later release must open them."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+
+import replaysvc
+from replaysvc.cli import main
+from support.cells import assert_batch, assert_episode, held, rows
+
+
+def unpack(name, directory):
+    """Without empty directories, which a copy of a store may lack too."""
+    with tarfile.open(Path(__file__).parent / "formats" / name) as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            (directory / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (directory / member.name).write_bytes(archive.extractfile(member).read())
+    return directory / "store"
+
+
+def test_version_1(tmp_path):
+    """Left by a crash: episodes, pieces, a trim, erased ids, a journal, a provisional schema."""
+    store = unpack("version-1.tar.gz", tmp_path)
+    assert main(["check", "--store", str(store)]) == 0
+    for _ in range(2):
+        with replaysvc.open(store) as client:
+            data = client.dataset("train")
+            for erased, length in ((0, 30), (3, 10), (4, 10)):
+                data.add_episode(rows(erased, length), id=str(erased))
+            assert held(data) == {"1": (10, 65), "2": (0, 20), "5": (0, 8)}
+            assert [(e.score, e.running, e.tags, e.logs) for e in data.episodes()] == [
+                (75, True, [], {"Log/é": 0}),
+                (19, False, {"task": "walk"}, {"Log/é": 20}),
+                (7, False, ["demo"], {"Log/é": 0}),
+            ]
+            for episode, (first, count) in held(data).items():
+                arrays = data.episode(episode)
+                assert arrays.pop("Log/é").tolist() == [episode == "2"] * count
+                assert_episode(arrays, int(episode), first + count, first)
+            info = data.info()
+            assert (info.steps, info.max_steps, info.idle_timeout, info.damage) == (90, 90, 0, [])
+            assert (info.total_steps, info.total_episodes) == (147, 6)
+            batch = data.sample(3, 4, seed=0)
+            assert batch["row"].tolist() == [[5, 6, 7, 10], [0, 1, 2, 3], [52, 53, 54, 55]]
+            assert_batch(batch)
+            lone = client.dataset("Lone row")
+            lone.add_episode({"obs": np.zeros((2, 2)), "action": np.ones((2, 3))}, id="b")
+            assert lone.episode("a")["obs"].tolist() == [[1, 2]]
+            assert lone.episode("a")["action"].dtype == np.float32

@@ -1,0 +1,151 @@
+"""Random histories against the plain model."""
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from replaysvc.engine import checkpoint, keeper, sealing
+from replaysvc_client import Conflict, NotFound, SampleTimeout
+from support.cells import assert_batch, assert_same
+from support.disk import Crash, Disk, open_on
+from support.model import Model, Real
+
+BUDGETS = st.sampled_from([0, 1, 7, 30, 100])
+PICKS = st.integers(0, 1000)
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(budget=BUDGETS)
+    def start(self, budget):
+        self.disk, self.model, self.posts = Disk(), Model(), []
+        self.real = Real(*open_on(self.disk))
+        self.both("resize", budget)
+
+    def both(self, action, *arguments):
+        getattr(self.real, action)(*arguments)
+        getattr(self.model, action)(*arguments)
+
+    def post(self, *arguments):
+        self.posts.append(arguments)
+        self.both("post", *arguments)
+
+    def running(self):
+        return [number for number, episode in self.model.episodes.items() if episode.running]
+
+    @rule(rows=st.integers(1, 45), end=st.booleans())
+    def begin(self, rows, end):
+        self.post(len(self.model.written), 0, rows, end)
+
+    @precondition(running)
+    @rule(pick=PICKS, overlap=st.integers(0, 2), rows=st.integers(0, 25), end=st.booleans())
+    def go_on(self, pick, overlap, rows, end):
+        number = self.running()[pick % len(self.running())]
+        have = self.model.written[number]
+        self.post(number, max(0, have - overlap), have + rows, end)
+
+    @precondition(lambda self: self.posts)
+    @rule(pick=PICKS)
+    def retry(self, pick):
+        self.real.post(*self.posts[pick % len(self.posts)])
+
+    @precondition(lambda self: self.posts)
+    @rule(pick=PICKS)
+    def write_past_the_end(self, pick):
+        number = pick % len(self.model.written)
+        offset = self.model.written[number] + (number in self.running())
+        with pytest.raises(Conflict):
+            self.real.post(number, offset, offset + 2, False)
+
+    @precondition(lambda self: self.posts)
+    @rule(pick=PICKS)
+    def delete(self, pick):
+        number = pick % len(self.model.written)
+        if number in self.model.episodes:
+            self.both("delete", number)
+        else:
+            with pytest.raises(NotFound):
+                self.real.delete(number)
+
+    @rule(budget=BUDGETS)
+    def resize(self, budget):
+        self.both("resize", budget)
+
+    @rule(effort=st.sampled_from(sealing.Effort))
+    def seal(self, effort):
+        self.unchanged_by(lambda: self.real.store.get("train").seal(effort))
+
+    @rule(rows=st.integers(1, 45), pick=PICKS)
+    def write_during_a_seal(self, rows, pick):
+        original = checkpoint.Checkpoint.stage_manifest
+
+        def interleaved(*arguments):
+            if self.running():
+                self.go_on(pick, 0, rows, pick % 2 == 0)
+            self.begin(rows, True)
+            self.delete(pick)
+            original(*arguments)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(checkpoint.Checkpoint, "stage_manifest", interleaved)
+            self.real.store.get("train").seal()
+
+    @rule(how=st.sampled_from(["stop", "kill", "power"]), seed=PICKS, calls=st.integers(0, 400))
+    def reopen(self, how, seed, calls):
+        def restart():
+            at = len(self.disk.calls) + calls
+            self.disk.fault = lambda number, call: (
+                "crash" if how != "stop" and number == at else None
+            )
+            try:
+                self.real.client.close()
+            except Crash:
+                assert how != "stop"
+            self.disk = (
+                self.disk.after_kill() if how == "kill" else self.disk.after_power_loss(seed)
+            )
+            self.real = Real(*open_on(self.disk))
+
+        self.unchanged_by(restart)
+
+    def unchanged_by(self, event):
+        before = self.batch(0)
+        event()
+        assert_same(self.batch(0), before)
+
+    def batch(self, seed):
+        try:
+            return self.real.data.sample(12, 9, seed=seed, timeout=0)
+        except SampleTimeout:
+            assert not self.model.steps()
+            return {}
+
+    @rule(seed=PICKS)
+    def sample(self, seed):
+        if batch := self.batch(seed):
+            assert_batch(batch)
+            for number, row in zip(batch["episode"].flat, batch["row"].flat, strict=True):
+                episode = self.model.episodes[number]
+                assert episode.first <= row < episode.stop > episode.first + 1
+            joins = batch["is_first"][:, 1:]
+            firsts = [self.model.episodes[n].first for n in batch["episode"][:, 1:][joins]]
+            assert np.array_equal(batch["row"][:, 1:][joins], firsts)
+
+    @invariant()
+    def agrees(self):
+        assert self.real.state() == self.model.state()
+
+
+def test_the_store_agrees_with_the_model(monkeypatch):
+    # Segments of a dozen rows bring pieces, merging and rewriting into short histories.
+    monkeypatch.setattr(sealing, "_SEGMENT_RAW_BYTES", 15_000)
+    monkeypatch.setattr(keeper, "_BACKLOG", 10**6)
+    run_state_machine_as_test(Machine, settings=settings(stateful_step_count=40))
