@@ -47,6 +47,13 @@ class Server:
     def memory(self) -> int:
         return psutil.Process(self.process.pid).memory_info().rss
 
+    def peak_memory(self) -> int:
+        """Where the system does not keep the peak, the present size."""
+        with contextlib.suppress(FileNotFoundError):
+            status = Path(f"/proc/{self.process.pid}/status").read_text()
+            return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+        return self.memory()
+
     def disk(self) -> tuple[int, int]:
         """Bytes allocated to the store, and its number of files and directories."""
         size = count = 0

@@ -20,6 +20,13 @@ ZEROS = -1
 _POOLED_BUFFERS = 8
 
 
+@dataclasses.dataclass(slots=True)
+class Chunk:
+    # Compressed; or, once used, if `keep_decoded`, as its assembler keeps it.
+    content: Any
+    keep_decoded: bool = False
+
+
 @dataclasses.dataclass
 class Gather:
     """How to put together one large field of one batch."""
@@ -27,8 +34,12 @@ class Gather:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     # For each stretch of rows, in the batch's order: chunk key, first row in the chunk, rows.
-    copies: list[list[int]]
-    chunks: dict[int, Buffer]
+    copies: Array
+    chunks: dict[int, Chunk]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape[2:])
 
 
 @dataclasses.dataclass
@@ -47,21 +58,33 @@ def read_chunks(reply: Frame, name: str) -> dict[int, Buffer]:
     return dict(zip(reply.arrays[f"keys/{name}"].tolist(), chunks, strict=True))
 
 
-def read_batches(reply: Frame) -> list[Recipe]:
-    """The batches in a reply of `POST .../batches`."""
+def inline_chunks(reply: Frame) -> dict[str, dict[int, Chunk]]:
+    return {
+        name: {key: Chunk(data) for key, data in read_chunks(reply, name).items()}
+        for name in reply.header["chunked"]
+    }
+
+
+def read_batches(reply: Frame, chunks: dict[str, dict[int, Chunk]]) -> list[Recipe]:
+    """The batches in a reply of `POST .../batches`, given each large field's chunks."""
     recipes = [Recipe({}, {}) for _ in range(reply.header["count"])]
     for key, array in reply.arrays.items():
         if key.startswith("rows/"):
+            name = key.removeprefix("rows/")
             for recipe, rows in zip(recipes, array, strict=True):
-                recipe.arrays[key[5:]] = rows
+                recipe.arrays[name] = rows
     for name, spec in reply.header["chunked"].items():
-        chunks = read_chunks(reply, name)
-        copies, start = reply.arrays[f"copies/{name}"].tolist(), 0
+        dtype, shape = DTYPES[spec["dtype"]], tuple(spec["shape"])
+        copies, start = reply.arrays[f"copies/{name}"], 0
         for recipe, stop in zip(recipes, reply.arrays[f"ends/{name}"].tolist(), strict=True):
-            dtype, shape = DTYPES[spec["dtype"]], tuple(spec["shape"])
-            recipe.gathers[name] = Gather(dtype, shape, copies[start:stop], chunks)
+            recipe.gathers[name] = Gather(dtype, shape, copies[start:stop], chunks[name])
             start = stop
     return recipes
+
+
+def only_batch(reply: Frame) -> Columns:
+    """The batch in a reply that holds one, with its chunks."""
+    return Assembler().assemble(read_batches(reply, inline_chunks(reply))[0])
 
 
 class Assembler:
@@ -76,26 +99,43 @@ class Assembler:
         except BadChunk as error:
             raise StorageError(f"a batch cannot be decoded: {error}") from None
 
-    def _gather(self, gather: Gather) -> Array:
-        row_bytes = gather.dtype.itemsize * math.prod(gather.shape[2:])
-        out = self._lease(row_bytes * gather.shape[0] * gather.shape[1])
-        target, position = out.data, 0
-        scratch = memoryview(b"")
-        for key, first, rows in gather.copies:
+    def _gather(self, gather: Gather) -> Any:
+        out = self._lease(gather.row_bytes * gather.shape[0] * gather.shape[1])
+        self._fill(out, gather, gather.copies.tolist())
+        return out.view(gather.dtype).reshape(gather.shape)
+
+    def _fill(self, out: Array, gather: Gather, copies: list[list[int]]) -> None:
+        row_bytes, chunks, position = gather.row_bytes, gather.chunks, 0
+        scratch = out[:0]
+        for key, first, rows in copies:
             start, size = first * row_bytes, rows * row_bytes
-            if key == ZEROS:
-                out[position : position + size] = 0
-            elif (whole := decoded_size(chunk := gather.chunks[key])) == size:
-                decode_chunk(chunk, target[position : position + size])
-            else:
-                if len(scratch) < whole:
-                    scratch = np.empty(whole, np.uint8).data
-                decode_chunk(chunk, scratch[:whole])
-                target[position : position + size] = scratch[:whole][start : start + size]
+            target = out[position : position + size]
             position += size
+            if key == ZEROS:
+                target[...] = 0
+            elif (chunk := chunks[key]).keep_decoded:
+                target[...] = self._decoded(chunk)[start : start + size]
+            elif (whole := decoded_size(chunk.content)) == size:
+                decode_chunk(chunk.content, target.data)
+            else:
+                if len(scratch) != whole:
+                    scratch = np.empty(whole, np.uint8)
+                decode_chunk(chunk.content, scratch.data)
+                target[...] = scratch[start : start + size]
         if position != len(out):
             raise BadChunk("its plan does not cover it")
-        return out.view(gather.dtype).reshape(gather.shape)
+
+    def _decoded(self, chunk: Chunk) -> Any:
+        """A cached chunk's bytes, decoded at their first use. Two threads may both do that."""
+        content = chunk.content
+        if type(content) is bytes:
+            decoded = np.empty(decoded_size(content), np.uint8)
+            decode_chunk(content, decoded.data)
+            content = chunk.content = self._keep(decoded)
+        return content
+
+    def _keep(self, decoded: Array) -> Any:
+        return decoded
 
     def _lease(self, size: int) -> Array:
         """Bytes to fill. Fresh pages cost more than the copy into them, hence the pool."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Columns
-from ._batches import Assembler, read_batches
+from ._batches import only_batch
 from ._checks import check_count, check_field_list, check_name, check_seconds, check_tags
 from ._link import Link
 from ._options import check_index, sample_options
@@ -134,7 +134,7 @@ class Dataset:
         wait, reply = Wait(check_seconds(timeout, "timeout")), None
         while reply is None:
             reply = wait.attempt(self._link, "batches", request)
-        return Assembler().assemble(read_batches(reply)[0])
+        return only_batch(reply)
 
     def stream(
         self,
@@ -148,11 +148,13 @@ class Dataset:
         min_steps: int = 1,
         timeout: float | None = None,
         prefetch: int | None = None,
+        cache_bytes: int = 1 << 30,
     ) -> Stream:
         """The batches that `sample` gives for `index`, `index + 1`, ..., fetched ahead of use.
 
         `prefetch` is the most batches to plan ahead; by default it grows with the caller's
-        speed, up to 32. With 0, each batch is planned when it is asked for.
+        speed, up to 32. With 0, each batch is planned when it is asked for. `cache_bytes` bounds
+        the memory that keeps images and other large fields from being sent twice; 0 keeps none.
         """
         return Stream(
             self._link,
@@ -161,6 +163,7 @@ class Dataset:
             check_index(index),
             check_seconds(timeout, "timeout"),
             None if prefetch is None else check_count(prefetch, "prefetch", 0, 4096),
+            check_count(cache_bytes, "cache_bytes"),
         )
 
     def _episode(self, episode_id: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ._arrays import Columns
 from ._batches import Assembler
+from ._cache import ChunkCache
 from ._checks import brief, check_count
 from ._fetcher import Fetcher
 from ._link import Link
@@ -30,6 +31,7 @@ class Stream:
         index: int,
         timeout: float | None,
         prefetch: int | None,
+        cache_bytes: int,
     ) -> None:
         self._link = link
         self._dataset = dataset
@@ -37,6 +39,8 @@ class Stream:
         self._index = index
         self._timeout = timeout
         self._prefetch = prefetch
+        self._cache_bytes = cache_bytes
+        self._cache: ChunkCache | None = None
         self._assembler = Assembler()
         self._prefetcher: Prefetcher | None = None
         self._closed = False
@@ -52,7 +56,7 @@ class Stream:
             raise ReplayError("this stream is closed")
         if self._pid != os.getpid():
             # The parent's threads did not come through the fork.
-            self._pid, self._prefetcher = os.getpid(), None
+            self._pid, self._prefetcher, self._cache = os.getpid(), None, None
         try:
             batch = self._fetch_now() if self._prefetch == 0 else self._ahead().take()
         except BaseException:
@@ -76,6 +80,7 @@ class Stream:
     def close(self) -> None:
         self._closed = True
         self._stop()
+        self._cache, self._assembler = None, Assembler()
 
     def __enter__(self) -> Stream:
         return self
@@ -87,7 +92,9 @@ class Stream:
         return f"<replaysvc Stream of {self._dataset!r} at index {self._index}>"
 
     def _fetcher(self) -> Fetcher:
-        return Fetcher(self._link, self._dataset, self._options)
+        if self._cache is None and self._cache_bytes:
+            self._cache = ChunkCache(self._cache_bytes)
+        return Fetcher(self._link, self._dataset, self._options, self._cache)
 
     def _fetch_now(self) -> Columns:
         fetcher, wait = self._fetcher(), Wait(self._timeout)

@@ -7,6 +7,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from ._arrays import Array
+from ._batches import ZEROS, Assembler, Gather
 from ._dataset import Dataset
 from ._stream import Stream
 
@@ -27,6 +31,9 @@ class BatchStream(IterableDataset[Batch]):
     Each DDP rank and DataLoader worker gets its own sequence, derived from the seed. Rank 0
     without workers gets exactly the batches of `data.stream(..., seed=seed)`. Iterating again
     goes on where the last loop stopped. Pixels stay uint8.
+
+    With `cache_device`, the stream's decoded chunks are kept there, within `cache_bytes`, and
+    batches are gathered there, so that a cached frame is copied to the device only once.
     """
 
     def __init__(
@@ -36,11 +43,13 @@ class BatchStream(IterableDataset[Batch]):
         length: int,
         *,
         device: str | torch.device = "cpu",
+        cache_device: str | torch.device | None = None,
         **options: Any,
     ) -> None:
         self._data = data
         self._shape = (batch_size, length)
         self._device = torch.device(device)
+        self._cache_device = None if cache_device is None else torch.device(cache_device)
         self._options = options
         # Opening a stream checks the options and picks a seed, and fetches nothing.
         with data.stream(batch_size, length, **options) as stream:
@@ -88,19 +97,24 @@ class BatchStream(IterableDataset[Batch]):
         if self._stream is None:
             position: dict[str, Any] = {"seed": self._own_seed(), "index": self._state["index"]}
             self._stream = self._data.stream(*self._shape, **self._options | position)
-        batch = {name: torch.from_numpy(array) for name, array in next(self._stream).items()}
+            if self._cache_device is not None:
+                self._stream._assembler = _DeviceAssembler(self._cache_device)
+        batch = {name: torch.as_tensor(array) for name, array in next(self._stream).items()}
         if side is None:
             return {name: tensor.to(self._device) for name, tensor in batch.items()}
-        # The copy runs beside the kernels that the last step has queued. torch's pinned
-        # allocator does not hand a block out again until its copy has finished.
-        with torch.cuda.stream(side):
-            batch = {
-                k: v.pin_memory().to(self._device, non_blocking=True) for k, v in batch.items()
-            }
         main = torch.cuda.current_stream(self._device)
+        for name, tensor in batch.items():
+            if tensor.is_cuda:
+                # An assembler's thread gathered it on its device's default stream.
+                main.wait_stream(torch.cuda.default_stream(tensor.device))
+                batch[name] = tensor.to(self._device)
+            else:
+                # The copy runs beside the kernels that the last step has queued. torch's pinned
+                # allocator does not hand a block out again until its copy has finished.
+                with torch.cuda.stream(side):
+                    batch[name] = tensor.pin_memory().to(self._device, non_blocking=True)
+            batch[name].record_stream(main)
         main.wait_stream(side)
-        for tensor in batch.values():
-            tensor.record_stream(main)
         return batch
 
     def _own_rank(self) -> int:
@@ -115,3 +129,31 @@ class BatchStream(IterableDataset[Batch]):
             return self._state["seed"]
         digest = hashlib.blake2b(repr((self._state["seed"], identity)).encode(), digest_size=8)
         return int.from_bytes(digest.digest(), "little")
+
+
+class _DeviceAssembler(Assembler):
+    """Keeps decoded chunks as tensors, and joins a batch from them in one operation."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def _keep(self, decoded: Array) -> torch.Tensor:
+        return torch.from_numpy(decoded).to(self._device)
+
+    def _gather(self, gather: Gather) -> torch.Tensor:
+        row_bytes, copies = gather.row_bytes, gather.copies.tolist()
+        kept = [key != ZEROS and gather.chunks[key].keep_decoded for key, _, _ in copies]
+        # The rows that are not kept there are decoded here, and go over in one copy.
+        others = [copy for copy, there in zip(copies, kept, strict=True) if not there]
+        sizes = [rows * row_bytes for _, _, rows in others]
+        staged = np.empty(sum(sizes), np.uint8)
+        self._fill(staged, gather, others)
+        fresh = iter(self._keep(staged).split_with_sizes(sizes))
+        pieces = [
+            self._decoded(gather.chunks[key])[first * row_bytes : (first + rows) * row_bytes]
+            if there
+            else next(fresh)
+            for (key, first, rows), there in zip(copies, kept, strict=True)
+        ]
+        return torch.cat(pieces).view(getattr(torch, gather.dtype.name)).reshape(gather.shape)

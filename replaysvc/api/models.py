@@ -85,6 +85,13 @@ class Batches(Sample):
     count: Positive = Field(
         1, description="batches wanted, from `index` on; the reply may hold fewer"
     )
+    chunks: bool = Field(True, description="whether to send the chunks that the plans name")
+
+
+class Chunks(BaseModel):
+    model_config = _example({"epoch": "5f0c2a9e41d7b368", "keys": {"image": [4194304, 4194305]}})
+    epoch: str = Field(description="from the reply whose plans named the keys")
+    keys: dict[str, list[Annotated[int, Field(ge=0, lt=2**63)]]]
 
 
 class PostQuery(Strict):

@@ -67,6 +67,12 @@ def add_sampling_routes(app: FastAPI, workers: Workers) -> None:
             request, timeout, lambda: FrameResponse(service.batches(name, **given))
         )
 
+    @app.post(D + "/chunks", responses=_FRAME, openapi_extra=_body(models.Chunks))
+    async def chunks(name: Name, request: Request) -> Response:
+        """The chunks that a client's cache lacks. A 404 means that it must plan again."""
+        given = await options(models.Chunks, request)
+        return await workers.read(lambda: FrameResponse(service.chunks(name, **given)))
+
     @app.post(D + "/sample", responses=_ARRAYS, openapi_extra=_body(models.Sample))
     async def sample(
         name: Name, query: Annotated[models.FormatQuery, Query()], request: Request

@@ -28,6 +28,7 @@ from .placement import Part
 
 # A chunk's key is its source's number and, in these low bits, its own.
 _CHUNK_BITS = 22
+_CHUNK_MASK = (1 << _CHUNK_BITS) - 1
 # What planning costs in memory for each cell of a batch, at most.
 _PLAN_BYTES = 64
 _WEIGHTS_KEPT = 8
@@ -43,12 +44,12 @@ class Reader:
         self._limits = limits
         self._weights: collections.OrderedDict[int | None, Weights] = collections.OrderedDict()
         # Chunk keys mean something only together with this.
-        self.epoch = secrets.token_hex(8)
+        self._epoch = secrets.token_hex(8)
         # One token for each read in progress. A retired segment stays until those are gone.
         self.in_progress: set[object] = set()
         self.sampled_rows = 0
 
-    def batches(self, options: SampleOptions, index: int, count: int) -> Frame:
+    def batches(self, options: SampleOptions, index: int, count: int, chunks: bool) -> Frame:
         """Up to `count` batches. Raises SampleTimeout at once if the dataset is not ready."""
         catalog = self._catalog
         with self._reading():
@@ -61,6 +62,11 @@ class Reader:
                 reply.arrays = {f"rows/{name}": array for name, array in small.items()}
                 large = {name: field for name, field in fields.items() if is_large(field)}
                 stretches = self._stretches(plan, shape) if large else []
+                reply.header |= {
+                    "epoch": self._epoch,
+                    "raw_bytes": catalog.rows * sum(field.row_bytes for field in large.values()),
+                    "stored_bytes": catalog.placement.nbytes,
+                }
                 self.sampled_rows += count * options.batch_size * options.length
             sources = {p.source.number: p.source for batch in stretches for p in batch}
             for name, field in large.items():
@@ -70,7 +76,30 @@ class Reader:
                     "shape": (*shape[1:], *field.shape),
                 }
                 reply.arrays[f"copies/{name}"], reply.arrays[f"ends/{name}"] = copies, ends
-                self._add_chunks(reply, name, np.unique(copies[:, 0]).tolist(), sources)
+                if chunks:
+                    self._add_chunks(
+                        reply, name, sorted(set(copies[:, 0].tolist()) - {ZEROS}), sources
+                    )
+            return reply
+
+    def chunks(self, epoch: str, keys: dict[str, list[int]]) -> Frame:
+        """The chunks that an earlier plan named, if they are all still here."""
+        reply, sources = Frame(), {}
+        with self._reading():
+            with self._lock:
+                for name, wanted in keys.items():
+                    for key in wanted:
+                        source = self._catalog.placement.sources.get(key >> _CHUNK_BITS)
+                        step = source.chunk_rows.get(name) if source else None
+                        if epoch != self._epoch or not (
+                            source and step and (key & _CHUNK_MASK) * step < source.rows
+                        ):
+                            raise NotFound(
+                                f"chunk {key} of field {brief(name)} is gone: plan again"
+                            )
+                        sources[source.number] = source
+            for name, wanted in keys.items():
+                self._add_chunks(reply, name, sorted(set(wanted)), sources)
             return reply
 
     def rows(
@@ -212,9 +241,8 @@ class Reader:
     ) -> None:
         """Add the chunks of these keys, which are in rising order."""
         numbers: dict[int, list[int]] = {}
-        keys = [key for key in keys if key != ZEROS]
         for key in keys:
-            numbers.setdefault(key >> _CHUNK_BITS, []).append(key & (1 << _CHUNK_BITS) - 1)
+            numbers.setdefault(key >> _CHUNK_BITS, []).append(key & _CHUNK_MASK)
         chunks: list[Buffer] = []
         size = 0
         for number, wanted in numbers.items():

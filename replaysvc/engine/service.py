@@ -3,7 +3,7 @@
 from typing import Any
 
 from replaysvc_client._arrays import Columns
-from replaysvc_client._batches import Assembler, read_batches
+from replaysvc_client._batches import only_batch
 from replaysvc_client._checks import check_count
 from replaysvc_client._frames import Frame
 from replaysvc_client._options import check_index, sample_options
@@ -93,19 +93,25 @@ class Service:
         dataset = self.store.get(name)
         return Frame({}, dataset.read(lambda: dataset.reader.rows(id, start, stop, fields)))
 
-    def batches(self, name: str, index: int = 0, count: int = 1, **options: Any) -> Frame:
+    def batches(
+        self, name: str, index: int = 0, count: int = 1, chunks: bool = True, **options: Any
+    ) -> Frame:
         """Plans and their chunks. Raises SampleTimeout at once if the dataset is not ready."""
         checked, index = sample_options(**options), check_index(index)
         count = check_count(count, "count", 1, _MAX_BATCHES)
         batch_bytes(self.limits, checked, 0)
         try:
             dataset = self.store.get(name)
-            return dataset.read(lambda: dataset.reader.batches(checked, index, count))
+            return dataset.read(lambda: dataset.reader.batches(checked, index, count, chunks))
         except NotFound as error:
             raise not_ready(str(error)) from None
 
+    def chunks(self, name: str, epoch: str, keys: dict[str, list[int]]) -> Frame:
+        dataset = self.store.get(name)
+        return dataset.read(lambda: dataset.reader.chunks(epoch, keys))
+
     def sample(self, name: str, **options: Any) -> Columns:
-        return Assembler().assemble(read_batches(self.batches(name, **options))[0])
+        return only_batch(self.batches(name, **options))
 
 
 def _empty_catalog() -> Catalog:

@@ -1,0 +1,60 @@
+"""Measures replaysvc beside Reverb, TorchRL and a numpy gather. See docs/performance.md."""
+
+import argparse
+import contextlib
+import os
+import platform
+from pathlib import Path
+
+CASES = ("sampling", "million", "writing", "crowded", "many-episodes", "short-episodes")
+
+
+def main() -> None:
+    # Imported here because each actor process imports this module again.
+    from . import cases, episodes, peers
+    from .report import Report
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, help="a folder of .npz episodes, or of such folders; else it records")
+    add("--pixels", metavar="NAME", help="the workload for `million` and `writing`")
+    add("--only", nargs="+", choices=CASES, default=CASES)
+    add("--rows", type=int, default=100_000)
+    add("--rounds", type=int, default=5)
+    add("--seconds", type=float, default=1.0, help="of one turn")
+    add("--reverb-env", type=Path, default=Path(".venv-reverb"), help="made if it is missing")
+    add("--no-reverb", action="store_true")
+    add("--out", type=Path, default=Path("runs/bench"))
+    args = parser.parse_args()
+
+    workloads = episodes.load(args.data) if args.data else episodes.record_defaults()
+    pixels = [name for name, found in workloads.items() if episodes.row_bytes(found) >= 1024]
+    vectors = [name for name in workloads if name not in pixels]
+    if args.pixels and args.pixels not in pixels:
+        parser.error(f"--pixels must be one of {pixels}")
+    chosen = args.pixels or next(iter(pixels), None)
+    python = None if args.no_reverb else peers.reverb_python(args.reverb_env)
+    bench = cases.Bench(Report(), args.rows, args.rounds, args.seconds)
+    bench.report.section("Machine")
+    bench.report.figure("cores", f"{os.cpu_count()}, {platform.machine()}, {platform.system()}")
+    per_workload = {"sampling": cases.sampling, "million": cases.million, "writing": cases.writing}
+    for name, found in workloads.items():
+        # Writing comes last, since it replaces what Reverb holds.
+        wanted = [c for c in per_workload if c in args.only and (c == "sampling" or name == chosen)]
+        with contextlib.ExitStack() as stack:
+            reverb = None
+            if python and wanted:
+                reverb = stack.enter_context(peers.Reverb(python, found, args.rows))
+            for case in wanted:
+                per_workload[case](bench, name, found, reverb)
+    for case, run in (("crowded", cases.crowded), ("many-episodes", cases.many_episodes)):
+        if case in args.only and vectors:
+            run(bench, vectors[0], workloads[vectors[0]])
+    if "short-episodes" in args.only:
+        cases.short_episodes(bench)
+    bench.report.save(args.out)
+    print(f"\nThe figures and the chart are in {args.out}")
+
+
+if __name__ == "__main__":
+    main()

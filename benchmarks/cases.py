@@ -1,0 +1,223 @@
+"""The measurements. Each runs over HTTP on loopback, against a server of its own."""
+
+import contextlib
+import dataclasses
+import http.client
+import itertools
+import signal
+import statistics
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from replaysvc_client import Dataset, Stream, connect
+from replaysvc_client._upload import Run, Table, Upload, encode_upload
+
+from . import peers
+from .actors import Actors
+from .episodes import Episode, length, record, row_bytes, single_rows, tiled
+from .report import OURS, Report
+from .server import Server
+from .timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
+
+PEERS = ("Reverb", "TorchRL", "numpy")
+# Past the server's quiet time, after which it seals what is left.
+_SETTLE_SECONDS = 6.5
+
+
+@dataclasses.dataclass
+class Bench:
+    report: Report
+    rows: int
+    rounds: int
+    seconds: float
+
+
+@contextlib.contextmanager
+def serving(max_steps: int) -> Iterator[tuple[Server, Dataset]]:
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Server(Path(directory)) as server,
+        connect(address_file=server.address_file) as client,
+    ):
+        yield server, client.dataset("bench", max_steps=max_steps)
+
+
+def fill(data: Dataset, episodes: list[Episode], rows: int) -> None:
+    for episode in tiled(episodes, rows):
+        data.add_episode(episode)
+
+
+def sent_bytes(server: Server) -> float:
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as link:
+        link.request("GET", "/metrics")
+        lines = link.getresponse().read().decode().splitlines()
+    return next(
+        float(line.split()[1]) for line in lines if line.startswith("replaysvc_sent_bytes_t")
+    )
+
+
+def warmed(stream: Stream, rows: int) -> Stream:
+    """After this many batches, even the chunks at episodes' starts have been drawn."""
+    for _ in range(20 * rows // (BATCH * LENGTH)):
+        next(stream)
+    return stream
+
+
+def sampling(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Reverb | None) -> None:
+    report, size = bench.report, row_bytes(episodes)
+    report.section(f"Sampling: {name}, {size:,} bytes a row")
+    caches = {
+        f"{OURS}, 2 GiB cache": 2**31,
+        f"{OURS}, default cache": 2**30,
+        f"{OURS}, cache off": 0,
+    }
+    with serving(0) as (server, data):
+        fill(data, episodes, bench.rows)
+        filled, contenders = time.monotonic(), {}
+        arrays = peers.columns(episodes, bench.rows)
+        for peer, make in (("numpy", peers.numpy_gather), ("TorchRL", peers.torchrl)):
+            settings, contenders[peer] = make(arrays)
+            report.figure(f"{peer}'s best settings", settings)
+        if reverb:
+            contenders["Reverb"] = reverb.sample
+            report.figure("Reverb's best settings", reverb.settings)
+        time.sleep(max(0.0, filled + _SETTLE_SECONDS - time.monotonic()))
+        streams = {
+            label: warmed(data.stream(BATCH, LENGTH, cache_bytes=cache), bench.rows if cache else 0)
+            for label, cache in (caches if size >= 1024 else {OURS: 2**30}).items()
+        }
+        contenders |= {label: drawing(stream.__next__) for label, stream in streams.items()}
+        report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", PEERS)
+        before, warm = sent_bytes(server), next(iter(streams.values()))
+        for _ in range(1000):
+            next(warm)
+        share = (sent_bytes(server) - before) / (1000 * BATCH * LENGTH * size)
+        report.figure("network bytes per warm batch", 100 * share, "% of the raw batch")
+
+
+def million(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Reverb | None) -> None:
+    report, steps = bench.report, 10 * bench.rows
+    report.section(f"{steps:,} steps of {name}")
+    with serving(steps) as (server, data):
+        fill(data, episodes, steps)
+        time.sleep(_SETTLE_SECONDS)
+        report.figure("raw", data.info().raw_bytes / 1e9, "GB")
+        report.figure("on disk", server.disk()[0] / 1e9, "GB")
+        with Actors(server.url, "bench", episodes, 1, 1000) as actor:
+            stream = warmed(data.stream(BATCH, LENGTH), bench.rows)
+
+            def beside_an_actor(seconds: float) -> float:
+                with actor.writing():
+                    return batches_per_second(stream.__next__, seconds)
+
+            contenders = {f"{OURS}, an actor at 1,000/s": beside_an_actor}
+            contenders |= {"Reverb": reverb.sample} if reverb else {}
+            report.rates(in_turns(contenders, bench.rounds, 2 * bench.seconds), "batches/s", PEERS)
+            stream.close()
+        report.figure("peak server memory", server.peak_memory() / 1e6, "MB")
+        server.stop(signal.SIGKILL)
+        report.figure("ready after kill -9", server.start(), "s")
+        fill(data, episodes, bench.rows // 4)
+        report.figure("stopped by SIGTERM just after a burst of writes", server.stop(), "s")
+        report.figure("ready after a clean stop", server.start(), "s")
+
+
+def writing(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Reverb | None) -> None:
+    report, rows = bench.report, single_rows(episodes)
+    report.section(f"Writing {name} row by row")
+    with serving(bench.rows) as (_, data):
+
+        def write(seconds: float) -> float:
+            # Many times the backlog that the server allows, so sealing has to keep up.
+            started = time.perf_counter()
+            with data.writer() as writer:
+                for row in itertools.islice(itertools.cycle(rows), bench.rows):
+                    writer.add(row)
+            rate = bench.rows / (time.perf_counter() - started)
+            time.sleep(1)
+            return rate
+
+        contenders = {OURS: write} | (
+            {"Reverb": lambda _: reverb.write(bench.rows // 5)} if reverb else {}
+        )
+        report.rates(in_turns(contenders, 3, 0), "rows/s", PEERS)
+        spent = []
+        with data.writer() as writer:
+            due = time.perf_counter()
+            for row in itertools.islice(itertools.cycle(rows), round(5000 * bench.seconds)):
+                due += 0.001
+                # An actor computes between its steps; it does not sleep.
+                while (started := time.perf_counter()) < due:
+                    pass
+                writer.add(row)
+                spent.append(1e6 * (time.perf_counter() - started))
+    report.figure("writer.add at 1,000 rows/s, median", statistics.median(spent), "us")
+    report.figure("mean", statistics.mean(spent), "us")
+    report.figure("p99", float(np.percentile(spent, 99)), "us")
+
+
+def crowded(bench: Bench, name: str, episodes: list[Episode]) -> None:
+    bench.report.section(f"Sampling {name} while 32 actors write 5,000 steps/s, with erasure")
+    with serving(bench.rows) as (server, data):
+        fill(data, episodes, bench.rows)
+        with (
+            Actors(server.url, "bench", episodes, 32, 5000) as actors,
+            data.stream(BATCH, LENGTH) as stream,
+        ):
+            with actors.writing():
+                while data.info().running_episodes < 32:
+                    time.sleep(0.5)
+            written = []
+
+            def busy(seconds: float) -> float:
+                with actors.writing():
+                    before, started = data.info().total_steps, time.perf_counter()
+                    rate = batches_per_second(stream.__next__, seconds)
+                    written.append(
+                        (data.info().total_steps - before) / (time.perf_counter() - started)
+                    )
+                return rate
+
+            contenders = {"idle": drawing(stream.__next__), f"{OURS}, 32 actors": busy}
+            rates = in_turns(contenders, bench.rounds, 3 * bench.seconds)
+    bench.report.rates(rates, "batches/s", ("idle",))
+    bench.report.figure("written meanwhile", statistics.median(written), "steps/s")
+
+
+def many_episodes(bench: Bench, name: str, episodes: list[Episode]) -> None:
+    few, many = bench.rows // 25, 4 * bench.rows
+    bench.report.section(f"{many:,} {name} episodes of 25 rows against {few:,}")
+    arrays = peers.columns(episodes, 25 * few + max(map(length, episodes)))
+    table = Table(25 * few, {k: a[: 25 * few] for k, a in arrays.items() if k != "is_first"})
+    with serving(0) as (_, small), serving(0) as (server, large):
+        # Many episodes to a request, as a writer sends them, without a call for each row.
+        for data in [small] + [large] * (many // few):
+            runs = [Run(uuid.uuid4().hex, 0, 0, 25, True) for _ in range(few)]
+            data._link.call("append", {"name": data.name}, encode_upload(Upload([table], runs)))
+        time.sleep(_SETTLE_SECONDS)
+        streams = {"few": small.stream(BATCH, LENGTH), f"{OURS}, many": large.stream(BATCH, LENGTH)}
+        contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}
+        bench.report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("few",))
+        bench.report.figure("raw", large.info().raw_bytes / 1e6, "MB")
+        bench.report.figure("peak server memory", server.peak_memory() / 1e6, "MB")
+        server.stop()
+        bench.report.figure("ready after a clean stop", server.start(), "s")
+
+
+def short_episodes(bench: Bench) -> None:
+    steps = 10 * bench.rows
+    bench.report.section(f"{steps:,} CartPole steps")
+    rows = single_rows(record("CartPole-v1", bench.rows))
+    with serving(steps) as (server, data):
+        with data.writer() as writer:
+            for row in itertools.islice(itertools.cycle(rows), int(1.05 * steps)):
+                writer.add(row)
+        info, (size, files) = data.info(), server.disk()
+    bench.report.figure("episodes", info.episodes)
+    bench.report.figure("on disk, with the journal", size / info.raw_bytes, "x raw")
+    bench.report.figure("files and directories", files)
