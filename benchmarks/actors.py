@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import multiprocessing
-import random
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +10,10 @@ from typing import Any
 from replaysvc_client import connect
 
 from .episodes import Episode, single_rows
+
+# Steps are added in bunches. Waking for each one would take most of a core from the server, to no
+# purpose: it gets the same requests either way.
+_TICK_SECONDS = 0.05
 
 
 def _act(
@@ -22,11 +25,12 @@ def _act(
             if not running.value:
                 time.sleep(0.1)
                 continue
-            due = time.perf_counter() + random.random() / rate
+            due = time.perf_counter()
             while running.value:
-                time.sleep(max(0.0, due - time.perf_counter()))
-                writer.add(next(rows))
-                due += 1 / rate
+                time.sleep(_TICK_SECONDS)
+                while due < time.perf_counter():
+                    writer.add(next(rows))
+                    due += 1 / rate
 
 
 class Actors(contextlib.ExitStack):

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import math
-import weakref
 from typing import Any
 
 import numpy as np
 
 from ._arrays import DTYPES, Array, Columns
+from ._buffers import BufferPool
 from ._chunks import BadChunk, decode_chunk, decoded_size, split_chunks
 from ._frames import Buffer, Frame
 from .errors import StorageError
 
 # The key of the chunk that rows without a value come from.
 ZEROS = -1
-_POOLED_BUFFERS = 8
 
 
 @dataclasses.dataclass(slots=True)
@@ -48,6 +46,8 @@ class Recipe:
 
     arrays: Columns
     gathers: dict[str, Gather]
+    # False if its chunks are all decoded already, so that threads would not make it faster.
+    decodes: bool = False
 
 
 def read_chunks(reply: Frame, name: str) -> dict[int, Buffer]:
@@ -76,8 +76,10 @@ def read_batches(reply: Frame, chunks: dict[str, dict[int, Chunk]]) -> list[Reci
     for name, spec in reply.header["chunked"].items():
         dtype, shape = DTYPES[spec["dtype"]], tuple(spec["shape"])
         copies, start = reply.arrays[f"copies/{name}"], 0
+        decodes = any(not c.keep_decoded or type(c.content) is bytes for c in chunks[name].values())
         for recipe, stop in zip(recipes, reply.arrays[f"ends/{name}"].tolist(), strict=True):
             recipe.gathers[name] = Gather(dtype, shape, copies[start:stop], chunks[name])
+            recipe.decodes |= decodes
             start = stop
     return recipes
 
@@ -91,7 +93,7 @@ class Assembler:
     """Builds batches, in memory that it takes back once nothing refers to it."""
 
     def __init__(self) -> None:
-        self._free: dict[int, collections.deque[Array]] = {}
+        self._pool = BufferPool()
 
     def assemble(self, recipe: Recipe) -> Columns:
         try:
@@ -100,28 +102,30 @@ class Assembler:
             raise StorageError(f"a batch cannot be decoded: {error}") from None
 
     def _gather(self, gather: Gather) -> Any:
-        out = self._lease(gather.row_bytes * gather.shape[0] * gather.shape[1])
+        out = self._pool.lease(gather.row_bytes * gather.shape[0] * gather.shape[1])
         self._fill(out, gather, gather.copies.tolist())
         return out.view(gather.dtype).reshape(gather.shape)
 
     def _fill(self, out: Array, gather: Gather, copies: list[list[int]]) -> None:
-        row_bytes, chunks, position = gather.row_bytes, gather.chunks, 0
-        scratch = out[:0]
+        # memoryviews copy without letting go of the GIL. Handing it over for each chunk costs
+        # more than the copy, and up to 5 ms each time if the caller's thread is busy.
+        row_bytes, chunks, target, position = gather.row_bytes, gather.chunks, out.data, 0
+        scratch = target[:0]
         for key, first, rows in copies:
             start, size = first * row_bytes, rows * row_bytes
-            target = out[position : position + size]
-            position += size
+            stop = position + size
             if key == ZEROS:
-                target[...] = 0
+                out[position:stop] = 0
             elif (chunk := chunks[key]).keep_decoded:
-                target[...] = self._decoded(chunk)[start : start + size]
+                target[position:stop] = self._decoded(chunk)[start : start + size]
             elif (whole := decoded_size(chunk.content)) == size:
-                decode_chunk(chunk.content, target.data)
+                decode_chunk(chunk.content, target[position:stop])
             else:
                 if len(scratch) != whole:
-                    scratch = np.empty(whole, np.uint8)
-                decode_chunk(chunk.content, scratch.data)
-                target[...] = scratch[start : start + size]
+                    scratch = np.empty(whole, np.uint8).data
+                decode_chunk(chunk.content, scratch)
+                target[position:stop] = scratch[start : start + size]
+            position = stop
         if position != len(out):
             raise BadChunk("its plan does not cover it")
 
@@ -135,17 +139,4 @@ class Assembler:
         return content
 
     def _keep(self, decoded: Array) -> Any:
-        return decoded
-
-    def _lease(self, size: int) -> Array:
-        """Bytes to fill. Fresh pages cost more than the copy into them, hence the pool."""
-        free = self._free.setdefault(size, collections.deque(maxlen=_POOLED_BUFFERS))
-        try:
-            memory = free.pop()
-        except IndexError:
-            memory = np.empty(size, np.uint8)
-        # Every view and tensor made from the lease keeps it alive, and it does not own its
-        # memory, so its death is the moment when the memory is free again.
-        lease = np.frombuffer(memory.data, np.uint8)
-        weakref.finalize(lease, free.append, memory).atexit = False
-        return lease
+        return decoded.data

@@ -15,6 +15,8 @@ from ._frames import Buffer
 _CHUNK_BYTES = 200_000
 _SIZES = struct.Struct("<4xI4xI")
 _CRC_BYTES = 4
+# A checksum takes a few microseconds, less than handing the GIL over.
+_KEEP_GIL = 0
 
 
 class BadChunk(Exception):
@@ -34,7 +36,7 @@ def encode_chunk(rows: Array, *, sealed: bool) -> bytes:
     name, level, shuffle = blosc_settings(rows.itemsize, sealed=sealed)
     flat = np.ascontiguousarray(rows).reshape(-1).view(f"u{rows.itemsize}")
     data: bytes = blosc.compress(flat, name.encode(), level, int(shuffle), min(flat.nbytes, 2**20))
-    return data + crc32c(data).to_bytes(_CRC_BYTES, "little")
+    return data + crc32c(data, 0, _KEEP_GIL).to_bytes(_CRC_BYTES, "little")
 
 
 def encode_column(column: Array) -> list[bytes]:
@@ -46,7 +48,7 @@ def encode_column(column: Array) -> list[bytes]:
 def check_chunk(chunk: Buffer) -> None:
     view = memoryview(chunk)
     body, stored = view[:-_CRC_BYTES], view[-_CRC_BYTES:]
-    if len(body) < _SIZES.size or crc32c(body) != int.from_bytes(stored, "little"):
+    if len(body) < _SIZES.size or crc32c(body, 0, _KEEP_GIL) != int.from_bytes(stored, "little"):
         raise BadChunk("a chunk fails its checksum")
 
 

@@ -16,8 +16,7 @@ import ssl
 import urllib.parse
 import urllib.request
 
-import numpy as np
-
+from ._buffers import BufferPool
 from ._frames import Buffer
 from .errors import InvalidInput
 
@@ -60,6 +59,7 @@ class Connections:
             )
         self._idle: list[http.client.HTTPConnection] = []
         self._pid = os.getpid()
+        self._pool = BufferPool()
 
     def exchange(
         self, method: str, path: str, headers: dict[str, str], body: list[Buffer], timeout: float
@@ -74,7 +74,9 @@ class Connections:
         try:
             connection.request(method, path, body[0] if len(body) == 1 else body, headers)
             response = connection.getresponse()
-            reply = Reply(response.status, response.getheader("Content-Type", ""), _read(response))
+            reply = Reply(
+                response.status, response.getheader("Content-Type", ""), self._read(response)
+            )
         except BaseException:
             connection.close()
             raise
@@ -89,6 +91,19 @@ class Connections:
     def __del__(self) -> None:
         if hasattr(self, "_idle"):
             self.close()
+
+    def _read(self, response: http.client.HTTPResponse) -> Buffer:
+        """The body in writable memory that nothing else uses."""
+        if not response.length:
+            return bytearray(response.read())
+        body = self._pool.lease(response.length).data
+        filled = 0
+        while filled < len(body):
+            count = response.readinto(body[filled:])
+            if not count:
+                raise http.client.IncompleteRead(b"", len(body) - filled)
+            filled += count
+        return body
 
     def _take(self, timeout: float) -> http.client.HTTPConnection:
         if self._pid != os.getpid():
@@ -130,17 +145,3 @@ def _closed_by_peer(sock: socket.socket) -> bool:
     poller = select.poll()
     poller.register(sock, select.POLLIN)
     return bool(poller.poll(0))
-
-
-def _read(response: http.client.HTTPResponse) -> Buffer:
-    """The body in writable memory that nothing else uses."""
-    if not response.length:
-        return bytearray(response.read())
-    body = np.empty(response.length, np.uint8).data
-    filled = 0
-    while filled < len(body):
-        count = response.readinto(body[filled:])
-        if not count:
-            raise http.client.IncompleteRead(b"", len(body) - filled)
-        filled += count
-    return body

@@ -7,6 +7,7 @@ read and written here. The header travels as a string under `__metadata__`.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
 from typing import Any
@@ -25,6 +26,7 @@ _CODES = {
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {"BF16": DTYPES["uint16"]}
 _MAX_HEADER_BYTES = 32 << 20
+_SMALL_PART = 1 << 17
 
 
 @dataclasses.dataclass
@@ -53,6 +55,15 @@ def encode_frame(frame: Frame) -> list[Buffer]:
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
     return [len(text).to_bytes(8, "little") + text, *parts]
+
+
+def coalesce(parts: list[Buffer]) -> list[Buffer]:
+    """Small neighbours joined, since a system call for each costs more than copying them."""
+    joined: list[Buffer] = []
+    for small, group in itertools.groupby(parts, lambda part: len(part) < _SMALL_PART):
+        members = list(group)
+        joined += [b"".join(members)] if small else members
+    return joined
 
 
 def decode_frame(buffer: Buffer) -> Frame:

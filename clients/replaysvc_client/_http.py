@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from ._connections import Connections, Reply
-from ._frames import Buffer, Frame, decode_frame, encode_frame
+from ._frames import Buffer, Frame, coalesce, decode_frame, encode_frame
 from ._transport import log
 from .errors import InvalidInput, NotFound, ReplayError, TooLarge, Unreachable, error_from_json
 
@@ -148,10 +148,7 @@ def _request(
     rest = dict(arguments)
     path = path.format(**{k: quote(rest.pop(k), safe="") for k in ("name", "id") if k in rest})
     if upload is not None:
-        parts = encode_frame(upload)
-        # Each part is a system call, which costs more than copying a small upload.
-        small = sum(map(len, parts)) < 1 << 18
-        return method, path, "application/octet-stream", [b"".join(parts)] if small else parts
+        return method, path, "application/octet-stream", coalesce(encode_frame(upload))
     if method in ("PUT", "POST"):
         return method, path, "application/json", [json.dumps(rest).encode()]
     given = {key: value for key, value in rest.items() if value is not None}

@@ -13,7 +13,7 @@ from ._sender import Episode, Item, Sender
 from ._transport import log
 from .errors import ReplayError
 
-_LINGER = 0.08
+_LINGER = 0.09
 _REQUEST_BYTES = 4 << 20
 _QUEUE_BYTES = 64 << 20
 _RETRY_PAUSE = 0.5
@@ -24,7 +24,8 @@ class Outbox:
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
         # Protects everything below, and wakes both the thread and whoever waits for it.
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._items: collections.deque[Item] = collections.deque()
         self._bytes = 0
         self._queued = self._stored = self._wanted = 0
@@ -49,7 +50,7 @@ class Outbox:
 
     def put(self, episode: Episode, row: Row | None) -> None:
         """Queue a row, or with None the episode's end."""
-        with self._changed:
+        with self._lock:
             before = self._bytes
             self._bytes += row.layout.nbytes if row else _END_BYTES
             self._queued += 1

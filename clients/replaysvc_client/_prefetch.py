@@ -15,7 +15,7 @@ from ._fetcher import Fetcher
 from ._transport import Wait
 from .errors import ReplayError, SampleTimeout, Unreachable
 
-_MAX_PER_REQUEST = 16
+_MAX_PER_REQUEST = 32
 _ASSEMBLERS = min(4, os.cpu_count() or 1)
 # A planned batch is small and an assembled one is large, so only the nearest are assembled.
 _ASSEMBLED_AHEAD = _ASSEMBLERS + 1
@@ -63,21 +63,28 @@ class Prefetcher:
                 self._starved = True
                 if self._taken > 1:
                     self._depth = min(2 * self._depth, self._max_depth)
-            while not (self._slots and self._slots[0].result is not None):
+            # Rather than wait for a thread to start on the next batch, the caller does it.
+            while not (self._slots and (self._slots[0].recipe or self._slots[0].result)):
                 if self._stopped:
                     raise ReplayError("this stream is closed")
                 self._done.wait()
-            result = self._slots.popleft().result
+            slot = self._slots.popleft()
             self._starved = False
             self._taken += 1
             if self._has_room():
                 self._room.notify()
+        try:
+            if slot.recipe:
+                return self._assembler.assemble(slot.recipe)
+            if isinstance(slot.result, Exception):
+                raise slot.result
+            assert slot.result is not None
+            return slot.result
+        finally:
             if self._assembling:
-                self._work.notify()
-        if isinstance(result, Exception):
-            raise result
-        assert result is not None
-        return result
+                with self._work:
+                    if self._next_unassembled():
+                        self._work.notify()
 
     def stop(self) -> None:
         if self._pid != os.getpid():
@@ -118,8 +125,8 @@ class Prefetcher:
     def _publish(self, slots: list[_Slot]) -> None:
         with self._done:
             self._slots += slots
+            self._done.notify()
             if slots[0].recipe is None:
-                self._done.notify()
                 return
             if not self._assembling:
                 self._assembling = True
@@ -144,8 +151,11 @@ class Prefetcher:
                 self._done.notify()
 
     def _next_unassembled(self) -> _Slot | None:
-        nearest = itertools.islice(self._slots, _ASSEMBLED_AHEAD)
-        return next((slot for slot in nearest if slot.recipe is not None), None)
+        for place, slot in enumerate(itertools.islice(self._slots, _ASSEMBLED_AHEAD)):
+            # Plain copies go fastest into few buffers, which then stay in the processor's cache.
+            if slot.recipe and (slot.recipe.decodes or not place):
+                return slot
+        return None
 
 
 def _start(target: Callable[..., None], *arguments: int) -> None:

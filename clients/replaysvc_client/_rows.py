@@ -31,6 +31,8 @@ _VALUE_OVERHEAD = 120
 class Layout:
     names: tuple[str, ...]
     untyped: dict[str, str]
+    # The dtype and shape of each value that is an array, or the bytes of one.
+    arrays: dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
     nbytes: int
     # Positions of scalars that need converting, with a range inside which that is sure to work.
     ranges: list[tuple[int, float, float]] = dataclasses.field(default_factory=list)
@@ -47,8 +49,14 @@ def stack(rows: Sequence[Row]) -> Table:
     """Rows of one layout as a table."""
     layout = rows[0].layout
     columns = zip(*(row.values for row in rows), strict=True)
-    arrays = {name: np.array(column) for name, column in zip(layout.names, columns, strict=True)}
-    return Table(len(rows), arrays, layout.untyped)
+    table = Table(len(rows), {}, layout.untyped)
+    for name, column in zip(layout.names, columns, strict=True):
+        if name in layout.arrays:
+            dtype, shape = layout.arrays[name]
+            table.columns[name] = np.frombuffer(b"".join(column), dtype).reshape(len(rows), *shape)
+        else:
+            table.columns[name] = np.array(column)
+    return table
 
 
 def fetch_schema(transport: Transport, name: str, patience: float | None = None) -> Schema:
@@ -110,13 +118,7 @@ class RowChecker:
         layout = self._layouts.get(tuple(key))
         if layout is None or not self._fits(layout, values):
             if layout is None:
-                untyped |= {
-                    n: _PLAIN[type(v)]
-                    for n, v in zip(row, values, strict=True)
-                    if type(v) in _PLAIN
-                }
-                nbytes = sum(np.asarray(value).nbytes + _VALUE_OVERHEAD for value in values)
-                layout = Layout(tuple(row), untyped, nbytes)
+                layout = _new_layout(dict(zip(row, values, strict=True)), untyped)
             self._check(Row(layout, values), later)
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
@@ -176,6 +178,13 @@ class RowChecker:
         except ReplayError:
             # `add` does not wait for a server. The sender meets the same error and reports it.
             return None
+
+
+def _new_layout(row: dict[str, Any], untyped: dict[str, str]) -> Layout:
+    plain = {name: _PLAIN[type(value)] for name, value in row.items() if type(value) in _PLAIN}
+    arrays = {name: (v.dtype, v.shape) for name, v in row.items() if type(v) is np.ndarray}
+    nbytes = sum(np.asarray(value).nbytes + _VALUE_OVERHEAD for value in row.values())
+    return Layout(tuple(row), untyped | plain, arrays, nbytes)
 
 
 def _safe_range(source: np.dtype[Any], field: Field) -> tuple[float, float] | None:

@@ -124,7 +124,7 @@ class Sender:
                     if name not in ("reward", "discount")
                     and (name not in fields or fields[name].role not in ("action", "log"))
                 }
-                opening = Layout(tuple(kept), layout.untyped, layout.nbytes)
+                opening = Layout(tuple(kept), layout.untyped, layout.arrays, layout.nbytes)
                 openings.append((episode, Row(opening, list(kept.values()))))
             episode.restart()
             self._running.discard(episode)

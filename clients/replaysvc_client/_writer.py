@@ -17,6 +17,7 @@ from ._link import Link
 from ._outbox import Outbox
 from ._rows import Row, RowChecker
 from ._sender import Episode, Sender
+from ._template import Template
 from .errors import InvalidInput, ReplayError, SchemaError
 
 
@@ -33,6 +34,7 @@ class Writer:
         self._checker = RowChecker(link, dataset)
         self._outbox = Outbox(Sender(link, dataset))
         self._episodes: dict[Hashable, Episode] = {}
+        self._template: Template | None = None
         self._actions: dict[Hashable, dict[str, Any]] = {}
         # Protects the two dicts and the checker, so that threads can share a writer.
         self._lock = threading.Lock()
@@ -51,7 +53,14 @@ class Writer:
         self._check_process()
         self._outbox.wait_for_room()
         with self._lock:
-            self._put(env, *self._prepare(row, env))
+            episode = self._episodes.get(env)
+            if episode and self._template and (taken := self._template.take(row)):
+                self._outbox.put(episode, taken)
+                return
+            taken, starts, ends, actions = self._prepare(row, env)
+            self._put(env, taken, starts, ends, actions)
+            if not (starts or self._shifts) and Template.suits(row, taken):
+                self._template = Template(row, taken.layout)
 
     def add_batch(
         self,

@@ -16,6 +16,7 @@ from . import models, routes
 from .access import Access, Guard
 from .bodies import invalid, json_response
 from .metrics import Measure, Metrics
+from .shortcut import Shortcut
 from .workers import Workers
 
 log = logging.getLogger("replaysvc")
@@ -31,7 +32,6 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
         swagger_ui_oauth2_redirect_url=None,
         responses={"default": {"model": models.Error, "description": "an error"}},
     )
-    # Routes are tried in order, so the busiest come first.
     routes.add_sampling_routes(app, workers)
     routes.add_writing_routes(app, workers)
     routes.add_dataset_routes(app, workers)
@@ -40,6 +40,7 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
         app.add_exception_handler(kind, _error_response)
     metrics = Metrics(workers)
     routes.add_metrics_route(app, workers, metrics)
+    app.add_middleware(Shortcut, api=app, on_error=_error_response)
     app.add_middleware(Guard, access=access)
     app.add_middleware(Measure, metrics=metrics)
     spec = app.openapi()

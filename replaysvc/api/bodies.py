@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from replaysvc_client._arrays import Columns
 from replaysvc_client._checks import brief
-from replaysvc_client._frames import Buffer, Frame, decode_frame, encode_frame
+from replaysvc_client._frames import Buffer, Frame, coalesce, decode_frame, encode_frame
 from replaysvc_client._schema import Schema
 from replaysvc_client._upload import Table, table_from_columns
 from replaysvc_client.errors import InvalidInput
@@ -39,7 +39,7 @@ class FrameResponse(Response):
     def __init__(self, frame: Frame) -> None:
         parts = encode_frame(frame)
         size = sum(map(len, parts))
-        self._parts = [b"".join(parts)] if size < 1 << 18 else parts
+        self._parts = coalesce(parts)
         super().__init__(headers={"Content-Length": str(size)})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

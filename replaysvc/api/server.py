@@ -1,5 +1,6 @@
 """Runs the application under uvicorn, and stops it promptly."""
 
+import gc
 import logging
 import signal
 import socket
@@ -85,4 +86,6 @@ def serve(
     # uvicorn puts these back when it is done, so a second signal cannot interrupt the sealing.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
+    # What has been loaded so far lives for ever, so collections need not look at it again.
+    gc.freeze()
     server.run([listener])

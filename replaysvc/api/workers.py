@@ -95,21 +95,25 @@ class Workers:
         self.limits.check(limit, size, what)
         if "transfer-encoding" in request.headers:
             size = getattr(self.limits, limit) // 2
-        async with self._reserved(size) if size > _SMALL_BODY else contextlib.nullcontext():
-            parts, received = [], 0
-            try:
-                async with asyncio.timeout(_STALL_SECONDS) as stall:
-                    async for part in request.stream():
-                        received += len(part)
-                        self.limits.check(limit, received, what)
-                        parts.append(part)
-                        if received < size:
-                            stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
-            except TimeoutError:
-                raise Unreachable(f"the body stalled for {_STALL_SECONDS:g} s") from None
-            body = b"".join(parts)
-            parts.clear()
-            yield body
+        if size <= _SMALL_BODY and "transfer-encoding" not in request.headers:
+            yield await request.body()
+            return
+        async with self._reserved(size):
+            yield await self._read_large(request, limit, what)
+
+    async def _read_large(self, request: Request, limit: str, what: str) -> bytes:
+        """A client that stalls must not keep its room for ever."""
+        parts, received = [], 0
+        try:
+            async with asyncio.timeout(_STALL_SECONDS) as stall:
+                async for part in request.stream():
+                    received += len(part)
+                    self.limits.check(limit, received, what)
+                    parts.append(part)
+                    stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
+        except TimeoutError:
+            raise Unreachable(f"the body stalled for {_STALL_SECONDS:g} s") from None
+        return b"".join(parts)
 
     @contextlib.asynccontextmanager
     async def _reserved(self, size: int) -> AsyncIterator[None]:
