@@ -47,7 +47,7 @@ def check_count(value: Any, what: str, low: int = 0, high: int = 2**63 - 1) -> i
     """A whole number in a range. `1e6` and numpy integers count as whole."""
     if type(value) is int and low <= value <= high:
         return value
-    if not (_is_number(value) and low <= value <= high and value == int(value)):
+    if not (is_number(value) and low <= value <= high and value == int(value)):
         raise InvalidInput(
             f"{what} must be a whole number from {low} to {high}, got {brief(value)}"
         )
@@ -58,7 +58,7 @@ def check_seconds(value: Any, what: str) -> float | None:
     """A duration. None and infinity both mean no limit."""
     if value is None or value == math.inf:
         return None
-    if not (_is_number(value) and 0 <= value <= 1e9):
+    if not (is_number(value) and 0 <= value <= 1e9):
         raise InvalidInput(f"{what} must be from 0 to 1e9 seconds, got {brief(value)}")
     return float(value)
 
@@ -93,7 +93,7 @@ def check_tags(tags: Any) -> Tags:
     return checked
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 

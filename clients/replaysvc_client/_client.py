@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-from ._checks import brief, check_count, check_name, check_seconds
+from ._checks import brief, check_count, check_name, check_seconds, is_number
 from ._dataset import Dataset
 from ._fields import field_to_json, parse_field
 from ._http import HttpTransport
@@ -32,13 +32,15 @@ class Client:
         fields: Mapping[str, Any] | None = None,
         precision: int | None = None,
         idle_timeout: float | None = None,
+        limiter: Mapping[str, float] | Literal[False] | None = None,
         shrink: bool = False,
     ) -> Dataset:
         """A dataset of this store.
 
         Given any setting, this creates the dataset or changes those settings. Given none, it
         asks nothing of the store, and the first write creates the dataset. A budget below the
-        current size erases data, and so needs `shrink=True`.
+        current size erases data, and so needs `shrink=True`. `limiter` is a dict with `ratio`,
+        and maybe `tolerance` and `min_steps`; False turns it off.
         """
         check_name(name, "a dataset's name")
         counts = {"max_steps": max_steps, "max_bytes": max_bytes, "precision": precision}
@@ -49,6 +51,8 @@ class Client:
             settings["idle_timeout"] = check_seconds(idle_timeout, "idle_timeout") or 0
         if fields is not None:
             settings["fields"] = _declarations(fields)
+        if limiter is not None:
+            settings["limiter"] = _limiter(limiter)
         if settings:
             self._link.call("configure", {"name": name, **settings, "shrink": bool(shrink)})
         return Dataset(self._link, name)
@@ -117,3 +121,11 @@ def _declarations(fields: Mapping[str, Any]) -> dict[str, Any]:
         full = field_to_json(parse_field(name, spec))
         declared[name] = {key: full[key] for key in spec} if isinstance(spec, Mapping) else full
     return declared
+
+
+def _limiter(given: Any) -> dict[str, float] | Literal[False]:
+    if given is False:
+        return False
+    if isinstance(given, Mapping) and all(is_number(value) for value in given.values()):
+        return {key: float(value) for key, value in given.items()}
+    raise InvalidInput(f"limiter must be False or a dict of numbers, got {brief(given)}")

@@ -29,7 +29,10 @@ class Fetcher:
         """Up to `count` batches from `index` on. With none, the caller should call again."""
         count = min(count, self._affordable)
         request = self._request | {"index": index, "count": count, "chunks": self._inline}
-        self._received = 0
+        if self._inline and self._cache:
+            # The limiter has been paid for these batches already.
+            request["limited"] = False
+        self._received, reply = 0, None
         try:
             reply = wait.attempt(self._transport, "batches", request)
             if reply is None:
@@ -39,7 +42,7 @@ class Fetcher:
             # A chunk has gone since the plan was made. A plan sent with its chunks cannot fail so.
             if self._inline:
                 raise
-            self._inline = True
+            self._inline, self._affordable = True, reply.header["count"] if reply else 1
             return []
         except TooLarge:
             if count == 1:

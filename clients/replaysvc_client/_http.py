@@ -28,6 +28,8 @@ _ROUTES = {
     "delete_episode": ("DELETE", _DATASET + "/episodes/{id}"),
     "read_rows": ("GET", _DATASET + "/episodes/{id}/rows"),
     "batches": ("POST", _DATASET + "/batches"),
+    "put_weights": ("PUT", _DATASET + "/weights/{id}"),
+    "get_weights": ("GET", _DATASET + "/weights/{id}"),
     "chunks": ("POST", _DATASET + "/chunks"),
 }
 # The bounds on how long a server may stay silent before a request is tried again.
@@ -124,6 +126,8 @@ class HttpTransport:
         return self._connections
 
     def _interpret(self, reply: Reply) -> Frame:
+        if reply.status == 204:
+            return Frame()
         if reply.status < 300 and reply.content_type == "application/octet-stream":
             return decode_frame(reply.body)
         try:

@@ -20,6 +20,7 @@ class SampleOptions:
     mode: str
     fields: list[str] | None
     min_steps: int
+    limited: bool
 
 
 def sample_options(
@@ -29,6 +30,7 @@ def sample_options(
     mode: Any = "stitch",
     fields: Any = None,
     min_steps: Any = 1,
+    limited: Any = True,
 ) -> SampleOptions:
     """Checked options, with a fresh seed if none is given."""
     if mode not in MODES:
@@ -40,6 +42,7 @@ def sample_options(
         mode,
         check_field_list(fields),
         check_count(min_steps, "min_steps"),
+        bool(limited),
     )
 
 

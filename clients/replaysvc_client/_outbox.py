@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import math
 import os
 import threading
 import time
@@ -18,11 +19,15 @@ _REQUEST_BYTES = 4 << 20
 _QUEUE_BYTES = 64 << 20
 _RETRY_PAUSE = 0.5
 _END_BYTES = 100
+_LOG_EVERY = 30.0
+# The bounds on the pause before a paced writer that has to wait asks again.
+_ASK_SOONEST, _ASK_LATEST = 0.005, 0.25
 
 
 class Outbox:
-    def __init__(self, sender: Sender) -> None:
+    def __init__(self, sender: Sender, pace: bool) -> None:
         self._sender = sender
+        self._pace = pace
         # Protects everything below, and wakes both the thread and whoever waits for it.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -30,6 +35,9 @@ class Outbox:
         self._bytes = 0
         self._queued = self._stored = self._wanted = 0
         self._due = 0.0
+        # A paced writer may queue items until `_queued` reaches this.
+        self._allowed = 1 if pace else math.inf
+        self._held_since: float | None = None
         # Sending is held up by this, and the rows are kept.
         self._obstacle: ReplayError | None = None
         # Rows were lost to this. It stays until a caller has seen it.
@@ -41,12 +49,18 @@ class Outbox:
         atexit.register(self._at_exit)
 
     def wait_for_room(self) -> None:
-        if self._bytes < _QUEUE_BYTES and not (self._obstacle or self._refusal or self._closed):
+        has_room = self._bytes < _QUEUE_BYTES and self._queued < self._allowed
+        if has_room and not (self._obstacle or self._refusal or self._closed):
             return
         with self._changed:
             self._raise_stored()
             while self._bytes >= _QUEUE_BYTES:
                 self._wait("the writer's queue is full")
+            try:
+                while self._queued >= self._allowed:
+                    self._wait_for_learners()
+            finally:
+                self._held_since = None
 
     def put(self, episode: Episode, row: Row | None) -> None:
         """Queue a row, or with None the episode's end."""
@@ -95,8 +109,20 @@ class Outbox:
             except ReplayError as error:
                 log.error("a writer that was open at exit failed: %s", error)
 
+    def _wait_for_learners(self) -> None:
+        if self._held_since is None:
+            self._held_since = time.monotonic()
+            self._wanted = self._queued
+            self._changed.notify_all()
+        before = (time.monotonic() - self._held_since) // _LOG_EVERY
+        started = self._held_since
+        self._changed.wait(_LOG_EVERY)
+        if (time.monotonic() - started) // _LOG_EVERY > before:
+            log.warning("a paced writer is waiting: learners are %s rows behind", self._sender.lead)
+        self._raise_stored()
+
     def _wait(self, why: str, *, refusals: bool = True) -> None:
-        if not self._changed.wait(30):
+        if not self._changed.wait(_LOG_EVERY):
             log.warning("%s: %d rows are not stored yet", why, self._queued - self._stored)
         if self._obstacle or self._closed or refusals:
             self._raise_stored()
@@ -125,13 +151,17 @@ class Outbox:
             atexit.unregister(self._at_exit)
 
     def _next_request(self) -> list[Item] | None:
-        """Items that are due, none if only a heartbeat is, or None to stop."""
+        """Items that are due, none if only a word with the store is, or None to stop."""
         with self._changed:
+            last_reply = time.monotonic()
             while True:
                 if self._closed or (self._released and not self._items):
                     return None
                 urgent = self._wanted > self._stored or self._bytes >= _REQUEST_BYTES
                 due = (0.0 if urgent else self._due) if self._items else self._sender.heartbeat_due
+                if self._held_since is not None and self._queued >= self._allowed:
+                    pause = min(max((last_reply - self._held_since) / 4, _ASK_SOONEST), _ASK_LATEST)
+                    due = min(due, last_reply + pause)
                 if (delay := due - time.monotonic()) <= 0:
                     break
                 self._changed.wait(delay)
@@ -142,14 +172,17 @@ class Outbox:
             return items
 
     def _deliver(self, items: list[Item]) -> None:
-        if not items:
+        if not items and self._held_since is None:
             self._sender.heartbeat()
             return
         # The sender takes each part off this list once it is done with it.
         parts = [items]
         while not self._closed:
             try:
-                self._sender.send(parts, self._refuse)
+                if items:
+                    self._sender.send(parts, self._refuse)
+                else:
+                    self._sender.ask_limiter()
             except ReplayError as error:
                 with self._changed:
                     self._obstacle = error
@@ -159,6 +192,8 @@ class Outbox:
             with self._changed:
                 self._obstacle = None
                 self._stored += len(items)
+                if self._pace:
+                    self._allowed = self._stored + self._sender.allowance
                 self._bytes -= sum(map(_size, items))
                 self._changed.notify_all()
             return

@@ -27,6 +27,7 @@ class DatasetInfo:
     idle_timeout: float
     precision: int | None
     fields: dict[str, Field]
+    limiter: dict[str, Any] | None
     damage: list[dict[str, Any]]
 
 

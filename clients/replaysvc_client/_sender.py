@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from ._rows import Layout, Row, fetch_schema, stack
 from ._transport import Transport, log
 from ._upload import Run, Upload, encode_upload
-from .errors import Conflict, InvalidInput, ReplayError
+from .errors import Conflict, InvalidInput, NotFound, ReplayError
 
 _LONGEST_HEARTBEAT = 5.0
 
@@ -38,6 +39,9 @@ class Sender:
         self._running: set[Episode] = set()
         self._heartbeat_every = _LONGEST_HEARTBEAT
         self._touched = time.monotonic()
+        # The limiter's lead at the last reply, and this writer's share of the steps it allows.
+        self.lead: float | None = None
+        self.allowance: float = 1
 
     @property
     def heartbeat_due(self) -> float:
@@ -49,6 +53,12 @@ class Sender:
             with contextlib.suppress(ReplayError):
                 self._post([], patience=0)
         self._touched = time.monotonic()
+
+    def ask_limiter(self) -> None:
+        try:
+            self._call(Upload([], [], [episode.id for episode in self._running]), None)
+        except NotFound:
+            self.allowance = 1
 
     def send(self, parts: list[list[Item]], refuse: Callable[[ReplayError], None]) -> None:
         """Store the parts, last one first, removing each when done.
@@ -83,11 +93,7 @@ class Sender:
         if now >= self.heartbeat_due:
             upload.touch = [episode.id for episode in self._running]
         if upload.runs or upload.touch:
-            reply = self._transport.call(
-                "append", {"name": self._dataset}, encode_upload(upload), patience=patience
-            )
-            idle_timeout = reply.header["idle_timeout"]
-            self._heartbeat_every = min(idle_timeout / 4 or _LONGEST_HEARTBEAT, _LONGEST_HEARTBEAT)
+            self._call(upload, patience)
         if upload.touch:
             self._touched = now
         for episode, row in items:
@@ -98,6 +104,17 @@ class Sender:
             else:
                 episode.restart()
                 self._running.discard(episode)
+
+    def _call(self, upload: Upload, patience: float | None) -> None:
+        frame, arguments = encode_upload(upload), {"name": self._dataset}
+        reply = self._transport.call("append", arguments, frame, patience=patience).header
+        quarter = reply["idle_timeout"] / 4
+        self._heartbeat_every = min(quarter or _LONGEST_HEARTBEAT, _LONGEST_HEARTBEAT)
+        # Writers divide the room by their numbers of running episodes.
+        own = max(1, len(self._running))
+        share = own / max(own, reply["running_episodes"])
+        self.lead = reply["lead"]
+        self.allowance = math.inf if reply["room"] is None else math.ceil(reply["room"] * share)
 
     def _carry_on(
         self, items: list[Item], error: Conflict, refuse: Callable[[ReplayError], None]

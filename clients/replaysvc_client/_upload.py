@@ -45,6 +45,8 @@ class Upload:
     runs: list[Run]
     # Running episodes that are still alive, though they have no rows here.
     touch: list[str] = dataclasses.field(default_factory=list)
+    # Whether its steps earn credit with the dataset's limiter.
+    limited: bool = True
 
 
 def untyped_dtype(array: Array) -> str:
@@ -104,4 +106,5 @@ def encode_upload(upload: Upload) -> Frame:
                 "compressed": compressed,
             }
         )
-    return Frame({"tables": tables, "runs": upload.runs, "touch": upload.touch}, arrays)
+    header = {"tables": tables, "runs": upload.runs, "touch": upload.touch}
+    return Frame(header | {"limited": upload.limited}, arrays)

@@ -27,12 +27,12 @@ class Writer:
     A call that raises has taken none of its rows. Get one from `Dataset.writer`.
     """
 
-    def __init__(self, link: Link, dataset: str, action: str) -> None:
+    def __init__(self, link: Link, dataset: str, action: str, pace: bool) -> None:
         if action not in ("to", "from"):
             raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
         self._shifts = action == "from"
         self._checker = RowChecker(link, dataset)
-        self._outbox = Outbox(Sender(link, dataset))
+        self._outbox = Outbox(Sender(link, dataset), pace)
         self._episodes: dict[Hashable, Episode] = {}
         self._template: Template | None = None
         self._actions: dict[Hashable, dict[str, Any]] = {}
@@ -48,7 +48,8 @@ class Writer:
         """Copy one row into the episode of `env`.
 
         A true `is_first` starts a new episode and a true `is_last` ends one. Blocks only while
-        64 MiB wait to be sent. Raises SchemaError for a bad row, or an error that sending met.
+        64 MiB wait to be sent, or while a paced writer is ahead. Raises SchemaError for a bad row,
+        or an error that sending met.
         """
         self._check_process()
         self._outbox.wait_for_room()

@@ -36,6 +36,7 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
     routes.add_writing_routes(app, workers)
     routes.add_dataset_routes(app, workers)
     routes.add_episode_routes(app, workers)
+    routes.add_weights_routes(app, workers)
     for kind in (ReplayError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     metrics = Metrics(workers)

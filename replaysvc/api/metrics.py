@@ -60,6 +60,13 @@ class Metrics(Collector):
                 for dataset in figures:
                     metric.add_metric([dataset["name"]], dataset[key])
                 yield metric
+        lead = GaugeMetricFamily(
+            "replaysvc_limiter_lead_rows", "Rows owed to learners", labels=["dataset"]
+        )
+        for dataset in figures:
+            if dataset["limiter"]:
+                lead.add_metric([dataset["name"]], dataset["limiter"]["lead"])
+        yield lead
         waiting = GaugeMetricFamily("replaysvc_waiting", "Requests that wait", labels=["kind"])
         for kind in ("samples", "writes"):
             waiting.add_metric([kind], self._workers.waiting[kind])

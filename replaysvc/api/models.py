@@ -40,6 +40,21 @@ class FieldSpec(Strict):
 _IMAGE = {"image": {"dtype": "uint8", "shape": [64, 64, 3]}}
 
 
+class LimiterSettings(Strict):
+    ratio: float | None = Field(None, description="rows sampled for each step written")
+    tolerance: Count | None = Field(None, description="rows by which either side may be ahead")
+    min_steps: Count | None = Field(None, description="steps before sampling and counting begin")
+
+
+class LimiterState(BaseModel):
+    ratio: float
+    tolerance: int
+    min_steps: int
+    lead: float = Field(description="rows that learners are owed; negative when they are ahead")
+    sampled_rows: int
+    written_steps: int
+
+
 class Settings(BaseModel):
     model_config = _example({"max_steps": 1000, "fields": _IMAGE})
     max_steps: Count | None = Field(None, description="0 means no limit; the default is 1,000,000")
@@ -47,6 +62,7 @@ class Settings(BaseModel):
     idle_timeout: Seconds | None = Field(None, description="seconds; 0 means never")
     precision: Literal[16, 32] | None = None
     fields: dict[str, FieldSpec] | None = None
+    limiter: LimiterSettings | Literal[False] | None = Field(None, description="false turns it off")
     shrink: bool = Field(False, description="allow a budget below the current size")
 
 
@@ -78,6 +94,9 @@ class Sample(BaseModel):
     mode: Literal["stitch", "within", "pad"] = "stitch"
     fields: list[str] | None = None
     min_steps: Count = 1
+    limited: bool = Field(
+        True, description="false to look at a batch without using the limiter's credit"
+    )
     timeout: Seconds | None = Field(None, description="seconds to wait for data; null is for ever")
 
 
@@ -174,6 +193,7 @@ class DatasetInfo(BaseModel):
     idle_timeout: float
     precision: int | None
     fields: dict[str, FieldSpec]
+    limiter: LimiterState | None = None
     damage: list[Damage]
 
 
@@ -236,13 +256,28 @@ class Posted(BaseModel):
     stored: int = Field(description="rows that were new")
     running: bool
     erased: bool = Field(description="whether this repeats an episode that has been erased")
+    lead: float | None = Field(None, description="the limiter's lead, if there is one")
 
 
 class Appended(BaseModel):
-    model_config = _example({"stored": 256, "erased": [], "idle_timeout": 600.0})
+    model_config = _example(
+        {"stored": 256, "erased": [], "idle_timeout": 600.0, "running_episodes": 4}
+    )
     stored: int
     erased: list[str]
     idle_timeout: float
+    running_episodes: int
+    lead: float | None = None
+    room: int | None = Field(None, description="steps that paced writers may add between them")
+
+
+class WeightsQuery(Strict):
+    newer_than: int = Field(0, ge=0, le=2**62)
+
+
+class Version(BaseModel):
+    model_config = _example({"version": 12})
+    version: int
 
 
 class Deleted(BaseModel):

@@ -19,6 +19,7 @@ D = "/v1/datasets/{name}"
 E = D + "/episodes/{id}"
 Name = Annotated[str, Path(description="the dataset", examples=["train"])]
 Id = Annotated[str, Path(description="the episode, as its writer named it", examples=["run-1"])]
+WeightsName = Annotated[str, Path(description="which weights", examples=["policy"])]
 
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _FRAME: dict[int | str, dict[str, Any]] = {
@@ -207,6 +208,31 @@ def add_episode_routes(app: FastAPI, workers: Workers) -> None:
             return arrays_response(frame.arrays, query.format, workers.limits)
 
         return await workers.read(read)
+
+
+def add_weights_routes(app: FastAPI, workers: Workers) -> None:
+    service, path = workers.service, D + "/weights/{id}"
+
+    @app.put(path, response_model=models.Version, openapi_extra=_body(None, BINARY))
+    async def put_weights(name: Name, id: WeightsName, request: Request) -> Response:
+        """Store a safetensors file as the next version of these weights."""
+        return json_response(
+            await workers.write(
+                request, lambda body: service.put_weights(name, id, decode_frame(body))
+            )
+        )
+
+    @app.get(path, responses=_FRAME | {204: {"description": "there is no newer version"}})
+    async def get_weights(
+        name: Name, id: WeightsName, query: Annotated[models.WeightsQuery, Query()]
+    ) -> Response:
+        """The newest version as a safetensors file, with its number in the ETag."""
+        frame = await workers.read(service.get_weights, name, id, query.newer_than)
+        if not frame.header:
+            return Response(status_code=204)
+        response = FrameResponse(frame)
+        response.headers["ETag"] = f'"{frame.header["version"]}"'
+        return response
 
 
 def add_metrics_route(app: FastAPI, workers: Workers, metrics: Metrics) -> None:

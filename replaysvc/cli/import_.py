@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
                 columns = read_episode(path)
                 _declare_optional(client, args.dataset, columns, declared)
                 # The file's name is the id, so a second run stores nothing twice.
-                data.add_episode(columns, id=path.stem)
+                data.add_episode(columns, id=path.stem, limited=False)
             except (InvalidInput, Conflict) as error:
                 print(f"replaysvc: skipped {path.name}: {error}", file=sys.stderr)
                 skipped += 1

@@ -1,14 +1,14 @@
-"""Decides what an upload or a change of settings means for a dataset, without changing it."""
+"""Decides what an upload means for a dataset, without changing it."""
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from replaysvc_client._arrays import Columns, raw_bytes
-from replaysvc_client._checks import brief, check_count, check_seconds
+from replaysvc_client._checks import brief
 from replaysvc_client._chunks import encode_column, join_chunks, rows_per_chunk
 from replaysvc_client._fields import is_large
 from replaysvc_client._frames import Frame
@@ -47,7 +47,7 @@ def admit_upload(
     for table in upload.tables:
         limits.check("max_fields", len(table.columns), "the number of fields")
     schema = catalog.schema.absorb(pairs)
-    _check_schema(schema, catalog.schema, limits)
+    limits.check_schema(schema, catalog.schema)
     # What the rows will take here, with the small fields that they leave out.
     size = sum(
         table.rows * field.row_bytes
@@ -73,6 +73,8 @@ def admit_upload(
         running = len(catalog.touched) + opened
         limits.check("max_running_episodes", running, "the number of running episodes")
     change = _change(upload, schema, tables, entries)
+    if not upload.limited:
+        change.header["limited"] = False
     if schema is not catalog.schema:
         change.header["schema"] = schema.to_json()
     return change, receipt
@@ -209,39 +211,3 @@ def _change(upload: Upload, schema: Schema, tables: list[Columns], entries: list
 def is_summed(name: str, schema: Schema) -> bool:
     field = schema.fields[name]
     return field.role == "log" and field.shape in ((), (1,))
-
-
-def admit_settings(catalog: Catalog, given: Mapping[str, Any], limits: Limits) -> Frame | None:
-    """The change that applies the settings given; None if they are in force already."""
-    settings, schema = catalog.settings, catalog.schema
-    for key, size in (("max_steps", catalog.steps), ("max_bytes", catalog.placement.nbytes)):
-        if key in given:
-            budget = check_count(given[key], key)
-            if 0 < budget < size and budget != getattr(settings, key) and not given.get("shrink"):
-                raise Conflict(
-                    f"{key}={budget} is below the current size of {size}, so it would erase data: "
-                    "pass shrink=True if you mean that"
-                )
-            changes: dict[str, Any] = {key: budget}
-            settings = dataclasses.replace(settings, **changes)
-    if "idle_timeout" in given:
-        seconds = check_seconds(given["idle_timeout"], "idle_timeout") or 0.0
-        settings = dataclasses.replace(settings, idle_timeout=seconds)
-    if "fields" in given:
-        limits.check("max_fields", len(given["fields"]), "the number of fields")
-        schema = schema.declare(given["fields"], empty=not catalog.counters.total_episodes)
-    if "precision" in given:
-        if given["precision"] not in (16, 32):
-            raise InvalidInput(f"precision must be 16 or 32, got {brief(given['precision'])}")
-        schema = schema.with_precision(int(given["precision"]))
-    _check_schema(schema, catalog.schema, limits)
-    if settings == catalog.settings and schema is catalog.schema:
-        return None
-    return Frame({"settings": dataclasses.asdict(settings), "schema": schema.to_json()})
-
-
-def _check_schema(schema: Schema, old: Schema, limits: Limits) -> None:
-    if schema is not old and (new := schema.fields.keys() - old.fields.keys()):
-        limits.check("max_fields", len(schema.fields), "the number of fields")
-        for name in new:
-            limits.check_length(name, "field name")

@@ -13,6 +13,7 @@ from replaysvc_client._schema import Schema
 from ..storage.source import Block
 from .arena import Arena
 from .budget import Budget
+from .limiter import Limiter
 from .placement import Part, Placement
 from .table import EpisodeTable
 from .tombstones import Tombstones
@@ -61,6 +62,7 @@ class Catalog:
         self.tombstones = Tombstones()
         self.budget = Budget(self.table, self.placement)
         self.rows = 0
+        self.limiter: Limiter | None = None
         # For each running episode, when it was last heard of, by this process's clock.
         self.touched: dict[str, float] = {}
         self.damage: list[dict[str, Any]] = []
@@ -91,8 +93,17 @@ class Catalog:
             self.set_schema(Schema.from_json(header["schema"]))
         if "settings" in header:
             self.settings = Settings(**header["settings"])
+        if "limiter" in header:
+            # A change of its settings keeps what has been written and sampled so far.
+            kept = vars(self.limiter) if self.limiter else {}
+            self.limiter = header["limiter"] and Limiter(**kept | header["limiter"])
         if "entries" in header:
+            before = self.counters.total_steps
             orphans = self._append(change)
+            if self.limiter and header.get("limited", True):
+                self.limiter.wrote(self.counters.total_steps - before, self.counters.total_steps)
+        if "sampled" in header and self.limiter:
+            self.limiter.sampled(header["sampled"])
         for episode in header.get("delete", ()):
             if episode in self.table.slots:
                 self.erase(self.table.slots[episode])

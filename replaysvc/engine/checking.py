@@ -17,6 +17,7 @@ from ..storage.manifest import COPIES, NoManifest, publish_manifest, stage_manif
 from ..storage.names import original_name
 from ..storage.segment import Entry, Segment
 from ..storage.source import Damaged
+from ..storage.weights import WeightFiles
 from .catalog import Catalog, Counters, Settings
 from .checkpoint import catalog_state
 from .damage import damage_report
@@ -44,6 +45,8 @@ def check_dataset(files: Files, directory: Path) -> Verdict:
     for segment in recovered.segments:
         if damage := _find_damage(segment):
             problems.append(f"segments/{segment.entry.name}: {damage}")
+    for path in WeightFiles(files, directory).damaged():
+        problems.append(f"{path.relative_to(directory)}: it fails its checksum")
     return Verdict(recovered.manifest["name"], len(catalog.table.slots), catalog.rows, problems)
 
 
@@ -53,6 +56,8 @@ def repair(files: Files, store: Store) -> None:
         _rebuild_manifest(files, store.directory / "datasets" / name)
         store.load(store.directory / "datasets" / name)
     for dataset in store.datasets():
+        for path in dataset.weights.damaged():
+            files.remove(path)
         for segment in list(dataset.keeper.segments):
             if damage := _find_damage(segment):
                 dataset.set_aside(damage)

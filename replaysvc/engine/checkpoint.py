@@ -46,6 +46,7 @@ def catalog_state(catalog: Catalog) -> Manifest:
         "settings": dataclasses.asdict(catalog.settings),
         "schema": catalog.schema.to_json(),
         "counters": dataclasses.asdict(catalog.counters),
+        "limiter": catalog.limiter and dataclasses.asdict(catalog.limiter),
         "live": np.array([starts, stops]).T.tolist(),
         "trimmed": np.array([table.serial[trimmed], table.first[trimmed]]).T.tolist(),
         "running": serials[table.running[live]].tolist(),

@@ -17,13 +17,16 @@ from replaysvc_client.errors import NotFound, ReplayError, StorageError
 
 from ..storage.files import Files, storage_error
 from ..storage.source import Damaged
-from .admission import Receipt, admit_settings, admit_upload
+from ..storage.weights import WeightFiles
+from .admission import Receipt, admit_upload
 from .catalog import Entry
 from .checkpoint import OutOfTime
 from .commit import Committer
+from .configuring import admit_settings
 from .damage import save_orphans, set_aside
 from .keeper import Keeper
 from .limits import Limits
+from .pacing import Pacing
 from .reading import Reader
 from .recovery import recover
 from .sealing import Effort
@@ -63,6 +66,8 @@ class Dataset:
         self.keeper = Keeper(
             files, directory, recovered, self._committer, self.lock, self.reader.in_progress
         )
+        self.pacing = Pacing(self.name, self.catalog, self.reader, self._committer, self._apply)
+        self.weights = WeightFiles(files, directory)
         self._written_rows = self.catalog.erased_rows = self.catalog.erased_episodes = 0
         save_orphans(files, directory, self.catalog, recovered.orphans)
         for report in self.catalog.damage:
@@ -153,10 +158,11 @@ class Dataset:
                 "raw_bytes": catalog.rows * catalog.row_bytes,
                 "precision": catalog.schema.precision,
                 "fields": {name: field_to_json(f) for name, f in catalog.schema.fields.items()},
+                "limiter": catalog.limiter and dataclasses.asdict(catalog.limiter),
                 "damage": [dict(report) for report in catalog.damage],
             }
 
-    def activity(self) -> dict[str, int]:
+    def activity(self) -> dict[str, Any]:
         """Figures for monitoring. The counts start when the dataset is opened."""
         return {
             "segments": len(self.keeper.segments),
@@ -194,6 +200,7 @@ class Dataset:
         with self._committer.exclusive():
             self._committer.refusal = self._committer.refusal or refusal
         self.keeper.wake_writers()
+        self.weights.close()
         with self._upkeep:
             try:
                 if late is not None and not self._closed:

@@ -77,7 +77,7 @@ class Keeper:
         self._changes += 1
         self.changed_since_opening = True
         # After a deletion or a new budget, people look for the room that it made.
-        self._prompt |= "entries" not in change.header
+        self._prompt |= change.header.keys().isdisjoint(("entries", "sampled"))
 
     def is_full(self) -> bool:
         return self.unsealed_rows >= segment_rows(self._catalog) or self._changes >= _MAX_CHANGES

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from replaysvc_client._checks import brief, check_count, check_name
+from replaysvc_client._schema import Schema
 from replaysvc_client.errors import InvalidInput, TooLarge
 
 
@@ -52,3 +53,9 @@ class Limits:
         checked = check_name(name, what)
         self.check_length(checked, what)
         return checked
+
+    def check_schema(self, schema: Schema, old: Schema) -> None:
+        if schema is not old and (new := schema.fields.keys() - old.fields.keys()):
+            self.check("max_fields", len(schema.fields), "the number of fields")
+            for name in new:
+                self.check_length(name, "field name")

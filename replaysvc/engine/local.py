@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures
+import functools
 import os
 import threading
 import time
@@ -17,7 +18,7 @@ from .limits import Limits
 from .service import Service
 from .store import Store, open_store
 
-_WRITES = frozenset({"append", "configure", "delete_episode", "drop"})
+_WRITES = frozenset({"append", "configure", "delete_episode", "drop", "put_weights"})
 
 
 def open(directory: str | os.PathLike[str], *, limits: Limits | None = None) -> Client:
@@ -68,9 +69,18 @@ class LocalTransport:
             reply = getattr(self._service, operation)(**keywords)
             return reply if isinstance(reply, Frame) else Frame(reply)
 
-        if operation in _WRITES and threading.current_thread() is threading.main_thread():
-            return _uninterrupted(run)
-        return self._wait(run, timeout) if timeout else run()
+        attempt: Callable[[], Frame] = run
+        if threading.current_thread() is threading.main_thread() and self._writes(
+            operation, arguments
+        ):
+            attempt = functools.partial(_uninterrupted, run)
+        return self._wait(attempt, timeout) if timeout else attempt()
+
+    def _writes(self, operation: str, arguments: dict[str, Any]) -> bool:
+        if operation != "batches":
+            return operation in _WRITES
+        dataset = self._store.find(arguments["name"])
+        return bool(dataset and dataset.catalog.limiter)
 
     def _wait(self, attempt: Callable[[], Frame], timeout: float) -> Frame:
         changed, deadline = threading.Event(), time.monotonic() + timeout

@@ -40,6 +40,7 @@ def post_rows(
         "stored": receipt.stored,
         "running": receipt.running[episode],
         "erased": bool(receipt.erased),
+        "lead": service.store.get(name).pacing.standing()["lead"],
     }
 
 

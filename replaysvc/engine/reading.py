@@ -55,7 +55,7 @@ class Reader:
         with self._reading():
             with self._lock:
                 fields, count = self._batch_fields(options, count)
-                plan = make_plan(catalog.table, self._ready(options, fields), options, index, count)
+                plan = make_plan(catalog.table, self._ready(options), options, index, count)
                 shape = (count, options.batch_size, options.length)
                 small = self._small(plan, fields, shape, padded=options.mode == "pad")
                 reply = Frame({"count": count, "chunked": {}})
@@ -81,6 +81,13 @@ class Reader:
                         reply, name, sorted(set(copies[:, 0].tolist()) - {ZEROS}), sources
                     )
             return reply
+
+    def check_ready(self, options: SampleOptions, count: int) -> int:
+        """How many of `count` batches `batches` would give. Raises what it would raise."""
+        with self._lock:
+            count = self._batch_fields(options, count)[1]
+            self._ready(options)
+            return count
 
     def chunks(self, epoch: str, keys: dict[str, list[int]]) -> Frame:
         """The chunks that an earlier plan named, if they are all still here."""
@@ -186,7 +193,7 @@ class Reader:
         size = batch_bytes(self._limits, options, sum(f.row_bytes for f in fields.values()))
         return fields, min(count, self._limits.max_batch_bytes // size)
 
-    def _ready(self, options: SampleOptions, fields: dict[str, Field]) -> Weights:
+    def _ready(self, options: SampleOptions) -> Weights:
         catalog, table = self._catalog, self._catalog.table
         window = options.length if options.mode == "within" else None
         weights = self._weights.get(window) or self._weights.setdefault(window, Weights(window))

@@ -19,6 +19,7 @@ from ..storage.source import Damaged
 from .arena import spread
 from .catalog import Catalog, Counters, Settings
 from .damage import Orphan, Unreadable, damage_report
+from .limiter import Limiter
 from .placement import Part
 from .segment_meta import read_ids, read_tags, table_columns
 
@@ -50,6 +51,8 @@ def recover(files: Files, directory: Path) -> Recovered:
         Schema.from_json(manifest["schema"]),
         Counters(**manifest["counters"]),
     )
+    if manifest.get("limiter"):
+        catalog.limiter = Limiter(**manifest["limiter"])
     catalog.damage = list(manifest["damage"])
     journal = Journal(files, directory / "journal", Position(**manifest["journal"]))
     result = Recovered(manifest, catalog, journal, stale=not copies_agree)

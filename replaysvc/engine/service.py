@@ -9,10 +9,12 @@ from replaysvc_client._frames import Frame
 from replaysvc_client._options import check_index, sample_options
 from replaysvc_client._schema import Schema
 from replaysvc_client._upload import Upload
-from replaysvc_client.errors import NotFound
+from replaysvc_client.errors import InvalidInput, NotFound
 
-from .admission import Receipt, admit_settings, admit_upload
+from ..storage.files import storage_error
+from .admission import Receipt, admit_upload
 from .catalog import Catalog, Counters, Settings
+from .configuring import admit_settings
 from .listing import Query, list_episodes, summaries
 from .reading import batch_bytes, not_ready
 from .store import Store
@@ -58,10 +60,13 @@ class Service:
 
     def append(self, name: str, upload: Frame) -> Json:
         receipt = self.store_upload(name, decode_upload(upload, self.limits))
+        dataset = self.store.get(name)
         return {
             "stored": receipt.stored,
             "erased": receipt.erased,
-            "idle_timeout": self.store.get(name).catalog.settings.idle_timeout,
+            "idle_timeout": dataset.catalog.settings.idle_timeout,
+            "running_episodes": len(dataset.catalog.touched),
+            **dataset.pacing.standing(),
         }
 
     def store_upload(self, name: str, upload: Upload) -> Receipt:
@@ -102,6 +107,7 @@ class Service:
         batch_bytes(self.limits, checked, 0)
         try:
             dataset = self.store.get(name)
+            count = dataset.pacing.admit(checked, count)
             return dataset.read(lambda: dataset.reader.batches(checked, index, count, chunks))
         except NotFound as error:
             raise not_ready(str(error)) from None
@@ -112,6 +118,27 @@ class Service:
 
     def sample(self, name: str, **options: Any) -> Columns:
         return only_batch(self.batches(name, **options))
+
+    def put_weights(self, name: str, id: str, upload: Frame) -> Json:
+        self.limits.check_name(id, "the name of weights")
+        self.limits.check(
+            "max_request_bytes",
+            sum(a.nbytes for a in upload.arrays.values()),
+            "the size of the weights in bytes",
+        )
+        if not upload.arrays:
+            raise InvalidInput("the weights hold no arrays")
+        dataset = self.store.find(name) or self.store.create(name, _empty_catalog())
+        try:
+            return {"version": dataset.weights.put(id, upload.arrays)}
+        except OSError as error:
+            raise storage_error(error, f"store weights {id!r}") from error
+
+    def get_weights(self, name: str, id: str, newer_than: int) -> Frame:
+        """Empty if there are none so new. An actor may ask before the dataset exists."""
+        self.limits.check_name(id, "the name of weights")
+        dataset = self.store.find(name)
+        return dataset.read(lambda: dataset.weights.get(id, newer_than)) if dataset else Frame()
 
 
 def _empty_catalog() -> Catalog:

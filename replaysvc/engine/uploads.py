@@ -39,7 +39,7 @@ def decode_upload(frame: Frame, limits: Limits) -> Upload:
         covered[run.table] += run.rows
     if covered != ([table.rows for table in tables] or [0]):
         raise InvalidInput("not a valid upload: the runs do not add up to the tables' rows")
-    return Upload(tables, runs, touch)
+    return Upload(tables, runs, touch, frame.header.get("limited") is not False)
 
 
 def _decoded_size(spec: dict[str, Any]) -> int:
