@@ -93,7 +93,7 @@ class Assembler:
     """Builds batches, in memory that it takes back once nothing refers to it."""
 
     def __init__(self) -> None:
-        self._pool = BufferPool()
+        self._pool = BufferPool(largest=math.inf)
 
     def assemble(self, recipe: Recipe) -> Columns:
         try:

@@ -14,12 +14,14 @@ _KEPT = 8
 
 
 class BufferPool:
-    def __init__(self) -> None:
+    def __init__(self, largest: float = 32 << 20) -> None:
+        """Buffers over `largest` bytes are not kept, so that one huge reply pins no memory."""
+        self._largest = largest
         self._free: collections.deque[Array] = collections.deque(maxlen=_KEPT)
 
     def lease(self, size: int) -> Array:
         """Uninitialised bytes, which return to the pool once nothing refers to them."""
-        if size < _POOLED_FROM:
+        if not _POOLED_FROM <= size <= self._largest:
             return np.empty(size, np.uint8)
         memory = self._take(size)
         # Every view and tensor made from the lease keeps it alive, and it does not own its

@@ -168,7 +168,7 @@ class Dataset:
         """The batches that `sample` gives for `index`, `index + 1`, ..., fetched ahead of use.
 
         `prefetch` is the most batches to plan ahead; by default it grows with the caller's
-        speed, up to 64. With 0, each batch is planned when it is asked for. `cache_bytes` bounds
+        speed, up to 128. With 0, each batch is planned when it is asked for. `cache_bytes` bounds
         the memory that keeps images and other large fields from being sent twice; 0 keeps none.
         """
         return Stream(

@@ -32,8 +32,10 @@ _ROUTES = {
     "get_weights": ("GET", _DATASET + "/weights/{id}"),
     "chunks": ("POST", _DATASET + "/chunks"),
 }
-# The bounds on how long a server may stay silent before a request is tried again.
+# How long a server may stay silent before a request is tried again. It starts well below the
+# default `retry_seconds`, so that a host that has vanished does not use up all of that.
 _SHORTEST_SILENCE = 2.0
+_FIRST_SILENCE = 15.0
 _LONGEST_SILENCE = 60.0
 _LOG_AFTER = 2.0
 _LOG_EVERY = 30.0
@@ -84,7 +86,9 @@ class HttpTransport:
         started, next_log, pause = time.monotonic(), _LOG_AFTER, 0.02
         waited, maybe_done = 0.0, False
         while True:
-            silence = min(max(limit - waited, _SHORTEST_SILENCE), _LONGEST_SILENCE)
+            silence = min(
+                max(limit - waited, _SHORTEST_SILENCE), _FIRST_SILENCE + waited, _LONGEST_SILENCE
+            )
             silence += arguments.get("timeout", 0)
             try:
                 connections = self._locate(again=waited > 0)

@@ -14,7 +14,7 @@ from ._sender import Episode, Item, Sender
 from ._transport import log
 from .errors import ReplayError
 
-_LINGER = 0.09
+_LINGER = 0.085
 _REQUEST_BYTES = 4 << 20
 _QUEUE_BYTES = 64 << 20
 _RETRY_PAUSE = 0.5
@@ -65,14 +65,15 @@ class Outbox:
     def put(self, episode: Episode, row: Row | None) -> None:
         """Queue a row, or with None the episode's end."""
         with self._lock:
-            before = self._bytes
-            self._bytes += row.layout.nbytes if row else _END_BYTES
-            self._queued += 1
+            size = row.layout.nbytes if row else _END_BYTES
             if not self._items:
                 self._due = time.monotonic() + _LINGER
                 self._changed.notify_all()
-            elif before < _REQUEST_BYTES <= self._bytes:
+            elif self._bytes < _REQUEST_BYTES <= self._bytes + size:
                 self._changed.notify_all()
+            # With no call between these, Ctrl-C cannot leave the counts ahead of the queue.
+            self._bytes += size
+            self._queued += 1
             self._items.append((episode, row))
 
     def flush(self) -> None:

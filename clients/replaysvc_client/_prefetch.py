@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import os
 import threading
+import time
 from collections.abc import Callable
 
 from ._arrays import Columns
@@ -15,7 +16,7 @@ from ._fetcher import Fetcher
 from ._transport import Wait
 from .errors import ReplayError, SampleTimeout, Unreachable
 
-_MAX_PER_REQUEST = 32
+_MAX_PER_REQUEST = 64
 _ASSEMBLERS = min(4, os.cpu_count() or 1)
 # A planned batch is small and an assembled one is large, so only the nearest are assembled.
 _ASSEMBLED_AHEAD = _ASSEMBLERS + 1
@@ -43,9 +44,10 @@ class Prefetcher:
         self._assembler = assembler
         self._timeout = timeout
         # Batches planned ahead are stale by the time they are used, so the depth starts small
-        # and grows only while the caller is left waiting.
+        # and grows only while the caller is left waiting. It shrinks if the caller slows down.
         self._depth = depth or 2
-        self._max_depth = depth or 2 * _MAX_PER_REQUEST
+        self._min_depth, self._max_depth = self._depth, depth or 2 * _MAX_PER_REQUEST
+        self._measured = time.monotonic(), 0
         # Protects the slots and the depth. Each kind of thread waits on a condition of its own.
         lock = threading.RLock()
         self._room, self._work, self._done = (threading.Condition(lock) for _ in range(3))
@@ -97,6 +99,14 @@ class Prefetcher:
     def _has_room(self) -> bool:
         return len(self._slots) <= self._depth // 2
 
+    def _shrink(self) -> None:
+        """Keep no more batches ahead than the caller uses in a second."""
+        (then, taken), now = self._measured, time.monotonic()
+        if now - then >= 1:
+            used = int((self._taken - taken) / (now - then))
+            self._depth = max(self._min_depth, min(self._depth, used))
+            self._measured = now, self._taken
+
     def _fetch(self, index: int) -> None:
         wait = None
         while True:
@@ -104,6 +114,9 @@ class Prefetcher:
                 self._room.wait_for(lambda: self._stopped or self._has_room())
                 if self._stopped:
                     return
+                self._shrink()
+                if not self._has_room():
+                    continue
                 count = min(self._depth - len(self._slots), _MAX_PER_REQUEST)
             if wait is None:
                 wait, counts = Wait(self._timeout), self._starved or not self._taken

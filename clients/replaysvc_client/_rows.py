@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._arrays import DTYPES, flatten, to_array
+from ._checks import check_field_name
 from ._fields import Field
 from ._schema import Schema
 from ._transport import Transport
@@ -143,6 +144,8 @@ class RowChecker:
     def _check(self, row: Row, later: bool) -> None:
         if not row.values:
             raise SchemaError("a row needs at least one field")
+        for name in row.layout.names:
+            check_field_name(name)
         table = stack([row])
         try:
             base = self.schema

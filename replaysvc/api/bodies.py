@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +29,8 @@ _STRINGS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 # What a number costs in memory on its way out as JSON.
 _JSON_NUMBER_BYTES = 64
+# How many times its size a JSON body takes while it is parsed.
+JSON_GROWTH = 16
 
 
 class FrameResponse(Response):
@@ -91,7 +93,9 @@ def parse_model(model: type[Model], body: Buffer, limits: Limits) -> Model:
         raise invalid(error.errors()) from None
 
 
-def parse_rows(body: Buffer, schema: Schema, limits: Limits) -> list[Table]:
+def parse_rows(
+    body: Buffer, schema: Schema, limits: Limits, reserve: Callable[[int], None]
+) -> list[Table]:
     """Rows in any of the three formats. The bytes say which: curl's Content-Type often does not."""
     if not len(body):
         return []
@@ -100,10 +104,12 @@ def parse_rows(body: Buffer, schema: Schema, limits: Limits) -> list[Table]:
         def check_size(fields: int, size: int) -> None:
             limits.check("max_fields", fields, "the number of fields")
             limits.check("max_decoded_bytes", size, "the decoded size of the .npz in bytes")
+            reserve(size)
 
         return [table_from_columns(read_npz(io.BytesIO(body), check_size))]
     if body[4:8] == bytes(4):
         return [table_from_columns(decode_frame(body).arrays)]
+    reserve(JSON_GROWTH * len(body))
     return tables_from_rows(parse_model(Rows, body, limits).rows, schema)
 
 

@@ -11,7 +11,15 @@ from replaysvc_client._frames import Buffer, decode_frame
 
 from ..engine.posts import post_rows, post_transitions
 from . import models
-from .bodies import BINARY, FrameResponse, arrays_response, json_response, parse_model, parse_rows
+from .bodies import (
+    BINARY,
+    JSON_GROWTH,
+    FrameResponse,
+    arrays_response,
+    json_response,
+    parse_model,
+    parse_rows,
+)
 from .metrics import Metrics
 from .workers import Workers
 
@@ -109,8 +117,9 @@ def add_writing_routes(app: FastAPI, workers: Workers) -> None:
         """Append rows as JSON, or columns as safetensors or npz. A 200 means they are on disk."""
 
         def store(body: Buffer) -> Any:
-            tables = parse_rows(body, service.current_schema(name), limits)
-            return post_rows(service, name, id, tables, query.offset, query.end, query.tag)
+            with service.decoding() as reserve:
+                tables = parse_rows(body, service.current_schema(name), limits, reserve)
+                return post_rows(service, name, id, tables, query.offset, query.end, query.tag)
 
         return json_response(await workers.write(request, store))
 
@@ -123,8 +132,10 @@ def add_writing_routes(app: FastAPI, workers: Workers) -> None:
         """Append transitions, aligned into rows. `offset` counts transitions."""
 
         def store(body: Buffer) -> Any:
-            transitions = parse_model(models.Transitions, body, limits).transitions
-            return post_transitions(service, name, id, transitions, query.offset, query.tag)
+            with service.decoding() as reserve:
+                reserve(JSON_GROWTH * len(body))
+                transitions = parse_model(models.Transitions, body, limits).transitions
+                return post_transitions(service, name, id, transitions, query.offset, query.tag)
 
         return json_response(await workers.write(request, store))
 

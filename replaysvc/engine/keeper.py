@@ -27,7 +27,7 @@ _RETRY_SECONDS = 2.0
 _MAX_CHANGES = 8192
 # In segments' worth of unsealed rows: where writers are made to wait.
 _BACKLOG = 3
-_BACKLOG_WAIT = 20.0
+_BACKLOG_WAIT = 10.0
 
 
 class Keeper:

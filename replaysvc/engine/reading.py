@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import secrets
 import threading
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,10 @@ import numpy as np
 
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._batches import ZEROS
+from replaysvc_client._buffers import BufferPool
 from replaysvc_client._checks import brief
-from replaysvc_client._chunks import join_chunks
 from replaysvc_client._fields import Field, is_large
-from replaysvc_client._frames import Buffer, Frame
+from replaysvc_client._frames import Frame
 from replaysvc_client._options import SampleOptions
 from replaysvc_client.errors import InvalidInput, NotFound, SampleTimeout, SchemaError
 
@@ -32,6 +33,7 @@ _CHUNK_MASK = (1 << _CHUNK_BITS) - 1
 # What planning costs in memory for each cell of a batch, at most.
 _PLAN_BYTES = 64
 _WEIGHTS_KEPT = 8
+_POOL = BufferPool()
 
 
 class Reader:
@@ -250,14 +252,16 @@ class Reader:
         numbers: dict[int, list[int]] = {}
         for key in keys:
             numbers.setdefault(key >> _CHUNK_BITS, []).append(key & _CHUNK_MASK)
-        chunks: list[Buffer] = []
-        size = 0
-        for number, wanted in numbers.items():
-            found = sources[number].read_chunks(name, wanted)
-            size += sum(map(len, found))
-            self._limits.check("max_batch_bytes", size, "the size of the batch's chunks in bytes")
-            chunks += found
-        reply.arrays[f"chunks/{name}"], reply.arrays[f"sizes/{name}"] = join_chunks(chunks)
+        sizes = [sources[n].chunk_sizes(name, wanted) for n, wanted in numbers.items()]
+        total = sum(map(sum, sizes))
+        self._limits.check("max_batch_bytes", total, "the size of the batch's chunks in bytes")
+        # From the page cache straight into the reply.
+        data = reply.arrays[f"chunks/{name}"] = _POOL.lease(total)
+        out = data.data
+        for (number, wanted), size in zip(numbers.items(), map(sum, sizes), strict=True):
+            sources[number].read_chunks(name, wanted, out[:size])
+            out = out[size:]
+        reply.arrays[f"sizes/{name}"] = np.fromiter(itertools.chain(*sizes), np.int64)
         reply.arrays[f"keys/{name}"] = np.array(keys, np.int64)
 
 

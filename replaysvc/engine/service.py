@@ -1,5 +1,7 @@
 """The operations of a store, as both the HTTP routes and the in-process transport call them."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from replaysvc_client._arrays import Columns
@@ -17,6 +19,7 @@ from .catalog import Catalog, Counters, Settings
 from .configuring import admit_settings
 from .listing import Query, list_episodes, summaries
 from .reading import batch_bytes, not_ready
+from .room import Room
 from .store import Store
 from .uploads import decode_upload
 
@@ -30,6 +33,13 @@ class Service:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.limits = store.limits
+        self._room = Room(self.limits.max_decoded_bytes)
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function, to be called once, that holds room for an upload until the end."""
+        with contextlib.ExitStack() as stack:
+            yield lambda nbytes: stack.enter_context(self._room.hold(nbytes))
 
     def list_datasets(self) -> Json:
         return {"datasets": [dataset.info() for dataset in self.store.datasets()]}
@@ -59,7 +69,8 @@ class Service:
         return dataset.catalog.schema if dataset else Schema()
 
     def append(self, name: str, upload: Frame) -> Json:
-        receipt = self.store_upload(name, decode_upload(upload, self.limits))
+        with self.decoding() as reserve:
+            receipt = self.store_upload(name, decode_upload(upload, self.limits, reserve))
         dataset = self.store.get(name)
         return {
             "stored": receipt.stored,

@@ -1,6 +1,7 @@
 """Reads the body of an append, trusting nothing in it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,13 @@ from .limits import Limits
 _ROW_BYTES = 16
 
 
-def decode_upload(frame: Frame, limits: Limits) -> Upload:
+def decode_upload(frame: Frame, limits: Limits, reserve: Callable[[int], None]) -> Upload:
+    """`reserve` is given the decoded size before that much is allocated."""
     try:
         specs = frame.header["tables"]
         size = sum(array.nbytes for array in frame.arrays.values()) + sum(map(_decoded_size, specs))
         limits.check("max_decoded_bytes", size, "the decoded size of the upload in bytes")
+        reserve(size)
         tables = [_table(frame, number, spec) for number, spec in enumerate(specs)]
         total = sum(table.rows for table in tables)
         runs = [_run(Run(*run), len(tables), total, limits) for run in frame.header["runs"]]

@@ -29,8 +29,9 @@ class Files:
         """Append some of the parts, and return the number of bytes written."""
         return os.writev(descriptor, parts)
 
-    def read_at(self, descriptor: int, offset: int, size: int) -> bytes:
-        return os.pread(descriptor, size, offset)
+    def read_into(self, descriptor: int, offset: int, buffer: memoryview) -> int:
+        """Fill some of the buffer, and return the number of bytes read: 0 at the file's end."""
+        return os.preadv(descriptor, [buffer], offset)
 
     def sync(self, descriptor: int) -> None:
         if sys.platform == "darwin":
@@ -82,6 +83,12 @@ class Files:
                 position += 1
             if written:
                 left[position] = left[position][written:]
+
+    def fill(self, descriptor: int, offset: int, buffer: memoryview) -> None:
+        """Fill the whole buffer, with zeros for what lies past the file's end."""
+        while buffer and (count := self.read_into(descriptor, offset, buffer)):
+            offset, buffer = offset + count, buffer[count:]
+        buffer[:] = bytes(len(buffer))
 
     def write_file(self, path: Path, parts: Iterable[Buffer]) -> None:
         """A new file whose bytes are durable. Its name is not until the directory is synced."""

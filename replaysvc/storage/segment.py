@@ -9,14 +9,13 @@ import numpy as np
 from crc32c import crc32c
 
 from replaysvc_client._arrays import Array, Columns
-from replaysvc_client._chunks import BadChunk, rows_per_chunk
+from replaysvc_client._chunks import BadChunk, check_chunk, rows_per_chunk
 from replaysvc_client._fields import Field, field_to_json, is_large, parse_field
-from replaysvc_client._frames import Buffer
 
 from .files import Files
 from .names import file_name
 from .shards import Layout, Shard, encode_shard, zarr_json
-from .source import Damaged, Source
+from .source import Source
 
 
 class Entry(NamedTuple):
@@ -55,11 +54,14 @@ class Segment(Source):
         large = [name for name, field in self.fields.items() if is_large(field)]
         super().__init__(rows, about["bytes"], {n: self._data[n].layout.chunk_rows for n in large})
 
-    def read_chunks(self, name: str, numbers: Sequence[int]) -> list[Buffer]:
-        try:
-            return self._data[name].read_chunks(numbers)
-        except BadChunk as error:
-            raise Damaged(self, f"field {name!r}: {error}") from None
+    def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
+        with self._reporting(name):
+            return self._data[name].sizes(numbers)
+
+    def read_chunks(self, name: str, numbers: Sequence[int], out: memoryview) -> None:
+        with self._reporting(name):
+            for chunk in self._data[name].read_into(numbers, out):
+                check_chunk(chunk)
 
     def read_meta(self) -> Columns:
         meta = {}

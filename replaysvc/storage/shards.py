@@ -16,7 +16,6 @@ from replaysvc_client._chunks import (
     decode_chunk,
     encode_chunk,
 )
-from replaysvc_client._frames import Buffer
 
 from .files import Files
 
@@ -122,12 +121,28 @@ class Shard:
         self.layout = layout
         self._bounds: list[int] | None = None
 
-    def read_chunks(self, numbers: Sequence[int]) -> list[Buffer]:
-        """Verified chunks, for numbers in rising order. Neighbours are read in one call."""
-        chunks = self._read(numbers)
-        for chunk in chunks:
-            check_chunk(chunk)
-        return chunks
+    def sizes(self, numbers: Sequence[int]) -> list[int]:
+        bounds = self._index()
+        return [bounds[number + 1] - bounds[number] for number in numbers]
+
+    def read_into(self, numbers: Sequence[int], out: memoryview) -> list[memoryview]:
+        """Put these chunks end to end, unverified. Neighbours are read in one call."""
+        bounds, chunks = self._index(), []
+        descriptor = self._open()
+        try:
+            position = start = 0
+            for at, number in enumerate(numbers, 1):
+                stop = position + bounds[number + 1] - bounds[number]
+                chunks.append(out[position:stop])
+                position = stop
+                if at == len(numbers) or numbers[at] != number + 1:
+                    self._files.fill(
+                        descriptor, bounds[number + 1] - (stop - start), out[start:stop]
+                    )
+                    start = stop
+            return chunks
+        finally:
+            self._files.close(descriptor)
 
     def read(self) -> tuple[Array, Array]:
         """The whole array, and for each row whether it could be read."""
@@ -143,17 +158,17 @@ class Shard:
     def is_complete(self) -> bool:
         """A quick check that reads only the index."""
         try:
-            self._read([])
+            return self._index()[-1] <= self._files.size(self._path)
         except BadChunk:
             return False
-        return self._bounds is not None and self._files.size(self._path) >= self._bounds[-1]
 
     def _scan(self, array: Array | None) -> Array:
         step = self.layout.chunk_rows
         sound = np.zeros(self.layout.shape[0], bool)
         scratch = np.empty((step, *self.layout.shape[1:]), self.layout.dtype)
         try:
-            chunks = self._read(range(self.layout.chunks))
+            numbers = range(self.layout.chunks)
+            chunks = self.read_into(numbers, np.empty(sum(self.sizes(numbers)), np.uint8).data)
         except BadChunk:
             return sound
         for number, chunk in enumerate(chunks):
@@ -166,27 +181,19 @@ class Shard:
             sound[rows] = True
         return sound
 
-    def _read(self, numbers: Sequence[int]) -> list[Buffer]:
+    def _index(self) -> list[int]:
+        if self._bounds is None:
+            index = bytearray(_index_bytes(self.layout.chunks))
+            descriptor = self._open()
+            try:
+                self._files.fill(descriptor, 0, memoryview(index))
+            finally:
+                self._files.close(descriptor)
+            self._bounds = parse_index(bytes(index), self.layout.chunks)
+        return self._bounds
+
+    def _open(self) -> int:
         try:
-            descriptor = self._files.open(self._path)
+            return self._files.open(self._path)
         except FileNotFoundError:
             raise BadChunk("the shard is missing") from None
-        try:
-            if self._bounds is None:
-                index = self._files.read_at(descriptor, 0, _index_bytes(self.layout.chunks))
-                self._bounds = parse_index(index, self.layout.chunks)
-            bounds, first = self._bounds, 0
-            chunks: list[Buffer] = []
-            for last, number in enumerate(numbers):
-                start = bounds[numbers[first]]
-                size = bounds[number + 1] - start
-                if last + 1 == len(numbers) or numbers[last + 1] != number + 1 or size > 1 << 28:
-                    data = memoryview(self._files.read_at(descriptor, start, size))
-                    chunks += [
-                        data[bounds[n] - start : bounds[n + 1] - start]
-                        for n in numbers[first : last + 1]
-                    ]
-                    first = last + 1
-            return chunks
-        finally:
-            self._files.close(descriptor)

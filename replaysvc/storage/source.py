@@ -1,5 +1,6 @@
 """A place that holds rows: a segment on disk, or a block that is still only in the journal."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +9,6 @@ import numpy as np
 from replaysvc_client._arrays import Array
 from replaysvc_client._chunks import BadChunk, decode_chunk, decoded_size
 from replaysvc_client._fields import Field
-from replaysvc_client._frames import Buffer
 
 _numbers = itertools.count()
 _CHUNKS_PER_READ = 64
@@ -33,8 +33,12 @@ class Source:
         # Rows per chunk for each large field that is here. The others read as zeros.
         self.chunk_rows = chunk_rows
 
-    def read_chunks(self, name: str, numbers: Sequence[int]) -> list[Buffer]:
-        """Verified chunks of a large field, for numbers in rising order. Raises Damaged."""
+    def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
+        """The stored sizes of these chunks of a large field. Raises Damaged."""
+        raise NotImplementedError
+
+    def read_chunks(self, name: str, numbers: Sequence[int], out: memoryview) -> None:
+        """Put the chunks, verified, end to end into as many bytes. Raises Damaged."""
         raise NotImplementedError
 
     def verify(self) -> Array:
@@ -50,13 +54,22 @@ class Source:
         numbers = range(start // step, (stop - 1) // step + 1)
         for at in range(0, len(numbers), _CHUNKS_PER_READ):
             some = numbers[at : at + _CHUNKS_PER_READ]
-            for number, chunk in zip(some, self.read_chunks(name, some), strict=True):
+            sizes = self.chunk_sizes(name, some)
+            data = np.empty(sum(sizes), np.uint8).data
+            self.read_chunks(name, some, data)
+            for number, size in zip(some, sizes, strict=True):
+                chunk, data = data[:size], data[size:]
                 rows = np.empty((decoded_size(chunk) // field.row_bytes, *field.shape), field.dtype)
-                try:
+                with self._reporting(name):
                     decode_chunk(chunk, rows)
-                except BadChunk as error:
-                    raise Damaged(self, f"field {name!r}: {error}") from None
                 yield rows[max(0, start - number * step) : stop - number * step]
+
+    @contextlib.contextmanager
+    def _reporting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BadChunk as error:
+            raise Damaged(self, f"field {name!r}: {error}") from None
 
 
 class Block(Source):
@@ -72,6 +85,11 @@ class Block(Source):
         super().__init__(rows, nbytes, chunk_rows)
         self._chunks = chunks
 
-    def read_chunks(self, name: str, numbers: Sequence[int]) -> list[Buffer]:
-        chunks = self._chunks[name]
-        return [chunks[number] for number in numbers]
+    def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
+        return [len(self._chunks[name][number]) for number in numbers]
+
+    def read_chunks(self, name: str, numbers: Sequence[int], out: memoryview) -> None:
+        for number in numbers:
+            chunk = self._chunks[name][number]
+            out[: len(chunk)] = chunk
+            out = out[len(chunk) :]

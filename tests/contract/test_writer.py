@@ -1,5 +1,6 @@
 """The background writer."""
 
+import contextlib
 import gc
 import threading
 import time
@@ -103,6 +104,35 @@ def test_a_bad_row_raises_from_add_and_costs_no_other(data):
                 with pytest.raises(SchemaError, match=next(iter(change))):
                     writer.add(one_row(1, row + 1) | change)
     assert_episode(data.episode(next(data.episodes()).id), 1, 4)
+
+
+@pytest.mark.parametrize("row", [{}, [1], {3: 1}, {"sample/x": 1}, {"x": object()}, {"x": 2**70}])
+def test_what_is_no_row_is_refused(client, data, row):
+    with data.writer() as writer, pytest.raises(SchemaError):
+        writer.add(row)
+    assert client.datasets() == []
+
+
+@pytest.mark.parametrize(
+    ("change", "stored"),
+    [
+        ({"obs": np.float32([[1, 2, 3]])}, None),
+        ({"obs": np.int32([1, 2, 3])}, [1, 2, 3]),
+        ({"obs": np.array([1, 2, 3], ">f4")}, [1, 2, 3]),
+        ({"obs": np.float32([3, 0, 2, 0, 1])[::-2]}, [1, 2, 3]),
+        ({"count": 2**63}, None),
+        ({"count": 0.5}, None),
+        ({"reward": 1e39}, None),
+    ],
+)
+def test_a_row_that_differs_from_many_before_it_is_still_checked(data, change, stored):
+    row = {"obs": np.zeros(3, np.float32), "count": 1, "reward": 0.5, "is_first": False}
+    with data.writer() as writer:
+        for _ in range(5):
+            writer.add(row)
+        with contextlib.nullcontext() if stored else pytest.raises(SchemaError):
+            writer.add(row | change)
+    assert column(data, "obs") == [[[0, 0, 0]] * 5 + ([stored] if stored else [])]
 
 
 def test_a_row_that_only_the_store_can_refuse_splits_its_episode(client, data):

@@ -1,7 +1,9 @@
 """What must stay bounded however long a store runs: disk, memory, descriptors and work."""
 
+import concurrent.futures
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -163,3 +165,17 @@ def test_rows_erased_between_planning_and_reading_are_still_right(read):
     assert (data.info().episodes, data.info().damage) == (0, [])
     store.get("train").maintain(time.monotonic())
     assert disk.used() < 5000
+
+
+def test_concurrent_uploads_share_the_room_for_decoded_rows(tmp_path):
+    zeros = {"x": np.zeros((100, 100_000), np.uint8)}
+    with replaysvc.open(tmp_path, limits=Limits(max_decoded_bytes=25_000_000)) as client:
+        data = client.dataset("train", max_steps=0)
+        tracemalloc.start()
+        try:
+            with concurrent.futures.ThreadPoolExecutor(16) as pool:
+                list(pool.map(data.add_episode, [zeros] * 16))
+            assert tracemalloc.get_traced_memory()[1] < 40_000_000
+        finally:
+            tracemalloc.stop()
+        assert data.info().episodes == 16

@@ -18,7 +18,6 @@ from replaysvc.storage.npz import read_npz
 from replaysvc.storage.shards import Layout, Shard, encode_shard
 from replaysvc_client import Conflict, InvalidInput, NotFound
 from replaysvc_client._arrays import DTYPES
-from replaysvc_client._chunks import BadChunk
 from replaysvc_client._frames import Frame, decode_frame, encode_frame
 from replaysvc_client._schema import Schema
 from replaysvc_client._upload import Run, Upload, encode_upload, table_from_columns
@@ -80,6 +79,7 @@ def replay(content):
 JOURNAL = journal_bytes()
 FRAME = b"".join(encode_frame(Frame({"a": 1}, rows(1, 3, image=None))))
 LAYOUT, COLUMN = Layout("x", "int32", (70, 3), 16), np.arange(210, dtype=np.int32).reshape(70, 3)
+SHARD = b"".join(encode_shard(LAYOUT, [COLUMN]))
 UPLOAD = encode_upload(
     Upload([table_from_columns(rows(1, 3))], [Run("e", 0, 0, 3, True, (0, 2), ["t"])], ["f"])
 )
@@ -110,18 +110,14 @@ def test_every_flipped_bit_in_a_journal_is_reported_and_no_cut_is():
 
 
 @many
-@given(mangled(b"".join(encode_shard(LAYOUT, [COLUMN]))))
+@given(mangled(SHARD))
 def test_shard(content):
     disk = Disk()
     disk.ensure_directory(ROOT / "x")
     disk.write_file(ROOT / LAYOUT.shard, [content])
     array, sound = Shard(disk, ROOT, LAYOUT).read()
     assert np.array_equal(array[sound], COLUMN[sound])
-    try:
-        Shard(disk, ROOT, LAYOUT).read_chunks(range(LAYOUT.chunks))
-        assert sound.all()
-    except BadChunk:
-        assert not sound.all()
+    assert sound.all() == content.startswith(SHARD)
 
 
 @given(
@@ -187,5 +183,7 @@ def test_npz(content):
 @given(st.lists(st.dictionaries(st.sampled_from(["x", "reward", "is_last"]), JSON), max_size=3))
 def test_json_rows(given_rows):
     with contextlib.suppress(InvalidInput):
-        tables = parse_rows(json.dumps({"rows": given_rows}).encode(), Schema(), Limits())
+        tables = parse_rows(
+            json.dumps({"rows": given_rows}).encode(), Schema(), Limits(), lambda _: None
+        )
         assert sum(table.rows for table in tables) == len(given_rows)

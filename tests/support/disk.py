@@ -116,10 +116,12 @@ class Disk(Files):
         node.content += data
         return len(data)
 
-    def read_at(self, descriptor, offset, size):
+    def read_into(self, descriptor, offset, buffer):
         node, path = self.descriptors[descriptor]
-        self._enter("read_at", path)
-        return bytes(node.content[offset : offset + size])
+        self._enter("read_into", path)
+        data = node.content[offset : offset + min(len(buffer), 20_000)]
+        buffer[: len(data)] = data
+        return len(data)
 
     def sync(self, descriptor):
         node, path = self.descriptors[descriptor]
