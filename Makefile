@@ -20,7 +20,7 @@ demo: $(VENV)/.has-train
 	$(BIN)/replaysvc demo $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

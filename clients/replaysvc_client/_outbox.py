@@ -21,7 +21,7 @@ _RETRY_PAUSE = 0.5
 _END_BYTES = 100
 _LOG_EVERY = 30.0
 # The bounds on the pause before a paced writer that has to wait asks again.
-_ASK_SOONEST, _ASK_LATEST = 0.005, 0.25
+_ASK_SOONEST, _ASK_LATEST = 0.02, 0.25
 
 
 class Outbox:

@@ -46,6 +46,9 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
     app.add_middleware(Measure, metrics=metrics)
     spec = app.openapi()
     spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    # The models inside the bodies that routes read themselves, which FastAPI has not seen.
+    nested = models.Settings.model_json_schema(ref_template=routes.REFERENCE)["$defs"]
+    spec["components"]["schemas"] |= nested
     spec["security"] = [{"token": []}, {}]
     return app
 

@@ -29,11 +29,12 @@ Name = Annotated[str, Path(description="the dataset", examples=["train"])]
 Id = Annotated[str, Path(description="the episode, as its writer named it", examples=["run-1"])]
 WeightsName = Annotated[str, Path(description="which weights", examples=["policy"])]
 
+REFERENCE = "#/components/schemas/{model}"
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _FRAME: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "a safetensors file, laid out as docs/http.md says",
-        "content": {BINARY: _FILE},
+        "content": {BINARY: _FILE | {"example": "(a binary file: save it with curl -o FILE)"}},
     }
 }
 _ARRAYS: dict[int | str, dict[str, Any]] = {
@@ -52,7 +53,7 @@ def _body(model: type[BaseModel] | None, *binary: str) -> dict[str, Any]:
     """Describes a body that the route reads itself, to keep it within the limits."""
     content: dict[str, Any] = dict.fromkeys(binary, _FILE)
     if model is not None:
-        schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        schema = model.model_json_schema(ref_template=REFERENCE)
         schema.pop("$defs", None)
         content = {
             "application/json": {"schema": schema, "example": schema["examples"][0]}

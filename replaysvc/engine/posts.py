@@ -27,6 +27,8 @@ def post_rows(
 ) -> Json:
     service.limits.check_name(episode, "an episode's id")
     tables = [table for table in tables if table.rows]
+    if not (tables or end):
+        raise InvalidInput("the request holds no rows, and does not end the episode")
     checked_tags = check_tags(tags) if tags else None
     runs = []
     for number, rows in enumerate([table.rows for table in tables] or [0]):

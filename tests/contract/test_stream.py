@@ -1,13 +1,15 @@
 """Streams: position, ownership of batches, and reading while the dataset changes."""
 
 import gc
+import itertools
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
 
-from replaysvc_client import InvalidInput, ReplayError, SampleTimeout
+from replaysvc_client import InvalidInput, ReplayError, SampleTimeout, _prefetch
 from support.cells import assert_batch, assert_episode, assert_same, one_row, rows
 from support.server import wait_until
 
@@ -94,6 +96,18 @@ def test_a_stream_goes_on_after_a_timeout(data):
             next(stream)
         data.add_episode(rows(1, 10))
         assert_same(next(stream), data.sample(2, 4, seed=0))
+
+
+def test_the_depth_grows_for_a_fast_caller_and_shrinks_for_a_slow_one(filled, monkeypatch):
+    with filled.stream(2, 4, fields=["row"]) as stream:
+        next(stream)
+        wait_until(lambda: [next(stream) for _ in range(200)] and stream._prefetcher._depth > 8)
+        # From here on, each batch seems to take the caller a minute.
+        clock = itertools.count(time.monotonic(), 60 * 200)
+        monkeypatch.setattr(_prefetch, "time", types.SimpleNamespace(monotonic=clock.__next__))
+        for _ in range(200):
+            next(stream)
+        assert stream._prefetcher._depth <= 4
 
 
 def test_closing_or_dropping_a_stream_ends_its_threads(filled):

@@ -39,7 +39,7 @@ def test_health_and_docs(server):
             described = json.dumps([operation["responses"]["200"], operation.get("requestBody")])
             names = [part.split('"')[0] for part in described.split("#/components/schemas/")[1:]]
             described += json.dumps([spec["components"]["schemas"][name] for name in names])
-            assert "example" in described or "weights" in path, (method, path)
+            assert "example" in described, (method, path)
 
 
 def test_settings_and_dropping(server):
@@ -182,6 +182,7 @@ def test_transitions_are_aligned_into_rows(server, flag):
         ("POST", f"{E}/rows?ofset=0", {"rows": [{"x": 1}]}, 400, "ofset"),
         ("POST", f"{E}/rows?offset=-1", {"rows": [{"x": 1}]}, 400, "offset"),
         ("POST", f"{E}/rows?offset=1", {"rows": [{"x": 1}]}, 409, "has 0 rows"),
+        ("POST", f"{E}/rows", None, 400, "no rows"),
         ("POST", f"{E}/rows?end=true", None, 404, "no episode"),
         ("POST", f"{D}/episodes/a%2Fb/rows", {"rows": [{"x": 1}]}, 400, "'/'"),
         ("POST", f"{D}/episodes/../rows", {"rows": [{"x": 1}]}, 400, "'..'"),

@@ -50,7 +50,7 @@ class Machine(RuleBasedStateMachine):
     def go_on(self, pick, overlap, rows, end):
         number = self.running()[pick % len(self.running())]
         have = self.model.written[number]
-        self.post(number, max(0, have - overlap), have + rows, end)
+        self.post(number, max(0, have - overlap), have + rows, end or not rows + overlap)
 
     @precondition(lambda self: self.posts)
     @rule(pick=PICKS)
