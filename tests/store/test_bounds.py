@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import replaysvc
 from replaysvc.engine import sealing
@@ -38,7 +39,8 @@ def test_weights_equal_a_recount_after_many_adds_and_erasures():
     random = np.random.default_rng(0)
     catalog = Catalog(Settings(max_steps=20_000), Schema(), Counters())
     table, indexes = catalog.table, {None: Weights(None), 4: Weights(4)}
-    for _ in range(150):
+    # The thorough profile makes this more than a million episodes.
+    for _ in range(max(150, settings.default.max_examples)):
         add_episodes(catalog, random.integers(1, 12, 700))
         catalog.apply(Frame({"delete": [table.ids[s] for s in random.choice(table.live(), 20)]}))
         held = (table.stop - table.first)[: table.count]
