@@ -9,12 +9,12 @@ import numpy as np
 from crc32c import crc32c
 
 from replaysvc_client._arrays import Array, Columns
-from replaysvc_client._chunks import BadChunk, check_chunk, rows_per_chunk
+from replaysvc_client._chunks import BadChunk, rows_per_chunk
 from replaysvc_client._fields import Field, field_to_json, is_large, parse_field
 
 from .files import Files
 from .names import file_name
-from .shards import Layout, Shard, encode_shard, zarr_json
+from .shards import Layout, Shard, chunk_checksums, encode_shard, zarr_json
 from .source import Source
 
 
@@ -42,14 +42,16 @@ class Segment(Source):
         self.log_names: list[str] = about["logs"]
         self.fields: dict[str, Field] = {}
         self._data: dict[str, Shard] = {}
+
+        def shard(layout: Layout) -> Shard:
+            return Shard(files, self.path, layout, about["checksums"][layout.path])
+
         for name, spec in about["fields"].items():
             path, step = spec.pop("path"), spec.pop("chunk_rows")
             field = self.fields[name] = parse_field(name, spec)
-            layout = Layout(path, field.dtype.name, (rows, *field.shape), step)
-            self._data[name] = Shard(files, self.path, layout)
+            self._data[name] = shard(Layout(path, field.dtype.name, (rows, *field.shape), step))
         self._meta = {
-            name: Shard(files, self.path, Layout(f"meta/{name}", **spec))
-            for name, spec in about["meta"].items()
+            name: shard(Layout(f"meta/{name}", **spec)) for name, spec in about["meta"].items()
         }
         large = [name for name, field in self.fields.items() if is_large(field)]
         super().__init__(rows, about["bytes"], {n: self._data[n].layout.chunk_rows for n in large})
@@ -60,8 +62,9 @@ class Segment(Source):
 
     def read_chunks(self, name: str, numbers: Sequence[int], out: memoryview) -> None:
         with self._reporting(name):
-            for chunk in self._data[name].read_into(numbers, out):
-                check_chunk(chunk)
+            shard = self._data[name]
+            for number, chunk in zip(numbers, shard.read_into(numbers, out), strict=True):
+                shard.check(number, chunk)
 
     def read_meta(self) -> Columns:
         meta = {}
@@ -116,16 +119,27 @@ def write_segment(
         files.make_directory(staging / group)
         files.write_file(staging / group / "zarr.json", [zarr_json("group")])
     about: dict[str, Any] = {"rows": rows, "bytes": 0, "logs": log_names, "fields": {}, "meta": {}}
+    about["checksums"] = {}
+
+    def write_array(layout: Layout, stretches: Iterable[Array]) -> None:
+        parts = encode_shard(layout, stretches)
+        files.make_directory(staging / layout.path)
+        files.write_file(staging / layout.path / "zarr.json", [layout.metadata()])
+        files.write_file(staging / layout.shard, parts)
+        files.sync_path(staging / layout.path)
+        about["bytes"] += sum(map(len, parts))
+        about["checksums"][layout.path] = chunk_checksums(parts)
+
     for field_name, (field, stretches) in fields.items():
         step = min(rows, rows_per_chunk(field.row_bytes))
         path = f"data/{file_name(field_name)}"
         layout = Layout(path, field.dtype.name, (rows, *field.shape), step)
-        about["bytes"] += _write_array(files, staging, layout, stretches)
+        write_array(layout, stretches)
         about["fields"][field_name] = field_to_json(field) | {"path": path, "chunk_rows": step}
     for meta_name, column in meta.items():
         step = min(len(column), rows_per_chunk(column[:1].nbytes))
         layout = Layout(f"meta/{meta_name}", column.dtype.name, column.shape, step)
-        about["bytes"] += _write_array(files, staging, layout, [column])
+        write_array(layout, [column])
         about["meta"][meta_name] = {
             "dtype": layout.dtype,
             "shape": layout.shape,
@@ -138,12 +152,3 @@ def write_segment(
         files.sync_path(path_in_staging)
     files.rename(staging, directory / name)
     return Segment(files, directory, Entry(name, crc32c(text)))
-
-
-def _write_array(files: Files, segment: Path, layout: Layout, stretches: Iterable[Array]) -> int:
-    parts = encode_shard(layout, stretches)
-    files.make_directory(segment / layout.path)
-    files.write_file(segment / layout.path / "zarr.json", [layout.metadata()])
-    files.write_file(segment / layout.shard, parts)
-    files.sync_path(segment / layout.path)
-    return sum(map(len, parts))

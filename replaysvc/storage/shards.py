@@ -96,6 +96,11 @@ def encode_shard(layout: Layout, stretches: Iterable[Array]) -> list[bytes]:
     return [index + crc32c(index).to_bytes(4, "little"), *chunks]
 
 
+def chunk_checksums(parts: list[bytes]) -> str:
+    """The checksums of an encoded shard's chunks, in order, to be kept apart from it."""
+    return b"".join(chunk[-4:] for chunk in parts[1:]).hex()
+
+
 def _index_bytes(chunks: int) -> int:
     return 16 * chunks + 4
 
@@ -115,8 +120,9 @@ def parse_index(data: bytes, chunks: int) -> list[int]:
 class Shard:
     """Reads one array. It keeps no descriptor open, so any number of shards can be in use."""
 
-    def __init__(self, files: Files, directory: Path, layout: Layout) -> None:
+    def __init__(self, files: Files, directory: Path, layout: Layout, checksums: str) -> None:
         self._files = files
+        self._checksums = bytes.fromhex(checksums)
         self._path = directory / layout.shard
         self.layout = layout
         self._bounds: list[int] | None = None
@@ -143,6 +149,12 @@ class Shard:
             return chunks
         finally:
             self._files.close(descriptor)
+
+    def check(self, number: int, chunk: memoryview) -> None:
+        """A chunk's own checksum shows that it is whole, but not that it belongs here."""
+        check_chunk(chunk)
+        if chunk[-4:] != self._checksums[4 * number : 4 * number + 4]:
+            raise BadChunk("a chunk is not the one that was written there")
 
     def read(self) -> tuple[Array, Array]:
         """The whole array, and for each row whether it could be read."""
@@ -174,7 +186,7 @@ class Shard:
         for number, chunk in enumerate(chunks):
             rows = slice(number * step, (number + 1) * step)
             try:
-                check_chunk(chunk)
+                self.check(number, chunk)
                 decode_chunk(chunk, scratch if array is None else array[rows])
             except BadChunk:
                 continue

@@ -118,6 +118,12 @@ def test_damage_to_any_file_is_found_by_check_and_never_served(original, folder,
             assert client.dataset("train").info().damage == []
 
 
+def test_a_sound_shard_in_the_wrong_place_is_damage(folder):
+    shutil.copy(newest(folder) / "data/reward/c.0", newest(folder) / "data/row/c.0")
+    with replaysvc.open(folder.parents[1]) as client:
+        assert served(client.dataset("train")) == ["0"]
+
+
 def test_repair_loses_only_the_rows_of_the_bad_chunk(folder):
     flip(newest(folder) / "data/image/c.0.0.0.0")
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

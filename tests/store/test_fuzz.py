@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import safetensors.numpy
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -15,7 +15,7 @@ from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
 from replaysvc.storage.journal import Gap, Journal, Position
 from replaysvc.storage.npz import read_npz
-from replaysvc.storage.shards import Layout, Shard, encode_shard
+from replaysvc.storage.shards import Layout, Shard, chunk_checksums, encode_shard
 from replaysvc_client import Conflict, InvalidInput, NotFound
 from replaysvc_client._arrays import DTYPES
 from replaysvc_client._frames import Frame, decode_frame, encode_frame
@@ -79,7 +79,8 @@ def replay(content):
 JOURNAL = journal_bytes()
 FRAME = b"".join(encode_frame(Frame({"a": 1}, rows(1, 3, image=None))))
 LAYOUT, COLUMN = Layout("x", "int32", (70, 3), 16), np.arange(210, dtype=np.int32).reshape(70, 3)
-SHARD = b"".join(encode_shard(LAYOUT, [COLUMN]))
+PARTS = encode_shard(LAYOUT, [COLUMN])
+SHARD, CHECKSUMS = b"".join(PARTS), chunk_checksums(PARTS)
 UPLOAD = encode_upload(
     Upload([table_from_columns(rows(1, 3))], [Run("e", 0, 0, 3, True, (0, 2), ["t"])], ["f"])
 )
@@ -111,11 +112,13 @@ def test_every_flipped_bit_in_a_journal_is_reported_and_no_cut_is():
 
 @many
 @given(mangled(SHARD))
+@example(b"".join([PARTS[0], PARTS[3], PARTS[2], PARTS[1], *PARTS[4:]]))
+@example(b"".join(encode_shard(LAYOUT, [COLUMN + 1])))
 def test_shard(content):
     disk = Disk()
     disk.ensure_directory(ROOT / "x")
     disk.write_file(ROOT / LAYOUT.shard, [content])
-    array, sound = Shard(disk, ROOT, LAYOUT).read()
+    array, sound = Shard(disk, ROOT, LAYOUT, CHECKSUMS).read()
     assert np.array_equal(array[sound], COLUMN[sound])
     assert sound.all() == content.startswith(SHARD)
 
