@@ -1,7 +1,9 @@
 """Runs the application under uvicorn, and stops it promptly."""
 
+import ctypes
 import gc
 import logging
+import platform
 import signal
 import socket
 import ssl
@@ -21,6 +23,7 @@ from .workers import Workers
 # Longer than a client's pauses, so that it rarely finds its connection closed.
 _KEEP_ALIVE_SECONDS = 75
 _DRAIN_SECONDS = 1
+_M_ARENA_MAX = -8
 
 
 class _Server(uvicorn.Server):
@@ -49,6 +52,12 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _share_heaps() -> None:
+    """glibc gives each thread a heap that keeps its own peak, so memory would creep up for long."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+
+
 def serve(
     store: Store,
     listener: socket.socket,
@@ -57,6 +66,7 @@ def serve(
     ready: Callable[[], None],
 ) -> None:
     """Serve until SIGINT or SIGTERM. `tls` is a certificate file and its key file."""
+    _share_heaps()
     workers = Workers(Service(store))
     certificate, key = tls or (None, None)
     config = uvicorn.Config(
