@@ -14,13 +14,13 @@ from starlette.types import Receive, Scope, Send
 from replaysvc_client._arrays import Columns
 from replaysvc_client._checks import brief
 from replaysvc_client._frames import Buffer, Frame, decode_frame, encode_frame
+from replaysvc_client._npz import read_npz, write_npz
 from replaysvc_client._schema import Schema
 from replaysvc_client._upload import Table, table_from_columns
 from replaysvc_client.errors import InvalidInput
 
 from ..engine.json_rows import array_to_json, tables_from_rows
 from ..engine.limits import Limits
-from ..storage.npz import read_npz, write_npz
 from .models import Rows
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -14,9 +14,9 @@ import numpy as np
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._fields import is_large
 from replaysvc_client._frames import Frame
+from replaysvc_client._npz import write_npz
 
 from ..storage.files import Files
-from ..storage.npz import write_npz
 from ..storage.segment import Segment
 from ..storage.source import Block, Damaged, Source
 from .catalog import Catalog, Entry

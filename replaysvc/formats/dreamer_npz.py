@@ -7,10 +7,9 @@ import numpy as np
 
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._fields import SCALARS
+from replaysvc_client._npz import read_npz
 from replaysvc_client._upload import table_from_columns
 from replaysvc_client.errors import InvalidInput
-
-from ..storage.npz import read_npz
 
 # Written for some episodes and not for others.
 OPTIONAL = ("logprob",)

@@ -13,9 +13,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from replaysvc_client._arrays import Array, Columns
-from replaysvc_client._checks import brief
-from replaysvc_client.errors import InvalidInput
+from ._arrays import Array, Columns
+from ._checks import brief
+from .errors import InvalidInput
 
 _ERRORS = (
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError),
@@ -52,7 +52,8 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
         raise ValueError(f"field {name} is compressed in a way that numpy does not write")
     with archive.open(member) as file:
         old = npy.read_magic(file) == (1, 0)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
             shape, fortran, dtype = read_header(file)
         if dtype.hasobject:
