@@ -1,0 +1,44 @@
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+from replaysvc_client.dreamerv3_torch import install
+
+
+class Project:
+    """The stand-in for dreamerv3-torch. Each `start` is as a new process would be."""
+
+    folder = Path(__file__).with_name("standin")
+
+    def __init__(self, url, monkeypatch):
+        self._url, self._monkeypatch = url, monkeypatch
+        self._hooks = None
+
+    def start(self, logdir, *, installed=True, limit=1000, offline=None, side=4, **options):
+        self.stop()
+        self.tools, self.dreamer = self._load("tools"), self._load("dreamer")
+        if installed:
+            install(self.tools, self._url, **options)
+            self._hooks = self.tools.load_episodes.__self__
+        return self.dreamer.Run(logdir, limit, offline, side)
+
+    def stop(self):
+        if self._hooks:
+            self._hooks.close()
+            self._hooks = None
+
+    def _load(self, name):
+        spec = importlib.util.spec_from_file_location(name, self.folder / f"{name}.py")
+        module = importlib.util.module_from_spec(spec)
+        self._monkeypatch.setitem(sys.modules, name, module)
+        spec.loader.exec_module(module)
+        return module
+
+
+@pytest.fixture
+def project(server, monkeypatch):
+    standin = Project(server.url, monkeypatch)
+    yield standin
+    standin.stop()

@@ -1,0 +1,27 @@
+"""Print the trainer's resident memory, on Linux, as its dataset grows: `memory.py URL`."""
+
+import pathlib
+import re
+import sys
+import tempfile
+
+import dreamer
+import tools
+
+from replaysvc_client.dreamerv3_torch import install
+
+install(tools, sys.argv[1])
+with tempfile.TemporaryDirectory() as logdir:
+    run = dreamer.Run(pathlib.Path(logdir), limit=0, side=64)
+    batches = tools.from_generator(tools.sample_episodes(run.train_eps, 64), 16)
+    for thousands in range(1, 41):
+        run.collect(1000)
+        run.evaluate()
+        for _ in range(10):
+            next(batches)
+        if thousands % 5 == 0:
+            resident = re.search(r"VmRSS:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())
+            stored = run.train_eps.data.info().raw_bytes
+            print(
+                f"{thousands},000 steps, {stored >> 20} MiB: {int(resident[1]) >> 10} MiB resident"
+            )
