@@ -1,4 +1,4 @@
-# A server, two actors and a learner. See docs/docker.md.
+# A server, two actors, an evaluator and a learner. See docs/docker.md.
 name: replaysvc
 
 x-token: &token ${REPLAYSVC_TOKEN:?set it to a secret of your choice}
@@ -9,6 +9,7 @@ x-client: &client
     dockerfile: docker/Dockerfile
     target: learner
   init: true
+  restart: on-failure:3
   environment:
     REPLAYSVC_STORE: http://server:8765
     REPLAYSVC_TOKEN: *token
@@ -32,17 +33,22 @@ services:
     volumes:
       - store:/data
 
+  # The actors and the evaluator take the task and the settings from the learner, through the store.
   actor:
     <<: *client
-    entrypoint: [python, -m, replaysvc_dreamer.actor]
-    command: [--task, "${REPLAYSVC_TASK:-gym:CartPole-v1}", --rate, "200"]
-    restart: on-failure:3
+    command: [train, --role, actor]
     deploy:
       replicas: 2
 
+  evaluator:
+    <<: *client
+    command: [train, --role, eval]
+
   learner:
     <<: *client
-    command: [train, --logdir, /logs, --min-steps, "1000", --steps, "0"]
+    command: [train, --role, learner, --task, "${REPLAYSVC_TASK:-gym:CartPole-v1}", --logdir, /logs]
+    # Time to write a checkpoint.
+    stop_grace_period: 1m
     volumes:
       - logs:/logs
 

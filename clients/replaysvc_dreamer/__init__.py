@@ -1,4 +1,4 @@
-"""A DreamerV3 world model that trains on batches streamed from a replay store.
+"""A DreamerV3 agent that acts into a replay store and trains on batches streamed from it.
 
 `replaysvc_dreamer.losses` is the public API. The other modules implement `replaysvc train` and
 `replaysvc demo`, and may change between releases.

@@ -1,22 +1,41 @@
-"""The settings of a training run, and the named sizes. Imports no torch."""
+"""The settings of a run, and the named sizes. Imports no torch."""
 
+import dataclasses
+import hashlib
+import math
 from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+_Number = TypeVar("_Number", int, float)
+
+Regression = Literal["symlog_mse", "symlog_abs", "huber", "mse"]
+Scalar = Literal["twohot", "symlog_mse", "symlog_abs", "huber", "mse"]
+
+
+def _bounded(default: _Number, low: float = 0, high: float = math.inf) -> _Number:
+    return dataclasses.field(default=default, metadata={"low": low, "high": high})
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The shape of the world model. The defaults are DreamerV3's."""
+    """The shape of the networks. The defaults, here and below, are DreamerV3's."""
 
-    deterministic: int = 512
-    latents: int = 32
-    classes: int = 32
-    unimix: float = 0.01
-    hidden: int = 512
-    image_depth: int = 32
-    vector_layers: int = 5
-    vector_width: int = 1024
-    head_layers: int = 2
-    reward_bins: int = 255
+    deterministic: int = _bounded(512, 1)
+    latents: int = _bounded(32, 1)
+    classes: int = _bounded(32, 2)
+    unimix: float = _bounded(0.01, 0, 1)
+    hidden: int = _bounded(512, 1)
+    image_depth: int = _bounded(32, 1)
+    vector_layers: int = _bounded(5, 1)
+    vector_width: int = _bounded(1024, 1)
+    head_layers: int = _bounded(2, 1)
+    bins: int = _bounded(255, 2)
+    activation: Literal["silu", "relu", "gelu", "elu", "mish", "tanh"] = "silu"
+    init: Literal["fan_average", "fan_in", "orthogonal"] = "fan_average"
+    vector_head: Regression = "symlog_mse"
+    reward_head: Scalar = "twohot"
+    critic_head: Scalar = "twohot"
+    action_head: Literal["normal", "tanh_normal", "truncated_normal"] = "normal"
 
     @property
     def state_size(self) -> int:
@@ -24,39 +43,132 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
-class TrainConfig:
-    """One run. It ends at `steps` updates or after `seconds`; 0 switches either limit off."""
+class LossConfig:
+    dynamics_scale: float = 0.5
+    representation_scale: float = 0.1
+    free_nats: float = 1.0
 
-    model: ModelConfig = ModelConfig()
-    batch_size: int = 16
-    length: int = 64
-    learning_rate: float = 1e-4
-    adam_eps: float = 1e-8
-    clip_norm: float = 1000.0
-    steps: int = 100_000
-    seconds: float = 0.0
-    min_steps: int = 1
-    log_every: int = 50
+
+@dataclass(frozen=True)
+class BehaviorConfig:
+    horizon: int = _bounded(15, 2)
+    discount: float = _bounded(0.997, 0, 1)
+    return_lambda: float = _bounded(0.95, 0, 1)
+    entropy: float = 3e-4
+    gradient: Literal["reinforce", "dynamics"] = "reinforce"
+    slow_critic_rate: float = _bounded(0.02, 0, 1)
+    return_range_rate: float = _bounded(0.01, 0, 1)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adam", "adamw", "rmsprop", "sgd", "momentum"] = "adam"
+    rate: float = 3e-5
+    eps: float = 1e-5
+    weight_decay: float = 0.0
+    clipping: Literal["norm", "value", "adaptive", "none"] = "norm"
+    clip_at: float = _bounded(100.0, 1e-12)
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_updates: int = 0
+    decay_updates: int = 0
+    final_share: float = _bounded(0.1, 0, 1)
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    ratio: float = 512.0
+    tolerance_updates: int = _bounded(16, 1)
+    prefill: int = _bounded(2500, 1)
+    pretrain: int = 100
+    max_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    observe: Literal["default", "pixels", "both"] = "default"
+    image_size: int = _bounded(64, 8, 4096)
+    action_repeat: int = 0
+    time_limit: int = 0
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EvaluationConfig:
+    episodes: int = 10
+    every: int = _bounded(2500, 1)
+    time_limit: int = _bounded(30_000, 1)
+    render: bool = False
+    max_steps: int = 100_000
+
+
+@dataclass(frozen=True)
+class Config:
+    """One run. A number with no bounds of its own may not be negative."""
+
+    task: str = ""
+    preset: Literal["tiny", "small", "standard"] = "standard"
     seed: int = 0
+    deterministic: bool = False
+    updates: int = 250_000
+    steps: int = 0
+    seconds: float = 0.0
+    batch_size: int = _bounded(16, 1)
+    length: int = _bounded(64, 1)
+    accumulate: int = _bounded(1, 1)
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    compile: bool = False
+    check_updates: bool = False
+    min_steps: int = _bounded(1, 1)
+    actors: int = _bounded(1, 1, 1024)
+    envs: int = _bounded(1, 1)
+    log_every: int = _bounded(100, 1)
+    publish_every: int = _bounded(50, 1)
+    checkpoint_seconds: float = 300.0
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+    behavior: BehaviorConfig = BehaviorConfig()
+    world_optimizer: OptimizerConfig = OptimizerConfig(rate=1e-4, eps=1e-8, clip_at=1000.0)
+    actor_optimizer: OptimizerConfig = OptimizerConfig()
+    critic_optimizer: OptimizerConfig = OptimizerConfig()
+    replay: ReplayConfig = ReplayConfig()
+    env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
+    evaluation: EvaluationConfig = EvaluationConfig()
+
+    def seed_for(self, *purpose: object) -> int:
+        """A seed of 31 bits, which every simulator takes, unrelated to that of another purpose."""
+        digest = hashlib.blake2b(repr((self.seed, *purpose)).encode(), digest_size=4).digest()
+        return int.from_bytes(digest, "little") >> 1
 
 
 PRESETS = {
-    "tiny": TrainConfig(
+    "tiny": Config(
+        preset="tiny",
+        updates=2_500,
+        length=16,
+        publish_every=10,
+        checkpoint_seconds=60.0,
         model=ModelConfig(
             deterministic=64,
-            latents=16,
+            latents=8,
             classes=8,
             hidden=64,
             image_depth=8,
             vector_layers=2,
             vector_width=64,
             head_layers=1,
+            bins=63,
         ),
-        length=16,
-        learning_rate=1e-3,
-        steps=1_000,
+        world_optimizer=OptimizerConfig(rate=1e-3, eps=1e-8, clip_at=1000.0),
+        actor_optimizer=OptimizerConfig(rate=3e-4),
+        critic_optimizer=OptimizerConfig(rate=3e-4),
+        replay=ReplayConfig(ratio=32.0, prefill=500),
+        evaluation=EvaluationConfig(every=500),
     ),
-    "small": TrainConfig(
+    "small": Config(
+        preset="small",
+        updates=25_000,
+        length=32,
+        publish_every=25,
         model=ModelConfig(
             deterministic=256,
             latents=32,
@@ -66,11 +178,13 @@ PRESETS = {
             vector_layers=3,
             vector_width=256,
         ),
-        length=32,
-        learning_rate=3e-4,
-        steps=10_000,
+        world_optimizer=OptimizerConfig(rate=3e-4, eps=1e-8, clip_at=1000.0),
+        actor_optimizer=OptimizerConfig(rate=1e-4),
+        critic_optimizer=OptimizerConfig(rate=1e-4),
+        replay=ReplayConfig(ratio=128.0),
+        evaluation=EvaluationConfig(every=1000),
     ),
-    "standard": TrainConfig(),
+    "standard": Config(),
 }
 
 

@@ -4,10 +4,9 @@ import math
 from itertools import pairwise
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from replaysvc_dreamer.inputs import Image
-from replaysvc_dreamer.layers import NORM_EPS, init_hidden, init_output
+from replaysvc_dreamer.layers import NORM_EPS, Layers
 
 _SMALLEST_SIDE = 4
 # Doubling without end would give a camera of 480 x 640 layers of 2,048 channels.
@@ -17,7 +16,7 @@ _MAX_DEPTH_FACTOR = 16
 class ImageEncoder(nn.Module):
     """[N, channels, height, width] -> [N, size], by stride-2 convolutions down to about 4 x 4."""
 
-    def __init__(self, image: Image, depth: int) -> None:
+    def __init__(self, image: Image, depth: int, layers: Layers) -> None:
         super().__init__()
         shapes = _pyramid(image, depth)
         self.size = math.prod(shapes[-1])
@@ -25,8 +24,8 @@ class ImageEncoder(nn.Module):
         for (channels, height, width), (outputs, _, _) in pairwise(shapes):
             if height % 2 or width % 2:
                 self.layers.append(nn.ZeroPad2d((0, width % 2, 0, height % 2)))
-            self.layers.append(init_hidden(nn.Conv2d(channels, outputs, 4, 2, 1, bias=False)))
-            self.layers.append(_NormActivation(outputs))
+            self.layers.append(layers.hidden(nn.Conv2d(channels, outputs, 4, 2, 1, bias=False)))
+            self.layers.append(_NormActivation(outputs, layers))
 
     def forward(self, pixels: Tensor) -> Tensor:
         features: Tensor = self.layers(pixels)
@@ -36,16 +35,16 @@ class ImageEncoder(nn.Module):
 class ImageDecoder(nn.Module):
     """[N, inputs] -> [N, channels, height, width], the encoder's mirror image."""
 
-    def __init__(self, image: Image, depth: int, inputs: int) -> None:
+    def __init__(self, image: Image, depth: int, inputs: int, layers: Layers) -> None:
         super().__init__()
         self._shapes = _pyramid(image, depth)[::-1]
-        self.project = init_output(nn.Linear(inputs, math.prod(self._shapes[0])))
+        self.project = layers.output(nn.Linear(inputs, math.prod(self._shapes[0])))
         self.stages = nn.ModuleList()
         *hidden, last = pairwise(shape[0] for shape in self._shapes)
         for channels, outputs in hidden:
-            layer = init_hidden(nn.ConvTranspose2d(channels, outputs, 4, 2, 1, bias=False))
-            self.stages.append(nn.Sequential(layer, _NormActivation(outputs)))
-        self.stages.append(init_output(nn.ConvTranspose2d(*last, 4, 2, 1)))
+            layer = layers.hidden(nn.ConvTranspose2d(channels, outputs, 4, 2, 1, bias=False))
+            self.stages.append(nn.Sequential(layer, _NormActivation(outputs, layers)))
+        self.stages.append(layers.output(nn.ConvTranspose2d(*last, 4, 2, 1)))
 
     def forward(self, state: Tensor) -> Tensor:
         channels, height, width = self._shapes[0]
@@ -58,13 +57,15 @@ class ImageDecoder(nn.Module):
 
 
 class _NormActivation(nn.LayerNorm):
-    """Layer norm over the channels, then SiLU. Channels are adjacent, so nothing is copied."""
+    """Layer norm over the channels, then the activation. Channels are adjacent: no copy."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, layers: Layers) -> None:
         super().__init__(channels, eps=NORM_EPS)
+        self.activation = layers.activation()
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.silu(super().forward(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        x = self.activation(super().forward(x.permute(0, 2, 3, 1)))
+        return x.permute(0, 3, 1, 2)
 
 
 def _pyramid(image: Image, depth: int) -> list[tuple[int, int, int]]:

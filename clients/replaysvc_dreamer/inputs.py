@@ -40,6 +40,15 @@ class Image:
         pixels = pixels.permute(0, 2, 3, 1, 4).flatten(3).contiguous()
         return pixels.float().div_(255).sub_(0.5).permute(0, 3, 1, 2)
 
+    def show(self, pixels: Tensor) -> Tensor:
+        """What `read` or a decoder gave, as uint8 RGB [N, height, width, 3] on the CPU."""
+        if self.channels % 3 == 0:
+            pixels = pixels[:, -3:]  # the newest frame of a stack
+        else:
+            pixels = pixels.mean(1, keepdim=True).expand(-1, 3, -1, -1)
+        pixels = ((pixels.float() + 0.5) * 255).round().clamp(0, 255)
+        return pixels.to("cpu", torch.uint8).permute(0, 2, 3, 1)
+
 
 @dataclass(frozen=True)
 class Vector:
@@ -130,6 +139,16 @@ class Inputs:
     @property
     def action_size(self) -> int:
         return sum(action.size for action in self.actions)
+
+    def steered_action(self) -> Vector:
+        """The action that a policy chooses. Raises `InvalidInput` if there is not just one."""
+        if len(self.actions) == 1 and isinstance(self.actions[0], Vector):
+            return self.actions[0]
+        names = ", ".join(repr(action.name) for action in self.actions) or "none"
+        raise InvalidInput(
+            "a policy needs one action field, either floats in [-1, 1] or integers with declared "
+            f"classes; the dataset has {names}"
+        )
 
     def encode_actions(self, batch: Batch) -> Tensor:
         """Every action field side by side: [B, T, action_size], which may be empty."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -18,6 +19,7 @@ class Interruption:
 
     def __init__(self) -> None:
         self._signal: int | None = None
+        self._error: Exception | None = None
         self._allowed = False
 
     def __enter__(self) -> Interruption:
@@ -44,11 +46,30 @@ class Interruption:
         finally:
             self._allowed = False
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Make a signal wait for the end of this block."""
+        allowed, self._allowed = self._allowed, False
+        try:
+            yield
+        finally:
+            self._allowed = allowed
+            if allowed:
+                self.check()
+
+    def abort(self, error: Exception) -> None:
+        """From another thread: interrupt the main one, as a signal would, with `error`."""
+        if self._signal is None:
+            self._error = error
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
     def check(self) -> None:
         """Raise if a signal has come. Call it in loops: a finaliser can swallow the first raise."""
         if self._signal is None:
             return
         self._allowed = False
+        if self._error:
+            raise self._error
         raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + self._signal)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:

@@ -1,77 +1,163 @@
-"""One gradient update of the world model at a time. No I/O."""
+"""One gradient update of the agent at a time. No I/O."""
 
 import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
-
-# The optimiser would import this later, at a time when Ctrl-C is free to break the import.
-import torch._dynamo
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from replaysvc_client import ReplayError
-from replaysvc_dreamer.config import TrainConfig
+from replaysvc_dreamer.agent import Agent
+from replaysvc_dreamer.config import Config
 from replaysvc_dreamer.inputs import Batch, Inputs
-from replaysvc_dreamer.world_model import WorldModel
+from replaysvc_dreamer.optimizer import Optimizer
+from replaysvc_dreamer.team import Team
 
 
-class NonFiniteLoss(ReplayError):
-    """A term of the loss, or the gradient, is NaN or infinite."""
+class BadUpdate(ReplayError):
+    """A loss or a gradient is not finite, or an update has left a network as it was."""
 
 
 class Learner:
-    def __init__(self, inputs: Inputs, config: TrainConfig, device: torch.device) -> None:
-        self.model = WorldModel(inputs, config.model).to(device)
-        self.optimizer = torch.optim.Adam(
-            self.model.parameters(), lr=config.learning_rate, eps=config.adam_eps, fused=True
-        )
+    def __init__(self, inputs: Inputs, config: Config, team: Team, acts: bool) -> None:
+        self._config, self._team = config, team
+        torch.manual_seed(config.seed_for("weights"))
+        self.agent = Agent(inputs, config, acts).to(team.device)
+        if config.compile:
+            self.agent.compile_parts()
+        self._network = DistributedDataParallel(self.agent) if team.size > 1 else self.agent
+        self._optimizers = {
+            name: Optimizer(part, getattr(config, f"{name}_optimizer"), config.updates)
+            for name, part in self.agent.parts().items()
+        }
+        self._scaler = torch.amp.GradScaler(team.device.type, enabled=config.precision == "float16")
         self.updates = 0
-        self._clip_norm = config.clip_norm
 
-    def update(self, batch: Batch) -> tuple[dict[str, float], dict[str, Tensor]]:
-        """Train on one batch, and return its metrics and reconstructed frames.
+    def update(self, batches: Sequence[Batch]) -> tuple[dict[str, float], dict[str, Tensor]]:
+        """Train on the mean gradient of `batches`. Returns metrics, and the last one's frames.
 
-        Raises `NonFiniteLoss` before the weights change.
+        A loss that is not finite raises `BadUpdate` on every rank, before anything changes.
         """
-        output = self.model(batch)
-        terms = torch.stack([term.mean() for term in output.terms.values()])
-        self.optimizer.zero_grad()
-        torch.autograd.backward(terms.sum())
-        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self._clip_norm)
-
+        # So the update's number is the whole random state, whatever else this process draws.
+        torch.manual_seed(self._config.seed_for("update", self._team.rank, self.updates))
+        measured, frames = self._backward(batches)
+        for name, optimizer in self._optimizers.items():
+            self._scaler.unscale_(optimizer.inner)
+            measured[f"grad_norm/{name}"] = optimizer.clip()
         # One transfer for all the numbers, so an update waits for the device once.
-        *values, grad_norm = torch.cat([terms.detach(), norm.view(1)]).tolist()
-        losses = {f"loss/{name}": value for name, value in zip(output.terms, values, strict=True)}
-        broken = [name for name, value in losses.items() if not math.isfinite(value)]
-        if broken or not math.isfinite(grad_norm):
-            raise NonFiniteLoss(
-                f"update {self.updates + 1}: {', '.join(broken) or 'the gradient'} is not finite; "
-                + _likely_cause(batch)
+        values = self._team.mean(torch.stack(list(measured.values()))).tolist()
+        metrics = dict(zip(measured, values, strict=True))
+
+        broken = [name for name, value in metrics.items() if not math.isfinite(value)]
+        terms = [name for name in broken if name.startswith("loss/")]
+        # In float16, gradients overflow now and then by design: that step is skipped.
+        if terms or (broken and not self._scaler.is_enabled()):
+            raise BadUpdate(
+                f"update {self.updates + 1}: {', '.join(terms or broken)} is not finite; "
+                + _likely_cause(batches)
             )
-        self.optimizer.step()
+        if not broken:
+            self._step(metrics)
+        self._scaler.update()
         self.updates += 1
-        return {"loss": sum(values), **losses, "grad_norm": grad_norm}, output.frames
+        total = sum(value for name, value in metrics.items() if name.startswith("loss/"))
+        return {"loss": total} | {k: v for k, v in metrics.items() if k not in broken}, frames
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All of the learner's state."""
+        groups = {
+            "agent": self.agent.state_dict(),
+            "updates": {"count": torch.tensor(self.updates)},
+        }
+        groups["scaler"] = {k: torch.tensor(v) for k, v in self._scaler.state_dict().items()}
+        groups |= {f"{name}_optimizer": item.tensors() for name, item in self._optimizers.items()}
+        return {f"{group}/{k}": v for group, items in groups.items() for k, v in items.items()}
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        def group(name: str) -> dict[str, Tensor]:
+            parts = ((*key.split("/", 1), value) for key, value in tensors.items())
+            return {rest: value for first, rest, value in parts if first == name}
+
+        try:
+            self.agent.load_state_dict(group("agent"))
+        except RuntimeError as error:
+            raise ReplayError(
+                "the checkpoint is of another dataset's fields or another --role: use another "
+                f"--logdir ({str(error).splitlines()[1].strip()[:200]})"
+            ) from None
+        for name, optimizer in self._optimizers.items():
+            optimizer.load(group(f"{name}_optimizer"))
+        if scaler := group("scaler"):
+            self._scaler.load_state_dict({name: value.item() for name, value in scaler.items()})
+        self.updates = int(tensors["updates/count"])
+
+    def _backward(self, batches: Sequence[Batch]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        precision = self._config.precision
+        self.agent.zero_grad()
+        rows = []
+        for left, batch in zip(reversed(range(len(batches))), batches, strict=True):
+            sharing: AbstractContextManager[object] = nullcontext()
+            if left and isinstance(self._network, DistributedDataParallel):
+                sharing = self._network.no_sync()  # type: ignore[no-untyped-call]
+            casting: AbstractContextManager[object] = nullcontext()
+            if precision != "float32":
+                # A cast that was cached while imagining would carry no gradient afterwards.
+                dtype = getattr(torch, precision)
+                casting = torch.autocast(self._team.device.type, dtype, cache_enabled=False)
+            with sharing:
+                with casting:
+                    metrics, frames = self._network(batch)
+                losses = [value for name, value in metrics.items() if name.startswith("loss/")]
+                torch.autograd.backward(
+                    self._scaler.scale(torch.stack(losses).sum() / len(batches))
+                )
+            rows.append(torch.stack(list(metrics.values())).detach())
+        return dict(zip(metrics, torch.stack(rows).mean(0), strict=True)), frames
+
+    def _step(self, metrics: dict[str, float]) -> None:
+        checked = self._networks() if self._config.check_updates else {}
+        before = {name: _weights(network) for name, network in checked.items()}
+        for name, optimizer in self._optimizers.items():
+            optimizer.step(self.updates)
+            metrics[f"rate/{name}"] = optimizer.rate(self.updates)
+        if self.agent.behavior is not None:
+            self.agent.behavior.track(
+                *(metrics[f"imagined/return_{end}"] for end in ("low", "high"))
+            )
+        for name, network in checked.items():
+            metrics[f"moved/{name}"] = (_weights(network) != before[name]).float().mean().item()
+            if stuck := _stuck_part(name, network, moved=metrics[f"moved/{name}"] > 0):
+                raise BadUpdate(f"update {self.updates + 1} did not move {stuck}")
+
+    def _networks(self) -> dict[str, nn.Module]:
+        networks = dict(self.agent.world.named_children()) | self.agent.parts()
+        del networks["world"]
+        return {name: network for name, network in networks.items() if any(network.children())}
 
 
-def choose_device(name: str) -> torch.device:
-    """The device of that name, checked, or for "auto" the best that this machine has."""
-    if name == "auto":
-        if torch.cuda.is_available():
-            return torch.device("cuda")
-        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-    try:
-        probe = torch.zeros(1, device=name)
-        probe.item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # what torch raises, by backend
-        raise ReplayError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None
-    return probe.device
+def _weights(network: nn.Module) -> Tensor:
+    return torch.cat([parameter.detach().flatten() for parameter in network.parameters()])
 
 
-def _likely_cause(batch: Batch) -> str:
-    fields = [
+def _stuck_part(name: str, network: nn.Module, moved: bool) -> str | None:
+    """A gradient of exactly zero is no fault: a critic has one until the first reward."""
+    pushed = False
+    for key, parameter in network.named_parameters():
+        if parameter.grad is None:
+            return f"{name}.{key}, which no loss depends on"
+        pushed = pushed or bool(parameter.grad.any())
+    return name if pushed and not moved else None
+
+
+def _likely_cause(batches: Sequence[Batch]) -> str:
+    fields = {
         repr(name)
+        for batch in batches
         for name, values in batch.items()
         if values.is_floating_point() and not values.isfinite().all()
-    ]
+    }
     if fields:
-        return f"the batch holds NaN or infinity in {', '.join(fields)}"
+        return f"the batch holds NaN or infinity in {', '.join(sorted(fields))}"
     return "the batch is finite, so try a lower learning rate"

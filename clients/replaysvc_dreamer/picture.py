@@ -42,12 +42,7 @@ def comparison(
 
 
 def _strip(image: Image, real: Tensor, decoded: Tensor) -> PIL.Image.Image:
-    pixels = torch.cat([real, decoded], 2)
-    if image.channels % 3 == 0:
-        pixels = pixels[:, -3:]  # the newest frame of a stack
-    else:
-        pixels = pixels.mean(1, keepdim=True).expand(-1, 3, -1, -1)
-    pixels = ((pixels + 0.5) * 255).round().clamp(0, 255).to("cpu", torch.uint8)
-    strip = PIL.Image.fromarray(pixels.permute(2, 0, 3, 1).flatten(1, 2).contiguous().numpy())
+    pixels = image.show(torch.cat([real, decoded], 2))
+    strip = PIL.Image.fromarray(pixels.transpose(0, 1).flatten(1, 2).contiguous().numpy())
     zoom = max(1, _FRAME_SIDE // max(image.height, image.width))
     return strip.resize((strip.width * zoom, strip.height * zoom), PIL.Image.Resampling.NEAREST)

@@ -1,136 +1,207 @@
-"""A training run: wait for data, stream it into a learner, report and save."""
+"""The learner's role: wait for data, train on it, publish the policy, report and save."""
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from replaysvc_client import Dataset, Field, NotFound
-from replaysvc_client.torch import BatchStream
-from replaysvc_dreamer.config import TrainConfig
+from replaysvc_client import Client
+from replaysvc_dreamer import checkpoint
+from replaysvc_dreamer.checkpoint import Checkpoint
+from replaysvc_dreamer.config import Config
+from replaysvc_dreamer.crew import Crew, LockstepCrew
+from replaysvc_dreamer.feed import Feed
 from replaysvc_dreamer.inputs import Batch, Inputs
+from replaysvc_dreamer.interruption import Interruption
 from replaysvc_dreamer.learner import Learner
 from replaysvc_dreamer.logdir import Logdir
-from replaysvc_dreamer.picture import comparison
-from replaysvc_dreamer.progress import Progress, progress_line
+from replaysvc_dreamer.progress import Progress
+from replaysvc_dreamer.publication import Notice, publish
+from replaysvc_dreamer.reporter import Reporter
+from replaysvc_dreamer.team import Team
 
-_POLL_SECONDS = 0.2
-_REMINDER_SECONDS = 10.0
-_SAVE_SECONDS = 60.0
-
-
-def train(
-    data: Dataset,
-    config: TrainConfig,
-    device: torch.device,
-    logdir: Path,
-    *,
-    watchdog: Callable[[], None] = lambda: None,
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Train a world model on `data`, and return the first and the last report.
-
-    Blocks until the dataset holds `config.min_steps`. Whatever ends the run, the weights of the
-    last good update are saved. `watchdog` is called often, and may raise to end the run.
-    """
-    folder = Logdir(logdir)
-    inputs = Inputs.from_fields(_wait_for_fields(data, config.min_steps, watchdog))
-    torch.manual_seed(config.seed)
-    learner = Learner(inputs, config, device)
-    _announce(data, config, device, learner, folder)
-
-    stream = BatchStream(
-        data, config.batch_size, config.length, device=device, seed=config.seed, fields=inputs.names
-    )
-    progress = Progress(config.log_every)
-    reports: list[dict[str, float]] = []
-    latest: tuple[Batch, dict[str, Tensor]] | None = None
-    saved_at = 0.0
-    batches, finished = iter(stream), False
-    try:
-        while not finished:
-            watchdog()
-            asked = time.monotonic()
-            batch = next(batches)
-            waited = time.monotonic() - asked
-            metrics, frames = learner.update(batch)
-            latest = batch, frames
-            progress.add(learner.updates, metrics, waited)
-            finished = 0 < config.steps <= learner.updates or 0 < config.seconds <= progress.seconds
-            if progress.due or finished:
-                reports.append(_report(data, progress, folder))
-                del reports[1:-1]
-            if progress.seconds - saved_at >= _SAVE_SECONDS:
-                _save(learner, *latest, folder)
-                saved_at = progress.seconds
-    finally:
-        stream.close()
-        if latest is not None:
-            _save(learner, *latest, folder)
-    return reports[0], reports[-1]
+_POLL_SECONDS = 0.1
 
 
-def _wait_for_fields(
-    data: Dataset, min_steps: int, watchdog: Callable[[], None]
-) -> Mapping[str, Field]:
-    """The schema, which is final once the dataset holds a step."""
-    next_reminder = 0.0
-    while True:
-        watchdog()
-        try:
-            info = data.info()
-        except NotFound as error:
-            reason = str(error)
-        else:
-            if info.steps >= min_steps:
-                return info.fields
-            reason = f"dataset {data.name!r} holds {info.steps:,} steps and needs {min_steps:,}"
-        if time.monotonic() >= next_reminder:
-            print(f"Waiting for data: {reason}", flush=True)
-            next_reminder = time.monotonic() + _REMINDER_SECONDS
-        time.sleep(_POLL_SECONDS)
+@dataclasses.dataclass
+class Training:
+    """One rank's part in a run. Only the leading rank writes, to the store or to `logdir`."""
 
+    client: Client
+    dataset: str
+    config: Config
+    acts: bool
+    """Whether to learn a policy, or only a world model."""
+    team: Team
+    crew: Crew
+    logdir: Path
+    saved: Checkpoint | None
+    interruption: Interruption
 
-def _announce(
-    data: Dataset, config: TrainConfig, device: torch.device, learner: Learner, folder: Logdir
-) -> None:
-    inputs = learner.model.inputs
-    archive = folder.start(
-        {
-            "dataset": data.name,
-            "device": str(device),
-            "config": dataclasses.asdict(config),
-            "inputs": dataclasses.asdict(inputs),
+    def run(self) -> None:
+        """Train up to the config's limits. Whatever ends it, the last good update is saved."""
+        self._feed = Feed(self.client, self.dataset, self.config, self.team, self.acts)
+        self._latest: tuple[Batch, dict[str, Tensor]] | None = None
+        with ExitStack() as cleanup:
+            cleanup.enter_context(closing(self._feed))
+            if self.team.leads:
+                self._folder = cleanup.enter_context(Logdir(self.logdir))
+            self._prepare(cleanup)
+            cleanup.callback(self._save)
+            with self.interruption.allowed():
+                finished = self.team.leads and self._is_finished(self._steps())
+                while not self.team.agree(finished):
+                    finished = self._update()
+                if self.team.leads:
+                    self._finish()
+
+    def _prepare(self, cleanup: ExitStack) -> None:
+        config, saved, feed = self.config, self.saved, self._feed
+        with self.interruption.allowed():
+            # A checkpoint that does not fit the data is refused before anything is changed.
+            resumes_at_once = saved is not None and not feed.shortage()
+            if resumes_at_once:
+                self._build_learner()
+            if self.team.leads:
+                self._open_logs(cleanup)
+                self.client.dataset(self.dataset, max_steps=config.replay.max_steps)
+            if self.team.leads and self.acts:
+                # In lockstep the ratio is kept by counting.
+                feed.set_limiter(not isinstance(self.crew, LockstepCrew))
+                self._publish(self._notice() if resumes_at_once else Notice(config))
+        self.crew.start(cleanup)
+        if not resumes_at_once:
+            with self.interruption.allowed():
+                self.crew.keep_up(feed.steps_due(0))
+                self._build_learner()
+        self._progress = Progress(config.log_every, saved.seconds if saved else 0.0)
+        self._position, self._saved_at = feed.position, time.monotonic()
+        if self.team.leads:
+            self._announce()
+
+    def _build_learner(self) -> None:
+        self._inputs = Inputs.from_fields(self._feed.wait_for_fields())
+        self._learner = Learner(self._inputs, self.config, self.team, self.acts)
+        if self.saved:
+            self._learner.load(self.saved.tensors)
+            self._feed.position = self.saved.stream
+
+    def _update(self) -> bool:
+        """Train once, and return whether the run is over."""
+        config, learner, progress = self.config, self._learner, self._progress
+        asked = time.monotonic()
+        batches = self._feed.take(learner.updates, self._inputs.names)
+        # A signal waits while the weights change, and no rank starts unless all can.
+        self.team.agree()
+        waited = time.monotonic() - asked
+        with self.interruption.held():
+            metrics, frames = learner.update(batches)
+            self._position, self._latest = self._feed.position, (batches[-1], frames)
+        if not self.team.leads:
+            return False
+        progress.add(learner.updates, metrics, waited)
+        publishes = self.acts and learner.updates % config.publish_every == 0
+        if self._is_finished(self._steps() if publishes else 0):
+            return True
+        if publishes or (self.acts and learner.updates == config.replay.pretrain):
+            self._publish(self._notice())
+            self.crew.published()
+        if progress.due:
+            self._report()
+        if learner.updates % config.evaluation.every == 0:
+            self._reporter.predict(learner.updates, learner.agent.world)
+        if time.monotonic() - self._saved_at >= config.checkpoint_seconds:
+            with self.interruption.held():
+                self._save()
+        self.crew.keep_up(self._feed.steps_due(learner.updates + 1))
+        return False
+
+    def _is_finished(self, steps: int) -> bool:
+        config = self.config
+        return (
+            0 < config.updates <= self._learner.updates
+            or 0 < config.seconds <= self._progress.seconds
+            or 0 < config.steps <= steps
+        )
+
+    def _finish(self) -> None:
+        world, update = self._learner.agent.world, self._learner.updates
+        self._feed.close()
+        if self._progress.unreported:
+            self._report()
+        with self.interruption.held():
+            self._save()
+        self._reporter.predict(update, world)
+        if self.acts:
+            self._publish(dataclasses.replace(self._notice(), finished=True))
+            # Actors that wait for the learner must get to read that it has finished.
+            self._feed.set_limiter(False)
+            self.crew.published()
+        while self.crew.evaluates and self._reporter.evaluated_update != update:
+            time.sleep(_POLL_SECONDS)
+            self._reporter.report_evaluations(world)
+
+    def _steps(self) -> int:
+        return self._feed.data.info().total_steps
+
+    def _notice(self) -> Notice:
+        return Notice(self.config, self._learner.updates, self._steps())
+
+    def _publish(self, notice: Notice) -> None:
+        trained = notice.finished or notice.update >= max(1, self.config.replay.pretrain)
+        publish(self._feed.data, notice, self._learner.agent.policy() if trained else None)
+
+    def _report(self) -> None:
+        self._reporter.report_evaluations(self._learner.agent.world)
+        self._reporter.report(self._progress.report())
+
+    def _save(self) -> None:
+        if not self.team.leads or self._latest is None:
+            return
+        folder = self._folder
+        folder.sync_metrics()
+        with folder.replace(checkpoint.FILE) as file:
+            Checkpoint(
+                self.config,
+                self._learner.tensors(),
+                self._position,
+                self._progress.seconds,
+                folder.metrics_bytes,
+            ).write(file)
+        self._reporter.show_reconstruction(self._learner.agent.world, *self._latest)
+        self._saved_at = time.monotonic()
+
+    def _open_logs(self, cleanup: ExitStack) -> None:
+        facts = {
+            "dataset": self.dataset,
+            "device": str(self.team.device),
+            "learners": self.team.size,
+            "torch": str(torch.__version__),
         }
-    )
-    if archive:
-        print(f"Moved the files of an earlier run to {archive}")
-    parameters = sum(parameter.numel() for parameter in learner.model.parameters())
-    print(
-        f"Training a world model of {parameters:,} parameters on {device}, "
-        f"with batches of {config.batch_size} x {config.length} from {data.name!r}"
-    )
-    groups = {
-        "images": [image.name for image in inputs.images],
-        "vectors": [vector.name for vector in inputs.vectors],
-        "actions": [action.name for action in inputs.actions],
-    }
-    listed = (f"{kind}: {', '.join(names) or 'none'}" for kind, names in groups.items())
-    print("Reading", "; ".join(listed), flush=True)
+        saved, folder = self.saved, self._folder
+        if not saved and (archive := folder.keep_earlier_files()):
+            print(f"Found no checkpoint, and kept the earlier files in {archive}")
+        folder.start(self.config, facts, saved.metrics_bytes if saved else 0)
+        next_update = int(saved.tensors["updates/count"]) + 1 if saved else 0
+        reporter = Reporter(self.client, self.dataset, self.config, folder, next_update)
+        self._reporter = cleanup.enter_context(closing(reporter))
 
-
-def _report(data: Dataset, progress: Progress, folder: Logdir) -> dict[str, float]:
-    report = progress.report()
-    info = data.info()
-    report.update(dataset_steps=info.steps, dataset_episodes=info.episodes)
-    folder.append_metrics(report)
-    print(progress_line(report), flush=True)
-    return report
-
-
-def _save(learner: Learner, batch: Batch, frames: Mapping[str, Tensor], folder: Logdir) -> None:
-    folder.save_weights(learner.model)
-    if frames:
-        folder.save_picture(comparison(learner.model.inputs.images, batch, frames))
+    def _announce(self) -> None:
+        config, inputs, agent = self.config, self._inputs, self._learner.agent
+        size = sum(p.numel() for p in agent.parameters() if p.requires_grad)
+        print(
+            f"Training {'an agent' if self.acts else 'a world model'} of {size:,} parameters on "
+            f"{self.team.device}, with batches of {config.batch_size} x {config.length} from "
+            f"{self.dataset!r}"
+        )
+        groups = {"images": inputs.images, "vectors": inputs.vectors, "actions": inputs.actions}
+        listed = (
+            f"{kind}: {', '.join(item.name for item in items) or 'none'}"
+            for kind, items in groups.items()
+        )
+        print("Reading", "; ".join(listed), flush=True)
+        if self.saved:
+            print(f"Resuming after update {self._learner.updates:,}", flush=True)

@@ -1,60 +1,84 @@
-"""Train a world model on a dataset."""
+"""Train an agent on a task, or a world model on a dataset."""
 
 import argparse
-import dataclasses
+import functools
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from replaysvc.cli.stores import add_store_arguments, open_store
-from replaysvc_dreamer.arguments import at_least, require_train_extra
-from replaysvc_dreamer.config import PRESETS, TrainConfig, default_preset
+import replaysvc
+from replaysvc.cli.stores import add_store_arguments, existing_store
+from replaysvc_client import InvalidInput, ReplayError, StoreLocked
+from replaysvc_dreamer import command
 from replaysvc_dreamer.interruption import Interruption
+from replaysvc_dreamer.processes import Processes
+
+_START_SECONDS = 600.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    add = parser.add_argument
-    add("--dataset", default="train", help="the dataset to train on (default: %(default)s)")
-    add("--logdir", type=Path, required=True, help="the folder for metrics, picture and weights")
-    add("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best there is)")
-    add("--preset", choices=list(PRESETS), help="the model's size (default: suits the device)")
-    add("--threads", type=at_least(1), help="torch's CPU threads (default: one a core)")
-
-    add = parser.add_argument_group("overrides of the preset").add_argument
-    add("--steps", type=at_least(0), help="stop after this many updates; 0 for no limit")
-    add("--seconds", type=at_least(0.0), help="stop after training for this long")
-    add("--batch-size", type=at_least(1), help="sequences in a batch")
-    add("--length", type=at_least(1), help="rows in a sequence")
-    add("--learning-rate", type=at_least(0.0), help="Adam's rate")
-    add("--min-steps", type=at_least(1), help="wait until the dataset holds this many steps")
-    add("--log-every", type=at_least(1), help="updates between reports")
-    add("--seed", type=at_least(0), help="seeds the weights, the latents and the batches")
+    command.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    require_train_extra("torch", "PIL")
-    with Interruption() as interruption:
-        import torch
-
-        from replaysvc_dreamer.learner import choose_device
-        from replaysvc_dreamer.training import train
-
-        if args.threads:
-            torch.set_num_threads(args.threads)
-        device = choose_device(args.device)
-        config = _configure(args, device.type)
-        with open_store(args) as client, interruption.allowed():
-            data = client.dataset(args.dataset)
-            train(data, config, device, args.logdir, watchdog=interruption.check)
-    print(f"Done. The results are in {args.logdir}")
-    return 0
+    return command.run(args, functools.partial(_open, args))
 
 
-def _configure(args: argparse.Namespace, device_type: str) -> TrainConfig:
-    overrides = {
-        field.name: value
-        for field in dataclasses.fields(TrainConfig)
-        if (value := getattr(args, field.name, None)) is not None
-    }
-    if args.seconds:
-        overrides.setdefault("steps", 0)
-    return dataclasses.replace(PRESETS[args.preset or default_preset(device_type)], **overrides)
+@contextmanager
+def _open(
+    args: argparse.Namespace, needs: command.Needs, interruption: Interruption
+) -> Iterator[command.Opened]:
+    """A directory is opened in this process, unless others must reach it: then it is served."""
+    url, token = args.store, args.token
+    with ExitStack() as cleanup:
+        if "://" not in url:
+            alone = args.role in ("all", "learner") and os.environ.get("WORLD_SIZE", "1") == "1"
+            directory = args.store if alone and needs.writes else existing_store(args.store)
+            try:
+                client = cleanup.enter_context(replaysvc.open(directory))
+            except StoreLocked as error:
+                if not (url := error.details.get("url")):
+                    raise
+            else:
+                if not alone:
+                    raise InvalidInput(
+                        f"several processes cannot share the directory {args.store}: "
+                        "run `replaysvc serve` on it, and give its URL"
+                    )
+                if not needs.shared:
+                    yield client, {}
+                    return
+                cleanup.close()
+                # Other users of this machine can reach the loopback port too.
+                token = token or secrets.token_hex(16)
+                url = _serve(args, token, interruption, cleanup)
+        yield cleanup.enter_context(command.open_url(url, token, args.retry_seconds))
+
+
+def _serve(
+    args: argparse.Namespace, token: str, interruption: Interruption, cleanup: ExitStack
+) -> str:
+    address_file = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "address"
+    processes = Processes(args.logdir, {"REPLAYSVC_TOKEN": token}, interruption.abort)
+    serve = ["replaysvc", "serve", f"--store={args.store}", f"--address-file={address_file}"]
+    url = ""
+
+    def arguments() -> list[str]:
+        # After a restart it must be where its clients look for it.
+        return [*serve, f"--port={url.rpartition(':')[2] or 0}"]
+
+    pid = cleanup.enter_context(processes).start("server", arguments)
+    deadline = time.monotonic() + _START_SECONDS
+    with interruption.allowed():
+        while not address_file.exists():
+            if time.monotonic() > deadline:
+                raise ReplayError(f"the server was not ready after {_START_SECONDS:.0f} s")
+            time.sleep(0.05)
+    url = address_file.read_text().strip()
+    print(f"Started server (pid {pid}) at {url}", flush=True)
+    return url

@@ -1,49 +1,23 @@
-"""`replaysvc demo`, run as a user runs it."""
+"""`replaysvc demo`, run as a user runs it, and the processes that it looks after."""
 
-import contextlib
-import json
 import os
+import queue
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 
+import replaysvc
+from replaysvc_client import StoreLocked
+from replaysvc_dreamer.processes import Processes
+from support.server import wait_until
+
 
 @pytest.fixture
-def demo(tmp_path):
-    """Start the demo in a process group of its own, with an empty folder for temporary files."""
-    scratch = tmp_path / "scratch"
-    scratch.mkdir()
-    with contextlib.ExitStack() as stack:
-
-        def start(*options):
-            process = subprocess.Popen(
-                [sys.executable, "-m", "replaysvc", "demo", *options],
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                env=os.environ | {"TMPDIR": str(scratch)},
-                start_new_session=True,
-            )
-            stack.enter_context(process)
-            stack.callback(kill_group, process)
-            return process
-
-        yield start
-
-
-def kill_group(process):
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-
-
-def read_until(process, prefix):
-    for line in process.stdout:
-        if line.startswith(prefix):
-            return line
-    pytest.fail(f"the demo ended without printing {prefix!r}: {process.stderr.read()}")
+def demo(launch, tmp_path):
+    (tmp_path / "scratch").mkdir()
+    scratch = str(tmp_path / "scratch")
+    return lambda *options: launch("-m", "replaysvc", "demo", *options, TMPDIR=scratch)
 
 
 def assert_nothing_is_left(process, tmp_path):
@@ -52,36 +26,50 @@ def assert_nothing_is_left(process, tmp_path):
     assert list((tmp_path / "scratch").iterdir()) == []
 
 
-def test_it_trains_and_ends_by_itself(demo, tmp_path):
-    process = demo("--seconds", "2", "--logdir", tmp_path / "logs")
-    output, errors = process.communicate(timeout=120)
-    assert (process.returncode, errors) == (0, "")
-    assert output.splitlines()[-1].startswith("Done. The loss went from")
-    lines = (tmp_path / "logs/metrics.jsonl").read_text().splitlines()
-    assert json.loads(lines[-1])["loss"] < json.loads(lines[0])["loss"]
+def test_it_replaces_dead_children_trains_and_ends_by_itself(demo, logs, tmp_path):
+    process = demo("--seconds", "2", "--logdir", logs().path)
+    started = [process.read_until(f"Started {name}") for name in ("server", "evaluator")]
+    for line in started:
+        os.kill(int(re.search(r"pid (\d+)", line)[1]), signal.SIGKILL)
+    output = process.stdout.read()
+    assert process.wait() == 0, process.stderr.read()
+    for name in ("server", "evaluator"):
+        assert f"{name} ended with status -9, and runs again" in output
+    assert "the agent's evaluation return is" in output.splitlines()[-1]
+    first, *_, last = logs().metrics()
+    assert last["loss/observation"] < first["loss/observation"]
+    assert logs().metrics("eval/return")[-1]["update"] == last["update"]
     assert_nothing_is_left(process, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("moment", "send", "number"),
-    [("update", os.killpg, signal.SIGINT), ("Actor 2", os.kill, signal.SIGTERM)],
-    ids=["ctrl-c in training", "sigterm in start-up"],
-)
-def test_a_signal_stops_everything(demo, tmp_path, moment, send, number):
+def test_ctrl_c_stops_everything(demo, tmp_path):
     process = demo()
-    read_until(process, moment)
-    send(process.pid, number)
+    process.read_until("Waiting for data")
+    os.killpg(process.pid, signal.SIGINT)
     output, errors = process.communicate(timeout=60)
-    assert process.returncode == 128 + number
+    assert process.returncode == 128 + signal.SIGINT
     assert "Traceback" not in output + errors
     assert_nothing_is_left(process, tmp_path)
 
 
-def test_a_dead_actor_is_reported(demo, tmp_path):
-    process = demo()
-    pid = int(re.search(r"pid (\d+)", read_until(process, "Actor 1"))[1])
-    os.kill(pid, signal.SIGKILL)
-    _, errors = process.communicate(timeout=60)
-    assert process.returncode == 1
-    assert "actor 1 ended early with status -9" in errors
-    assert_nothing_is_left(process, tmp_path)
+def test_a_killed_learner_leaves_no_server_on_its_store(demo, logs):
+    def is_free():
+        try:
+            replaysvc.open(logs().path / "store").close()
+        except StoreLocked:
+            return False
+        return True
+
+    process = demo("--logdir", logs().path)
+    process.read_until("Started server")
+    assert not is_free()
+    process.kill()
+    wait_until(is_free)
+
+
+def test_a_child_that_keeps_dying_is_given_up_with_its_last_words(tmp_path):
+    errors = queue.Queue()
+    with Processes(tmp_path, {}, errors.put) as processes:
+        processes.start("actor", lambda: ["no_such_module"])
+        message = str(errors.get(timeout=60))
+    assert re.match("actor ended 3 times, now with status 1; .*no_such_module", message)

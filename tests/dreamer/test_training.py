@@ -1,161 +1,168 @@
-"""Training runs that stream from a store, and `replaysvc train`."""
+"""`replaysvc train`, in this process."""
 
-import dataclasses
+import io
 import json
-import signal
-import subprocess
 import sys
-from importlib.util import find_spec
 
 import numpy as np
 import PIL.Image
 import pytest
-import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import replaysvc
 from replaysvc.cli import main
-from replaysvc_client import connect
-from replaysvc_dreamer.config import PRESETS
-from replaysvc_dreamer.training import train
+from replaysvc_dreamer.logdir import Logdir
 
-CPU = torch.device("cpu")
-BRIEF = dataclasses.replace(PRESETS["tiny"], batch_size=4, length=4, steps=3)
+BRIEF = ["--device=cpu", "--batch-size=4", "--length=8", "--set=behavior.horizon=3"]
+FROZEN = ["--role=learner", "--set=replay.prefill=1", "--set=replay.ratio=0"]
 
 
-def moving_bar(rows=16):
-    """An episode in which a red bar crosses a blue 16 x 16 image."""
-    image = np.zeros((rows, 16, 16, 3), np.uint8)
-    image[..., 2] = 200
-    image[np.arange(rows), :, np.arange(rows)] = (255, 0, 0)
-    return {
-        "image": image,
-        "position": np.arange(rows, dtype=np.float32),
-        "action": np.ones(rows, np.int64),
-        "reward": np.ones(rows, np.float32),
-        "is_terminal": np.arange(rows) == rows - 1,
-    }
+@pytest.fixture
+def train(tmp_path):
+    def train(log, *options, store="store"):
+        return main(
+            ["train", f"--store={tmp_path / store}", f"--logdir={log.path}", *BRIEF, *options]
+        )
+
+    return train
 
 
-def read_metrics(logdir):
-    return [json.loads(line) for line in (logdir / "metrics.jsonl").read_text().splitlines()]
+@pytest.fixture
+def fill(tmp_path):
+    def fill(episode):
+        with replaysvc.open(tmp_path / "store") as client:
+            client.dataset("train").add_episode(episode)
+
+    return fill
 
 
-def read_weights(logdir):
-    with np.load(logdir / "model.npz", allow_pickle=False) as file:
-        return np.concatenate([file[name].ravel() for name in file])
+def test_without_a_task_a_world_model_learns(train, fill, moving_bar, logs, capsys):
+    fill(moving_bar)
+    log = logs()
+    assert train(log, "--updates=50", "--log-every=20", "--set=world_optimizer.rate=5e-3") == 0
 
-
-def test_losses_fall_and_the_picture_shows_real_above_reconstructed(client, tmp_path, capsys):
-    data = client.dataset("bar")
-    data.add_episode(moving_bar())
-    config = dataclasses.replace(BRIEF, steps=50, log_every=20, learning_rate=5e-3)
-    first, last = train(data, config, CPU, tmp_path / "logs")
-
-    metrics = read_metrics(tmp_path / "logs")
-    assert {1, 20, 40, 50} <= {line["step"] for line in metrics}
-    assert (metrics[0], metrics[-1]) == (first, last)
-    assert last["dataset_steps"] == 15
+    first, *_, last = metrics = log.metrics()
+    assert {1, 20, 40, 50} <= {line["update"] for line in metrics}
+    assert last["dataset/steps"] == 15 and "loss/actor" not in last
     for term in ("image", "position", "reward"):
         assert last[f"loss/{term}"] < first[f"loss/{term}"] / 2
-    assert f"loss {last['loss']:.3f}" in capsys.readouterr().out
-
-    with PIL.Image.open(tmp_path / "logs/reconstruction.png") as picture:
+    assert f"loss {last['loss']:.2f}" in capsys.readouterr().out
+    assert yaml.safe_load((log.path / "config.yaml").read_text())["length"] == 8
+    assert set(json.loads((log.path / "run.json").read_text())["git"]) == {
+        "replaysvc",
+        "working_directory",
+    }
+    with PIL.Image.open(log.path / "reconstruction.png") as picture:
         real, decoded = np.split(np.asarray(picture)[-256:], 2)
     assert np.unique(real.reshape(-1, 3), axis=0).tolist() == [[0, 0, 200], [255, 0, 0]]
     assert 0 < np.abs(decoded - real.astype(float)).mean() < 40
 
 
-def test_a_seed_fixes_the_weights_and_a_rerun_keeps_the_earlier_files(embedded, tmp_path):
-    data = embedded.dataset("bar")
-    data.add_episode(moving_bar())
-    logs = tmp_path / "logs"
-    for seed in (1, 1, 2):
-        train(data, dataclasses.replace(BRIEF, seed=seed), CPU, logs)
-    first, second, third = map(read_weights, (logs / "previous-1", logs / "previous-2", logs))
-    assert np.array_equal(first, second)
-    assert not np.array_equal(first, third)
-    assert json.loads((logs / "run.json").read_text())["config"]["seed"] == 2
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_resumed_run_ends_as_an_unbroken_one(train, fill, moving_bar, logs, precision):
+    fill({name: values for name, values in moving_bar.items() if name != "image"})
+    options = [*FROZEN, f"--precision={precision}", "--set=accumulate=2", "--log-every=1"]
+    options += ["--set=replay.pretrain=4", "--set=world_optimizer.warmup_updates=20"]
+    whole, broken = logs("whole"), logs("broken")
+    assert train(whole, *options, "--updates=12") == 0
+    assert train(broken, *options, "--updates=9") == 0
+    assert broken.state() != whole.state()
+    with (broken.path / "metrics.jsonl").open("a") as file:
+        file.write('{"update": 10, "loss": 0.0}\n{"upd')  # as a kill after the checkpoint leaves it
+
+    assert train(broken, "--role=learner", "--updates=12") == 0
+    assert broken.state() == whole.state()
+    assert [line["loss"] for line in broken.metrics()] == [line["loss"] for line in whole.metrics()]
+
+
+def test_a_deterministic_agent_repeats_itself_and_logs_everything(train, logs, echo, tmp_path):
+    config = tmp_path / "echo.yaml"
+    config.write_text(
+        f"task: {echo}\ndeterministic: true\nupdates: 12\nenvs: 2\npublish_every: 3\nlog_every: 6\n"
+        "env: {image_size: 16}\nreplay: {prefill: 20, pretrain: 2, ratio: 8}\n"
+        "evaluation: {episodes: 2, every: 6}\n"
+    )
+    runs = {"a": [], "b": [], "c": ["--seed=1", "--set=evaluation.render=true"]}
+    for name, options in runs.items():
+        assert train(logs(name), f"--config={config}", *options, store=f"store-{name}") == 0
+    assert logs("a").state() == logs("b").state() != logs("c").state()
+
+    with replaysvc.open(tmp_path / "store-a") as client:
+        assert client.dataset("train").info().total_steps == 20 + 10 * 32 // 8
+        episodes = list(client.dataset("train-eval").episodes())
+    assert [episode.tags["update"] for episode in episodes] == [0, 0, 6, 6, 12, 12]
+    last = logs("a").metrics("eval/return")[-1]
+    assert last["eval/return"] == np.mean([episode.score for episode in episodes[-2:]])
+    assert (last["update"], last["eval/length"]) == (12, 5)
+    assert logs("a").metrics()[-1]["train/log_steps"] == 5
+
+    for name, side in (("a", 16), ("c", 128)):
+        board = EventAccumulator(str(logs(name).path)).Reload()
+        wanted = {"loss/actor", "grad_norm/critic", "train/return", "train/length", "eval/return"}
+        wanted |= {"dataset/steps", "speed/updates_per_second", "speed/data_wait_share"}
+        assert wanted <= set(board.Tags()["scalars"])
+        for tag, size in (("evaluation", (side, side)), ("prediction", (6 * 16, 3 * 16))):
+            gif = board.Images(f"video/{tag}")[-1].encoded_image_string
+            with PIL.Image.open(io.BytesIO(gif)) as video:
+                assert video.size == size and video.n_frames > 1
+    with PIL.Image.open(logs("a").path / "curves.png") as curves:
+        assert curves.width > 2 * curves.height
+
+    # A run also resumes on a store that has lost its data.
+    assert train(logs("b"), "--updates=13", store="empty") == 0
+    assert logs("b").metrics("eval/return")[-1]["update"] == 13
 
 
 @pytest.mark.parametrize(
-    ("settings", "reason"), [({}, "other"), ({"max_steps": 100}, "holds 0 steps and needs 1")]
-)
-def test_it_waits_for_a_missing_or_empty_dataset(embedded, tmp_path, capsys, settings, reason):
-    embedded.dataset("other", max_steps=100)
-    data = embedded.dataset("late", **settings)
-    polls = []
-
-    def write_at_the_second_poll():
-        polls.append(None)
-        if len(polls) == 2:
-            data.add_episode({"position": np.arange(5.0)})
-
-    _, last = train(data, BRIEF, CPU, tmp_path / "logs", watchdog=write_at_the_second_poll)
-    said = capsys.readouterr().out.splitlines()[0]
-    assert said.startswith("Waiting for data") and "late" in said and reason in said
-    assert last["step"] == 3
-    assert not (tmp_path / "logs/reconstruction.png").exists()
-
-
-def command(tmp_path, episode, *options):
-    with replaysvc.open(tmp_path / "store") as client:
-        client.dataset("bar").add_episode(episode)
-    paths = ["--store", str(tmp_path / "store"), "--logdir", str(tmp_path / "logs")]
-    return ["train", *paths, "--dataset", "bar", "--device", "cpu", *options]
-
-
-def test_flags_override_the_preset(tmp_path):
-    assert main(command(tmp_path, moving_bar(), "--steps", "2", "--length", "3")) == 0
-    config = json.loads((tmp_path / "logs/run.json").read_text())["config"]
-    assert config == dataclasses.asdict(dataclasses.replace(PRESETS["tiny"], steps=2, length=3))
-    assert read_metrics(tmp_path / "logs")[-1]["step"] == 2
-
-
-@pytest.mark.parametrize(
-    ("changes", "options", "message"),
+    ("options", "message"),
     [
-        ({"reward": np.full(16, np.nan)}, [], "loss/reward is not finite"),
-        ({}, ["--device", "abacus"], "cannot use device 'abacus'"),
-        ({}, ["--device", "meta"], "cannot use device 'meta'"),
+        ([], "loss/reward is not finite; the batch holds NaN or infinity in 'reward'"),
+        (["--device=abacus"], "cannot use device 'abacus'"),
+        (["--device=meta"], "cannot use device 'meta'"),
+        (["--updates=1.5"], "updates: expected an integer of at least 0"),
+        (["--set=model.hiden=3"], "the nearest is 'model.hidden'"),
+        (["--config=missing.yaml"], "missing.yaml"),
+        (["--steps=5"], "needs a --task"),
+        (["--seconds=5", "--set=world_optimizer.schedule=cosine"], "needs updates or"),
+        (["--task=gym:Nothing-v0", "--deterministic"], "cannot make 'gym:Nothing-v0'"),
+        (["--task=gym:CartPole-v1", "--deterministic"], "the stored rows lack it"),
+        (["--role=actor"], "run `replaysvc serve`"),
     ],
 )
-def test_a_failure_is_one_line(tmp_path, capsys, changes, options, message):
-    assert main(command(tmp_path, moving_bar() | changes, *options)) == 1
+def test_a_failure_is_one_line(train, fill, moving_bar, logs, capsys, options, message):
+    fill(moving_bar | {"reward": np.full(16, np.nan)})
+    assert train(logs(), *options) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
 
 
-@pytest.mark.parametrize("value", ["-1", "1.5", "nan"])
-def test_a_bad_number_is_refused(tmp_path, capsys, value):
-    with pytest.raises(SystemExit):
-        main(["train", "--store", str(tmp_path), "--logdir", str(tmp_path), "--steps", value])
-    assert "--steps: expected an integer of at least 0" in capsys.readouterr().err
+def test_a_log_folder_that_cannot_be_resumed_is_left_alone(train, fill, moving_bar, logs, capsys):
+    fill(moving_bar)
+    log = logs()
+    assert train(log, "--updates=1") == 0
+    before = {path.name: path.read_bytes() for path in log.path.iterdir()}
+
+    def refusal(*options):
+        assert train(log, "--updates=2", *options) == 1
+        return capsys.readouterr().err
+
+    assert "model.hidden = 64, which cannot become 8" in refusal("--set=model.hidden=8")
+    assert "another --role" in refusal(*FROZEN)
+    with Logdir(log.path):
+        assert "another learner is using" in refusal()
+    assert {path.name: path.read_bytes() for path in log.path.iterdir()} == before
+    (log.path / "checkpoint.npz").write_bytes(before["checkpoint.npz"][:1000])
+    assert "cannot resume from" in refusal()
+
+    (log.path / "checkpoint.npz").unlink()
+    assert train(log, "--updates=1") == 0
+    assert (log.path / "previous-1/metrics.jsonl").read_bytes() == before["metrics.jsonl"]
 
 
 @pytest.mark.parametrize("arguments", [["demo"], ["train", "--store", "s", "--logdir", "l"]])
-def test_a_missing_extra_names_its_install_command(monkeypatch, capsys, arguments):
+def test_a_missing_extra_names_its_install_command(monkeypatch, capsys, tmp_path, arguments):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setitem(sys.modules, "PIL", None)
-    assert find_spec("PIL") is None
     assert main(arguments) == 1
     assert 'pip install ".[train]"' in capsys.readouterr().err
-
-
-def test_sigterm_saves_the_model(server, tmp_path):
-    with connect(server.url) as client:
-        client.dataset("interrupted").add_episode(moving_bar())
-    options = ["--store", server.url, "--dataset", "interrupted", "--logdir", tmp_path / "logs"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "replaysvc", "train", *options, "--steps", "0", "--device", "cpu"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        try:
-            assert any(line.startswith("update") for line in process.stdout)
-            process.terminate()
-            _, errors = process.communicate(timeout=30)
-        finally:
-            process.kill()
-    assert (process.returncode, errors) == (128 + signal.SIGTERM, "")
-    assert np.isfinite(read_weights(tmp_path / "logs")).all()
-    assert (tmp_path / "logs/reconstruction.png").exists()

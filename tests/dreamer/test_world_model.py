@@ -10,12 +10,13 @@ import torch
 from replaysvc_client import InvalidInput
 from replaysvc_dreamer.config import PRESETS
 from replaysvc_dreamer.inputs import Inputs
-from replaysvc_dreamer.learner import Learner, NonFiniteLoss
+from replaysvc_dreamer.learner import BadUpdate, Learner
 from replaysvc_dreamer.picture import comparison
+from replaysvc_dreamer.team import Team
 from replaysvc_dreamer.world_model import WorldModel
 
 TINY = PRESETS["tiny"]
-CPU = torch.device("cpu")
+ALONE = Team(torch.device("cpu"))
 ROWS = 12
 
 
@@ -57,15 +58,15 @@ def prepare(embedded, arrays, fields=None):
 )
 def test_images_of_any_size_and_layout(embedded, shape, decoded):
     inputs, batch = prepare(embedded, {"pixels": column("uint8", *shape)})
-    metrics, frames = Learner(inputs, TINY, CPU).update(batch)
+    metrics, frames = Learner(inputs, TINY, ALONE, acts=False).update([batch])
     assert frames["pixels"].shape == (12, *decoded)
-    assert set(metrics) == {"loss", "loss/pixels", "loss/kl", "grad_norm"}
+    assert set(metrics) == {"loss", "loss/pixels", "loss/kl", "grad_norm/world", "rate/world"}
     assert comparison(inputs.images, batch, frames).mode == "RGB"
 
 
 def test_the_image_loss_is_the_summed_squared_error_of_unit_pixels(embedded):
     inputs, batch = prepare(embedded, {"image": column("uint8", 3, 16, 20, high=256)})
-    output = WorldModel(inputs, TINY.model)(batch)
+    output = WorldModel(inputs, TINY)(batch)
     decoded = output.frames["image"].view(2, 6, 3, 16, 20) + 0.5
     expected = (decoded - batch["image"] / 255).square().sum((2, 3, 4))
     torch.testing.assert_close(output.terms["image"], expected)
@@ -86,12 +87,17 @@ def test_every_parameter_learns_from_a_mixed_schema(embedded):
     assert [image.name for image in inputs.images] == ["cameras/left.rgb", "cameras/wrist", "image"]
     assert not set(ignored) & set(inputs.names)
 
-    learner = Learner(inputs, TINY, CPU)
-    learner.update(batch)  # the reward head starts at zero, which hides its first layer
-    metrics, _ = learner.update(batch)
+    learner = Learner(inputs, TINY, ALONE, acts=False)
+    learner.update([batch])  # the reward head starts at zero, which hides its first layer
+    metrics, _ = learner.update([batch])
     terms = {*observations, "image", "state", "reward", "continue", "observation/kl"}
-    assert set(metrics) == {"loss", "grad_norm", *(f"loss/{term}" for term in terms)}
-    assert [name for name, p in learner.model.named_parameters() if not p.grad.any()] == []
+    assert set(metrics) == {
+        "loss",
+        "grad_norm/world",
+        "rate/world",
+        *(f"loss/{term}" for term in terms),
+    }
+    assert [name for name, p in learner.agent.world.named_parameters() if not p.grad.any()] == []
 
 
 def declared(dtype, shape, classes):
@@ -113,7 +119,7 @@ def declared(dtype, shape, classes):
 def test_any_kind_of_action_steers_the_state_of_its_own_row(embedded, actions, fields, size):
     inputs, batch = prepare(embedded, {"state": column("float32", 3), **actions}, fields)
     assert inputs.action_size == size
-    model = WorldModel(inputs, TINY.model)
+    model = WorldModel(inputs, TINY)
     before = seeded(model, batch).states.deterministic
     for name in actions:
         changed = batch[name].clone()
@@ -137,9 +143,9 @@ def two_episodes(embedded):
     """A model, and a batch in whose first sequence an episode starts at position 3."""
     inputs, batch = prepare(embedded, full_episode())
     batch["is_first"][0, 3] = True
-    learner = Learner(inputs, TINY, CPU)
-    learner.update(batch)
-    return learner.model, batch
+    learner = Learner(inputs, TINY, ALONE, acts=False)
+    learner.update([batch])
+    return learner.agent.world, batch
 
 
 @pytest.mark.parametrize("junk", [7.0, math.nan])
@@ -169,7 +175,7 @@ def test_no_gradient_flows_back_across_is_first(embedded):
 def test_latents_are_drawn_from_the_posterior_mixed_with_uniform(embedded):
     inputs, _ = prepare(embedded, {"state": column("float32", 3)})
     config = dataclasses.replace(TINY.model, classes=2, unimix=0.2)
-    dynamics = WorldModel(inputs, config).dynamics
+    dynamics = WorldModel(inputs, dataclasses.replace(TINY, model=config)).dynamics
     rows = torch.ones(4000, 1, config.vector_width)
     states, logits = dynamics.observe(rows, rows[..., :0], torch.ones(4000, 1, dtype=torch.bool))
     expected = 0.8 * logits[0, 0].softmax(-1).flatten() + 0.1
@@ -179,17 +185,21 @@ def test_latents_are_drawn_from_the_posterior_mixed_with_uniform(embedded):
 
 def test_a_non_finite_loss_names_its_term_and_spares_the_weights(embedded):
     inputs, batch = prepare(embedded, full_episode())
-    learner = Learner(inputs, TINY, CPU)
-    weights = torch.nn.utils.parameters_to_vector(learner.model.parameters())
+    learner = Learner(inputs, TINY, ALONE, acts=False)
+    weights = torch.nn.utils.parameters_to_vector(learner.agent.world.parameters())
     batch["reward"][1, 2] = math.nan
-    with pytest.raises(NonFiniteLoss, match=r"update 1: loss/reward is not finite.*in 'reward'"):
-        learner.update(batch)
-    assert torch.equal(weights, torch.nn.utils.parameters_to_vector(learner.model.parameters()))
+    with pytest.raises(BadUpdate, match=r"update 1: loss/reward is not finite.*in 'reward'"):
+        learner.update([batch])
+    assert torch.equal(
+        weights, torch.nn.utils.parameters_to_vector(learner.agent.world.parameters())
+    )
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_starts_with_a_uniform_reward_head(embedded, preset):
     inputs, batch = prepare(embedded, full_episode())
-    terms = WorldModel(inputs, PRESETS[preset].model)(batch).terms
-    torch.testing.assert_close(terms["reward"], torch.full((2, 6), math.log(255)))
+    terms = WorldModel(inputs, PRESETS[preset])(batch).terms
+    torch.testing.assert_close(
+        terms["reward"], torch.full((2, 6), math.log(PRESETS[preset].model.bins))
+    )
     assert all(term.isfinite().all() for term in terms.values())

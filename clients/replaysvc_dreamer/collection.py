@@ -1,0 +1,72 @@
+"""The actor's role: run environments under the newest policy, and write what happens."""
+
+import time
+from contextlib import ExitStack, closing
+
+import torch
+
+from replaysvc_client import Client
+from replaysvc_dreamer.config import Config
+from replaysvc_dreamer.dynamics import State
+from replaysvc_dreamer.environment import Environment
+from replaysvc_dreamer.interruption import Interruption
+from replaysvc_dreamer.policy import Policy
+from replaysvc_dreamer.publication import Subscription
+
+_REFRESH_SECONDS = 0.25
+
+
+class Collector:
+    """`config.envs` environments and their writer, which `cleanup` closes."""
+
+    def __init__(
+        self, client: Client, dataset: str, config: Config, index: int, cleanup: ExitStack
+    ) -> None:
+        self._envs = [
+            cleanup.enter_context(closing(Environment(config.task, config.env)))
+            for _ in range(config.envs)
+        ]
+        data = client.dataset(dataset, fields=self._envs[0].fields)
+        # The dataset's age is part of the seed, so a restarted actor does not repeat itself.
+        identity = ("actor", index, data.info().total_steps)
+        torch.manual_seed(config.seed_for(*identity))
+        self.writer = cleanup.enter_context(data.writer(pace=True))
+        self._rows = [env.reset(config.seed_for(*identity, n)) for n, env in enumerate(self._envs)]
+        self._state: State | None = None
+
+    def step(self, policy: Policy | None) -> None:
+        """One step of each environment. Blocks while the actors are ahead of the learner."""
+        if policy is None:
+            actions = [env.random_action() for env in self._envs]
+        else:
+            chosen, self._state = policy.act(self._rows, self._state)
+            actions = list(chosen)
+        for key, (env, action) in enumerate(zip(self._envs, actions, strict=True)):
+            # Row 0 waits for its step, so that stopping leaves no episode without one.
+            if self._rows[key]["is_first"]:
+                self.writer.add(self._rows[key], key)
+            row = env.step(action)
+            self.writer.add(row, key)
+            self._rows[key] = env.reset() if row["is_last"] else row
+
+
+def collect(
+    client: Client,
+    dataset: str,
+    config: Config,
+    index: int,
+    subscription: Subscription,
+    interruption: Interruption,
+) -> None:
+    """Act until the learner finishes."""
+    with ExitStack() as cleanup:
+        collector = Collector(client, dataset, config, index, cleanup)
+        print(f"Posting {config.task} to dataset {dataset!r}", flush=True)
+        refreshed = time.monotonic()
+        with interruption.allowed():
+            while not subscription.ended:
+                interruption.check()
+                collector.step(subscription.policy)
+                if time.monotonic() - refreshed >= _REFRESH_SECONDS:
+                    subscription.refresh()
+                    refreshed = time.monotonic()

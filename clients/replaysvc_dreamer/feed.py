@@ -1,0 +1,93 @@
+"""A learner's supply of batches, and the replay ratio that ties it to the actors."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+
+from replaysvc_client import Client, Dataset, Field, NotFound
+from replaysvc_client.torch import BatchStream
+from replaysvc_dreamer.config import Config
+from replaysvc_dreamer.inputs import Batch
+from replaysvc_dreamer.team import Team
+
+_POLL_SECONDS = 0.1
+_REMINDER_SECONDS = 10.0
+# Batches use credit when they are planned, and are stale by the time that they are trained on.
+_PREFETCH = 2
+
+
+class Feed:
+    def __init__(
+        self, client: Client, dataset: str, config: Config, team: Team, acts: bool
+    ) -> None:
+        self._client, self._config, self._team = client, config, team
+        self.data: Dataset = client.dataset(dataset)
+        self._rows = config.batch_size * config.length * config.accumulate * team.size
+        self._min_steps = max(config.min_steps, config.replay.prefill if acts else 1)
+        self._free_updates = config.replay.pretrain if acts else 0
+        self.position = {"seed": config.seed_for("batches"), "index": 0}
+        """The stream's state after the last `take` that returned."""
+        self._stream: BatchStream | None = None
+        self._limited = False
+
+    def set_limiter(self, on: bool) -> None:
+        replay = self._config.replay
+        limiter = {
+            "ratio": replay.ratio,
+            "tolerance": replay.tolerance_updates * self._rows,
+            "min_steps": self._min_steps,
+        }
+        self._client.dataset(self.data.name, limiter=limiter if on and replay.ratio else False)
+
+    def steps_due(self, updates: int) -> int:
+        """The lifetime steps that the replay ratio asks for before update number `updates`."""
+        ratio = self._config.replay.ratio
+        paid = max(0, updates - self._free_updates)
+        return self._min_steps + (math.ceil(paid * self._rows / ratio) if ratio else 0)
+
+    def shortage(self) -> str | None:
+        """Why training cannot start yet."""
+        try:
+            info = self.data.info()
+        except NotFound as error:
+            return str(error)
+        # A small budget may never hold the whole prefill.
+        if info.steps >= self._config.min_steps and info.total_steps >= self._min_steps:
+            return None
+        return f"dataset {info.name!r} holds {info.steps:,} steps and needs {self._min_steps:,}"
+
+    def wait_for_fields(self) -> Mapping[str, Field]:
+        """Block until there is enough data to start. The schema is final by then."""
+        next_reminder = 0.0
+        while reason := self.shortage():
+            if self._team.leads and time.monotonic() >= next_reminder:
+                print(f"Waiting for data: {reason}", flush=True)
+                next_reminder = time.monotonic() + _REMINDER_SECONDS
+            time.sleep(_POLL_SECONDS)
+        return self.data.info().fields
+
+    def take(self, updates: int, fields: list[str]) -> list[Batch]:
+        """The batches of the update that follows `updates` others. Blocks for the limiter."""
+        config = self._config
+        limited = config.replay.ratio > 0 and updates >= self._free_updates
+        if self._stream is None or limited != self._limited:
+            self.close()
+            self._limited = limited
+            self._stream = BatchStream(
+                self.data,
+                config.batch_size,
+                config.length,
+                device=self._team.device,
+                fields=fields,
+                limited=limited,
+                prefetch=0 if config.deterministic else _PREFETCH * config.accumulate,
+            )
+            self._stream.load_state_dict(self.position)
+            self._batches: Iterator[Batch] = iter(self._stream)
+        batches = [next(self._batches) for _ in range(config.accumulate)]
+        self.position = self._stream.state_dict()
+        return batches
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()

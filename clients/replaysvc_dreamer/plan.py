@@ -1,0 +1,82 @@
+"""From the command's arguments to a learner, running."""
+
+import argparse
+import os
+
+import torch
+
+from replaysvc_client import Client, InvalidInput
+from replaysvc_dreamer import settings
+from replaysvc_dreamer.checkpoint import read_checkpoint
+from replaysvc_dreamer.config import Config, default_preset
+from replaysvc_dreamer.crew import Crew, LockstepCrew, ProcessCrew
+from replaysvc_dreamer.interruption import Interruption
+from replaysvc_dreamer.processes import Processes
+from replaysvc_dreamer.settings import Settings
+from replaysvc_dreamer.team import choose_device, join_team
+from replaysvc_dreamer.training import Training
+
+
+class Plan:
+    """What a learner is going to do, worked out before it touches the store."""
+
+    def __init__(self, args: argparse.Namespace, layers: list[Settings]) -> None:
+        self._args = args
+        self._device = choose_device(args.device or "auto")
+        self._saved = read_checkpoint(args.logdir)
+        earlier = self._saved.config if self._saved else None
+        self._config = config = settings.resolve(earlier, default_preset(self._device.type), layers)
+        if earlier:
+            settings.require_resumable(earlier, config)
+        self._acts = bool(config.task) or args.role == "learner"
+        self.collects = bool(config.task) and args.role == "all"
+        self.starts_processes = self.collects and not config.deterministic
+        _check(config, self._acts, self.collects)
+
+    def learn(self, client: Client, variables: dict[str, str], interruption: Interruption) -> None:
+        """`variables` tell a child process the way to the store."""
+        args, config = self._args, self._config
+        self._configure_torch()
+        with join_team(self._device) as team:
+            crew = Crew()
+            if team.leads and self.starts_processes:
+                processes = Processes(args.logdir, variables, interruption.abort)
+                crew = ProcessCrew(client, args.dataset, config, processes, args.retry_seconds)
+            elif team.leads and self.collects:
+                crew = LockstepCrew(client, args.dataset, config)
+            Training(
+                client=client,
+                dataset=args.dataset,
+                config=config,
+                acts=self._acts,
+                team=team,
+                crew=crew,
+                logdir=args.logdir,
+                saved=self._saved,
+                interruption=interruption,
+            ).run()
+            if team.leads:
+                print(f"Finished. The log folder is {args.logdir}", flush=True)
+
+    def _configure_torch(self) -> None:
+        config, threads = self._config, self._args.threads
+        if not threads and self.starts_processes:
+            # Threads that spin on a core that an actor needs slow both down.
+            threads = max(1, torch.get_num_threads() - config.actors)
+        if threads:
+            torch.set_num_threads(threads)
+        if config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(config.deterministic)
+        torch.backends.cudnn.benchmark = not config.deterministic
+
+
+def _check(config: Config, acts: bool, collects: bool) -> None:
+    if config.steps and not acts:
+        raise InvalidInput("steps counts environment steps and needs a --task: limit --updates")
+    if config.deterministic and collects and not config.replay.ratio:
+        raise InvalidInput("a deterministic run with a task needs a replay.ratio above 0")
+    for name in ("world_optimizer", "actor_optimizer", "critic_optimizer"):
+        own = getattr(config, name)
+        if own.schedule != "constant" and not (own.decay_updates or config.updates):
+            raise InvalidInput(f"a {own.schedule} schedule needs updates or {name}.decay_updates")

@@ -1,0 +1,135 @@
+"""What the leading learner shows of a run: metrics, evaluations, videos and pictures."""
+
+import statistics
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from replaysvc_client import Client, EpisodeInfo, NotFound
+from replaysvc_dreamer.board import Board
+from replaysvc_dreamer.config import Config
+from replaysvc_dreamer.curves import draw_curves
+from replaysvc_dreamer.inputs import Batch
+from replaysvc_dreamer.logdir import Logdir
+from replaysvc_dreamer.picture import comparison
+from replaysvc_dreamer.progress import progress_line
+from replaysvc_dreamer.scores import FRAME_FIELD, EndedEpisodes, evaluation_name
+from replaysvc_dreamer.video import encode_gif, open_loop
+from replaysvc_dreamer.world_model import WorldModel
+
+_VIDEO_SEQUENCES = 6
+_VIDEO_ROWS = 500
+
+
+class Reporter:
+    def __init__(
+        self, client: Client, dataset: str, config: Config, folder: Logdir, next_update: int
+    ) -> None:
+        self._data = client.dataset(dataset)
+        self._evaluations = client.dataset(evaluation_name(dataset))
+        self._config, self._folder = config, folder
+        self._trained, self._evaluated = EndedEpisodes(self._data), EndedEpisodes(self._evaluations)
+        self._board = Board(folder.path, next_update)
+        self._previous: Mapping[str, float] | None = None
+        self.evaluated_update: int | None = None
+
+    def report(self, report: dict[str, float]) -> None:
+        """Log the learner's numbers with the dataset's, and the returns since the last report."""
+        info = self._data.info()
+        report["steps"] = info.total_steps
+        report |= {"dataset/steps": info.steps, "dataset/episodes": info.episodes}
+        report["dataset/stored_bytes"] = info.stored_bytes
+        if self._previous:
+            steps, seconds = (report[key] - self._previous[key] for key in ("steps", "seconds"))
+            report["speed/steps_per_second"] = steps / seconds
+        if (limiter := info.limiter) and limiter["written_steps"]:
+            report["dataset/replay_ratio"] = limiter["sampled_rows"] / limiter["written_steps"]
+            report["dataset/lead"] = limiter["lead"]
+        if episodes := self._trained.take():
+            report["train/episodes"] = len(episodes)
+            report["train/return"] = statistics.fmean(item.score for item in episodes)
+            report["train/length"] = statistics.fmean(_length(item) for item in episodes)
+            for name in episodes[-1].logs:
+                report[f"train/{name}"] = statistics.fmean(e.logs.get(name, 0) for e in episodes)
+        self._previous = report
+        self._log(report, progress_line(report))
+
+    def report_evaluations(self, world: WorldModel) -> None:
+        """Log the evaluations that have ended since the last call."""
+        for episode in self._evaluated.take():
+            tags = episode.tags
+            if not isinstance(tags, dict) or "mean_return" not in tags:
+                continue
+            update, steps, mean = (
+                int(tags["update"]),
+                int(tags["steps"]),
+                float(tags["mean_return"]),
+            )
+            line = {"update": update, "steps": steps, "eval/return": mean}
+            line["eval/length"] = float(tags["mean_length"])
+            self._log(line, f"update {update:>6}  steps {steps:>7,}  evaluation return {mean:.1f}")
+            if (frames := self._episode_frames(episode, world)) is not None:
+                self._video(update, "evaluation", frames)
+            self.evaluated_update = update
+
+    def predict(self, update: int, world: WorldModel) -> None:
+        """Save an open-loop video, if the model sees images."""
+        if not world.inputs.images:
+            return
+        arrays = self._data.sample(
+            _VIDEO_SEQUENCES,
+            self._config.length,
+            seed=self._config.seed_for("video", update),
+            mode="pad",
+            fields=world.inputs.names,
+            limited=False,
+        )
+        device = world.dynamics.start.device
+        batch = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        self._video(update, "prediction", open_loop(world, batch))
+
+    def show_reconstruction(
+        self, world: WorldModel, batch: Batch, frames: Mapping[str, Tensor]
+    ) -> None:
+        if frames:
+            with self._folder.replace("reconstruction.png") as file:
+                comparison(world.inputs.images, batch, frames).save(file, "PNG")
+
+    def close(self) -> None:
+        self._board.close()
+        if lines := self._folder.read_metrics():
+            with self._folder.replace("curves.png") as file:
+                draw_curves(lines, ascii(self._config.task or self._data.name)[1:-1], file)
+
+    def _log(self, line: Mapping[str, float], text: str) -> None:
+        self._folder.append_metrics(line)
+        self._board.scalars(int(line["update"]), {k: v for k, v in line.items() if k != "update"})
+        print(text, flush=True)
+
+    def _video(self, update: int, name: str, frames: Tensor) -> None:
+        gif = encode_gif(frames)
+        self._board.video(update, f"video/{name}", gif)
+        with self._folder.replace(f"{name}.gif") as file:
+            file.write(gif)
+
+    def _episode_frames(self, episode: EpisodeInfo, world: WorldModel) -> Tensor | None:
+        rendered = FRAME_FIELD in self._evaluations.info().fields
+        if not rendered and not world.inputs.images:
+            return None
+        name = FRAME_FIELD if rendered else world.inputs.images[0].name
+        stop = episode.first_row + min(episode.rows, _VIDEO_ROWS)
+        try:
+            frames = torch.from_numpy(
+                self._evaluations.episode(episode.id, None, stop, [name])[name]
+            )
+        except NotFound:  # the budget has erased it since it was listed
+            return None
+        if rendered:
+            return frames
+        image = world.inputs.images[0]
+        return image.show(image.read({name: frames}))
+
+
+def _length(episode: EpisodeInfo) -> int:
+    return episode.first_row + episode.steps
