@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import math
-import weakref
 from typing import Any
 
 import numpy as np
 
 from ._arrays import DTYPES, Array, Columns
+from ._buffers import BufferPool
 from ._chunks import BadChunk, decode_chunk, decoded_size, split_chunks
 from ._frames import Buffer, Frame
 from .errors import StorageError
 
 # The key of the chunk that rows without a value come from.
 ZEROS = -1
-_POOLED_BUFFERS = 8
+
+
+@dataclasses.dataclass(slots=True)
+class Chunk:
+    # Compressed; or, once used, if `keep_decoded`, as its assembler keeps it.
+    content: Any
+    keep_decoded: bool = False
 
 
 @dataclasses.dataclass
@@ -27,8 +32,12 @@ class Gather:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     # For each stretch of rows, in the batch's order: chunk key, first row in the chunk, rows.
-    copies: list[list[int]]
-    chunks: dict[int, Buffer]
+    copies: Array
+    chunks: dict[int, Chunk]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape[2:])
 
 
 @dataclasses.dataclass
@@ -37,6 +46,8 @@ class Recipe:
 
     arrays: Columns
     gathers: dict[str, Gather]
+    # False if its chunks are all decoded already, so that threads would not make it faster.
+    decodes: bool = False
 
 
 def read_chunks(reply: Frame, name: str) -> dict[int, Buffer]:
@@ -47,28 +58,42 @@ def read_chunks(reply: Frame, name: str) -> dict[int, Buffer]:
     return dict(zip(reply.arrays[f"keys/{name}"].tolist(), chunks, strict=True))
 
 
-def read_batches(reply: Frame) -> list[Recipe]:
-    """The batches in a reply of `POST .../batches`."""
+def inline_chunks(reply: Frame) -> dict[str, dict[int, Chunk]]:
+    return {
+        name: {key: Chunk(data) for key, data in read_chunks(reply, name).items()}
+        for name in reply.header["chunked"]
+    }
+
+
+def read_batches(reply: Frame, chunks: dict[str, dict[int, Chunk]]) -> list[Recipe]:
+    """The batches in a reply of `POST .../batches`, given each large field's chunks."""
     recipes = [Recipe({}, {}) for _ in range(reply.header["count"])]
     for key, array in reply.arrays.items():
         if key.startswith("rows/"):
+            name = key.removeprefix("rows/")
             for recipe, rows in zip(recipes, array, strict=True):
-                recipe.arrays[key[5:]] = rows
+                recipe.arrays[name] = rows
     for name, spec in reply.header["chunked"].items():
-        chunks = read_chunks(reply, name)
-        copies, start = reply.arrays[f"copies/{name}"].tolist(), 0
+        dtype, shape = DTYPES[spec["dtype"]], tuple(spec["shape"])
+        copies, start = reply.arrays[f"copies/{name}"], 0
+        decodes = any(not c.keep_decoded or type(c.content) is bytes for c in chunks[name].values())
         for recipe, stop in zip(recipes, reply.arrays[f"ends/{name}"].tolist(), strict=True):
-            dtype, shape = DTYPES[spec["dtype"]], tuple(spec["shape"])
-            recipe.gathers[name] = Gather(dtype, shape, copies[start:stop], chunks)
+            recipe.gathers[name] = Gather(dtype, shape, copies[start:stop], chunks[name])
+            recipe.decodes |= decodes
             start = stop
     return recipes
+
+
+def only_batch(reply: Frame) -> Columns:
+    """The batch in a reply that holds one, with its chunks."""
+    return Assembler().assemble(read_batches(reply, inline_chunks(reply))[0])
 
 
 class Assembler:
     """Builds batches, in memory that it takes back once nothing refers to it."""
 
     def __init__(self) -> None:
-        self._free: dict[int, collections.deque[Array]] = {}
+        self._pool = BufferPool()
 
     def assemble(self, recipe: Recipe) -> Columns:
         try:
@@ -76,36 +101,42 @@ class Assembler:
         except BadChunk as error:
             raise StorageError(f"a batch cannot be decoded: {error}") from None
 
-    def _gather(self, gather: Gather) -> Array:
-        row_bytes = gather.dtype.itemsize * math.prod(gather.shape[2:])
-        out = self._lease(row_bytes * gather.shape[0] * gather.shape[1])
-        target, position = out.data, 0
-        scratch = memoryview(b"")
-        for key, first, rows in gather.copies:
-            start, size = first * row_bytes, rows * row_bytes
-            if key == ZEROS:
-                out[position : position + size] = 0
-            elif (whole := decoded_size(chunk := gather.chunks[key])) == size:
-                decode_chunk(chunk, target[position : position + size])
-            else:
-                if len(scratch) < whole:
-                    scratch = np.empty(whole, np.uint8).data
-                decode_chunk(chunk, scratch[:whole])
-                target[position : position + size] = scratch[:whole][start : start + size]
-            position += size
-        if position != len(out):
-            raise BadChunk("its plan does not cover it")
+    def _gather(self, gather: Gather) -> Any:
+        out = self._pool.lease(gather.row_bytes * gather.shape[0] * gather.shape[1])
+        self._fill(out, gather, gather.copies.tolist())
         return out.view(gather.dtype).reshape(gather.shape)
 
-    def _lease(self, size: int) -> Array:
-        """Bytes to fill. Fresh pages cost more than the copy into them, hence the pool."""
-        free = self._free.setdefault(size, collections.deque(maxlen=_POOLED_BUFFERS))
-        try:
-            memory = free.pop()
-        except IndexError:
-            memory = np.empty(size, np.uint8)
-        # Every view and tensor made from the lease keeps it alive, and it does not own its
-        # memory, so its death is the moment when the memory is free again.
-        lease = np.frombuffer(memory.data, np.uint8)
-        weakref.finalize(lease, free.append, memory).atexit = False
-        return lease
+    def _fill(self, out: Array, gather: Gather, copies: list[list[int]]) -> None:
+        # memoryviews copy without letting go of the GIL. Handing it over for each chunk costs
+        # more than the copy, and up to 5 ms each time if the caller's thread is busy.
+        row_bytes, chunks, target, position = gather.row_bytes, gather.chunks, out.data, 0
+        scratch = target[:0]
+        for key, first, rows in copies:
+            start, size = first * row_bytes, rows * row_bytes
+            stop = position + size
+            if key == ZEROS:
+                out[position:stop] = 0
+            elif (chunk := chunks[key]).keep_decoded:
+                target[position:stop] = self._decoded(chunk)[start : start + size]
+            elif (whole := decoded_size(chunk.content)) == size:
+                decode_chunk(chunk.content, target[position:stop])
+            else:
+                if len(scratch) != whole:
+                    scratch = np.empty(whole, np.uint8).data
+                decode_chunk(chunk.content, scratch)
+                target[position:stop] = scratch[start : start + size]
+            position = stop
+        if position != len(out):
+            raise BadChunk("its plan does not cover it")
+
+    def _decoded(self, chunk: Chunk) -> Any:
+        """A cached chunk's bytes, decoded at their first use. Two threads may both do that."""
+        content = chunk.content
+        if type(content) is bytes:
+            decoded = np.empty(decoded_size(content), np.uint8)
+            decode_chunk(content, decoded.data)
+            content = chunk.content = self._keep(decoded)
+        return content
+
+    def _keep(self, decoded: Array) -> Any:
+        return decoded.data

@@ -17,6 +17,7 @@ from ._link import Link
 from ._outbox import Outbox
 from ._rows import Row, RowChecker
 from ._sender import Episode, Sender
+from ._template import Template
 from .errors import InvalidInput, ReplayError, SchemaError
 
 
@@ -26,13 +27,14 @@ class Writer:
     A call that raises has taken none of its rows. Get one from `Dataset.writer`.
     """
 
-    def __init__(self, link: Link, dataset: str, action: str) -> None:
+    def __init__(self, link: Link, dataset: str, action: str, pace: bool) -> None:
         if action not in ("to", "from"):
             raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
         self._shifts = action == "from"
         self._checker = RowChecker(link, dataset)
-        self._outbox = Outbox(Sender(link, dataset))
+        self._outbox = Outbox(Sender(link, dataset), pace)
         self._episodes: dict[Hashable, Episode] = {}
+        self._template: Template | None = None
         self._actions: dict[Hashable, dict[str, Any]] = {}
         # Protects the two dicts and the checker, so that threads can share a writer.
         self._lock = threading.Lock()
@@ -46,12 +48,20 @@ class Writer:
         """Copy one row into the episode of `env`.
 
         A true `is_first` starts a new episode and a true `is_last` ends one. Blocks only while
-        64 MiB wait to be sent. Raises SchemaError for a bad row, or an error that sending met.
+        64 MiB wait to be sent, or while a paced writer is ahead. Raises SchemaError for a bad row,
+        or an error that sending met.
         """
         self._check_process()
         self._outbox.wait_for_room()
         with self._lock:
-            self._put(env, *self._prepare(row, env))
+            episode = self._episodes.get(env)
+            if episode and self._template and (taken := self._template.take(row)):
+                self._outbox.put(episode, taken)
+                return
+            taken, starts, ends, actions = self._prepare(row, env)
+            self._put(env, taken, starts, ends, actions)
+            if not (starts or self._shifts) and Template.suits(row, taken):
+                self._template = Template(row, taken.layout)
 
     def add_batch(
         self,

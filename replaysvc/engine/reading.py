@@ -28,6 +28,7 @@ from .placement import Part
 
 # A chunk's key is its source's number and, in these low bits, its own.
 _CHUNK_BITS = 22
+_CHUNK_MASK = (1 << _CHUNK_BITS) - 1
 # What planning costs in memory for each cell of a batch, at most.
 _PLAN_BYTES = 64
 _WEIGHTS_KEPT = 8
@@ -43,24 +44,29 @@ class Reader:
         self._limits = limits
         self._weights: collections.OrderedDict[int | None, Weights] = collections.OrderedDict()
         # Chunk keys mean something only together with this.
-        self.epoch = secrets.token_hex(8)
+        self._epoch = secrets.token_hex(8)
         # One token for each read in progress. A retired segment stays until those are gone.
         self.in_progress: set[object] = set()
         self.sampled_rows = 0
 
-    def batches(self, options: SampleOptions, index: int, count: int) -> Frame:
+    def batches(self, options: SampleOptions, index: int, count: int, chunks: bool) -> Frame:
         """Up to `count` batches. Raises SampleTimeout at once if the dataset is not ready."""
         catalog = self._catalog
         with self._reading():
             with self._lock:
                 fields, count = self._batch_fields(options, count)
-                plan = make_plan(catalog.table, self._ready(options, fields), options, index, count)
+                plan = make_plan(catalog.table, self._ready(options), options, index, count)
                 shape = (count, options.batch_size, options.length)
                 small = self._small(plan, fields, shape, padded=options.mode == "pad")
                 reply = Frame({"count": count, "chunked": {}})
                 reply.arrays = {f"rows/{name}": array for name, array in small.items()}
                 large = {name: field for name, field in fields.items() if is_large(field)}
                 stretches = self._stretches(plan, shape) if large else []
+                reply.header |= {
+                    "epoch": self._epoch,
+                    "raw_bytes": catalog.rows * sum(field.row_bytes for field in large.values()),
+                    "stored_bytes": catalog.placement.nbytes,
+                }
                 self.sampled_rows += count * options.batch_size * options.length
             sources = {p.source.number: p.source for batch in stretches for p in batch}
             for name, field in large.items():
@@ -70,7 +76,37 @@ class Reader:
                     "shape": (*shape[1:], *field.shape),
                 }
                 reply.arrays[f"copies/{name}"], reply.arrays[f"ends/{name}"] = copies, ends
-                self._add_chunks(reply, name, np.unique(copies[:, 0]).tolist(), sources)
+                if chunks:
+                    self._add_chunks(
+                        reply, name, sorted(set(copies[:, 0].tolist()) - {ZEROS}), sources
+                    )
+            return reply
+
+    def check_ready(self, options: SampleOptions, count: int) -> int:
+        """How many of `count` batches `batches` would give. Raises what it would raise."""
+        with self._lock:
+            count = self._batch_fields(options, count)[1]
+            self._ready(options)
+            return count
+
+    def chunks(self, epoch: str, keys: dict[str, list[int]]) -> Frame:
+        """The chunks that an earlier plan named, if they are all still here."""
+        reply, sources = Frame(), {}
+        with self._reading():
+            with self._lock:
+                for name, wanted in keys.items():
+                    for key in wanted:
+                        source = self._catalog.placement.sources.get(key >> _CHUNK_BITS)
+                        step = source.chunk_rows.get(name) if source else None
+                        if epoch != self._epoch or not (
+                            source and step and (key & _CHUNK_MASK) * step < source.rows
+                        ):
+                            raise NotFound(
+                                f"chunk {key} of field {brief(name)} is gone: plan again"
+                            )
+                        sources[source.number] = source
+            for name, wanted in keys.items():
+                self._add_chunks(reply, name, sorted(set(wanted)), sources)
             return reply
 
     def rows(
@@ -157,7 +193,7 @@ class Reader:
         size = batch_bytes(self._limits, options, sum(f.row_bytes for f in fields.values()))
         return fields, min(count, self._limits.max_batch_bytes // size)
 
-    def _ready(self, options: SampleOptions, fields: dict[str, Field]) -> Weights:
+    def _ready(self, options: SampleOptions) -> Weights:
         catalog, table = self._catalog, self._catalog.table
         window = options.length if options.mode == "within" else None
         weights = self._weights.get(window) or self._weights.setdefault(window, Weights(window))
@@ -212,9 +248,8 @@ class Reader:
     ) -> None:
         """Add the chunks of these keys, which are in rising order."""
         numbers: dict[int, list[int]] = {}
-        keys = [key for key in keys if key != ZEROS]
         for key in keys:
-            numbers.setdefault(key >> _CHUNK_BITS, []).append(key & (1 << _CHUNK_BITS) - 1)
+            numbers.setdefault(key >> _CHUNK_BITS, []).append(key & _CHUNK_MASK)
         chunks: list[Buffer] = []
         size = 0
         for number, wanted in numbers.items():
