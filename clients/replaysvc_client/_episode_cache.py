@@ -45,7 +45,10 @@ class EpisodeCache(collections.OrderedDict[str, Any]):
                 f"dataset {self.data.name!r} has no steps to sample: collect some first "
                 "(prefill), or give an offline folder that holds .npz files"
             )
-        with self.data.stream(batch_size, length, seed=seed, prefetch=self.prefetch) as stream:
+        # Nor may it wait for a limiter. A cache of chunks would grow with the dataset.
+        with self.data.stream(
+            batch_size, length, seed=seed, prefetch=self.prefetch, limited=False, cache_bytes=0
+        ) as stream:
             while True:
                 if self.prefetch == 0:
                     self.writer.flush()

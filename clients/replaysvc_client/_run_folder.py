@@ -155,7 +155,7 @@ class RunFolder:
             try:
                 self.declare_optional(data, {key: column[0] for key, column in columns.items()})
                 # The file's name is the id, so an import that is repeated stores nothing twice.
-                data.add_episode(columns, id=path.stem)
+                data.add_episode(columns, id=path.stem, limited=False)
             except (InvalidInput, Conflict) as error:
                 raise type(error)(f"cannot import {path}: {error}", **error.details) from None
         self.mark_seen(path.stem for path in files)

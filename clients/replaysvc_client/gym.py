@@ -36,32 +36,33 @@ _SUSPICIOUS_ENDINGS = 4
 
 
 @overload
-def record(env: gymnasium.Env[Any, Any], data: Dataset) -> _Recording: ...
+def record(env: gymnasium.Env[Any, Any], data: Dataset, *, pace: bool = False) -> _Recording: ...
 @overload
-def record(env: VectorEnv, data: Dataset) -> _VectorRecording: ...
-def record(env: Any, data: Dataset) -> Any:
+def record(env: VectorEnv, data: Dataset, *, pace: bool = False) -> _VectorRecording: ...
+def record(env: Any, data: Dataset, *, pace: bool = False) -> Any:
     """Wrap `env` so that its episodes are written to `data`, whose fields this declares.
 
     The wrapper returns what `env` returns. Its `writer.flush()` waits until every step so far is
-    on disk, and its `close()` ends the running episodes, flushes, and closes `env`.
+    on disk, and its `close()` ends the running episodes, flushes, and closes `env`. With `pace`,
+    `step` waits while actors are ahead of the dataset's limiter.
     """
     if not isinstance(data, Dataset):
         raise InvalidInput(f"data must come from client.dataset(name), got {brief(data)}")
     if isinstance(env, VectorEnv):
-        return _VectorRecording(env, data)
+        return _VectorRecording(env, data, pace)
     if isinstance(env, gymnasium.Env):
-        return _Recording(env, data)
+        return _Recording(env, data, pace)
     raise InvalidInput(f"env must be a Gymnasium Env or VectorEnv, got {brief(env)}")
 
 
 class _Recording(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gymnasium.Env[Any, Any], data: Dataset) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], data: Dataset, pace: bool) -> None:
         super().__init__(env)
         self._observation = observation_leaves(env.observation_space)
         self._action = action_leaves(env.action_space)
         self._autoresets = _has_autoreset(env)
         declare(data, self._observation + self._action)
-        self.writer = data.writer()
+        self.writer = data.writer(pace=pace)
         self._recorder = Recorder(self.writer)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -95,14 +96,14 @@ class _Recording(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _VectorRecording(VectorWrapper):
-    def __init__(self, env: VectorEnv, data: Dataset) -> None:
+    def __init__(self, env: VectorEnv, data: Dataset, pace: bool) -> None:
         super().__init__(env)
         self._mode = _autoreset_mode(env)
         self._observation = observation_leaves(env.single_observation_space)
         self._action = action_leaves(env.single_action_space)
         self._all = range(env.num_envs)
         declare(data, self._observation + self._action)
-        self.writer = data.writer()
+        self.writer = data.writer(pace=pace)
         self._recorder = Recorder(self.writer)
         base = env.unwrapped
         # Arrays that the environment may be reusing, with the endings at which it looked so.

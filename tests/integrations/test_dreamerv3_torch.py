@@ -89,6 +89,15 @@ def test_an_empty_dataset_raises_instead_of_waiting(project, tmp_path):
         next(project.start(tmp_path).train_batches)
 
 
+def test_sampling_does_not_wait_for_a_limiter(project, server, tmp_path):
+    run = project.start(tmp_path)
+    with connect(server.url) as client:
+        client.dataset(run.train_eps.data.name, limiter={"ratio": 1, "tolerance": 1000})
+    run.collect(20)
+    next(run.train_batches)
+    assert run.train_eps.data.info().limiter["sampled_rows"] == 0
+
+
 def test_other_uses_of_the_functions_still_work(project, tmp_path):
     run, tools = project.start(tmp_path), project.tools
     run.collect(20)

@@ -1,5 +1,6 @@
 """Recording single environments, and the fields that spaces become."""
 
+import concurrent.futures
 import copy
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from integrations.environments import (
 from replaysvc_client import Conflict, InvalidInput, SchemaError, connect
 from replaysvc_client.gym import record
 from support.pages import code_blocks
+from support.server import wait_until
 
 TASKS = {
     "awkward": (lambda: Awkward(reuse=True), awkward_fields),
@@ -151,6 +153,19 @@ def test_no_row_follows_one_that_was_lost(data):
         (episode,) = data.episodes()
         assert not episode.running
         assert data.episode(episode.id)["reward"].tolist() == [0, 1]
+
+
+def test_a_paced_recording_waits_for_learners(client):
+    data = client.dataset("train", limiter={"ratio": 10, "tolerance": 10})
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        playing = pool.submit(play, record(Sampled(box((2,))), data, pace=True))
+        try:
+            wait_until(lambda: data.info().steps)
+            assert concurrent.futures.wait([playing], 0.2).not_done
+        finally:
+            client.dataset("train", limiter=False)
+        playing.result()
+    assert data.info().steps == 3
 
 
 def test_the_documented_example(server):

@@ -5,9 +5,9 @@ import re
 import sys
 import tempfile
 
-import dreamer
 import tools
 
+import dreamer
 from replaysvc_client.dreamerv3_torch import install
 
 install(tools, sys.argv[1])
