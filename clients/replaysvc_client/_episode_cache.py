@@ -14,8 +14,8 @@ from .errors import InvalidInput
 class EpisodeCache(collections.OrderedDict[str, Any]):
     """The episodes that `simulate` still reads. All the others are only in the dataset."""
 
-    # The most batches to plan ahead, as for a stream.
-    prefetch: int | None = None
+    # Enough to hide a fetch behind an update. More would only hold memory and older rows.
+    prefetch = 2
 
     def __init__(self, data: Dataset) -> None:
         super().__init__()

@@ -132,16 +132,17 @@ class _Hooks:
             return self._caches[source, kind]
         if any(type(cache) is kind for cache in self._caches.values()):
             return self.originals["load_episodes"](directory, limit, reverse)
+        cache: EpisodeCache
         if kind is TrainingCache:
             run = self._open(source)
             run.set_budget(limit or 0)
             run.import_training(source)
-            cache = kind(run.train)
+            cache = TrainingCache(run.train)
         elif self._run is None:
             raise InvalidInput("load the training episodes before the evaluation episodes")
         else:
             self._run.import_evaluation(source)
-            cache = kind(self._run.eval)
+            cache = EvaluationCache(self._run.eval)
         self._caches[source, kind] = cache
         # Registered after the writer's own hook so as to run before it, and end the episodes.
         atexit.unregister(self.close)

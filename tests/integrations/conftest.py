@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from replaysvc_client import connect
 from replaysvc_client.dreamerv3_torch import install
 
 
@@ -35,6 +36,13 @@ class Project:
         self._monkeypatch.setitem(sys.modules, name, module)
         spec.loader.exec_module(module)
         return module
+
+
+@pytest.fixture
+def client(server):
+    """Over HTTP only: the integrations see no difference, and the contract's tests cover both."""
+    with connect(server.url) as opened:
+        yield opened
 
 
 @pytest.fixture

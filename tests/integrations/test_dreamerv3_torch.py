@@ -123,12 +123,14 @@ def test_a_second_install_starts_another_run(project, server, tmp_path):
 
 def test_memory_does_not_grow_with_the_dataset(project, tmp_path):
     run = project.start(tmp_path, limit=0, side=64)
+    # Small batches, so that the client's fixed pool of buffers is small beside the frames.
+    sequences = project.tools.sample_episodes(run.train_eps, 6)
 
     def held_after(steps):
         run.collect(steps)
         run.evaluate()
-        for _ in range(10):
-            next(run.train_batches)
+        for _ in range(100):
+            next(sequences)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
@@ -138,8 +140,8 @@ def test_memory_does_not_grow_with_the_dataset(project, tmp_path):
         grown = held_after(1200) - before
     finally:
         tracemalloc.stop()
-    # The frames are 14.7 MB, and the batches in flight vary by a few of 1.2 MB.
-    assert grown < 7e6
+    # The frames are 14.7 MB.
+    assert grown < 4e6
 
 
 def test_misuse_is_named(server):
