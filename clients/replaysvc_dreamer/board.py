@@ -4,14 +4,15 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.compat.proto import event_pb2, summary_pb2  # type: ignore[import-untyped]
+from tensorboard.summary.writer import event_file_writer  # type: ignore[import-untyped]
+
+Event, SessionLog, Summary = event_pb2.Event, event_pb2.SessionLog, summary_pb2.Summary
 
 
 class Board:
     def __init__(self, folder: Path, next_update: int) -> None:
-        self._writer = EventFileWriter(str(folder), flush_secs=10)
+        self._writer = event_file_writer.EventFileWriter(str(folder), flush_secs=10)
         # Tells TensorBoard to forget what an earlier process logged past its checkpoint.
         self._add(next_update, session_log=SessionLog(status=SessionLog.START))
 

@@ -14,6 +14,9 @@ from replaysvc_dreamer.policy import Policy
 from replaysvc_dreamer.publication import Subscription
 
 _REFRESH_SECONDS = 0.25
+# An `add` that takes longer has waited for the learner.
+_HELD_SECONDS = 0.005
+_REST_FACTOR = 8
 
 
 class Collector:
@@ -46,7 +49,11 @@ class Collector:
             if self._rows[key]["is_first"]:
                 self.writer.add(self._rows[key], key)
             row = env.step(action)
+            asked = time.monotonic()
             self.writer.add(row, key)
+            if (waited := time.monotonic() - asked) > _HELD_SECONDS:
+                # Credit taken a few updates at a time costs far fewer requests.
+                time.sleep(min(_REST_FACTOR * waited, _REFRESH_SECONDS))
             self._rows[key] = env.reset() if row["is_last"] else row
 
 

@@ -143,7 +143,7 @@ class Config:
 PRESETS = {
     "tiny": Config(
         preset="tiny",
-        updates=2_500,
+        updates=2_000,
         length=16,
         publish_every=10,
         checkpoint_seconds=60.0,

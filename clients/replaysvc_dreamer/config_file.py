@@ -36,7 +36,8 @@ def read_assignment(text: str) -> Settings:
     if key != _OPTIONS:
         return {key: settings.parse(key, value)}
     with _reading(key):
-        return _setting(key, yaml.compose(value or "{}", yaml.BaseLoader))
+        node = yaml.compose(value, yaml.BaseLoader)
+        return {key: {}} if node is None else _setting(key, node)
 
 
 @contextmanager

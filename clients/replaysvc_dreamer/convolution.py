@@ -64,8 +64,8 @@ class _NormActivation(nn.LayerNorm):
         self.activation = layers.activation()
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.activation(super().forward(x.permute(0, 2, 3, 1)))
-        return x.permute(0, 3, 1, 2)
+        active: Tensor = self.activation(super().forward(x.permute(0, 2, 3, 1)))
+        return active.permute(0, 3, 1, 2)
 
 
 def _pyramid(image: Image, depth: int) -> list[tuple[int, int, int]]:

@@ -44,7 +44,7 @@ class Categoricals:
     """Independent choices, each one-hot, side by side."""
 
     def __init__(self, logits: Tensor, classes: tuple[int, ...], unimix: float) -> None:
-        self._parts = [mix_uniform(part, unimix) for part in logits.split(list(classes), -1)]
+        self._parts = [mix_uniform(part, unimix) for part in torch.split(logits, list(classes), -1)]
 
     def draw(self, mode: bool = False) -> Tensor:
         return torch.cat([draw_one_hot(probs, mode) for probs in self._parts], -1)

@@ -67,7 +67,7 @@ class Learner:
 
     def tensors(self) -> dict[str, Tensor]:
         """All of the learner's state."""
-        groups = {
+        groups: dict[str, Mapping[str, Tensor]] = {
             "agent": self.agent.state_dict(),
             "updates": {"count": torch.tensor(self.updates)},
         }
@@ -77,8 +77,8 @@ class Learner:
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         def group(name: str) -> dict[str, Tensor]:
-            parts = ((*key.split("/", 1), value) for key, value in tensors.items())
-            return {rest: value for first, rest, value in parts if first == name}
+            inside = (key for key in tensors if key.startswith(f"{name}/"))
+            return {key.partition("/")[2]: tensors[key] for key in inside}
 
         try:
             self.agent.load_state_dict(group("agent"))
@@ -100,7 +100,7 @@ class Learner:
         for left, batch in zip(reversed(range(len(batches))), batches, strict=True):
             sharing: AbstractContextManager[object] = nullcontext()
             if left and isinstance(self._network, DistributedDataParallel):
-                sharing = self._network.no_sync()  # type: ignore[no-untyped-call]
+                sharing = self._network.no_sync()
             casting: AbstractContextManager[object] = nullcontext()
             if precision != "float32":
                 # A cast that was cached while imagining would carry no gradient afterwards.

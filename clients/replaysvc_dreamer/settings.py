@@ -63,8 +63,8 @@ def parse(key: str, text: str) -> Any:
             return _TRUTH[text.lower()]
         expected = "true or false"
     elif get_origin(kind) is Literal:
-        if text in get_args(kind):
-            return text
+        if text.lower() in get_args(kind):
+            return text.lower()
         expected = f"one of {', '.join(get_args(kind))}"
     elif get_origin(kind) is dict:
         expected = "a mapping"

@@ -197,11 +197,12 @@ class Training:
             f"{self.team.device}, with batches of {config.batch_size} x {config.length} from "
             f"{self.dataset!r}"
         )
-        groups = {"images": inputs.images, "vectors": inputs.vectors, "actions": inputs.actions}
-        listed = (
-            f"{kind}: {', '.join(item.name for item in items) or 'none'}"
-            for kind, items in groups.items()
-        )
+        groups = {
+            "images": [image.name for image in inputs.images],
+            "vectors": [vector.name for vector in inputs.vectors],
+            "actions": [action.name for action in inputs.actions],
+        }
+        listed = (f"{kind}: {', '.join(names) or 'none'}" for kind, names in groups.items())
         print("Reading", "; ".join(listed), flush=True)
         if self.saved:
             print(f"Resuming after update {self._learner.updates:,}", flush=True)

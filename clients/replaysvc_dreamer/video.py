@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import PIL.Image
 import torch
 from torch import Tensor
@@ -24,8 +25,8 @@ def open_loop(world: WorldModel, batch: Batch) -> Tensor:
     inputs, dynamics = world.inputs, world.dynamics
     embedding, pixels = world.encoder(batch)
     actions = inputs.encode_actions(batch)
-    seen = (part[:, :_CONTEXT_ROWS] for part in (embedding, actions, batch["is_first"]))
-    states, _ = dynamics.observe(*seen)
+    seen = np.s_[:, :_CONTEXT_ROWS]
+    states, _ = dynamics.observe(embedding[seen], actions[seen], batch["is_first"][seen])
     features = list(states.features().unbind(1))
     state = State(*(part[:, -1] for part in states))
     for action in actions.unbind(1)[_CONTEXT_ROWS:]:

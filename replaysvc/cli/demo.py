@@ -8,6 +8,7 @@ from pathlib import Path
 
 from replaysvc.cli import train
 from replaysvc_dreamer.arguments import at_least
+from replaysvc_dreamer.config import PRESETS
 
 # A model this small gains nothing from more threads, and the other processes need cores.
 _TRAIN = ["--task=gym:CartPole-v1", "--preset=tiny", "--device=cpu", "--threads=1", "--actors=2"]
@@ -15,7 +16,7 @@ _TRAIN = ["--task=gym:CartPole-v1", "--preset=tiny", "--device=cpu", "--threads=
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--seconds", type=at_least(0.1), default=150.0, help="how long to train (default: 150)")
+    add("--seconds", type=at_least(0.1), default=180.0, help="train no longer (default: 180)")
     add("--seed", type=at_least(0), default=0, help="seeds everything (default: 0)")
     add("--logdir", type=Path, help="keep the log folder, with the store in it (default: neither)")
 
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> int:
         logdir = args.logdir or Path(scratch)
         options = [f"--store={logdir / 'store'}", f"--logdir={logdir}"]
         options += [f"--seconds={args.seconds}", f"--seed={args.seed}"]
+        options.append(f"--updates={PRESETS['tiny'].updates}")
         train.run(parser.parse_args(_TRAIN + options))
         lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())
         last = [line for line in lines if "eval/return" in line][-1]
