@@ -36,6 +36,6 @@ def run(args: argparse.Namespace) -> int:
         last = [line for line in lines if "eval/return" in line][-1]
     print(
         f"After {last['steps']:,} steps and {last['update']:,} updates, the agent's evaluation "
-        f"return is {last['eval/return']:.0f}. A random policy gets about 23, and the most is 500."
+        f"return is {last['eval/return']:.0f}. A random policy gets about 21, and the most is 500."
     )
     return 0
