@@ -11,7 +11,15 @@ from replaysvc_client._frames import Buffer, decode_frame
 
 from ..engine.posts import post_rows, post_transitions
 from . import models
-from .bodies import BINARY, FrameResponse, arrays_response, json_response, parse_model, parse_rows
+from .bodies import (
+    BINARY,
+    JSON_GROWTH,
+    FrameResponse,
+    arrays_response,
+    json_response,
+    parse_model,
+    parse_rows,
+)
 from .metrics import Metrics
 from .workers import Workers
 
@@ -21,11 +29,12 @@ Name = Annotated[str, Path(description="the dataset", examples=["train"])]
 Id = Annotated[str, Path(description="the episode, as its writer named it", examples=["run-1"])]
 WeightsName = Annotated[str, Path(description="which weights", examples=["policy"])]
 
+REFERENCE = "#/components/schemas/{model}"
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _FRAME: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "a safetensors file, laid out as docs/http.md says",
-        "content": {BINARY: _FILE},
+        "content": {BINARY: _FILE | {"example": "(a binary file: save it with curl -o FILE)"}},
     }
 }
 _ARRAYS: dict[int | str, dict[str, Any]] = {
@@ -44,7 +53,7 @@ def _body(model: type[BaseModel] | None, *binary: str) -> dict[str, Any]:
     """Describes a body that the route reads itself, to keep it within the limits."""
     content: dict[str, Any] = dict.fromkeys(binary, _FILE)
     if model is not None:
-        schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        schema = model.model_json_schema(ref_template=REFERENCE)
         schema.pop("$defs", None)
         content = {
             "application/json": {"schema": schema, "example": schema["examples"][0]}
@@ -109,8 +118,9 @@ def add_writing_routes(app: FastAPI, workers: Workers) -> None:
         """Append rows as JSON, or columns as safetensors or npz. A 200 means they are on disk."""
 
         def store(body: Buffer) -> Any:
-            tables = parse_rows(body, service.current_schema(name), limits)
-            return post_rows(service, name, id, tables, query.offset, query.end, query.tag)
+            with service.decoding() as reserve:
+                tables = parse_rows(body, service.current_schema(name), limits, reserve)
+                return post_rows(service, name, id, tables, query.offset, query.end, query.tag)
 
         return json_response(await workers.write(request, store))
 
@@ -123,8 +133,10 @@ def add_writing_routes(app: FastAPI, workers: Workers) -> None:
         """Append transitions, aligned into rows. `offset` counts transitions."""
 
         def store(body: Buffer) -> Any:
-            transitions = parse_model(models.Transitions, body, limits).transitions
-            return post_transitions(service, name, id, transitions, query.offset, query.tag)
+            with service.decoding() as reserve:
+                reserve(JSON_GROWTH * len(body))
+                transitions = parse_model(models.Transitions, body, limits).transitions
+                return post_transitions(service, name, id, transitions, query.offset, query.tag)
 
         return json_response(await workers.write(request, store))
 

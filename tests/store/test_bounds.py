@@ -1,10 +1,13 @@
 """What must stay bounded however long a store runs: disk, memory, descriptors and work."""
 
+import concurrent.futures
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import replaysvc
 from replaysvc.engine import sealing
@@ -36,7 +39,8 @@ def test_weights_equal_a_recount_after_many_adds_and_erasures():
     random = np.random.default_rng(0)
     catalog = Catalog(Settings(max_steps=20_000), Schema(), Counters())
     table, indexes = catalog.table, {None: Weights(None), 4: Weights(4)}
-    for _ in range(150):
+    # The thorough profile makes this more than a million episodes.
+    for _ in range(max(150, settings.default.max_examples)):
         add_episodes(catalog, random.integers(1, 12, 700))
         catalog.apply(Frame({"delete": [table.ids[s] for s in random.choice(table.live(), 20)]}))
         held = (table.stop - table.first)[: table.count]
@@ -163,3 +167,17 @@ def test_rows_erased_between_planning_and_reading_are_still_right(read):
     assert (data.info().episodes, data.info().damage) == (0, [])
     store.get("train").maintain(time.monotonic())
     assert disk.used() < 5000
+
+
+def test_concurrent_uploads_share_the_room_for_decoded_rows(tmp_path):
+    zeros = {"x": np.zeros((100, 100_000), np.uint8)}
+    with replaysvc.open(tmp_path, limits=Limits(max_decoded_bytes=25_000_000)) as client:
+        data = client.dataset("train", max_steps=0)
+        tracemalloc.start()
+        try:
+            with concurrent.futures.ThreadPoolExecutor(16) as pool:
+                list(pool.map(data.add_episode, [zeros] * 16))
+            assert tracemalloc.get_traced_memory()[1] < 40_000_000
+        finally:
+            tracemalloc.stop()
+        assert data.info().episodes == 16
