@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 .NOTPARALLEL:
 
 help:
-	@echo "make demo    run a server, two actors and a learner"
+	@echo "make demo    train a CartPole agent through a server"
 	@echo "make test    run the tests"
 	@echo "make lint    run ruff, mypy and import-linter"
 	@echo "make bench   run the benchmarks"

@@ -10,13 +10,13 @@ from typing import NoReturn
 
 # Name: module, summary.
 _COMMANDS = {
-    "demo": ("demo", "run a server, two actors and a learner on this machine"),
+    "demo": ("demo", "train a CartPole agent through a server on this machine"),
     "serve": ("serve", "serve a store over HTTP"),
     "ls": ("ls", "list a store's datasets"),
     "show": ("show", "describe a dataset or one of its episodes"),
     "import": ("import_", "add episodes from dreamerv3-torch's .npz files"),
     "check": ("check", "verify every stored byte, and repair damage"),
-    "train": ("train", "train a world model on a dataset"),
+    "train": ("train", "train a Dreamer agent on a task, or a world model on a dataset"),
 }
 
 
