@@ -1,6 +1,7 @@
 """`replaysvc check`."""
 
 import argparse
+import contextlib
 import logging
 
 from replaysvc_client.errors import InvalidInput, StorageError
@@ -28,10 +29,12 @@ def run(args: argparse.Namespace) -> int:
     if "://" in args.store:
         raise InvalidInput("check needs a directory for --store, and its server stopped")
     directory, files = existing_store(args.store), Files()
-    # What the store would log is printed below.
-    logging.getLogger("replaysvc").setLevel(logging.CRITICAL)
-    lock = DirectoryLock(directory)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(DirectoryLock(directory).release)
+        # What the store would log is printed below.
+        log = logging.getLogger("replaysvc")
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
         folders = dataset_directories(files, directory)
         before = after = [check_dataset(files, folder) for folder in folders]
         if args.repair and any(verdict.problems for verdict in before):
@@ -41,8 +44,6 @@ def run(args: argparse.Namespace) -> int:
             finally:
                 store.close()
             after = [check_dataset(files, folder) for folder in folders]
-    finally:
-        lock.release()
     if args.json:
         print_json({"datasets": after, "before_repair": before if after is not before else None})
     else:

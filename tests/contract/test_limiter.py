@@ -3,6 +3,7 @@
 import concurrent.futures
 import threading
 import time
+import uuid
 
 import pytest
 from hypothesis import given
@@ -14,6 +15,12 @@ from support.cells import one_row, rows
 from support.server import Server, wait_until
 
 
+@pytest.fixture
+def name():
+    """A closed stream's last request may outlive its test, and use the next one's credit."""
+    return uuid.uuid4().hex
+
+
 def drain(data):
     """How many batches of 10 rows the limiter lets through."""
     for count in range(1000):
@@ -23,8 +30,8 @@ def drain(data):
             return count
 
 
-def test_samples_wait_for_the_minimum_and_then_for_credit(client):
-    data = client.dataset("train", limiter={"ratio": 4, "tolerance": 25, "min_steps": 50})
+def test_samples_wait_for_the_minimum_and_then_for_credit(client, name):
+    data = client.dataset(name, limiter={"ratio": 4, "tolerance": 25, "min_steps": 50})
     data.add_episode(rows(1, 41))
     with pytest.raises(SampleTimeout, match="had 40 steps, and its limiter's min_steps is 50"):
         data.sample(2, 5, timeout=0)
@@ -38,26 +45,26 @@ def test_samples_wait_for_the_minimum_and_then_for_credit(client):
     assert data.sample(100, 100, timeout=0)["row"].shape == (100, 100)
 
 
-def test_imports_and_inspection_are_exempt(client):
-    data = client.dataset("train", limiter={"ratio": 1, "tolerance": 0})
+def test_imports_and_inspection_are_exempt(client, name):
+    data = client.dataset(name, limiter={"ratio": 1, "tolerance": 0})
     data.add_episode(rows(1, 100), id="e", limited=False)
     data.episode("e")
     data.sample(2, 5, limited=False)
     assert (drain(data), data.info().limiter["lead"]) == (0, 0)
 
 
-def test_it_changes_live_and_wakes_a_waiting_stream(client):
-    data = client.dataset("train", limiter={"ratio": 1, "tolerance": 0})
+def test_it_changes_live_and_wakes_a_waiting_stream(client, name):
+    data = client.dataset(name, limiter={"ratio": 1, "tolerance": 0})
     data.add_episode(rows(1, 11))
     with data.stream(2, 5, timeout=30) as stream, concurrent.futures.ThreadPoolExecutor() as pool:
         next(stream)
         waiting = pool.submit(next, stream)
         time.sleep(0.2)
         assert not waiting.done()
-        client.dataset("train", limiter={"tolerance": 5})
+        client.dataset(name, limiter={"tolerance": 5})
         waiting.result()
         assert (data.info().limiter["ratio"], data.info().limiter["lead"]) == (1, -10)
-        client.dataset("train", limiter=False)
+        client.dataset(name, limiter=False)
         for _ in range(50):
             next(stream)
     assert data.info().limiter is None
@@ -66,9 +73,9 @@ def test_it_changes_live_and_wakes_a_waiting_stream(client):
 @pytest.mark.parametrize(
     "limiter", [True, {}, {"ratio": 0}, {"ratio": "x"}, {"ratio": 1, "rate": 1}]
 )
-def test_a_bad_limiter_is_refused(client, limiter):
+def test_a_bad_limiter_is_refused(client, name, limiter):
     with pytest.raises(InvalidInput, match="limiter"):
-        client.dataset("train", limiter=limiter)
+        client.dataset(name, limiter=limiter)
     assert client.datasets() == []
 
 
@@ -90,11 +97,9 @@ def test_neither_a_kill_nor_a_stop_gives_or_takes_credit(tmp_path):
 
 
 @pytest.mark.parametrize("slow", ["actors", "learner"])
-def test_the_achieved_ratio_stays_in_its_tolerance(client, slow):
+def test_the_achieved_ratio_stays_in_its_tolerance(client, name, slow):
     ratio, tolerance, batch, actors, steps = 8, 400, 32, 3, 300
-    data = client.dataset(
-        "train", limiter={"ratio": ratio, "tolerance": tolerance, "min_steps": 30}
-    )
+    data = client.dataset(name, limiter={"ratio": ratio, "tolerance": tolerance, "min_steps": 30})
 
     def act(env):
         with data.writer(pace=True) as writer:
@@ -119,8 +124,8 @@ def test_the_achieved_ratio_stays_in_its_tolerance(client, slow):
     )
 
 
-def test_a_paced_writer_waits_but_not_while_a_learner_needs_more_data(client):
-    data = client.dataset("train", limiter={"ratio": 10, "tolerance": 100})
+def test_a_paced_writer_waits_but_not_while_a_learner_needs_more_data(client, name):
+    data = client.dataset(name, limiter={"ratio": 10, "tolerance": 100})
     writer = data.writer(pace=True)
 
     def act():
