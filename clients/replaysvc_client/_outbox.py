@@ -194,7 +194,12 @@ class Outbox:
                 self._obstacle = None
                 self._stored += len(items)
                 if self._pace:
-                    self._allowed = self._stored + self._sender.allowance
+                    allowance = self._sender.allowance
+                    if allowance != math.inf:
+                        # Writers that start together would each take all the room, before the
+                        # store knows of the others.
+                        allowance = min(allowance, 1 + self._stored // 2)
+                    self._allowed = self._stored + allowance
                 self._bytes -= sum(map(_size, items))
                 self._changed.notify_all()
             return
