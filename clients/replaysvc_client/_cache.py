@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,7 +27,8 @@ class ChunkCache:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = self._capacity = max_bytes
-        self._decoded_share = 1.0
+        self._decoded_share, self._decoded_room = 1.0, math.inf
+        self._decoded_bytes = 0
         # Protects all of the cache: a stream's old fetching thread may overlap with its new one.
         self._lock = threading.Lock()
         # Keyed by epoch, field and chunk, least recently used first, with each entry's size.
@@ -38,9 +40,10 @@ class ChunkCache:
         """Adapt to a dataset whose large fields take this much, decoded and compressed."""
         room = 0.95 * self._max_bytes
         if raw_bytes <= room:
-            self._decoded_share = 1.0
+            self._decoded_share, self._decoded_room = 1.0, math.inf
         else:
             self._decoded_share = max(0.0, room - stored_bytes) / max(1, raw_bytes - stored_bytes)
+            self._decoded_room = self._decoded_share * raw_bytes
         # A small dataset must not fill a large cache with the chunks that it has erased.
         self._capacity = min(self._max_bytes, raw_bytes * 3 // 2 + _SLACK_BYTES)
 
@@ -60,11 +63,16 @@ class ChunkCache:
                 if (entry := self._entries.get((epoch, name, key))) is None:
                     # By a hash of the key, so that the same chunks are chosen each time.
                     decode = (key * _GOLDEN_RATIO >> 32) % 2**32 < self._decoded_share * 2**32
+                    # Among few chunks, the hash may choose more than their share.
+                    decode &= self._decoded_bytes + decoded_size(data) <= self._decoded_room
                     size = _ENTRY_BYTES + (decoded_size(data) if decode else len(data))
                     # A copy, since a view would keep the whole reply alive.
                     entry = self._entries[epoch, name, key] = Chunk(bytes(data), decode), size
                     self.nbytes += size
+                    self._decoded_bytes += size * decode
                 added[key] = entry[0]
             while self.nbytes > self._capacity:
-                self.nbytes -= self._entries.popitem(last=False)[1][1]
+                chunk, size = self._entries.popitem(last=False)[1]
+                self.nbytes -= size
+                self._decoded_bytes -= size * chunk.keep_decoded
         return added
