@@ -3,7 +3,8 @@
 from ._client import Client, connect
 from ._dataset import Dataset
 from ._fields import Field
-from ._records import DatasetInfo, EpisodeInfo
+from ._mixture import Mixture
+from ._records import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
 from ._stream import Stream
 from ._writer import Writer
 from .errors import (
@@ -29,11 +30,14 @@ __all__ = [
     "DatasetInfo",
     "EpisodeInfo",
     "Field",
+    "FieldStatistics",
     "InvalidInput",
+    "Mixture",
     "NotFound",
     "ReplayError",
     "SampleTimeout",
     "SchemaError",
+    "SnapshotInfo",
     "StorageError",
     "StorageFull",
     "StoreLocked",

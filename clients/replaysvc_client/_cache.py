@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from ._batches import Chunk
@@ -35,9 +35,13 @@ class ChunkCache:
         self._entries: collections.OrderedDict[tuple[Any, ...], tuple[Chunk, int]]
         self._entries = collections.OrderedDict()
         self.nbytes = 0
+        self._datasets: dict[Hashable, tuple[int, int]] = {}
 
-    def fit(self, raw_bytes: int, stored_bytes: int) -> None:
+    def fit(self, dataset: Hashable, raw_bytes: int, stored_bytes: int) -> None:
         """Adapt to a dataset whose large fields take this much, decoded and compressed."""
+        with self._lock:
+            self._datasets[dataset] = raw_bytes, stored_bytes
+            raw_bytes, stored_bytes = map(sum, zip(*self._datasets.values(), strict=True))
         room = 0.95 * self._max_bytes
         if raw_bytes <= room:
             self._decoded_share, self._decoded_room = 1.0, math.inf

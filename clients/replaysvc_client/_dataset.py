@@ -4,36 +4,51 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ._arrays import Columns, flatten, to_array
 from ._batches import only_batch
+from ._cache import ChunkCache
 from ._checks import (
     check_count,
     check_field_list,
     check_field_name,
     check_name,
-    check_seconds,
     check_tags,
 )
+from ._combiner import Combiner
+from ._fetcher import Fetcher
 from ._frames import Frame
 from ._link import Link
-from ._options import check_index, sample_options
-from ._records import DatasetInfo, EpisodeInfo, dataset_info, episode_info
+from ._options import PassKeywords, SampleOptions, sample_options
+from ._records import (
+    DatasetInfo,
+    EpisodeInfo,
+    FieldStatistics,
+    SnapshotInfo,
+    dataset_info,
+    episode_info,
+    field_statistics,
+    snapshot_info,
+)
 from ._rows import fetch_schema
-from ._stream import Stream
-from ._transport import Wait, log
+from ._source import Source
+from ._transport import log
+from ._update import make_update
 from ._upload import Run, Table, Upload, check_is_first, encode_upload, table_from_columns
 from ._writer import Writer
-from .errors import SchemaError, TooLarge
+from .errors import InvalidInput, SchemaError, TooLarge, Unreachable
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 # Past this an upload is split without first finding out whether the store would take it whole.
 _MAX_UPLOAD_BYTES = 256 << 20
 
 
-class Dataset:
+class Dataset(Source):
     """A named set of episodes with one schema and one budget. Get one from `Client.dataset`."""
 
     def __init__(self, link: Link, name: str) -> None:
@@ -124,62 +139,65 @@ class Dataset:
         """Erase an episode now."""
         self._link.call("delete_episode", self._episode(episode_id))
 
-    def sample(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        seed: int | None = None,
-        index: int = 0,
-        mode: str = "stitch",
-        fields: Iterable[str] | None = None,
-        min_steps: int = 1,
-        timeout: float | None = None,
-        limited: bool = True,
-    ) -> Columns:
-        """One batch: a dict of arrays shaped `[batch_size, length, ...]`.
+    def one_pass(
+        self, batch_size: int, length: int, **options: Unpack[PassKeywords]
+    ) -> Iterator[Columns]:
+        """Every held row once, in order, as padded batches. The last may have fewer sequences.
 
-        Blocks until the dataset has `min_steps`, and raises SampleTimeout after `timeout`
-        seconds. With `limited=False` it neither waits for the dataset's limiter nor uses its
-        credit. `stream` is much faster for many batches.
+        Each episode is cut into windows of `length` rows. Episodes that begin later are left out.
         """
-        options = sample_options(batch_size, length, seed, mode, fields, min_steps, limited)
-        request = {"name": self.name, **vars(options), "index": check_index(index)}
-        wait, reply = Wait(check_seconds(timeout, "timeout")), None
-        while reply is None:
-            reply = wait.attempt(self._link, "batches", request)
-        return only_batch(reply)
+        for key in options.keys() - PassKeywords.__annotations__.keys():
+            known = ", ".join(PassKeywords.__annotations__)
+            raise InvalidInput(f"a pass draws nothing, and takes no {key}: it takes {known}")
+        checked = sample_options(batch_size, length, seed=0, mode="pad", **options)
+        return self._pass(checked)
 
-    def stream(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        seed: int | None = None,
-        index: int = 0,
-        mode: str = "stitch",
-        fields: Iterable[str] | None = None,
-        min_steps: int = 1,
-        timeout: float | None = None,
-        limited: bool = True,
-        prefetch: int | None = None,
-        cache_bytes: int = 1 << 30,
-    ) -> Stream:
-        """The batches that `sample` gives for `index`, `index + 1`, ..., fetched ahead of use.
+    def update(
+        self, step_id: Any, *, priority: Any = None, fields: Mapping[str, Any] | None = None
+    ) -> None:
+        """Set priorities, or values of mutable fields, for ids from `sample/step_id`.
 
-        `prefetch` is the most batches to plan ahead; by default it grows with the caller's
-        speed, up to 128. With 0, each batch is planned when it is asked for. `cache_bytes` bounds
-        the memory that keeps images and other large fields from being sent twice; 0 keeps none.
+        The arrays are copied and sent in the background; `flush` waits for them. Of repeated ids
+        the last wins. Ids of -1 are passed over, and erased steps counted in `skipped_updates`.
+        Raises for a bad value, or for an earlier update that could not be stored.
         """
-        return Stream(
-            self._link,
-            self.name,
-            sample_options(batch_size, length, seed, mode, fields, min_steps, limited),
-            check_index(index),
-            check_seconds(timeout, "timeout"),
-            None if prefetch is None else check_count(prefetch, "prefetch", 0, 4096),
-            check_count(cache_bytes, "cache_bytes"),
-        )
+        updater = self._link.updater(self.name)
+        updater.put(updater.checked(make_update(step_id, priority, fields)))
+
+    def flush(self) -> None:
+        """Block until this client's updates so far are on disk, or raise what prevented it."""
+        self._link.updater(self.name).flush()
+
+    def statistics(self) -> dict[str, FieldStatistics]:
+        """For each numeric vector field, over all rows ever written, erased or not."""
+        fields = self._link.call("statistics", {"name": self.name}).header["fields"]
+        return {name: field_statistics(summary) for name, summary in fields.items()}
+
+    def snapshot(self, name: str) -> Dataset:
+        """Keep the dataset as it is now, and return that: a read-only dataset called `NAME@name`.
+
+        It has every acknowledged write, and this client's updates. Writers are not stopped.
+        """
+        query = self._snapshot(name) | {"key": uuid.uuid4().hex}
+        self.flush()
+        self._link.call("snapshot", query)
+        return self._other(f"{self.name}@{name}")
+
+    def snapshots(self) -> list[SnapshotInfo]:
+        """Oldest first."""
+        reply = self._link.call("list_snapshots", {"name": self.name})
+        return [snapshot_info(about) for about in reply.header["snapshots"]]
+
+    def delete_snapshot(self, name: str) -> None:
+        """Forks of it are not affected."""
+        self._link.call("delete_snapshot", self._snapshot(name))
+
+    def fork(self, name: str) -> Dataset:
+        """A new dataset that starts as this snapshot or dataset, without copying its rows."""
+        query = {"name": self.name, "to": check_name(name, "a dataset's name")}
+        self.flush()
+        self._link.call("fork", query | {"key": uuid.uuid4().hex})
+        return self._other(name)
 
     def put_weights(self, arrays: Mapping[str, Any], name: str = "policy") -> int:
         """Store arrays or tensors as the next version of these weights, and return its number."""
@@ -200,6 +218,38 @@ class Dataset:
         }
         reply = self._link.call("get_weights", query)
         return (reply.header["version"], reply.arrays) if reply.header else None
+
+    def _fetcher(
+        self, options: SampleOptions, cache: ChunkCache | None, cursor: Any
+    ) -> Fetcher | Combiner:
+        return Fetcher(self._link, self.name, options, cache, cursor)
+
+    def _cursor(self) -> Any:
+        try:
+            return self._link.call("cursor", {"name": self.name}, patience=0).header
+        except Unreachable:
+            # A learner may start before its server. Then whatever it finds is fresh.
+            return {"serial": 0, "steps": []}
+
+    def _has_field(self, name: str) -> bool:
+        return name in fetch_schema(self._link, self.name).fields
+
+    def _links(self) -> list[Link]:
+        return [self._link]
+
+    def _pass(self, options: SampleOptions) -> Iterator[Columns]:
+        request = {"name": self.name, **options.to_request(), "ordered": [0, 2**62]}
+        while request["ordered"]:
+            reply = self._link.call("batches", request | {"timeout": 0})
+            request["ordered"] = reply.header["ordered"]
+            if reply.arrays["rows/is_first"].size:
+                yield only_batch(reply)
+
+    def _other(self, name: str) -> Dataset:
+        return Dataset(self._link, name)
+
+    def _snapshot(self, name: str) -> dict[str, Any]:
+        return {"name": self.name, "id": check_name(name, "a snapshot's name")}
 
     def _weights(self, name: str) -> dict[str, Any]:
         return {"name": self.name, "id": check_name(name, "the name of weights")}

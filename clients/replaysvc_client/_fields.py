@@ -32,6 +32,7 @@ class Field:
     role: str
     optional: bool = False
     classes: int | tuple[int, ...] | None = None
+    mutable: bool = False
 
     @cached_property
     def row_bytes(self) -> int:
@@ -65,6 +66,7 @@ def field_to_json(field: Field) -> dict[str, Any]:
         "role": field.role,
         "optional": field.optional,
         "classes": classes,
+        "mutable": field.mutable,
     }
 
 
@@ -82,23 +84,32 @@ def parse_field(name: str, spec: Any) -> Field:
         shape = ()
     if name in FLAGS and shape:
         raise SchemaError(f"{label} must be one value per row, got shape {list(shape)}")
-    role = spec.get("role") or guess_role(name)
+    optional, mutable = (_parse_switch(label, spec, key) for key in ("optional", "mutable"))
+    if mutable and name in (*SCALARS, "discount"):
+        raise SchemaError(f"{label} cannot be mutable: store the new values under another name")
+    role = spec.get("role") or ("extra" if mutable else guess_role(name))
     if role not in ROLES:
         raise SchemaError(f"{label}: role must be one of {ROLES}, got {brief(role)}")
-    optional = spec.get("optional", False)
-    if not isinstance(optional, bool):
-        raise SchemaError(f"{label}: optional must be true or false, got {brief(optional)}")
+    if mutable and role == "log":
+        raise SchemaError(f"{label} cannot be mutable, since a log is summed as it arrives")
     classes = spec.get("classes")
     if classes is not None:
         sizes = _parse_sizes(f"{label}: classes", classes)
         classes = sizes if isinstance(classes, (list, tuple, np.ndarray)) else sizes[0]
-    field = Field(dtype, shape, role, optional or role == "log", classes)
+    field = Field(dtype, shape, role, optional or mutable or role == "log", classes, mutable)
     if len(shape) > _MAX_DIMENSIONS or field.row_bytes > _MAX_ROW_BYTES:
         raise SchemaError(
             f"{label}: a row takes at most {_MAX_DIMENSIONS} dimensions and {_MAX_ROW_BYTES} "
             f"bytes, got shape {brief(list(shape))}"
         )
     return field
+
+
+def _parse_switch(label: str, spec: Mapping[str, Any], key: str) -> bool:
+    value = spec.get(key, False)
+    if not isinstance(value, bool):
+        raise SchemaError(f"{label}: {key} must be true or false, got {brief(value)}")
+    return value
 
 
 def _parse_dtype(label: str, dtype: Any) -> np.dtype[Any]:

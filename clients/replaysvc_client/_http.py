@@ -31,6 +31,13 @@ _ROUTES = {
     "put_weights": ("PUT", _DATASET + "/weights/{id}"),
     "get_weights": ("GET", _DATASET + "/weights/{id}"),
     "chunks": ("POST", _DATASET + "/chunks"),
+    "cursor": ("GET", _DATASET + "/cursor"),
+    "update": ("POST", _DATASET + "/update"),
+    "statistics": ("GET", _DATASET + "/statistics"),
+    "list_snapshots": ("GET", _DATASET + "/snapshots"),
+    "snapshot": ("PUT", _DATASET + "/snapshots/{id}"),
+    "delete_snapshot": ("DELETE", _DATASET + "/snapshots/{id}"),
+    "fork": ("POST", _DATASET + "/fork"),
 }
 # How long a server may stay silent before a request is tried again. It starts well below the
 # default `retry_seconds`, so that a host that has vanished does not use up all of that.

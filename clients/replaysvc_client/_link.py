@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from typing import Any, Protocol
 
 from ._transport import Transport
+from ._updater import Updater
 
 
 class _Closable(Protocol):
@@ -20,6 +22,14 @@ class Link:
         self.call = transport.call
         self.close = transport.close
         self.users: weakref.WeakSet[_Closable] = weakref.WeakSet()
+        self._updaters: dict[tuple[int, str], Updater] = {}
+
+    def updater(self, dataset: str) -> Updater:
+        """One for all handles on a dataset, so that their updates keep their order."""
+        key = os.getpid(), dataset
+        if key not in self._updaters:
+            self.users.add(self._updaters.setdefault(key, Updater(self._transport, dataset)))
+        return self._updaters[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, (self._transport,)

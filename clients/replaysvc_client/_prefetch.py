@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from ._arrays import Columns
 from ._batches import Assembler, Recipe
-from ._fetcher import Fetcher
+from ._fetcher import Fetching
 from ._transport import Wait
 from .errors import ReplayError, SampleTimeout, Unreachable
 
@@ -34,7 +34,7 @@ class Prefetcher:
 
     def __init__(
         self,
-        fetcher: Fetcher,
+        fetcher: Fetching,
         assembler: Assembler,
         index: int,
         timeout: float | None,

@@ -1,10 +1,13 @@
-"""What a store says about a dataset and about an episode."""
+"""What a store says about datasets, episodes, fields and snapshots."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
+import numpy as np
+
+from ._arrays import Array
 from ._checks import Tags
 from ._fields import Field, parse_field
 
@@ -29,6 +32,7 @@ class DatasetInfo:
     fields: dict[str, Field]
     limiter: dict[str, Any] | None
     damage: list[dict[str, Any]]
+    skipped_updates: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +49,34 @@ class EpisodeInfo:
     logs: dict[str, float]
     started: float
     updated: float
+
+
+@dataclasses.dataclass(frozen=True)
+class FieldStatistics:
+    """Over `count` rows. Each array is float64, in the field's shape."""
+
+    count: int
+    mean: Array
+    std: Array
+    min: Array
+    max: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class SnapshotInfo:
+    name: str
+    created: float
+    steps: int
+    episodes: int
+
+
+def field_statistics(data: dict[str, Any]) -> FieldStatistics:
+    arrays = {key: np.array(data[key], np.float64) for key in ("mean", "std", "min", "max")}
+    return FieldStatistics(data["count"], **arrays)
+
+
+def snapshot_info(data: dict[str, Any]) -> SnapshotInfo:
+    return SnapshotInfo(**_known(SnapshotInfo, data))
 
 
 def dataset_info(data: dict[str, Any]) -> DatasetInfo:

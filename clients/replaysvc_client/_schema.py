@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,15 @@ class Schema:
     declared: frozenset[str] = frozenset()
     # Inferred from nothing but zeros in row 0, so a later row may still give the real type.
     blank: frozenset[str] = frozenset()
+
+    @cached_property
+    def fixed(self) -> dict[str, Field]:
+        """The fields that segments hold."""
+        return {name: field for name, field in self.fields.items() if not field.mutable}
+
+    @cached_property
+    def mutable(self) -> dict[str, Field]:
+        return {name: field for name, field in self.fields.items() if field.mutable}
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -73,6 +83,11 @@ class Schema:
                 raise Conflict(
                     f"field {brief(name)} is stored as {describe(old.dtype, old.shape)} and "
                     f"cannot become {describe(new.dtype, new.shape)}: use another dataset"
+                )
+            if old is not None and old.mutable != new.mutable and not empty:
+                raise Conflict(
+                    f"field {brief(name)} is stored as {'' if old.mutable else 'not '}mutable, "
+                    "which cannot change: use another name"
                 )
             fields[name] = new
         names = frozenset(specs) - {"is_first"}
@@ -121,6 +136,16 @@ class Schema:
                     f"{describe(column.dtype, column.shape[1:])}"
                 )
         return columns
+
+    def conform_mutable(self, columns: Columns) -> Columns:
+        """New values for mutable fields, in the schema's types."""
+        for name in columns:
+            if name not in self.mutable:
+                known = ", ".join(map(repr, self.mutable)) or "none"
+                raise SchemaError(
+                    f"field {brief(name)} is not declared with mutable=True; those are: {known}"
+                )
+        return Schema(self.mutable).conform(Table(0, columns), later=True) if columns else {}
 
     def _absorb(self, table: Table, later: bool) -> Schema:
         fields, blank = dict(self.fields), set(self.blank)
@@ -179,9 +204,12 @@ def _restate(old: Field, new: Field, spec: Any) -> Field:
     """A repeated declaration keeps what it does not mention."""
     if isinstance(spec, Field):
         return new
-    kept = {key: getattr(old, key) for key in ("role", "optional", "classes") if key not in spec}
-    field = dataclasses.replace(new, **kept)
-    return dataclasses.replace(field, optional=field.optional or field.role == "log")
+    keys = [key for key in ("role", "optional", "classes", "mutable") if key not in spec]
+    field = dataclasses.replace(new, **{key: getattr(old, key) for key in keys})
+    if field.mutable and field.role == "log":
+        raise SchemaError("a log field cannot be mutable, since it is summed as it arrives")
+    optional = field.optional or field.mutable or field.role == "log"
+    return dataclasses.replace(field, optional=optional)
 
 
 def _narrow(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:

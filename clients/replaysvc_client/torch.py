@@ -1,4 +1,4 @@
-"""Batches as torch tensors."""
+"""Batches as torch tensors, and a module that normalises them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import numpy as np
 
 from ._arrays import Array
 from ._batches import ZEROS, Assembler, Gather
-from ._dataset import Dataset
+from ._records import FieldStatistics
+from ._source import Source
 from ._stream import Stream
+from .errors import InvalidInput
 
 try:
     import torch
@@ -20,7 +22,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("replaysvc_client.torch needs torch: pip install torch") from error
 
-__all__ = ["BatchStream"]
+__all__ = ["BatchStream", "Normalizer"]
 
 Batch = dict[str, torch.Tensor]
 
@@ -38,7 +40,7 @@ class BatchStream(IterableDataset[Batch]):
 
     def __init__(
         self,
-        data: Dataset,
+        data: Source,
         batch_size: int,
         length: int,
         *,
@@ -64,15 +66,16 @@ class BatchStream(IterableDataset[Batch]):
         side = torch.cuda.Stream(self._device) if on_cuda else None  # type: ignore[no-untyped-call]
         while True:
             batch = self._next(side)
-            self._state["index"] += 1
+            assert self._stream is not None
+            self._state = self._stream.state_dict() | {"seed": self._state["seed"]}
             yield batch
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. It is the same on every rank."""
         return dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with self._data.stream(*self._shape) as stream:
+        with self._data.stream(*self._shape, **self._options) as stream:
             stream.load_state_dict(state)
             self._state = stream.state_dict()
         self.close()
@@ -95,8 +98,8 @@ class BatchStream(IterableDataset[Batch]):
 
     def _next(self, side: torch.cuda.Stream | None) -> Batch:
         if self._stream is None:
-            position: dict[str, Any] = {"seed": self._own_seed(), "index": self._state["index"]}
-            self._stream = self._data.stream(*self._shape, **self._options | position)
+            self._stream = self._data.stream(*self._shape, **self._options)
+            self._stream.load_state_dict(self._state | {"seed": self._own_seed()})
             if self._cache_device is not None:
                 self._stream._assembler = _DeviceAssembler(self._cache_device)
         batch = {name: torch.as_tensor(array) for name, array in next(self._stream).items()}
@@ -126,9 +129,43 @@ class BatchStream(IterableDataset[Batch]):
         worker = get_worker_info()
         identity = (self._own_rank(), worker.id if worker else 0)
         if identity == (0, 0):
-            return self._state["seed"]
+            return int(self._state["seed"])
         digest = hashlib.blake2b(repr((self._state["seed"], identity)).encode(), digest_size=8)
         return int.from_bytes(digest.digest(), "little")
+
+
+class Normalizer(torch.nn.Module):
+    """`(x - mean) / std` for one field, from its entry in `Dataset.statistics()`.
+
+    The statistics are buffers, so they move and are saved with the module, and change only in
+    `update`. An element that deviates by less than `min_std` is centred but not scaled.
+    """
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, statistics: FieldStatistics, min_std: float = 1e-6) -> None:
+        super().__init__()
+        self._min_std = min_std
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.zeros(statistics.mean.shape, dtype=torch.float32))
+        self.update(statistics)
+
+    def update(self, statistics: FieldStatistics) -> None:
+        if statistics.mean.shape != self.mean.shape:
+            raise InvalidInput(
+                f"these statistics have shape {list(statistics.mean.shape)}, "
+                f"and this Normalizer {list(self.mean.shape)}"
+            )
+        std = np.where(statistics.std < self._min_std, 1, statistics.std)
+        self.mean.copy_(torch.as_tensor(statistics.mean))
+        self.std.copy_(torch.as_tensor(std))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x - self.mean) / self.std
+
+    def inverse(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.std + self.mean
 
 
 class _DeviceAssembler(Assembler):

@@ -16,6 +16,7 @@ from . import models, routes
 from .access import Access, Guard
 from .bodies import invalid, json_response
 from .metrics import Measure, Metrics
+from .replay_routes import add_replay_routes
 from .shortcut import Shortcut
 from .workers import Workers
 
@@ -37,6 +38,7 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
     routes.add_dataset_routes(app, workers)
     routes.add_episode_routes(app, workers)
     routes.add_weights_routes(app, workers)
+    add_replay_routes(app, workers)
     for kind in (ReplayError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     metrics = Metrics(workers)
@@ -47,8 +49,9 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
     spec = app.openapi()
     spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     # The models inside the bodies that routes read themselves, which FastAPI has not seen.
-    nested = models.Settings.model_json_schema(ref_template=routes.REFERENCE)["$defs"]
-    spec["components"]["schemas"] |= nested
+    for model in (models.Settings, models.Batches):
+        nested = model.model_json_schema(ref_template=routes.REFERENCE)["$defs"]
+        spec["components"]["schemas"] |= nested
     spec["security"] = [{"token": []}, {}]
     return app
 

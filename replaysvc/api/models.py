@@ -14,12 +14,15 @@ def _no_boolean(value: Any) -> Any:
 Count = Annotated[int, Field(ge=0, le=2**62), BeforeValidator(_no_boolean)]
 Positive = Annotated[int, Field(ge=1, le=2**62), BeforeValidator(_no_boolean)]
 Seconds = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_no_boolean)]
+Real = Annotated[float, BeforeValidator(_no_boolean)]
+StepId = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_boolean)]
 RowNumber = Annotated[int, Field(ge=-(2**62), le=2**62)]
 Number = float | Literal["NaN", "Infinity", "-Infinity"]
+Selector = Literal["uniform", "recent", "priority"]
 Format = Literal["safetensors", "json", "npz"]
 
 
-def _example(example: dict[str, Any]) -> ConfigDict:
+def example(example: dict[str, Any]) -> ConfigDict:
     return ConfigDict(extra="forbid", json_schema_extra={"examples": [example]})
 
 
@@ -35,6 +38,7 @@ class FieldSpec(Strict):
     role: Literal["observation", "action", "extra", "log"] | None = None
     optional: bool = False
     classes: Positive | list[Positive] | None = None
+    mutable: bool = False
 
 
 _IMAGE = {"image": {"dtype": "uint8", "shape": [64, 64, 3]}}
@@ -56,7 +60,7 @@ class LimiterState(BaseModel):
 
 
 class Settings(BaseModel):
-    model_config = _example({"max_steps": 1000, "fields": _IMAGE})
+    model_config = example({"max_steps": 1000, "fields": _IMAGE})
     max_steps: Count | None = Field(None, description="0 means no limit; the default is 1,000,000")
     max_bytes: Count | None = Field(None, description="0, the default, means no limit")
     idle_timeout: Seconds | None = Field(None, description="seconds; 0 means never")
@@ -67,7 +71,7 @@ class Settings(BaseModel):
 
 
 class Rows(BaseModel):
-    model_config = _example(
+    model_config = example(
         {"rows": [{"obs": [0.0, 0.1]}, {"obs": [0.2, 0.3], "action": 1, "reward": 0.5}]}
     )
     rows: list[dict[str, Any]]
@@ -77,7 +81,7 @@ _TRANSITION = {"obs": [0.0, 0.1], "action": 1, "reward": 0.5, "next_obs": [0.2, 
 
 
 class Transitions(BaseModel):
-    model_config = _example(
+    model_config = example(
         {"transitions": [_TRANSITION | {"terminated": True, "truncated": False}]}
     )
     transitions: list[dict[str, Any]] = Field(
@@ -86,7 +90,7 @@ class Transitions(BaseModel):
 
 
 class Sample(BaseModel):
-    model_config = _example({"batch_size": 16, "length": 64, "seed": 0, "timeout": 0})
+    model_config = example({"batch_size": 16, "length": 64, "seed": 0, "timeout": 0})
     batch_size: Positive
     length: Positive
     seed: Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_boolean)] | None = None
@@ -98,9 +102,33 @@ class Sample(BaseModel):
         True, description="false to look at a batch without using the limiter's credit"
     )
     timeout: Seconds | None = Field(None, description="seconds to wait for data; null is for ever")
+    ids: bool = Field(False, description="adds sample/step_id")
+    context: Count = Field(0, description="rows to put before each sequence")
+    select: Selector | dict[Selector, Real] | None = Field(None, description="or their weights")
+    recent_half_life: Real | None = Field(None, description="in rows; a tenth of those held")
+    priority_exponent: Real | None = Field(None, description="1 by default")
+    priority_anchor: Literal["first", "any"] | None = Field(
+        None, description="where in its sequence the drawn step lies"
+    )
+    tags: str | list[str] | None = Field(None, description="a tag, or key=value; all must match")
+    min_score: Real | None = None
+    max_score: Real | None = None
+    split: Literal["train", "valid"] | None = None
+    valid_fraction: Real | None = Field(None, description="0.1 by default")
+
+
+class Cursor(BaseModel):
+    model_config = example({"serial": 12, "steps": [47244640320]})
+    serial: Count = Field(description="episodes from this serial on are fresh")
+    steps: list[StepId] = Field(description="the first fresh step of each older episode with any")
 
 
 class Batches(Sample):
+    only: list[Count] | None = Field(None, description="the sequences to give, as one batch")
+    online: Cursor | None = None
+    ordered: tuple[StepId, Count] | None = Field(
+        None, description="for a pass: the step id to go on from, and the serial to stop before"
+    )
     count: Positive = Field(
         1, description="batches wanted, from `index` on; the reply may hold fewer"
     )
@@ -108,7 +136,7 @@ class Batches(Sample):
 
 
 class Chunks(BaseModel):
-    model_config = _example({"epoch": "5f0c2a9e41d7b368", "keys": {"image": [4194304, 4194305]}})
+    model_config = example({"epoch": "5f0c2a9e41d7b368", "keys": {"image": [4194304, 4194305]}})
     epoch: str = Field(description="from the reply whose plans named the keys")
     keys: dict[str, list[Annotated[int, Field(ge=0, lt=2**63)]]]
 
@@ -148,7 +176,7 @@ class EpisodesQuery(Strict):
 
 
 class Health(BaseModel):
-    model_config = _example({"status": "ok"})
+    model_config = example({"status": "ok"})
     status: str
 
 
@@ -174,11 +202,12 @@ _INFO: dict[str, Any] = {
     "precision": 32,
     "fields": _IMAGE,
     "damage": [],
+    "skipped_updates": 0,
 }
 
 
 class DatasetInfo(BaseModel):
-    model_config = _example(_INFO)
+    model_config = example(_INFO)
     name: str
     steps: int
     rows: int
@@ -195,15 +224,16 @@ class DatasetInfo(BaseModel):
     fields: dict[str, FieldSpec]
     limiter: LimiterState | None = None
     damage: list[Damage]
+    skipped_updates: int = Field(description="steps that were erased before their update came")
 
 
 class Datasets(BaseModel):
-    model_config = _example({"datasets": [_INFO]})
+    model_config = example({"datasets": [_INFO]})
     datasets: list[DatasetInfo]
 
 
 class SchemaState(BaseModel):
-    model_config = _example(
+    model_config = example(
         {"fields": _IMAGE, "precision": 32, "provisional": True, "declared": ["image"], "blank": []}
     )
     fields: dict[str, FieldSpec]
@@ -228,7 +258,7 @@ _SUMMARY: dict[str, Any] = {
 
 
 class Summary(BaseModel):
-    model_config = _example(_SUMMARY)
+    model_config = example(_SUMMARY)
     id: str
     rows: int
     steps: int
@@ -242,13 +272,13 @@ class Summary(BaseModel):
 
 
 class Episodes(BaseModel):
-    model_config = _example({"episodes": [_SUMMARY], "next": "time_asc_0.0_0"})
+    model_config = example({"episodes": [_SUMMARY], "next": "time_asc_0.0_0"})
     episodes: list[Summary]
     next: str | None
 
 
 class Posted(BaseModel):
-    model_config = _example(
+    model_config = example(
         {"id": "run-1", "rows": 2, "stored": 2, "running": True, "erased": False}
     )
     id: str
@@ -260,7 +290,7 @@ class Posted(BaseModel):
 
 
 class Appended(BaseModel):
-    model_config = _example(
+    model_config = example(
         {"stored": 256, "erased": [], "idle_timeout": 600.0, "running_episodes": 4}
     )
     stored: int
@@ -276,12 +306,12 @@ class WeightsQuery(Strict):
 
 
 class Version(BaseModel):
-    model_config = _example({"version": 12})
+    model_config = example({"version": 12})
     version: int
 
 
 class Deleted(BaseModel):
-    model_config = _example({"deleted": "run-1"})
+    model_config = example({"deleted": "run-1"})
     deleted: str
 
 
@@ -292,5 +322,5 @@ class Problem(BaseModel):
 
 
 class Error(BaseModel):
-    model_config = _example({"error": {"code": "not_found", "message": "there is no dataset 'x'"}})
+    model_config = example({"error": {"code": "not_found", "message": "there is no dataset 'x'"}})
     error: Problem

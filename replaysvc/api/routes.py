@@ -49,7 +49,7 @@ _ARRAYS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def _body(model: type[BaseModel] | None, *binary: str) -> dict[str, Any]:
+def body_of(model: type[BaseModel] | None, *binary: str) -> dict[str, Any]:
     """Describes a body that the route reads itself, to keep it within the limits."""
     content: dict[str, Any] = dict.fromkeys(binary, _FILE)
     if model is not None:
@@ -66,30 +66,35 @@ def add_sampling_routes(app: FastAPI, workers: Workers) -> None:
 
     async def options(model: type[BaseModel], request: Request) -> dict[str, Any]:
         async with workers.body(request) as body:
-            return parse_model(model, body, limits).model_dump()
+            return parse_model(model, body, limits).model_dump(exclude_unset=True)
 
-    @app.post(D + "/batches", responses=_FRAME, openapi_extra=_body(models.Batches))
+    @app.post(D + "/batches", responses=_FRAME, openapi_extra=body_of(models.Batches))
     async def batches(name: Name, request: Request) -> Response:
         """Several batches, with large fields as their stored chunks. The Python client's route."""
         given = await options(models.Batches, request)
-        timeout = given.pop("timeout")
+        timeout = given.pop("timeout", None)
         return await workers.when_ready(
             request, timeout, lambda: FrameResponse(service.batches(name, **given))
         )
 
-    @app.post(D + "/chunks", responses=_FRAME, openapi_extra=_body(models.Chunks))
+    @app.get(D + "/cursor", response_model=models.Cursor)
+    async def cursor(name: Name) -> Response:
+        """Where the dataset ends now. Pass it to /batches as `online`, to get what comes after."""
+        return json_response(await workers.read(service.cursor, name))
+
+    @app.post(D + "/chunks", responses=_FRAME, openapi_extra=body_of(models.Chunks))
     async def chunks(name: Name, request: Request) -> Response:
         """The chunks that a client's cache lacks. A 404 means that it must plan again."""
         given = await options(models.Chunks, request)
         return await workers.read(lambda: FrameResponse(service.chunks(name, **given)))
 
-    @app.post(D + "/sample", responses=_ARRAYS, openapi_extra=_body(models.Sample))
+    @app.post(D + "/sample", responses=_ARRAYS, openapi_extra=body_of(models.Sample))
     async def sample(
         name: Name, query: Annotated[models.FormatQuery, Query()], request: Request
     ) -> Response:
         """One batch of arrays shaped [batch_size, length, ...], once the dataset is ready."""
         given = await options(models.Sample, request)
-        timeout = given.pop("timeout")
+        timeout = given.pop("timeout", None)
         return await workers.when_ready(
             request,
             timeout,
@@ -100,7 +105,7 @@ def add_sampling_routes(app: FastAPI, workers: Workers) -> None:
 def add_writing_routes(app: FastAPI, workers: Workers) -> None:
     service, limits = workers.service, workers.limits
 
-    @app.post(D + "/append", response_model=models.Appended, openapi_extra=_body(None, BINARY))
+    @app.post(D + "/append", response_model=models.Appended, openapi_extra=body_of(None, BINARY))
     async def append(name: Name, request: Request) -> Response:
         """Rows for many episodes in one request. The Python client's route."""
         return json_response(
@@ -110,7 +115,7 @@ def add_writing_routes(app: FastAPI, workers: Workers) -> None:
     @app.post(
         E + "/rows",
         response_model=models.Posted,
-        openapi_extra=_body(models.Rows, BINARY, "application/zip"),
+        openapi_extra=body_of(models.Rows, BINARY, "application/zip"),
     )
     async def append_rows(
         name: Name, id: Id, query: Annotated[models.RowsQuery, Query()], request: Request
@@ -125,7 +130,7 @@ def add_writing_routes(app: FastAPI, workers: Workers) -> None:
         return json_response(await workers.write(request, store))
 
     @app.post(
-        E + "/transitions", response_model=models.Posted, openapi_extra=_body(models.Transitions)
+        E + "/transitions", response_model=models.Posted, openapi_extra=body_of(models.Transitions)
     )
     async def append_transitions(
         name: Name, id: Id, query: Annotated[models.PostQuery, Query()], request: Request
@@ -154,7 +159,7 @@ def add_dataset_routes(app: FastAPI, workers: Workers) -> None:
         """Every dataset's info."""
         return json_response(await workers.read(service.list_datasets))
 
-    @app.put(D, response_model=models.DatasetInfo, openapi_extra=_body(models.Settings))
+    @app.put(D, response_model=models.DatasetInfo, openapi_extra=body_of(models.Settings))
     async def configure(name: Name, request: Request) -> Response:
         """Create the dataset, or change the settings given."""
 
@@ -225,7 +230,7 @@ def add_episode_routes(app: FastAPI, workers: Workers) -> None:
 def add_weights_routes(app: FastAPI, workers: Workers) -> None:
     service, path = workers.service, D + "/weights/{id}"
 
-    @app.put(path, response_model=models.Version, openapi_extra=_body(None, BINARY))
+    @app.put(path, response_model=models.Version, openapi_extra=body_of(None, BINARY))
     async def put_weights(name: Name, id: WeightsName, request: Request) -> Response:
         """Store a safetensors file as the next version of these weights."""
         return json_response(

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from replaysvc_client.errors import ReplayError
 
-_BUSY = re.compile(r"/v1/datasets/([^/]+)/(append|batches|chunks)")
+_BUSY = re.compile(r"/v1/datasets/([^/]+)/(append|batches|chunks|update)")
 
 
 class Shortcut:

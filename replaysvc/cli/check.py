@@ -8,6 +8,7 @@ from replaysvc_client.errors import InvalidInput, StorageError
 
 from ..engine.checking import Verdict, check_dataset, repair
 from ..engine.limits import Limits
+from ..engine.snapshots import SEPARATOR, snapshot_directories
 from ..engine.store import Store, dataset_directories
 from ..storage.files import Files
 from ..storage.lock import DirectoryLock
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.CRITICAL)
         folders = dataset_directories(files, directory)
+        folders += [path for folder in folders for path in snapshot_directories(files, folder)]
         before = after = [check_dataset(files, folder) for folder in folders]
         if args.repair and any(verdict.problems for verdict in before):
             store = Store(directory, files, Limits())
@@ -58,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
     damaged = [verdict.dataset for verdict in after if verdict.problems]
     if damaged:
         advice = "the repair failed" if args.repair else "run again with --repair"
+        if args.repair and any(SEPARATOR in name for name in damaged):
+            advice = "a snapshot is never rewritten, so fork it and delete it"
         raise StorageError(f"found damage in {', '.join(map(repr, damaged))}: {advice}")
     return 0
 

@@ -52,7 +52,7 @@ def admit_upload(
     size = sum(
         table.rows * field.row_bytes
         for table in upload.tables
-        for name, field in schema.fields.items()
+        for name, field in schema.fixed.items()
         if name in table.columns or not is_large(field)
     )
     limits.check("max_decoded_bytes", size, "the size of the rows in bytes")

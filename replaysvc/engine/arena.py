@@ -7,15 +7,8 @@ import numpy as np
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._fields import Field, is_large
 
+from ..sampling.ranges import ROW_BITS, spread
 from .table import EpisodeTable
-
-
-def spread(starts: Array, counts: Array) -> Array:
-    """`starts[i]` and the `counts[i] - 1` numbers after it, for each i, end to end."""
-    ends = counts.cumsum()
-    result = np.repeat(starts - (ends - counts), counts)
-    result += np.arange(len(result))
-    return result
 
 
 class Arena:
@@ -28,6 +21,8 @@ class Arena:
     def __init__(self, table: EpisodeTable) -> None:
         self._table = table
         self.columns: Columns = {}
+        # Columns of what can change later. Their owners keep them zero where no row is held.
+        self.marks: Columns = {}
         self._top = self._capacity = 1
 
     def set_fields(self, fields: Mapping[str, Field]) -> None:
@@ -40,13 +35,25 @@ class Arena:
                     column = np.zeros((self._capacity, *field.shape), field.dtype)
                 self.columns[name] = column
 
+    def add_mark(self, name: str, dtype: type[np.generic]) -> Array:
+        return self.marks.setdefault(name, np.zeros(self._capacity, dtype))
+
+    def held(self) -> tuple[Array, Array]:
+        """The step id and the position of every held row."""
+        table = self._table
+        live = table.live()
+        first, counts = table.first[live], table.stop[live] - table.first[live]
+        steps = spread(table.serial[live] << ROW_BITS | first, counts)
+        return steps, spread(table.base[live] + first, counts)
+
     def lay_out(self) -> None:
         """Give every episode of a freshly loaded table its space, filled with zeros."""
         table = self._table
         table.room[:] = table.stop
         self._allot(table.live(), 0)
-        for name, column in self.columns.items():
-            self.columns[name] = np.zeros((self._capacity, *column.shape[1:]), column.dtype)
+        for columns in (self.columns, self.marks):
+            for name, column in columns.items():
+                columns[name] = np.zeros((self._capacity, *column.shape[1:]), column.dtype)
 
     def write(self, at: Array | slice, columns: Columns, source: Array | slice) -> None:
         for name, column in columns.items():
@@ -69,8 +76,10 @@ class Arena:
             if held and table.base[slot] + table.room[slot] == self._top:
                 self._top = start
             elif held:
-                for column in self.columns.values():
+                for column in (*self.columns.values(), *self.marks.values()):
                     column[self._top : self._top + held] = column[start : start + held]
+                for column in self.marks.values():
+                    column[start : start + held] = 0
             table.base[slot], table.room[slot] = self._top - first, first + size
             self._top += size
         return int(table.base[slot])
@@ -85,10 +94,11 @@ class Arena:
         first = table.first[live]
         positions = spread(table.base[live] + first, table.room[live] - first)
         self._allot(live, extra)
-        for name, column in self.columns.items():
-            new = np.zeros((self._capacity, *column.shape[1:]), column.dtype)
-            column.take(positions, axis=0, out=new[1 : self._top], mode="clip")
-            self.columns[name] = new
+        for columns in (self.columns, self.marks):
+            for name, column in columns.items():
+                new = np.zeros((self._capacity, *column.shape[1:]), column.dtype)
+                column.take(positions, axis=0, out=new[1 : self._top], mode="clip")
+                columns[name] = new
 
     def _allot(self, live: Array, extra: int) -> None:
         table = self._table

@@ -4,15 +4,17 @@ import heapq
 import math
 
 from .placement import Placement
+from .references import References
 from .table import EpisodeTable
 
 
 class Budget:
     """Finds the oldest rows without looking at more episodes than it has to."""
 
-    def __init__(self, table: EpisodeTable, placement: Placement) -> None:
+    def __init__(self, table: EpisodeTable, placement: Placement, references: References) -> None:
         self._table = table
         self._placement = placement
+        self._references = references
         self.reset()
 
     def reset(self) -> None:
@@ -25,7 +27,8 @@ class Budget:
         """New first rows by slot; `stop` erases the episode. Call again after applying them."""
         table = self._table
         excess_steps = steps - max_steps if max_steps else 0
-        excess_bytes: float = self._placement.nbytes - max_bytes if max_bytes else 0
+        stored = self._placement.nbytes + self._references.nbytes
+        excess_bytes: float = stored - max_bytes if max_bytes else 0
         trims: dict[int, int] = {}
         if excess_steps <= 0 and excess_bytes <= 0:
             return trims
@@ -51,7 +54,9 @@ class Budget:
                 if excess_bytes > 0:
                     part = self._placement.parts(slot, first, first + 1)[0]
                     # Half, since the rows that follow may be larger than this one.
-                    needed = max(needed, excess_bytes * part.source.rows / part.source.nbytes / 2)
+                    size = part.source.nbytes / part.source.rows
+                    size += sum(self._references.record_bytes.values())
+                    needed = max(needed, excess_bytes / size / 2)
                 count = max(1, math.ceil(min(older, needed, stop - first - 1)))
                 # An ended episode's last row is of no use alone. A running one keeps it.
                 count += not running and first + count == stop - 1
@@ -88,5 +93,6 @@ class Budget:
         return born + pace * first, slot, first, stop, born, pace
 
     def _bytes(self, slot: int, first: int, stop: int) -> float:
-        parts = self._placement.parts(slot, first, stop)
-        return sum((p.stop - p.first) * p.source.nbytes / p.source.rows for p in parts)
+        parts, base = self._placement.parts(slot, first, stop), self._table.base.item(slot)
+        values = self._references.nbytes_at(slice(base + first, base + stop))
+        return values + sum((p.stop - p.first) * p.source.nbytes / p.source.rows for p in parts)

@@ -15,6 +15,9 @@ from .arena import Arena
 from .budget import Budget
 from .limiter import Limiter
 from .placement import Part, Placement
+from .priorities import Priorities
+from .references import PREFIX, References
+from .statistics import Statistics
 from .table import EpisodeTable
 from .tombstones import Tombstones
 
@@ -33,6 +36,7 @@ class Counters:
     clock: int = 0
     total_steps: int = 0
     total_episodes: int = 0
+    skipped_updates: int = 0
 
 
 class Entry(NamedTuple):
@@ -60,7 +64,10 @@ class Catalog:
         self.arena = Arena(self.table)
         self.placement = Placement(self.table)
         self.tombstones = Tombstones()
-        self.budget = Budget(self.table, self.placement)
+        self.priorities = Priorities(self.arena)
+        self.references = References(self.arena)
+        self.statistics = Statistics()
+        self.budget = Budget(self.table, self.placement, self.references)
         self.rows = 0
         self.limiter: Limiter | None = None
         # For each running episode, when it was last heard of, by this process's clock.
@@ -73,11 +80,16 @@ class Catalog:
     def steps(self) -> int:
         return self.rows - len(self.table.slots)
 
+    @property
+    def stored_bytes(self) -> int:
+        return self.placement.nbytes + self.references.nbytes
+
     def set_schema(self, schema: Schema) -> None:
         self.schema = schema
-        self.row_bytes = sum(field.row_bytes for field in schema.fields.values())
+        self.row_bytes = sum(field.row_bytes for field in schema.fixed.values())
         had_discount = "discount" in self.arena.columns
-        self.arena.set_fields(schema.fields)
+        self.arena.set_fields(schema.fixed)
+        self.references.set_fields(schema.mutable)
         if not had_discount and self.fills_discount():
             # A required field can be new only while every episode has nothing but its row 0.
             self.arena.columns["discount"][self.table.base[self.table.live()]] = 1
@@ -102,6 +114,8 @@ class Catalog:
             orphans = self._append(change)
             if self.limiter and header.get("limited", True):
                 self.limiter.wrote(self.counters.total_steps - before, self.counters.total_steps)
+        if "update" in header:
+            self._update(change)
         if "sampled" in header and self.limiter:
             self.limiter.sampled(header["sampled"])
         for episode in header.get("delete", ()):
@@ -141,6 +155,10 @@ class Catalog:
         table = self.table
         count = first - table.first.item(slot)
         self.placement.trim(slot, first)
+        if self.arena.marks:
+            end = table.base.item(slot) + first
+            self.priorities.forget(slice(end - count, end))
+            self.references.forget(slice(end - count, end))
         self.rows -= count
         self.erased_rows += count
         table.first[slot] = first
@@ -177,6 +195,8 @@ class Catalog:
                 continue
             if entry.rows:
                 self._add_rows(slot, entry, *tables[entry.table])
+                if self.arena.marks:
+                    self._add_marks(slot, entry, change.arrays)
                 table.updated[slot] = header["time"]
             table.running[slot] = not entry.end
             if entry.end:
@@ -204,6 +224,31 @@ class Catalog:
         table.changed(slot)
         self.rows += entry.rows
         self.counters.total_steps += entry.rows
+        self.statistics.note(block, small, rows.start, rows.stop)
+
+    def _add_marks(self, slot: int, entry: Entry, arrays: Columns) -> None:
+        start = self.table.base.item(slot) + entry.offset
+        positions = slice(start, start + entry.rows)
+        self.priorities.admit(positions)
+        for name in self.schema.mutable:
+            if (refs := arrays.get(f"{entry.table}/{PREFIX}{name}")) is not None:
+                self.references.put(name, positions, refs[entry.start : entry.start + entry.rows])
+
+    def _update(self, change: Frame) -> None:
+        arrays = change.arrays
+        held, slots, rows = self.table.locate(arrays["step_id"])
+        positions = self.table.base[slots] + rows
+        if "skipped" in change.header:
+            self.counters.skipped_updates += change.header["skipped"] + len(held) - len(rows)
+        if "priority" in arrays and len(rows):
+            self.priorities.set(slots, rows, positions, arrays["priority"][held])
+        for name in self.schema.mutable:
+            if (refs := arrays.get(PREFIX + name)) is not None:
+                refs, at = refs[held], positions
+                if (was := arrays.get(f"was/{name}")) is not None:
+                    same = self.references.at(name, at) == was[held]
+                    refs, at = refs[same], at[same]
+                self.references.put(name, at, refs)
 
 
 def _read_table(change: Frame, number: int) -> tuple[Block, Columns]:

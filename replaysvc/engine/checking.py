@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..storage.manifest import COPIES, NoManifest, publish_manifest, stage_manif
 from ..storage.names import original_name
 from ..storage.segment import Entry, Segment
 from ..storage.source import Damaged
+from ..storage.values import ValueFiles
 from ..storage.weights import WeightFiles
 from .catalog import Catalog, Counters, Settings
 from .checkpoint import catalog_state
@@ -24,6 +26,7 @@ from .damage import damage_report
 from .recovery import recover
 from .sealing import Effort
 from .store import Store
+from .write_back import BadValues, held_references, in_file_order, read_values
 
 
 @dataclasses.dataclass
@@ -45,6 +48,8 @@ def check_dataset(files: Files, directory: Path) -> Verdict:
     for segment in recovered.segments:
         if damage := _find_damage(segment):
             problems.append(f"segments/{segment.entry.name}: {damage}")
+    for bad in _find_bad_values(files, directory, catalog):
+        problems.append(f"{bad.change.header['damage']['file']}: {bad}")
     for path in WeightFiles(files, directory).damaged():
         problems.append(f"{path.relative_to(directory)}: it fails its checksum")
     return Verdict(recovered.manifest["name"], len(catalog.table.slots), catalog.rows, problems)
@@ -61,6 +66,8 @@ def repair(files: Files, store: Store) -> None:
         for segment in list(dataset.keeper.segments):
             if damage := _find_damage(segment):
                 dataset.set_aside(damage)
+        for bad in _find_bad_values(files, dataset.directory, dataset.catalog):
+            dataset.unset(bad)
         if dataset.catalog.damage:
             dataset.seal(Effort.CLOSING)
             dataset.clear_damage()
@@ -73,6 +80,15 @@ def _find_damage(segment: Segment) -> Damaged | None:
         return Damaged(segment, f"{np.count_nonzero(~sound)} of {segment.rows} rows cannot be read")
     wrong = segment.wrong_metadata()
     return Damaged(segment, f"{wrong[0]} is not what was written") if wrong else None
+
+
+def _find_bad_values(files: Files, directory: Path, catalog: Catalog) -> Iterator[BadValues]:
+    values = ValueFiles(files, directory, catalog.references.next_file)
+    for some in in_file_order(held_references(catalog), list(catalog.references.live)):
+        try:
+            read_values(values, *some)
+        except BadValues as bad:
+            yield bad
 
 
 def _rebuild_manifest(files: Files, directory: Path) -> None:

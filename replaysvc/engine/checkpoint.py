@@ -10,16 +10,18 @@ import numpy as np
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._fields import Field, is_large
 
+from ..sampling.ranges import spread
+from ..storage.checked import checked_parts
 from ..storage.files import Files
 from ..storage.journal import Position
 from ..storage.manifest import Manifest, stage_manifest
 from ..storage.segment import Segment, write_segment
-from .arena import spread
 from .catalog import Catalog
 from .placement import Part
 from .reading import read_parts
 from .sealing import Choice, Piece
 from .segment_meta import build_meta
+from .state_file import capture_marks, with_statistics
 
 
 class OutOfTime(Exception):
@@ -51,6 +53,7 @@ def catalog_state(catalog: Catalog) -> Manifest:
         "trimmed": np.array([table.serial[trimmed], table.first[trimmed]]).T.tolist(),
         "running": serials[table.running[live]].tolist(),
         "damage": list(catalog.damage),
+        "size": {"steps": catalog.steps, "episodes": len(live)},
     }
 
 
@@ -60,11 +63,13 @@ class Checkpoint:
     def __init__(
         self, catalog: Catalog, choice: Choice, identity: Manifest, position: Position
     ) -> None:
-        self._fields = catalog.schema.fields
+        self._fields = catalog.schema.fixed
         self._log_names = list(catalog.table.logs)
         self._kept = choice.kept
         self._drafts = [_draft(catalog, pieces) for pieces in choice.new]
         self._tombstones = catalog.tombstones.to_bytes()
+        self._marks = capture_marks(catalog)
+        self._totals, self._noted = catalog.statistics.totals, list(catalog.statistics.noted)
         self._written: list[Segment] = []
         self.manifest = (
             identity | {"journal": dataclasses.asdict(position)} | catalog_state(catalog)
@@ -93,17 +98,22 @@ class Checkpoint:
             files.sync_path(directory / "segments")
 
     def stage_manifest(self, files: Files, directory: Path) -> None:
+        self._totals = self._totals.with_rows(self._noted, self._fields)
+        contents = {"state": checked_parts(with_statistics(self._marks, self._totals))}
         if len(self._tombstones) > 4:
-            name = self.manifest["erased"] = f"erased-{self.manifest['generation']:08d}.bin"
-            files.write_file(directory / name, [self._tombstones])
-            # Protects that file's name, likewise.
-            files.sync_path(directory)
+            contents["erased"] = [self._tombstones]
+        for key, parts in contents.items():
+            name = self.manifest[key] = f"{key}-{self.manifest['generation']:08d}.bin"
+            files.write_file(directory / name, parts)
+        # Protects those files' names, likewise.
+        files.sync_path(directory)
         self.manifest["segments"] = [segment.entry for segment in (*self._kept, *self._written)]
         stage_manifest(files, directory, self.manifest)
 
     def install(self, catalog: Catalog) -> list[Segment]:
         """Point the rows that are still held at their new segments. Returns all segments."""
         table = catalog.table
+        catalog.statistics.settle(self._totals, len(self._noted))
         for draft, segment in zip(self._drafts, self._written, strict=True):
             serials, ends = draft.meta["counts"][:, 0].tolist(), draft.meta["episode_ends"].tolist()
             for piece, episode, serial, end in zip(

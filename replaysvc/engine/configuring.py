@@ -16,7 +16,7 @@ from .limits import Limits
 def admit_settings(catalog: Catalog, given: Mapping[str, Any], limits: Limits) -> Frame | None:
     """The change that applies the settings given; None if they are in force already."""
     settings, schema = catalog.settings, catalog.schema
-    for key, size in (("max_steps", catalog.steps), ("max_bytes", catalog.placement.nbytes)):
+    for key, size in (("max_steps", catalog.steps), ("max_bytes", catalog.stored_bytes)):
         if key in given:
             budget = check_count(given[key], key)
             if 0 < budget < size and budget != getattr(settings, key) and not given.get("shrink"):

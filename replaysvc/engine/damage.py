@@ -87,7 +87,7 @@ def save_orphans(files: Files, directory: Path, catalog: Catalog, orphans: list[
     for entry, block, small in sorted(orphans, key=lambda o: (o[0].serial, o[0].offset)):
         start, stop = entry.start, entry.start + entry.rows
         rows = {key: column[start:stop] for key, column in small.items()}
-        for key, field in catalog.schema.fields.items():
+        for key, field in catalog.schema.fixed.items():
             if is_large(field) and key in block.chunk_rows:
                 rows[key] = np.concatenate(list(block.read_rows(key, field, start, stop)))
         if stretch and (entry.serial, entry.offset, rows.keys()) != expected:

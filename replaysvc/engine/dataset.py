@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,10 +13,12 @@ from replaysvc_client._arrays import Columns
 from replaysvc_client._fields import field_to_json
 from replaysvc_client._frames import Frame
 from replaysvc_client._upload import Upload
-from replaysvc_client.errors import NotFound, ReplayError, StorageError
+from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError
 
 from ..storage.files import Files, storage_error
+from ..storage.manifest import Manifest
 from ..storage.source import Damaged
+from ..storage.values import ValueFiles
 from ..storage.weights import WeightFiles
 from .admission import Receipt, admit_upload
 from .catalog import Entry
@@ -30,10 +32,12 @@ from .pacing import Pacing
 from .reading import Reader
 from .recovery import recover
 from .sealing import Effort
+from .write_back import BadValues, WriteBack
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
 _CLOSING_SECONDS = 1.0
+_CLEANING_SECONDS = 1.0
 
 
 @dataclasses.dataclass
@@ -62,10 +66,17 @@ class Dataset:
         self._upkeep = threading.Lock()
         self._closed = False
         self._committer = Committer(recovered.journal, self._apply, hooks.synced)
-        self.reader = Reader(self.name, self.catalog, self.lock, limits)
+        self._values = ValueFiles(files, directory, self.catalog.references.next_file)
+        self.reader = Reader(self.name, self.catalog, self._values, self.lock, limits)
+        self.write_back = WriteBack(self.catalog, self._values, self._committer, self.lock)
+        reads = self.reader.in_progress
         self.keeper = Keeper(
-            files, directory, recovered, self._committer, self.lock, self.reader.in_progress
+            files, directory, recovered, self._values, self._committer, self.lock, reads
         )
+        self.is_snapshot = "snapshot" in recovered.manifest
+        if self.is_snapshot:
+            self.catalog.limiter = None
+            self._committer.refusal = self.read_only()
         self.pacing = Pacing(self.name, self.catalog, self.reader, self._committer, self._apply)
         self.weights = WeightFiles(files, directory)
         self._written_rows = self.catalog.erased_rows = self.catalog.erased_episodes = 0
@@ -74,6 +85,9 @@ class Dataset:
             log.error("dataset %r: %s is damaged: %s", self.name, report["file"], report["problem"])
         for damage in recovered.damaged:
             self.set_aside(damage)
+
+    def read_only(self) -> Conflict:
+        return Conflict(f"{self.name!r} is a snapshot, which never changes: fork it to write to it")
 
     def append(self, upload: Upload) -> Receipt:
         """Store an upload and return once it is on disk."""
@@ -87,14 +101,16 @@ class Dataset:
             return Receipt()
         self.keeper.wait_for_room()
 
-        def admit(group: list[Frame]) -> tuple[Frame | None, Receipt]:
-            taken = [
-                entry.serial + 1 for change in group for entry in change.header.get("entries", ())
-            ]
-            serial = max([self.catalog.counters.next_serial, *taken])
-            return admit_upload(self.catalog, upload, self._limits, serial, self._read_rows)
+        with self.write_back.staged(upload) as (fixed, finish):
 
-        return self.read(lambda: self._committer.commit(admit, episodes))
+            def admit(group: list[Frame]) -> tuple[Frame | None, Receipt]:
+                entries = (entry for change in group for entry in change.header.get("entries", ()))
+                serial = max([self.catalog.counters.next_serial, *(e.serial + 1 for e in entries)])
+                admitted = admit_upload(self.catalog, fixed, self._limits, serial, self._read_rows)
+                finish(admitted[0])
+                return admitted
+
+            return self.read(lambda: self._committer.commit(admit, episodes))
 
     def configure(self, settings: Mapping[str, Any]) -> None:
         self._committer.commit(
@@ -125,6 +141,10 @@ class Dataset:
                     raise StorageError(f"dataset {self.name!r} cannot be read: {damage}") from None
                 seen.add(damage.source.number)
                 self.set_aside(damage)
+            except BadValues as bad:
+                if self._closed:
+                    raise StorageError(f"dataset {self.name!r} cannot be read: {bad}") from None
+                self.unset(bad)
             except OSError as error:
                 raise storage_error(error, f"read dataset {self.name!r}") from error
 
@@ -133,14 +153,17 @@ class Dataset:
             if self._closed:
                 return
             change = set_aside(self._files, self.directory, self.catalog, damage, self._read_rows)
-            # On a full disk the episodes must still go; the next checkpoint records it.
-            with contextlib.suppress(OSError):
-                self._journal.append([change])
-            self._apply([change])
+            self._record_damage(change)
         file, count = change.header["damage"]["file"], len(change.header["set_aside"])
         log.error(
             "dataset %r: %s is damaged (%s); %d episodes set aside", self.name, file, damage, count
         )
+
+    def unset(self, bad: BadValues) -> None:
+        with self._committer.exclusive():
+            if not self._closed:
+                self._record_damage(bad.change)
+        log.error("dataset %r: %s", self.name, bad)
 
     def info(self) -> dict[str, Any]:
         catalog = self.catalog
@@ -154,13 +177,20 @@ class Dataset:
                 "total_steps": catalog.counters.total_steps,
                 "total_episodes": catalog.counters.total_episodes,
                 **vars(catalog.settings),
-                "stored_bytes": catalog.placement.nbytes,
-                "raw_bytes": catalog.rows * catalog.row_bytes,
+                "skipped_updates": catalog.counters.skipped_updates,
+                "stored_bytes": catalog.stored_bytes,
+                "raw_bytes": catalog.rows * catalog.row_bytes + catalog.references.nbytes,
                 "precision": catalog.schema.precision,
                 "fields": {name: field_to_json(f) for name, f in catalog.schema.fields.items()},
                 "limiter": catalog.limiter and dataclasses.asdict(catalog.limiter),
                 "damage": [dict(report) for report in catalog.damage],
             }
+
+    def statistics(self) -> dict[str, dict[str, Any]]:
+        with self.lock:
+            statistics, fields = self.catalog.statistics, self.catalog.schema.fixed
+            totals, noted = statistics.totals, list(statistics.noted)
+        return totals.with_rows(noted, fields).summary(fields)
 
     def activity(self) -> dict[str, Any]:
         """Figures for monitoring. The counts start when the dataset is opened."""
@@ -184,21 +214,35 @@ class Dataset:
                     self._checkpoint(effort, late)
                 if self._idle(now):
                     self._committer.commit(lambda _: (self._end_idle(now), None), None)
+                if self.catalog.schema.mutable:
+                    self.read(lambda: self.write_back.clean(time.monotonic() + _CLEANING_SECONDS))
             finally:
                 self._sweep()
 
     def seal(self, effort: Effort = Effort.BUSY) -> None:
         """Checkpoint now."""
+        with self.pinned(effort):
+            pass
+
+    @contextlib.contextmanager
+    def pinned(self, effort: Effort = Effort.BUSY) -> Iterator[Manifest]:
+        """A manifest of every write so far, whose files stay until the block ends."""
         with self._upkeep:
+            if self.is_snapshot:
+                yield self.keeper.manifest
+                return
             try:
                 self._checkpoint(effort, lambda: False)
+                yield self.keeper.manifest
             finally:
                 self._sweep()
 
     def close(self, refusal: ReplayError, late: Callable[[], bool] | None) -> None:
         """Refuse further writes, and seal everything unless `late` is None."""
         with self._committer.exclusive():
-            self._committer.refusal = self._committer.refusal or refusal
+            if not isinstance(self._committer.refusal, StorageError):
+                self._committer.refusal = refusal
+        self._values.rotate(close=True)
         self.keeper.wake_writers()
         self.weights.close()
         with self._upkeep:
@@ -229,6 +273,12 @@ class Dataset:
         except OSError as error:
             log.warning("dataset %r: cannot delete unneeded files yet: %s", self.name, error)
 
+    def _record_damage(self, change: Frame) -> None:
+        # On a full disk what is damaged must still go; the next checkpoint records it.
+        with contextlib.suppress(OSError):
+            self._journal.append([change])
+        self._apply([change])
+
     def _apply(self, changes: list[Frame]) -> None:
         with self.lock:
             for change in changes:
@@ -240,7 +290,7 @@ class Dataset:
         self._hooks.changed()
 
     def _read_rows(self, episode: str, start: int, stop: int) -> Columns:
-        return self.reader.rows(episode, start, stop, None)
+        return self.reader.rows(episode, start, stop, list(self.catalog.schema.fixed))
 
     def _idle(self, now: float) -> list[str]:
         timeout = self.catalog.settings.idle_timeout

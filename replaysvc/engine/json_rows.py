@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._arrays import DTYPES, Array, convert, flatten
+from replaysvc_client._arrays import DTYPES, Array, Columns, convert, flatten
 from replaysvc_client._checks import brief
 from replaysvc_client._schema import Schema
 from replaysvc_client._upload import Table
@@ -28,6 +28,12 @@ def tables_from_rows(rows: list[Any], schema: Schema) -> list[Table]:
     groups = [flat[:1]] if flat else []
     groups += [list(group) for _, group in itertools.groupby(flat[1:], _outline)]
     return [_table(group, schema) for group in groups]
+
+
+def arrays_from_json(values: Mapping[str, Any], schema: Schema | None = None) -> Columns:
+    """Each nested list as one array, whatever its shape."""
+    table = _table([flatten(values)], schema or Schema())
+    return {name: column[0, ...] for name, column in table.columns.items()}
 
 
 def array_to_json(array: Array) -> Any:

@@ -11,7 +11,8 @@ from replaysvc_client.errors import StorageError, Unreachable
 
 from ..storage.files import Files, storage_error
 from ..storage.journal import Position
-from ..storage.manifest import Manifest, publish_manifest
+from ..storage.manifest import Manifest, named_files, publish_manifest
+from ..storage.values import ValueFiles, value_file
 from .checkpoint import Checkpoint
 from .commit import Committer
 from .recovery import Recovered
@@ -28,6 +29,9 @@ _MAX_CHANGES = 8192
 # In segments' worth of unsealed rows: where writers are made to wait.
 _BACKLOG = 3
 _BACKLOG_WAIT = 10.0
+# Files of replaced values go at a checkpoint, so one is due when they take this much and a
+# quarter of the live values.
+_REPLACED_BYTES = 16 << 20
 
 
 class Keeper:
@@ -36,6 +40,7 @@ class Keeper:
         files: Files,
         directory: Path,
         recovered: Recovered,
+        values: ValueFiles,
         committer: Committer,
         lock: threading.RLock,
         reads: set[object],
@@ -44,16 +49,17 @@ class Keeper:
         self._directory = directory
         self._catalog = recovered.catalog
         self._journal = recovered.journal
+        self._values = values
         self._committer = committer
         self._lock = lock
         self._reads = reads
         # The last manifest known to be durable. Nothing that it names may be deleted.
-        self._manifest = recovered.manifest
+        self.manifest = recovered.manifest
         self._generation: int = recovered.manifest["generation"]
         self.segments = recovered.segments
-        # Segments named by a manifest that may or may not have reached the disk.
+        # Files named by a manifest that may or may not have reached the disk.
         self._uncertain: set[str] = set()
-        # Segments that are gone from the catalog, each with the reads that may still use it.
+        # Files that are gone from the catalog, each with the reads that may still use it.
         self._retired: dict[str, set[object]] = {}
         self._untidy = True
         self._sealed = threading.Condition(lock)
@@ -77,7 +83,7 @@ class Keeper:
         self._changes += 1
         self.changed_since_opening = True
         # After a deletion or a new budget, people look for the room that it made.
-        self._prompt |= change.header.keys().isdisjoint(("entries", "sampled"))
+        self._prompt |= change.header.keys().isdisjoint(("entries", "sampled", "update"))
 
     def is_full(self) -> bool:
         return self.unsealed_rows >= segment_rows(self._catalog) or self._changes >= _MAX_CHANGES
@@ -102,7 +108,11 @@ class Keeper:
 
     def due(self, now: float) -> Effort | None:
         """How hard to tidy up if a checkpoint is due."""
-        if not self._changes or now < self._not_before:
+        if now < self._not_before:
+            return None
+        if self._replaced_bytes() > _REPLACED_BYTES + self._catalog.references.nbytes // 4:
+            return Effort.BUSY
+        if not self._changes:
             return None
         if self.is_full() or now - self._first_change >= _OLDEST_SECONDS:
             return Effort.IDLE if self._prompt else Effort.BUSY
@@ -115,15 +125,19 @@ class Keeper:
     def checkpoint(self, effort: Effort, late: Callable[[], bool]) -> bool:
         """Says whether another would find more to do. One thread at a time may call this."""
         catalog, started = self._catalog, time.perf_counter()
+        self._values.rotate()
         with self._committer.exclusive(), self._lock:
             if isinstance(self._committer.refusal, StorageError):
                 raise self._committer.refusal
             choice = choose(catalog, self.segments, effort, self._damaged("segments"))
             # Each attempt has its own number, so it never overwrites a failed one's files.
             self._generation += 1
-            identity = {key: self._manifest[key] for key in ("name", "uid")}
+            identity = {key: self.manifest[key] for key in ("name", "uid")}
             identity["generation"] = self._generation
             checkpoint = Checkpoint(catalog, choice, identity, self._journal.rotate())
+            sizes, busy, next_file = self._values.survey()
+            values = {"held": sorted(catalog.references.live), "busy": sorted(busy)}
+            checkpoint.manifest["values"] = values | {"next": next_file}
             changes, self._prompt = self._changes, False
         self._untidy = True
         try:
@@ -142,8 +156,10 @@ class Keeper:
             erased = catalog.erased_rows
             catalog.enforce_budget()
             for segment in set(old) - set(self.segments):
-                self._retired[segment.entry.name] = set(self._reads)
-            self._manifest, self._uncertain, self._failure = checkpoint.manifest, set(), None
+                self._retired[f"segments/{segment.entry.name}"] = set(self._reads)
+            for number in sizes.keys() - {*values["held"], *busy}:
+                self._retired.setdefault(value_file(number), set(self._reads))
+            self.manifest, self._uncertain, self._failure = checkpoint.manifest, set(), None
             self._sealed_clock = checkpoint.manifest["counters"]["clock"]
             unfinished = choice.unfinished or catalog.erased_rows != erased
             self._changes += unfinished - changes
@@ -162,12 +178,16 @@ class Keeper:
         self._retired = {
             name: reads for name, reads in self._retired.items() if reads & self._reads
         }
-        needed = _named(self._manifest) | self._uncertain | self._retired.keys()
-        unneeded = self._journal.files_before(Position(**self._manifest["journal"]))
-        segments = files.names(directory / "segments")
-        unneeded += [directory / "segments" / name for name in segments if name not in needed]
-        lists = [name for name in files.names(directory) if name.startswith("erased-")]
-        unneeded += [directory / name for name in lists if name not in needed]
+        needed = _named(self.manifest) | self._uncertain | self._retired.keys()
+        unneeded = self._journal.files_before(Position(**self.manifest["journal"]))
+        names = [f"segments/{name}" for name in files.names(directory / "segments")]
+        names += [name for name in files.names(directory) if name.startswith(("erased-", "state-"))]
+        unneeded += [directory / name for name in names if name not in needed]
+        # The journal may refer to any value file that is newer than the manifest.
+        newer = self.manifest.get("values", {}).get("next", 0)
+        for number in self._values.survey()[0]:
+            if number < newer and value_file(number) not in needed:
+                self._values.remove(number)
         for path in unneeded:
             if path.name in self._damaged(path.parent.name):
                 files.ensure_directory(directory / "damaged")
@@ -176,10 +196,19 @@ class Keeper:
                 files.remove_tree(path)
         self._untidy = bool(self._retired)
 
+    def _replaced_bytes(self) -> int:
+        """In the value files that only the manifest and the journal still refer to."""
+        sizes, busy, _ = self._values.survey()
+        with self._lock:
+            unused = sizes.keys() - self._catalog.references.live.keys() - busy
+        values = self.manifest.get("values", {"held": [], "busy": [], "next": 0})
+        named = {*values["held"], *values["busy"]}
+        return sum(sizes[n] for n in unused if n >= values["next"] or n in named)
+
     def _damaged(self, folder: str) -> set[str]:
         paths = (report["file"].partition("/") for report in list(self._catalog.damage))
         return {name for parent, _, name in paths if parent == folder}
 
 
 def _named(manifest: Manifest) -> set[str]:
-    return {name for name, _ in manifest["segments"]} | {manifest.get("erased", "")}
+    return {*named_files(manifest), *map(value_file, manifest.get("values", {}).get("busy", ()))}

@@ -18,7 +18,10 @@ from .limits import Limits
 from .service import Service
 from .store import Store, open_store
 
-_WRITES = frozenset({"append", "configure", "delete_episode", "drop", "put_weights"})
+_WRITES = frozenset(
+    {"append", "configure", "delete_episode", "drop", "put_weights", "update"}
+    | {"snapshot", "delete_snapshot", "fork"}
+)
 
 
 def open(directory: str | os.PathLike[str], *, limits: Limits | None = None) -> Client:

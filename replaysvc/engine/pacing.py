@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from replaysvc_client._frames import Frame
-from replaysvc_client._options import SampleOptions
 from replaysvc_client.errors import SampleTimeout, StorageError
 
 from .catalog import Catalog
 from .commit import Committer
-from .reading import Reader, not_ready
+from .planning import Request, not_ready
+from .reading import Reader
 
 # Longer than the pause between a waiting sample's attempts.
 _STARVED_SECONDS = 2.0
@@ -35,17 +35,18 @@ class Pacing:
         self._apply = apply
         self._starved_until = 0.0
 
-    def admit(self, options: SampleOptions, count: int) -> int:
-        """Charge for up to `count` batches, and return how many. Raises SampleTimeout for none."""
-        if not (options.limited and self._catalog.limiter):
-            return count
+    def admit(self, request: Request) -> int:
+        """Charge for some of the batches, and return how many. Raises SampleTimeout for none."""
+        options = request.options
+        if not (options.limited and self._catalog.limiter and request.sequences):
+            return request.count
         try:
-            count = self._reader.check_ready(options, count)
+            count = self._reader.check_ready(request)
         except SampleTimeout:
             # Learners need more data, whatever they are owed, so writers must not be held back.
             self._starved_until = time.monotonic() + _STARVED_SECONDS
             raise
-        self._starved_until, rows = 0.0, options.batch_size * options.length
+        self._starved_until, rows = 0.0, request.sequences * options.length
         # Charges are journalled, so that a restart hands out no credit a second time.
         with contextlib.suppress(StorageError):
             return self._committer.commit(lambda _: self._charge(rows, count), _CHARGES)

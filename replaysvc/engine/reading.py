@@ -1,7 +1,7 @@
 """Reads from a dataset: batches, chunks and the rows of one episode."""
 
-import collections
 import contextlib
+import dataclasses
 import itertools
 import secrets
 import threading
@@ -16,60 +16,73 @@ from replaysvc_client._buffers import BufferPool
 from replaysvc_client._checks import brief
 from replaysvc_client._fields import Field, is_large
 from replaysvc_client._frames import Frame
-from replaysvc_client._options import SampleOptions
-from replaysvc_client.errors import InvalidInput, NotFound, SampleTimeout, SchemaError
+from replaysvc_client._update import NO_STEP
+from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
 
-from ..sampling.plan import Plan, make_plan
-from ..sampling.weights import Weights
+from ..sampling.plan import Plan
+from ..sampling.ranges import ROW_BITS, spread
 from ..storage.source import Source
-from .arena import spread
+from ..storage.values import ValueFiles
 from .catalog import Catalog
 from .limits import Limits
 from .placement import Part
+from .planning import Planned, Planner, Request
+from .write_back import read_values
 
 # A chunk's key is its source's number and, in these low bits, its own.
 _CHUNK_BITS = 22
 _CHUNK_MASK = (1 << _CHUNK_BITS) - 1
 # What planning costs in memory for each cell of a batch, at most.
 _PLAN_BYTES = 64
-_WEIGHTS_KEPT = 8
+_STEP_ID, _PRIORITY, _SET = "sample/step_id", "sample/priority", "sample/set/"
 _POOL = BufferPool()
 
 
 class Reader:
     """Plans under the dataset's lock, and reads from the disk outside it."""
 
-    def __init__(self, name: str, catalog: Catalog, lock: threading.RLock, limits: Limits) -> None:
+    def __init__(
+        self, name: str, catalog: Catalog, values: ValueFiles, lock: threading.RLock, limits: Limits
+    ) -> None:
         self._name = name
         self._catalog = catalog
         self._lock = lock
         self._limits = limits
-        self._weights: collections.OrderedDict[int | None, Weights] = collections.OrderedDict()
+        self._values = values
+        self._planner = Planner(name, catalog)
         # Chunk keys mean something only together with this.
         self._epoch = secrets.token_hex(8)
         # One token for each read in progress. A retired segment stays until those are gone.
         self.in_progress: set[object] = set()
         self.sampled_rows = 0
 
-    def batches(self, options: SampleOptions, index: int, count: int, chunks: bool) -> Frame:
-        """Up to `count` batches. Raises SampleTimeout at once if the dataset is not ready."""
+    def batches(self, request: Request, chunks: bool) -> Frame:
+        """Some or all of the batches. Raises SampleTimeout at once if the dataset is not ready."""
         catalog = self._catalog
         with self._reading():
             with self._lock:
-                fields, count = self._batch_fields(options, count)
-                plan = make_plan(catalog.table, self._ready(options), options, index, count)
-                shape = (count, options.batch_size, options.length)
-                small = self._small(plan, fields, shape, padded=options.mode == "pad")
-                reply = Frame({"count": count, "chunked": {}})
-                reply.arrays = {f"rows/{name}": array for name, array in small.items()}
-                large = {name: field for name, field in fields.items() if is_large(field)}
+                if request.only == []:
+                    return Frame({"weight": self._planner.pool(request.options).total})
+                fields, count = self._batch_fields(request)
+                if request.only is None and count != request.count:
+                    request = dataclasses.replace(request, count=count)
+                planned = self._planner.plan(request)
+                plan, shape = planned.plan, planned.shape
+                small, refs, steps = self._small(planned, fields, request)
+                reply = Frame({"count": shape[0], "chunked": {}} | planned.header)
+                large = {name: field for name, field in fields.items() if _is_chunked(field)}
                 stretches = self._stretches(plan, shape) if large else []
                 reply.header |= {
                     "epoch": self._epoch,
                     "raw_bytes": catalog.rows * sum(field.row_bytes for field in large.values()),
                     "stored_bytes": catalog.placement.nbytes,
                 }
-                self.sampled_rows += count * options.batch_size * options.length
+                if request.only and catalog.limiter:
+                    reply.header["limiter"] = True
+                self.sampled_rows += shape[0] * shape[1] * request.options.length
+            for name, column in refs.items():
+                small[name] = read_values(self._values, name, fields[name], steps, column)
+            reply.arrays = {f"rows/{name}": array for name, array in small.items()}
             sources = {p.source.number: p.source for batch in stretches for p in batch}
             for name, field in large.items():
                 copies, ends = _copies(stretches, name)
@@ -84,11 +97,11 @@ class Reader:
                     )
             return reply
 
-    def check_ready(self, options: SampleOptions, count: int) -> int:
-        """How many of `count` batches `batches` would give. Raises what it would raise."""
+    def check_ready(self, request: Request) -> int:
+        """How many batches `batches` would give. Raises what it would raise."""
         with self._lock:
-            count = self._batch_fields(options, count)[1]
-            self._ready(options)
+            count = self._batch_fields(request)[1]
+            self._planner.ready(request.options)
             return count
 
     def chunks(self, epoch: str, keys: dict[str, list[int]]) -> Frame:
@@ -118,7 +131,9 @@ class Reader:
         with self._reading():
             with self._lock:
                 slot = self.slot(episode)
-                fields = self._select(catalog.schema.fields if names is None else names)
+                names = list(catalog.schema.fields) if names is None else names
+                made = {_STEP_ID, _PRIORITY, *(_SET + name for name in catalog.schema.mutable)}
+                fields = self._select([name for name in names if name not in made])
                 start, stop = self._range(slot, start, stop)
                 row_bytes = sum(field.row_bytes for field in fields.values())
                 self._limits.check(
@@ -131,15 +146,21 @@ class Reader:
                 )
                 positions = np.arange(start, stop) + catalog.table.base[slot]
                 columns = catalog.arena.take(_small_names(fields), positions)
+                steps = np.arange(start, stop) + (catalog.table.serial[slot] << ROW_BITS)
+                refs = {n: catalog.references.at(n, positions) for n in catalog.schema.mutable}
+                columns |= {_SET + name: column != 0 for name, column in refs.items()}
+                columns |= {_STEP_ID: steps, _PRIORITY: catalog.priorities.at(positions)}
                 parts = catalog.placement.parts(slot, start, stop) if start < stop else []
             for name, field in fields.items():
-                if is_large(field):
+                if field.mutable:
+                    columns[name] = read_values(self._values, name, field, steps, refs[name])
+                elif is_large(field):
                     columns[name] = np.empty((stop - start, *field.shape), field.dtype)
                     filled = 0
                     for rows in read_parts(parts, name, field):
                         columns[name][filled : filled + len(rows)] = rows
                         filled += len(rows)
-            return {name: columns[name] for name in fields}
+            return {name: columns[name] for name in names}
 
     def slot(self, episode: str) -> int:
         slot = self._catalog.table.slots.get(episode)
@@ -182,67 +203,72 @@ class Reader:
         start, stop, _ = slice(start, stop).indices(end)
         return max(start, first), max(stop, start, first)
 
-    def _batch_fields(self, options: SampleOptions, count: int) -> tuple[dict[str, Field], int]:
+    def _batch_fields(self, request: Request) -> tuple[dict[str, Field], int]:
         """The fields to sample, and how many batches of them one reply may hold."""
         known = self._catalog.schema.fields
-        names = options.fields
+        names = request.options.fields
         if names is None:
             names = [name for name, field in known.items() if field.role != "log"]
         elif not self._catalog.steps:
             # The fields asked for may be still to come.
             names = [name for name in names if name in known]
         fields = self._select(names)
-        size = batch_bytes(self._limits, options, sum(f.row_bytes for f in fields.values()))
+        size = batch_bytes(self._limits, request, sum(f.row_bytes for f in fields.values()))
+        count = request.count if request.only is None else 1
         return fields, min(count, self._limits.max_batch_bytes // size)
 
-    def _ready(self, options: SampleOptions) -> Weights:
-        catalog, table = self._catalog, self._catalog.table
-        window = options.length if options.mode == "within" else None
-        weights = self._weights.get(window) or self._weights.setdefault(window, Weights(window))
-        self._weights.move_to_end(window)
-        if len(self._weights) > _WEIGHTS_KEPT:
-            self._weights.popitem(last=False)
-        weights.refresh(table)
-        if catalog.steps < options.min_steps:
-            reason = f"has {catalog.steps} steps, and min_steps is {options.min_steps}"
-            if 0 < catalog.settings.max_steps < options.min_steps:
-                reason += f", more than its max_steps of {catalog.settings.max_steps}"
-            elif table.slots and not catalog.steps:
-                reason += "; none of its episodes has two rows"
-        elif not catalog.steps:
-            reason = "has no episode with two rows"
-        elif not weights.total:
-            longest = (table.stop - table.first).max()
-            reason = f"has no episode of {window} rows for mode 'within'; the longest has {longest}"
-        else:
-            return weights
-        raise not_ready(f"dataset {self._name!r} {reason}")
-
     def _small(
-        self, plan: Plan, fields: dict[str, Field], shape: tuple[int, int, int], padded: bool
-    ) -> Columns:
-        positions = spread(self._catalog.table.base[plan.episode] + plan.row, plan.rows)
+        self, planned: Planned, fields: dict[str, Field], request: Request
+    ) -> tuple[Columns, Columns, Array]:
+        """The batches' arrays that are in memory, the mutable fields' references, and step ids."""
+        catalog, table, options = self._catalog, self._catalog.table, request.options
+        plan, shape = planned.plan, planned.shape
         made = {"is_first": np.zeros(shape, bool)}
-        made["is_first"].reshape(-1)[plan.cell] = True
-        if padded:
-            lengths = made["sample/lengths"] = plan.rows.reshape(shape[:2])
-            mask = made["sample/mask"] = np.arange(shape[2]) < lengths[..., None]
-            real, positions = positions, np.zeros(shape, np.int64)
-            positions[mask] = real
+        made |= {name: array.reshape(shape[:2]) for name, array in planned.arrays.items()}
+        # With context, a sequence that starts inside an episode goes on from a restored state.
+        firsts = plan.cell[plan.row == table.first[plan.episode]] if options.context else plan.cell
+        made["is_first"].reshape(-1)[firsts] = True
+        cells = spread(plan.cell, plan.rows) if options.context or options.mode == "pad" else None
+
+        def counted_from(starts: Array, filler: int) -> Array:
+            numbers = spread(starts + plan.row, plan.rows)
+            if cells is None:
+                return numbers.reshape(shape)
+            result = np.full(shape, filler)
+            result.reshape(-1)[cells] = numbers
+            return result
+
+        positions = steps = counted_from(table.base[plan.episode], 0)
+        refs = {n: catalog.references.at(n, positions) for n, f in fields.items() if f.mutable}
+        made |= {_SET + name: column != 0 for name, column in refs.items()}
+        if options.ids or refs:
+            steps = counted_from(table.serial[plan.episode] << ROW_BITS, NO_STEP)
+        if options.ids:
+            made[_STEP_ID] = steps
+        if options.mode == "pad":
+            mask = made["sample/mask"] = positions != 0
+            made["sample/lengths"] = mask[..., options.context :].sum(axis=-1)
         names = [name for name in _small_names(fields) if name != "is_first"]
-        return self._catalog.arena.take(names, positions.reshape(shape)) | made
+        return catalog.arena.take(names, positions) | made, refs, steps
 
     def _stretches(self, plan: Plan, shape: tuple[int, int, int]) -> list[list[Part]]:
-        """For each batch, the parts that fill it, in order."""
-        cells = shape[1] * shape[2]
+        """For each batch, the parts that fill it, in order. None runs on into another sequence."""
         batches: list[list[Part]] = [[] for _ in range(shape[0])]
-        gaps = np.diff(plan.cell, append=shape[0] * cells) - plan.rows
-        parts = self._catalog.placement.parts
-        for slot, row, rows, cell, gap in zip(*(c.tolist() for c in (*plan, gaps)), strict=True):
-            batch = batches[cell // cells]
-            batch += parts(slot, row, row + rows)
-            if gap:
-                batch.append(Part(0, gap, _PADDING, 0))
+        parts, length, filled = self._catalog.placement.parts, shape[2], 0
+        cells = shape[1] * length
+
+        def pad(stop: int) -> None:
+            edge = min(stop, -(-filled // length) * length)
+            for low, high in ((filled, edge), (edge, stop)):
+                if low < high:
+                    batches[low // cells].append(Part(0, high - low, _PADDING, 0))
+
+        for slot, row, rows, cell in zip(*(column.tolist() for column in plan), strict=True):
+            if cell > filled:
+                pad(cell)
+            batches[cell // cells] += parts(slot, row, row + rows)
+            filled = cell + rows
+        pad(shape[0] * cells)
         return batches
 
     def _add_chunks(
@@ -268,13 +294,10 @@ class Reader:
 _PADDING = Source(0, 0, {})
 
 
-def not_ready(reason: str) -> SampleTimeout:
-    return SampleTimeout(f"no batch in time: {reason}", reason=reason)
-
-
-def batch_bytes(limits: Limits, options: SampleOptions, row_bytes: int) -> int:
-    size = options.batch_size * options.length * max(row_bytes, _PLAN_BYTES)
-    what = f"the size in bytes of batch_size {options.batch_size} by length {options.length}"
+def batch_bytes(limits: Limits, request: Request, row_bytes: int) -> int:
+    rows = request.options.context + request.options.length
+    size = request.sequences * rows * max(row_bytes, _PLAN_BYTES)
+    what = f"the size in bytes of batch_size {request.sequences} by length {rows}"
     limits.check("max_batch_bytes", size, what)
     return size
 
@@ -285,7 +308,11 @@ def read_parts(parts: Iterable[Part], name: str, field: Field) -> Iterator[Array
 
 
 def _small_names(fields: dict[str, Field]) -> list[str]:
-    return [name for name, field in fields.items() if not is_large(field)]
+    return [name for name, field in fields.items() if not (field.mutable or is_large(field))]
+
+
+def _is_chunked(field: Field) -> bool:
+    return is_large(field) and not field.mutable
 
 
 def _copies(batches: list[list[Part]], name: str) -> tuple[Array, Array]:

@@ -11,17 +11,19 @@ from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._chunks import BadChunk
 from replaysvc_client._schema import Schema
 
+from ..sampling.ranges import spread
+from ..storage.checked import read_checked
 from ..storage.files import Files
 from ..storage.journal import Gap, Journal, Position
 from ..storage.manifest import Manifest, read_manifest
 from ..storage.segment import Entry, Segment
 from ..storage.source import Damaged
-from .arena import spread
 from .catalog import Catalog, Counters, Settings
 from .damage import Orphan, Unreadable, damage_report
 from .limiter import Limiter
 from .placement import Part
 from .segment_meta import read_ids, read_tags, table_columns
+from .state_file import restore
 
 
 @dataclasses.dataclass
@@ -72,6 +74,14 @@ def recover(files: Files, directory: Path) -> Recovered:
             catalog.report(damage_report(f"segments/{entry.name}", f"{error}; its rows are lost"))
     if metas:
         _load_episodes(result, metas)
+    catalog.references.next_file = manifest.get("values", {}).get("next", 1)
+    if name := manifest.get("state", ""):
+        path = directory / name
+        if state := files.exists(path) and read_checked(files.read(path)):
+            restore(catalog, state)
+        else:
+            problem = "it cannot be read; priorities, mutable values and statistics start anew"
+            catalog.report(damage_report(name, problem))
     # Anyone who was writing gets the whole idle timeout to come back.
     running = np.flatnonzero(catalog.table.running).tolist()
     catalog.touched = {catalog.table.ids[slot]: time.monotonic() for slot in running}

@@ -61,7 +61,7 @@ def segment_rows(catalog: Catalog) -> int:
     if settings.max_steps:
         rows = min(rows, settings.max_steps // _SEGMENTS_PER_BUDGET)
     if settings.max_bytes:
-        stored = max(1, catalog.placement.nbytes // catalog.rows) if catalog.rows else row_bytes
+        stored = max(1, catalog.stored_bytes // catalog.rows) if catalog.rows else row_bytes
         rows = min(rows, settings.max_bytes // _SEGMENTS_PER_BUDGET // stored)
     smallest = min(_SMALLEST_ROWS, _SMALLEST_RAW_BYTES // row_bytes)
     return max(1, min(max(rows, smallest), _SEGMENT_RAW_BYTES // row_bytes))

@@ -1,8 +1,12 @@
 """The operations of a store, as both the HTTP routes and the in-process transport call them."""
 
 import contextlib
+import dataclasses
+import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from replaysvc_client._arrays import Columns
 from replaysvc_client._batches import only_batch
@@ -10,15 +14,19 @@ from replaysvc_client._checks import check_count
 from replaysvc_client._frames import Frame
 from replaysvc_client._options import check_index, sample_options
 from replaysvc_client._schema import Schema
+from replaysvc_client._update import Update, update_from_arrays
 from replaysvc_client._upload import Upload
 from replaysvc_client.errors import InvalidInput, NotFound
 
+from ..sampling.windows import Cursor, cursor_at_end
 from ..storage.files import storage_error
 from .admission import Receipt, admit_upload
 from .catalog import Catalog, Counters, Settings
 from .configuring import admit_settings
+from .json_rows import array_to_json
 from .listing import Query, list_episodes, summaries
-from .reading import batch_bytes, not_ready
+from .planning import Request, not_ready
+from .reading import batch_bytes
 from .room import Room
 from .store import Store
 from .uploads import decode_upload
@@ -109,19 +117,30 @@ class Service:
         dataset = self.store.get(name)
         return Frame({}, dataset.read(lambda: dataset.reader.rows(id, start, stop, fields)))
 
-    def batches(
-        self, name: str, index: int = 0, count: int = 1, chunks: bool = True, **options: Any
-    ) -> Frame:
+    def batches(self, name: str, chunks: bool = True, **given: Any) -> Frame:
         """Plans and their chunks. Raises SampleTimeout at once if the dataset is not ready."""
-        checked, index = sample_options(**options), check_index(index)
-        count = check_count(count, "count", 1, _MAX_BATCHES)
-        batch_bytes(self.limits, checked, 0)
+        request = _request(**given)
+        batch_bytes(self.limits, request, 0)
         try:
             dataset = self.store.get(name)
-            count = dataset.pacing.admit(checked, count)
-            return dataset.read(lambda: dataset.reader.batches(checked, index, count, chunks))
+            count = dataset.pacing.admit(request)
+            if request.only is None and count != request.count:
+                request = dataclasses.replace(request, count=count)
+            return dataset.read(lambda: dataset.reader.batches(request, chunks))
         except NotFound as error:
+            if request.ordered:
+                raise
+            if request.only == []:
+                return Frame({"weight": 0})
             raise not_ready(str(error)) from None
+
+    def cursor(self, name: str) -> Json:
+        """Where an online stream that opens now begins. A dataset that is to come is all fresh."""
+        if (dataset := self.store.find(name)) is None:
+            return Cursor(0, []).to_json()
+        with dataset.lock:
+            catalog = dataset.catalog
+            return cursor_at_end(catalog.table, catalog.counters.next_serial).to_json()
 
     def chunks(self, name: str, epoch: str, keys: dict[str, list[int]]) -> Frame:
         dataset = self.store.get(name)
@@ -129,6 +148,43 @@ class Service:
 
     def sample(self, name: str, **options: Any) -> Columns:
         return only_batch(self.batches(name, **options))
+
+    def update(self, name: str, upload: Frame) -> Json:
+        size = sum(array.nbytes for array in upload.arrays.values())
+        self.limits.check("max_request_bytes", size, "the size of the update in bytes")
+        return self.store_update(name, update_from_arrays(upload.arrays))
+
+    def store_update(self, name: str, update: Update) -> Json:
+        dataset = self.store.writable(name)
+        fields = dataset.catalog.schema.mutable
+        row_bytes = sum(fields[key].row_bytes for key in update.fields if key in fields)
+        size = len(update.step_id) * row_bytes
+        self.limits.check("max_decoded_bytes", size, "the size of the values in bytes")
+        with self._room.hold(size):
+            return dataset.write_back.update(update)
+
+    def statistics(self, name: str) -> Json:
+        return {
+            "fields": {
+                field: {key: array_to_json(np.asarray(value)) for key, value in summary.items()}
+                for field, summary in self.store.get(name).statistics().items()
+            }
+        }
+
+    def snapshot(self, name: str, id: str, key: str | None = None) -> Json:
+        """`key` makes the request safe to repeat."""
+        self.limits.check_name(id, "a snapshot's name")
+        return self.store.snapshot(name, id, key or secrets.token_hex(16))
+
+    def list_snapshots(self, name: str) -> Json:
+        return {"snapshots": self.store.snapshots.describe(self.store.get(name))}
+
+    def delete_snapshot(self, name: str, id: str) -> Json:
+        self.store.delete_snapshot(name, self.limits.check_name(id, "a snapshot's name"))
+        return {"deleted": id}
+
+    def fork(self, name: str, to: str, key: str | None = None) -> Json:
+        return self.store.fork(name, to, key or secrets.token_hex(16)).info()
 
     def put_weights(self, name: str, id: str, upload: Frame) -> Json:
         self.limits.check_name(id, "the name of weights")
@@ -140,6 +196,8 @@ class Service:
         if not upload.arrays:
             raise InvalidInput("the weights hold no arrays")
         dataset = self.store.find(name) or self.store.create(name, _empty_catalog())
+        if dataset.is_snapshot:
+            raise dataset.read_only()
         try:
             return {"version": dataset.weights.put(id, upload.arrays)}
         except OSError as error:
@@ -150,6 +208,28 @@ class Service:
         self.limits.check_name(id, "the name of weights")
         dataset = self.store.find(name)
         return dataset.read(lambda: dataset.weights.get(id, newer_than)) if dataset else Frame()
+
+
+def _request(
+    index: int = 0,
+    count: int = 1,
+    only: list[int] | None = None,
+    online: Json | None = None,
+    ordered: tuple[int, int] | None = None,
+    **given: Any,
+) -> Request:
+    options, count = sample_options(**given), check_count(count, "count", 1, _MAX_BATCHES)
+    if (online or ordered) and count > 1:
+        raise InvalidInput("online and ordered batches come one at a time: count must be 1")
+    if ordered and (online or only is not None or options.select or options.mode != "pad"):
+        raise InvalidInput("an ordered pass has mode 'pad', and takes no select, online or only")
+    if only is not None:
+        sequences = check_count(count * options.batch_size, "count times batch_size", 1, 1 << 24)
+        check_count(max(only, default=0), "a sequence in only", 0, sequences - 1)
+    if ordered:
+        options = dataclasses.replace(options, limited=False)
+    cursor = Cursor(**online) if online else None
+    return Request(options, check_index(index), count, only, cursor, ordered)
 
 
 def _empty_catalog() -> Catalog:

@@ -9,9 +9,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from replaysvc_client._checks import brief
-from replaysvc_client.errors import NotFound, ReplayError, StorageError, Unreachable
+from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError, Unreachable
 
 from ..storage.files import Files, storage_error
 from ..storage.journal import Position
@@ -22,11 +23,10 @@ from .catalog import Catalog
 from .checkpoint import OutOfTime, catalog_state
 from .dataset import Dataset, Hooks
 from .limits import Limits
+from .snapshots import SEPARATOR, TEMPORARY, Snapshots
 
 log = logging.getLogger("replaysvc")
 _TICK_SECONDS = 0.2
-# Directories on their way in or out. No dataset's directory starts with a dot.
-_TEMPORARY = ".temporary-"
 
 
 class Store:
@@ -42,11 +42,12 @@ class Store:
         self._files = files
         self._root = directory / "datasets"
         self._datasets: dict[str, Dataset] = {}
-        # Held while a dataset is created or dropped, and while the store closes.
+        # Held while a dataset or a snapshot is created or dropped, and while the store closes.
         self._naming = threading.Lock()
         self._watchers: set[Callable[[], None]] = set()
         self._wake = threading.Event()
         self._hooks = Hooks(self.notify, self._wake.set, lambda seconds: self.on_sync(seconds))
+        self.snapshots = Snapshots(files, self._root, self._open)
         self._thread: threading.Thread | None = None
         self._closed = False
         self._deadline = math.inf
@@ -57,7 +58,7 @@ class Store:
         with contextlib.suppress(PermissionError):
             files.sync_path(directory.parent)
         for name in files.names(self._root):
-            if name.startswith(_TEMPORARY):
+            if name.startswith(TEMPORARY):
                 with contextlib.suppress(OSError):
                     files.remove_tree(self._root / name)
         for path in dataset_directories(files, directory):
@@ -65,7 +66,7 @@ class Store:
 
     def load(self, directory: Path) -> None:
         try:
-            dataset = Dataset(self._files, directory, self.limits, self._hooks)
+            dataset = self._open(directory)
         except NoManifest as error:
             self.broken[directory.name] = f"{error}; run `replaysvc check --repair`"
             log.error("%s", self.broken[directory.name])
@@ -87,13 +88,26 @@ class Store:
             self.limits.check_name(name, "a dataset's name")
             if file_name(name) in self.broken:
                 raise StorageError(self.broken[file_name(name)])
+            owner, _, snapshot = name.rpartition(SEPARATOR)
+            if parent := self._datasets.get(owner):
+                return self.snapshots.find(parent, snapshot)
         return dataset
 
     def get(self, name: str) -> Dataset:
         dataset = self.find(name)
         if dataset is None:
-            names = ", ".join(map(repr, sorted(self._datasets.copy())[:50])) or "none"
+            known = sorted(self._datasets.copy())
+            if parent := self._datasets.get(name.rpartition(SEPARATOR)[0]):
+                snapshots = self.snapshots.describe(parent)
+                known[:0] = (f"{parent.name}{SEPARATOR}{about['name']}" for about in snapshots)
+            names = ", ".join(map(repr, known[:50])) or "none"
             raise NotFound(f"there is no dataset {brief(name)}; the store has: {names}")
+        return dataset
+
+    def writable(self, name: str) -> Dataset:
+        dataset = self.get(name)
+        if dataset.is_snapshot:
+            raise dataset.read_only()
         return dataset
 
     def create(self, name: str, catalog: Catalog) -> Dataset:
@@ -102,7 +116,7 @@ class Store:
         with self._naming:
             if dataset := self.find(name):
                 return dataset
-            staging = self._root / f"{_TEMPORARY}{secrets.token_hex(8)}"
+            staging = self._root / f"{TEMPORARY}{secrets.token_hex(8)}"
             try:
                 # An earlier attempt may have failed after its rename.
                 if not files.exists(directory):
@@ -123,12 +137,45 @@ class Store:
             log.info("created dataset %r", name)
             return self.get(name)
 
-    def drop(self, name: str) -> None:
-        trash = self._root / f"{_TEMPORARY}{secrets.token_hex(8)}"
+    def snapshot(self, name: str, snapshot: str, uid: str) -> dict[str, Any]:
+        full_name = self.limits.check_name(f"{name}{SEPARATOR}{snapshot}", "a snapshot's full name")
         with self._naming:
+            if full_name in self._datasets:
+                raise Conflict(f"{full_name!r} would be the snapshot's name, but is a dataset's")
+            return self.snapshots.create(self.writable(name), snapshot, uid)
+
+    def delete_snapshot(self, name: str, snapshot: str) -> None:
+        with self._naming:
+            self.snapshots.delete(self.writable(name), snapshot)
+
+    def fork(self, source: str, name: str, uid: str) -> Dataset:
+        """Repeating a call with the same `uid` gives the dataset that the first one made."""
+        with self._naming:
+            if self.find(name) is None:
+                directory = self._root / file_name(name)
+                try:
+                    # An earlier attempt may have failed after its rename.
+                    if not self._files.exists(directory):
+                        self.snapshots.fork(self.get(source), name, uid, directory)
+                    # Protects the dataset's name, before any write to it is acknowledged.
+                    self._files.sync_path(self._root)
+                    self.load(directory)
+                except OSError as error:
+                    raise storage_error(error, f"create dataset {name!r}") from error
+                log.info("forked %r as dataset %r", source, name)
             dataset = self.get(name)
+        if dataset.keeper.manifest["uid"] != uid:
+            raise Conflict(f"there is a dataset {name!r} already: a fork needs a new name")
+        self.notify()
+        return dataset
+
+    def drop(self, name: str) -> None:
+        trash = self._root / f"{TEMPORARY}{secrets.token_hex(8)}"
+        with self._naming:
+            dataset = self.writable(name)
             dataset.close(NotFound(f"dataset {name!r} has been deleted"), None)
             del self._datasets[name]
+            self.snapshots.close_all(dataset)
             try:
                 try:
                     self._files.rename(dataset.directory, trash)
@@ -175,6 +222,9 @@ class Store:
             for dataset in self._datasets.values():
                 stack.callback(dataset.close, self._refusal(), self._late)
 
+    def _open(self, directory: Path) -> Dataset:
+        return Dataset(self._files, directory, self.limits, self._hooks)
+
     def _check_open(self) -> None:
         if self._closed:
             raise self._refusal()
@@ -190,6 +240,7 @@ class Store:
         while not self._closed:
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
+            self.snapshots.release_idle(time.monotonic())
             for name, dataset in self._datasets.copy().items():
                 try:
                     dataset.maintain(time.monotonic(), self._late)

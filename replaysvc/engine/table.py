@@ -5,7 +5,8 @@ import numpy as np
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._checks import Tags
 
-from ..sampling.weights import PAGE_BITS
+from ..sampling.episodes import PAGE_BITS
+from ..sampling.ranges import ROW_BITS, ROW_MASK
 
 _COLUMNS = {
     "serial": np.int64,
@@ -53,7 +54,7 @@ class EpisodeTable:
         self.tags: list[Tags | None] = []
         self.logs: Columns = {}
         self.slots: dict[str, int] = {}
-        self.changes = 0
+        self.changes = self.layout = 0
         for name, dtype in _COLUMNS.items():
             setattr(self, name, np.zeros(0, dtype))
         self._rebuild(np.zeros(0, np.int64))
@@ -92,6 +93,15 @@ class EpisodeTable:
     def live(self) -> Array:
         return np.flatnonzero(self.stop[: self.count] > self.first[: self.count])
 
+    def locate(self, steps: Array) -> tuple[Array, Array, Array]:
+        """Which of these step ids are held, and the slots and row numbers of those."""
+        serials, rows = steps >> ROW_BITS, steps & ROW_MASK
+        # The slot after the last, if there is one, holds no rows.
+        slots = np.minimum(self.serial[: self.count].searchsorted(serials), len(self.serial) - 1)
+        held = self.serial[slots] == serials
+        held &= (self.first[slots] <= rows) & (rows < self.stop[slots])
+        return held, slots[held], rows[held]
+
     def add_log(self, slot: int, name: str, total: float) -> None:
         if name not in self.logs:
             self.logs[name] = np.zeros(len(self.serial))
@@ -109,6 +119,7 @@ class EpisodeTable:
         self.tags = [self.tags[slot] for slot in kept.tolist()]
         self.slots = {episode: slot for slot, episode in enumerate(self.ids)}
         self.count = len(kept)
+        self.layout += 1
         self._resize(kept)
 
     def _resize(self, kept: Array) -> None:

@@ -4,17 +4,21 @@ Every draw is a hash of (seed, batch index, sequence, pick), so a batch depends 
 batches before it nor on how many are planned at once.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from replaysvc_client._arrays import Array
+from replaysvc_client._draws import draws, fractions
 from replaysvc_client._options import SampleOptions
 
-from .weights import Episodes, Weights
+from .choice import choose
+from .episodes import Episodes
+from .pool import Pool
 
-_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _START, _FIRST_PICK = 0, 1
+_SELECTOR_DRAWS = 5
 
 
 class Plan(NamedTuple):
@@ -26,24 +30,73 @@ class Plan(NamedTuple):
     cell: Array
 
 
-def make_plan(
-    episodes: Episodes, weights: Weights, options: SampleOptions, index: int, batches: int
-) -> Plan:
-    """Plan batches `index` to `index + batches - 1`. The weights are fresh and not all zero."""
-    length = options.length
-    seed = _mix(np.array([options.seed], np.uint64))
-    keys = _draws(_draws(seed, index, batches), 0, options.batch_size).ravel()
-    draws = _draws(keys, 0, 2)
-    episode = weights.find(draws[:, _FIRST_PICK])
-    first, stop = episodes.first[episode], episodes.stop[episode]
-    starts = stop - first - (length - 1 if options.mode == "within" else 1)
-    row = first + (draws[:, _START] % starts.astype(np.uint64)).astype(np.int64)
-    rows = np.minimum(stop - row, length)
-    plan = Plan(episode, row, rows, np.arange(len(keys)) * length)
-    return _stitch(episodes, weights, keys, length, plan) if options.mode == "stitch" else plan
+class Selector(Protocol):
+    """A law for where a sequence starts."""
+
+    total: float
+
+    def refresh(self) -> None: ...
+
+    def draw(self, draws: Array) -> tuple[Array, Array]:
+        """An episode and a row for each row of numbers from [0, 1)."""
+
+    def chance(self, slots: Array, rows: Array) -> Array: ...
 
 
-def _stitch(episodes: Episodes, weights: Weights, keys: Array, length: int, plan: Plan) -> Plan:
+def uniform_starts(pool: Pool, keys: Array) -> tuple[Array, Array]:
+    """Each sequence's first episode and row. The pool is fresh and not empty."""
+    drawn = draws(keys, 0, 2)
+    episode = pool.find(drawn[:, _FIRST_PICK])
+    first, stop = pool.episodes.first[episode], pool.episodes.stop[episode]
+    starts = stop - first - (1 if pool.window is None else pool.window - 1)
+    return episode, first + (drawn[:, _START] % starts.astype(np.uint64)).astype(np.int64)
+
+
+def selected_starts(
+    pool: Pool, keys: Array, weights: Mapping[str, float], selectors: Mapping[str, Selector]
+) -> tuple[Array, Array, Array]:
+    """As `uniform_starts`, with a selector chosen for each sequence, and importance weights."""
+    drawn = fractions(keys, b"select", 1 + _SELECTOR_DRAWS)
+    shares = np.array(list(weights.values())) / sum(weights.values())
+    chosen = choose(shares, drawn[:, 0])
+    episode, row = np.zeros((2, len(keys)), np.int64)
+    for number, name in enumerate(weights):
+        if (own := np.flatnonzero(chosen == number)).size:
+            episode[own], row[own] = (
+                selectors[name].draw(drawn[own, 1:])
+                if name in selectors
+                else uniform_starts(pool, keys[own])
+            )
+    chance = np.zeros(len(keys))
+    for share, name in zip(shares, weights, strict=True):
+        if name in selectors:
+            chance += share * selectors[name].chance(episode, row)
+        else:
+            starts = pool.starts(episode)
+            chance += share * pool.weight(starts) / pool.total / starts
+    return episode, row, (1 / (pool.total_starts * chance)).astype(np.float32)
+
+
+def make_plan(pool: Pool, options: SampleOptions, keys: Array, episode: Array, row: Array) -> Plan:
+    """Plan sequences that start at these rows."""
+    episodes, length = pool.episodes, options.length
+    rows = np.minimum(episodes.stop[episode] - row, length)
+    plan = Plan(episode, row, rows, np.arange(len(row)) * length)
+    if options.mode == "stitch":
+        plan = _stitch(episodes, pool, keys, length, plan)
+    return _with_context(episodes, plan, length, options.context) if options.context else plan
+
+
+def _with_context(episodes: Episodes, plan: Plan, length: int, context: int) -> Plan:
+    """Put the rows before each sequence's start in front of it, as far as they are held."""
+    sequence, position = np.divmod(plan.cell, length)
+    # A join starts at its episode's first row, so it reaches back by nothing.
+    back = np.minimum(context, plan.row - episodes.first[plan.episode])
+    cell = sequence * (context + length) + context + position - back
+    return Plan(plan.episode, plan.row - back, plan.rows + back, cell)
+
+
+def _stitch(episodes: Episodes, pool: Pool, keys: Array, length: int, plan: Plan) -> Plan:
     """Fill each short sequence with further episodes, each from its first row."""
     short = np.flatnonzero(plan.rows < length)
     if not short.size:
@@ -52,7 +105,7 @@ def _stitch(episodes: Episodes, weights: Weights, keys: Array, length: int, plan
     # Several picks are drawn at once and the spare ones dropped: a guess that costs only time.
     pick, width = _FIRST_PICK + 1, 1 + length // (2 * int(plan.rows.mean()))
     while short.size:
-        episode = weights.find(_draws(keys[short], pick, width))
+        episode = pool.find(draws(keys[short], pick, width))
         first = episodes.first[episode]
         held = episodes.stop[episode] - first
         ends = filled[:, None] + held.cumsum(axis=1)
@@ -66,15 +119,3 @@ def _stitch(episodes: Episodes, weights: Weights, keys: Array, length: int, plan
     whole = [np.concatenate(column) for column in zip(*parts, strict=True)]
     order = whole[-1].argsort()
     return Plan(*(column[order] for column in whole))
-
-
-def _draws(keys: Array, start: int, count: int) -> Array:
-    """Numbers `start` to `start + count - 1` of each key's SplitMix64 sequence."""
-    steps = np.arange(start + 1, start + 1 + count, dtype=np.uint64) * _GAMMA
-    return _mix(keys[..., None] + steps)
-
-
-def _mix(x: Array) -> Array:
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(x ^ (x >> np.uint64(31)))

@@ -52,6 +52,9 @@ class Files:
     def rename(self, source: Path, target: Path) -> None:
         os.replace(source, target)
 
+    def link(self, source: Path, target: Path) -> None:
+        os.link(source, target)
+
     def remove(self, path: Path) -> None:
         """A file, or an empty directory."""
         (os.rmdir if self.is_directory(path) else os.unlink)(path)

@@ -12,6 +12,7 @@ from crc32c import crc32c
 from replaysvc_client.errors import StorageError
 
 from .files import Files
+from .values import value_file
 
 FORMAT_VERSION = 1
 _FEATURES: frozenset[str] = frozenset()
@@ -64,6 +65,13 @@ def read_manifest(files: Files, directory: Path) -> tuple[Manifest, list[str], b
         raise NoManifest(f"neither copy of the manifest in {directory} can be read")
     newest = max(sound, key=lambda content: content["generation"])
     return newest, damaged, len(sound) == 2 and sound[0] == sound[1]
+
+
+def named_files(manifest: Manifest) -> list[str]:
+    """The files and segments, within its directory, that hold a manifest's data."""
+    names = [f"segments/{name}" for name, _ in manifest["segments"]]
+    names += map(value_file, manifest.get("values", {}).get("held", ()))
+    return names + [manifest[key] for key in ("erased", "state") if key in manifest]
 
 
 def _checksum(content: Manifest) -> int:

@@ -4,12 +4,11 @@ import contextlib
 import threading
 from pathlib import Path
 
-from crc32c import crc32c
-
 from replaysvc_client._arrays import Columns
-from replaysvc_client._frames import Frame, decode_frame, encode_frame
+from replaysvc_client._frames import Frame
 from replaysvc_client.errors import NotFound, StorageError
 
+from .checked import checked_parts, read_checked
 from .files import Files
 from .names import file_name
 
@@ -34,8 +33,8 @@ class WeightFiles:
             files.ensure_directory(directory)
             old = self._versions(directory)
             version = max(old, default=0) + 1
-            data = b"".join(encode_frame(Frame({"version": version}, arrays)))
-            files.write_file(directory / _PARTIAL, [data, crc32c(data).to_bytes(4, "little")])
+            parts = checked_parts(Frame({"version": version}, arrays))
+            files.write_file(directory / _PARTIAL, parts)
             files.rename(directory / _PARTIAL, directory / str(version))
             # Protects the new version's whole path, before the old one goes.
             for path in (directory, self._root, self._root.parent):
@@ -53,14 +52,14 @@ class WeightFiles:
             if version <= newer_than:
                 return Frame()
             data = self._files.read(directory / str(version))
-        if not _is_sound(data):
+        if (frame := read_checked(data)) is None:
             raise StorageError(f"version {version} of weights {name!r} is damaged: put them again")
-        return decode_frame(bytearray(data[:-4]))
+        return frame
 
     def damaged(self) -> list[Path]:
         names = self._files.names(self._root) if self._files.exists(self._root) else []
         paths = [self._root / n / str(v) for n in names for v in self._versions(self._root / n)]
-        return [path for path in paths if not _is_sound(self._files.read(path))]
+        return [path for path in paths if not read_checked(self._files.read(path))]
 
     def close(self) -> None:
         with self._lock:
@@ -70,7 +69,3 @@ class WeightFiles:
         if not self._files.is_directory(directory):
             return []
         return [int(name) for name in self._files.names(directory) if name.isdigit()]
-
-
-def _is_sound(data: bytes) -> bool:
-    return len(data) > 4 and crc32c(memoryview(data)[:-4]).to_bytes(4, "little") == data[-4:]

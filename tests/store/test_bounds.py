@@ -15,7 +15,7 @@ from replaysvc.engine.catalog import Catalog, Counters, Entry, Settings
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.local import LocalTransport
 from replaysvc.engine.store import open_store
-from replaysvc.sampling.weights import Weights
+from replaysvc.sampling.pool import Pool
 from replaysvc.storage.files import Files
 from replaysvc_client import Client, _outbox, connect
 from replaysvc_client._frames import Frame
@@ -38,14 +38,15 @@ def add_episodes(catalog, lengths):
 def test_weights_equal_a_recount_after_many_adds_and_erasures():
     random = np.random.default_rng(0)
     catalog = Catalog(Settings(max_steps=20_000), Schema(), Counters())
-    table, indexes = catalog.table, {None: Weights(None), 4: Weights(4)}
+    table = catalog.table
+    indexes = {window: Pool(table, window, None) for window in (None, 4)}
     # The thorough profile makes this more than a million episodes.
     for _ in range(max(150, settings.default.max_examples)):
         add_episodes(catalog, random.integers(1, 12, 700))
         catalog.apply(Frame({"delete": [table.ids[s] for s in random.choice(table.live(), 20)]}))
         held = (table.stop - table.first)[: table.count]
         for window, weights in indexes.items():
-            weights.refresh(table)
+            weights.refresh()
             expected = np.maximum(held - 3, 0) if window else held * (held > 1)
             every_draw = weights.find(np.arange(expected.sum(), dtype=np.uint64))
             assert weights.total == expected.sum()

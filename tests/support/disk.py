@@ -148,6 +148,10 @@ class Disk(Files):
         self._find(target.parent).content[target.name] = self._find(source)
         del self._find(source.parent).content[source.name]
 
+    def link(self, source, target):
+        self._enter("link", target)
+        self._find(target.parent).content[target.name] = self._find(source)
+
     def remove(self, path):
         self._enter("remove", path)
         self._find(path)

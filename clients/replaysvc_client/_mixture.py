@@ -1,0 +1,82 @@
+"""Several datasets, sampled as one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ._arrays import Array
+from ._batches import Recipe
+from ._cache import ChunkCache
+from ._checks import brief
+from ._combiner import Combiner, by_weight, member_cursors
+from ._dataset import Dataset
+from ._draws import fractions, sequence_keys
+from ._fetcher import Fetcher
+from ._link import Link
+from ._options import SampleOptions, check_weights
+from ._source import Source
+from ._transport import Wait
+from .errors import InvalidInput
+
+
+class Mixture(Source):
+    """Datasets with weights, such as `Mixture({demos: 0.25, online: 0.75})`.
+
+    Each has its share of every batch, rounded up or down at random, and `sample/source` gives each
+    sequence's dataset by its place in the dict. They may be in different stores.
+    """
+
+    def __init__(self, weights: Mapping[Dataset, float]) -> None:
+        if not isinstance(weights, Mapping) or not all(isinstance(d, Dataset) for d in weights):
+            raise InvalidInput(f"a Mixture takes a dict of Dataset to weight, got {brief(weights)}")
+        self._datasets = list(weights)
+        self._weights = check_weights(weights.values(), "a Mixture")
+
+    def __repr__(self) -> str:
+        parts = zip(self._datasets, self._weights, strict=True)
+        return f"<replaysvc Mixture of {', '.join(f'{d.name!r}: {w:g}' for d, w in parts)}>"
+
+    def _fetcher(self, options: SampleOptions, cache: ChunkCache | None, cursor: Any) -> Combiner:
+        cursors = member_cursors(cursor, len(self._datasets))
+        members = [
+            (f"dataset {dataset.name!r}", dataset._fetcher(options, cache, own))
+            for dataset, own in zip(self._datasets, cursors, strict=True)
+        ]
+        return _Mixer(members, options, self._weights)
+
+    def _cursor(self) -> list[Any]:
+        return [dataset._cursor() for dataset in self._datasets]
+
+    def _has_field(self, name: str) -> bool:
+        return any(dataset._has_field(name) for dataset in self._datasets)
+
+    def _links(self) -> list[Link]:
+        return [link for dataset in self._datasets for link in dataset._links()]
+
+
+class _Mixer(Combiner):
+    def __init__(
+        self,
+        members: list[tuple[str, Fetcher | Combiner]],
+        options: SampleOptions,
+        weights: list[float],
+    ) -> None:
+        super().__init__(members, options)
+        self._weights = weights
+
+    def _assign(self, index: int, count: int, wait: Wait) -> Array:
+        size = self._options.batch_size
+        keys = sequence_keys(self._options, index, count).reshape(count, size)
+        draws = fractions(keys, b"mixture", 2)
+        # Evenly spaced points with one random offset, in a random order.
+        points = (draws[..., 0].argsort(axis=1) + draws[:, :1, 1]) / size
+        return by_weight(self._weights, points.ravel())
+
+    def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
+        recipes = super()._ask(source, which, wait)
+        for recipe in recipes:
+            recipe.arrays["sample/source"] = np.full(len(which["only"]), source, np.int64)
+        return recipes
