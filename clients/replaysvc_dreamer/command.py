@@ -69,7 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help=example)
 
 
-def run(args: argparse.Namespace, open_store: Opener) -> int:
+def run(args: argparse.Namespace, open_store: Opener, keeps_logs: bool = True) -> int:
+    """`keeps_logs` is false if the caller removes the log folder, which is then not named."""
     require_train_extra("torch", "gymnasium", "PIL", "yaml", "tensorboard", "matplotlib")
     layers = _layers(args)
     with Interruption() as interruption:
@@ -87,7 +88,7 @@ def run(args: argparse.Namespace, open_store: Opener) -> int:
         plan = Plan(args, layers)
         needs = Needs(plan.collects, plan.starts_processes)
         with open_store(needs, interruption) as (client, variables):
-            plan.learn(client, variables, interruption)
+            plan.learn(client, variables, interruption, keeps_logs)
     return 0
 
 

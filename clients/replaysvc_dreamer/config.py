@@ -87,6 +87,7 @@ class ReplayConfig:
 class EnvConfig:
     observe: Literal["default", "pixels", "both"] = "default"
     image_size: int = _bounded(64, 8, 4096)
+    record: bool = False
     action_repeat: int = 0
     time_limit: int = 0
     options: dict[str, Any] = dataclasses.field(default_factory=dict)

@@ -13,13 +13,16 @@ from numpy.typing import NDArray
 
 from replaysvc_client import InvalidInput
 from replaysvc_dreamer.config import EnvConfig
+from replaysvc_dreamer.scores import FRAME_FIELD
 from replaysvc_dreamer.simulators import make_simulator
+from replaysvc_dreamer.sketch import draw_cartpole
 
 Row = dict[str, Any]
 _Path = tuple[Any, ...]
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _RENDERED = "image"
+_SKETCHED = ("gym:CartPole-v0", "gym:CartPole-v1")
 
 
 class Environment:
@@ -28,7 +31,8 @@ class Environment:
     def __init__(self, task: str, config: EnvConfig, *, render: bool = False) -> None:
         self._task, self._config = task, config
         self._renders = config.observe != "default"
-        self._env = make_simulator(task, config, render or self._renders)
+        records = config.record and task not in _SKETCHED
+        self._env = make_simulator(task, config, render or self._renders or records)
         self._parts = {}
         if config.observe != "pixels":
             for path, space in _array_spaces(self._env.observation_space, ()):
@@ -99,6 +103,9 @@ class Environment:
             row[name] = np.array(value, self.fields[name]["dtype"])
         if self._renders:
             row[_RENDERED] = self.render(self._config.image_size)
+        if self._config.record:
+            side, sketched = self._config.image_size, self._task in _SKETCHED
+            row[FRAME_FIELD] = draw_cartpole(observation, side) if sketched else self.render(side)
         flags = {"is_first": self._steps == 0, "is_last": last, "is_terminal": terminal}
         return row | {"action": action, "reward": np.float32(reward)} | flags
 

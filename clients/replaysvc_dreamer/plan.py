@@ -33,7 +33,13 @@ class Plan:
         self.starts_processes = self.collects and not config.deterministic
         _check(config, self._acts, self.collects)
 
-    def learn(self, client: Client, variables: dict[str, str], interruption: Interruption) -> None:
+    def learn(
+        self,
+        client: Client,
+        variables: dict[str, str],
+        interruption: Interruption,
+        keeps_logs: bool,
+    ) -> None:
         """`variables` tell a child process the way to the store."""
         args, config = self._args, self._config
         self._configure_torch()
@@ -55,7 +61,7 @@ class Plan:
                 saved=self._saved,
                 interruption=interruption,
             ).run()
-            if team.leads:
+            if team.leads and keeps_logs:
                 print(f"Finished. The log folder is {args.logdir}", flush=True)
 
     def _configure_torch(self) -> None:

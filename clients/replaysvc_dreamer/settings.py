@@ -20,7 +20,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _NOTHING = ("", "~", "null")
 _LIMITS = ("updates", "steps", "seconds")
 # What a checkpoint's weights, optimiser state and data depend on.
-_FIXED = re.compile(r"task|preset|seed|(model|env)\..*|.*_optimizer\.name")
+_FIXED = re.compile(r"task|preset|seed|(model|env)\.(?!record$).*|.*_optimizer\.name")
 
 
 @functools.cache

@@ -1,14 +1,20 @@
 """Train a CartPole agent with a server, two actors, an evaluator and a learner."""
 
 import argparse
+import functools
 import json
 import os
+import secrets
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from replaysvc.cli import train
+from replaysvc_dreamer import command
 from replaysvc_dreamer.arguments import at_least
 from replaysvc_dreamer.config import PRESETS
+from replaysvc_dreamer.interruption import Interruption
 
 # A model this small gains nothing from more threads, and the other processes need cores.
 _TRAIN = ["--task=gym:CartPole-v1", "--preset=tiny", "--device=cpu", "--threads=1", "--actors=2"]
@@ -30,8 +36,9 @@ def run(args: argparse.Namespace) -> int:
         logdir = args.logdir or Path(scratch)
         options = [f"--store={logdir / 'store'}", f"--logdir={logdir}"]
         options += [f"--seconds={args.seconds}", f"--seed={args.seed}"]
-        options.append(f"--updates={PRESETS['tiny'].updates}")
-        train.run(parser.parse_args(_TRAIN + options))
+        options += [f"--updates={PRESETS['tiny'].updates}", "--set=env.record=true"]
+        given = parser.parse_args(_TRAIN + options)
+        command.run(given, functools.partial(_open, given), keeps_logs=args.logdir is not None)
         lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())
         last = [line for line in lines if "eval/return" in line][-1]
     print(
@@ -39,3 +46,16 @@ def run(args: argparse.Namespace) -> int:
         f"return is {last['eval/return']:.0f}. A random policy gets about 21, and the most is 500."
     )
     return 0
+
+
+@contextmanager
+def _open(
+    args: argparse.Namespace, needs: command.Needs, interruption: Interruption
+) -> Iterator[command.Opened]:
+    """The store as `train` opens it, with the address of its viewer printed."""
+    # The server inherits this. It can only read, and is worthless once the demo has ended.
+    token = os.environ["REPLAYSVC_READ_TOKEN"] = secrets.token_hex(12)
+    with train._open(args, needs, interruption) as (client, variables):
+        # A browser keeps what follows the # to itself.
+        print(f"Watch the episodes at {variables['REPLAYSVC_STORE']}/#token={token}", flush=True)
+        yield client, variables

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import replaysvc
-from replaysvc_client import StoreLocked
+from replaysvc_client import AccessDenied, StoreLocked, connect
 from replaysvc_dreamer.processes import Processes
 from support.server import wait_until
 
@@ -40,6 +40,21 @@ def test_it_replaces_dead_children_trains_and_ends_by_itself(demo, logs, tmp_pat
     assert last["loss/observation"] < first["loss/observation"]
     assert logs().metrics("eval/return")[-1]["update"] == last["update"]
     assert_nothing_is_left(process, tmp_path)
+
+
+def test_it_prints_an_address_with_frames_to_watch_and_no_folder_that_it_removes(demo, tmp_path):
+    process = demo("--seconds", "1")
+    url, token = process.read_until("Watch the episodes at").split()[-1].split("/#token=")
+    with connect(url, token) as client:
+        data = client.dataset("train")
+        assert "log_frame" not in data.sample(1, 2, limited=False, timeout=120)
+        episode = next(data.episodes()).id
+        assert data.episode(episode)["log_frame"].shape[1:] == (64, 64, 3)
+        with pytest.raises(AccessDenied, match="read-only"):
+            data.delete_episode(episode)
+    output = process.stdout.read()
+    assert process.wait() == 0, process.stderr.read()
+    assert str(tmp_path) not in output
 
 
 def test_ctrl_c_stops_everything(demo, tmp_path):

@@ -51,6 +51,26 @@ def test_dict_observations_are_flattened_shrunk_and_counted_from_zero(echo):
     assert (row["observation/time"], env.fields["observation/time"]["classes"]) == (0, 6)
 
 
+def test_a_recording_is_what_the_task_renders(echo):
+    with make(echo, image_size=16, record=True) as env:
+        env.reset(0)
+        row = env.step(env.random_action())
+        assert row["log_frame"].any()
+        assert np.array_equal(row["log_frame"], env.render(16))
+
+
+def test_cartpole_is_recorded_without_pygame_and_leans_as_it_falls(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    with make("gym:CartPole-v1", record=True) as env:
+        row = env.reset(0)
+        while not row["is_last"]:
+            row = env.step(np.array(0))
+    blue = row["log_frame"][..., 2]
+    tip, foot = blue[20].argmin(), blue[44].argmin()
+    assert row["observation"][2] > 0.2
+    assert tip - foot >= 4
+
+
 @pytest.mark.parametrize(
     ("settings", "rewards", "terminal"),
     [({"action_repeat": 2}, [6, 6, 3], True), ({"time_limit": 2}, [3, 3], False)],
