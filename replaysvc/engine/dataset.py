@@ -215,9 +215,13 @@ class Dataset:
                 if self._idle(now):
                     self._committer.commit(lambda _: (self._end_idle(now), None), None)
                 if self.catalog.schema.mutable:
-                    self.read(lambda: self.write_back.clean(time.monotonic() + _CLEANING_SECONDS))
+                    self.clean()
             finally:
                 self._sweep()
+
+    def clean(self) -> None:
+        """Move values out of files that are mostly replaced. No sweep may run meanwhile."""
+        self.read(lambda: self.write_back.clean(time.monotonic() + _CLEANING_SECONDS))
 
     def seal(self, effort: Effort = Effort.BUSY) -> None:
         """Checkpoint now."""

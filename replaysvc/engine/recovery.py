@@ -44,6 +44,9 @@ def recover(files: Files, directory: Path) -> Recovered:
     # A killed process may have renamed a manifest without syncing. Files will be deleted on the
     # word of this one, so it must not be able to go back to the old.
     files.sync_path(directory)
+    if files.exists(directory / "snapshots"):
+        # Likewise a snapshot, which must not vanish once it has been seen.
+        files.sync_path(directory / "snapshots")
     manifest, bad_copies, copies_agree = read_manifest(files, directory)
     # Some ways of copying a store drop empty directories.
     for name in ("journal", "segments"):

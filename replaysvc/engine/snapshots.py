@@ -89,6 +89,9 @@ class Snapshots:
         with _reporting(f"delete snapshot {name!r}"):
             with self._lock:
                 if not self._files.exists(path):
+                    if self._files.exists(path.parent):
+                        # An earlier attempt may have failed after its rename.
+                        self._files.sync_path(path.parent)
                     raise NotFound(f"dataset {dataset.name!r} has no snapshot {brief(name)}")
                 self._close([path])
                 self._files.rename(path, trash)

@@ -6,6 +6,7 @@ import functools
 
 import pytest
 
+from replaysvc.engine import write_back
 from replaysvc.engine.sealing import Effort
 from replaysvc_client import NotFound, StorageError, StorageFull
 from support.cells import assert_batch, rows
@@ -13,7 +14,7 @@ from support.disk import Crash, Disk, open_on
 from support.model import Model, Real
 
 # Appends, erasure, trimming, deletion, pieces, rewriting, recovery of a journal, and a drop.
-SCRIPT = [
+ROWS = [
     ("resize", 60),
     ("post", 1, 0, 20, True),
     ("post", 2, 0, 10, False),
@@ -31,18 +32,39 @@ SCRIPT = [
     ("drop",),
     ("resize", 10),
 ]
+# First values, updates, moving values out of a mostly replaced file, a snapshot and its fork.
+UPDATES = [
+    ("declare",),
+    ("post", 1, 0, 12, False),
+    ("update", [(0, 1), (0, 2), (0, 1)], 5, 100),
+    ("kill",),
+    ("update", [(0, row) for row in range(2, 11)], None, 200),
+    ("clean",),
+    ("snapshot", "a"),
+    ("update", [(0, 0), (0, 11)], 2, 300),
+    ("post", 1, 12, 14, True),
+    ("fork", "a", "fork"),
+    ("delete_snapshot", "a"),
+]
+SCRIPTS = {"rows": ROWS, "updates": UPDATES}
+each_script = pytest.mark.parametrize("script", SCRIPTS)
+
+
+@pytest.fixture(autouse=True)
+def _clean_small_files(monkeypatch):
+    monkeypatch.setattr(write_back, "_SLACK_BYTES", 0)
 
 
 class Run:
     """Plays the script on a disk that has one fault in store."""
 
-    def __init__(self, at=None, fault=None):
+    def __init__(self, script, at=None, fault=None):
         self.disk, self.model, self.real = Disk(), Model(), None
         self.calls = self.disk.calls
         self.fault = self.disk.fault = lambda number, call: fault if number == at else None
         # The states that the store may be in: a write that was not acknowledged may be there.
         self.allowed = [None]
-        self.steps = iter(SCRIPT)
+        self.steps = iter(SCRIPTS[script])
         self.step = None
 
     def play(self):
@@ -58,6 +80,8 @@ class Run:
         self.real = self.real or Real(*open_on(self.disk))
         if action == "seal":
             self.real.store.get("train").seal(Effort.CLOSING)
+        elif action == "clean":
+            self.real.clean()
         elif action != "kill":
             after = copy.deepcopy(self.model)
             getattr(after, action)(*arguments)
@@ -70,14 +94,14 @@ class Run:
 
 
 @functools.cache
-def all_calls():
-    run = Run()
+def all_calls(script):
+    run = Run(script)
     run.play()
     return run.calls
 
 
-def crash_at(number):
-    run = Run(number, "crash")
+def crash_at(script, number):
+    run = Run(script, number, "crash")
     with pytest.raises(Crash):
         run.play()
     assert run.after_power_loss() in run.allowed
@@ -88,17 +112,25 @@ def crash_at(number):
     assert run.after_power_loss() == seen
 
 
-def test_a_crash_at_every_call():
-    assert {"write", "sync", "rename", "remove", "read"} <= {call for call, _ in all_calls()}
-    for number in range(len(all_calls())):
-        crash_at(number)
-    print(f"{len(all_calls())} crash points")
+@each_script
+def test_a_crash_at_every_call(script):
+    calls = all_calls(script)
+    assert {"write", "sync", "rename", "remove", "read"} <= {call for call, _ in calls}
+    for number in range(len(calls)):
+        crash_at(script, number)
+    print(f"{len(calls)} crash points")
 
 
+def test_the_updates_move_values_and_delete_a_file():
+    calls = [call for call, path in all_calls("updates") if path.match("train/values/*")]
+    assert {"read_into", "remove"} <= set(calls)
+
+
+@each_script
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
-def test_an_error_at_every_call(code):
-    for number, (call, path) in enumerate(all_calls()):
-        run = Run(number, code)
+def test_an_error_at_every_call(script, code):
+    for number, (call, path) in enumerate(all_calls(script)):
+        run = Run(script, number, code)
         try:
             run.play()
             # Only deleting what is no longer needed may fail without a word.
@@ -110,29 +142,22 @@ def test_an_error_at_every_call(code):
             try:
                 run.attempt()
             except NotFound:
-                assert run.step == ("drop",)
-                run.model.drop()
+                assert run.step[0] in ("drop", "delete_snapshot")
+                getattr(run.model, run.step[0])(*run.step[1:])
             run.play()
         assert run.real.state() == run.model.state()
-        assert len(run.disk.descriptors) <= 1
+        assert len(run.disk.descriptors) <= 1 + run.model.has_latent
         assert run.after_power_loss(seed=number) == run.model.state()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "*.log",
-        "journal",
-        "c.0",
-        "zarr.json",
-        "image",
-        "segments",
-        ".manifest*",
-        "erased-*",
-        "datasets",
-    ],
-)
-def test_a_missing_fsync_is_noticed(monkeypatch, name):
+SYNCED = {
+    "rows": "*.log journal c.0 zarr.json image segments .manifest* erased-* datasets state-*",
+    "updates": "values/0* train/values snapshots .temporary-*/values .temporary-*/segments/*/data",
+}
+
+
+@pytest.mark.parametrize("script, name", [(s, n) for s in SYNCED for n in SYNCED[s].split()])
+def test_a_missing_fsync_is_noticed(monkeypatch, script, name):
     sync = Disk.sync
 
     def careless(disk, descriptor):
@@ -142,11 +167,11 @@ def test_a_missing_fsync_is_noticed(monkeypatch, name):
         if path.match(name):
             node.synced = before
 
-    count = len(all_calls())
+    count = len(all_calls(script))
     monkeypatch.setattr(Disk, "sync", careless)
     with pytest.raises((AssertionError, OSError)):
         for number in range(0, count, 5):
-            crash_at(number)
+            crash_at(script, number)
 
 
 def test_a_write_whose_fsync_failed_never_shows_up_later():

@@ -1,5 +1,7 @@
 """Random histories against the plain model."""
 
+import random
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -13,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from replaysvc.engine import checkpoint, keeper, sealing
+from replaysvc.engine import checkpoint, keeper, sealing, write_back
 from replaysvc_client import Conflict, NotFound, SampleTimeout
 from support.cells import assert_batch, assert_same
 from support.disk import Crash, Disk, open_on
@@ -29,6 +31,7 @@ class Machine(RuleBasedStateMachine):
         self.disk, self.model, self.posts = Disk(), Model(), []
         self.real = Real(*open_on(self.disk))
         self.both("resize", budget)
+        self.both("declare")
 
     def both(self, action, *arguments):
         getattr(self.real, action)(*arguments)
@@ -79,6 +82,33 @@ class Machine(RuleBasedStateMachine):
     def resize(self, budget):
         self.both("resize", budget)
 
+    @precondition(lambda self: self.posts)
+    @rule(
+        pick=PICKS,
+        count=st.integers(1, 60),
+        priority=st.none() | st.integers(0, 9),
+        latent=st.none() | st.integers(1, 1000),
+    )
+    def update(self, pick, count, priority, latent):
+        # Here an episode's number is its serial. Some of these rows are erased, and some repeated.
+        cells = [(n, row) for n, rows in self.model.written.items() for row in range(rows)]
+        steps = random.Random(pick).choices(cells[-150:], k=count)
+        self.both("update", steps, 1 if (priority, latent) == (None, None) else priority, latent)
+
+    @rule()
+    def clean(self):
+        self.unchanged_by(self.real.clean)
+
+    @rule(fork=st.booleans())
+    def snapshot(self, fork):
+        """Makes one, or deletes the one that there is."""
+        if "train@a" not in self.model.copies:
+            self.unchanged_by(lambda: self.both("snapshot", "a"))
+            return
+        if fork and "fork" not in self.model.copies:
+            self.both("fork", "a", "fork")
+        self.both("delete_snapshot", "a")
+
     @rule(effort=st.sampled_from(sealing.Effort))
     def seal(self, effort):
         self.unchanged_by(lambda: self.real.store.get("train").seal(effort))
@@ -91,6 +121,7 @@ class Machine(RuleBasedStateMachine):
             if self.running():
                 self.go_on(pick, 0, rows, pick % 2 == 0)
             self.begin(rows, True)
+            self.update(pick, rows, pick % 5, pick + 1)
             self.delete(pick)
             original(*arguments)
 
@@ -117,16 +148,37 @@ class Machine(RuleBasedStateMachine):
         self.unchanged_by(restart)
 
     def unchanged_by(self, event):
-        before = self.batch(0)
-        event()
-        assert_same(self.batch(0), before)
+        def look():
+            selected = self.batch(0, select={"priority": 2, "recent": 1}, ids=True, context=2)
+            weight = selected.pop("sample/weight", 0)
+            return self.batch(0) | {f"selected {k}": v for k, v in selected.items()}, weight
 
-    def batch(self, seed):
+        before, weight = look()
+        event()
+        after, weight_after = look()
+        assert_same(after, before)
+        np.testing.assert_allclose(weight_after, weight, rtol=1e-6)
+
+    def batch(self, seed, **options):
         try:
-            return self.real.data.sample(12, 9, seed=seed, timeout=0)
+            return self.real.data.sample(12, 9, seed=seed, timeout=0, **options)
         except SampleTimeout:
-            assert not self.model.steps()
+            assert not (sum(self.priorities().values()) if options else self.model.steps())
             return {}
+
+    def priorities(self):
+        episodes = self.model.episodes.items()
+        return {(n, row): e.priority[row] for n, e in episodes for row in e.held()[:-1]}
+
+    @invariant()
+    def the_sums_of_priorities_are_right(self):
+        if batch := self.batch(
+            1, select="priority", priority_exponent=2, fields=["episode", "row"]
+        ):
+            law = {cell: priority**2 for cell, priority in self.priorities().items()}
+            cells = zip(batch["episode"][:, 0].tolist(), batch["row"][:, 0].tolist(), strict=True)
+            expected = [sum(law.values()) / len(law) / law[cell] for cell in cells]
+            np.testing.assert_allclose(batch["sample/weight"], expected, rtol=1e-5)
 
     @rule(seed=PICKS)
     def sample(self, seed):
@@ -148,4 +200,5 @@ def test_the_store_agrees_with_the_model(monkeypatch):
     # Segments of a dozen rows bring pieces, merging and rewriting into short histories.
     monkeypatch.setattr(sealing, "_SEGMENT_RAW_BYTES", 15_000)
     monkeypatch.setattr(keeper, "_BACKLOG", 10**6)
+    monkeypatch.setattr(write_back, "_SLACK_BYTES", 0)
     run_state_machine_as_test(Machine, settings=settings(stateful_step_count=40))

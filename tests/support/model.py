@@ -1,13 +1,20 @@
 """What a dataset should hold, worked out the slow and obvious way."""
 
+import copy
 import dataclasses
+
+import numpy as np
 
 from replaysvc.engine.posts import post_rows
 from replaysvc.engine.service import Service
 from replaysvc_client import NotFound
+from replaysvc_client._update import make_update
 from replaysvc_client._upload import table_from_columns
 
 from .cells import assert_episode, rows
+
+LATENT = {"latent": {"dtype": "int32", "shape": [40], "mutable": True}}
+MARKS = ["sample/priority", "latent", "sample/set/latent"]
 
 
 @dataclasses.dataclass
@@ -17,6 +24,13 @@ class Episode:
     first: int = 0
     stop: int = 0
     running: bool = True
+    serial: int = 0
+    # By row number. A latent is one number repeated, and is 0 where it is not set.
+    priority: dict = dataclasses.field(default_factory=dict)
+    latent: dict = dataclasses.field(default_factory=dict)
+
+    def held(self):
+        return range(self.first, self.stop)
 
     def age(self):
         return self.born + (self.last - self.born) / max(1, self.stop - 1) * self.first
@@ -30,16 +44,24 @@ class Model:
     # Rows given to each episode, erased or not.
     written: dict = dataclasses.field(default_factory=dict)
     clock: int = 0
+    has_latent: bool = False
+    skipped: int = 0
+    # The states of the snapshots and forks, by their names as datasets.
+    copies: dict = dataclasses.field(default_factory=dict)
 
     def post(self, number, offset, stop, end):
         self.exists = True
         have = self.written.get(number, 0)
         if not have:
-            self.episodes[number] = Episode(self.clock)
+            self.episodes[number] = Episode(self.clock, serial=len(self.written))
         episode = self.episodes.get(number)
         if episode and episode.running and (stop > have or end):
             if stop > have:
                 episode.last = self.clock + stop - offset - 1
+            top = max((e.priority[r] for e in self.episodes.values() for r in e.held()), default=0)
+            for row in range(have, stop):
+                episode.priority[row] = top or 1
+                episode.latent[row] = (row + 1) * (self.has_latent and number % 2)
             self.written[number] = episode.stop = stop
             episode.running = not end
             self.clock += stop - offset
@@ -51,6 +73,33 @@ class Model:
     def resize(self, max_steps):
         self.exists, self.max_steps = True, max_steps
         self._enforce()
+
+    def declare(self):
+        self.exists = self.has_latent = True
+
+    def update(self, steps, priority, latent):
+        by_serial = {episode.serial: episode for episode in self.episodes.values()}
+        for serial, row in set(steps):
+            episode = by_serial.get(serial)
+            if episode is None or row not in episode.held():
+                self.skipped += 1
+                continue
+            if priority is not None:
+                episode.priority[row] = priority * (row % 3)
+            if latent is not None:
+                episode.latent[row] = latent + row
+
+    def snapshot(self, name):
+        frozen = copy.deepcopy(self)
+        for episode in frozen.episodes.values():
+            episode.running = False
+        self.copies[f"train@{name}"] = frozen.state()[:-1]
+
+    def fork(self, snapshot, name):
+        self.copies[name] = self.copies[f"train@{snapshot}"]
+
+    def delete_snapshot(self, name):
+        del self.copies[f"train@{name}"]
 
     def drop(self):
         self.__init__()
@@ -73,7 +122,11 @@ class Model:
             return None
         held = [(n, e.first, e.stop, e.running) for n, e in self.episodes.items()]
         totals = sum(self.written.values()) - len(self.written), len(self.written)
-        return held, self.steps(), self.max_steps, totals
+        marks = [[(e.priority[r], e.latent[r]) for r in e.held()] for e in self.episodes.values()]
+        numbers = sum(n * (n - 1) // 2 for n in self.written.values())
+        statistics = sum(self.written.values()), numbers
+        more = marks, self.skipped, statistics, dict(self.copies)
+        return held, self.steps(), self.max_steps, totals, *more
 
 
 class Real:
@@ -83,8 +136,33 @@ class Real:
         self.store, self.client, self.data = store, client, client.dataset("train")
 
     def post(self, number, offset, stop, end):
-        tables = [table_from_columns(rows(number, stop, offset))]
-        post_rows(Service(self.store), "train", str(number), tables, offset, end, None)
+        columns, service = rows(number, stop, offset), Service(self.store)
+        if number % 2 and service.current_schema("train").mutable:
+            columns["latent"] = np.repeat(columns["row"][:, None] + 1, 40, axis=1)
+        post_rows(service, "train", str(number), [table_from_columns(columns)], offset, end, None)
+
+    def declare(self):
+        self.client.dataset("train", fields=LATENT)
+
+    def update(self, steps, priority, latent):
+        """Not through the client's thread, from which a crash would not reach the test."""
+        serials, numbers = np.array(steps).T
+        priorities = None if priority is None else priority * (numbers % 3)
+        fields = latent and {"latent": np.repeat(numbers[:, None] + latent, 40, axis=1)}
+        update = make_update(serials << 32 | numbers, priorities, fields)
+        Service(self.store).store_update("train", update)
+
+    def snapshot(self, name):
+        Service(self.store).snapshot("train", name, key=name)
+
+    def fork(self, snapshot, name):
+        Service(self.store).fork(f"train@{snapshot}", name, key=name)
+
+    def delete_snapshot(self, name):
+        self.data.delete_snapshot(name)
+
+    def clean(self):
+        self.store.get("train").clean()
 
     def delete(self, number):
         self.data.delete_episode(str(number))
@@ -99,14 +177,28 @@ class Real:
         """As the model's, having checked every cell and that no damage is reported."""
         assert not self.store.broken
         try:
-            info = self.data.info()
+            names = [f"train@{snapshot.name}" for snapshot in self.data.snapshots()]
         except NotFound:
             return None
-        assert not info.damage
-        held = []
-        for summary in self.data.episodes():
-            number, stop = int(summary.id), summary.first_row + summary.rows
-            assert_episode(self.data.episode(summary.id), number, stop, summary.first_row)
-            assert summary.score == rows(number, stop, image=None)["reward"].sum()
-            held.append((number, summary.first_row, stop, summary.running))
-        return held, info.steps, info.max_steps, (info.total_steps, info.total_episodes)
+        names += [info.name for info in self.client.datasets() if info.name != "train"]
+        copies = {name: _state(self.client.dataset(name)) for name in names}
+        return *_state(self.data), copies
+
+
+def _state(data):
+    info, held, marks = data.info(), [], []
+    assert not info.damage
+    for summary in data.episodes():
+        number, stop = int(summary.id), summary.first_row + summary.rows
+        has_latent = "latent" in info.fields
+        arrays = data.episode(summary.id, fields=[*info.fields, *MARKS[: 3 if has_latent else 1]])
+        priority, latent, is_set = (arrays.pop(name, np.zeros((1, 1))) for name in MARKS)
+        assert (latent == latent[:, :1]).all() and (is_set == (latent[:, 0] != 0)).all()
+        marks.append(list(zip(*np.broadcast_arrays(priority, latent[:, 0]), strict=True)))
+        assert_episode(arrays, number, stop, summary.first_row)
+        assert summary.score == rows(number, stop, image=None)["reward"].sum()
+        held.append((number, summary.first_row, stop, summary.running))
+    row = data.statistics().get("row")
+    statistics = (row.count, round(float(row.mean) * row.count)) if row else (0, 0)
+    totals = info.total_steps, info.total_episodes
+    return held, info.steps, info.max_steps, totals, marks, info.skipped_updates, statistics

@@ -1,0 +1,68 @@
+import collections
+
+import numpy as np
+import pytest
+
+from replaysvc_client import InvalidInput, Mixture
+from replaysvc_client.transitions import stream_transitions
+from support.cells import rows
+from support.laws import follows
+
+LENGTHS = [2, 3, 12, 1, 7]
+
+
+def episode(number, with_flags):
+    count = LENGTHS[number]
+    arrays = rows(number, count) | {"action": 10 * number + np.arange(count)}
+    if with_flags:
+        arrays["is_terminal"] = (np.arange(count) == count - 1) & (number % 2 == 0)
+        arrays["discount"] = np.where(np.arange(count) == 4, 0.5, 1)
+    return arrays
+
+
+def by_hand(arrays, row, n_step, gamma, stack):
+    total, discount, last = 0.0, 1.0, min(row + n_step, len(arrays["row"]) - 1)
+    for later in range(row + 1, last + 1):
+        total += discount * arrays["reward"][later]
+        discount *= gamma
+        if "discount" in arrays:
+            discount *= arrays["discount"][later] * (not arrays["is_terminal"][later])
+
+    def frames(at):
+        stacked = [arrays["image"][max(0, r)] for r in range(at - stack + 1, at + 1)]
+        return np.stack(stacked) if stack > 1 else stacked[0]
+
+    return frames(row), arrays["action"][row + 1], total, discount, frames(last)
+
+
+@pytest.mark.parametrize("n_step, stack, with_flags", [(1, 1, False), (3, 4, True), (20, 2, True)])
+def test_each_transition_equals_one_made_by_hand(data, n_step, stack, with_flags):
+    episodes = [episode(number, with_flags) for number in range(len(LENGTHS))]
+    for arrays in episodes:
+        data.add_episode(arrays)
+    options = {"n_step": n_step, "gamma": 0.9, "stack": stack, "seed": 0}
+    batch = next(stream_transitions(data, 200, obs="image", **options))
+    assert len(set(batch["sample/step_id"])) == sum(LENGTHS) - len(LENGTHS)
+    for place, step in enumerate(batch["sample/step_id"].tolist()):
+        expected = by_hand(episodes[step >> 32], step % 2**32, n_step, 0.9, stack)
+        for name, value in zip(
+            ("obs", "action", "return", "discount", "next_obs"), expected, strict=True
+        ):
+            np.testing.assert_allclose(batch[name][place], value, rtol=1e-6, err_msg=name)
+
+
+def test_steps_are_equally_likely_unless_prioritised(data):
+    for number in range(len(LENGTHS)):
+        data.add_episode(episode(number, False))
+    batch = next(stream_transitions(data, 20_000, n_step=3, seed=0))
+    steps = [e * 2**32 + row for e, n in enumerate(LENGTHS) for row in range(n - 1)]
+    law = dict.fromkeys(steps, 1 / len(steps))
+    assert follows(collections.Counter(batch["sample/step_id"].tolist()), law)
+    assert "sample/weight" not in batch
+    data.update(steps[1:], priority=0)
+    data.flush()
+    batch = next(stream_transitions(Mixture({data: 1}), 4, obs=["row", "obs"], select="priority"))
+    assert batch["next_obs"]["row"].tolist() == [1] * 4
+    np.testing.assert_allclose(batch["sample/weight"], 1 / len(steps))
+    with pytest.raises(InvalidInput, match="take no mode"):
+        stream_transitions(data, 4, mode="stitch")

@@ -1,0 +1,100 @@
+"""The files behind mutable fields: how much disk they take, and what damage to them does."""
+
+import time
+
+import numpy as np
+import pytest
+
+import replaysvc
+from replaysvc.cli import main
+from replaysvc.engine import keeper, write_back
+from replaysvc.storage import values
+from replaysvc_client import SchemaError
+from replaysvc_client._update import make_update
+from support.cells import assert_episode, rows
+from support.disk import ROOT, Disk, open_on
+
+LATENT = {"latent": {"dtype": "int32", "shape": [250], "mutable": True}}
+
+
+def latents(numbers):
+    return np.repeat(np.asarray(numbers, np.int32)[:, None], 250, axis=1)
+
+
+def test_replaced_erased_and_refused_values_give_their_disk_back(monkeypatch):
+    monkeypatch.setattr(values, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr(write_back, "_SLACK_BYTES", 0)
+    monkeypatch.setattr(keeper, "_REPLACED_BYTES", 0)
+    disk, random = Disk(), np.random.default_rng(0)
+    store, client = open_on(disk)
+    data, expected = client.dataset("train", fields=LATENT), np.arange(500)
+    data.add_episode(rows(0, 500, image=None) | {"latent": latents(expected)}, id="0")
+    dataset, folder, sizes = store.get("train"), disk._find(ROOT / "datasets/train/values"), []
+    for version in range(300):
+        steps = random.integers(0, 490) + np.arange(10)
+        expected[steps] = version
+        dataset.write_back.update(make_update(steps, None, {"latent": latents(expected[steps])}))
+        with pytest.raises(SchemaError):
+            data.add_episode({"wrong": np.zeros(2), "latent": latents([0, 0])})
+        dataset.maintain(time.monotonic())
+        sizes.append(disk.used(folder))
+    assert max(sizes[100:]) < 2.1 * 500 * 1004
+    reopened = open_on(disk.after_power_loss())
+    data = reopened[1].dataset("train")
+    assert np.array_equal(data.episode("0")["latent"], latents(expected))
+    data.delete_episode("0")
+    reopened[0].get("train").maintain(time.monotonic())
+    assert reopened[0]._files.names(ROOT / "datasets/train/values") == []
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with replaysvc.open(tmp_path) as client:
+        data = client.dataset("train", fields=LATENT)
+        data.add_episode(rows(0, 10) | {"latent": latents(range(1, 11))}, id="0")
+        data.update([0], priority=3)
+    return tmp_path / "datasets" / "train"
+
+
+def swap(data):
+    return data[1004:2008] + data[:1004] + data[2008:]
+
+
+@pytest.mark.parametrize("repair", [False, True])
+@pytest.mark.parametrize(
+    "file, harm, lost",
+    [
+        ("values/*", lambda data: data[:3500] + b"\xff" + data[3501:], [3]),
+        ("values/*", lambda data: data[:-1500], [8, 9]),
+        ("values/*", swap, [0, 1]),
+        ("values/*", None, range(10)),
+        ("state-*", lambda data: data[:-1], range(10)),
+    ],
+)
+def test_a_damaged_value_becomes_unset_and_is_reported(folder, file, harm, lost, repair):
+    (path,), store = folder.glob(file), str(folder.parents[1])
+    path.write_bytes(harm(path.read_bytes())) if harm else path.unlink()
+    assert main(["check", "--store", store]) == 1
+    if repair:
+        assert main(["check", "--store", store, "--repair"]) == 0
+    for _ in range(2):
+        with replaysvc.open(store) as client:
+            data = client.dataset("train")
+            batch = data.sample(4, 10, mode="within")
+            assert (batch["sample/set/latent"] == np.isin(range(10), lost, invert=True)).all()
+            arrays = data.episode("0")
+            expected = [0 if row in lost else row + 1 for row in range(10)]
+            assert np.array_equal(arrays.pop("latent"), latents(expected))
+            assert_episode(arrays, 0, 10)
+            reported = [report["file"] for report in data.info().damage]
+            assert reported == ([] if repair else [str(path.relative_to(folder))])
+
+
+def test_check_reads_snapshots_too(folder, capsys):
+    store = str(folder.parents[1])
+    with replaysvc.open(store) as client:
+        client.dataset("train").snapshot("a")
+    assert main(["check", "--store", store]) == 0
+    next(folder.glob("snapshots/a/values/*")).unlink()
+    assert main(["check", "--store", store, "--repair"]) == 1
+    assert "'train@a': a snapshot is never rewritten" in capsys.readouterr().err
