@@ -17,6 +17,7 @@ from replaysvc_client.errors import AccessDenied, InvalidInput, error_to_json
 from .bodies import json_response
 
 _OPEN_PATHS = frozenset({"/healthz", "/docs", "/openapi.json"})
+_READ_ONLY = "replaysvc.read_only"
 _READING_POST = re.compile(r"/v1/datasets/[^/]+/(sample|batches|chunks)")
 
 
@@ -33,11 +34,17 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host == "localhost"
 
 
-class Guard:
-    """Refuses a request before any of its body is read."""
+def may_write(scope: Scope) -> bool:
+    """For a request that the guard has let through."""
+    return not scope.get(_READ_ONLY, False)
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+
+class Guard:
+    """Refuses a request before any of its body is read. `pages` hold no data, and need no token."""
+
+    def __init__(self, app: ASGIApp, access: Access, pages: frozenset[str]) -> None:
         self._app = app
+        self._open = _OPEN_PATHS | pages
         self._hosts = {"localhost", *(host.lower() for host in access.hosts)}
         self._writer, self._reader = (
             _digest(token) if token else b"" for token in (access.token, access.read_token)
@@ -54,19 +61,20 @@ class Guard:
         headers = Headers(scope=scope)
         if not (self._writer or self._reader):
             return self._check_site(headers)
-        if scope["path"] in _OPEN_PATHS:
+        if scope["path"] in self._open:
             return None
         scheme, _, token = headers.get("authorization", "").strip().partition(" ")
         given = _digest(token.strip() if scheme.lower() == "bearer" else "")
         # Digests have one length, so the time taken says nothing of the token's.
-        may_write = hmac.compare_digest(given, self._writer)
-        if not (hmac.compare_digest(given, self._reader) or may_write):
+        writes = hmac.compare_digest(given, self._writer)
+        if not (hmac.compare_digest(given, self._reader) or writes):
             problem = "the token is wrong" if token else "this server needs a bearer token"
             return _deny(f"{problem}: pass token=, --token or REPLAYSVC_TOKEN", 401)
         reads = scope["method"] in ("GET", "HEAD") or (
             scope["method"] == "POST" and _READING_POST.fullmatch(scope["path"])
         )
-        return None if may_write or reads else _deny("this token is read-only")
+        scope[_READ_ONLY] = not writes
+        return None if writes or reads else _deny("this token is read-only")
 
     def _check_site(self, headers: Headers) -> Response | None:
         """A page elsewhere can send a request here, or point its own name at this address."""

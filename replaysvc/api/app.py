@@ -17,6 +17,7 @@ from .access import Access, Guard
 from .bodies import invalid, json_response
 from .metrics import Measure, Metrics
 from .shortcut import Shortcut
+from .viewer import add_viewer_files, add_viewer_routes
 from .workers import Workers
 
 log = logging.getLogger("replaysvc")
@@ -41,8 +42,10 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
         app.add_exception_handler(kind, _error_response)
     metrics = Metrics(workers)
     routes.add_metrics_route(app, workers, metrics)
+    add_viewer_routes(app, workers)
+    pages = add_viewer_files(app)
     app.add_middleware(Shortcut, api=app, on_error=_error_response)
-    app.add_middleware(Guard, access=access)
+    app.add_middleware(Guard, access=access, pages=pages)
     app.add_middleware(Measure, metrics=metrics)
     spec = app.openapi()
     spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}

@@ -15,6 +15,7 @@ from replaysvc_client._frames import Buffer
 from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
 
 from ..engine.service import Service
+from .waits import Waits
 
 T = TypeVar("T")
 # Writers mostly wait for the same fsync, so many threads are cheap and make large groups.
@@ -38,6 +39,7 @@ class Workers:
         self._stopping = False
         self.waiting: collections.Counter[str] = collections.Counter()
         self.waited_seconds = 0.0
+        self.waits = Waits()
 
     def stop(self) -> None:
         """Send waiting samples away, so that they do not hold up a shutdown."""
@@ -51,13 +53,18 @@ class Workers:
     async def write(self, request: Request, call: Callable[[Buffer], T]) -> T:
         """Run a write on the request's body."""
         with self._counted("writes"):
-            async with self.body(request) as body:
-                return await asyncio.get_running_loop().run_in_executor(self._writers, call, body)
+            self.waits.write_began(request.scope)
+            try:
+                async with self.body(request) as body:
+                    loop = asyncio.get_running_loop()
+                    return await loop.run_in_executor(self._writers, call, body)
+            finally:
+                self.waits.ended(request.scope)
 
     async def when_ready(self, request: Request, timeout: float | None, call: Callable[[], T]) -> T:
         """Try `call` again after each change, for as long as it raises SampleTimeout."""
         try:
-            return await self.read(call)
+            return await self._try_sample(request, call)
         except SampleTimeout:
             if timeout == 0:
                 raise
@@ -73,7 +80,7 @@ class Workers:
             while not self._stopping and not await request.is_disconnected():
                 changed.clear()
                 try:
-                    return await self.read(call)
+                    return await self._try_sample(request, call)
                 except SampleTimeout:
                     if (now := loop.time()) >= deadline:
                         raise
@@ -82,6 +89,17 @@ class Workers:
                     await asyncio.wait_for(changed.wait(), min(deadline - loop.time(), 1.0))
                 self.waited_seconds += loop.time() - now
         raise Unreachable("the server is stopping")
+
+    async def _try_sample(self, request: Request, call: Callable[[], T]) -> T:
+        try:
+            result = await self.read(call)
+        except SampleTimeout as error:
+            # The viewer's own look at a batch is no learner's wait.
+            if "replaysvc-viewer" not in request.headers:
+                self.waits.refused(request.scope, error.details.get("reason", str(error)))
+            raise
+        self.waits.ended(request.scope)
+        return result
 
     @contextlib.asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[Buffer]:

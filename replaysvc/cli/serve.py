@@ -80,6 +80,7 @@ def run(args: argparse.Namespace) -> int:
             for info in (dataset.info() for dataset in store.datasets()):
                 log.info("dataset %(name)r: %(steps)d steps in %(episodes)d episodes", info)
             log.info("serving %s at %s", store.directory, url)
+            log.info("open that address in a browser to see the episodes")
 
         serve(store, listener, access, args.tls_cert and (args.tls_cert, args.tls_key), ready)
     log.info("stopped")

@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import json
+import sys
 
 import numpy as np
 
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
 
+from .plot import score_plot
 from .stores import add_store_arguments, open_store
 from .text import print_json, print_table, size
 
@@ -51,6 +53,8 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
             for name, field in info.fields.items()
         ],
     )
+    if plot := score_plot([e.score for e in episodes if not e.running], sys.stdout.encoding):
+        print("", *plot, sep="\n")
     if episodes:
         print()
         _print_episodes(episodes[-_NEWEST:])

@@ -1,14 +1,16 @@
 """Episode summaries: filtered, sorted and paged."""
 
+import contextlib
 import dataclasses
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from replaysvc_client._arrays import Array
-from replaysvc_client._checks import Tags, brief
+from replaysvc_client._checks import _MAX_TAG_LENGTH, Tags, brief
 from replaysvc_client.errors import InvalidInput
 
 from .admission import is_summed
@@ -69,10 +71,10 @@ def summaries(catalog: Catalog, slots: list[int]) -> list[dict[str, Any]]:
 def list_episodes(catalog: Catalog, query: Query) -> dict[str, Any]:
     """One page. The cursor is a place in the order, so erasures between pages skip nothing."""
     table = catalog.table
-    slots = _filter(table, query)
+    slots = matching(table, query)
     sign = -1 if query.order == "desc" else 1
     serials = sign * table.serial[slots]
-    keys = sign * _sort_keys(table, slots, query.sort)
+    keys = sign * sort_keys(table, slots, query.sort)
     if query.cursor is not None:
         key, serial = _parse_cursor(query)
         after = (keys > key) | ((keys == key) & (serials > serial))
@@ -88,7 +90,8 @@ def list_episodes(catalog: Catalog, query: Query) -> dict[str, Any]:
     return {"episodes": summaries(catalog, slots[page].tolist()), "next": cursor}
 
 
-def _filter(table: EpisodeTable, query: Query) -> Array:
+def matching(table: EpisodeTable, query: Query) -> Array:
+    """The slots of the episodes that pass the query's filters, oldest first."""
     slots = table.live()
     for column, low, high in (
         (table.score, query.min_score, query.max_score),
@@ -101,20 +104,41 @@ def _filter(table: EpisodeTable, query: Query) -> Array:
         if high is not None:
             slots = slots[column[slots] <= high]
     for tag in query.tag or ():
-        slots = slots[np.array([_has_tag(table.tags[slot], tag) for slot in slots.tolist()], bool)]
+        has_tag, tags = _tag_test(tag), table.tags
+        slots = slots[np.array([has_tag(tags[slot]) for slot in slots.tolist()], bool)]
     return slots
 
 
-def _has_tag(tags: Tags | None, tag: str) -> bool:
-    if isinstance(tags, dict) and tag not in tags:
-        return any(
-            tag == f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in tags.items()
-        )
-    return tags is not None and tag in tags
+def _tag_test(tag: str) -> Callable[[Tags | None], bool]:
+    """Takes `key=value` apart once, so that an episode costs a look-up and no formatting."""
+    pairs = []
+    for at in (at for at, letter in enumerate(tag[: _MAX_TAG_LENGTH + 1]) if letter == "="):
+        text = tag[at + 1 :]
+        pairs.append((tag[:at], text, _spelt_as(text)))
+
+    def test(tags: Tags | None) -> bool:
+        if not tags or tag in tags:
+            return bool(tags)
+        if isinstance(tags, dict):
+            for key, text, number in pairs:
+                value = tags.get(key)
+                if value == text or (value == number and type(value) is type(number)):
+                    return True
+        return False
+
+    return test
 
 
-def _sort_keys(table: EpisodeTable, slots: Array, sort: str) -> Array:
+def _spelt_as(text: str) -> object:
+    """The number or boolean that JSON writes as `text`, or else `text`."""
+    for kind in (int, float, "true".__eq__):
+        with contextlib.suppress(ValueError):
+            if json.dumps(value := kind(text)) == text:
+                return value
+    return text
+
+
+def sort_keys(table: EpisodeTable, slots: Array, sort: str) -> Array:
     if sort == "score":
         return np.asarray(np.fmax(table.score[slots], -np.inf))
     column = table.stop - table.first if sort == "length" else table.serial

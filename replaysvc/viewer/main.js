@@ -1,0 +1,73 @@
+// Shows the page that the URL names.
+
+import { current, link } from "./address.js";
+import { batchPage } from "./batch_page.js";
+import { fill, h } from "./dom.js";
+import { episodePage } from "./episode_page.js";
+import { episodesPage } from "./episodes_page.js";
+import { overviewPage } from "./overview_page.js";
+import { datasetPath } from "./server.js";
+import { storePage } from "./store_page.js";
+import { setUpTheme } from "./theme.js";
+import { adoptToken, askForToken, forgetToken, token } from "./token.js";
+import { View } from "./view.js";
+
+const TABS = new Map([
+  ["", { title: "Overview", page: overviewPage }],
+  ["episodes", { title: "Episodes", page: episodesPage }],
+  ["batch", { title: "Batch", page: batchPage }],
+]);
+const [main, trail, forget] = ["page", "trail", "forget"].map((id) => document.getElementById(id));
+let shown = null;
+
+function tabs(name, chosen) {
+  const tab = ([key, { title }]) =>
+    h(
+      "a",
+      { href: link(key ? [name, key] : [name]), "aria-current": key === chosen && "page" },
+      title,
+    );
+  const links = h("nav.tabs", { "aria-label": "Dataset" }, [...TABS].map(tab));
+  return h("div.heading", null, h("h1", null, name), links);
+}
+
+async function open(view, [name, tab = "", id]) {
+  const { may_write: mayWrite } = await view.status();
+  if (name === undefined) return storePage(view);
+  if (!TABS.has(tab)) tab = "";
+  const info = await view.server.json(datasetPath(name));
+  if (tab === "episodes" && id !== undefined) return episodePage(view, info, id, mayWrite);
+  view.root.before(tabs(name, tab));
+  return TABS.get(tab).page(view, info);
+}
+
+function show() {
+  adoptToken();
+  shown?.close();
+  const { parts, options } = current();
+  const view = new View(h("div.stack"), options, () => {
+    view.close();
+    forget.hidden = true;
+    askForToken(main, show);
+  });
+  shown = view;
+  forget.hidden = !token();
+  document.title = [parts[2], parts[0], "replaysvc"].filter(Boolean).join(" · ");
+  const crumb = (part, index) => h("a", { href: link(parts.slice(0, index + 1)) }, part);
+  fill(trail, parts.slice(0, 2).map(crumb));
+  fill(main, view.root);
+  main.focus({ preventScroll: true });
+  // Until the server is back, or the dataset exists.
+  view.poll(2000, async () => {
+    await open(view, parts);
+    return false;
+  });
+}
+
+forget.addEventListener("click", () => {
+  forgetToken();
+  location.reload();
+});
+addEventListener("hashchange", show);
+setUpTheme(document.getElementById("theme"));
+show();

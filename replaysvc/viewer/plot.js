@@ -1,0 +1,62 @@
+// The frame that every plot shares. Marks are placed in shares of it, so it needs no resizing.
+
+import { h, percent, svg } from "./dom.js";
+import { number } from "./format.js";
+
+export const SIDE = 1000;
+
+/** Round values from `low` to `high`, about `wanted` of them, and no closer than `finest`. */
+export function ticks(low, high, wanted, finest = 0) {
+  const rough = Math.max(finest, high / wanted - low / wanted);
+  if (!(rough > 0)) return [low];
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.999);
+  const first = Math.ceil(low / step);
+  const length = Math.min(2 * wanted, Math.floor(high / step) - first + 1) || 0;
+  return Array.from({ length }, (_, index) => (first + index) * step || 0);
+}
+
+/** A scale for values from `low` to `high`: `at(value)` is a share of the height from the top. */
+export function verticalScale(low, high, wanted, finest = 0) {
+  if (low > high) [low, high] = [0, 1];
+  const pad = high > low ? high / 16 - low / 16 : Math.abs(low) / 4 || 1;
+  const [bottom, top] = [finest ? low : low - pad, high + pad];
+  const at = (value) => (top / 2 - value / 2) / (top / 2 - bottom / 2);
+  let values = ticks(bottom, top, wanted, finest);
+  if (values.length < 2) values = ticks(bottom, top, 2 * wanted, finest);
+  return { at, labels: values.map((value) => [at(value), number(value)]) };
+}
+
+/** A path through `[x, y]` shares, with a gap at each point that is not finite. */
+export function trace(points) {
+  let drawing = false;
+  const place = (share) => (SIDE * share).toFixed(1);
+  const commands = points.map(([x, y]) => {
+    const continues = drawing;
+    drawing = Number.isFinite(y);
+    // The line of no length makes a lone point visible.
+    return drawing ? `${continues ? "L" : "M"}${place(x)} ${place(y)}${continues ? "" : "h0"}` : "";
+  });
+  return commands.join("");
+}
+
+export function drawing(...marks) {
+  return svg("svg", { viewBox: `0 0 ${SIDE} ${SIDE}`, preserveAspectRatio: "none" }, marks);
+}
+
+/** `across` and `down` are the axes' labels, as `[share, text]`. */
+export function plot(description, { across = [], down = [] }, ...content) {
+  return h(
+    "div.plot",
+    { role: "img", "aria-label": description },
+    h(
+      "div.area",
+      null,
+      down.map(([share, text]) =>
+        h("div.rule", { style: { top: percent(share) } }, h("span", null, text)),
+      ),
+      across.map(([share, text]) => h("span.tick", { style: { left: percent(share) } }, text)),
+      content,
+    ),
+  );
+}

@@ -1,0 +1,113 @@
+// A dataset's live figures, and who waits for it.
+
+import { h, percent } from "./dom.js";
+import { bytes, count, duration, number, plural } from "./format.js";
+
+const RATE_SECONDS = 10;
+
+/** Steps written and rows sampled in a second, from one dataset's successive statuses. */
+export class Rates {
+  #seen = [];
+
+  /** Null until there are two statuses to compare. */
+  update(clock, { info, rows_sampled: sampled }) {
+    const now = { clock, written: info.total_steps, sampled };
+    // A counter falls when the server restarts or the dataset is made anew.
+    const comparable = (old) =>
+      old.clock < clock && old.written <= now.written && old.sampled <= sampled;
+    if (!this.#seen.every(comparable)) this.#seen = [];
+    this.#seen.push(now);
+    while (this.#seen.length > 2 && clock - this.#seen[0].clock > RATE_SECONDS) this.#seen.shift();
+    const [old] = this.#seen;
+    const rate = (key) => (now[key] - old[key]) / (clock - old.clock);
+    return old === now ? null : { written: rate("written"), sampled: rate("sampled") };
+  }
+}
+
+export function figure(name, value, note, ...more) {
+  return h(
+    "div.figure",
+    null,
+    h("dt", null, name),
+    h("dd.value", null, value),
+    h("dd.note", null, note, more),
+  );
+}
+
+function meter(name, held, budget) {
+  const attributes = {
+    role: "meter",
+    "aria-label": name,
+    "aria-valuenow": held,
+    "aria-valuemax": budget,
+  };
+  return h(
+    "div.meter",
+    attributes,
+    h("div", { style: { width: percent(Math.min(1, held / budget)) } }),
+  );
+}
+
+function ratio({ limiter }, rates) {
+  const now = rates?.written ? number(rates.sampled / rates.written, 3) : "–";
+  if (!limiter) return figure("Replay ratio", now, "no limiter");
+  const { sampled_rows: rows, written_steps: steps } = limiter;
+  const overall = steps ? `, ${number(rows / steps, 3)} so far` : "";
+  return figure("Replay ratio", now, `limit ${number(limiter.ratio)}${overall}`);
+}
+
+export function vitals(info, rates) {
+  const { steps, max_steps: maxSteps, stored_bytes: stored, max_bytes: maxBytes } = info;
+  const saving = stored ? `${number(info.raw_bytes / stored, 2)}× compression` : "nothing yet";
+  const rate = (key) => (rates ? number(rates[key], 3) : "…");
+  return [
+    maxSteps
+      ? figure(
+          "Steps",
+          count(steps),
+          `of ${count(maxSteps)}`,
+          meter("Step budget", steps, maxSteps),
+        )
+      : figure("Steps", count(steps), "no limit"),
+    figure("Episodes", count(info.episodes), `${count(info.running_episodes)} running`),
+    maxBytes
+      ? figure(
+          "Stored",
+          bytes(stored),
+          `of ${bytes(maxBytes)}, ${saving}`,
+          meter("Byte budget", stored, maxBytes),
+        )
+      : figure("Stored", bytes(stored), saving),
+    figure("Writing", rate("written"), "steps a second"),
+    figure("Sampling", rate("sampled"), "rows a second"),
+    ratio(info, rates),
+  ];
+}
+
+function notice(kind, who, why) {
+  return h(`li.${kind}`, null, h("strong", null, who), " ", why);
+}
+
+export function waitNotice({ kind, requests, host, seconds, reason }) {
+  const verb = requests === 1 ? "has" : "have";
+  return notice(
+    "waiting",
+    `${plural(requests, kind)} from ${host} ${verb} waited ${duration(seconds)}:`,
+    reason,
+  );
+}
+
+export const damageNotice = (text) => notice("damaged", "Damaged:", text);
+
+/** List items for what holds this dataset's clients up, and for its damage. */
+export function notices({ info, room }, waits) {
+  const { limiter } = info;
+  const behind = () =>
+    `learners are ${plural(Math.round(limiter.lead), "row")} behind, ` +
+    `and the limiter's tolerance is ${count(limiter.tolerance)}`;
+  return [
+    ...waits.filter((wait) => wait.dataset === info.name).map(waitNotice),
+    ...(limiter && room === 0 ? [notice("waiting", "Paced writers must wait:", behind())] : []),
+    ...info.damage.map(({ file, problem }) => damageNotice(`${file}: ${problem}`)),
+  ];
+}

@@ -1,0 +1,60 @@
+// What an empty store or dataset shows: how to post a first episode to this very server.
+
+import { h } from "./dom.js";
+import { BASE, episodePath } from "./server.js";
+import { token } from "./token.js";
+
+const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+// The token itself is never shown: someone may be looking on.
+function curl(name) {
+  const step = { obs: [0, 1], action: 1, reward: 0.5, next_obs: [1, 0], terminated: true };
+  return [
+    `curl -fsS ${shellWord(`${BASE}${episodePath(name, "first")}/transitions?offset=0`)}`,
+    token() && '-H "Authorization: Bearer $REPLAYSVC_TOKEN"',
+    `-d ${shellWord(JSON.stringify({ transitions: [step] }))}`,
+  ]
+    .filter(Boolean)
+    .join(" \\\n  ");
+}
+
+function python(name) {
+  const url = JSON.stringify(BASE.href.slice(0, -1));
+  return `${token() ? "import os\n" : ""}import numpy as np
+from replaysvc_client import connect
+
+with connect(${url}${token() ? ', os.environ["REPLAYSVC_TOKEN"]' : ""}) as client:
+    client.dataset(${JSON.stringify(name)}).add_episode({
+        "image": np.random.randint(0, 256, (50, 64, 64, 3), np.uint8),
+        "action": np.random.uniform(-1, 1, (50, 2)),
+        "reward": np.random.rand(50),
+    })`;
+}
+
+function snippet(title, text) {
+  const code = h("pre", { tabindex: 0, "aria-label": title }, text);
+  const copy = async ({ target }) => {
+    getSelection().selectAllChildren(code);
+    // Only https and localhost have a clipboard. Elsewhere the text is left selected.
+    const copied = await navigator.clipboard?.writeText(text).then(
+      () => true,
+      () => false,
+    );
+    target.textContent = copied ? "Copied" : "Selected";
+  };
+  return [
+    h("div.spread", null, h("h3", null, title), h("button.quiet", { onclick: copy }, "Copy")),
+    code,
+  ];
+}
+
+export function welcome(title, name) {
+  return h(
+    "section.card.welcome",
+    null,
+    h("h2", null, title),
+    h("p.note", null, "Post an episode in either way, and it appears here."),
+    snippet("From Python", python(name)),
+    snippet("From a shell", curl(name)),
+  );
+}
