@@ -1,5 +1,6 @@
 """A small plot of episodes' scores, as lines of text."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ def score_plot(scores: Sequence[float], encoding: str | None) -> list[str]:
     groups = np.array_split(finite, min(len(finite), _WIDTH))
     means = np.array([(group / len(group)).sum() for group in groups])
     low, high = means.min(), means.max()
-    is_flat = np.isclose(low, high, rtol=1e-12, atol=0)
+    is_flat = math.isclose(low, high)
     # Halved, because the difference of two huge scores may not be finite.
     shares = np.zeros(len(means)) if is_flat else (means / 2 - low / 2) / (high / 2 - low / 2)
     height = 1 if is_flat else _HEIGHT

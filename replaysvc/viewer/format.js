@@ -1,6 +1,7 @@
 // Numbers and times as people read them.
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 export const count = (value) => WHOLE.format(value);
@@ -14,6 +15,12 @@ export function number(given, digits = 4) {
   if (!Number.isFinite(value)) return String(value).replace("Infinity", "∞");
   if (size >= 1e12 || (size && size < 1e-4)) return value.toExponential(digits - 2);
   return size >= 1000 ? count(value) : String(Number(value.toPrecision(digits)));
+}
+
+/** Short enough for an axis: 2.5M. */
+export function brief(value) {
+  const size = Math.abs(value);
+  return size >= 1e5 && size < 1e15 ? COMPACT.format(value) : number(value);
 }
 
 export function bytes(size) {

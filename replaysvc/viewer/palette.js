@@ -27,7 +27,8 @@ function divide(colours) {
       box(widest.colours.filter((c) => ((c >> widest.shift) & 255) > widest.middle === upper));
     boxes.splice(boxes.indexOf(widest), 1, half(false), half(true));
   }
-  return boxes;
+  // Pillow takes a palette of all greys in rising order for none, and then misreads later frames.
+  return boxes.reverse();
 }
 
 /** The `palette` of an ImageData as 256 RGB triples, and each pixel's place in it as `indices`. */

@@ -1,7 +1,7 @@
 // The frame that every plot shares. Marks are placed in shares of it, so it needs no resizing.
 
 import { h, percent, svg } from "./dom.js";
-import { number } from "./format.js";
+import { brief } from "./format.js";
 
 export const SIDE = 1000;
 
@@ -24,7 +24,7 @@ export function verticalScale(low, high, wanted, finest = 0) {
   const at = (value) => (top / 2 - value / 2) / (top / 2 - bottom / 2);
   let values = ticks(bottom, top, wanted, finest);
   if (values.length < 2) values = ticks(bottom, top, 2 * wanted, finest);
-  return { at, labels: values.map((value) => [at(value), number(value)]) };
+  return { at, labels: values.map((value) => [at(value), brief(value)]) };
 }
 
 /** A path through `[x, y]` shares, with a gap at each point that is not finite. */

@@ -44,7 +44,7 @@ function meter(name, held, budget) {
   return h(
     "div.meter",
     attributes,
-    h("div", { style: { width: percent(Math.min(1, held / budget)) } }),
+    held > 0 && h("div", { style: { width: percent(Math.min(1, held / budget)) } }),
   );
 }
 

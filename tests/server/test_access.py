@@ -20,7 +20,8 @@ def test_tokens_guard_every_route_and_are_never_logged(tmp_path):
             client.dataset("train").add_episode(rows(1, 10), id="e")
             assert WRITE not in repr(client.dataset("train"))
         paths = server.request("GET", "/openapi.json").json()["paths"]
-        assert server.request("GET", "/healthz").status == 200
+        for path in ("/healthz", "/", "/viewer/main.js"):
+            assert server.request("GET", path).status == 200
         del paths["/healthz"]
         for template, methods in paths.items():
             path = template.format(name="train", id="e")
