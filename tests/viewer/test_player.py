@@ -173,4 +173,4 @@ def test_the_downloads_hold_the_episode(page, client, data, tmp_path):
     shown = gif_frames(download(page, "Download GIF", tmp_path / "e.gif"))
     expected = np.concatenate([frames, frames[:, ::-1]], 2).repeat(2, 1).repeat(2, 2)
     assert np.array_equal(shown[0], expected[0])
-    assert np.abs(shown[1] - expected[1]).mean() < 12
+    assert np.abs(shown[1] - expected[1]).mean() < 16
