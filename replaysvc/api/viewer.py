@@ -58,23 +58,26 @@ def add_viewer_routes(app: FastAPI, workers: Workers) -> None:
     store, dataset_path = workers.service.store, "/viewer/api/datasets/{name}"
     internal: dict[str, Any] = {"tags": ["viewer (internal: these may change in any release)"]}
 
-    def activities() -> list[dict[str, Any]]:
+    def activities(name: str | None) -> list[dict[str, Any]]:
         return [
             {
                 "info": dataset.info(),
                 "rows_sampled": dataset.activity()["rows_sampled"],
-                "room": dataset.pacing.standing()["room"],
+                "room": None if dataset.is_snapshot else dataset.pacing.standing()["room"],
+                "snapshot": dataset.is_snapshot,
             }
-            for dataset in store.datasets()
+            for dataset in (store.datasets() if name is None else [store.get(name)])
         ]
 
     @app.get("/viewer/api/status", response_model=models.Status, **internal)
-    async def viewer_status(request: Request) -> Response:
+    async def viewer_status(
+        request: Request, query: Annotated[models.StatusQuery, Query()]
+    ) -> Response:
         """Each dataset's info and counters, and who is waiting."""
         return json_response(
             {
                 "may_write": may_write(request.scope),
-                "datasets": await workers.read(activities),
+                "datasets": await workers.read(activities, query.dataset),
                 "clock": time.monotonic(),
                 "waits": workers.waits.current(),
                 "broken": list(store.broken.copy().values()),

@@ -4,13 +4,18 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from .models import _INFO, _SUMMARY, DatasetInfo, RowNumber, Strict, Summary, _example
+from .models import _INFO, _SUMMARY, DatasetInfo, RowNumber, Strict, Summary, example
+
+
+class StatusQuery(Strict):
+    dataset: str | None = Field(None, description="only this one, which may be a snapshot")
 
 
 class Activity(BaseModel):
     info: DatasetInfo
     rows_sampled: int = Field(description="since the server started")
     room: int | None = Field(description="steps that the limiter lets paced writers add")
+    snapshot: bool
 
 
 class Wait(BaseModel):
@@ -23,11 +28,11 @@ class Wait(BaseModel):
 
 
 class Status(BaseModel):
-    model_config = _example(
+    model_config = example(
         {
             "may_write": True,
             "clock": 5120.5,
-            "datasets": [{"info": _INFO, "rows_sampled": 1024, "room": None}],
+            "datasets": [{"info": _INFO, "rows_sampled": 1024, "room": None, "snapshot": False}],
             "waits": [],
             "broken": [],
         }
@@ -54,7 +59,7 @@ class LengthBin(BaseModel):
 
 
 class Profile(BaseModel):
-    model_config = _example(
+    model_config = example(
         {
             "scores": [{"episodes": 1, "started": 1.8e9, "low": 2.1, "mean": 2.1, "high": 2.1}],
             "not_finite": 0,
@@ -81,7 +86,7 @@ class BrowseQuery(Strict):
 
 
 class Page(BaseModel):
-    model_config = _example({"episodes": [_SUMMARY], "offset": 0, "matches": 1})
+    model_config = example({"episodes": [_SUMMARY], "offset": 0, "matches": 1})
     episodes: list[Summary]
     offset: int = Field(description="the one asked for, or that of the last page")
     matches: int

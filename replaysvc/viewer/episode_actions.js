@@ -74,7 +74,12 @@ export function gifButton(view, episode, screens, choice) {
 }
 
 export function deleteButton(view, name, episode, mayWrite) {
-  if (!mayWrite) return h("button", { disabled: true, title: "This token is read-only" }, "Delete");
+  if (!mayWrite)
+    return h(
+      "button",
+      { disabled: true, title: "The token or the dataset is read-only" },
+      "Delete",
+    );
   const erase = () => {
     dialog.close();
     view.attempt(erase, async () => {

@@ -6,7 +6,6 @@ import { fill, h } from "./dom.js";
 import { episodePage } from "./episode_page.js";
 import { episodesPage } from "./episodes_page.js";
 import { overviewPage } from "./overview_page.js";
-import { datasetPath } from "./server.js";
 import { storePage } from "./store_page.js";
 import { setUpTheme } from "./theme.js";
 import { adoptToken, askForToken, forgetToken, token } from "./token.js";
@@ -32,10 +31,10 @@ function tabs(name, chosen) {
 }
 
 async function open(view, [name, tab = "", id]) {
-  const { may_write: mayWrite } = await view.status();
+  const { may_write: mayWrite, datasets } = await view.status(name);
   if (name === undefined) return storePage(view);
   if (!TABS.has(tab)) tab = "";
-  const info = await view.server.json(datasetPath(name));
+  const [{ info }] = datasets;
   if (tab === "episodes" && id !== undefined) return episodePage(view, info, id, mayWrite);
   view.root.before(tabs(name, tab));
   return TABS.get(tab).page(view, info);

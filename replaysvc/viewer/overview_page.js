@@ -1,10 +1,11 @@
 // One dataset: its live figures, scores, lengths and schema.
 
+import { link } from "./address.js";
 import { card, fill, h, refill } from "./dom.js";
 import { rowBytes } from "./fields.js";
-import { bytes, count, plural } from "./format.js";
+import { bytes, count, moment, plural } from "./format.js";
 import { lengthPlot, profileWatcher, scorePlot } from "./profile.js";
-import { ServerError } from "./server.js";
+import { datasetPath } from "./server.js";
 import { notices, Rates, vitals } from "./vitals.js";
 import { welcome } from "./welcome.js";
 
@@ -47,6 +48,25 @@ function lifetime(info) {
   );
 }
 
+function snapshotsCard(view, name) {
+  const list = h("div.stack.tight");
+  const element = card("Snapshots", list);
+  const entry = (snapshot) =>
+    h(
+      "div.row",
+      null,
+      h("a.code", { href: link([`${name}@${snapshot.name}`]) }, snapshot.name),
+      h("span.note", null, `${plural(snapshot.steps, "step")}, ${moment(snapshot.created)}`),
+    );
+  element.hidden = true;
+  view.poll(5000, async () => {
+    const { snapshots } = await view.server.json(`${datasetPath(name)}/snapshots`);
+    element.hidden = !snapshots.length;
+    refill(list, snapshots.map(entry));
+  });
+  return element;
+}
+
 export function overviewPage(view, { name }) {
   const [figures, alerts, totals] = [h("dl.figures"), h("ul.notices"), h("p.note.caption")];
   const [score, lengths, schema] = [h("div"), h("div"), h("div.scroll")];
@@ -54,7 +74,7 @@ export function overviewPage(view, { name }) {
   const start = welcome("This dataset is empty", name);
   start.hidden = true;
   const live = h("section.card", { "aria-label": "Live figures" }, figures, alerts, totals);
-  fill(view.root, live, start, plots, card("Schema", schema));
+  fill(view.root, live, start, plots, card("Schema", schema), snapshotsCard(view, name));
 
   const rates = new Rates();
   const watch = profileWatcher(view, (profile) => {
@@ -62,9 +82,8 @@ export function overviewPage(view, { name }) {
     fill(lengths, lengthPlot(profile, name));
   });
   view.poll(1000, async () => {
-    const status = await view.status();
-    const activity = status.datasets.find(({ info }) => info.name === name);
-    if (!activity) throw new ServerError(404, { message: "This dataset has been deleted." });
+    const status = await view.status(name);
+    const [activity] = status.datasets;
     const { info } = activity;
     const found = notices(activity, status.waits);
     refill(figures, vitals(info, rates.update(status.clock, activity)));

@@ -5,7 +5,7 @@ import { token } from "./token.js";
 
 export const BASE = new URL("..", import.meta.url);
 
-export class ServerError extends Error {
+class ServerError extends Error {
   /** `status` is 0 if no reply came. */
   constructor(status, details) {
     super(details.message);

@@ -70,8 +70,10 @@ export class View {
     };
   }
 
-  async status() {
-    const status = await this.server.json("viewer/api/status");
+  /** Of one dataset, or with no name of all. */
+  async status(dataset) {
+    const status = await this.server.json("viewer/api/status", { query: { dataset } });
+    status.may_write &&= !status.datasets.some(({ snapshot }) => snapshot);
     document.getElementById("access").hidden = status.may_write;
     return status;
   }

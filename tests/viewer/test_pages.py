@@ -52,6 +52,19 @@ def test_the_overview_gives_sizes_waits_plots_and_the_schema(page, client, serve
     expect(page.get_by_role("status")).to_have_text("1\N{EN DASH}2 of 2")
 
 
+def test_a_snapshot_is_browsed_like_a_dataset_but_is_read_only(page, client):
+    data = client.dataset("train", fields={"value": {"dtype": "float32", "mutable": True}})
+    data.add_episode(rows(1, 5), id="kept")
+    data.snapshot("early")
+    data.delete_episode("kept")
+    page.goto("/#/train")
+    expect(page.get_by_role("row", name="value")).to_contain_text("mutable")
+    page.get_by_role("link", name="early").click()
+    expect(page.get_by_role("img", name="Score of 1 episode")).to_be_visible()
+    page.goto("/#/train@early/episodes/kept")
+    expect(page.get_by_role("button", name="Delete")).to_be_disabled()
+
+
 def test_the_table_sorts_filters_and_pages_by_keyboard(page, data):
     for number in range(30):
         columns = {"obs": np.zeros(2 + number), "reward": np.eye(2 + number)[1] * (number * 7 % 30)}
