@@ -15,7 +15,7 @@ Tags = list[str] | dict[str, Any]
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 _MAX_TAGS = 64
-_MAX_TAG_LENGTH = 256
+MAX_TAG_LENGTH = 256
 
 
 def brief(value: object) -> str:
@@ -85,9 +85,9 @@ def check_tags(tags: Any) -> Tags:
     if len(checked) > _MAX_TAGS:
         raise InvalidInput(f"tags: an episode takes at most {_MAX_TAGS}, got {len(checked)}")
     for text in texts:
-        if not isinstance(text, str) or len(text) > _MAX_TAG_LENGTH or _UNPRINTABLE.search(text):
+        if not isinstance(text, str) or len(text) > MAX_TAG_LENGTH or _UNPRINTABLE.search(text):
             raise InvalidInput(
-                f"tags must be printable strings of at most {_MAX_TAG_LENGTH} characters, "
+                f"tags must be printable strings of at most {MAX_TAG_LENGTH} characters, "
                 f"got {brief(text)}"
             )
     return checked

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from ._checks import brief, check_count, check_name, check_seconds, is_number
@@ -13,15 +14,22 @@ from ._fields import field_to_json, parse_field
 from ._http import HttpTransport
 from ._link import Link
 from ._records import DatasetInfo, dataset_info
+from ._shards.dataset import ShardedDataset, ShardedLink
+from ._shards.operations import ShardedTransport
+from ._shards.ring import Ring
 from ._transport import Transport
 from .errors import InvalidInput
+
+_Path = str | os.PathLike[str]
 
 
 class Client:
     """A store, over HTTP (`connect`) or in process (`replaysvc.open`). Safe between threads."""
 
     def __init__(self, transport: Transport) -> None:
-        self._link = Link(transport)
+        self._link = (
+            ShardedLink(transport) if isinstance(transport, ShardedTransport) else Link(transport)
+        )
 
     def dataset(
         self,
@@ -55,7 +63,9 @@ class Client:
             settings["limiter"] = _limiter(limiter)
         if settings:
             self._link.call("configure", {"name": name, **settings, "shrink": bool(shrink)})
-        return Dataset(self._link, name)
+        return (ShardedDataset if isinstance(self._link, ShardedLink) else Dataset)(
+            self._link, name
+        )
 
     def datasets(self) -> list[DatasetInfo]:
         """Every dataset's info, by name."""
@@ -84,32 +94,42 @@ class Client:
 
 
 def connect(
-    url: str | None = None,
+    url: str | Sequence[str] | None = None,
     token: str | None = None,
     *,
-    address_file: str | os.PathLike[str] | None = None,
+    address_file: _Path | Sequence[_Path] | None = None,
     retry_seconds: float | None = 60,
     ca_file: str | os.PathLike[str] | None = None,
     trust_env: bool = False,
+    allow_lost_shards: bool = False,
 ) -> Client:
     """A client of the server at `url`, or of the one that writes its URL to `address_file`.
 
     Nothing is sent until the first call, so the server may start later. Each call retries a
     silent server for `retry_seconds` (None: for ever) and then raises Unreachable. `ca_file`
     names the authority to trust for https. Proxy variables count only with `trust_env`.
+
+    Several URLs, or files, are the shards of one store; every client must list them in the same
+    order. Reads wait for a lost shard, or with `allow_lost_shards` go on without its data.
     """
     if bool(url) == bool(address_file):
         raise InvalidInput("connect needs either a url or an address_file")
-    return Client(
-        HttpTransport(
-            url,
-            os.path.abspath(address_file) if address_file else None,
-            token.strip() if token else None,
-            check_seconds(retry_seconds, "retry_seconds"),
-            os.path.abspath(ca_file) if ca_file else None,
-            trust_env,
-        )
-    )
+    if isinstance(url, str):
+        url = re.split(r"\s*,\s*(?=[A-Za-z]+://)", url.strip().removesuffix(","))
+    if isinstance(address_file, (str, os.PathLike)):
+        address_file = [address_file]
+    seconds = check_seconds(retry_seconds, "retry_seconds")
+    token, ca_file = token.strip() if token else None, os.path.abspath(ca_file) if ca_file else None
+    addresses: list[tuple[str | None, str | None]] = [(one, None) for one in url or ()]
+    addresses += [(None, os.path.abspath(path)) for path in address_file or ()]
+    transports: list[Transport] = [
+        HttpTransport(one, file, token, seconds, ca_file, trust_env) for one, file in addresses
+    ]
+    if len({repr(transport).rstrip("/") for transport in transports}) < len(transports):
+        raise InvalidInput(f"a shard is listed twice in {transports}")
+    if len(transports) == 1:
+        return Client(transports[0])
+    return Client(ShardedTransport(Ring(transports, bool(allow_lost_shards), seconds)))
 
 
 def _declarations(fields: Mapping[str, Any]) -> dict[str, Any]:

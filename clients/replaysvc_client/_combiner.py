@@ -34,7 +34,10 @@ class _Round:
     # The sequences' numbers through the batches, and each one's source.
     numbers: Array
     sources: Array
+    # The members' cursors before it, and the sequences that have come.
+    cursors: list[Any]
     parts: dict[int, Recipe] = dataclasses.field(default_factory=dict)
+    abandoned: bool = False
 
 
 class Combiner:
@@ -56,6 +59,11 @@ class Combiner:
     def cursor(self) -> list[Any] | None:
         cursors = [member.cursor for member in self._members]
         return cursors if any(cursors) else None
+
+    @cursor.setter
+    def cursor(self, cursors: list[Any] | None) -> None:
+        for member, cursor in zip(self._members, cursors or (), strict=False):
+            member.cursor = cursor
 
     def fetch(self, index: int, count: int, wait: Wait) -> list[Recipe]:
         size = self._options.batch_size
@@ -86,7 +94,7 @@ class Combiner:
             if sources is None:
                 return []
             numbers = np.array(which["only"])
-            self._round = _Round(index, count, numbers, sources[numbers])
+            self._round = _Round(index, count, numbers, sources[numbers], self.cursor or [])
         current = self._round
 
         def ask(source: int) -> None:
@@ -96,7 +104,10 @@ class Combiner:
 
         wanted = np.unique(current.sources).tolist()
         in_parallel(ask, [source for source in wanted if source not in current.parts])
-        if len(current.parts) < len(wanted) or self._round is None:
+        if current.abandoned:
+            # Fresh windows among the sequences that did come must be served again.
+            self._round, self.cursor = None, current.cursors
+        if len(current.parts) < len(wanted):
             return []
         self._round, members = None, [self._members[source] for source in wanted]
         self.received = sum(member.received for member in members)
@@ -109,6 +120,11 @@ class Combiner:
 
     def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
         return self._members[source].request(which, wait)
+
+    def _start_again(self) -> None:
+        """For `_ask` to call if its source will not give its sequences."""
+        assert self._round
+        self._round.abandoned = True
 
     def _merge(self, done: _Round) -> Recipe:
         parts = sorted(done.parts.items())

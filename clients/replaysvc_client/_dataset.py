@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,7 @@ from ._fetcher import Fetcher
 from ._frames import Frame
 from ._link import Link
 from ._options import PassKeywords, SampleOptions, sample_options
+from ._outbox import Outbox
 from ._records import (
     DatasetInfo,
     EpisodeInfo,
@@ -34,10 +34,11 @@ from ._records import (
     snapshot_info,
 )
 from ._rows import fetch_schema
+from ._sender import Sender, random_id
 from ._source import Source
 from ._transport import log
 from ._update import make_update
-from ._upload import Run, Table, Upload, check_is_first, encode_upload, table_from_columns
+from ._upload import Run, Table, Upload, check_is_first, table_from_columns
 from ._writer import Writer
 from .errors import InvalidInput, SchemaError, TooLarge, Unreachable
 
@@ -65,7 +66,7 @@ class Dataset(Source):
         holds the action taken at its observation, and the writer moves that to the next row.
         With `pace`, `add` waits while actors are ahead of the dataset's limiter.
         """
-        return Writer(self._link, self.name, action, pace)
+        return Writer(self._link, self.name, action, lambda: self._outbox(pace))
 
     def add_episode(
         self,
@@ -80,7 +81,7 @@ class Dataset(Source):
         Repeating a call with the same id stores nothing twice. With `limited=False`, as for an
         import, its steps earn learners no credit with the dataset's limiter.
         """
-        episode = uuid.uuid4().hex if id is None else check_name(id, "an episode's id")
+        episode = self._new_id() if id is None else check_name(id, "an episode's id")
         table = table_from_columns(arrays)
         if not table.rows:
             raise SchemaError("an episode needs at least one row")
@@ -178,7 +179,7 @@ class Dataset(Source):
 
         It has every acknowledged write, and this client's updates. Writers are not stopped.
         """
-        query = self._snapshot(name) | {"key": uuid.uuid4().hex}
+        query = self._snapshot(name) | {"key": random_id()}
         self.flush()
         self._link.call("snapshot", query)
         return self._other(f"{self.name}@{name}")
@@ -196,7 +197,7 @@ class Dataset(Source):
         """A new dataset that starts as this snapshot or dataset, without copying its rows."""
         query = {"name": self.name, "to": check_name(name, "a dataset's name")}
         self.flush()
-        self._link.call("fork", query | {"key": uuid.uuid4().hex})
+        self._link.call("fork", query | {"key": random_id()})
         return self._other(name)
 
     def put_weights(self, arrays: Mapping[str, Any], name: str = "policy") -> int:
@@ -218,6 +219,12 @@ class Dataset(Source):
         }
         reply = self._link.call("get_weights", query)
         return (reply.header["version"], reply.arrays) if reply.header else None
+
+    def _outbox(self, pace: bool) -> Outbox:
+        return Outbox(Sender(self._link, self.name), pace)
+
+    def _new_id(self) -> str:
+        return random_id()
 
     def _fetcher(
         self, options: SampleOptions, cache: ChunkCache | None, cursor: Any
@@ -246,7 +253,7 @@ class Dataset(Source):
                 yield only_batch(reply)
 
     def _other(self, name: str) -> Dataset:
-        return Dataset(self._link, name)
+        return type(self)(self._link, name)
 
     def _snapshot(self, name: str) -> dict[str, Any]:
         return {"name": self.name, "id": check_name(name, "a snapshot's name")}
@@ -258,12 +265,8 @@ class Dataset(Source):
         return {"name": self.name, "id": check_name(episode_id, "an episode's id")}
 
     def _append(self, table: Table, run: Run, limited: bool) -> None:
-        reply = self._link.call(
-            "append",
-            {"name": self.name},
-            encode_upload(Upload([table], [run], limited=bool(limited))),
-        )
-        if reply.header["erased"] and run.end:
+        reply = self._link.append(self.name, Upload([table], [run], limited=bool(limited)))
+        if reply["erased"] and run.end:
             log.warning("episode %r was stored and erased before, and stays erased", run.episode)
 
     def _append_in_parts(self, table: Table, run: Run, step: int, limited: bool) -> None:

@@ -18,6 +18,7 @@ from .errors import InvalidInput, NotFound, ReplayError, TooLarge, Unreachable, 
 
 _DATASET = "/v1/datasets/{name}"
 _ROUTES = {
+    "health": ("GET", "/healthz"),
     "list_datasets": ("GET", "/v1/datasets"),
     "configure": ("PUT", _DATASET),
     "info": ("GET", _DATASET),

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from ._transport import Transport
 from ._updater import Updater
+from ._upload import Upload, encode_upload
 
 
 class _Closable(Protocol):
@@ -24,6 +25,9 @@ class Link:
         self.users: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._updaters: dict[tuple[int, str], Updater] = {}
 
+    def append(self, dataset: str, upload: Upload) -> dict[str, Any]:
+        return self.call("append", {"name": dataset}, encode_upload(upload)).header
+
     def updater(self, dataset: str) -> Updater:
         """One for all handles on a dataset, so that their updates keep their order."""
         key = os.getpid(), dataset
@@ -32,7 +36,7 @@ class Link:
         return self._updaters[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self._transport,)
+        return type(self), (self._transport,)
 
     def __repr__(self) -> str:
         return repr(self._transport)

@@ -10,7 +10,7 @@ import threading
 import time
 
 from ._rows import Row
-from ._sender import Episode, Item, Sender
+from ._sender import Episode, Item, Sending
 from ._transport import log
 from .errors import ReplayError
 
@@ -25,7 +25,7 @@ _ASK_SOONEST, _ASK_LATEST = 0.02, 0.25
 
 
 class Outbox:
-    def __init__(self, sender: Sender, pace: bool) -> None:
+    def __init__(self, sender: Sending, pace: bool) -> None:
         self._sender = sender
         self._pace = pace
         # Protects everything below, and wakes both the thread and whoever waits for it.
@@ -62,6 +62,23 @@ class Outbox:
             finally:
                 self._held_since = None
 
+    def wait_while_full(self) -> None:
+        """Unlike `wait_for_room`, this raises only what keeps a full queue full."""
+        with self._changed:
+            while self._bytes >= _QUEUE_BYTES:
+                self._wait("the writer's queue is full", refusals=False)
+
+    def hurry(self) -> None:
+        """Send what is queued now."""
+        with self._changed:
+            self._wanted = self._queued
+            self._changed.notify_all()
+
+    def take_refusal(self) -> ReplayError | None:
+        with self._changed:
+            error, self._refusal = self._refusal, None
+            return error
+
     def put(self, episode: Episode, row: Row | None) -> None:
         """Queue a row, or with None the episode's end."""
         with self._lock:
@@ -93,15 +110,18 @@ class Outbox:
         try:
             self.flush()
         finally:
-            with self._changed:
-                self._closed = True
-                self._changed.notify_all()
-                if self._stored < self._queued:
-                    log.error("a writer closed with %d rows unsent", self._queued - self._stored)
+            self._close_queue()
 
     def release(self) -> None:
         """Let the thread end once the queue is empty. Safe in a finalizer: it takes no lock."""
         self._released = True
+
+    def _close_queue(self) -> None:
+        with self._changed:
+            if not self._closed and self._stored < self._queued:
+                log.error("a writer closed with %d rows unsent", self._queued - self._stored)
+            self._closed = True
+            self._changed.notify_all()
 
     def _at_exit(self) -> None:
         if self._pid == os.getpid():

@@ -33,6 +33,7 @@ class DatasetInfo:
     limiter: dict[str, Any] | None
     damage: list[dict[str, Any]]
     skipped_updates: int
+    lost_shards: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,7 @@ def snapshot_info(data: dict[str, Any]) -> SnapshotInfo:
 
 def dataset_info(data: dict[str, Any]) -> DatasetInfo:
     fields = {name: parse_field(name, spec) for name, spec in data["fields"].items()}
-    return DatasetInfo(**_known(DatasetInfo, data, fields=fields))
+    return DatasetInfo(**_known(DatasetInfo, {"lost_shards": []} | data, fields=fields))
 
 
 def episode_info(data: dict[str, Any]) -> EpisodeInfo:

@@ -8,6 +8,7 @@ import math
 import time
 import uuid
 from collections.abc import Callable
+from typing import Protocol
 
 from ._rows import Layout, Row, fetch_schema, stack
 from ._transport import Transport, log
@@ -32,8 +33,34 @@ class Episode:
 Item = tuple[Episode, Row | None]
 
 
+class Sending(Protocol):
+    """What an outbox hands its rows to. See Sender."""
+
+    @property
+    def lead(self) -> float | None: ...
+
+    @property
+    def allowance(self) -> float: ...
+
+    @property
+    def heartbeat_due(self) -> float: ...
+
+    def heartbeat(self) -> None: ...
+
+    def ask_limiter(self) -> None: ...
+
+    def send(self, parts: list[list[Item]], refuse: Callable[[ReplayError], None]) -> None: ...
+
+
+def random_id() -> str:
+    return uuid.uuid4().hex
+
+
 class Sender:
-    def __init__(self, transport: Transport, dataset: str) -> None:
+    def __init__(
+        self, transport: Transport, dataset: str, new_id: Callable[[], str] = random_id
+    ) -> None:
+        self._new_id = new_id
         self._transport = transport
         self._dataset = dataset
         self._running: set[Episode] = set()
@@ -88,7 +115,7 @@ class Sender:
                     parts.pop()
 
     def _post(self, items: list[Item], patience: float | None = None) -> None:
-        upload = _upload(items)
+        upload = _upload(items, self._new_id)
         now = time.monotonic()
         if now >= self.heartbeat_due:
             upload.touch = [episode.id for episode in self._running]
@@ -148,7 +175,7 @@ class Sender:
         return openings + items
 
 
-def _upload(items: list[Item]) -> Upload:
+def _upload(items: list[Item], new_id: Callable[[], str]) -> Upload:
     by_episode: dict[Episode, list[tuple[int, Row]]] = {}
     ending = set()
     tick = 0
@@ -163,7 +190,7 @@ def _upload(items: list[Item]) -> Upload:
     tables: list[list[Row]] = []
     runs = []
     for episode, rows in by_episode.items():
-        episode.id = episode.id or uuid.uuid4().hex
+        episode.id = episode.id or new_id()
         offset = episode.stored
         for layout, group in itertools.groupby(rows, lambda entry: entry[1].layout):
             ticks, members = zip(*group, strict=True)

@@ -37,6 +37,7 @@ class Wait:
         self._started = time.monotonic()
         self._next_log = 0.0
         self._slice = 0.0
+        self._brief = False
 
     def attempt(
         self, transport: Transport, operation: str, arguments: dict[str, Any]
@@ -44,20 +45,32 @@ class Wait:
         """The reply, or None to be called again. Raises SampleTimeout when the time is up."""
         try:
             return transport.call(
-                operation, arguments | {"timeout": self._slice}, patience=self._left()
+                operation, arguments | {"timeout": self._slice}, patience=self.left()
             )
         except SampleTimeout as error:
+            if self._brief:
+                raise
             reason = error.details["reason"]
-        waited, left = time.monotonic() - self._started, self._left()
+        self.missed(reason)
+        return None
+
+    def missed(self, reason: str) -> None:
+        """Note that the data is not ready. Raises SampleTimeout when the time is up."""
+        waited, left = time.monotonic() - self._started, self.left()
         if left == 0:
             raise SampleTimeout(f"no batch after {self._timeout:g} s: {reason}", reason=reason)
         if waited >= self._next_log:
             log.warning("waiting for a batch: %s", reason)
             self._next_log = waited + _LOG_EVERY
         self._slice = _WAIT_SLICE if left is None else min(left, _WAIT_SLICE)
-        return None
 
-    def _left(self) -> float | None:
+    def briefly(self) -> Wait:
+        """As patient with a silent server, but it raises at once if the data is not ready."""
+        brief = Wait(self.left())
+        brief._brief = True
+        return brief
+
+    def left(self) -> float | None:
         if self._timeout is None:
             return None
         return max(0.0, self._started + self._timeout - time.monotonic())

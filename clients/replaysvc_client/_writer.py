@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ._fields import guess_role
 from ._link import Link
 from ._outbox import Outbox
 from ._rows import Row, RowChecker
-from ._sender import Episode, Sender
+from ._sender import Episode
 from ._template import Template
 from .errors import InvalidInput, ReplayError, SchemaError
 
@@ -27,12 +27,12 @@ class Writer:
     A call that raises has taken none of its rows. Get one from `Dataset.writer`.
     """
 
-    def __init__(self, link: Link, dataset: str, action: str, pace: bool) -> None:
+    def __init__(self, link: Link, dataset: str, action: str, outbox: Callable[[], Outbox]) -> None:
         if action not in ("to", "from"):
             raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
         self._shifts = action == "from"
         self._checker = RowChecker(link, dataset)
-        self._outbox = Outbox(Sender(link, dataset), pace)
+        self._outbox = outbox()
         self._episodes: dict[Hashable, Episode] = {}
         self._template: Template | None = None
         self._actions: dict[Hashable, dict[str, Any]] = {}

@@ -9,7 +9,8 @@ from replaysvc_client import Client, NotFound, StoreLocked, connect
 
 
 def add_store_arguments(
-    parser: argparse.ArgumentParser, what: str = "a directory or a URL"
+    parser: argparse.ArgumentParser,
+    what: str = "a directory, a URL, or shards' URLs with commas between",
 ) -> None:
     store = os.environ.get("REPLAYSVC_STORE") or None
     parser.add_argument(

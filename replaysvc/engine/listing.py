@@ -1,18 +1,17 @@
 """Episode summaries: filtered, sorted and paged."""
 
-import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from replaysvc_client._arrays import Array
-from replaysvc_client._checks import _MAX_TAG_LENGTH, Tags, brief
+from replaysvc_client._checks import brief
 from replaysvc_client.errors import InvalidInput
 
+from ..sampling.filters import tag_test
 from .admission import is_summed
 from .catalog import Catalog
 from .table import EpisodeTable
@@ -104,38 +103,9 @@ def matching(table: EpisodeTable, query: Query) -> Array:
         if high is not None:
             slots = slots[column[slots] <= high]
     for tag in query.tag or ():
-        has_tag, tags = _tag_test(tag), table.tags
+        has_tag, tags = tag_test(tag), table.tags
         slots = slots[np.array([has_tag(tags[slot]) for slot in slots.tolist()], bool)]
     return slots
-
-
-def _tag_test(tag: str) -> Callable[[Tags | None], bool]:
-    """Takes `key=value` apart once, so that an episode costs a look-up and no formatting."""
-    pairs = []
-    for at in (at for at, letter in enumerate(tag[: _MAX_TAG_LENGTH + 1]) if letter == "="):
-        text = tag[at + 1 :]
-        pairs.append((tag[:at], text, _spelt_as(text)))
-
-    def test(tags: Tags | None) -> bool:
-        if not tags or tag in tags:
-            return bool(tags)
-        if isinstance(tags, dict):
-            for key, text, number in pairs:
-                value = tags.get(key)
-                if value == text or (value == number and type(value) is type(number)):
-                    return True
-        return False
-
-    return test
-
-
-def _spelt_as(text: str) -> object:
-    """The number or boolean that JSON writes as `text`, or else `text`."""
-    for kind in (int, float, "true".__eq__):
-        with contextlib.suppress(ValueError):
-            if json.dumps(value := kind(text)) == text:
-                return value
-    return text
 
 
 def sort_keys(table: EpisodeTable, slots: Array, sort: str) -> Array:

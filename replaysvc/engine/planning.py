@@ -77,7 +77,7 @@ class Planner:
             pool, selectors = self.ready(options)
             keys = sequence_keys(options, request.index, request.count)
             if request.only is not None:
-                keys, header["weight"] = keys[request.only], pool.total
+                keys, header = keys[request.only], self._standing(pool.total)
             if options.select:
                 episode, row, weights = selected_starts(pool, keys, options.select, selectors)
                 arrays["sample/weight"] = weights
@@ -88,6 +88,13 @@ class Planner:
         count = request.count if request.only is None else 1
         shape = count, len(row) // count, options.context + options.length
         return Planned(make_plan(pool, options, keys, episode, row), shape, arrays, header)
+
+    def standing(self, options: SampleOptions) -> dict[str, Any]:
+        """What a client needs to share sequences out among shards."""
+        try:
+            return self._standing(self.ready(options)[0].total)
+        except SampleTimeout as error:
+            return self._standing(0) | {"reason": error.details["reason"]}
 
     def pool(self, options: SampleOptions) -> Pool:
         key = options.length if options.mode == "within" else None, filter_of(options)
@@ -119,6 +126,9 @@ class Planner:
                 return pool, selectors
             reason = "has no step to draw whose priority is above zero"
         raise not_ready(f"dataset {self._name!r} {reason}")
+
+    def _standing(self, weight: int) -> dict[str, Any]:
+        return {"weight": weight, "steps": self._catalog.steps}
 
     def _selector(self, name: str, pool: Pool, options: SampleOptions) -> Selector:
         selector: Selector

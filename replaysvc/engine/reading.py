@@ -62,7 +62,7 @@ class Reader:
         with self._reading():
             with self._lock:
                 if request.only == []:
-                    return Frame({"weight": self._planner.pool(request.options).total})
+                    return Frame(self._planner.standing(request.options))
                 fields, count = self._batch_fields(request)
                 if request.only is None and count != request.count:
                     request = dataclasses.replace(request, count=count)

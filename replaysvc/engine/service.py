@@ -131,7 +131,7 @@ class Service:
             if request.ordered:
                 raise
             if request.only == []:
-                return Frame({"weight": 0})
+                return Frame({"weight": 0, "steps": 0, "reason": str(error)})
             raise not_ready(str(error)) from None
 
     def cursor(self, name: str) -> Json:

@@ -1,13 +1,15 @@
 """Which episodes a sample may use: by tag, score and split."""
 
+import contextlib
 import hashlib
 import json
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from replaysvc_client._arrays import Array
-from replaysvc_client._checks import Tags
+from replaysvc_client._checks import MAX_TAG_LENGTH, Tags
 from replaysvc_client._options import SampleOptions
 
 from .episodes import Episodes, maybe_changed
@@ -35,14 +37,33 @@ def filter_of(options: SampleOptions) -> Filter | None:
     return None if found[:4] == ((), None, None, None) else found
 
 
-def has_tag(tags: Tags | None, tag: str) -> bool:
-    """A dict of tags has each of its keys, and each `key=value`."""
-    if isinstance(tags, dict) and tag not in tags:
-        return any(
-            tag == f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in tags.items()
-        )
-    return tags is not None and tag in tags
+def tag_test(tag: str) -> Callable[[Tags | None], bool]:
+    """Takes `key=value` apart once, so that an episode costs a look-up and no formatting."""
+    pairs = []
+    for at in (at for at, letter in enumerate(tag[: MAX_TAG_LENGTH + 1]) if letter == "="):
+        text = tag[at + 1 :]
+        pairs.append((tag[:at], text, _spelt_as(text)))
+
+    def test(tags: Tags | None) -> bool:
+        if not tags or tag in tags:
+            return bool(tags)
+        if isinstance(tags, dict):
+            for key, text, number in pairs:
+                value = tags.get(key)
+                if value == text or (value == number and type(value) is type(number)):
+                    return True
+        return False
+
+    return test
+
+
+def _spelt_as(text: str) -> object:
+    """The number or boolean that JSON writes as `text`, or else `text`."""
+    for kind in (int, float, "true".__eq__):
+        with contextlib.suppress(ValueError):
+            if json.dumps(value := kind(text)) == text:
+                return value
+    return text
 
 
 def is_valid(episode: str, fraction: float) -> bool:
@@ -81,8 +102,8 @@ class Matches:
         if high is not None:
             slots = slots[episodes.score[slots] <= high]
         kept: list[int] = slots.tolist()
-        for tag in tags:
-            kept = [slot for slot in kept if has_tag(episodes.tags[slot], tag)]
+        for has_tag in map(tag_test, tags):
+            kept = [slot for slot in kept if has_tag(episodes.tags[slot])]
         if split:
             kept = [s for s in kept if is_valid(episodes.ids[s], fraction) == (split == "valid")]
         return kept

@@ -1,0 +1,1 @@
+"""Datasets that are spread over several servers. docs/sharding.md says how they behave."""

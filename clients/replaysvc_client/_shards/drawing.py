@@ -1,0 +1,88 @@
+"""Batches from several shards: each sequence picks one by its weight, and stays there."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from typing import Any
+
+from .._arrays import Array
+from .._batches import Recipe
+from .._cache import ChunkCache
+from .._combiner import Combiner, by_weight, member_cursors
+from .._draws import fractions, sequence_keys
+from .._fetcher import Fetcher
+from .._options import SampleOptions
+from .._transport import Wait
+from ..errors import SampleTimeout, Unreachable
+from .ring import Ring
+
+# A stream that fetches many batches at once uses the weights in replies, if they are this new.
+_FRESH_SECONDS = 0.1
+_POLL_SECONDS = 0.05
+
+
+class ShardCombiner(Combiner):
+    def __init__(
+        self,
+        ring: Ring,
+        dataset: str,
+        options: SampleOptions,
+        cache: ChunkCache | None,
+        cursor: Any,
+    ) -> None:
+        # The minimum holds for all shards together, so none is asked to wait for it.
+        own = dataclasses.replace(options, min_steps=0)
+        cursors = member_cursors(cursor, len(ring))
+        members: list[tuple[str, Fetcher | Combiner]] = [
+            (f"shard {shard}", Fetcher(reader, dataset, own, cache, position))
+            for shard, reader, position in zip(ring.shards, ring.readers, cursors, strict=True)
+        ]
+        super().__init__(members, options)
+        self._ring = ring
+        self._probe = {"name": dataset, **own.to_request(), "only": [], "timeout": 0}
+        # What each shard last said of its weight and steps, and when.
+        self._reports: dict[int, tuple[dict[str, Any], float]] = {}
+
+    def _assign(self, index: int, count: int, wait: Wait) -> Array | None:
+        oldest = min((when for _, when in self._reports.values()), default=0.0)
+        if count == 1 or time.monotonic() - oldest > _FRESH_SECONDS:
+            probe, patience = self._probe, wait.left()
+            replies = self._ring.read(lambda r: r.call("batches", probe, patience=patience).header)
+            self._reports = {n: (reply, time.monotonic()) for n, reply in replies[0].items()}
+        reports = {number: report for number, (report, _) in self._reports.items()}
+        weights = [reports[n]["weight"] if n in reports else 0 for n in range(len(self._ring))]
+        steps, needed = sum(report["steps"] for report in reports.values()), self._options.min_steps
+        if steps >= needed and any(weights):
+            keys = sequence_keys(self._options, index, count)
+            return by_weight(weights, fractions(keys, b"shard", 1)[:, 0])
+        fullest = max(reports, key=lambda number: reports[number]["steps"])
+        if 0 < steps < needed:
+            reason = f"dataset {self._probe['name']!r} has {steps} steps, and min_steps is {needed}"
+        else:
+            reason = f"on {self._names[fullest]}, the fullest, {reports[fullest]['reason']}"
+        self._reports = {}
+        wait.missed(reason)
+        time.sleep(_POLL_SECONDS)
+        return None
+
+    def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
+        member = self._members[source]
+        try:
+            recipes = member.request(which, wait.briefly())
+        except (SampleTimeout, Unreachable) as error:
+            if isinstance(error, Unreachable) and not self._ring.allow_lost:
+                raise
+            # It has lost its data, or is lost itself, since it gave its weight.
+            self._reports = {}
+            self._start_again()
+            if isinstance(error, SampleTimeout):
+                wait.missed(f"on {self._names[source]}, {error.details['reason']}")
+                time.sleep(_POLL_SECONDS)
+            return []
+        if recipes and source in (reports := self._reports):
+            reports[source] = member.header, time.monotonic()
+        for arrays in (recipe.arrays for recipe in recipes):
+            if "sample/step_id" in arrays:
+                arrays["sample/step_id"] = self._ring.global_ids(arrays["sample/step_id"], source)
+        return recipes

@@ -1,0 +1,254 @@
+"""A store's operations, each carried out on the shards that it concerns."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._combiner import in_parallel
+from .._frames import Frame
+from .._transport import Transport, log
+from .._update import update_from_arrays
+from .._upload import Table, Upload, encode_upload
+from ..errors import Conflict, InvalidInput, NotFound, ReplayError, Unreachable
+from .merging import BUDGETS, Json, merge_infos, merge_snapshots, merge_statistics
+from .ring import Ring
+
+
+class ShardedTransport:
+    """Batches and a writer's rows do not come through here: they go straight to their shards."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+
+    def __repr__(self) -> str:
+        return ",".join(map(repr, self.ring.shards))
+
+    def close(self) -> None:
+        for shard in self.ring.shards:
+            shard.close()
+
+    def call(
+        self,
+        operation: str,
+        arguments: dict[str, Any],
+        upload: Frame | None = None,
+        *,
+        patience: float | None = None,
+    ) -> Frame:
+        if operation in ("put_weights", "get_weights"):
+            return self.ring.shards[0].call(operation, arguments, upload, patience=patience)
+        if operation == "schema":
+            return self._schema(arguments, patience)
+        reply = getattr(self, f"_{operation}")(arguments, *([upload] if upload else []))
+        return reply if isinstance(reply, Frame) else Frame(reply or {})
+
+    def append(self, name: str, upload: Upload) -> Json:
+        """Each episode's rows are stored whole or not at all, but one shard may fail alone."""
+        homes = [self.ring.home(run.episode) for run in upload.runs]
+
+        def post(number: int) -> Json:
+            own = _with_runs(upload, [home == number for home in homes])
+            return (
+                self.ring.shards[number].call("append", {"name": name}, encode_upload(own)).header
+            )
+
+        replies = in_parallel(post, sorted(set(homes)))
+        erased = [episode for reply in replies for episode in reply["erased"]]
+        return {"stored": sum(reply["stored"] for reply in replies), "erased": erased}
+
+    def _schema(self, query: Json, patience: float | None) -> Frame:
+        """The first that is settled. A writer asks this, so it never needs every shard."""
+        replies, errors = [], []
+        for shard in sorted(self.ring.shards, key=lambda shard: shard.is_lost()):
+            try:
+                replies.append(shard.call("schema", query, patience=0))
+                if not replies[-1].header["provisional"]:
+                    return replies[-1]
+            except (NotFound, Unreachable) as error:
+                errors.append(error)
+        if replies:
+            return replies[0]
+        if patience != 0 and all(isinstance(error, Unreachable) for error in errors):
+            self.ring.live(0, set())
+            return self._schema(query, 0)
+        raise max(errors, key=lambda error: isinstance(error, NotFound))
+
+    def _info(self, query: Json) -> Json:
+        return self._merged(*self._read("info", query))
+
+    def _list_datasets(self, query: Json) -> Json:
+        replies, lost = self._read("list_datasets", query)
+        infos: dict[str, dict[int, Json]] = {}
+        for number, reply in replies.items():
+            for info in reply["datasets"]:
+                infos.setdefault(info["name"], {})[number] = info
+        return {"datasets": [self._merged(infos[name], lost) for name in sorted(infos)]}
+
+    def _statistics(self, query: Json) -> Json:
+        return merge_statistics(list(self._read("statistics", query)[0].values()))
+
+    def _list_snapshots(self, query: Json) -> Json:
+        return merge_snapshots(list(self._read("list_snapshots", query)[0].values()))
+
+    def _list_episodes(self, query: Json) -> Json:
+        """Oldest first. The cursor never leaves this process, so it can be the merge itself."""
+
+        def listing(reader: Transport) -> Iterator[Json]:
+            first = reader.call("list_episodes", query).header
+
+            def pages(page: Json) -> Iterator[Json]:
+                yield from page["episodes"]
+                while page["next"] is not None:
+                    page = reader.call("list_episodes", query | {"cursor": page["next"]}).header
+                    yield from page["episodes"]
+
+            return pages(first)
+
+        merged = query["cursor"] or heapq.merge(
+            *self.ring.read(listing)[0].values(), key=lambda episode: episode["started"]
+        )
+        episodes = list(itertools.islice(merged, query["limit"]))
+        return {"episodes": episodes, "next": merged if len(episodes) == query["limit"] else None}
+
+    def _read_rows(self, query: Json) -> Frame:
+        number, reply = self._at_episode("read_rows", query)
+        if "sample/step_id" in reply.arrays:
+            steps = reply.arrays["sample/step_id"]
+            reply.arrays["sample/step_id"] = self.ring.global_ids(steps, number)
+        return reply
+
+    def _delete_episode(self, query: Json) -> Frame:
+        return self._at_episode("delete_episode", query)[1]
+
+    def _update(self, query: Json, upload: Frame) -> None:
+        update = update_from_arrays(upload.arrays)
+        numbers, steps = self.ring.local_ids(update.step_id)
+        update = dataclasses.replace(update, step_id=steps)
+
+        def post(number: int) -> None:
+            own = update.take(numbers == number)
+            try:
+                self.ring.readers[number].call("update", query, own.to_frame())
+            except Unreachable as error:
+                if not self.ring.allow_lost:
+                    raise
+                log.warning("an update of %d steps is dropped: %s", len(own.step_id), error)
+
+        in_parallel(post, np.unique(numbers).tolist())
+
+    def _configure(self, settings: Json) -> None:
+        if settings.get("limiter"):
+            raise InvalidInput(
+                "a sharded dataset takes no limiter: learners could wait for one shard "
+                "while actors wait for another"
+            )
+        count = len(self.ring)
+        for key in BUDGETS:
+            if 0 < settings.get(key, 0) < count:
+                raise InvalidInput(
+                    f"{key} is divided among the shards, so it must be {count} or more"
+                )
+
+        def apply(number: int) -> None:
+            shares = {key: (settings[key] + number) // count for key in BUDGETS if key in settings}
+            self.ring.shards[number].call("configure", settings | shares)
+
+        in_parallel(apply, range(count))
+
+    def _drop(self, query: Json) -> None:
+        self._wherever_it_is("drop", query)
+
+    def _delete_snapshot(self, query: Json) -> None:
+        self._wherever_it_is("delete_snapshot", query)
+
+    def _snapshot(self, query: Json) -> None:
+        self._copy(
+            "snapshot", query, lambda shard: shard.call("delete_snapshot", _without_key(query))
+        )
+
+    def _fork(self, query: Json) -> None:
+        self._copy("fork", query, lambda shard: shard.call("drop", {"name": query["to"]}))
+
+    def _copy(self, operation: str, query: Json, undo: Callable[[Transport], Frame]) -> None:
+        """On every shard or, as far as they can be reached, on none."""
+        name = {"name": query["name"]}
+        lacking = set(self.ring.shards) - set(self._wherever_it_is("info", name))
+        if lacking and "@" in query["name"]:
+            raise Conflict(f"{query['name']!r} is not whole: it is missing on {lacking}")
+        made: list[Transport] = []
+
+        def make(shard: Transport) -> None:
+            if shard in lacking:
+                shard.call("configure", name)
+            shard.call(operation, query)
+            made.append(shard)
+
+        try:
+            in_parallel(make, self.ring.shards)
+        except ReplayError:
+            for shard in made:
+                with contextlib.suppress(ReplayError):
+                    undo(shard)
+            raise
+
+    def _wherever_it_is(self, operation: str, query: Json) -> list[Transport]:
+        """The shards that had it. Every shard must answer."""
+
+        def one(shard: Transport) -> NotFound | None:
+            try:
+                shard.call(operation, query)
+            except NotFound as error:
+                return error
+            return None
+
+        errors = in_parallel(one, self.ring.shards)
+        if errors[0] and all(errors):
+            raise errors[0]
+        return [shard for shard, error in zip(self.ring.shards, errors, strict=True) if not error]
+
+    def _at_episode(self, operation: str, query: Json) -> tuple[int, Frame]:
+        """It is at its home, unless it was written straight to a shard, or they have changed."""
+        home, errors = self.ring.home(query["id"]), []
+        for number in sorted(range(len(self.ring)), key=lambda number: number != home):
+            try:
+                return number, self.ring.readers[number].call(operation, query)
+            except (NotFound, Unreachable) as error:
+                if isinstance(error, Unreachable) and not self.ring.allow_lost:
+                    raise
+                errors.append(error)
+        raise max(errors, key=lambda error: isinstance(error, Unreachable))
+
+    def _read(self, operation: str, query: Json) -> tuple[dict[int, Json], list[str]]:
+        return self.ring.read(lambda reader: reader.call(operation, query).header)
+
+    def _merged(self, infos: dict[int, Json], lost: list[str]) -> Json:
+        return merge_infos({repr(self.ring.shards[n]): info for n, info in infos.items()}, lost)
+
+
+def _without_key(query: Json) -> Json:
+    return {key: value for key, value in query.items() if key != "key"}
+
+
+def _with_runs(upload: Upload, wanted: list[bool]) -> Upload:
+    """The upload with only some of its runs, and their rows."""
+    if all(wanted):
+        return upload
+    tables: list[Table] = []
+    runs = []
+    for number, table in enumerate(upload.tables):
+        own = [
+            (run, on) for run, on in zip(upload.runs, wanted, strict=True) if run.table == number
+        ]
+        rows = np.repeat([on for _, on in own], [run.rows for run, _ in own])
+        runs += [run._replace(table=len(tables) if rows.any() else 0) for run, on in own if on]
+        if rows.any():
+            columns = {name: column[rows] for name, column in table.columns.items()}
+            tables.append(Table(int(rows.sum()), columns, table.untyped))
+    return dataclasses.replace(upload, tables=tables, runs=runs)

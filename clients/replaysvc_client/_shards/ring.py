@@ -1,0 +1,175 @@
+"""The shards: which is home to what, and which are answering."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._arrays import Array
+from .._combiner import in_parallel
+from .._frames import Frame
+from .._transport import Transport, log
+from .._update import NO_STEP
+from ..errors import NotFound, ReplayError, Unreachable
+
+T = TypeVar("T")
+_ROW_BITS = 32
+_PROBE_EVERY = 0.5
+# How long a read waits for a shard before it goes on without, where that is allowed.
+_GRACE_SECONDS = 3.0
+
+
+class Shard:
+    """A transport that remembers whether its server answered."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self.close = transport.close
+        self._lost = False
+        self._next_probe = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self._transport,)
+
+    def __repr__(self) -> str:
+        return repr(self._transport)
+
+    def call(
+        self,
+        operation: str,
+        arguments: dict[str, Any],
+        upload: Frame | None = None,
+        *,
+        patience: float | None = None,
+    ) -> Frame:
+        lost = False
+        try:
+            return self._transport.call(operation, arguments, upload, patience=patience)
+        except Unreachable:
+            lost = True
+            raise
+        finally:
+            if lost != self._lost:
+                self._lost = lost
+                log.warning("shard %s %s", self, "is lost" if lost else "is back")
+
+    def is_lost(self) -> bool:
+        """Never blocks. A lost shard is looked for in the background."""
+        if self._lost and time.monotonic() >= self._next_probe:
+            self._next_probe = time.monotonic() + _PROBE_EVERY
+            threading.Thread(target=self.answers, name="replaysvc-probe", daemon=True).start()
+        return self._lost
+
+    def answers(self) -> bool:
+        with contextlib.suppress(ReplayError):
+            self.call("health", {}, patience=0)
+        return not self._lost
+
+
+class Impatient:
+    """A shard for reads that may go on without it."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self.close = shard.close
+
+    def call(
+        self,
+        operation: str,
+        arguments: dict[str, Any],
+        upload: Frame | None = None,
+        *,
+        patience: float | None = None,
+    ) -> Frame:
+        if self._shard.is_lost():
+            raise Unreachable(f"shard {self._shard} is lost")
+        return self._shard.call(operation, arguments, upload, patience=_GRACE_SECONDS)
+
+
+class Ring:
+    def __init__(
+        self, transports: list[Transport], allow_lost: bool, retry_seconds: float | None
+    ) -> None:
+        self.shards = [Shard(transport) for transport in transports]
+        self.allow_lost = allow_lost
+        self._retry_seconds = math.inf if retry_seconds is None else retry_seconds
+        self.readers: list[Transport] = [Impatient(s) if allow_lost else s for s in self.shards]
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def home(self, episode: str) -> int:
+        """Stored episodes are looked for by this hash, so it can never change."""
+        digest = hashlib.blake2b(episode.encode(), digest_size=8, person=b"shard").digest()
+        return int.from_bytes(digest, "little") % len(self)
+
+    def new_id(self, number: int) -> str:
+        """A random id whose home is this shard."""
+        while self.home(episode := uuid.uuid4().hex) != number:
+            pass
+        return episode
+
+    def live(self, first: int, checked: set[int]) -> int:
+        """The first shard from this one on that answers. Those in `checked` just have."""
+
+        def attempt() -> int | None:
+            for number in ((first + step) % len(self) for step in range(len(self))):
+                shard = self.shards[number]
+                if number in checked or (not shard.is_lost() and shard.answers()):
+                    checked.add(number)
+                    return number
+            return None
+
+        return self._until_one_answers(attempt)
+
+    def read(self, call: Callable[[Transport], T]) -> tuple[dict[int, T], list[str]]:
+        """Each shard's result, and the shards that are lost. Raises NotFound if all of them do."""
+
+        def one(reader: Transport) -> T | ReplayError:
+            try:
+                return call(reader)
+            except (NotFound, Unreachable) as error:
+                if isinstance(error, Unreachable) and not self.allow_lost:
+                    raise
+                return error
+
+        def attempt() -> list[T | ReplayError] | None:
+            results = in_parallel(one, self.readers)
+            return None if all(isinstance(r, Unreachable) for r in results) else results
+
+        results = self._until_one_answers(attempt)
+        found = {n: r for n, r in enumerate(results) if not isinstance(r, ReplayError)}
+        if not found:
+            # What was asked for may be on a lost shard.
+            errors = [r for r in results if isinstance(r, ReplayError)]
+            raise max(errors, key=lambda error: isinstance(error, Unreachable))
+        lost = [repr(self.shards[n]) for n, r in enumerate(results) if isinstance(r, Unreachable)]
+        return found, lost
+
+    def global_ids(self, steps: Array, number: int) -> Array:
+        """Shards count their serials apart, so each gets every Nth of the client's."""
+        serials, rows = np.divmod(steps, 1 << _ROW_BITS)
+        return np.where(
+            steps == NO_STEP, NO_STEP, (serials * len(self) + number) << _ROW_BITS | rows
+        )
+
+    def local_ids(self, steps: Array) -> tuple[Array, Array]:
+        """Each step's shard, and its id there."""
+        serials, rows = np.divmod(steps, 1 << _ROW_BITS)
+        return serials % len(self), serials // len(self) << _ROW_BITS | rows
+
+    def _until_one_answers(self, attempt: Callable[[], T | None]) -> T:
+        deadline = time.monotonic() + self._retry_seconds
+        while (result := attempt()) is None:
+            if time.monotonic() >= deadline:
+                raise Unreachable(f"cannot reach any of the shards {self.shards}")
+            time.sleep(_PROBE_EVERY / 5)
+        return result

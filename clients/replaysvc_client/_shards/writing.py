@@ -1,0 +1,89 @@
+"""A writer's way to several shards: one queue that deals episodes out, and a queue for each."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import secrets
+import time
+import weakref
+from collections.abc import Callable
+
+from .._outbox import Outbox
+from .._sender import Episode, Item, Sender
+from ..errors import ReplayError
+from .ring import Ring
+
+# A queue whose writer has been dropped ends at most this much later.
+_LOOK_UP_SECONDS = 5.0
+
+
+class ShardedOutbox(Outbox):
+    """A lost shard holds up only the episodes that were running on it."""
+
+    def __init__(self, ring: Ring, dataset: str) -> None:
+        # Made first, so that at exit they close last.
+        self._lanes = [
+            Outbox(Sender(shard, dataset, functools.partial(ring.new_id, number)), pace=False)
+            for number, shard in enumerate(ring.shards)
+        ]
+        dealer = _Dealer(ring, self._lanes)
+        for lane in self._lanes:
+            weakref.finalize(dealer, lane.release).atexit = False
+        super().__init__(dealer, pace=False)
+
+    def flush(self) -> None:
+        super().flush()
+        for lane in self._lanes:
+            lane.flush()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for lane in self._lanes:
+                stack.callback(lane.close)
+            stack.callback(self._close_queue)
+            if not self._closed:
+                super().flush()
+
+
+class _Dealer:
+    """Stands in for a Sender."""
+
+    allowance = math.inf
+    lead = None
+
+    def __init__(self, ring: Ring, lanes: list[Outbox]) -> None:
+        self._ring = ring
+        self._lanes = lanes
+        self._placed: dict[Episode, int] = {}
+        # Writers that each have few episodes must not all begin with the same shard.
+        self._turn = secrets.randbelow(len(ring))
+        self.heartbeat_due = 0.0
+
+    def heartbeat(self) -> None:
+        """Each shard's own queue keeps its episodes open, so this only sets when to look up."""
+        self.heartbeat_due = time.monotonic() + _LOOK_UP_SECONDS
+
+    def ask_limiter(self) -> None:
+        """There is none."""
+
+    def send(self, parts: list[list[Item]], refuse: Callable[[ReplayError], None]) -> None:
+        (items,) = parts
+        checked: set[int] = set()
+        for episode, _ in items:
+            if episode not in self._placed:
+                self._placed[episode] = self._ring.live(self._turn, checked)
+                self._turn = self._placed[episode] + 1
+        lanes = [self._lanes[number] for number in {self._placed[episode] for episode, _ in items}]
+        for lane in lanes:
+            lane.wait_while_full()
+        for episode, row in parts.pop():
+            self._lanes[self._placed[episode] if row else self._placed.pop(episode)].put(
+                episode, row
+            )
+        for lane in lanes:
+            lane.hurry()
+        for lane in self._lanes:
+            if error := lane.take_refusal():
+                refuse(error)
