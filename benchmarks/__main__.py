@@ -7,17 +7,18 @@ import platform
 from pathlib import Path
 
 CASES = ("sampling", "million", "writing", "crowded", "many-episodes", "short-episodes")
+CASES += ("priorities", "write-back", "shards", "costs")
 
 
 def main() -> None:
     # Imported here because each actor process imports this module again.
-    from . import cases, episodes, peers
+    from . import cases, episodes, peers, replay_cases
     from .report import Report
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, help="a folder of .npz episodes, or of such folders; else it records")
-    add("--pixels", metavar="NAME", help="the workload for `million` and `writing`")
+    add("--pixels", metavar="NAME", help="the pixel workload for every case but `sampling`")
     add("--only", nargs="+", choices=CASES, default=CASES)
     add("--rows", type=int, default=100_000)
     add("--rounds", type=int, default=5)
@@ -47,9 +48,17 @@ def main() -> None:
                 reverb = stack.enter_context(peers.Reverb(python, found, args.rows))
             for case in wanted:
                 per_workload[case](bench, name, found, reverb)
-    for case, run in (("crowded", cases.crowded), ("many-episodes", cases.many_episodes)):
-        if case in args.only and vectors:
-            run(bench, vectors[0], workloads[vectors[0]])
+    pixel, vector = [chosen] if chosen else [], vectors[:1]
+    for case, run, names in (
+        ("crowded", cases.crowded, vector),
+        ("many-episodes", cases.many_episodes, vector),
+        ("priorities", replay_cases.priorities, vector),
+        ("write-back", replay_cases.write_back, pixel),
+        ("shards", replay_cases.shards, pixel + vector),
+        ("costs", replay_cases.costs, pixel + vector),
+    ):
+        for name in names if case in args.only else ():
+            run(bench, name, workloads[name])
     if "short-episodes" in args.only:
         cases.short_episodes(bench)
     bench.report.save(args.out)

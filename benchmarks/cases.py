@@ -26,7 +26,7 @@ from .timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
 
 PEERS = ("Reverb", "TorchRL", "numpy")
 # Past the server's quiet time, after which it seals what is left.
-_SETTLE_SECONDS = 6.5
+SETTLE_SECONDS = 6.5
 
 
 @dataclasses.dataclass
@@ -86,7 +86,7 @@ def sampling(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Rev
         if reverb:
             contenders["Reverb"] = reverb.sample
             report.figure("Reverb's best settings", reverb.settings)
-        time.sleep(max(0.0, filled + _SETTLE_SECONDS - time.monotonic()))
+        time.sleep(max(0.0, filled + SETTLE_SECONDS - time.monotonic()))
         streams = {
             label: warmed(data.stream(BATCH, LENGTH, cache_bytes=cache), bench.rows if cache else 0)
             for label, cache in (caches if size >= 1024 else {OURS: 2**30}).items()
@@ -105,9 +105,17 @@ def million(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Reve
     report.section(f"{steps:,} steps of {name}")
     with serving(steps) as (server, data):
         fill(data, episodes, steps)
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         report.figure("raw", data.info().raw_bytes / 1e9, "GB")
         report.figure("on disk", server.disk()[0] / 1e9, "GB")
+        spent = []
+        for number in range(bench.rounds):
+            started = time.perf_counter()
+            data.snapshot(str(number))
+            spent.append(time.perf_counter() - started)
+            data.delete_snapshot(str(number))
+        report.figure("a snapshot, median", statistics.median(spent), "s")
+        report.figure("a snapshot, slowest", max(spent), "s")
         with Actors(server.url, "bench", episodes, 1, 1000) as actor:
             stream = warmed(data.stream(BATCH, LENGTH), bench.rows)
 
@@ -199,7 +207,7 @@ def many_episodes(bench: Bench, name: str, episodes: list[Episode]) -> None:
         for data in [small] + [large] * (many // few):
             runs = [Run(uuid.uuid4().hex, 0, 0, 25, True) for _ in range(few)]
             data._link.call("append", {"name": data.name}, encode_upload(Upload([table], runs)))
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         streams = {"few": small.stream(BATCH, LENGTH), f"{OURS}, many": large.stream(BATCH, LENGTH)}
         contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}
         bench.report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("few",))

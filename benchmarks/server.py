@@ -44,6 +44,9 @@ class Server:
         self.process.wait(60)
         return time.perf_counter() - started
 
+    def cpu_seconds(self) -> float:
+        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
+
     def memory(self) -> int:
         return psutil.Process(self.process.pid).memory_info().rss
 

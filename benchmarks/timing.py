@@ -11,8 +11,8 @@ _DRAIN = 48
 Contender = Callable[[float], float]
 
 
-def batches_per_second(draw: Callable[[], object], seconds: float) -> float:
-    for _ in range(_DRAIN):
+def batches_per_second(draw: Callable[[], object], seconds: float, drain: int = _DRAIN) -> float:
+    for _ in range(drain):
         draw()
     started, count = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - started) < seconds:
