@@ -14,7 +14,8 @@ _COMMANDS = {
     "serve": ("serve", "serve a store over HTTP"),
     "ls": ("ls", "list a store's datasets"),
     "show": ("show", "describe a dataset or one of its episodes"),
-    "import": ("import_", "add episodes from dreamerv3-torch's .npz files"),
+    "import": ("import_", "add episodes from another tool's files"),
+    "export": ("export", "write a dataset as .npz files, a zarr group or a Minari dataset"),
     "check": ("check", "verify every stored byte, and repair damage"),
     "train": ("train", "train a Dreamer agent on a task, or a world model on a dataset"),
 }

@@ -1,67 +1,93 @@
 """The folders of dreamerv3-torch and DreamerV2: one .npz file for each episode."""
 
+import hashlib
+import json
 import re
+import time
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from replaysvc_client._arrays import Array, Columns
-from replaysvc_client._fields import SCALARS
-from replaysvc_client._npz import read_npz
-from replaysvc_client._upload import table_from_columns
+from replaysvc_client._fields import guess_role
 from replaysvc_client.errors import InvalidInput
 
-# Written for some episodes and not for others.
-OPTIONAL = ("logprob",)
-# These tools' files would import without an error, and be wrong.
-_OTHER_TOOLS = {
-    "a DreamerV3 (JAX) chunk": r"\d{8}T\d{6}F\d+-\w{22}-\w{22}-\d+",
-    "a DrQ-v2 episode": r"\d{8}T\d{6}_\d+_\d+",
-    "a Crafter recording": r"\d{8}T\d{6}-ach\d+-len\d+",
-}
-_MAX_BYTES = 16 << 30
+from .alignment import as_flags, with_flags, zero_discounts
+from .columns import Table, count_rows
+from .containers.npz import open_npz, write_member
+from .episode import MARK, Episode, Naming, label, restore
+from .job import Job
+from .pixels import channels_last
+from .snapshot import Snapshot
+
+_PREFIX = f"{MARK} ".encode()
+_MAX_COMMENT_BYTES = 0xFFFF
+_RANDOM_NAME = re.compile(r"\d{8}T\d{6}-[0-9a-f]{32}-\d+")
 
 
-def episode_files(source: Path) -> list[Path]:
-    """Oldest first: the names begin with the time."""
-    if not source.exists():
-        raise InvalidInput(f"{source} does not exist")
-    files = [source] if source.is_file() else sorted(source.glob("[!.]*.npz"))
-    if not files:
-        folders = sorted({str(path.parent) for path in source.glob("*/*.npz")})
-        hint = f"; these do: {', '.join(folders)}" if folders else ""
-        raise InvalidInput(f"{source} holds no .npz files{hint}")
-    return files
+def read(files: list[Path], job: Job) -> Iterator[Episode]:
+    for path in job.each(files):
+        with job.skipping(path.name):
+            archive = open_npz(path)
+            if archive.comment.startswith(_PREFIX):
+                specs = {name: json.loads(text) for name, text in archive.comments.items() if text}
+                columns = {name: archive.columns[name] for name in specs}
+                count_rows(columns)
+                text = archive.comment.removeprefix(_PREFIX).decode()
+                yield restore(text, path.name, columns, specs)
+            else:
+                yield episode_of(path, archive.columns, job)
 
 
-def read_episode(path: Path) -> Columns:
-    for what, pattern in _OTHER_TOOLS.items():
-        if re.fullmatch(pattern, path.stem):
-            raise InvalidInput(f"this is {what}, and only dreamerv3-torch's layout can be imported")
-    table = table_from_columns(read_npz(path, _check_size))
-    columns = {name: _tidy(name, column) for name, column in table.columns.items()}
-    if not table.rows:
+def episode_of(path: Path, table: Table, job: Job) -> Episode:
+    """A file that has the rows of one episode as they are stored, but perhaps not its flags."""
+    # The number in a file's name counts rows in one tool and steps in another, so it is not used.
+    counted = {
+        name: column
+        for name, column in table.items()
+        if column.dtype.kind in "biuf"
+        and guess_role(name) != "log"
+        and (job.options.picks(name) or guess_role(name) != "observation")
+    }
+    rows = count_rows(counted or table)
+    if not rows:
         raise InvalidInput("it holds no rows")
-    if "terminals" in columns or "next_observations" in columns:
-        raise InvalidInput(
-            "it holds transitions, and only dreamerv3-torch's layout can be imported"
-        )
-    if "is_terminal" not in columns:
-        discount = columns.get("discount", np.ones(table.rows))
-        columns["is_terminal"] = (discount == 0) & (np.arange(table.rows) > 0)
-    columns.setdefault("is_last", np.arange(table.rows) == table.rows - 1)
-    return columns
+    if "is_first" in table and (starts := table["is_first"].cut(1).true_rows()).size:
+        raise InvalidInput(f"field 'is_first' is true at row {starts[0] + 1}, inside the episode")
+    columns = {}
+    for name, column in table.items():
+        if column.rows != rows and guess_role(name) == "log":
+            job.note(f"{name!r} was left out where only some steps logged it", "episode")
+        else:
+            columns[name] = channels_last(column)
+    columns.setdefault("is_terminal", zero_discounts(table, rows))
+    columns = with_flags(columns, rows)
+    if "is_last" in table:
+        columns["is_last"] = as_flags(table["is_last"])
+    naming = Naming.UNIQUE if _RANDOM_NAME.fullmatch(path.stem) else Naming.CHOSEN
+    # It is written for some episodes and not for others.
+    return Episode(path.stem, path.name, columns, naming, specs={"logprob": {"optional": True}})
 
 
-def _tidy(name: str, column: Array) -> Array:
-    if name in (*SCALARS, "discount") and column.shape[1:] == (1,):
-        return column[:, 0]
-    pixels = column.dtype == np.uint8 and column.ndim == 4
-    if pixels and column.shape[1] in (1, 3, 4) and min(column.shape[2:]) >= 16:
-        return column.transpose(0, 2, 3, 1)
-    return column
-
-
-def _check_size(fields: int, size: int) -> None:
-    if size > _MAX_BYTES:
-        raise InvalidInput(f"its arrays would take {size:,} bytes, too many for one episode")
+def write(snapshot: Snapshot, folder: Path) -> None:
+    """Ids, tags and the schema go in zip comments: to loaders, every array is a field."""
+    started = 0.0
+    for number, (summary, episode) in enumerate(snapshot):
+        # Loaders order the files by name, and take the last part for the number of rows.
+        started = max(started, summary.started)
+        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(started))
+        digest = hashlib.sha256(episode.name.encode()).hexdigest()[:12]
+        comment = _PREFIX + label(episode).encode()
+        if len(comment) > _MAX_COMMENT_BYTES:
+            snapshot.job.note("tags that take over 64 kB were left out", "episode")
+            episode.tags = None
+            comment = _PREFIX + label(episode).encode()
+        path = folder / f"{stamp}-{number:09d}_{digest}-{episode.rows}.npz"
+        with zipfile.ZipFile(path, "x") as file:
+            file.comment = comment
+            for name, column in episode.columns.items():
+                write_member(file, name, column, json.dumps(snapshot.specs[name]).encode())
+            if "is_terminal" not in episode.columns:
+                # dreamerv3-torch needs it. With no comment, it is not imported again.
+                write_member(
+                    file, "is_terminal", zero_discounts(episode.columns, episode.rows), b""
+                )

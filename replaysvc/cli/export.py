@@ -1,0 +1,77 @@
+"""`replaysvc export`."""
+
+import argparse
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from replaysvc_client import InvalidInput
+
+from ..formats.catalog import WRITERS
+from ..formats.job import Job, Options
+from ..formats.progress import Progress, print_notes
+from ..formats.snapshot import Snapshot
+from .stores import add_store_arguments, open_store
+
+_STAGING = ".unfinished"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")
+    add_store_arguments(parser)
+    parser.add_argument("--dataset", required=True, metavar="NAME")
+    parser.add_argument(
+        "--format",
+        choices=list(WRITERS),
+        help="by default dreamerv3-torch's npz, or zarr if DEST ends in .zarr",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    folder = args.destination.expanduser().resolve()
+    name = args.format or ("zarr" if folder.suffix == ".zarr" else "npz")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InvalidInput(
+            f"{args.destination} exists and is not an empty folder, and nothing is ever "
+            "overwritten: remove it or name another"
+        )
+    with open_store(args) as client, Progress() as progress:
+
+        def tick() -> None:
+            if progress.due():
+                progress.show(job.fraction, snapshot.episodes, snapshot.steps)
+
+        job = Job(Options())
+        snapshot = Snapshot(client.dataset(args.dataset), folder, job, tick)
+        if not snapshot.summaries:
+            raise InvalidInput(f"dataset {args.dataset!r} holds no episodes")
+        with _staging(folder) as staging:
+            WRITERS[name](snapshot, staging)
+            if not snapshot.episodes:
+                raise InvalidInput(f"every episode of {args.dataset!r} was erased meanwhile")
+    print(
+        f"exported {snapshot.episodes:,} episodes ({snapshot.steps:,} steps) of {args.dataset!r} "
+        f"to {args.destination} as {name}"
+    )
+    print_notes(job)
+    return 0
+
+
+@contextlib.contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    """A hidden folder whose files move up at the end, so that no reader takes a part for all."""
+    existed, staging = folder.exists(), folder / _STAGING
+    # This also keeps a second export out of the same destination.
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+    except BaseException:
+        shutil.rmtree(staging, ignore_errors=True)
+        if not existed:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
+    for path in sorted(staging.iterdir()):
+        path.rename(folder / path.name)
+    staging.rmdir()

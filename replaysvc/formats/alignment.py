@@ -1,0 +1,178 @@
+"""From "the action taken at this observation" to "the action that led to it"."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from replaysvc_client._arrays import Array
+from replaysvc_client._fields import FLAGS, guess_role
+from replaysvc_client.errors import InvalidInput
+
+from .columns import Column, Table, count_rows, cut_table, filled, flag, join
+from .job import Job, Options, mentions_action
+from .pixels import channels_last, is_pixels
+
+NO_FINAL_OBSERVATION = (
+    "the final observation is not in the source, so the last action, and any reward and done "
+    "flag with it, was dropped"
+)
+_DONE = ("done", "dones", "terminal", "terminals", "next.done")
+
+
+@dataclasses.dataclass
+class Transitions:
+    """An episode as a from-aligned format has it."""
+
+    # What was seen. Row t stays row t.
+    observations: Table
+    # What was done at observation t, and what came of it. Row t becomes row t + 1.
+    outcomes: Table
+    # Whether step t ended in a terminal state.
+    terminals: Column | None = None
+
+    def align(self, job: Job) -> Table:
+        """The rows. There may be as many outcomes as observations, and then the last is lost."""
+        rows = count_rows(self.observations)
+        outcomes = dict(self.outcomes)
+        if self.terminals is not None:
+            outcomes["is_terminal"] = as_flags(self.terminals)
+        if not rows:
+            raise InvalidInput("it holds no rows")
+        steps = count_rows(outcomes) if outcomes else rows - 1
+        if steps not in (rows - 1, rows):
+            raise InvalidInput(f"it has {rows} observations for {steps} actions")
+        if steps == rows:
+            job.note(NO_FINAL_OBSERVATION, "episode")
+            if self.terminals is not None and self.terminals.read(rows - 1).any():
+                job.note("the terminal state is that missing one, so no row is terminal", "episode")
+        if twice := outcomes.keys() & self.observations.keys():
+            raise InvalidInput(f"it has two fields that would be named {min(twice)!r}")
+        shifted = {name: delay(name, column, rows) for name, column in outcomes.items()}
+        return with_flags(self.observations | shifted, rows)
+
+
+def delay(name: str, column: Column, rows: int) -> Column:
+    return join([filled(column, 1, name == "discount"), column.cut(0, rows - 1)])
+
+
+def with_flags(table: Table, rows: int) -> Table:
+    """The table of one whole episode, with the three flags and with plain scalars."""
+    table = {name: scalars(c) if name in ("reward", "discount") else c for name, c in table.items()}
+    terminal = as_flags(table["is_terminal"]) if "is_terminal" in table else flag(rows)
+    return table | {
+        "is_first": flag(rows, 0),
+        "is_last": flag(rows, rows - 1),
+        "is_terminal": terminal,
+    }
+
+
+def scalars(column: Column) -> Column:
+    return column.map(lambda rows: rows[:, 0]) if column.shape == (1,) else column
+
+
+def as_flags(column: Column) -> Column:
+    return scalars(column).map(lambda rows: rows.astype(bool))
+
+
+def zero_discounts(table: Table, rows: int) -> Column:
+    """Terminals as dm_env marks them. Row 0's discount means nothing, and is often left 0."""
+    if "discount" not in table:
+        return flag(rows)
+    return join([flag(1), scalars(table["discount"]).cut(1).map(lambda values: values == 0)])
+
+
+def name_observations(table: Table) -> Table:
+    """Observations under the names that they are stored by, with channels last.
+
+    The key "" is an observation that has no name of its own.
+    """
+    named = {}
+    for name, column in table.items():
+        if not name:
+            name = "image" if is_pixels(column) else "obs"
+        elif guess_role(name) in ("action", "extra") or name.startswith(("sample/", "next_obs")):
+            # Such as a previous action, which must not pass for the real one.
+            name = f"obs/{name}"
+        named[name] = channels_last(column)
+    return named
+
+
+def subtree(table: Table, root: str) -> Table:
+    """The columns under `root`, by the rest of their paths. `root` itself gets the key ""."""
+    return {
+        name[len(root) + 1 :]: column
+        for name, column in table.items()
+        if name == root or name.startswith(f"{root}/")
+    }
+
+
+def under(root: str, table: Table) -> Table:
+    return {f"{root}/{name}" if name else root: column for name, column in table.items()}
+
+
+def with_final_row(table: Table) -> Table:
+    """For what was saved beside each observation but the final one."""
+    return {name: join([column, filled(column, 1)]) for name, column in table.items()}
+
+
+def align_by_names(table: Table, job: Job) -> Table:
+    """The rows of a from-aligned table in which only names tell actions from observations."""
+    count_rows(table)
+    options = job.options
+    steps = Transitions({}, {})
+    for name, column in table.items():
+        if name in _DONE:
+            steps.outcomes["done"] = as_flags(column)
+        elif name in ("actions", "rewards") and name[:-1] not in table:
+            steps.outcomes[name[:-1]] = column
+        elif options.is_action(name):
+            steps.outcomes[name.replace("action.", "action/", 1)] = column
+        elif name.startswith("next."):
+            steps.outcomes[name if name[5:] in table else name[5:]] = column
+        elif options.is_reward(name) or name == "discount":
+            steps.outcomes[name] = column
+        else:
+            steps.observations[name] = column if name in FLAGS else channels_last(column)
+            if mentions_action(name) and options.picks(name) and not name.startswith("obs"):
+                job.note(
+                    f"{name!r} was read as an observation; if it is the action taken at its row, "
+                    f"pass --rename {name}=action/{name}"
+                )
+    if not any(map(options.is_action, steps.outcomes)):
+        job.note("the source has no action; if one of its fields is, pass --rename NAME=action")
+    return apply_done(steps.align(job), job)
+
+
+def is_outcome(name: str) -> bool:
+    """Whether `align_by_names` would shift a field of this name even if it were not renamed."""
+    special = (*_DONE, "reward", "rewards", "discount")
+    return name in special or name.startswith("next.") or Options().is_action(name)
+
+
+def apply_done(table: Table, job: Job) -> Table:
+    """Settle an aligned `done` that may stand for success or for the end of a recording."""
+    if "done" not in table or job.options.done == "ignore":
+        return table
+    rows, done = table["done"].rows, table["done"].true_rows()
+    if not len(done):
+        return table
+    if job.options.done is None:
+        job.note(
+            "done flags may mean success or a time limit, so they made no row terminal; "
+            "pass --done terminal if they should"
+        )
+        return table
+    end = int(done[0]) + 1
+    job.note("rows after the first done flag were dropped", "row", rows - end)
+    return with_flags(cut_table(table, 0, end) | {"is_terminal": flag(end, end - 1)}, end)
+
+
+def spans(ends: Array, rows: int, job: Job) -> Iterator[tuple[int, int, int]]:
+    """Each episode's number, start and stop, in a flat table whose rows `ends` end episodes."""
+    stops = np.union1d(ends + 1, [rows])
+    start = 0
+    for number, stop in enumerate(job.each(stops)):
+        if stop > start:
+            yield number, start, int(stop)
+        start = int(stop)

@@ -1,0 +1,176 @@
+"""Arrays that stay in their files until some of their rows are asked for."""
+
+import bisect
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaysvc_client._arrays import Array
+from replaysvc_client._checks import brief
+from replaysvc_client.errors import InvalidInput
+
+# Large enough that Python's share of a pass over a column is small.
+BLOCK_BYTES = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One field's rows. Reading forwards is always cheap; going back may start a file again."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    rows: int
+    fetch: Callable[[int, int], Array]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        stop = self.rows if stop is None else min(stop, self.rows)
+        if start >= stop:
+            return np.zeros((0, *self.shape), self.dtype)
+        array = self.fetch(start, stop)
+        if array.shape != (stop - start, *self.shape):
+            raise InvalidInput(
+                f"expected rows shaped {[stop - start, *self.shape]}, got {list(array.shape)}"
+            )
+        return array
+
+    def blocks(self) -> Iterator[Array]:
+        step = rows_in(BLOCK_BYTES, self.row_bytes)
+        return (self.read(start, start + step) for start in range(0, self.rows, step))
+
+    def cut(self, start: int, stop: int | None = None) -> "Column":
+        rows = max(0, (self.rows if stop is None else min(stop, self.rows)) - start)
+        return Column(self.dtype, self.shape, rows, lambda a, b: self.fetch(start + a, start + b))
+
+    def map(self, change: Callable[[Array], Array]) -> "Column":
+        """The column after a change that treats each row alone."""
+        empty = change(self.read(0, 0))
+        return Column(empty.dtype, empty.shape[1:], self.rows, lambda a, b: change(self.read(a, b)))
+
+    def true_rows(self) -> Array:
+        """The numbers of the rows that are not zero, in a column of flags."""
+        if math.prod(self.shape) != 1:
+            raise InvalidInput(f"expected one flag for each row, got shape {list(self.shape)}")
+        found, start = [np.zeros(0, np.int64)], 0
+        for block in self.blocks():
+            found.append(np.flatnonzero(block) + start)
+            start += len(block)
+        return np.concatenate(found)
+
+
+Table = dict[str, Column]
+
+
+def rows_in(nbytes: int, row_bytes: int) -> int:
+    return max(1, nbytes // max(1, row_bytes))
+
+
+def in_memory(array: Array) -> Column:
+    return Column(array.dtype, array.shape[1:], len(array), lambda start, stop: array[start:stop])
+
+
+def filled(like: Column, rows: int, value: float = 0) -> Column:
+    return Column(
+        like.dtype, like.shape, rows, lambda a, b: np.full((b - a, *like.shape), value, like.dtype)
+    )
+
+
+def flag(rows: int, true_at: int = -1) -> Column:
+    """False in every row but `true_at`."""
+    return Column(np.dtype(bool), (), rows, lambda start, stop: np.arange(start, stop) == true_at)
+
+
+def join(columns: Sequence[Column]) -> Column:
+    first = columns[0]
+    for column in columns:
+        if column.shape != first.shape:
+            raise InvalidInput(
+                f"rows shaped {list(column.shape)} cannot follow rows shaped {list(first.shape)}"
+            )
+    if len(columns) == 1:
+        return first
+    dtype = np.result_type(*{column.dtype for column in columns})
+    starts = [0, *itertools.accumulate(column.rows for column in columns)]
+
+    def fetch(start: int, stop: int) -> Array:
+        numbers = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
+        parts = [columns[n].read(max(0, start - starts[n]), stop - starts[n]) for n in numbers]
+        return np.concatenate(parts, dtype=dtype)
+
+    return Column(dtype, first.shape, starts[-1], fetch)
+
+
+def cut_table(table: Mapping[str, Column], start: int, stop: int | None = None) -> Table:
+    return {name: column.cut(start, stop) for name, column in table.items()}
+
+
+def count_rows(table: Mapping[str, Column]) -> int:
+    """The number of rows, on which the columns must agree."""
+    if not table:
+        raise InvalidInput("it holds no arrays")
+    first, rows = next((name, column.rows) for name, column in table.items())
+    for name, column in table.items():
+        if column.rows != rows:
+            raise InvalidInput(
+                f"field {brief(name)} has {column.rows} rows, but {brief(first)} has {rows}"
+            )
+    return rows
+
+
+def require(table: Mapping[str, object], *names: str) -> None:
+    for name in names:
+        if name not in table:
+            raise InvalidInput(f"it has no {name!r}, only {brief(', '.join(table))}")
+
+
+class Cursor:
+    """Fetches rows from a source that only runs forwards, holding one block of it."""
+
+    def __init__(self, begin: Callable[[], Iterator[Array]]) -> None:
+        self._begin = begin
+        self._blocks: Iterator[Array] | None = None
+        self._start, self._block = 0, np.zeros(0)
+
+    def __call__(self, start: int, stop: int) -> Array:
+        # Taken out meanwhile, so that after an error the next call begins again.
+        blocks, self._blocks = self._blocks, None
+        if blocks is None or start < self._start:
+            blocks, self._start, self._block = self._begin(), 0, np.zeros(0)
+        parts = []
+        while True:
+            end = self._start + len(self._block)
+            if start < end:
+                parts.append(self._block[max(0, start - self._start) : stop - self._start])
+            if stop <= end:
+                self._blocks = blocks
+                return np.concatenate(parts)
+            block = next(blocks, None)
+            if block is None:
+                raise InvalidInput(f"it is cut off after {end} rows")
+            self._start, self._block = end, block
+
+
+class BlockCache:
+    """Fetches rows in whole blocks and keeps the last, so that no chunk is decoded twice."""
+
+    def __init__(self, fetch: Callable[[int, int], Array], rows: int, step: int) -> None:
+        self._fetch, self._rows, self._step = fetch, rows, step
+        self._start, self._block = -1, np.zeros(0)
+
+    def __call__(self, start: int, stop: int) -> Array:
+        parts = []
+        for first in range(start - start % self._step, stop, self._step):
+            if first != self._start:
+                self._start, self._block = -1, np.zeros(0)
+                self._block = self._fetch(first, min(first + self._step, self._rows))
+                self._start = first
+            # A copy, since a view would keep the whole block alive.
+            parts.append(self._block[max(0, start - first) : stop - first].copy())
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)

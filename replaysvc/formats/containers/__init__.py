@@ -1,0 +1,1 @@
+"""Kinds of file, opened as columns. These modules know nothing about episodes."""

@@ -1,0 +1,111 @@
+"""Arrow and Parquet files, through pyarrow."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaysvc_client._arrays import Array
+from replaysvc_client.errors import InvalidInput
+
+from ..columns import BLOCK_BYTES, Column, Cursor, Table, rows_in
+from ..problems import blame, need
+
+# What an encoded image is taken to weigh, in choosing how many rows to read at once.
+_FILE_BYTES = 64 << 10
+
+
+def open_episode(path: Path, extra: str) -> Table:
+    """The columns of a file that holds one episode. Nested ones are named by their paths."""
+    arrow = need("pyarrow", extra)
+    if path.suffix == ".parquet":
+        with need("pyarrow.parquet", extra).ParquetFile(path) as file:
+            data = file.read()
+    else:
+        data = arrow.ipc.open_file(arrow.memory_map(str(path))).read_all()
+    table: Table = {}
+
+    def visit(name: str, field: Any, values: Any) -> None:
+        if arrow.types.is_struct(field.type):
+            for child, child_values in zip(field.type, values.flatten(), strict=True):
+                visit(f"{name}/{child.name}", child, child_values)
+            return
+        first = _to_numpy(values[:1], extra)
+        table[name] = Column(
+            first.dtype, first.shape[1:], len(values), lambda a, b: _to_numpy(values[a:b], extra)
+        )
+        if (shape := (field.metadata or {}).get(b"shape")) is not None:
+            table[name] = reshaped(table[name], [int(size) for size in shape.split(b",") if size])
+
+    for field, values in zip(data.schema, data.columns, strict=True):
+        visit(field.name, field, values)
+    return table
+
+
+def reshaped(column: Column, shape: list[int]) -> Column:
+    """Arrow keeps each row flat."""
+    return column.map(lambda rows: rows.reshape(len(rows), *shape))
+
+
+@dataclasses.dataclass
+class Parquet:
+    """A file that may hold many episodes. Each column streams by itself."""
+
+    path: Path
+    origin: str
+    extra: str
+
+    def __post_init__(self) -> None:
+        with blame(self.origin), self._open() as file:
+            self.names: list[str] = file.schema_arrow.names
+            self.rows: int = file.metadata.num_rows
+
+    def column(self, name: str) -> Column:
+        with blame(self.origin):
+            first = next(self._blocks(name, 1))
+        row_bytes = _FILE_BYTES if first.dtype.hasobject else first.nbytes
+        cursor = Cursor(lambda: self._blocks(name, rows_in(BLOCK_BYTES // 4, row_bytes)))
+        return Column(first.dtype, first.shape[1:], self.rows, cursor)
+
+    def records(self, names: list[str]) -> Iterator[dict[str, Any]]:
+        with self._open() as file:
+            for batch in file.iter_batches(1024, columns=names):
+                yield from batch.to_pylist()
+
+    def _blocks(self, name: str, step: int) -> Iterator[Array]:
+        with self._open() as file:
+            for batch in file.iter_batches(step, columns=[name], use_threads=False):
+                yield _to_numpy(batch.column(name), self.extra)
+
+    def _open(self) -> Any:
+        # Without these settings, a column's whole row group is read before its first row.
+        reader = need("pyarrow.parquet", self.extra).ParquetFile
+        return reader(self.path, buffer_size=BLOCK_BYTES, pre_buffer=False)
+
+
+def _to_numpy(values: Any, extra: str) -> Array:
+    """Numbers as an array. Text is marked as such, and files come as objects."""
+    arrow = need("pyarrow", extra)
+    types = arrow.types
+    if isinstance(values, arrow.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    shape = [len(values)]
+    while True:
+        values = getattr(values, "storage", values)
+        kind = values.type
+        if not (types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)):
+            break
+        lengths = set(values.value_lengths().unique().to_pylist())
+        if len(lengths) > 1 or None in lengths:
+            raise InvalidInput("a field has rows of different lengths")
+        shape.append(max(lengths, default=0))
+        values = values.flatten()
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        if values.null_count:
+            raise InvalidInput("a field has missing values")
+        return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
+    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_struct(kind):
+        return np.fromiter(values.to_pylist(), object, len(values)).reshape(shape)
+    return np.zeros(shape, "U1")
