@@ -15,6 +15,8 @@ from replaysvc_client.errors import InvalidInput
 
 # Large enough that Python's share of a pass over a column is small.
 BLOCK_BYTES = 1 << 20
+# The dtype of a column that holds no numbers, and is therefore left out.
+TEXT = np.dtype("U1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +89,10 @@ def flag(rows: int, true_at: int = -1) -> Column:
     return Column(np.dtype(bool), (), rows, lambda start, stop: np.arange(start, stop) == true_at)
 
 
+def as_text(column: Column) -> Column:
+    return filled(dataclasses.replace(column, dtype=TEXT), column.rows)
+
+
 def join(columns: Sequence[Column]) -> Column:
     first = columns[0]
     for column in columns:
@@ -102,6 +108,8 @@ def join(columns: Sequence[Column]) -> Column:
     def fetch(start: int, stop: int) -> Array:
         numbers = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
         parts = [columns[n].read(max(0, start - starts[n]), stop - starts[n]) for n in numbers]
+        if len(parts) == 1:
+            return parts[0].astype(dtype, copy=False)
         return np.concatenate(parts, dtype=dtype)
 
     return Column(dtype, first.shape, starts[-1], fetch)
@@ -165,12 +173,15 @@ class BlockCache:
         self._start, self._block = -1, np.zeros(0)
 
     def __call__(self, start: int, stop: int) -> Array:
-        parts = []
+        rows = np.zeros(0)
         for first in range(start - start % self._step, stop, self._step):
             if first != self._start:
+                # Dropped first, so that two blocks are never held.
                 self._start, self._block = -1, np.zeros(0)
                 self._block = self._fetch(first, min(first + self._step, self._rows))
                 self._start = first
-            # A copy, since a view would keep the whole block alive.
-            parts.append(self._block[max(0, start - first) : stop - first].copy())
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+            if first <= start:
+                rows = np.empty((stop - start, *self._block.shape[1:]), self._block.dtype)
+            low, high = max(start, first), min(stop, first + self._step)
+            rows[low - start : high - start] = self._block[low - first : high - first]
+        return rows

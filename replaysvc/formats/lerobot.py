@@ -15,7 +15,7 @@ from replaysvc_client._fields import FLAGS
 from replaysvc_client.errors import InvalidInput
 
 from .alignment import align_by_names, is_outcome, scalars
-from .columns import Column, Table, cut_table, flag
+from .columns import Column, Table, as_text, cut_table, flag
 from .containers.arrow import Parquet, reshaped
 from .containers.video import Video
 from .episode import Episode, extras, source_tags
@@ -137,7 +137,7 @@ class _Dataset:
         column, shape = file.column(key), feature.get("shape") or []
         if column.dtype.hasobject:
             # Records and the like, which are left out as text is.
-            return column.map(lambda rows: np.zeros(len(rows), "U1"))
+            return as_text(column)
         flat = len(column.shape) == 1 and column.shape[0] == math.prod(shape)
         return reshaped(column, shape) if flat and shape else column
 

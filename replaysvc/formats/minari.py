@@ -11,7 +11,7 @@ import numpy as np
 from replaysvc_client.errors import InvalidInput
 
 from .alignment import Transitions, name_observations, subtree, under
-from .columns import Column, Table, count_rows, cut_table, filled, join, require
+from .columns import Column, Table, as_text, count_rows, cut_table, filled, join, require
 from .containers.arrow import open_episode, reshaped
 from .containers.hdf5 import columns_of, open_hdf5
 from .episode import MARK, Episode, extras, restore, source_tags
@@ -126,7 +126,7 @@ def _as_spaces(table: Table, spaces: dict[str, Json], extra: str) -> tuple[Table
         elif kind == "MultiBinary":
             shape = np.atleast_1d(space["n"]).tolist()
         if kind == "Text" or (column.dtype.hasobject and not _is_jpeg(column)):
-            table[path] = column.map(lambda rows: np.zeros(len(rows), "U1"))
+            table[path] = as_text(column)
         elif shape is not None and list(column.shape) == shape:
             continue
         # The `jpeg_encoding` key is newer than the encoding, so the bytes have to tell.

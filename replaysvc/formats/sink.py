@@ -176,15 +176,17 @@ class Sink:
         while start < episode.rows:
             stop = min(episode.rows, start + rows_in(self._part_bytes, episode.row_bytes))
             try:
-                table = table_from_columns(episode.read(start, stop))
-            except Unreadable as error:
-                kept = f"; the {start} rows before that are stored as {id!r}" if start else ""
-                raise Unreadable(error.origin, f"{error}{kept}") from None
-            with self._shrinking(episode, table.rows):
-                run = Run(id, start, 0, table.rows, stop == episode.rows, tags=episode.tags)
-                self._append([table], [run])
-                self.tally.steps += table.rows - (start == 0)
-                start = stop
+                with self._shrinking(episode, stop - start):
+                    table = table_from_columns(episode.read(start, stop))
+                    run = Run(id, start, 0, table.rows, stop == episode.rows, tags=episode.tags)
+                    self._append([table], [run])
+                    self.tally.steps += table.rows - (start == 0)
+                    start = stop
+            except InvalidInput as error:
+                if not start:
+                    raise
+                kept = f"its first {start} rows are stored as {id!r}"
+                raise Unreadable(episode.origin, f"{error}; {kept}") from None
             self._tick()
         self.tally.episodes += 1
 

@@ -73,7 +73,9 @@ class Snapshot:
 
     def _read(self, summary: EpisodeInfo, start: int | None, stop: int) -> Columns:
         self._tick()
-        return self._data.episode(summary.id, start, stop, self.fields)
+        rows = self._data.episode(summary.id, start, stop)
+        # A field may have been declared since the export began.
+        return {name: rows[name] for name in self.fields}
 
 
 class _Spool:

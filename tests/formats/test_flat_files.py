@@ -140,6 +140,7 @@ def robomimic(path, episodes, groups=("obs", "next_obs")):
         demo["dones"] = (np.arange(len(demo["rewards"]))[::-1] < 2).astype(int)
         for group, where in zip(groups, (slice(-1), slice(1, None)), strict=False):
             demo |= {f"{group}/{name}": rows[name][where] for name in ("state", "image")}
+        demo |= {f"{group}/task": ["lift"] * len(demo["rewards"]) for group in groups}
         arrays |= {f"data/demo_{number}/{name}": array for name, array in demo.items()}
     return write_hdf5(path, arrays)
 

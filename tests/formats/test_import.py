@@ -172,6 +172,11 @@ def test_sources_with_the_same_names_neither_collide_nor_double(cli, tmp_path, w
     assert_episodes(cli.episodes(), pixels(three() + others))
 
 
+def test_ids_stay_the_same_between_releases(cli, source):
+    cli.bring(write_flat(source, three()[:1]))
+    assert [summary.id for summary in cli.summaries()] == ["episode_0-6ba665bd261d"]
+
+
 def test_a_source_that_has_grown_adds_what_is_new(cli, source):
     cli.bring(write_flat(source, three()[:2]))
     result = cli.bring(write_flat(source, three()))
@@ -276,7 +281,7 @@ def write_large(path, rows, lengths):
         group.create_array("meta/episode_ends", data=np.flatnonzero(ends) + 1)
 
 
-@pytest.mark.parametrize(("name", "lengths"), [("x.npz", 2000), ("x.hdf5", 20), ("x.zarr", 200)])
+@pytest.mark.parametrize(("name", "lengths"), [("x.npz", 2000), ("x.hdf5", 20), ("x.zarr", 40)])
 def test_memory_is_a_small_part_of_the_source(cli, source, server, monkeypatch, name, lengths):
     monkeypatch.setattr(sink, "PART_BYTES", 2 << 20)
     write_large(source / name, 2000, lengths)

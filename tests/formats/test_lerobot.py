@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from formats.truth import assert_episodes, cut_off, end_to_end, episode, only
+from replaysvc.formats import sink
 
 FPS = 30
 CAMERA = "observation.images.top"
@@ -156,6 +157,14 @@ def test_a_cut_off_file_is_skipped_by_name(cli, source, pattern):
     cut_off(path)
     assert f"skipped {path.relative_to(source)}:" in cli.bring(source, status=1).err
     assert_imported(cli, [0, 2])
+
+
+def test_a_long_episode_that_fails_late_says_what_is_stored(cli, source, monkeypatch):
+    monkeypatch.setattr(sink, "PART_BYTES", 140_000)
+    monkeypatch.setattr(sink, "_DIGEST_BYTES", 1)
+    write_v3(source, skip=41)
+    assert "its first 30 rows are stored" in cli.bring(source, status=1).err
+    assert [summary.rows for summary in cli.summaries()] == [6, 30, 5]
 
 
 def test_a_camera_that_is_not_picked_need_not_be_there(cli, source):

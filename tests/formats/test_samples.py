@@ -1,5 +1,6 @@
 """Files from each tool's own writer, against what they should become."""
 
+import minari
 import numpy as np
 import pytest
 
@@ -38,9 +39,11 @@ def test_lossless_samples(imported, sample, added):
             assert np.array_equal(rows[name].astype(truth[name].dtype), truth[name]), name
 
 
-def test_minari_with_jpeg(imported):
+def test_minari_with_jpeg(imported, reference):
+    dataset = minari.MinariDataset(reference / "samples" / "minari-jpeg" / "data")
+    frames = {len(theirs) + 1: theirs.observations["image"] for theirs in dataset}
     for rows, truth in imported("minari-jpeg"):
-        assert np.abs(rows.pop("image").astype(int) - truth.pop("image")).mean() < 8
+        truth["image"] = frames[len(truth["image"])]
         for name in truth:
             assert np.array_equal(rows[name].astype(truth[name].dtype), truth[name]), name
 

@@ -44,6 +44,18 @@ def test_the_server_loads_nothing_from_the_extras():
     assert not loaded_by("replaysvc.cli.serve") & extras
 
 
+@pytest.mark.parametrize("command", ["import_", "export"])
+def test_a_reader_is_loaded_only_for_its_format(command):
+    readers = {"h5py", "pyarrow", "av", "imagecodecs", "PIL", "zarr", "minari", "torch"}
+    assert not loaded_by(f"replaysvc.cli.{command}") & readers
+
+
+def test_the_tests_install_every_reader():
+    extras = {name: by_name(group).keys() for name, group in FULL["optional-dependencies"].items()}
+    for name in ("hdf5", "arrow", "lerobot", "umi"):
+        assert extras[name] <= extras["test"] | extras["train"]
+
+
 def test_version_and_licence_agree():
     assert FULL["version"] == CLIENT["version"] == importlib.metadata.version("replaysvc")
     assert (ROOT / "LICENSE").read_text() == (ROOT / "clients" / "LICENSE").read_text()

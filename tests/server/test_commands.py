@@ -73,17 +73,6 @@ def test_a_cut_off_or_foreign_file_is_skipped_by_name(folder, tmp_path):
     assert "imported 3 episodes" in result.stdout
 
 
-@pytest.mark.parametrize("sample", ["dreamerv3-torch", "dreamerv2"])
-def test_real_files_import_to_their_truth(reference, tmp_path, sample):
-    run_cli("import", reference / "samples" / sample, "--store", tmp_path, "--dataset", "d")
-    truths = sorted((reference / "samples" / "truth").iterdir())
-    with replaysvc.open(tmp_path) as client:
-        data = client.dataset("d")
-        for summary, path in zip(data.episodes(), truths, strict=True):
-            with np.load(path) as truth:
-                assert all(np.array_equal(data.episode(summary.id)[k], truth[k]) for k in truth)
-
-
 def test_a_directory_that_a_server_owns_is_reached_through_it(folder, tmp_path):
     with Server(tmp_path, "--token", "secret") as server:
         arguments = ["import", folder, "--store", server.store, "--dataset", "d"]
@@ -99,6 +88,7 @@ def test_a_directory_that_a_server_owns_is_reached_through_it(folder, tmp_path):
         ("ls", "--store"),
         ("show --store {url} --dataset nope", "no dataset 'nope'"),
         ("import {tmp} --store {url} --dataset d", "no .npz files"),
+        ("export {tmp}/out --store {tmp}/nowhere --dataset d", "no store"),
         ("serve --store {tmp}/s --host 0.0.0.0", "--token"),
         ("serve --store {tmp}/s --port {port}", "cannot listen"),
         ("serve --store {url}", "needs a directory"),

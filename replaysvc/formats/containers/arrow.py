@@ -10,7 +10,7 @@ import numpy as np
 from replaysvc_client._arrays import Array
 from replaysvc_client.errors import InvalidInput
 
-from ..columns import BLOCK_BYTES, Column, Cursor, Table, rows_in
+from ..columns import BLOCK_BYTES, TEXT, Column, Cursor, Table, rows_in
 from ..problems import blame, need
 
 # What an encoded image is taken to weigh, in choosing how many rows to read at once.
@@ -108,4 +108,4 @@ def _to_numpy(values: Any, extra: str) -> Array:
         return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_struct(kind):
         return np.fromiter(values.to_pylist(), object, len(values)).reshape(shape)
-    return np.zeros(shape, "U1")
+    return np.zeros(shape, TEXT)

@@ -1,11 +1,12 @@
 """HDF5 files, through h5py."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from replaysvc_client._arrays import Array
 
-from ..columns import BLOCK_BYTES, BlockCache, Column, Table, rows_in
+from ..columns import BLOCK_BYTES, TEXT, BlockCache, Column, Table, rows_in
 from ..problems import need
 
 # h5py's own choice of chunks spans more rows the longer the array is, so this needs a bound.
@@ -36,10 +37,11 @@ def column_of(array: Any) -> Column:
         rows: Array = array[start:stop]
         return rows
 
-    column = Column(array.dtype, array.shape[1:], array.shape[0], fetch)
+    text = (array.dtype.metadata or {}).get("vlen") in (str, bytes)
+    column = Column(TEXT if text else array.dtype, array.shape[1:], array.shape[0], fetch)
     if array.chunks is None:
         return column
     chunk = array.chunks[0]
     step = chunk * max(1, rows_in(BLOCK_BYTES // 4, column.row_bytes) // chunk)
-    step = min(step, rows_in(_MAX_BLOCK_BYTES, column.row_bytes))
+    step = math.ceil(step / math.ceil(step / rows_in(_MAX_BLOCK_BYTES, column.row_bytes)))
     return Column(column.dtype, column.shape, column.rows, BlockCache(fetch, column.rows, step))

@@ -21,7 +21,7 @@ from replaysvc_client._checks import brief
 from replaysvc_client._chunks import check_chunk
 from replaysvc_client.errors import InvalidInput
 
-from ..columns import BLOCK_BYTES, BlockCache, Column, rows_in
+from ..columns import BLOCK_BYTES, TEXT, BlockCache, Column, rows_in
 from ..problems import need
 
 _PLAIN_CODECS = frozenset(
@@ -132,15 +132,17 @@ class _Layout:
         self._lead: tuple[str, ...] = ()
         if about["zarr_format"] == 2:
             self.chunks, self._separator = about["chunks"], about.get("dimension_separator") or "."
-            self.dtype = np.dtype(about["dtype"] if isinstance(about["dtype"], str) else "V1")
+            self.dtype = np.dtype(about["dtype"] if isinstance(about["dtype"], str) else TEXT)
             self._codecs = [c for c in (*(about.get("filters") or ()), about["compressor"]) if c]
+            if any(codec["id"] == "vlen-utf8" for codec in self._codecs):
+                self.dtype = TEXT
             return
         self.chunks = about["chunk_grid"]["configuration"]["chunk_shape"]
         keys = about["chunk_key_encoding"]
         self._lead = ("c",) if keys["name"] == "default" else ()
         self._separator = keys.get("configuration", {}).get("separator", "/" if self._lead else ".")
         kind = about["data_type"]
-        self.dtype = np.dtype(kind if isinstance(kind, str) and kind != "string" else "U1")
+        self.dtype = np.dtype(kind if isinstance(kind, str) and kind != "string" else TEXT)
         self._codecs = []
         for codec in about["codecs"]:
             if codec["name"] != "bytes":
