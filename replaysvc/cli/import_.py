@@ -75,7 +75,12 @@ def run(args: argparse.Namespace) -> int:
     options = Options(tuple(args.fields or "*"), dict(args.rename), args.done, args.time_limit)
     with Progress() as progress:
         job = Job(options, lambda origin, problem: progress.say(f"skipped {origin}: {problem}"))
-        name, files = detect(args.source.expanduser(), ALIASES.get(args.format, args.format), job)
+        found = detect(args.source.expanduser(), ALIASES.get(args.format, args.format), job)
+        if found is None:
+            if not args.dry_run:
+                _summarize(args.dataset, Tally(), job)
+            return 1
+        name, files = found
         for option in ("done", "time_limit"):
             if getattr(options, option) is not None and option not in FORMATS[name].flags:
                 raise InvalidInput(f"--{option.replace('_', '-')} does not apply to format {name}")

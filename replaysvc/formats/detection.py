@@ -42,8 +42,8 @@ class Guess(NamedTuple):
     by_chance: bool = False
 
 
-def detect(source: Path, wanted: str | None, job: Job) -> tuple[str, list[Path]]:
-    """The format, and what to give its reader, oldest first."""
+def detect(source: Path, wanted: str | None, job: Job) -> tuple[str, list[Path]] | None:
+    """The format, and what to give its reader, oldest first. None if all had to be skipped."""
     if not source.exists():
         raise InvalidInput(f"{source} does not exist")
     if found := _whole_folder(source):
@@ -66,11 +66,10 @@ def detect(source: Path, wanted: str | None, job: Job) -> tuple[str, list[Path]]
     if not any(guess.formats for guess in guesses.values()):
         if missing:
             raise missing
+        for path, problem in broken.items():
+            job.skip(path.name, problem)
         if broken:
-            *others, last = broken
-            for path in others:
-                job.skip(path.name, broken[path])
-            raise InvalidInput(f"cannot import {last.name}: {broken[last]}")
+            return None
         if not (guesses and wanted):
             raise InvalidInput(_nothing_in(source))
         # The reader can say best what the files lack.
@@ -94,7 +93,7 @@ def _whole_folder(source: Path) -> tuple[str, Path] | None:
         return "lerobot", source.resolve()
     data = source.parent if source.name == minari.MAIN_FILE else source
     for folder in (data / "data", data):
-        described = (folder / minari.METADATA).is_file() and (folder / "0").is_dir()
+        described = (folder / minari.METADATA).is_file() and any(folder.glob("[0-9]*/part-*"))
         if described or (folder / minari.MAIN_FILE).is_file():
             return "minari", folder.resolve()
     return None
@@ -229,7 +228,7 @@ def _title(name: str) -> str:
 
 def _nothing_in(source: Path) -> str:
     if source.is_file():
-        return f"{source} is in no format that can be imported; --format lists them"
+        return f"{source} is in no format that can be imported; --help lists them"
     folders = []
     for folder in sorted(path for path in source.glob("[!.]*") if path.is_dir()):
         try:

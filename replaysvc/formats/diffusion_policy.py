@@ -39,7 +39,7 @@ def read(files: list[Path], job: Job) -> Iterator[Episode]:
 def open_group(path: Path, job: Job) -> Group:
     def note(key: str) -> None:
         # Writers leave out a chunk that is all zeros, so this cannot be told from a lost file.
-        job.note("absent chunks were read as zeros; check that the copy is complete", "chunk")
+        job.note("absent chunks were read as blank; check that the copy is complete", "chunk")
 
     return Group(path, note)
 

@@ -1,5 +1,6 @@
 """Minari's datasets: an HDF5 group, or an Arrow or Parquet folder, for each episode."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -73,8 +74,10 @@ def _from_arrow(folder: Path, about: Json, source: str, job: Job) -> Iterator[Ep
             # The last row of these is padding.
             padded = {key: c for key, c in table.items() if key.split("/")[0] in STEPWISE}
             table |= cut_table(padded, 0, count_rows(table) - 1)
-            path = folder / name / METADATA
-            seed = json.loads(path.read_bytes()).get("seed") if path.exists() else None
+            seed = None
+            # The rows do not depend on this file.
+            with contextlib.suppress(OSError, ValueError):
+                seed = json.loads((folder / name / METADATA).read_bytes()).get("seed")
             tags = source_tags(source, seed=_seed(seed))
             yield _episode(name, origin, _as_spaces(table, spaces, "arrow"), tags, job)
 

@@ -33,6 +33,8 @@ def blame(origin: str) -> Iterator[None]:
         raise
     except InvalidInput as error:
         raise Unreadable(origin, str(error)) from error
+    except FileNotFoundError as error:
+        raise Unreadable(origin, f"it is missing ({error})") from error
     # A damaged file makes HDF5, Arrow, FFmpeg and zipfile raise errors of almost any class.
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"

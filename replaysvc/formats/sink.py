@@ -164,6 +164,8 @@ class Sink:
         """Repeat the last rows that the store has. Says whether the episode has been erased."""
         # Of two versions, the shorter has `is_last` on a row where the longer does not.
         stop = min(have, episode.rows) - (have != episode.rows and ended)
+        if not stop and episode.naming is not Naming.CHOSEN:
+            return False
         stop = max(stop, 1)
         while True:
             start = max(0, stop - rows_in(self._part_bytes, episode.row_bytes))

@@ -107,15 +107,16 @@ def test_dreamerv3_joins_nothing_across_a_lost_chunk(cli, source, lose):
     assert_episodes(cli.episodes(), [part(rows, 0, 4), part(rows, 8, 14)])
 
 
-def test_dreamerv3_of_a_run_that_goes_on_doubles_no_step(cli, source):
-    rows = episode(0, 11, terminal=True)
-    last = write_chain(source, "a", [rows])[-1]
+@pytest.mark.parametrize("saved", [1, 6])
+def test_dreamerv3_of_a_run_that_goes_on_doubles_no_step(cli, source, saved):
+    before, rows = episode(1, 8 - saved), episode(0, saved + 3, terminal=True)
+    last = write_chain(source, "a", [before, rows])[-1]
     last.rename(source / "later")
     cli.bring(source)
     (source / "later").rename(last)
     for _ in range(2):
         cli.bring(source)
-        assert_episodes(cli.episodes(), [part(rows, 0, 8), part(rows, 7, 11)])
+        assert_episodes(cli.episodes(), [before, part(rows, 0, saved), part(rows, saved - 1, None)])
 
 
 def test_early_dreamerv3_saves_a_chunk_twice_and_with_unwritten_rows(cli, source):

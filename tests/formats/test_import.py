@@ -104,6 +104,12 @@ def test_side_files_are_ignored_and_bad_ones_counted(cli, source):
     assert_episodes(cli.episodes(), three()[::2])
 
 
+def test_a_lone_cut_off_file_is_counted_too(cli, source):
+    cut_off(write_flat(source, three()) / "data.hdf5")
+    result = cli.bring(source, status=1)
+    assert ("skipped data.hdf5" in result.err, "1 skipped" in result.out) == (True, True)
+
+
 def test_a_flipped_bit_in_a_large_file_stores_none_of_it(cli, source):
     stream = end_to_end([episode(number, 200) for number in range(4)])
     path = source / "x.npz"
