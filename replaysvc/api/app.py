@@ -16,7 +16,9 @@ from . import models, routes
 from .access import Access, Guard
 from .bodies import invalid, json_response
 from .metrics import Measure, Metrics
+from .replay_routes import add_replay_routes
 from .shortcut import Shortcut
+from .viewer import add_viewer_files, add_viewer_routes
 from .workers import Workers
 
 log = logging.getLogger("replaysvc")
@@ -37,18 +39,22 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
     routes.add_dataset_routes(app, workers)
     routes.add_episode_routes(app, workers)
     routes.add_weights_routes(app, workers)
+    add_replay_routes(app, workers)
     for kind in (ReplayError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     metrics = Metrics(workers)
     routes.add_metrics_route(app, workers, metrics)
+    add_viewer_routes(app, workers)
+    pages = add_viewer_files(app)
     app.add_middleware(Shortcut, api=app, on_error=_error_response)
-    app.add_middleware(Guard, access=access)
+    app.add_middleware(Guard, access=access, pages=pages)
     app.add_middleware(Measure, metrics=metrics)
     spec = app.openapi()
     spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     # The models inside the bodies that routes read themselves, which FastAPI has not seen.
-    nested = models.Settings.model_json_schema(ref_template=routes.REFERENCE)["$defs"]
-    spec["components"]["schemas"] |= nested
+    for model in (models.Settings, models.Batches):
+        nested = model.model_json_schema(ref_template=routes.REFERENCE)["$defs"]
+        spec["components"]["schemas"] |= nested
     spec["security"] = [{"token": []}, {}]
     return app
 
