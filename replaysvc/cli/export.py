@@ -10,8 +10,8 @@ from replaysvc_client import InvalidInput
 
 from ..formats.catalog import WRITERS
 from ..formats.job import Job, Options
+from ..formats.outgoing import Outgoing
 from ..formats.progress import Progress, print_notes
-from ..formats.snapshot import Snapshot
 from .stores import add_store_arguments, open_store
 
 _STAGING = ".unfinished"
@@ -40,18 +40,18 @@ def run(args: argparse.Namespace) -> int:
 
         def tick() -> None:
             if progress.due():
-                progress.show(job.fraction, snapshot.episodes, snapshot.steps)
+                progress.show(job.fraction, outgoing.episodes, outgoing.steps)
 
         job = Job(Options())
-        snapshot = Snapshot(client.dataset(args.dataset), folder, job, tick)
-        if not snapshot.summaries:
+        outgoing = Outgoing(client.dataset(args.dataset), folder, job, tick)
+        if not outgoing.summaries:
             raise InvalidInput(f"dataset {args.dataset!r} holds no episodes")
         with _staging(folder) as staging:
-            WRITERS[name](snapshot, staging)
-            if not snapshot.episodes:
+            WRITERS[name](outgoing, staging)
+            if not outgoing.episodes:
                 raise InvalidInput(f"every episode of {args.dataset!r} was erased meanwhile")
     print(
-        f"exported {snapshot.episodes:,} episodes ({snapshot.steps:,} steps) of {args.dataset!r} "
+        f"exported {outgoing.episodes:,} episodes ({outgoing.steps:,} steps) of {args.dataset!r} "
         f"to {args.destination} as {name}"
     )
     print_notes(job)

@@ -21,7 +21,7 @@ from . import (
 )
 from .episode import Episode
 from .job import Job
-from .snapshot import Snapshot
+from .outgoing import Outgoing
 
 
 class Format(NamedTuple):
@@ -54,7 +54,7 @@ FORMATS = {
 }
 ALIASES = {"dreamerv3-torch": "npz", "dreamerv2": "npz"}
 
-WRITERS: dict[str, Callable[[Snapshot, Path], None]] = {
+WRITERS: dict[str, Callable[[Outgoing, Path], None]] = {
     "npz": dreamer_npz.write,
     "zarr": zarr_group.write,
     "minari": minari_export.write,

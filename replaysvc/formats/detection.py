@@ -107,7 +107,9 @@ def _candidates(source: Path) -> list[Path]:
 
 
 def _is_zarr(folder: Path) -> bool:
-    return (folder / "meta" / "episode_ends").is_dir()
+    # A store's segment has this layout too, and lies beside the rows that a repair saved.
+    meta = folder / "meta"
+    return (meta / "episode_ends").is_dir() and not (meta / "first_rows").is_dir()
 
 
 def _guess(path: Path) -> Guess:

@@ -16,8 +16,8 @@ from .columns import Table, count_rows
 from .containers.npz import open_npz, write_member
 from .episode import MARK, Episode, Naming, label, restore
 from .job import Job
+from .outgoing import Outgoing
 from .pixels import channels_last
-from .snapshot import Snapshot
 
 _PREFIX = f"{MARK} ".encode()
 _MAX_COMMENT_BYTES = 0xFFFF
@@ -68,24 +68,24 @@ def episode_of(path: Path, table: Table, job: Job) -> Episode:
     return Episode(path.stem, path.name, columns, naming, specs={"logprob": {"optional": True}})
 
 
-def write(snapshot: Snapshot, folder: Path) -> None:
+def write(outgoing: Outgoing, folder: Path) -> None:
     """Ids, tags and the schema go in zip comments: to loaders, every array is a field."""
     started = 0.0
-    for number, (summary, episode) in enumerate(snapshot):
+    for number, (summary, episode) in enumerate(outgoing):
         # Loaders order the files by name, and take the last part for the number of rows.
         started = max(started, summary.started)
         stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(started))
         digest = hashlib.sha256(episode.name.encode()).hexdigest()[:12]
         comment = _PREFIX + label(episode).encode()
         if len(comment) > _MAX_COMMENT_BYTES:
-            snapshot.job.note("tags that take over 64 kB were left out", "episode")
+            outgoing.job.note("tags that take over 64 kB were left out", "episode")
             episode.tags = None
             comment = _PREFIX + label(episode).encode()
         path = folder / f"{stamp}-{number:09d}_{digest}-{episode.rows}.npz"
         with zipfile.ZipFile(path, "x") as file:
             file.comment = comment
             for name, column in episode.columns.items():
-                write_member(file, name, column, json.dumps(snapshot.specs[name]).encode())
+                write_member(file, name, column, json.dumps(outgoing.specs[name]).encode())
             if "is_terminal" not in episode.columns:
                 # dreamerv3-torch needs it. With no comment, it is not imported again.
                 write_member(

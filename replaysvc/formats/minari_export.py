@@ -14,7 +14,7 @@ from .columns import BLOCK_BYTES, Column, flag, rows_in
 from .containers.hdf5 import open_hdf5
 from .episode import MARK, Episode, label
 from .minari import MAIN_FILE, METADATA, STEPWISE, Json
-from .snapshot import Snapshot
+from .outgoing import Outgoing
 
 # The first that can be told not to take images for JPEG.
 _VERSION = "0.5.4"
@@ -23,22 +23,22 @@ _NO_ACTION = {"type": "Discrete", "dtype": "int64", "start": 0, "n": 1}
 _COMPRESS_BYTES = 16 << 10
 
 
-def write(snapshot: Snapshot, folder: Path) -> None:
-    paths = _paths(snapshot.fields)
+def write(outgoing: Outgoing, folder: Path) -> None:
+    paths = _paths(outgoing.fields)
     roots = {path.split("/")[0] for path in paths.values()}
     for root in sorted({"actions", "rewards"} - roots):
-        snapshot.job.note(f"Minari needs {root}, and the dataset has none, so zeros were written")
+        outgoing.job.note(f"Minari needs {root}, and the dataset has none, so zeros were written")
     data = folder / "data"
     data.mkdir()
     episodes = steps = 0
     with open_hdf5(data / MAIN_FILE, "x") as file:
-        for _, episode in snapshot:
+        for _, episode in outgoing:
             group = file.create_group(f"episode_{episodes}")
             _write_episode(group, episode, paths)
             group.attrs.update(id=episodes, total_steps=episode.rows - 1)
             episodes, steps = episodes + 1, steps + episode.rows - 1
-    name = re.sub(r"[^-\w]", "_", snapshot.title)
-    actions = _space(snapshot.fields, paths, "actions") if "actions" in roots else _NO_ACTION
+    name = re.sub(r"[^-\w]", "_", outgoing.title)
+    actions = _space(outgoing.fields, paths, "actions") if "actions" in roots else _NO_ACTION
     about = {
         "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
         "minari_version": _VERSION,
@@ -47,9 +47,9 @@ def write(snapshot: Snapshot, folder: Path) -> None:
         "total_episodes": episodes,
         "total_steps": steps,
         "dataset_size": round((data / MAIN_FILE).stat().st_size / 1e6, 1),
-        "observation_space": json.dumps(_space(snapshot.fields, paths, "observations")),
+        "observation_space": json.dumps(_space(outgoing.fields, paths, "observations")),
         "action_space": json.dumps(actions),
-        MARK: {"fields": {n: snapshot.specs[n] | {"path": path} for n, path in paths.items()}},
+        MARK: {"fields": {n: outgoing.specs[n] | {"path": path} for n, path in paths.items()}},
     }
     (data / METADATA).write_text(json.dumps(about))
 

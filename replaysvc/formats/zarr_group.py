@@ -15,7 +15,7 @@ from .containers.zarr import ArrayWriter, Group, write_group
 from .diffusion_policy import episode_ends, open_group
 from .episode import MARK, Episode, restore, source_tags
 from .job import Job
-from .snapshot import Snapshot
+from .outgoing import Outgoing
 
 
 def read(files: list[Path], job: Job) -> Iterator[Episode]:
@@ -53,25 +53,25 @@ def _unmarked(path: Path, job: Job) -> Iterator[Episode]:
         yield Episode(f"episode_{number}", origin, columns, tags=source_tags(path.name))
 
 
-def write(snapshot: Snapshot, folder: Path) -> None:
-    paths = {name: f"data/{file_name(name)}" for name in snapshot.fields}
-    fields = {name: spec | {"path": paths[name]} for name, spec in snapshot.specs.items()}
+def write(outgoing: Outgoing, folder: Path) -> None:
+    paths = {name: f"data/{file_name(name)}" for name in outgoing.fields}
+    fields = {name: spec | {"path": paths[name]} for name, spec in outgoing.specs.items()}
     alignment = "row t holds observation t, and the action and reward that led to it"
     write_group(folder, {MARK: {"alignment": alignment, "fields": fields}})
     write_group(folder / "data")
     write_group(folder / "meta")
     data = {
         name: ArrayWriter(folder / paths[name], field.dtype, field.shape)
-        for name, field in snapshot.fields.items()
+        for name, field in outgoing.fields.items()
     }
-    id_length = max(len(summary.id) for summary in snapshot.summaries)
-    tags_length = max(len(json.dumps(summary.tags)) for summary in snapshot.summaries)
+    id_length = max(len(summary.id) for summary in outgoing.summaries)
+    tags_length = max(len(json.dumps(summary.tags)) for summary in outgoing.summaries)
     meta = [
         ArrayWriter(folder / "meta" / f"episode_{name}", np.dtype(dtype), ())
         for name, dtype in (("ends", "i8"), ("ids", f"U{id_length}"), ("tags", f"U{tags_length}"))
     ]
     end = 0
-    for summary, episode in snapshot:
+    for summary, episode in outgoing:
         for name, column in episode.columns.items():
             for block in column.blocks():
                 data[name].append(block)

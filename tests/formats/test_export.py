@@ -7,7 +7,7 @@ import zarr
 
 import replaysvc
 from formats.truth import assert_episodes, end_to_end, episode, three
-from replaysvc.formats import snapshot
+from replaysvc.formats import outgoing
 from replaysvc.formats.job import Job, Options
 from replaysvc_client._arrays import DTYPES
 from support.pages import code_blocks
@@ -81,7 +81,7 @@ def test_odd_names_ids_and_values_come_back(cli, tmp_path, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_trimmed_running_and_long_episodes_come_back(cli, tmp_path, name, monkeypatch):
-    monkeypatch.setattr(snapshot, "PART_BYTES", 10_000)
+    monkeypatch.setattr(outgoing, "PART_BYTES", 10_000)
     fill(cli, [episode(0, 80, terminal=True)], max_steps=50)
     with replaysvc.open(cli.store) as client:
         rows = episode(1, 5) | {"is_last": np.zeros(5, bool)}
@@ -95,6 +95,26 @@ def test_trimmed_running_and_long_episodes_come_back(cli, tmp_path, name, monkey
     result = assert_round_trip(cli, tmp_path / "out", name)
     assert "trimmed episodes" in result.out
     assert "running episodes" in result.out
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_snapshot_with_mutable_values_comes_back(cli, tmp_path, name):
+    def overwrite(dataset, value):
+        with replaysvc.open(cli.store) as client:
+            data = client.dataset(dataset)
+            ids = data.sample(4, 8, seed=0, ids=True)["sample/step_id"]
+            data.update(ids, fields={"latent": np.full((4, 8, 2), value, np.float32)})
+            data.snapshot("kept")
+
+    fill(cli, three(), fields={"latent": {"dtype": "float32", "shape": [2], "mutable": True}})
+    overwrite("d", 5)
+    cli.take(tmp_path / "out", "--format", name, dataset="d@kept")
+    cli.bring(tmp_path / "out", dataset="again")
+    assert_episodes(cli.episodes("again"), cli.episodes())
+    assert max(rows["latent"].max() for rows in cli.episodes("again")) == 5
+    assert cli.info("again").fields["latent"].mutable
+    overwrite("again", 6)
+    assert "3 were imported before" in cli.bring(tmp_path / "out", dataset="again").out
 
 
 def test_npz_files_are_what_dreamerv3_torch_loads(cli, tmp_path):
@@ -141,20 +161,20 @@ def test_nothing_is_overwritten(cli, source):
 def test_a_failed_export_leaves_nothing(cli, tmp_path, monkeypatch):
     fill(cli, three())
     assert "no dataset 'typo'" in cli.take(tmp_path / "out", dataset="typo", status=1).err
-    read = snapshot.Snapshot._read
+    read = outgoing.Outgoing._read
 
     def interrupt(self, summary, *rows):
         if summary.id == "e2":
             raise KeyboardInterrupt
         return read(self, summary, *rows)
 
-    monkeypatch.setattr(snapshot.Snapshot, "_read", interrupt)
+    monkeypatch.setattr(outgoing.Outgoing, "_read", interrupt)
     cli.take(tmp_path / "out", status=130)
     assert not (tmp_path / "out").exists()
 
 
 def test_erasure_during_an_export_gives_whole_episodes(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshot, "PART_BYTES", 10_000)
+    monkeypatch.setattr(outgoing, "PART_BYTES", 10_000)
     data, long = client.dataset("d"), episode(1, 100)
     data.add_episode(episode(0, 5))
     data.add_episode(long)
@@ -165,7 +185,7 @@ def test_erasure_during_an_export_gives_whole_episodes(client, tmp_path, monkeyp
             client.dataset("d", max_steps=budgets.pop(0), shrink=True)
 
     job = Job(Options())
-    taken = [e.read(0, e.rows) for _, e in snapshot.Snapshot(data, tmp_path, job, shrink)]
+    taken = [e.read(0, e.rows) for _, e in outgoing.Outgoing(data, tmp_path, job, shrink)]
     expected = {name: column[59:] for name, column in long.items()}
     assert_episodes(taken, [expected | {"is_first": np.arange(41) == 0}])
     assert "some were erased before their turn came (1 episode)" in job.notes

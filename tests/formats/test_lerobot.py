@@ -114,7 +114,9 @@ def write_v3(root, codec="libx264", skip=None, listed=(0, 1, 2)):
         f"videos/{CAMERA}/file_index": [0, 0, 0],
         f"videos/{CAMERA}/from_timestamp": np.array([0, 6, 86]) / FPS,
     }
-    write_table(root / "meta/episodes/chunk-000/file-000.parquet", pa.table(records).take(listed))
+    write_table(
+        root / "meta/episodes/chunk-000/file-000.parquet", pa.table(records).take([*listed])
+    )
 
 
 def assert_imported(cli, numbers):

@@ -17,7 +17,7 @@ from .episode import PART_BYTES, Episode
 from .job import Job
 
 
-class Snapshot:
+class Outgoing:
     def __init__(
         self, data: Dataset, destination: Path, job: Job, tick: Callable[[], None]
     ) -> None:
