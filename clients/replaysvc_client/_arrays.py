@@ -21,6 +21,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
         *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     )
 }
+NATIVE = frozenset(DTYPES.values())
 _MAX_NESTING = 32
 
 
@@ -51,6 +52,8 @@ def to_array(name: str, value: Any) -> tuple[Array, bool]:
     Untyped values come back at full width, so that a float64 field gets every bit of them.
     The array may share memory with the value.
     """
+    if type(value) is np.ndarray and value.dtype in NATIVE and value.flags.c_contiguous:
+        return value, False
     leaf = value
     while isinstance(leaf, (list, tuple)) and leaf:
         leaf = leaf[0]

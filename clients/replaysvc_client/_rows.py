@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._arrays import DTYPES, flatten, to_array
+from ._arrays import DTYPES, NATIVE, flatten, to_array
 from ._checks import check_field_name
 from ._fields import Field
 from ._schema import Schema
@@ -22,7 +22,6 @@ from .errors import NotFound, ReplayError, SchemaError
 
 _PLAIN = {bool: "bool", int: "int64", float: "float32"}
 _NUMPY_SCALARS = {dtype.type for dtype in DTYPES.values()}
-_NATIVE = set(DTYPES.values())
 _MAX_LAYOUTS = 4096
 # What Python spends on holding a value, apart from its data.
 _VALUE_OVERHEAD = 120
@@ -100,7 +99,7 @@ class RowChecker:
         untyped = {}
         for name, value in row.items():
             kind = type(value)
-            if kind is np.ndarray and value.dtype in _NATIVE:
+            if kind is np.ndarray and value.dtype in NATIVE:
                 key += (name, value.dtype, value.shape)
                 value = value.copy()
             elif kind in _NUMPY_SCALARS or (

@@ -8,7 +8,7 @@ import numpy as np
 from replaysvc_client._arrays import Array
 
 from ..sampling.priority import BLOCK_BITS
-from ..sampling.ranges import ROW_BITS
+from ..sampling.ranges import ROW_BITS, distinct
 from .arena import Arena
 
 COLUMN = "priority"
@@ -40,7 +40,7 @@ class Priorities:
             self._arena.add_mark(COLUMN, np.float32)[self._arena.held()[1]] = 1
         self.forget(positions)
         self._put(positions, values)
-        self._log.append(np.unique(slots << ROW_BITS | rows >> BLOCK_BITS))
+        self._log.append(distinct(slots << ROW_BITS | rows >> BLOCK_BITS))
         self.updates += 1
 
     def admit(self, positions: slice) -> None:

@@ -13,7 +13,7 @@ from replaysvc_client._arrays import raw_bytes
 from replaysvc_client._fields import FLAGS
 from replaysvc_client._rows import fetch_schema
 from replaysvc_client._schema import _narrow
-from replaysvc_client._upload import Run, Table, Upload, encode_upload, table_from_columns
+from replaysvc_client._upload import Run, Table, Upload, table_from_columns
 
 from .columns import rows_in
 from .episode import PART_BYTES, Episode, Naming
@@ -203,8 +203,7 @@ class Sink:
             self._part_bytes = rows // 2 * episode.row_bytes
 
     def _append(self, tables: list[Table], runs: list[Run]) -> dict[str, Any]:
-        upload = encode_upload(Upload(tables, runs, limited=False))
-        return self._link.call("append", {"name": self._name}, upload).header
+        return self._link.append(self._name, Upload(tables, runs, limited=False))
 
     def _lifetime_episodes(self) -> int:
         try:

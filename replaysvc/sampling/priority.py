@@ -13,7 +13,7 @@ from replaysvc_client._arrays import Array
 from .choice import choose, choose_in_ranges, choose_in_rows
 from .episodes import maybe_changed
 from .pool import Pool
-from .ranges import ROW_BITS, ROW_MASK, grown, spread
+from .ranges import ROW_BITS, ROW_MASK, distinct, grown, spread
 
 BLOCK_BITS = 6
 _BLOCK = np.arange(1 << BLOCK_BITS)
@@ -61,9 +61,9 @@ class Prioritised:
             blocks.append(changed[0])
             slots.append(changed[1])
         if blocks:
-            keys = np.unique(np.concatenate(blocks))
+            keys = distinct(np.concatenate(blocks))
             self._sum_blocks(keys >> ROW_BITS, keys & ROW_MASK)
-            self._sum_episodes(np.unique(np.concatenate([keys >> ROW_BITS, *slots])))
+            self._sum_episodes(distinct(np.concatenate([keys >> ROW_BITS, *slots])))
 
     def draw(self, draws: Array) -> tuple[Array, Array]:
         groups = choose(self._groups, draws[:, 0])
@@ -148,7 +148,7 @@ class Prioritised:
 
     def _sum_episodes(self, slots: Array) -> None:
         self._masses[slots] = 0
-        groups = np.unique(slots // _GROUP)
+        groups = distinct(slots // _GROUP)
         low, counts = self._block_range(slots)
         slots, low, counts = (column[counts > 0] for column in (slots, low, counts))
         if len(slots):

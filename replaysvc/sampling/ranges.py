@@ -17,6 +17,14 @@ def spread(starts: Array, counts: Array) -> Array:
     return result
 
 
+def distinct(numbers: Array) -> Array:
+    """As `np.unique`, which takes several times as long on a batch's worth."""
+    numbers = np.sort(numbers)
+    first = np.ones(len(numbers), bool)
+    first[1:] = numbers[1:] != numbers[:-1]
+    return numbers[first]
+
+
 def grown(array: Array, size: int) -> Array:
     """The array, with zeros added if it is shorter than `size`."""
     if len(array) >= size:

@@ -48,3 +48,23 @@ def test_version_1(tmp_path):
             lone.add_episode({"obs": np.zeros((2, 2)), "action": np.ones((2, 3))}, id="b")
             assert lone.episode("a")["obs"].tolist() == [[1, 2]]
             assert lone.episode("a")["action"].dtype == np.float32
+
+
+def test_version_1_with_priorities_values_and_a_snapshot(tmp_path):
+    """Left by a crash, with some of each in the state file and some only in the journal."""
+    store = unpack("version-1-updates.tar.gz", tmp_path)
+    assert main(["check", "--store", str(store)]) == 0
+
+    def marks(data, episode):
+        fields = ["sample/priority", "sample/set/latent", "latent"]
+        return [column.tolist() for column in data.episode(episode, fields=fields).values()]
+
+    for _ in range(2):
+        with replaysvc.open(store) as client:
+            data, snapshot = client.dataset("train"), client.dataset("train@Early")
+            assert marks(snapshot, "0") == [[1, 4, 1], [False, True, False], [0, 11, 0]]
+            assert marks(data, "0") == [[1, 4, 0.5], [False, True, True], [0, 11, 22]]
+            assert marks(data, "1") == [[4, 4], [True, True], [7, 8]]
+            assert [d.statistics()["row"].count for d in (snapshot, data)] == [3, 5]
+            assert [(s.name, s.steps) for s in data.snapshots()] == [("Early", 2)]
+            assert_batch(data.sample(4, 3, select="priority"))
