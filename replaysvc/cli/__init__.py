@@ -18,6 +18,7 @@ _COMMANDS = {
     "export": ("export", "write a dataset as .npz files, a zarr group or a Minari dataset"),
     "check": ("check", "verify every stored byte, and repair damage"),
     "train": ("train", "train a Dreamer agent on a task, or a world model on a dataset"),
+    "ray": ("ray_", "train with shards, actors and learners on a Ray cluster"),
 }
 
 

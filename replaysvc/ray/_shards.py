@@ -1,0 +1,186 @@
+"""A store's shards as servers that Ray keeps running."""
+
+import atexit
+import contextlib
+import math
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from replaysvc_client import Client, InvalidInput, connect
+from replaysvc_client._checks import brief, check_count, is_number
+
+from . import _disks
+from ._disks import Label, shard_folder
+from ._host import Job, last_line
+from ._nodes import choose_nodes, live_nodes, on_every_node, on_node, wait_until
+from ._session import session
+from ._worker import Worker, stop
+
+_STOP_SECONDS = 60.0
+_LOG = "server.log"
+_OWN_FLAGS = {"--store", "--host", "--port", "--address-file", "--no-auth"}
+_SECRET_FLAGS = {"--token": "REPLAYSVC_TOKEN", "--read-token": "REPLAYSVC_READ_TOKEN"}
+
+
+class Shards:
+    """Running shards, from `start_shards`. They stop with `close`, or with this process."""
+
+    def __init__(self, urls: list[str], token: str, cleanup: contextlib.ExitStack) -> None:
+        self.urls = urls
+        """In shard order. A shard that is restarted keeps its URL."""
+        self.token = token
+        self._cleanup = cleanup
+        # Registered after Ray's own handler, and so run before it.
+        atexit.register(self.close)
+
+    def connect(self, **options: Any) -> Client:
+        """A client that can be pickled to any node. `options` are those of `connect`."""
+        return connect(self.urls, self.token, **options)
+
+    def close(self) -> None:
+        """Stop the servers, and leave Ray if `start_shards` joined or started it."""
+        atexit.unregister(self.close)
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<replaysvc Shards at {','.join(self.urls)}>"
+
+
+def start_shards(
+    store: str | os.PathLike[str],
+    shards: int,
+    *,
+    address: str | None = None,
+    token: str | None = None,
+    cpus: float = 1,
+    serve_flags: Sequence[str] = (),
+    replace_lost: bool = False,
+) -> Shards:
+    """Serve `store`, a directory on each node, as this many shards. Blocks until all answer.
+
+    Ray is the one that this process has joined, else the cluster at `address` or `RAY_ADDRESS`,
+    else a private one. On a cluster, each shard reserves `cpus`. `serve_flags` go to `replaysvc
+    serve`, with the shard's number for `{shard}`. Raises if the store has another number of
+    shards, or if one is on no node's disk; `replace_lost` starts such a shard empty.
+    """
+    fleet = Fleet(store, shards, token, serve_flags, replace_lost)
+    cpus = check_amount(cpus, "cpus")
+    with contextlib.ExitStack() as cleanup:
+        private = cleanup.enter_context(session(address))
+        fleet.place(0 if private else cpus, cleanup)
+        return Shards(fleet.start(), fleet.token, cleanup.pop_all())
+
+
+class Fleet:
+    """Checks its arguments when made, before there is a Ray to stop again."""
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str],
+        count: int,
+        token: str | None,
+        serve_flags: Sequence[str],
+        replace_lost: bool,
+    ) -> None:
+        if "://" in str(store):
+            raise InvalidInput(f"shards need a directory for their store, not the URL {store}")
+        self._store = absolute(store)
+        self._count = check_count(count, "shards", 1, 1000)
+        self._flags = _checked_flags(serve_flags)
+        self._replace_lost = replace_lost
+        given = token or os.environ.get("REPLAYSVC_TOKEN", "")
+        self.token = given.strip() or secrets.token_hex(16)
+        if not (self.token.isascii() and self.token.isprintable()):
+            raise InvalidInput("a token must be printable ASCII")
+        self.workers: list[Worker] = []
+        self.resumed = False
+
+    def place(self, cpus: float, cleanup: contextlib.ExitStack) -> None:
+        """Put each shard's worker where its data is, or where Ray likes if it has none."""
+        store, count, needs = self._store, self._count, {"CPU": cpus}
+        known = _disks.locate(
+            store, count, on_every_node(_disks.read_labels, store), self._replace_lost
+        )
+        self.resumed = bool(known)
+        identity = next((label.store for label in known.values()), secrets.token_hex(16))
+        new = [number for number in range(count) if number not in known]
+        nodes = choose_nodes(len(new), needs, "the shards")
+        fresh = {n: Label(identity, n, count, node) for n, node in zip(new, nodes, strict=True)}
+        self._labels = [(known | fresh)[number] for number in range(count)]
+        self._ports: list[int] = []
+        for label in self._labels:
+            self._ports.append(on_node(label.node, _disks.claim, store, label, self._ports))
+        print(f"{'Resuming' if known else 'Creating'} {count} shards in {store}", flush=True)
+        for number in new if known else ():
+            print(f"shard-{number} was lost, and starts on an empty disk", flush=True)
+        cleanup.callback(stop, self.workers, _STOP_SECONDS)
+        for label in self._labels:
+            self.workers.append(Worker(f"shard-{label.number}", needs, label.node))
+
+    def start(self) -> list[str]:
+        """Start the servers, and give their URLs once they answer."""
+        for worker in self.workers:
+            worker.wait_for_place()
+        spans_nodes = len(set(live_nodes().values())) > 1
+        variables = {
+            "REPLAYSVC_TOKEN": self.token,
+            "REPLAYSVC_READ_TOKEN": os.environ.get("REPLAYSVC_READ_TOKEN", ""),
+        }
+        for worker, label, port in zip(self.workers, self._labels, self._ports, strict=True):
+            folder = shard_folder(self._store, label.number)
+            command = ["replaysvc", "serve", f"--store={folder}", f"--port={port}"]
+            command += [f"--host={label.node if spans_nodes else '127.0.0.1'}"]
+            command += [f"--address-file={folder / _disks.ADDRESS}"]
+            command += [flag.replace("{shard}", str(label.number)) for flag in self._flags]
+            worker.start(
+                Job(command, folder / _LOG, variables, endless=True, needs=folder / _disks.LABEL)
+            )
+        return [self._await_url(label) for label in self._labels]
+
+    def _await_url(self, label: Label) -> str:
+        worker, folder = self.workers[label.number], shard_folder(self._store, label.number)
+        url = ""
+
+        def ready() -> str:
+            nonlocal url
+            worker.check()
+            url = worker.read(folder / _disks.ADDRESS).decode().strip()
+            return url
+
+        wait_until(ready, lambda: f"{worker.name}: {on_node(label.node, last_line, folder / _LOG)}")
+        print(f"Started {worker.name} at {url}", flush=True)
+        return url
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Links stay, since they may lead elsewhere on each node."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def check_amount(value: float, what: str) -> float:
+    """Ray shares out one CPU or GPU, or several whole ones."""
+    if not (is_number(value) and 0 <= value < math.inf and (value < 1 or value == int(value))):
+        raise InvalidInput(f"{what} must be from 0 to 1, or a whole number, got {brief(value)}")
+    return float(value)
+
+
+def _checked_flags(flags: Sequence[str]) -> list[str]:
+    if isinstance(flags, str) or not all(isinstance(flag, str) for flag in flags):
+        raise InvalidInput("serve_flags must be a list of strings")
+    for name in (flag.partition("=")[0] for flag in flags):
+        if name in _SECRET_FLAGS:
+            raise InvalidInput(
+                f"other users could read a shard's {name}: set {_SECRET_FLAGS[name]}"
+            )
+        if name in _OWN_FLAGS:
+            raise InvalidInput(f"a shard's {name} is chosen for it, and cannot be given")
+    return list(flags)
