@@ -4,7 +4,7 @@ import json
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -23,10 +23,16 @@ class Checkpoint:
     config: Config
     tensors: dict[str, Tensor]
     """The learner's weights, optimisers and counters."""
-    stream: dict[str, int]
+    stream: dict[str, Any]
     seconds: float
     metrics_bytes: int
     """The length of the metrics file, whose later lines describe updates that were not saved."""
+    home: str = ""
+    """The run's `--dataset`."""
+    dataset: str = ""
+    """What it trained on: its home, or a fork."""
+    snapshot: str = ""
+    """The snapshot of `dataset` that was taken with this checkpoint, if any."""
 
     def write(self, file: BinaryIO) -> None:
         run = vars(self) | {"config": settings.flatten(self.config)}

@@ -81,6 +81,21 @@ class ReplayConfig:
     prefill: int = _bounded(2500, 1)
     pretrain: int = 100
     max_steps: int | None = None
+    latents: bool = False
+    curious: float = _bounded(0.0, 0, 1)
+    recent: float = _bounded(0.0, 0, 1)
+    online: bool = False
+    valid_fraction: float = _bounded(0.0, 0, 0.9)
+    snapshots: bool = False
+
+
+@dataclass(frozen=True)
+class CuriousConfig:
+    """The defaults are those of Curious Replay's DreamerV3."""
+
+    visit_scale: float = _bounded(1e4, 1)
+    visit_decay: float = _bounded(0.7, 0, 1)
+    loss_exponent: float = _bounded(0.7, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -132,6 +147,7 @@ class Config:
     actor_optimizer: OptimizerConfig = OptimizerConfig()
     critic_optimizer: OptimizerConfig = OptimizerConfig()
     replay: ReplayConfig = ReplayConfig()
+    curious: CuriousConfig = CuriousConfig()
     env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
     evaluation: EvaluationConfig = EvaluationConfig()
 

@@ -65,12 +65,14 @@ class LockstepCrew(Crew):
 
     def __init__(self, client: Client, dataset: str, config: Config) -> None:
         self._client, self._dataset, self._config = client, dataset, config
-        self._subscription = Subscription(client.dataset(dataset), torch.device("cpu"))
+        self._subscription = Subscription(client, dataset, torch.device("cpu"))
         self.evaluates = config.evaluation.episodes > 0
 
     def start(self, cleanup: ExitStack) -> None:
-        self._collector = Collector(self._client, self._dataset, self._config, 0, cleanup)
-        self._steps = self._client.dataset(self._dataset).info().total_steps
+        self._subscription.refresh()
+        trained = self._subscription.dataset
+        self._collector = Collector(self._client, trained, self._config, 0, cleanup)
+        self._steps = self._client.dataset(trained).info().total_steps
         if self.evaluates:
             self._evaluator = Evaluator(self._client, self._dataset, self._config, cleanup)
         self.published()

@@ -18,6 +18,8 @@ def draw_curves(lines: Sequence[Mapping[str, float]], title: str, file: BinaryIO
         for name in names
         if name.startswith("loss/") and name not in _SIGNED
     }
+    if "valid/loss" in names:
+        losses["valid/loss"] = "validation, all terms"
     panels = [("steps", "return", returns)] if returns else []
     panels.append(("update", "loss", losses))
 

@@ -3,12 +3,15 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from replaysvc_client import Client, Dataset, Field, NotFound
 from replaysvc_client.torch import BatchStream
 from replaysvc_dreamer.config import Config
 from replaysvc_dreamer.inputs import Batch
+from replaysvc_dreamer.latents import after_context
 from replaysvc_dreamer.team import Team
+from replaysvc_dreamer.write_back import written_fields
 
 _POLL_SECONDS = 0.1
 _REMINDER_SECONDS = 10.0
@@ -25,7 +28,7 @@ class Feed:
         self._rows = config.batch_size * config.length * config.accumulate * team.size
         self._min_steps = max(config.min_steps, config.replay.prefill if acts else 1)
         self._free_updates = config.replay.pretrain if acts else 0
-        self.position = {"seed": config.seed_for("batches"), "index": 0}
+        self.position: dict[str, Any] = {"seed": config.seed_for("batches"), "index": 0}
         """The stream's state after the last `take` that returned."""
         self._stream: BatchStream | None = None
         self._limited = False
@@ -73,21 +76,46 @@ class Feed:
         if self._stream is None or limited != self._limited:
             self.close()
             self._limited = limited
+            if config.replay.valid_fraction and config.replay.ratio and not limited:
+                # All of the prefill may be held out. The limiter lets actors go on only while a
+                # limited sample lacks data, so one row is asked for in that way.
+                self.data.sample(1, 1, fields=["is_first"], **self._split())
             self._stream = BatchStream(
                 self.data,
                 config.batch_size,
                 config.length,
                 device=self._team.device,
-                fields=fields,
+                fields=fields + written_fields(config),
                 limited=limited,
                 prefetch=0 if config.deterministic else _PREFETCH * config.accumulate,
+                **self._options(),
             )
             self._stream.load_state_dict(self.position)
             self._batches: Iterator[Batch] = iter(self._stream)
         batches = [next(self._batches) for _ in range(config.accumulate)]
         self.position = self._stream.state_dict()
+        if config.replay.latents:
+            return [after_context(batch, config.model) for batch in batches]
         return batches
 
     def close(self) -> None:
         if self._stream is not None:
             self._stream.close()
+
+    def _split(self) -> dict[str, Any]:
+        fraction = self._config.replay.valid_fraction
+        return {"split": "train", "valid_fraction": fraction} if fraction else {}
+
+    def _options(self) -> dict[str, Any]:
+        replay = self._config.replay
+        uniform = max(0.0, 1 - replay.recent - replay.curious)
+        return self._split() | {
+            "select": {"uniform": uniform, "recent": replay.recent, "priority": replay.curious},
+            # A surprising row is seen with the rows that led to it.
+            "priority_anchor": "any",
+            "ids": bool(written_fields(self._config)),
+            # The state of the row before a sequence stands for all the earlier ones.
+            "context": int(replay.latents),
+            # Every stream would get every fresh window, and one checkpoint holds one cursor.
+            "online": replay.online and self._team.leads,
+        }

@@ -24,7 +24,7 @@ def follow(
 ) -> None:
     """Be an actor or the evaluator, with the learner's settings under this command's own."""
     torch.set_num_threads(args.threads or 1)
-    subscription = Subscription(client.dataset(args.dataset), choose_device(args.device or "cpu"))
+    subscription = Subscription(client, args.dataset, choose_device(args.device or "cpu"))
     next_reminder = 0.0
     with interruption.allowed():
         while True:
@@ -43,4 +43,4 @@ def follow(
         evaluate(client, args.dataset, config, subscription, interruption)
     else:
         index = secrets.randbits(63) if args.index is None else args.index
-        collect(client, args.dataset, config, index, subscription, interruption)
+        collect(client, config, index, subscription, interruption)

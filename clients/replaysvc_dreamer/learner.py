@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from replaysvc_client import ReplayError
-from replaysvc_dreamer.agent import Agent
+from replaysvc_dreamer.agent import Agent, Outcome
 from replaysvc_dreamer.config import Config
 from replaysvc_dreamer.inputs import Batch, Inputs
 from replaysvc_dreamer.optimizer import Optimizer
@@ -35,14 +35,15 @@ class Learner:
         self._scaler = torch.amp.GradScaler(team.device.type, enabled=config.precision == "float16")
         self.updates = 0
 
-    def update(self, batches: Sequence[Batch]) -> tuple[dict[str, float], dict[str, Tensor]]:
-        """Train on the mean gradient of `batches`. Returns metrics, and the last one's frames.
+    def update(self, batches: Sequence[Batch]) -> tuple[dict[str, float], list[Outcome]]:
+        """Train on the mean gradient of `batches`. Returns metrics, and each one's outcome.
 
-        A loss that is not finite raises `BadUpdate` on every rank, before anything changes.
+        Only the last outcome has frames. A loss that is not finite raises `BadUpdate` on every
+        rank, before anything changes.
         """
         # So the update's number is the whole random state, whatever else this process draws.
         torch.manual_seed(self._config.seed_for("update", self._team.rank, self.updates))
-        measured, frames = self._backward(batches)
+        measured, outcomes = self._backward(batches)
         for name, optimizer in self._optimizers.items():
             self._scaler.unscale_(optimizer.inner)
             measured[f"grad_norm/{name}"] = optimizer.clip()
@@ -63,7 +64,7 @@ class Learner:
         self._scaler.update()
         self.updates += 1
         total = sum(value for name, value in metrics.items() if name.startswith("loss/"))
-        return {"loss": total} | {k: v for k, v in metrics.items() if k not in broken}, frames
+        return {"loss": total} | {k: v for k, v in metrics.items() if k not in broken}, outcomes
 
     def tensors(self) -> dict[str, Tensor]:
         """All of the learner's state."""
@@ -93,28 +94,23 @@ class Learner:
             self._scaler.load_state_dict({name: value.item() for name, value in scaler.items()})
         self.updates = int(tensors["updates/count"])
 
-    def _backward(self, batches: Sequence[Batch]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        precision = self._config.precision
+    def _backward(self, batches: Sequence[Batch]) -> tuple[dict[str, Tensor], list[Outcome]]:
         self.agent.zero_grad()
-        rows = []
+        rows, outcomes = [], []
         for left, batch in zip(reversed(range(len(batches))), batches, strict=True):
             sharing: AbstractContextManager[object] = nullcontext()
             if left and isinstance(self._network, DistributedDataParallel):
                 sharing = self._network.no_sync()
-            casting: AbstractContextManager[object] = nullcontext()
-            if precision != "float32":
-                # A cast that was cached while imagining would carry no gradient afterwards.
-                dtype = getattr(torch, precision)
-                casting = torch.autocast(self._team.device.type, dtype, cache_enabled=False)
             with sharing:
-                with casting:
-                    metrics, frames = self._network(batch)
+                with casting(self._config, self._team.device):
+                    metrics, outcome = self._network(batch)
                 losses = [value for name, value in metrics.items() if name.startswith("loss/")]
                 torch.autograd.backward(
                     self._scaler.scale(torch.stack(losses).sum() / len(batches))
                 )
             rows.append(torch.stack(list(metrics.values())).detach())
-        return dict(zip(metrics, torch.stack(rows).mean(0), strict=True)), frames
+            outcomes.append(outcome._replace(frames={}) if left else outcome)
+        return dict(zip(metrics, torch.stack(rows).mean(0), strict=True)), outcomes
 
     def _step(self, metrics: dict[str, float]) -> None:
         checked = self._networks() if self._config.check_updates else {}
@@ -135,6 +131,14 @@ class Learner:
         networks = dict(self.agent.world.named_children()) | self.agent.parts()
         del networks["world"]
         return {name: network for name, network in networks.items() if any(network.children())}
+
+
+def casting(config: Config, device: torch.device) -> AbstractContextManager[object]:
+    """The run's mixed precision, if it has any."""
+    if config.precision == "float32":
+        return nullcontext()
+    # A cast that was cached while imagining would carry no gradient afterwards.
+    return torch.autocast(device.type, getattr(torch, config.precision), cache_enabled=False)
 
 
 def _weights(network: nn.Module) -> Tensor:

@@ -85,6 +85,15 @@ class Logdir:
         # A checkpoint must not count bytes that a power cut could still take back.
         os.fsync(self._metrics.fileno())
 
+    def sync_names(self) -> None:
+        """Make the replacements so far outlast a power cut, which could undo their renames."""
+        if sys.platform != "win32":
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
     @contextmanager
     def replace(self, name: str) -> Iterator[BinaryIO]:
         """A reader, or a run that is stopped while it saves, never meets half a file."""

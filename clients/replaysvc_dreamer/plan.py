@@ -52,7 +52,7 @@ class Plan:
                 crew = LockstepCrew(client, args.dataset, config)
             Training(
                 client=client,
-                dataset=args.dataset,
+                home=args.dataset,
                 config=config,
                 acts=self._acts,
                 team=team,
@@ -82,6 +82,13 @@ def _check(config: Config, acts: bool, collects: bool) -> None:
         raise InvalidInput("steps counts environment steps and needs a --task: limit --updates")
     if config.deterministic and collects and not config.replay.ratio:
         raise InvalidInput("a deterministic run with a task needs a replay.ratio above 0")
+    if config.replay.recent + config.replay.curious > 1 + 1e-9:
+        raise InvalidInput("replay.recent and replay.curious are shares: their sum is at most 1")
+    if config.deterministic and collects and config.replay.valid_fraction:
+        raise InvalidInput(
+            "a deterministic run with a task cannot have a replay.valid_fraction: episodes are "
+            "held out by their ids, which are random"
+        )
     for name in ("world_optimizer", "actor_optimizer", "critic_optimizer"):
         own = getattr(config, name)
         if own.schedule != "constant" and not (own.decay_updates or config.updates):

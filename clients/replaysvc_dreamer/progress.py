@@ -60,7 +60,8 @@ def progress_line(report: Mapping[str, float]) -> str:
         if name.startswith("loss/")
     )
     score = f"  return {report['train/return']:.1f}" if "train/return" in report else ""
+    valid = f"  valid {report['valid/loss']:.2f}" if "valid/loss" in report else ""
     return (
         f"update {report['update']:>6}  steps {report['steps']:>7,}{score}  "
-        f"loss {report['loss']:.2f} ({terms})  {report['speed/updates_per_second']:.1f}/s"
+        f"loss {report['loss']:.2f} ({terms}){valid}  {report['speed/updates_per_second']:.1f}/s"
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from replaysvc_client import Dataset, InvalidInput, NotFound, ReplayError
+from replaysvc_client import Client, Dataset, InvalidInput, NotFound, ReplayError
 from replaysvc_dreamer import settings
 from replaysvc_dreamer.config import Config
 from replaysvc_dreamer.inputs import Inputs
@@ -24,6 +24,8 @@ class Notice:
     update: int = 0
     steps: int = 0
     finished: bool = False
+    fork: str = ""
+    """The dataset that actors must write, if it is not the one that holds this notice."""
 
 
 def publish(data: Dataset, notice: Notice, policy: Policy | None) -> None:
@@ -33,11 +35,27 @@ def publish(data: Dataset, notice: Notice, policy: Policy | None) -> None:
     data.put_weights({_NOTICE: np.frombuffer(text.encode(), np.uint8), **weights})
 
 
+def release_actors(client: Client, home: str, dataset: str) -> None:
+    """If the last learner's actors write to another dataset than `dataset`, stop limiting them.
+
+    An actor that waits for credit reads no notice. Call this just before the one that moves it.
+    """
+    try:
+        published = client.dataset(home).get_weights()
+        if published is None or _NOTICE not in published[1]:
+            return
+        left = json.loads(published[1][_NOTICE].tobytes()).get("fork") or home
+        if left != dataset and client.dataset(left).info().limiter:
+            client.dataset(left, limiter=False)
+    except NotFound:  # it has been deleted since
+        return
+
+
 class Subscription:
     """The newest that a dataset's learner has published."""
 
-    def __init__(self, data: Dataset, device: torch.device) -> None:
-        self._data, self._device = data, device
+    def __init__(self, client: Client, home: str, device: torch.device) -> None:
+        self._client, self._data, self._device = client, client.dataset(home), device
         self._version = 0
         self._seen_running = False
         self.notice: Notice | None = None
@@ -47,6 +65,11 @@ class Subscription:
     def ended(self) -> bool:
         """Whether the run has finished while this watched. An earlier finish may yet be resumed."""
         return self._seen_running and self.notice is not None and self.notice.finished
+
+    @property
+    def dataset(self) -> str:
+        """The dataset that the learner trains on."""
+        return (self.notice and self.notice.fork) or self._data.name
 
     def refresh(self) -> None:
         try:
@@ -68,7 +91,8 @@ class Subscription:
             self.policy = None
         if arrays:
             if self.policy is None:
-                inputs = Inputs.from_fields(self._data.info().fields)
+                trained = self._client.dataset(notice.fork or self._data.name)
+                inputs = Inputs.from_fields(trained.info().fields)
                 self.policy = Policy.untrained(inputs, notice.config.model).to(self._device)
             self.policy.load_state_dict({name: torch.tensor(item) for name, item in arrays.items()})
         self.notice = notice

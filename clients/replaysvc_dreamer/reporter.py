@@ -24,10 +24,16 @@ _VIDEO_ROWS = 500
 
 class Reporter:
     def __init__(
-        self, client: Client, dataset: str, config: Config, folder: Logdir, next_update: int
+        self,
+        client: Client,
+        home: str,
+        dataset: str,
+        config: Config,
+        folder: Logdir,
+        next_update: int,
     ) -> None:
         self._data = client.dataset(dataset)
-        self._evaluations = client.dataset(evaluation_name(dataset))
+        self._evaluations = client.dataset(evaluation_name(home))
         self._config, self._folder = config, folder
         self._trained, self._evaluated = EndedEpisodes(self._data), EndedEpisodes(self._evaluations)
         self._board = Board(folder.path, next_update)

@@ -29,14 +29,18 @@ class Team:
 
     def agree(self, vote: bool = False) -> bool:
         """Wait for every rank, and return whether any has voted yes."""
+        return bool(self.total(int(vote)))
+
+    def total(self, number: int) -> int:
+        """Wait for every rank, and return the sum of their numbers."""
         if self._votes is None:
-            return vote
-        tally = torch.tensor([int(vote)])
+            return number
+        tally = torch.tensor([number])
         try:
             distributed.all_reduce(tally, group=self._votes)
         except RuntimeError:
             raise ReplayError("another learner of this run has stopped") from None
-        return bool(tally.item())
+        return int(tally.item())
 
     def mean(self, values: Tensor) -> Tensor:
         if self._votes is not None:

@@ -17,21 +17,25 @@ from replaysvc_dreamer.feed import Feed
 from replaysvc_dreamer.inputs import Batch, Inputs
 from replaysvc_dreamer.interruption import Interruption
 from replaysvc_dreamer.learner import Learner
+from replaysvc_dreamer.lineage import Snapshots, choose_dataset
 from replaysvc_dreamer.logdir import Logdir
 from replaysvc_dreamer.progress import Progress
-from replaysvc_dreamer.publication import Notice, publish
+from replaysvc_dreamer.publication import Notice, publish, release_actors
 from replaysvc_dreamer.reporter import Reporter
 from replaysvc_dreamer.team import Team
+from replaysvc_dreamer.validation import validate
+from replaysvc_dreamer.write_back import WriteBack
 
 _POLL_SECONDS = 0.1
 
 
 @dataclasses.dataclass
 class Training:
-    """One rank's part in a run. Only the leading rank writes, to the store or to `logdir`."""
+    """One rank's part in a run. Only the leading rank publishes, and writes to `logdir`."""
 
     client: Client
-    dataset: str
+    home: str
+    """The dataset that holds the run's policy, and its episodes until a resume forks them."""
     config: Config
     acts: bool
     """Whether to learn a policy, or only a world model."""
@@ -43,12 +47,11 @@ class Training:
 
     def run(self) -> None:
         """Train up to the config's limits. Whatever ends it, the last good update is saved."""
-        self._feed = Feed(self.client, self.dataset, self.config, self.team, self.acts)
         self._latest: tuple[Batch, dict[str, Tensor]] | None = None
         with ExitStack() as cleanup:
-            cleanup.enter_context(closing(self._feed))
             if self.team.leads:
                 self._folder = cleanup.enter_context(Logdir(self.logdir))
+            self._open_data(cleanup)
             self._prepare(cleanup)
             cleanup.callback(self._save)
             with self.interruption.allowed():
@@ -58,6 +61,14 @@ class Training:
                 if self.team.leads:
                     self._finish()
 
+    def _open_data(self, cleanup: ExitStack) -> None:
+        client, config = self.client, self.config
+        with self.interruption.allowed():
+            self._dataset = choose_dataset(client, self.home, config, self.saved, self.team)
+        feed = Feed(client, self._dataset, config, self.team, self.acts)
+        self._feed = cleanup.enter_context(closing(feed))
+        self._snapshots = Snapshots(client, self._dataset) if config.replay.snapshots else None
+
     def _prepare(self, cleanup: ExitStack) -> None:
         config, saved, feed = self.config, self.saved, self._feed
         with self.interruption.allowed():
@@ -65,12 +76,14 @@ class Training:
             resumes_at_once = saved is not None and not feed.shortage()
             if resumes_at_once:
                 self._build_learner()
+            self._write_back = WriteBack(self.client, self._dataset, config, self.team)
             if self.team.leads:
                 self._open_logs(cleanup)
-                self.client.dataset(self.dataset, max_steps=config.replay.max_steps)
+                self.client.dataset(self._dataset, max_steps=config.replay.max_steps)
             if self.team.leads and self.acts:
                 # In lockstep the ratio is kept by counting.
                 feed.set_limiter(not isinstance(self.crew, LockstepCrew))
+                release_actors(self.client, self.home, self._dataset)
                 self._publish(self._notice() if resumes_at_once else Notice(config))
         self.crew.start(cleanup)
         if not resumes_at_once:
@@ -98,8 +111,9 @@ class Training:
         self.team.agree()
         waited = time.monotonic() - asked
         with self.interruption.held():
-            metrics, frames = learner.update(batches)
-            self._position, self._latest = self._feed.position, (batches[-1], frames)
+            metrics, outcomes = learner.update(batches)
+            self._position, self._latest = self._feed.position, (batches[-1], outcomes[-1].frames)
+            self._write_back.store(batches, outcomes)
         if not self.team.leads:
             return False
         progress.add(learner.updates, metrics, waited)
@@ -130,6 +144,7 @@ class Training:
     def _finish(self) -> None:
         world, update = self._learner.agent.world, self._learner.updates
         self._feed.close()
+        self._feed.data.flush()
         if self._progress.unreported:
             self._report()
         with self.interruption.held():
@@ -152,16 +167,24 @@ class Training:
 
     def _publish(self, notice: Notice) -> None:
         trained = notice.finished or notice.update >= max(1, self.config.replay.pretrain)
-        publish(self._feed.data, notice, self._learner.agent.policy() if trained else None)
+        if self._dataset != self.home:
+            notice = dataclasses.replace(notice, fork=self._dataset)
+        policy = self._learner.agent.policy() if trained else None
+        publish(self.client.dataset(self.home), notice, policy)
 
     def _report(self) -> None:
-        self._reporter.report_evaluations(self._learner.agent.world)
-        self._reporter.report(self._progress.report())
+        world = self._learner.agent.world
+        self._reporter.report_evaluations(world)
+        held_out = self.config.replay.valid_fraction
+        valid = validate(self._feed.data, world, self.config) if held_out else {}
+        self._reporter.report(self._progress.report() | valid)
 
     def _save(self) -> None:
         if not self.team.leads or self._latest is None:
             return
         folder = self._folder
+        # If this fails, the last checkpoint and its snapshot stay, as a pair.
+        snapshot = self._snapshots.take(self._learner.updates) if self._snapshots else ""
         folder.sync_metrics()
         with folder.replace(checkpoint.FILE) as file:
             Checkpoint(
@@ -170,13 +193,20 @@ class Training:
                 self._position,
                 self._progress.seconds,
                 folder.metrics_bytes,
+                self.home,
+                self._dataset,
+                snapshot,
             ).write(file)
+        if self._snapshots:
+            # Or a power cut could bring back a checkpoint whose snapshot is gone.
+            folder.sync_names()
+            self._snapshots.prune()
         self._reporter.show_reconstruction(self._learner.agent.world, *self._latest)
         self._saved_at = time.monotonic()
 
     def _open_logs(self, cleanup: ExitStack) -> None:
         facts = {
-            "dataset": self.dataset,
+            "dataset": self._dataset,
             "device": str(self.team.device),
             "learners": self.team.size,
             "torch": str(torch.__version__),
@@ -186,7 +216,7 @@ class Training:
             print(f"Found no checkpoint, and kept the earlier files in {archive}")
         folder.start(self.config, facts, saved.metrics_bytes if saved else 0)
         next_update = int(saved.tensors["updates/count"]) + 1 if saved else 0
-        reporter = Reporter(self.client, self.dataset, self.config, folder, next_update)
+        reporter = Reporter(self.client, self.home, self._dataset, self.config, folder, next_update)
         self._reporter = cleanup.enter_context(closing(reporter))
 
     def _announce(self) -> None:
@@ -195,7 +225,7 @@ class Training:
         print(
             f"Training {'an agent' if self.acts else 'a world model'} of {size:,} parameters on "
             f"{self.team.device}, with batches of {config.batch_size} x {config.length} from "
-            f"{self.dataset!r}"
+            f"{self._dataset!r}"
         )
         groups = {
             "images": [image.name for image in inputs.images],

@@ -12,6 +12,7 @@ from replaysvc_dreamer.convolution import ImageDecoder, ImageEncoder
 from replaysvc_dreamer.dynamics import Dynamics, State
 from replaysvc_dreamer.heads import ScalarHead, regression_loss
 from replaysvc_dreamer.inputs import Batch, Inputs
+from replaysvc_dreamer.latents import start_state
 from replaysvc_dreamer.layers import Layers
 from replaysvc_dreamer.losses import continue_loss, kl_loss
 
@@ -88,7 +89,7 @@ class WorldModel(nn.Module):
         shape = batch["is_first"].shape
         embedding, pixels = self.encoder(batch)
         states, posterior = self.dynamics.observe(
-            embedding, inputs.encode_actions(batch), batch["is_first"]
+            embedding, inputs.encode_actions(batch), batch["is_first"], start_state(batch)
         )
         features = states.features()
 

@@ -17,11 +17,15 @@ def test_two_ranks_get_different_batches_and_keep_equal_weights(
     server, launch, moving_bar, logs, tmp_path
 ):
     with connect(server.url) as client:
-        client.dataset("train").add_episode(moving_bar)
+        client.dataset("train").add_episode(moving_bar, id="trained on")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
-    options = [f"--store={server.url}", f"--logdir={logs().path}", "--updates=6", "--log-every=1"]
+    options = [f"--store={server.url}", f"--logdir={logs().path}", "--updates=7", "--log-every=1"]
     options += ["--set=accumulate=2", "--set=behavior.gradient=dynamics"]
+    options += ["--deterministic", "--set=replay.valid_fraction=0.01", "--set=replay.curious=0.5"]
+    options += [f"--set=replay.{name}=true" for name in ("latents", "online", "snapshots")]
+    # The ranks resume this, so that they have to agree on a fork.
+    assert main(["train", *BRIEF, *FROZEN, *options, "--updates=1"]) == 0
     process = launch(
         *torchrun,
         Path(__file__).with_name("rank.py"),
@@ -35,8 +39,15 @@ def test_two_ranks_get_different_batches_and_keep_equal_weights(
     notes = [(tmp_path / f"rank-{rank}").read_text().split() for rank in (0, 1)]
     assert len({*notes[0][::2], *notes[1][::2]}) == 12
     assert notes[0][1::2] == notes[1][1::2] and len(set(notes[0][1::2])) == 6
-    assert [line["update"] for line in logs().metrics()] == [1, 2, 3, 4, 5, 6]
+    assert [line["update"] for line in logs().metrics()] == [1, 2, 3, 4, 5, 6, 7]
     assert output.count("Training an agent") == 1
+    with connect(server.url) as client:
+        before, after = (
+            client.dataset(info.name).episode("trained on")["dreamer/visits"].sum()
+            for info in client.datasets()
+        )
+    # Of two ranks that visit a row in one update, only the later is counted.
+    assert before == 2 * 4 * 8 and 6 * before < after <= 13 * before
 
 
 def test_a_run_that_sigterm_stopped_ends_as_an_unbroken_one(server, launch, moving_bar, logs):

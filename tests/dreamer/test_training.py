@@ -127,6 +127,11 @@ def test_a_deterministic_agent_repeats_itself_and_logs_everything(train, logs, e
         (["--seconds=5", "--set=world_optimizer.schedule=cosine"], "needs updates or"),
         (["--task=gym:Nothing-v0", "--deterministic"], "cannot make 'gym:Nothing-v0'"),
         (["--task=gym:CartPole-v1", "--deterministic"], "the stored rows lack it"),
+        (["--set=replay.recent=0.6", "--set=replay.curious=0.6"], "their sum is at most 1"),
+        (
+            ["--task=gym:CartPole-v1", "--deterministic", "--set=replay.valid_fraction=0.1"],
+            "held out by their ids, which are random",
+        ),
         (["--role=actor"], "run `replaysvc serve`"),
     ],
 )
