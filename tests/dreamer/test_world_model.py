@@ -58,10 +58,10 @@ def prepare(embedded, arrays, fields=None):
 )
 def test_images_of_any_size_and_layout(embedded, shape, decoded):
     inputs, batch = prepare(embedded, {"pixels": column("uint8", *shape)})
-    metrics, frames = Learner(inputs, TINY, ALONE, acts=False).update([batch])
-    assert frames["pixels"].shape == (12, *decoded)
+    metrics, (outcome,) = Learner(inputs, TINY, ALONE, acts=False).update([batch])
+    assert outcome.frames["pixels"].shape == (12, *decoded)
     assert set(metrics) == {"loss", "loss/pixels", "loss/kl", "grad_norm/world", "rate/world"}
-    assert comparison(inputs.images, batch, frames).mode == "RGB"
+    assert comparison(inputs.images, batch, outcome.frames).mode == "RGB"
 
 
 def test_the_image_loss_is_the_summed_squared_error_of_unit_pixels(embedded):
