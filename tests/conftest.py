@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,11 @@ settings.register_profile(
     "thorough", settings.get_profile("seeded"), max_examples=2000, derandomize=False
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks all that torch and the others have imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -229,6 +229,8 @@ class Dataset(Source):
     def _fetcher(
         self, options: SampleOptions, cache: ChunkCache | None, cursor: Any
     ) -> Fetcher | Combiner:
+        if cursor and not (isinstance(cursor, dict) and cursor.keys() == {"serial", "steps"}):
+            raise InvalidInput("this state is not that of an online stream over one dataset")
         return Fetcher(self._link, self.name, options, cache, cursor)
 
     def _cursor(self) -> Any:
@@ -238,8 +240,9 @@ class Dataset(Source):
             # A learner may start before its server. Then whatever it finds is fresh.
             return {"serial": 0, "steps": []}
 
-    def _has_field(self, name: str) -> bool:
-        return name in fetch_schema(self._link, self.name).fields
+    def _settled_fields(self, waiting: dict[str, Any]) -> set[str]:
+        self.sample(1, 1, fields=[], limited=False, **waiting)
+        return set(fetch_schema(self._link, self.name).fields)
 
     def _links(self) -> list[Link]:
         return [self._link]

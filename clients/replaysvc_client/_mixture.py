@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,8 +51,9 @@ class Mixture(Source):
     def _cursor(self) -> list[Any]:
         return [dataset._cursor() for dataset in self._datasets]
 
-    def _has_field(self, name: str) -> bool:
-        return any(dataset._has_field(name) for dataset in self._datasets)
+    def _settled_fields(self, waiting: dict[str, Any]) -> set[str]:
+        used = itertools.compress(self._datasets, self._weights)
+        return {name for dataset in used for name in dataset._settled_fields(waiting)}
 
     def _links(self) -> list[Link]:
         return [link for dataset in self._datasets for link in dataset._links()]

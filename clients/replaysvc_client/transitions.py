@@ -55,9 +55,8 @@ def stream_transitions(
 
     def batches() -> Generator[dict[str, Any], None, None]:
         # Whether the dataset has flags and discounts shows only once it has data.
-        waiting = {key: options[key] for key in ("timeout", "min_steps") if key in options}
-        data.sample(1, 1, fields=[], limited=False, **waiting)
-        fields = names + [name for name in ("is_terminal", "discount") if data._has_field(name)]
+        waiting = {key: value for key, value in options.items() if key in ("timeout", "min_steps")}
+        fields = names + sorted(data._settled_fields(waiting) & {"is_terminal", "discount"})
         with data.stream(batch_size, n_step + 1, fields=fields, **window) as stream:
             for batch in stream:
                 if not weighted:

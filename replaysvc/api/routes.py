@@ -184,7 +184,7 @@ def add_dataset_routes(app: FastAPI, workers: Workers) -> None:
     @app.get(D + "/schema", response_model=models.SchemaState)
     async def schema(name: Name) -> Response:
         """The schema and how far its inference has come, for a writer that checks its rows."""
-        return json_response(service.schema(name))
+        return json_response(await workers.read(service.schema, name))
 
 
 def add_episode_routes(app: FastAPI, workers: Workers) -> None:

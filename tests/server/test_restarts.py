@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import replaysvc
@@ -166,3 +167,24 @@ def test_downtime_does_not_count_as_idleness(tmp_path):
         time.sleep(0.3)
         assert data.info().running_episodes == 1
         wait_until(lambda: not data.info().running_episodes)
+
+
+def test_flushed_updates_outlast_kills_and_none_is_torn(tmp_path):
+    latent = {"latent": {"dtype": "int32", "shape": [2000], "mutable": True}}
+    with Server(tmp_path) as server, connect(server.url) as client:
+        data, steps = client.dataset("train", fields=latent), np.arange(50)
+        data.add_episode(rows(0, 50), id="0")
+        for version in range(0, 60, 20):
+            for number in range(version + 1, version + 21):
+                data.update(steps, priority=number, fields={"latent": np.full((50, 2000), number)})
+                if number == version + 5:
+                    data.flush()
+            server.kill()
+            # With the server gone, the rest of the updates wait in the client.
+            with replaysvc.open(server.store) as direct:
+                fields = ["latent", "sample/priority"]
+                values, priorities = direct.dataset("train").episode("0", fields=fields).values()
+            assert (values == priorities[0]).all() and priorities.min() >= version + 5
+            server.start()
+            data.flush()
+            assert (data.episode("0")["latent"] == version + 20).all()
