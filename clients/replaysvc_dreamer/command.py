@@ -56,7 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--index", type=at_least(0), help="an actor's number, for its seed (default: random)")
     patience = "how long to wait for a silent server (default: 60)"
     add("--retry-seconds", type=at_least(0.0), default=60.0, help=patience)
+    # For a launcher that starts the evaluator itself, and wants the last evaluation in the logs.
+    add("--await-evaluator", action="store_true", help=argparse.SUPPRESS)
+    add_settings(parser)
 
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("settings, in rising precedence").add_argument
     add("--config", type=Path, action="append", default=[], metavar="FILE", help="a YAML file")
     for key, meaning in _FLAGS.items():
@@ -72,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, open_store: Opener, keeps_logs: bool = True) -> int:
     """`keeps_logs` is false if the caller removes the log folder, which is then not named."""
     require_train_extra("torch", "gymnasium", "PIL", "yaml", "tensorboard", "matplotlib")
-    layers = _layers(args)
+    layers = read_layers(args)
     with Interruption() as interruption:
         if args.role in ("actor", "eval"):
             from replaysvc_dreamer.follower import follow
@@ -100,7 +105,7 @@ def open_url(url: str, token: str | None, retry_seconds: float) -> Iterator[Open
         yield client, {"REPLAYSVC_STORE": url, "REPLAYSVC_TOKEN": token or ""}
 
 
-def _layers(args: argparse.Namespace) -> list[Settings]:
+def read_layers(args: argparse.Namespace) -> list[Settings]:
     from replaysvc_dreamer.config_file import read_assignment, read_file
 
     given = {key: text for key in _FLAGS if (text := getattr(args, key)) is not None}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from replaysvc_client import Client, Dataset, Field, NotFound
+from replaysvc_client._shards.dataset import ShardedDataset
 from replaysvc_client.torch import BatchStream
 from replaysvc_dreamer.config import Config
 from replaysvc_dreamer.inputs import Batch
@@ -35,6 +36,9 @@ class Feed:
 
     def set_limiter(self, on: bool) -> None:
         replay = self._config.replay
+        if on and replay.ratio and isinstance(self.data, ShardedDataset):
+            print("Training without the replay-ratio limiter, which shards lack", flush=True)
+            on = False
         limiter = {
             "ratio": replay.ratio,
             "tolerance": replay.tolerance_updates * self._rows,

@@ -45,6 +45,7 @@ class Plan:
         self._configure_torch()
         with join_team(self._device) as team:
             crew = Crew()
+            crew.evaluates = args.await_evaluator
             if team.leads and self.starts_processes:
                 processes = Processes(args.logdir, variables, interruption.abort)
                 crew = ProcessCrew(client, args.dataset, config, processes, args.retry_seconds)

@@ -100,16 +100,19 @@ def restore(saved: Mapping[str, Any]) -> Config:
 
 
 def resolve(base: Config | None, preset: str, layers: Iterable[Settings]) -> Config:
-    """Lay `layers` in turn over `base`, or else over the preset that they name, or `preset`.
+    """Lay `layers` in turn over `base`, or else over the preset that they name, or `preset`."""
+    merged = merge(layers)
+    return _apply(base or PRESETS[merged.get("preset", preset)], merged)
 
-    A layer that sets any limit on the run's length lifts the limits under it.
-    """
+
+def merge(layers: Iterable[Settings]) -> Settings:
+    """A layer that sets any limit on the run's length lifts the limits under it."""
     merged: Settings = {}
     for layer in layers:
         if layer.keys() & _LIMITS:
             merged |= {"updates": 0, "steps": 0, "seconds": 0.0}
         merged |= layer
-    return _apply(base or PRESETS[merged.get("preset", preset)], merged)
+    return merged
 
 
 def require_resumable(saved: Config, config: Config) -> None:

@@ -57,7 +57,14 @@ def join_team(device: torch.device) -> Iterator[Team]:
         if device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    # Ranks on one machine can meet in a file, where torch's default listens on every interface.
+    if file := os.environ.get("REPLAYSVC_RENDEZVOUS_FILE"):
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        store = distributed.FileStore(file, size)
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    else:
+        distributed.init_process_group(backend)
     try:
         # Votes go over gloo, which raises when a peer has gone, where NCCL would hang.
         yield Team(device, distributed.new_group(backend="gloo", timeout=_PATIENCE))

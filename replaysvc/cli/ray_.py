@@ -3,9 +3,10 @@
 import argparse
 import os
 import shlex
+from pathlib import Path
 
 from replaysvc_client import InvalidInput, ReplayError
-from replaysvc_dreamer import command
+from replaysvc_dreamer import command, settings
 from replaysvc_dreamer.arguments import at_least, require_train_extra
 
 
@@ -27,7 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for each shard, with its number for {shard}, as in --serve-flags='--verbose'",
     )
     add("--replace-lost", action="store_true", help="start a shard empty if no node has its data")
-    command.add_arguments(parser)
+    add("--logdir", type=Path, required=True, help="a run that it holds on any node is resumed")
+    add("--dataset", default="train", help="the dataset to train on (default: %(default)s)")
+    add("--threads", type=at_least(1), default=1, help="each learner's torch threads (default: 1)")
+    patience = "how long to wait for a shard to come back (default: 600)"
+    add("--retry-seconds", type=at_least(0.0), default=600.0, help=patience)
+    command.add_settings(parser)
     parser.epilog = "The shards' token is REPLAYSVC_TOKEN, or else a random one."
 
 
@@ -45,10 +51,10 @@ def run(args: argparse.Namespace) -> int:
         args.store,
         args.shards,
         args.logdir,
-        {k: v for layer in command._layers(args) for k, v in layer.items()},
+        settings.merge(command.read_layers(args)),
         learners=args.learners,
         gpus=args.gpus,
-        threads=args.threads or 1,
+        threads=args.threads,
         dataset=args.dataset,
         retry_seconds=args.retry_seconds,
         address=args.address,

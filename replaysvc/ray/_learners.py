@@ -44,7 +44,7 @@ class Learners:
     def __init__(self, logdir: Path, count: int, needs: Mapping[str, float]) -> None:
         self._logdir, self._count, self._needs = logdir, count, needs
         self._ranks: list[Worker] = []
-        self._copies: list[tuple[str, Path]] = []
+        self._scratch: list[tuple[str, Path]] = []
         self._shown = 0
 
     def place(self, leader: str | None) -> None:
@@ -97,8 +97,8 @@ class Learners:
         """The leader saves a checkpoint as it stops."""
         ranks, self._ranks = self._ranks, []
         stop(ranks, _STOP_SECONDS)
-        copies, self._copies = self._copies, []
-        if calls := [submit(node, _remove, folder) for node, folder in copies]:
+        scratch, self._scratch = self._scratch, []
+        if calls := [submit(node, _remove, folder) for node, folder in scratch]:
             ray.wait(calls, num_returns=len(calls), timeout=_REMOVE_SECONDS)
 
     def _ended(self) -> dict[int, int | None]:
@@ -116,17 +116,23 @@ class Learners:
         folders = {self._leader: self._logdir}
         if others := set(self._nodes) - {self._leader}:
             checkpoint = submit(self._leader, _read_checkpoint, self._logdir)
-            for node in others:
-                folders[node] = on_node(node, _write_copy, checkpoint)
-                self._copies.append((node, folders[node]))
+            folders |= {node: self._scratch_folder(node, checkpoint) for node in others}
         return [folders[node] for node in self._nodes]
 
     def _rendezvous(self) -> dict[str, str]:
-        variables = {"MASTER_PORT": str(on_node(self._leader, free_port))}
         if len(set(self._nodes)) > 1:
-            return variables | {"MASTER_ADDR": self._leader}
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        return variables | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": loopback}
+            port = on_node(self._leader, free_port)
+            return {"MASTER_ADDR": self._leader, "MASTER_PORT": str(port)}
+        return {
+            "REPLAYSVC_RENDEZVOUS_FILE": str(self._scratch_folder(self._leader) / "rendezvous"),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+
+    def _scratch_folder(self, node: str, checkpoint: object = None) -> Path:
+        """Removed when the ranks stop."""
+        folder = on_node(node, _make_folder, checkpoint)
+        self._scratch.append((node, folder))
+        return folder
 
     def _show(self, output: bytes) -> None:
         lines = output[: output.rfind(b"\n") + 1]
@@ -156,7 +162,7 @@ def _read_checkpoint(logdir: Path) -> bytes | None:
     return path.read_bytes() if path.exists() else None
 
 
-def _write_copy(checkpoint: bytes | None) -> Path:
+def _make_folder(checkpoint: bytes | None) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="replaysvc-learner-"))
     if checkpoint is not None:
         (folder / _CHECKPOINT).write_bytes(checkpoint)

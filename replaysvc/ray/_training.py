@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from replaysvc_client import InvalidInput
-from replaysvc_client._checks import check_count, check_name
+from replaysvc_client._checks import check_count, check_name, check_seconds
 from replaysvc_dreamer.arguments import require_train_extra
 from replaysvc_dreamer.config import Config
 from replaysvc_dreamer.interruption import Interruption
@@ -61,6 +61,8 @@ def train(
     gpus = None if gpus is None else check_amount(gpus, "gpus")
     cpus, threads = check_amount(cpus, "cpus"), check_count(threads, "threads", 1)
     role = ["replaysvc_dreamer", f"--dataset={check_name(dataset, 'a dataset name')}"]
+    if check_seconds(retry_seconds, "retry_seconds") is None:
+        raise InvalidInput("retry_seconds must be a finite number")
     role += [f"--retry-seconds={retry_seconds}"]
     assignments = _assignments(settings)
     _config(None, assignments)  # a bad setting is refused before Ray is started
@@ -88,8 +90,8 @@ def train(
             if ca_file := os.environ.get("REPLAYSVC_CA_FILE"):
                 variables["REPLAYSVC_CA_FILE"] = str(absolute(ca_file))
             flags = [f"--set={assignment}" for assignment in assignments]
-            flags += ["--role=learner"] * bool(config.task)
-            flags += ["--set=replay.ratio=0"] * (shards > 1)
+            flags += ["--role=learner"] if config.task else []
+            flags += ["--await-evaluator"] if "evaluator" in parts else []
             team.start([*role, *flags, f"--threads={threads}"], variables)
             for worker in followers:
                 log = folder / f"{worker.name}.log"
