@@ -28,6 +28,12 @@ class Crew:
         """Called after each publication."""
 
 
+class LaunchedCrew(Crew):
+    """A launcher runs an evaluator, which may have begun before the learner did."""
+
+    evaluates = True
+
+
 class ProcessCrew(Crew):
     def __init__(
         self,

@@ -9,7 +9,7 @@ from replaysvc_client import Client, InvalidInput
 from replaysvc_dreamer import settings
 from replaysvc_dreamer.checkpoint import read_checkpoint
 from replaysvc_dreamer.config import Config, default_preset
-from replaysvc_dreamer.crew import Crew, LockstepCrew, ProcessCrew
+from replaysvc_dreamer.crew import Crew, LaunchedCrew, LockstepCrew, ProcessCrew
 from replaysvc_dreamer.interruption import Interruption
 from replaysvc_dreamer.processes import Processes
 from replaysvc_dreamer.settings import Settings
@@ -44,8 +44,7 @@ class Plan:
         args, config = self._args, self._config
         self._configure_torch()
         with join_team(self._device) as team:
-            crew = Crew()
-            crew.evaluates = args.await_evaluator
+            crew = LaunchedCrew() if args.await_evaluator else Crew()
             if team.leads and self.starts_processes:
                 processes = Processes(args.logdir, variables, interruption.abort)
                 crew = ProcessCrew(client, args.dataset, config, processes, args.retry_seconds)

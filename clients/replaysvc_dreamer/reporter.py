@@ -1,5 +1,6 @@
 """What the leading learner shows of a run: metrics, evaluations, videos and pictures."""
 
+import contextlib
 import statistics
 from collections.abc import Mapping
 
@@ -63,7 +64,22 @@ class Reporter:
 
     def report_evaluations(self, world: WorldModel) -> None:
         """Log the evaluations that have ended since the last call."""
-        for episode in self._evaluated.take():
+        self._report_evaluations(self._evaluated.take(), world)
+
+    def recall_evaluation(self, update: int, world: WorldModel) -> None:
+        """Log the newest evaluation of that update, if there is one, however long ago it ended."""
+        with contextlib.suppress(NotFound):
+            stored = [
+                episode
+                for episode in self._evaluations.episodes()
+                if isinstance(episode.tags, dict)
+                and "mean_return" in episode.tags
+                and episode.tags["update"] == update
+            ]
+            self._report_evaluations(stored[-1:], world)
+
+    def _report_evaluations(self, episodes: list[EpisodeInfo], world: WorldModel) -> None:
+        for episode in episodes:
             tags = episode.tags
             if not isinstance(tags, dict) or "mean_return" not in tags:
                 continue

@@ -12,7 +12,7 @@ from replaysvc_client import Client
 from replaysvc_dreamer import checkpoint
 from replaysvc_dreamer.checkpoint import Checkpoint
 from replaysvc_dreamer.config import Config
-from replaysvc_dreamer.crew import Crew, LockstepCrew
+from replaysvc_dreamer.crew import Crew, LaunchedCrew, LockstepCrew
 from replaysvc_dreamer.feed import Feed
 from replaysvc_dreamer.inputs import Batch, Inputs
 from replaysvc_dreamer.interruption import Interruption
@@ -155,6 +155,9 @@ class Training:
             # Actors that wait for the learner must get to read that it has finished.
             self._feed.set_limiter(False)
             self.crew.published()
+        if self._latest is None and isinstance(self.crew, LaunchedCrew):
+            # The run had finished already, and no evaluator scores one update twice.
+            self._reporter.recall_evaluation(update, world)
         while self.crew.evaluates and self._reporter.evaluated_update != update:
             time.sleep(_POLL_SECONDS)
             self._reporter.report_evaluations(world)

@@ -16,7 +16,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from replaysvc_client import ReplayError
 from replaysvc_dreamer import processes
 
 # Longer than a child outlives its host.
@@ -42,10 +41,6 @@ class Job:
     """A file that is there only while the job's disk is."""
 
 
-class Ended(Exception):
-    """Asks Ray to call `Host.run` again."""
-
-
 class Host:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -53,36 +48,30 @@ class Host:
         self._stopping = threading.Event()
         # Held while a child is started, so that `stop` cannot miss it.
         self._starting = threading.Lock()
-        self._failures: list[float] = []
 
     def __repr__(self) -> str:
         """Ray puts this before the lines that it forwards."""
         return getattr(self, "_name", "host")
 
-    def run(self, job: Job) -> int:
-        """Run the job to its end, and give its status. Ray repeats this call if the host dies."""
-        if job.needs and not job.needs.exists():
-            raise self._giving_up(f"is not started on an empty disk: {job.needs} is gone")
-        job.log.parent.mkdir(parents=True, exist_ok=True)
-        with job.log.open("ab") as log:
-            _outwait_orphan(log)
-            with self._starting:
-                if self._stopping.is_set():
-                    return 0
-                self._process = process = _launch(job, log)
-        status = process.wait()
-        assert process.stdin is not None
-        process.stdin.close()
-        if self._stopping.is_set() or not job.restarts or not (status or job.endless):
-            return status
-        if status and not was_killed(status):
-            now = time.monotonic()
-            self._failures = [at for at in self._failures if now - at < _FAILURE_SECONDS] + [now]
-            if status == _USAGE_ERROR or len(self._failures) == _MAX_FAILURES:
-                raise self._giving_up(f"cannot run: {last_line(job.log)}")
-        print(f"{self._name} ended with status {status}, and runs again", flush=True)
-        self._stopping.wait(_PAUSE_SECONDS)
-        raise Ended
+    def run(self, job: Job) -> int | str:
+        """The job's last status, or why it was given up. Ray repeats this call if the host dies.
+
+        Nothing is raised, since Ray would print that with a traceback.
+        """
+        failures: list[float] = []
+        while True:
+            if job.needs and not job.needs.exists():
+                return self._give_up(job, f"is not started on an empty disk: {job.needs} is gone")
+            status = self._run_once(job)
+            if self._stopping.is_set() or not job.restarts or not (status or job.endless):
+                return status
+            if status and not was_killed(status):
+                now = time.monotonic()
+                failures = [at for at in failures if now - at < _FAILURE_SECONDS] + [now]
+                if status == _USAGE_ERROR or len(failures) == _MAX_FAILURES:
+                    return self._give_up(job, f"cannot run: {last_line(job.log)}")
+            print(f"{self._name} ended with status {status}, and runs again", flush=True)
+            self._stopping.wait(_PAUSE_SECONDS)
 
     def stop(self, seconds: float) -> None:
         """Give the child this long to end by itself."""
@@ -105,10 +94,23 @@ class Host:
         except FileNotFoundError:
             return b""
 
-    def _giving_up(self, reason: str) -> ReplayError:
-        # A program that started only shards is not watching this call.
-        print(f"{self._name} {reason}", flush=True)
-        return ReplayError(f"{self._name} {reason}")
+    def _run_once(self, job: Job) -> int:
+        job.log.parent.mkdir(parents=True, exist_ok=True)
+        with job.log.open("ab") as log:
+            _outwait_orphan(log)
+            with self._starting:
+                if self._stopping.is_set():
+                    return 0
+                self._process = process = _launch(job, log)
+        assert process.stdin is not None
+        with process.stdin:
+            return process.wait()
+
+    def _give_up(self, job: Job, reason: str) -> str:
+        if job.endless:
+            # A program that started only shards is not watching them.
+            print(self._name, reason, flush=True)
+        return f"{self._name} {reason}"
 
 
 def was_killed(status: int) -> bool:

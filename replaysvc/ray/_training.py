@@ -65,6 +65,8 @@ def train(
         raise InvalidInput("retry_seconds must be a finite number")
     role += [f"--retry-seconds={retry_seconds}"]
     assignments = _assignments(settings)
+    # Actors get them too, or they could start under those that the last run published.
+    role += [f"--set={assignment}" for assignment in assignments]
     _config(None, assignments)  # a bad setting is refused before Ray is started
     with Interruption() as interruption, contextlib.ExitStack() as cleanup:
         if cleanup.enter_context(session(address)):
@@ -89,10 +91,9 @@ def train(
             variables = {"REPLAYSVC_STORE": ",".join(fleet.start()), "REPLAYSVC_TOKEN": fleet.token}
             if ca_file := os.environ.get("REPLAYSVC_CA_FILE"):
                 variables["REPLAYSVC_CA_FILE"] = str(absolute(ca_file))
-            flags = [f"--set={assignment}" for assignment in assignments]
-            flags += ["--role=learner"] if config.task else []
+            flags = [f"--threads={threads}", *(["--role=learner"] if config.task else [])]
             flags += ["--await-evaluator"] if "evaluator" in parts else []
-            team.start([*role, *flags, f"--threads={threads}"], variables)
+            team.start([*role, *flags], variables)
             for worker in followers:
                 log = folder / f"{worker.name}.log"
                 worker.start(Job([*role, *parts[worker.name]], log, variables))

@@ -8,7 +8,9 @@ from typing import Any, cast
 import ray
 from ray.exceptions import RayError
 
-from ._host import Ended, Host, Job
+from replaysvc_client import ReplayError
+
+from ._host import Host, Job
 from ._nodes import is_ready, lack, own_errors, pinned, wait_until
 
 _READ_SECONDS = 5.0
@@ -41,8 +43,7 @@ class Worker:
         wait_until(lambda: is_ready(self._placed), lambda: lack(what, 1, self._needs))
 
     def start(self, job: Job) -> None:
-        again = {"max_task_retries": self._restarts, "retry_exceptions": [Ended]}
-        self._run = self._host.run.options(**again).remote(job)
+        self._run = self._host.run.options(max_task_retries=self._restarts).remote(job)
 
     def has_ended(self) -> bool:
         return is_ready(self._run)
@@ -50,7 +51,9 @@ class Worker:
     def status(self) -> int | None:
         """Of a job that has ended; None if its host died. Raises if it could not be kept going."""
         with own_errors(self.name), contextlib.suppress(ray.exceptions.RayActorError):
-            status: int = ray.get(self._run)
+            status: int | str = ray.get(self._run)
+            if isinstance(status, str):
+                raise ReplayError(status)
             return status
         return None
 

@@ -1,23 +1,26 @@
 """What is decided, or refused, before Ray runs anything."""
 
 import dataclasses
+import re
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import replaysvc
 from replaysvc.cli import main
 from replaysvc.ray import _disks, _session
 from replaysvc.ray._disks import Label, claim, locate, read_labels
-from replaysvc.ray._host import Ended, Host, Job, settled_size
+from replaysvc.ray._host import Host, Job, settled_size
 from replaysvc_client import (
     Conflict,
     InvalidInput,
     NotFound,
-    ReplayError,
     StorageError,
     StoreLocked,
 )
@@ -97,16 +100,13 @@ def test_folders_that_are_not_what_they_seem_are_refused(tmp_path):
         read_labels(folder)
 
 
-def test_a_command_that_keeps_failing_is_given_up_with_its_words(tmp_path):
+def test_a_command_that_keeps_failing_is_given_up_with_its_words(tmp_path, capsys):
     job = Job(["json.tool", "--no-such-flag"], tmp_path / "log", {})
-    with pytest.raises(ReplayError, match=r"usage cannot run: .*--no-such-flag"):
-        Host("usage").run(job)
-    host, job = Host("broken"), Job(["no_such_module"], tmp_path / "log", {})
-    for _ in range(2):
-        with pytest.raises(Ended):
-            host.run(job)
-    with pytest.raises(ReplayError, match=r"broken cannot run: .*no_such_module"):
-        host.run(job)
+    assert re.fullmatch("usage cannot run: .*--no-such-flag", Host("usage").run(job))
+    assert not capsys.readouterr().out
+    job = Job(["no_such_module"], tmp_path / "log", {})
+    assert re.fullmatch("broken cannot run: .*no_such_module", Host("broken").run(job))
+    assert capsys.readouterr().out == "broken ended with status 1, and runs again\n" * 2
 
 
 def test_a_successor_waits_for_the_last_words_of_an_orphan(tmp_path):
@@ -141,6 +141,28 @@ def test_bad_flags_are_refused_before_ray_starts(tmp_path, capsys, monkeypatch, 
     assert main(["ray", f"--store={tmp_path}", f"--logdir={tmp_path}", "--shards=2", flag]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line and "secret" not in line
+
+
+def test_a_finished_run_does_not_wait_for_an_evaluation_that_is_stored(tmp_path, capsys):
+    store = tmp_path / "store"
+    episode = {"obs": np.arange(20.0), "action": np.zeros(20), "reward": np.ones(20)}
+    with replaysvc.open(store) as client:
+        client.dataset("train").add_episode(episode)
+    flags = ["train", f"--store={store}", f"--logdir={tmp_path / 'run'}", "--role=learner"]
+    flags += ["--device=cpu", "--batch-size=2", "--length=4", "--updates=1"]
+    flags += ["--set=replay.prefill=1", "--set=replay.ratio=0"]
+    assert main(flags) == 0
+    tags = {"update": 1, "steps": 19, "mean_return": 7.0, "mean_length": 19}
+    with replaysvc.open(store) as client:
+        client.dataset("train-eval").add_episode(episode, tags=tags)
+    # Ends the wait, and so fails the test, if the evaluation is missed.
+    timer = threading.Timer(120, signal.raise_signal, [signal.SIGINT])
+    timer.start()
+    try:
+        assert main([*flags, "--await-evaluator"]) == 0
+    finally:
+        timer.cancel()
+    assert "evaluation return 7.0" in capsys.readouterr().out
 
 
 def test_without_ray_the_command_names_the_extra(tmp_path):
