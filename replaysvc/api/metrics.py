@@ -28,6 +28,16 @@ _COUNTERS = {
     "rows_erased": "Rows erased or trimmed",
     "episodes_erased": "Episodes erased",
 }
+_ARCHIVE = {
+    "up": "1 while the bucket answers and uploads work",
+    "fenced": "1 once the archive is another server's, so that this one uploads no more",
+    "pending": "Datasets and snapshots with changes that the archive lacks",
+    "lag_seconds": "Age of the oldest change that the archive lacks",
+    "uploaded_bytes_total": "Bytes uploaded",
+    "failures_total": "Requests to the bucket, and uploads, that failed",
+    "backlog_bytes": "Erased segments that wait on disk to be kept",
+    "skipped_segments_total": "Erased segments that were not kept, for want of room to wait in",
+}
 
 
 class Metrics(Collector):
@@ -75,6 +85,9 @@ class Metrics(Collector):
         yield CounterMetricFamily("replaysvc_sample_wait_seconds", "Time waiting for data", waited)
         broken = len(store.broken)
         yield GaugeMetricFamily("replaysvc_broken_datasets", "Datasets that cannot open", broken)
+        for key, value in store.archive_figures().items():
+            family = CounterMetricFamily if key.endswith("_total") else GaugeMetricFamily
+            yield family(f"replaysvc_archive_{key}", _ARCHIVE[key], value)
 
 
 class Measure:

@@ -7,6 +7,7 @@ import platform
 import signal
 import socket
 import ssl
+import time
 from collections.abc import Callable
 from types import FrameType
 
@@ -31,12 +32,14 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._workers = workers
         self._ready = ready
+        self.signalled_at: float | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.signalled_at = self.signalled_at or time.monotonic()
         self._workers.stop()
         self.should_exit = True
 
@@ -64,8 +67,11 @@ def serve(
     access: Access,
     tls: tuple[str, str | None] | None,
     ready: Callable[[], None],
-) -> None:
-    """Serve until SIGINT or SIGTERM. `tls` is a certificate file and its key file."""
+) -> float:
+    """Serve until SIGINT or SIGTERM, and return the monotonic time at which that came.
+
+    `tls` is a certificate file and its key file.
+    """
     _share_heaps()
     workers = Workers(Service(store))
     certificate, key = tls or (None, None)
@@ -99,3 +105,4 @@ def serve(
     # What has been loaded so far lives for ever, so collections need not look at it again.
     gc.freeze()
     server.run([listener])
+    return server.signalled_at or time.monotonic()

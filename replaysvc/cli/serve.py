@@ -3,12 +3,16 @@
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import logging
 import os
+import signal
 import socket
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from replaysvc_client.errors import InvalidInput
+from replaysvc_client.errors import InvalidInput, ReplayError
 
 from ..api.access import Access, is_loopback
 from ..api.server import listen, serve
@@ -17,9 +21,14 @@ from ..engine.store import open_store
 from .stores import add_store_arguments
 from .text import count
 
+if TYPE_CHECKING:
+    from ..archive.service import Archive
+
 log = logging.getLogger("replaysvc")
-# With the second that requests get to finish, this keeps a stop under five seconds.
-_SEALING_SECONDS = 2.5
+_STOP_SECONDS = 5
+# The part of a stop that sealing leaves for requests to finish, and for the process to exit.
+_NOT_SEALING_SECONDS = 2.5
+_EXIT_SECONDS = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +53,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tls-cert", metavar="FILE", help="serve https with this PEM certificate")
     add("--tls-key", metavar="FILE", help="its private key, if that is in another file")
     add("--verbose", action="store_true", help="also log each checkpoint and each refused request")
+    add = parser.add_argument_group("archive").add_argument
+    add(
+        "--archive",
+        metavar="URL",
+        help="upload to s3://BUCKET/PREFIX in the background, and restore an empty store from it",
+    )
+    add(
+        "--archive-keep",
+        choices=("live", "all"),
+        help="whether erased episodes stay in the bucket; default: as last set, or live",
+    )
+    add(
+        "--archive-stop-seconds",
+        type=count,
+        metavar="N",
+        help=f"how long a stop may take to finish its uploads; default and least: {_STOP_SECONDS}",
+    )
     limits = parser.add_argument_group("limits")
     for field in dataclasses.fields(Limits):
         limits.add_argument(
@@ -65,9 +91,19 @@ def run(args: argparse.Namespace) -> int:
     limits = Limits(
         **{field.name: getattr(args, field.name) for field in dataclasses.fields(Limits)}
     )
+    archive = _archive(args)
+    stop_seconds, signalled_at = args.archive_stop_seconds or _STOP_SECONDS, None
     with contextlib.ExitStack() as stack:
-        store = open_store(Path(args.store), limits)
-        stack.callback(store.close, _SEALING_SECONDS)
+        if archive:
+            # A container's first process would ignore SIGTERM during a restore.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+        store = (archive.open_store if archive else open_store)(Path(args.store), limits)
+
+        def finish_uploads() -> None:
+            if archive:
+                archive.close((signalled_at or time.monotonic()) + stop_seconds - _EXIT_SECONDS)
+
+        stack.callback(store.close, stop_seconds - _NOT_SEALING_SECONDS, finish_uploads)
         listener = stack.enter_context(listen(args.host, args.port))
         url = _url(args, listener.getsockname()[1])
 
@@ -82,9 +118,27 @@ def run(args: argparse.Namespace) -> int:
             log.info("serving %s at %s", store.directory, url)
             log.info("open that address in a browser to see the episodes")
 
-        serve(store, listener, access, args.tls_cert and (args.tls_cert, args.tls_key), ready)
+        tls = args.tls_cert and (args.tls_cert, args.tls_key)
+        signalled_at = serve(store, listener, access, tls, ready)
     log.info("stopped")
     return 0
+
+
+def _archive(args: argparse.Namespace) -> "Archive | None":
+    if args.archive is None:
+        if args.archive_keep or args.archive_stop_seconds is not None:
+            raise InvalidInput("--archive-keep and --archive-stop-seconds need --archive")
+        return None
+    if args.archive_stop_seconds is not None and args.archive_stop_seconds < _STOP_SECONDS:
+        raise InvalidInput(f"--archive-stop-seconds must be at least {_STOP_SECONDS}")
+    if importlib.util.find_spec("obstore") is None:
+        raise ReplayError(
+            '--archive needs obstore: in a clone of replaysvc, run pip install ".[archive]"'
+        )
+    from ..archive.bucket import Bucket
+    from ..archive.service import Archive
+
+    return Archive(Bucket(args.archive), args.archive_keep)
 
 
 def _access(args: argparse.Namespace) -> Access:

@@ -1,9 +1,10 @@
 """Keeps a dataset's directory in step with its catalog: when to checkpoint, and what to delete."""
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from replaysvc_client._frames import Frame
@@ -33,6 +34,10 @@ _BACKLOG_WAIT = 10.0
 # quarter of the live values.
 _REPLACED_BYTES = 16 << 20
 
+# Given a dataset's manifest and a segment that is about to be deleted, it may move the segment
+# elsewhere, and says whether it did. Sealing waits for it.
+Rescue = Callable[[Manifest, Path], bool]
+
 
 class Keeper:
     def __init__(
@@ -61,6 +66,9 @@ class Keeper:
         self._uncertain: set[str] = set()
         # Files that are gone from the catalog, each with the reads that may still use it.
         self._retired: dict[str, set[object]] = {}
+        # What each `lend` in progress still needs. The lock protects the dict.
+        self._lent: dict[object, set[str]] = {}
+        self.rescue: Rescue | None = None
         self._untidy = True
         self._sealed = threading.Condition(lock)
         self._sealed_clock: int = recovered.manifest["counters"]["clock"]
@@ -74,6 +82,28 @@ class Keeper:
     @property
     def unsealed_rows(self) -> int:
         return self._catalog.counters.clock - self._sealed_clock
+
+    @property
+    def unsealed_since(self) -> float | None:
+        """About when the oldest change came that the manifest lacks, if there is one."""
+        with self._lock:
+            return self._first_change if self._changes else None
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[tuple[Manifest, set[str]]]:
+        """The last manifest, and a set of its files that stay on disk while they are in the set.
+
+        Checkpoints and sweeps go on meanwhile, so the borrower may be slow.
+        """
+        token: object = object()
+        with self._lock:
+            manifest = self.manifest
+            names = self._lent[token] = set(named_files(manifest))
+        try:
+            yield manifest, names
+        finally:
+            with self._lock:
+                del self._lent[token]
 
     def note(self, change: Frame) -> None:
         """Count a change. Call it under the dataset's lock."""
@@ -179,6 +209,9 @@ class Keeper:
             name: reads for name, reads in self._retired.items() if reads & self._reads
         }
         needed = _named(self.manifest) | self._uncertain | self._retired.keys()
+        with self._lock:
+            lent = {name for names in self._lent.values() for name in names.copy()} - needed
+        needed |= lent
         unneeded = self._journal.files_before(Position(**self.manifest["journal"]))
         names = [f"segments/{name}" for name in files.names(directory / "segments")]
         names += [name for name in files.names(directory) if name.startswith(("erased-", "state-"))]
@@ -192,9 +225,13 @@ class Keeper:
             if path.name in self._damaged(path.parent.name):
                 files.ensure_directory(directory / "damaged")
                 files.rename(path, directory / "damaged" / path.name)
-            else:
+            elif not self._rescued(path):
                 files.remove_tree(path)
-        self._untidy = bool(self._retired)
+        self._untidy = bool(self._retired or lent)
+
+    def _rescued(self, path: Path) -> bool:
+        whole_segment = path.parent.name == "segments" and not path.name.startswith(".")
+        return bool(self.rescue and whole_segment and self.rescue(self.manifest, path))
 
     def _replaced_bytes(self) -> int:
         """In the value files that only the manifest and the journal still refer to."""

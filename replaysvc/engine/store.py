@@ -22,6 +22,7 @@ from ..storage.names import file_name
 from .catalog import Catalog
 from .checkpoint import OutOfTime, catalog_state
 from .dataset import Dataset, Hooks
+from .keeper import Rescue
 from .limits import Limits
 from .snapshots import SEPARATOR, TEMPORARY, Snapshots
 
@@ -32,14 +33,19 @@ _TICK_SECONDS = 0.2
 class Store:
     """Recovers every dataset when made. `open_store` adds the lock and the thread."""
 
-    def __init__(self, directory: Path, files: Files, limits: Limits) -> None:
+    def __init__(
+        self, directory: Path, files: Files, limits: Limits, rescue: Rescue | None = None
+    ) -> None:
         self.directory = directory
         self.limits = limits
         self.lock: DirectoryLock | None = None
         # Datasets that cannot be opened, by directory name, with the reason.
         self.broken: dict[str, str] = {}
         self.on_sync: Callable[[float], None] = lambda seconds: None
+        # Figures for monitoring, from the archive if the store has one.
+        self.archive_figures: Callable[[], dict[str, float]] = dict
         self._files = files
+        self._rescue = rescue
         self._root = directory / "datasets"
         self._datasets: dict[str, Dataset] = {}
         # Held while a dataset or a snapshot is created or dropped, and while the store closes.
@@ -79,6 +85,10 @@ class Store:
 
     def datasets(self) -> list[Dataset]:
         self._check_open()
+        return self.loaded()
+
+    def loaded(self) -> list[Dataset]:
+        """The datasets, also once the store is closed."""
         return [dataset for _, dataset in sorted(self._datasets.copy().items())]
 
     def find(self, name: str) -> Dataset | None:
@@ -206,8 +216,11 @@ class Store:
         self._thread = threading.Thread(target=self._run, name="replaysvc-store", daemon=True)
         self._thread.start()
 
-    def close(self, seconds: float = math.inf) -> None:
-        """Seal everything. What is not sealed within `seconds` stays safe in the journal."""
+    def close(self, seconds: float = math.inf, then: Callable[[], None] | None = None) -> None:
+        """Seal everything. What is not sealed within `seconds` stays safe in the journal.
+
+        `then` is called after that, while the directory is still locked.
+        """
         with self._naming:
             if self._closed:
                 return
@@ -217,13 +230,17 @@ class Store:
         with contextlib.ExitStack() as stack:
             if self.lock:
                 stack.callback(self.lock.release)
+            if then:
+                stack.callback(then)
             if self._thread:
                 stack.callback(self._thread.join)
             for dataset in self._datasets.values():
                 stack.callback(dataset.close, self._refusal(), self._late)
 
     def _open(self, directory: Path) -> Dataset:
-        return Dataset(self._files, directory, self.limits, self._hooks)
+        dataset = Dataset(self._files, directory, self.limits, self._hooks)
+        dataset.keeper.rescue = self._rescue
+        return dataset
 
     def _check_open(self) -> None:
         if self._closed:
@@ -260,7 +277,13 @@ def dataset_directories(files: Files, directory: Path) -> list[Path]:
     return [p for p in paths if files.is_directory(p) and any(files.exists(p / m) for m in marks)]
 
 
-def open_store(directory: Path, limits: Limits) -> Store:
+def open_store(
+    directory: Path,
+    limits: Limits,
+    prepare: Callable[[Path], None] | None = None,
+    rescue: Rescue | None = None,
+) -> Store:
+    """`prepare` is given the directory once it is locked, before anything in it is read."""
     files = Files()
     directory = directory.expanduser().resolve()
     with contextlib.ExitStack() as undo:
@@ -268,7 +291,9 @@ def open_store(directory: Path, limits: Limits) -> Store:
             files.ensure_directory(directory)
             lock = DirectoryLock(directory)
             undo.callback(lock.release)
-            store = Store(directory, files, limits)
+            if prepare:
+                prepare(directory)
+            store = Store(directory, files, limits, rescue)
         except OSError as error:
             raise storage_error(error, f"open the store in {directory}") from error
         store.lock = lock

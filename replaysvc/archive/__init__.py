@@ -1,0 +1,1 @@
+"""A copy of a store in an object store, from which an empty disk is restored."""
