@@ -1,5 +1,6 @@
 """Decides how a disk and an archive stand to each other, and takes the archive if that is safe."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from replaysvc_client.errors import StorageError
 
 from ..engine.store import dataset_directories
 from ..storage.files import Files
+from ..storage.manifest import NoManifest, read_manifest
 from .bucket import Bucket
 from .layout import Index
 from .marker import Marker, MarkerFile
@@ -27,6 +29,15 @@ class Disk:
     def has_datasets(self) -> bool:
         exists = self.marker.datasets.exists()
         return exists and bool(dataset_directories(self._files, self.directory))
+
+    def older_than(self, index: Index) -> str | None:
+        """A dataset that has gone back in time, as when its directory is put back from a backup."""
+        for directory, entry in index.entries.items():
+            with contextlib.suppress(NoManifest):
+                manifest = read_manifest(self._files, self.marker.datasets / directory)[0]
+                if manifest["uid"] == entry.uid and manifest["generation"] < entry.generation:
+                    return str(manifest["name"])
+        return None
 
     def discard_staged(self) -> None:
         if self.staged.datasets.exists():
@@ -56,6 +67,8 @@ async def join(bucket: Bucket, disk: Disk, keep: str | None, *, may_restore: boo
         index = dataclasses.replace(found.index, keep=keep or found.index.keep)
         try:
             if found.etag is None or _wrote(disk.marker.read(), index):
+                if disk.older_than(index):
+                    raise _refusal(bucket.url, disk, index)
                 disk.discard_staged()
             elif disk.has_datasets() or not may_restore:
                 raise _refusal(bucket.url, disk, index)
@@ -77,7 +90,9 @@ def _wrote(marker: Marker | None, index: Index) -> bool:
 
 def _refusal(url: str, disk: Disk, index: Index) -> StorageError:
     marker = disk.marker.read()
-    if marker and marker.archive == index.id:
+    if name := disk.older_than(index):
+        relation = f"is behind the archive {url}, which has a later state of dataset {name!r}"
+    elif marker and marker.archive == index.id:
         relation = f"is behind the archive {url}, which a server on another disk has written since"
     else:
         relation = f"has datasets, and the archive {url} belongs to another store"

@@ -63,6 +63,7 @@ class Record:
 class Entry(NamedTuple):
     record: Stored
     uid: str
+    generation: int
     # Disks that were restored from this record. Each gave out serials that the record lacks.
     restores: int = 0
 

@@ -65,7 +65,9 @@ class Archive:
         """Upload what can be by this monotonic time."""
         self._stop(deadline)
         figures = self.figures()
-        if figures["pending"] or figures["backlog_bytes"]:
+        if self._error:
+            log.warning("the archive %s lacks the last changes: %s", self._bucket.url, self._error)
+        elif figures["pending"] or figures["backlog_bytes"]:
             log.warning(
                 "the archive %s lacks the last changes, which stay on this disk: start again to "
                 "upload them, and give a stop more time with --archive-stop-seconds",
@@ -77,7 +79,10 @@ class Archive:
     def figures(self) -> dict[str, float]:
         bucket, uploader, backlog = self._bucket, self._uploader, self._backlog
         assert backlog is not None
-        pending = self._pending()
+        try:
+            pending = self._pending()
+        except OSError:
+            pending = 1  # The uploader meets the same error, and logs it.
         lag = time.monotonic() - (uploader.complete_at if uploader else self._started_at)
         return {
             "up": bool(uploader and not (uploader.problems or bucket.failing or self._error)),
@@ -114,9 +119,12 @@ class Archive:
             target=lambda: asyncio.run(self._run(disk)), name="replaysvc-archive", daemon=True
         )
         self._thread.start()
-        if not self._prepared.wait(_CHECK_SECONDS if known else None):
-            log.warning("serving before the archive %s has answered", self._bucket.url)
-            self._prepared.set()
+        give_up_at = time.monotonic() + (_CHECK_SECONDS if known else math.inf)
+        # In short waits: a signal that lands on another thread would not end a long one.
+        while not self._prepared.wait(_GLANCE_SECONDS):
+            if time.monotonic() > give_up_at:
+                log.warning("serving before the archive %s has answered", self._bucket.url)
+                self._prepared.set()
         if self._error:
             raise self._error
 

@@ -101,7 +101,9 @@ class Uploader:
         complete_at = time.monotonic()
         problems: dict[str, str] = {}
         self._unfinished = {}
-        subjects = self._survey.subjects()
+        subjects = {}
+        with self._noting("the store", problems):
+            subjects = self._survey.subjects()
         for directory, subject in subjects.items():
             # Asked before the manifest is chosen, so that a checkpoint in between hides nothing.
             complete_at = min(complete_at, subject.unsealed_since or math.inf)
@@ -239,7 +241,8 @@ class Uploader:
         records = {name: record for name, record in self.records.items() if stays(name)}
         records |= {name: record for name, (_, record) in added.items()}
         entries = {name: e for name, e in self._ownership.index.entries.items() if stays(name)}
-        entries |= {name: Entry(at, record.manifest["uid"]) for name, (at, record) in added.items()}
+        for name, (stored, record) in added.items():
+            entries[name] = Entry(stored, record.manifest["uid"], record.manifest["generation"])
         spare = {} if added or deleted else self._spare(records)
         await self._ownership.commit(
             lambda index: dataclasses.replace(index, entries=entries, spare=spare)
