@@ -10,7 +10,7 @@ COPY constraints.txt ./
 
 FROM base AS server
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt .
+RUN pip install --no-cache-dir --constraint constraints.txt ".[archive]"
 USER 10001:10001
 WORKDIR /data
 ENV REPLAYSVC_STORE=/data
