@@ -138,14 +138,15 @@ def test_a_store_that_was_used_without_its_archive_catches_up(site, tmp_path):
     assert ids(site.open("new").data) == ["before", "between"]
 
 
-def test_a_disk_that_is_wiped_under_its_server_does_not_empty_the_archive(site, tmp_path):
+@pytest.mark.parametrize("part", ["datasets", "datasets/train"])
+def test_a_disk_that_is_wiped_under_its_server_does_not_empty_the_archive(site, tmp_path, part):
     old = site.open("disk")
     old.data.add_episode(short(0), id="a")
     old.data.snapshot("s")
     old.settle()
-    (tmp_path / "disk" / "datasets").rename(tmp_path / "gone")
+    (tmp_path / "disk" / part).rename(tmp_path / "gone")
     old.stop()
-    new = site.open("disk")
+    new = site.open("new")
     assert ids(new.data) == ids(new.client.dataset("train@s")) == ["a"]
 
 

@@ -154,6 +154,8 @@ def test_a_refusal_that_quotes_credentials_is_shown_without_them(
     assert not [secret for secret in (KEY_ID, SECRET, token, "Signature=") if secret in shown]
 
 
-def test_without_obstore_the_install_command_is_named(capsys, tmp_path, monkeypatch):
+def test_without_obstore_the_install_command_is_named(capsys, tmp_path, monkeypatch, caplog):
+    # This puts the logger's level back, which `serve` changes.
+    caplog.set_level("INFO", "replaysvc")
     monkeypatch.setitem(sys.modules, "obstore", None)
     assert 'pip install ".[archive]"' in refusal(capsys, tmp_path, "--archive", "s3://replay/a")
