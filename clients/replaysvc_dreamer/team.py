@@ -61,7 +61,7 @@ def join_team(device: torch.device) -> Iterator[Team]:
     # Ranks on one machine can meet in a file, where torch's default listens on every interface.
     if file := os.environ.get("REPLAYSVC_RENDEZVOUS_FILE"):
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        store = distributed.FileStore(file, size)
+        store = distributed.FileStore(file, size)  # type: ignore[attr-defined]
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
     else:
         distributed.init_process_group(backend)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import math
 import os
 import secrets
@@ -19,7 +20,8 @@ from ._nodes import choose_nodes, live_nodes, on_every_node, on_node, wait_until
 from ._session import session
 from ._worker import Worker, stop
 
-_STOP_SECONDS = 60.0
+# Only a backstop: a server keeps its own deadline, which an archive's uploads may lengthen.
+_STOP_SECONDS = 600.0
 _LOG = "server.log"
 _OWN_FLAGS = {"--store", "--host", "--port", "--address-file", "--no-auth"}
 _SECRET_FLAGS = {"--token": "REPLAYSVC_TOKEN", "--read-token": "REPLAYSVC_READ_TOKEN"}
@@ -95,7 +97,7 @@ class Fleet:
             raise InvalidInput(f"shards need a directory for their store, not the URL {store}")
         self._store = absolute(store)
         self._count = check_count(count, "shards", 1, 1000)
-        self._flags = _checked_flags(serve_flags)
+        self._flags = _checked_flags(serve_flags, self._count)
         self._replace_lost = replace_lost
         given = token or os.environ.get("REPLAYSVC_TOKEN", "")
         self.token = given.strip() or secrets.token_hex(16)
@@ -119,7 +121,8 @@ class Fleet:
         self._ports: list[int] = []
         for label in self._labels:
             self._ports.append(on_node(label.node, _disks.claim, store, label, self._ports))
-        print(f"{'Resuming' if known else 'Creating'} {count} shards in {store}", flush=True)
+        what = f"{count} shards" if count > 1 else "one shard"
+        print(f"{'Resuming' if known else 'Creating'} {what} in {store}", flush=True)
         for number in new if known else ():
             print(f"shard-{number} was lost, and starts on an empty disk", flush=True)
         cleanup.callback(stop, self.workers, _STOP_SECONDS)
@@ -173,10 +176,13 @@ def check_amount(value: float, what: str) -> float:
     return float(value)
 
 
-def _checked_flags(flags: Sequence[str]) -> list[str]:
+def _checked_flags(flags: Sequence[str], count: int) -> list[str]:
     if isinstance(flags, str) or not all(isinstance(flag, str) for flag in flags):
         raise InvalidInput("serve_flags must be a list of strings")
-    for name in (flag.partition("=")[0] for flag in flags):
+    for flag, following in itertools.zip_longest(flags, flags[1:], fillvalue=""):
+        name, _, value = flag.partition("=")
+        if name == "--archive" and count > 1 and "{shard}" not in (value or following):
+            raise InvalidInput("each shard needs an archive of its own: put {shard} in its prefix")
         if name in _SECRET_FLAGS:
             raise InvalidInput(
                 f"other users could read a shard's {name}: set {_SECRET_FLAGS[name]}"

@@ -13,9 +13,7 @@ from replaysvc_client import ReplayError
 from ._host import Host, Job
 from ._nodes import is_ready, lack, own_errors, pinned, wait_until
 
-_READ_SECONDS = 5.0
-# For a host's answer to travel, after its child has had its time.
-_SLACK_SECONDS = 5.0
+_ANSWER_SECONDS = 15.0
 
 
 class Worker:
@@ -65,7 +63,7 @@ class Worker:
     def read(self, path: Path, offset: int = 0) -> bytes:
         """From a file on its node. Nothing while the host is away."""
         try:
-            content: bytes = ray.get(self._host.read.remote(path, offset), timeout=_READ_SECONDS)
+            content: bytes = ray.get(self._host.read.remote(path, offset), timeout=_ANSWER_SECONDS)
         except RayError:
             return b""
         return content
@@ -73,10 +71,13 @@ class Worker:
 
 def stop(workers: Sequence[Worker], seconds: float) -> None:
     """Stop their jobs together, and give their resources back."""
-    calls = [w._host.stop.remote(seconds) for w in workers if w._run is not None]
+    hosts = [worker._host for worker in workers if worker._run is not None]
     try:
-        if calls:
-            ray.wait(calls, num_returns=len(calls), timeout=seconds + _SLACK_SECONDS)
+        # A host whose node has gone may never answer, so only those that are there are waited for.
+        calls = {host.__ray_ready__.remote(): host.stop.remote(seconds) for host in hosts}
+        present, _ = ray.wait(list(calls), num_returns=len(calls) or 1, timeout=_ANSWER_SECONDS)
+        if stops := [calls[answer] for answer in present]:
+            ray.wait(stops, num_returns=len(stops), timeout=seconds + _ANSWER_SECONDS)
     finally:
         for worker in workers:
             ray.kill(worker._host)

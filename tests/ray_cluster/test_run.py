@@ -21,11 +21,12 @@ from replaysvc_client import AccessDenied, connect
 from support import cells
 from support.server import clean_environment, wait_until
 
+HERE = Path(__file__).parent
 PATIENCE = 300
 TOKEN = "only-in-variables"
-TRAIN = ["--task=gym:CartPole-v1", "--batch-size=4", "--length=8", "--log-every=1"]
-TRAIN += ["--set=behavior.horizon=3", "--set=replay.prefill=100", "--set=replay.pretrain=1"]
-TRAIN += ["--set=evaluation.episodes=1", "--set=env.time_limit=30"]
+TRAIN = ["--task=gym:slow_pole:SlowPole-v0", "--batch-size=4", "--length=8", "--log-every=1"]
+TRAIN += ["--set=behavior.horizon=3", "--set=replay.prefill=20", "--set=replay.pretrain=1"]
+TRAIN += ["--set=evaluation.episodes=0"]
 
 
 class Program:
@@ -80,7 +81,7 @@ class Launcher:
             if not name.startswith("RAY_") and not name.lower().endswith("_proxy")
         }
         self.variables |= {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1"}
-        self.variables |= {"RAY_TMPDIR": str(self.ray_folder)}
+        self.variables |= {"RAY_TMPDIR": str(self.ray_folder), "PYTHONPATH": str(HERE)}
 
     def __call__(self, *arguments):
         log = self._folder / f"program-{len(self.programs)}.log"
@@ -145,7 +146,7 @@ def saved_updates(logdir):
 def test_training_on_ray_survives_kills_and_resumes(tmp_path):
     with ExitStack() as cleanup:
         launch = Launcher(tmp_path, cleanup)
-        owner = launch(Path(__file__).with_name("own_code.py"), tmp_path / "own")
+        owner = launch(HERE / "own_code.py", tmp_path / "own")
         facts = json.loads(owner.says(r"Facts (.*)\n")[1])
         check_own_shards(facts)
 
@@ -203,8 +204,7 @@ def check_kills(run, store, logdir):
         assert not [command for _, command in running.values() if TOKEN in command]
         assert running[server(shards[1])][1].endswith("--allow-host name-1")
         train = client.dataset("train")
-        listed = list(train.episodes())
-        acted = {one.id: train.episode(one.id, stop=one.rows) for one in listed[:5] + listed[-50:]}
+        acted = contents(train)
 
         scribe = Scribe(client.dataset("cells"))
         writing = pool.submit(scribe.run)
@@ -225,6 +225,7 @@ def check_kills(run, store, logdir):
         finally:
             scribe.stop.set()
         writing.result()
+        assert acted
         for episode, arrays in acted.items():
             cells.assert_same(train.episode(episode, stop=len(arrays["reward"])), arrays)
 
@@ -255,7 +256,7 @@ def check_stop(run, store, logdir):
 def check_resume(command, logdir, flushed, held):
     """The task and the other settings come from the checkpoint."""
     done = saved_updates(logdir)
-    run = command(f"--updates={done + 3}")
+    run = command(f"--updates={done + 3}", "--set=evaluation.episodes=1")
     again = held_cells(urls_of(run))
     for episode in range(4):
         assert again[episode][0] == held[episode][0]

@@ -132,6 +132,7 @@ def test_a_successor_waits_for_the_last_words_of_an_orphan(tmp_path):
         ("--serve-flags=--token secret", "set REPLAYSVC_TOKEN"),
         ("--serve-flags=--port=1", "--port is chosen for it"),
         ("--serve-flags='", "cannot read --serve-flags"),
+        ("--serve-flags=--archive s3://bucket/run", "put {shard} in its prefix"),
         ("--gpus=1.5", "from 0 to 1, or a whole number"),
         ("--set=actor=2", "the nearest is 'actors'"),
     ],
