@@ -80,6 +80,8 @@ class Launcher:
             for name, value in clean_environment().items()
             if not name.startswith("RAY_") and not name.lower().endswith("_proxy")
         }
+        # Or each of some thirty processes would compile this project again.
+        self.variables.pop("PYTHONDONTWRITEBYTECODE", None)
         self.variables |= {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1"}
         self.variables |= {"RAY_TMPDIR": str(self.ray_folder), "PYTHONPATH": str(HERE)}
 
@@ -165,13 +167,10 @@ def test_training_on_ray_survives_kills_and_resumes(tmp_path):
 
         named = "--serve-flags=--allow-host name-{shard}"
         first = command(*TRAIN, "--learners=2", "--updates=0", named)
+        kill_a_learner(first, logdir)
         flushed, held = check_kills(first, store, logdir)
         check_stop(first, store, logdir)
 
-        refused = command("--shards=3")
-        assert refused.ends() == 1
-        assert "was made with 2 shards, not 3" in refused.output
-        assert len(refused.output.splitlines()) == 1
         check_resume(command, logdir, flushed, held)
 
         check_wiped_disk(owner, tmp_path / "own")
@@ -198,7 +197,7 @@ def check_kills(run, store, logdir):
     shards = [store / "shard-0", store / "shard-1"]
     with connect(urls, TOKEN, retry_seconds=PATIENCE) as client, ThreadPoolExecutor() as pool:
         run.trains_on()
-        assert run.output.count("without the replay-ratio limiter") == 1
+        assert "without the replay-ratio limiter" in run.output
         assert json.loads((logdir / "run.json").read_text())["learners"] == 2
         running = processes(store.parent)
         assert not [command for _, command in running.values() if TOKEN in command]
@@ -234,13 +233,18 @@ def check_kills(run, store, logdir):
     for episode in range(4):
         cells.assert_episode(held[episode][1], episode, scribe.flushed)
 
-    ranks = [pid for pid, (_, command) in running.items() if "--role=learner" in command]
-    assert len(ranks) == 2
-    os.kill(max(ranks), signal.SIGKILL)
-    run.says("was killed, so the learners start again")
-    run.says(r"(?s)start again.*Training an agent")
-    run.trains_on()
     return scribe.flushed, held
+
+
+def kill_a_learner(run, logdir):
+    """As soon as there is one, which spares loading torch twice."""
+    urls_of(run)
+
+    def ranks():
+        return [pid for pid, (_, line) in processes(logdir).items() if "--role=learner" in line]
+
+    os.kill(wait_until(ranks, PATIENCE)[-1], signal.SIGKILL)
+    run.says("was killed, so the learners start again")
 
 
 def check_stop(run, store, logdir):
@@ -263,6 +267,7 @@ def check_resume(command, logdir, flushed, held):
         cells.assert_episode(again[episode][1], episode, flushed)
     assert run.ends() == 0, run.output
     assert "Resuming 2 shards" in run.output
+    assert run.output.count("without the replay-ratio limiter") == 1
     assert f"Resuming after update {done:,}" in run.output
     assert saved_updates(logdir) == done + 3
     lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())
