@@ -21,7 +21,8 @@ from .limits import Limits
 
 # Reads all fields of an episode's rows: (id, start, stop).
 ReadRows = Callable[[str, int, int], Columns]
-_MAX_ROWS = 2**32
+# What the two parts of a step id can hold.
+_MAX_ROWS, _MAX_SERIALS = 2**32, 2**31
 
 
 @dataclasses.dataclass
@@ -98,6 +99,10 @@ def _locate(
             elif (rows := catalog.tombstones.get(episode)) is not None:
                 state = -1, rows, False
                 receipt.erased.append(episode)
+            elif next_serial >= _MAX_SERIALS:
+                raise InvalidInput(
+                    f"a dataset takes {_MAX_SERIALS} episodes in its life; use another"
+                )
             else:
                 state = next_serial, 0, True
                 next_serial += 1

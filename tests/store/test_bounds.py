@@ -17,9 +17,10 @@ from replaysvc.engine.local import LocalTransport
 from replaysvc.engine.store import open_store
 from replaysvc.sampling.pool import Pool
 from replaysvc.storage.files import Files
-from replaysvc_client import Client, _outbox, connect
+from replaysvc_client import Client, ReplayError, _outbox, connect
 from replaysvc_client._frames import Frame
 from replaysvc_client._schema import Schema
+from replaysvc_client._shards.ring import Ring
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.disk import Disk, open_on
 from support.server import Server
@@ -182,3 +183,16 @@ def test_concurrent_uploads_share_the_room_for_decoded_rows(tmp_path):
         finally:
             tracemalloc.stop()
         assert data.info().episodes == 16
+
+
+def test_step_ids_never_overflow(tmp_path):
+    with replaysvc.open(tmp_path) as client:
+        data = client.dataset("train", max_steps=0)
+        data._link._transport._store.get("train").catalog.counters.next_serial = 2**31 - 1
+        data.add_episode(rows(0, 2))
+        steps = data.sample(1, 2, ids=True)["sample/step_id"]
+        assert steps.tolist() == [[2**63 - 2**32, 2**63 - 2**32 + 1]]
+        with pytest.raises(ReplayError, match="episodes in its life"):
+            data.add_episode(rows(1, 2))
+        with pytest.raises(ReplayError, match="more serials than"):
+            Ring([data._link] * 2, False, 0).global_ids(steps, 0)

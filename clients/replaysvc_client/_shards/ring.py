@@ -157,6 +157,11 @@ class Ring:
     def global_ids(self, steps: Array, number: int) -> Array:
         """Shards count their serials apart, so each gets every Nth of the client's."""
         serials, rows = np.divmod(steps, 1 << _ROW_BITS)
+        if int(serials.max(initial=0)) * len(self) + number >= 1 << (63 - _ROW_BITS):
+            raise ReplayError(
+                f"shard {self.shards[number]} has used more serials than the step ids of "
+                f"{len(self)} shards can hold: export the dataset, and import it under a new name"
+            )
         return np.where(
             steps == NO_STEP, NO_STEP, (serials * len(self) + number) << _ROW_BITS | rows
         )
