@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,16 @@ def read_batches(reply: Frame, chunks: dict[str, dict[int, Chunk]]) -> list[Reci
 def only_batch(reply: Frame) -> Columns:
     """The batch in a reply that holds one, with its chunks."""
     return Assembler().assemble(read_batches(reply, inline_chunks(reply))[0])
+
+
+def pass_batches(ask: Callable[[list[int]], Frame], end_serial: int = 2**62) -> Iterator[Columns]:
+    """An ordered pass. `ask` gives the reply for a value of the request's `ordered`."""
+    place = [0, end_serial]
+    while place:
+        reply = ask(place)
+        place = reply.header["ordered"]
+        if reply.arrays["rows/is_first"].size:
+            yield only_batch(reply)
 
 
 class Assembler:

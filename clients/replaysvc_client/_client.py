@@ -63,6 +63,7 @@ class Client:
             settings["limiter"] = _limiter(limiter)
         if settings:
             self._link.call("configure", {"name": name, **settings, "shrink": bool(shrink)})
+            self._link.updater(name).forget_schema()
         return (ShardedDataset if isinstance(self._link, ShardedLink) else Dataset)(
             self._link, name
         )
@@ -75,6 +76,7 @@ class Client:
     def delete_dataset(self, name: str) -> None:
         """Erase a dataset with all that it holds."""
         self._link.call("drop", {"name": check_name(name, "a dataset's name")})
+        self._link.updater(name).forget_schema()
 
     def close(self) -> None:
         """Close this client's writers and streams, then its connection or its store."""

@@ -111,7 +111,8 @@ class Combiner:
             return []
         self._round, members = None, [self._members[source] for source in wanted]
         self.received = sum(member.received for member in members)
-        self.header = {"limiter": True} if any("limiter" in m.header for m in members) else {}
+        if any("limiter" in member.header for member in members):
+            self.header = {"limiter": True}
         return [self._merge(current)]
 
     def _assign(self, index: int, count: int, wait: Wait) -> Array | None:
@@ -190,10 +191,14 @@ def in_parallel(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         for place in range(1, len(items))
     ]
     for thread in threads:
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError:
+            # From Python 3.12 on, no thread can start while the process exits.
+            thread.run()
     if items:
         run(0)
-    for thread in threads:
+    for thread in filter(threading.Thread.is_alive, threads):
         thread.join()
     if errors:
         raise errors[min(errors)]

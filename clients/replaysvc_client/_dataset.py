@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._arrays import Columns, flatten, to_array
-from ._batches import only_batch
+from ._batches import pass_batches
 from ._cache import ChunkCache
 from ._checks import (
     check_count,
@@ -240,20 +240,16 @@ class Dataset(Source):
             # A learner may start before its server. Then whatever it finds is fresh.
             return {"serial": 0, "steps": []}
 
-    def _settled_fields(self, waiting: dict[str, Any]) -> set[str]:
+    def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
         self.sample(1, 1, fields=[], limited=False, **waiting)
-        return set(fetch_schema(self._link, self.name).fields)
+        return [set(fetch_schema(self._link, self.name).fields)]
 
     def _links(self) -> list[Link]:
         return [self._link]
 
     def _pass(self, options: SampleOptions) -> Iterator[Columns]:
-        request = {"name": self.name, **options.to_request(), "ordered": [0, 2**62]}
-        while request["ordered"]:
-            reply = self._link.call("batches", request | {"timeout": 0})
-            request["ordered"] = reply.header["ordered"]
-            if reply.arrays["rows/is_first"].size:
-                yield only_batch(reply)
+        request = {"name": self.name, **options.to_request(), "timeout": 0}
+        return pass_batches(lambda place: self._link.call("batches", request | {"ordered": place}))
 
     def _other(self, name: str) -> Dataset:
         return type(self)(self._link, name)

@@ -51,9 +51,9 @@ class Mixture(Source):
     def _cursor(self) -> list[Any]:
         return [dataset._cursor() for dataset in self._datasets]
 
-    def _settled_fields(self, waiting: dict[str, Any]) -> set[str]:
+    def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
         used = itertools.compress(self._datasets, self._weights)
-        return {name for dataset in used for name in dataset._settled_fields(waiting)}
+        return [names for dataset in used for names in dataset._settled_fields(waiting)]
 
     def _links(self) -> list[Link]:
         return [link for dataset in self._datasets for link in dataset._links()]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import atexit
 import collections
 import math
 import os
 import threading
 import time
 
+from ._exits import at_exit
 from ._rows import Row
 from ._sender import Episode, Item, Sending
 from ._transport import log
-from .errors import ReplayError
+from .errors import ReplayError, Unreachable
 
 _LINGER = 0.085
 _REQUEST_BYTES = 4 << 20
@@ -40,13 +40,15 @@ class Outbox:
         self._held_since: float | None = None
         # Sending is held up by this, and the rows are kept.
         self._obstacle: ReplayError | None = None
+        # Whether the last attempt failed, even if a caller has seen its error.
+        self.held_up = False
         # Rows were lost to this. It stays until a caller has seen it.
         self._refusal: ReplayError | None = None
         self._closed = self._released = False
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="replaysvc-writer", daemon=True)
+        self._cancel_exit = at_exit(self._at_exit)
         self._thread.start()
-        atexit.register(self._at_exit)
 
     def wait_for_room(self) -> None:
         has_room = self._bytes < _QUEUE_BYTES and self._queued < self._allowed
@@ -74,10 +76,11 @@ class Outbox:
             self._wanted = self._queued
             self._changed.notify_all()
 
-    def take_refusal(self) -> ReplayError | None:
-        with self._changed:
-            error, self._refusal = self._refusal, None
-            return error
+    def raise_unless_silent(self) -> None:
+        """Raise a stored error, unless it says only that the server does not answer."""
+        if self._refusal or (self._obstacle and not isinstance(self._obstacle, Unreachable)):
+            with self._changed:
+                self._raise_stored()
 
     def put(self, episode: Episode, row: Row | None) -> None:
         """Queue a row, or with None the episode's end."""
@@ -169,7 +172,7 @@ class Outbox:
                 self._closed = True
                 self._changed.notify_all()
         finally:
-            atexit.unregister(self._at_exit)
+            self._cancel_exit()
 
     def _next_request(self) -> list[Item] | None:
         """Items that are due, none if only a word with the store is, or None to stop."""
@@ -206,12 +209,12 @@ class Outbox:
                     self._sender.ask_limiter()
             except ReplayError as error:
                 with self._changed:
-                    self._obstacle = error
+                    self._obstacle, self.held_up = error, True
                     self._changed.notify_all()
                 time.sleep(_RETRY_PAUSE)
                 continue
             with self._changed:
-                self._obstacle = None
+                self._obstacle, self.held_up = None, False
                 self._stored += len(items)
                 if self._pace:
                     allowance = self._sender.allowance

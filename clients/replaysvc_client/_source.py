@@ -88,8 +88,8 @@ class Source:
         """Where the data ends now."""
         raise NotImplementedError
 
-    def _settled_fields(self, waiting: dict[str, Any]) -> set[str]:
-        """The fields' names, once there is data. `waiting` has options of `sample`."""
+    def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
+        """Each dataset's fields, once it has data. `waiting` has options of `sample`."""
         raise NotImplementedError
 
     def _links(self) -> list[Link]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import collections
 import os
 import threading
 
 import numpy as np
 
+from ._exits import at_exit
 from ._rows import fetch_schema
 from ._schema import Schema
 from ._transport import Transport, log
@@ -37,6 +37,9 @@ class Updater:
         # Updates were lost to this. It stays until a caller has seen it.
         self._error: ReplayError | None = None
 
+    def forget_schema(self) -> None:
+        self._schema = Schema()
+
     def checked(self, update: Update) -> Update:
         """A private copy in the schema's types, so that a bad value raises in its own call."""
         if update.fields:
@@ -60,7 +63,7 @@ class Updater:
             self._changed.notify_all()
             if not self._running:
                 self._running = True
-                atexit.register(self._at_exit)
+                self._cancel_exit = at_exit(self._at_exit)
                 threading.Thread(target=self._run, name="replaysvc-updater", daemon=True).start()
 
     def flush(self) -> None:
@@ -113,7 +116,7 @@ class Updater:
         with self._changed:
             if not self._changed.wait_for(lambda: self._queue, _IDLE_SECONDS):
                 self._running = False
-                atexit.unregister(self._at_exit)
+                self._cancel_exit()
                 return []
             updates = [self._queue.popleft()]
             size, sets = updates[0].nbytes, updates[0].to_frame().arrays.keys()

@@ -28,6 +28,7 @@ def stream_transitions(
     n_step: int = 1,
     gamma: float = 0.99,
     stack: int = 1,
+    use_discount: bool = True,
     **options: Any,
 ) -> Generator[dict[str, Any], None, None]:
     """Endless batches of `obs`, `action`, `return`, `discount` and `next_obs`, each `[B, ...]`.
@@ -36,7 +37,9 @@ def stream_transitions(
     transition has fewer than `n_step` steps, and `discount` is 0 only after a terminal row.
     `obs` and `action` name fields; a list of names gives a dict. With `stack` above 1,
     observations are `[B, stack, ...]`, oldest first, and an episode's first one fills in for those
-    before it. `options` are those of `Dataset.stream`. Steps are drawn uniformly unless `select`
+    before it. A `discount` field multiplies `gamma`, unless `use_discount` is false.
+
+    `options` are those of `Dataset.stream`. Steps are drawn uniformly unless `select`
     says otherwise, and `sample/step_id` is the id of the row that `obs` ends with.
     """
     n_step, stack = check_count(n_step, "n_step", 1), check_count(stack, "stack", 1)
@@ -47,6 +50,7 @@ def stream_transitions(
     names = [*(check_field_list(obs) or ()), *(check_field_list(action) or ()), "reward"]
     weighted = options.get("select") is not None
     if not weighted:
+        data.stream(batch_size, 1, **options).close()
         # The default law favours the steps of short episodes a little. This one does not.
         options |= {"select": "priority", "priority_exponent": 0}
     # Checks the options now, rather than at the first batch.
@@ -56,7 +60,12 @@ def stream_transitions(
     def batches() -> Generator[dict[str, Any], None, None]:
         # Whether the dataset has flags and discounts shows only once it has data.
         waiting = {key: value for key, value in options.items() if key in ("timeout", "min_steps")}
-        fields = names + sorted(data._settled_fields(waiting) & {"is_terminal", "discount"})
+        used = {"is_terminal", "discount"} if use_discount else {"is_terminal"}
+        first, *others = (used & known for known in data._settled_fields(waiting))
+        for name in {name for other in others for name in first ^ other}:
+            advice = "pass use_discount=False" if name == "discount" else "declare it as optional"
+            raise SchemaError(f"only some of the datasets have the field {name!r}: {advice}")
+        fields = names + sorted(first)
         with data.stream(batch_size, n_step + 1, fields=fields, **window) as stream:
             for batch in stream:
                 if not weighted:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from replaysvc_client._frames import Frame
-from replaysvc_client.errors import SampleTimeout, StorageError
+from replaysvc_client.errors import SampleTimeout, StorageError, TooLarge
 
 from .catalog import Catalog
 from .commit import Committer
@@ -40,6 +40,9 @@ class Pacing:
         options = request.options
         if not (options.limited and self._catalog.limiter and request.sequences):
             return request.count
+        if request.only and request.count > 1:
+            # They would be charged as one batch, and so could overdraw by many.
+            raise TooLarge("a dataset with a limiter takes `only` for one batch at a time")
         try:
             count = self._reader.check_ready(request)
         except SampleTimeout:

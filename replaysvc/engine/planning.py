@@ -9,6 +9,7 @@ import numpy as np
 
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._draws import sequence_keys
+from replaysvc_client._fields import field_to_json
 from replaysvc_client._options import SampleOptions
 from replaysvc_client.errors import SampleTimeout
 
@@ -91,10 +92,15 @@ class Planner:
 
     def standing(self, options: SampleOptions) -> dict[str, Any]:
         """What a client needs to share sequences out among shards."""
+        fields = {
+            name: field_to_json(field)
+            for name, field in self._catalog.schema.fields.items()
+            if (field.role != "log" if options.fields is None else name in options.fields)
+        }
         try:
-            return self._standing(self.ready(options)[0].total)
+            return self._standing(self.ready(options)[0].total) | {"fields": fields}
         except SampleTimeout as error:
-            return self._standing(0) | {"reason": error.details["reason"]}
+            return self._standing(0) | {"fields": fields, "reason": error.details["reason"]}
 
     def pool(self, options: SampleOptions) -> Pool:
         key = options.length if options.mode == "within" else None, filter_of(options)

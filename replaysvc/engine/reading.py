@@ -191,7 +191,8 @@ class Reader:
             if name not in fields:
                 raise SchemaError(
                     f"dataset {self._name!r} has no field {brief(name)}; it has "
-                    f"{brief(', '.join(fields))}"
+                    f"{brief(', '.join(fields))}",
+                    field=name,
                 )
         return {name: fields[name] for name in names}
 

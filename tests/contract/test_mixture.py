@@ -74,3 +74,12 @@ def test_datasets_must_agree_on_the_fields_sampled(parts, client):
     for weights in ({}, {"demos": 1}, {other: -1}, {other: 0}):
         with pytest.raises(InvalidInput):
             Mixture(weights)
+
+
+def test_a_limiter_holds_a_dataset_that_few_batches_use(parts, client):
+    rare = client.dataset("train", limiter={"ratio": 1, "tolerance": 8})
+    mixture = Mixture({parts[0]: 0.97, rare: 0.03})
+    stream = mixture.stream(4, 8, seed=1, timeout=0.05, prefetch=128)
+    with stream, pytest.raises(SampleTimeout):
+        list(stream)
+    assert rare.info().limiter["sampled_rows"] == 8

@@ -66,3 +66,16 @@ def test_steps_are_equally_likely_unless_prioritised(data):
     np.testing.assert_allclose(batch["sample/weight"], 1 / len(steps))
     with pytest.raises(InvalidInput, match="take no mode"):
         stream_transitions(data, 4, mode="stitch")
+    with pytest.raises(InvalidInput, match="no effect unless"):
+        stream_transitions(data, 4, priority_exponent=0.6)
+
+
+def test_a_mixture_must_agree_on_discounts(client):
+    demos, online = client.dataset("demos"), client.dataset("online")
+    demos.add_episode(episode(2, True))
+    online.add_episode({key: value for key, value in episode(2, True).items() if key != "discount"})
+    mixture = Mixture({demos: 1, online: 1})
+    with pytest.raises(InvalidInput, match="pass use_discount=False"):
+        next(stream_transitions(mixture, 200))
+    batch = next(stream_transitions(mixture, 200, gamma=0.75, use_discount=False, seed=0))
+    assert set(batch["discount"]) == {0, 0.75}

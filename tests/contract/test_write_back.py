@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -128,3 +130,37 @@ def test_a_large_update_is_split_and_closing_sends_what_waits(tmp_path):
         data.update(ids, fields={"latent": latents(ids, 2)})
     with replaysvc.open(tmp_path) as client:
         assert np.array_equal(stored(client.dataset("train"), "0")[0], latents(ids, 2))
+
+
+def test_a_dataset_that_is_made_anew_gets_values_in_its_own_type(client):
+    for dtype in ("float16", "float32"):
+        data = client.dataset("again", fields={"h": {"dtype": dtype, "mutable": True}})
+        data.add_episode(rows(0, 2), id="0")
+        data.update([0], fields={"h": [1.0001234]})
+        data.flush()
+        assert data.episode("0")["h"][0] == np.dtype(dtype).type(1.0001234)
+        client.delete_dataset("again")
+
+
+def test_a_child_process_sends_what_waits_when_it_returns(server):
+    script = f"""
+import multiprocessing
+from replaysvc_client import connect
+
+def child():
+    data.update([0], priority=7)
+    global writer
+    writer = data.writer()
+    writer.add({{"x": 5}})
+
+data = connect({server.url!r}).dataset("train")
+data.add_episode({{"x": [0, 1]}}, id="0")
+process = multiprocessing.get_context("fork").Process(target=child)
+process.start()
+process.join()
+print(data.episode("0", fields=["sample/priority"])["sample/priority"][0], data.info().rows)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        "7.0",
+        "3",
+    ]

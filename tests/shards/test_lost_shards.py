@@ -31,8 +31,14 @@ def test_reads_go_on_only_where_that_is_allowed(shards, urls, parts, monkeypatch
         data.flush()
         assert "steps is dropped" in caplog.text
         shards[1].start()
-        wait_until(lambda: 1 in next(stream)["episode"])
+        # It is found again without being asked for, so the very next call has all the data.
+        wait_until(lambda: f"shard {urls[1]} is back" in caplog.text)
         assert data.info().lost_shards == []
+        wait_until(lambda: 1 in next(stream)["episode"])
+        for shard in shards:
+            shard.kill()
+        with pytest.raises(Unreachable, match="any of the shards"):
+            data.sample(1, 2, timeout=0.1)
 
 
 def test_new_episodes_go_to_live_shards_and_running_ones_wait(shards, client, parts):

@@ -17,7 +17,7 @@ from replaysvc_client import (
 from replaysvc_client._upload import Run, Upload, table_from_columns
 from support.cells import assert_batch, assert_episode, assert_same, held, one_row, rows
 from support.laws import first_picks, follows
-from support.server import run_cli
+from support.server import run_cli, wait_until
 
 # 1 : 3 : 10 in rows.
 LAYOUT = [[2, 4], [1, 3, 14], [2, 8, 50]]
@@ -176,8 +176,13 @@ def test_snapshots_are_made_on_every_shard_or_none(client, data, parts):
         data.snapshot("b")
     assert [(about.name, about.steps) for about in data.snapshots()] == [("a", 18)]
     assert [len(part.snapshots()) for part in parts] == [1, 2, 1]
+    broken = client.dataset("train@b")
+    for call in (broken.info, lambda: broken.fork("other")):
+        with pytest.raises(Conflict, match="is not whole"):
+            call()
+    parts[2].delete_snapshot("a")
     with pytest.raises(Conflict, match="is not whole"):
-        client.dataset("train@b").fork("other")
+        snapshot.sample(1, 2)
     data.delete_snapshot("a")
     assert data.snapshots() == []
 
@@ -190,3 +195,63 @@ def test_what_shards_cannot_do_is_refused(client, urls):
     with pytest.raises(InvalidInput, match="listed twice"):
         connect([urls[0], urls[0] + "/"])
     assert client.datasets() == []
+
+
+def test_fields_that_only_some_shards_have_seen_read_as_zeros(data, parts, urls, tmp_path):
+    logs = {"log_won": np.ones(4, np.float32), "log_view": np.ones((4, 300), np.float32)}
+    parts[0].add_episode(rows(0, 4) | logs, id="0")
+    parts[1].add_episode(rows(1, 4), id="1")
+    parts[2].add_episode({"episode": [2], "row": np.zeros(1, np.int32), "obs": [0]}, id="2")
+    batch = data.sample(64, 4, fields=["episode", *logs])
+    assert np.array_equal(batch["log_won"], batch["episode"] == 0)
+    assert np.array_equal(batch["log_view"][..., 7], batch["episode"] == 0)
+    assert data.episode("1", fields=["log_won"])["log_won"].tolist() == [0] * 4
+    assert (
+        len({str({k: v.shape[1:] for k, v in sorted(data.episode(e).items())}) for e in "01"}) == 1
+    )
+    assert [batch["image"].shape[:2] for batch in data.one_pass(1, 4)] == [(1, 4)] * 3
+    with pytest.raises(SchemaError, match="no field 'log_lost'"):
+        data.sample(4, 4, fields=["log_lost"])
+    exported = run_cli("export", tmp_path / "out", "--store", ",".join(urls), "--dataset", "train")
+    assert exported.returncode == 0, exported.stderr
+
+
+def test_empty_shards_take_the_settled_schema_and_disagreement_is_refused(client, data, parts):
+    parts[0].add_episode({"obs": np.zeros((3, 2), np.float32)})
+    for number in range(20):
+        with pytest.raises(SchemaError, match="wrong shape"):
+            data.add_episode({"obs": np.zeros((3, 5))}, id=str(number))
+    client.delete_dataset("train")
+    parts[0].add_episode({"obs": np.zeros((3, 2), np.float32)})
+    with data.writer() as writer:
+        for env in list(range(3)) * 2:
+            writer.add({"obs": np.zeros(2, np.float64)}, env=env)
+    assert [part.info().fields["obs"].dtype for part in parts] == [np.float32] * 3
+    client.delete_dataset("train")
+    for size, part in enumerate(parts, 1):
+        part.add_episode({"obs": np.zeros((3, size))})
+    for read in (lambda: data.sample(1, 2), lambda: next(data.one_pass(1, 2))):
+        with pytest.raises(SchemaError, match=r"'obs' is float64 \[1\] on shard .* but float64"):
+            read()
+
+
+def test_a_refused_budget_changes_no_shard(client, unequal, parts):
+    with pytest.raises(Conflict, match=r"max_steps=90 leaves 30 for shard .* which holds 57"):
+        client.dataset("train", max_steps=90)
+    assert [part.info().max_steps for part in parts] == [1_000_000] * 3
+
+
+def test_a_pass_leaves_out_later_episodes(unequal, parts):
+    seen = 0
+    for batch in unequal.one_pass(1, 64):
+        seen += batch["sample/mask"].sum()
+        parts[2].add_episode(rows(20, 2))
+    assert seen == 84
+
+
+def test_a_writer_raises_what_a_shard_refuses(unequal):
+    writer = unequal.snapshot("a").writer()
+    with pytest.raises(Conflict, match="is a snapshot"):
+        wait_until(lambda: writer.add(one_row(0, 0)))
+    with pytest.raises(Conflict):
+        writer.close()

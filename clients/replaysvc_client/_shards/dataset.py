@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from collections.abc import Iterator
 from typing import Any
 
 from .._arrays import Columns
+from .._batches import pass_batches
 from .._cache import ChunkCache
 from .._combiner import in_parallel
 from .._dataset import Dataset
+from .._frames import Frame
 from .._link import Link
 from .._options import SampleOptions
 from .._outbox import Outbox
+from .._transport import Transport, log
 from .._upload import Upload
+from ..errors import Unreachable
 from .drawing import ShardCombiner
 from .operations import ShardedTransport
+from .schemas import all_fields, asking_for, filled
 from .writing import ShardedOutbox
 
 
@@ -52,8 +58,29 @@ class ShardedDataset(Dataset):
     def _pass(self, options: SampleOptions) -> Iterator[Columns]:
         """One shard after another."""
         ring = self._link.ring
-        for number in ring.read(lambda reader: reader.call("schema", {"name": self.name}))[0]:
-            for batch in Dataset(Link(ring.shards[number]), self.name)._pass(options):
-                if options.ids:
-                    batch["sample/step_id"] = ring.global_ids(batch["sample/step_id"], number)
-                yield batch
+        query, fields = {"name": self.name}, all_fields(ring, self.name)
+        ends = ring.read(self.name, lambda reader: reader.call("cursor", query).header["serial"])[0]
+        names = options.fields
+        if names is None:
+            names = [name for name, field in fields.items() if field.role != "log"]
+        request = query | options.to_request() | {"timeout": 0}
+        wanted = {name: fields[name] for name in names if name in fields}
+
+        def ask(reader: Transport, place: list[int]) -> Frame:
+            def call(some: list[str]) -> Frame:
+                return reader.call("batches", request | {"ordered": place, "fields": some})
+
+            return asking_for(names, lambda: fields, call)[0]
+
+        for number, end in ends.items():
+            try:
+                for batch in (
+                    pass_batches(functools.partial(ask, ring.readers[number]), end) if end else ()
+                ):
+                    if options.ids:
+                        batch["sample/step_id"] = ring.global_ids(batch["sample/step_id"], number)
+                    yield filled(batch, wanted, batch["is_first"].shape)
+            except Unreachable as error:
+                if not ring.allow_lost:
+                    raise
+                log.warning("a pass goes on without the rest of a shard: %s", error)

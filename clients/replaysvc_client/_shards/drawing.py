@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from typing import Any
 
+import numpy as np
+
 from .._arrays import Array
-from .._batches import Recipe
+from .._batches import ZEROS, Gather, Recipe
 from .._cache import ChunkCache
 from .._combiner import Combiner, by_weight, member_cursors
 from .._draws import fractions, sequence_keys
 from .._fetcher import Fetcher
+from .._fields import Field, is_large, parse_field
 from .._options import SampleOptions
-from .._transport import Wait
+from .._transport import Transport, Wait
 from ..errors import SampleTimeout, Unreachable
 from .ring import Ring
+from .schemas import all_fields, asking_for, check_agreement
 
 # A stream that fetches many batches at once uses the weights in replies, if they are this new.
 _FRESH_SECONDS = 0.1
@@ -40,6 +45,7 @@ class ShardCombiner(Combiner):
         ]
         super().__init__(members, options)
         self._ring = ring
+        self._dataset = dataset
         self._probe = {"name": dataset, **own.to_request(), "only": [], "timeout": 0}
         # What each shard last said of its weight and steps, and when.
         self._reports: dict[int, tuple[dict[str, Any], float]] = {}
@@ -47,9 +53,7 @@ class ShardCombiner(Combiner):
     def _assign(self, index: int, count: int, wait: Wait) -> Array | None:
         oldest = min((when for _, when in self._reports.values()), default=0.0)
         if count == 1 or time.monotonic() - oldest > _FRESH_SECONDS:
-            probe, patience = self._probe, wait.left()
-            replies = self._ring.read(lambda r: r.call("batches", probe, patience=patience).header)
-            self._reports = {n: (reply, time.monotonic()) for n, reply in replies[0].items()}
+            self._ask_weights(wait.left())
         reports = {number: report for number, (report, _) in self._reports.items()}
         weights = [reports[n]["weight"] if n in reports else 0 for n in range(len(self._ring))]
         steps, needed = sum(report["steps"] for report in reports.values()), self._options.min_steps
@@ -58,7 +62,7 @@ class ShardCombiner(Combiner):
             return by_weight(weights, fractions(keys, b"shard", 1)[:, 0])
         fullest = max(reports, key=lambda number: reports[number]["steps"])
         if 0 < steps < needed:
-            reason = f"dataset {self._probe['name']!r} has {steps} steps, and min_steps is {needed}"
+            reason = f"dataset {self._dataset!r} has {steps} steps, and min_steps is {needed}"
         else:
             reason = f"on {self._names[fullest]}, the fullest, {reports[fullest]['reason']}"
         self._reports = {}
@@ -66,10 +70,32 @@ class ShardCombiner(Combiner):
         time.sleep(_POLL_SECONDS)
         return None
 
+    def _ask_weights(self, patience: float | None) -> None:
+        def ask(reader: Transport) -> dict[str, Any]:
+            return reader.call("batches", self._probe, patience=patience).header
+
+        ring = self._ring
+        replies = ring.read(self._dataset, ask, patience)[0]
+        fields = {
+            number: {name: parse_field(name, spec) for name, spec in reply["fields"].items()}
+            for number, reply in replies.items()
+            if reply["weight"]
+        }
+        check_agreement(ring, fields)
+        if fields:
+            absent = [ring.shards[n] for n, reply in replies.items() if "fields" not in reply]
+            ring.check_whole(self._dataset, ring.shards[min(fields)], absent)
+        self._reports = {number: (reply, time.monotonic()) for number, reply in replies.items()}
+
     def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
-        member = self._members[source]
+        member, names = self._members[source], self._options.fields
+
+        def ask(some: list[str]) -> list[Recipe]:
+            return member.request(which | ({"fields": some} if names else {}), wait.briefly())
+
         try:
-            recipes = member.request(which, wait.briefly())
+            known = functools.partial(all_fields, self._ring, self._dataset)
+            recipes, lacking = asking_for(names or [], known, ask)
         except (SampleTimeout, Unreachable) as error:
             if isinstance(error, Unreachable) and not self._ring.allow_lost:
                 raise
@@ -82,7 +108,20 @@ class ShardCombiner(Combiner):
             return []
         if recipes and source in (reports := self._reports):
             reports[source] = member.header, time.monotonic()
-        for arrays in (recipe.arrays for recipe in recipes):
+        for recipe in recipes:
+            _add_zeros(recipe, lacking)
+            arrays = recipe.arrays
             if "sample/step_id" in arrays:
                 arrays["sample/step_id"] = self._ring.global_ids(arrays["sample/step_id"], source)
         return recipes
+
+
+def _add_zeros(recipe: Recipe, fields: dict[str, Field]) -> None:
+    size, length = recipe.arrays["is_first"].shape
+    for name, field in fields.items():
+        shape = (size, length, *field.shape)
+        if is_large(field):
+            copies = np.tile([ZEROS, 0, length], (size, 1))
+            recipe.gathers[name] = Gather(field.dtype, shape, copies, {})
+        else:
+            recipe.arrays[name] = np.zeros(shape, field.dtype)

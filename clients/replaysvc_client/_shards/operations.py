@@ -6,19 +6,25 @@ import contextlib
 import dataclasses
 import heapq
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from .._combiner import in_parallel
+from .._fields import Field
 from .._frames import Frame
 from .._transport import Transport, log
 from .._update import update_from_arrays
 from .._upload import Table, Upload, encode_upload
 from ..errors import Conflict, InvalidInput, NotFound, ReplayError, Unreachable
 from .merging import BUDGETS, Json, merge_infos, merge_snapshots, merge_statistics
-from .ring import Ring
+from .ring import Ring, Shard
+from .schemas import all_fields, asking_for, filled, first_settled, teach
+
+# Reads of many episodes do not ask every shard for its fields each time.
+_FIELDS_SECONDS = 1.0
 
 
 class ShardedTransport:
@@ -26,6 +32,10 @@ class ShardedTransport:
 
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
+        self._fields: dict[str, tuple[dict[str, Field], float]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardedTransport, (self.ring,)
 
     def __repr__(self) -> str:
         return ",".join(map(repr, self.ring.shards))
@@ -46,6 +56,8 @@ class ShardedTransport:
             return self.ring.shards[0].call(operation, arguments, upload, patience=patience)
         if operation == "schema":
             return self._schema(arguments, patience)
+        if operation != "read_rows":
+            self._fields = {}
         reply = getattr(self, f"_{operation}")(arguments, *([upload] if upload else []))
         return reply if isinstance(reply, Frame) else Frame(reply or {})
 
@@ -53,7 +65,10 @@ class ShardedTransport:
         """Each episode's rows are stored whole or not at all, but one shard may fail alone."""
         homes = [self.ring.home(run.episode) for run in upload.runs]
 
+        self._fields = {}
+
         def post(number: int) -> Json:
+            teach(self.ring, number, name)
             own = _with_runs(upload, [home == number for home in homes])
             return (
                 self.ring.shards[number].call("append", {"name": name}, encode_upload(own)).header
@@ -64,21 +79,9 @@ class ShardedTransport:
         return {"stored": sum(reply["stored"] for reply in replies), "erased": erased}
 
     def _schema(self, query: Json, patience: float | None) -> Frame:
-        """The first that is settled. A writer asks this, so it never needs every shard."""
-        replies, errors = [], []
-        for shard in sorted(self.ring.shards, key=lambda shard: shard.is_lost()):
-            try:
-                replies.append(shard.call("schema", query, patience=0))
-                if not replies[-1].header["provisional"]:
-                    return replies[-1]
-            except (NotFound, Unreachable) as error:
-                errors.append(error)
-        if replies:
-            return replies[0]
-        if patience != 0 and all(isinstance(error, Unreachable) for error in errors):
+        if patience != 0:
             self.ring.live(0, set())
-            return self._schema(query, 0)
-        raise max(errors, key=lambda error: isinstance(error, NotFound))
+        return Frame(first_settled(self.ring, query["name"]).to_json())
 
     def _info(self, query: Json) -> Json:
         return self._merged(*self._read("info", query))
@@ -112,13 +115,28 @@ class ShardedTransport:
             return pages(first)
 
         merged = query["cursor"] or heapq.merge(
-            *self.ring.read(listing)[0].values(), key=lambda episode: episode["started"]
+            *self.ring.read(query["name"], listing)[0].values(),
+            key=lambda episode: episode["started"],
         )
         episodes = list(itertools.islice(merged, query["limit"]))
         return {"episodes": episodes, "next": merged if len(episodes) == query["limit"] else None}
 
     def _read_rows(self, query: Json) -> Frame:
-        number, reply = self._at_episode("read_rows", query)
+        name, names = query["name"], query["fields"]
+        fields, when = self._fields.get(name, ({}, 0.0))
+        if not fields or time.monotonic() - when > _FIELDS_SECONDS:
+            fields = all_fields(self.ring, name)
+            self._fields[name] = fields, time.monotonic()
+
+        def read(some: list[str]) -> tuple[int, Frame]:
+            return self._at_episode("read_rows", query | {"fields": names and ["is_first", *some]})
+
+        (number, reply), lacking = asking_for(
+            names or [], lambda: all_fields(self.ring, name), read
+        )
+        wanted = {key: field for key, field in fields.items() if not names or key in names}
+        arrays = filled(reply.arrays, wanted | lacking, reply.arrays["is_first"].shape)
+        reply.arrays = {key: arrays[key] for key in names or arrays}
         if "sample/step_id" in reply.arrays:
             steps = reply.arrays["sample/step_id"]
             reply.arrays["sample/step_id"] = self.ring.global_ids(steps, number)
@@ -156,11 +174,28 @@ class ShardedTransport:
                     f"{key} is divided among the shards, so it must be {count} or more"
                 )
 
-        def apply(number: int) -> None:
-            shares = {key: (settings[key] + number) // count for key in BUDGETS if key in settings}
-            self.ring.shards[number].call("configure", settings | shares)
+        shares = [
+            {key: (settings[key] + number) // count for key in BUDGETS if key in settings}
+            for number in range(count)
+        ]
+        if shares[0] and not settings["shrink"]:
+            self._check_nothing_is_erased(settings, shares)
+        in_parallel(
+            lambda n: self.ring.shards[n].call("configure", settings | shares[n]), range(count)
+        )
 
-        in_parallel(apply, range(count))
+    def _check_nothing_is_erased(self, settings: Json, shares: list[Json]) -> None:
+        """Each shard would refuse too, but only after the others had taken their new budgets."""
+        for shard, share in zip(self.ring.shards, shares, strict=True):
+            with contextlib.suppress(NotFound):
+                info = shard.call("info", {"name": settings["name"]}).header
+                for key, size in zip(BUDGETS, (info["steps"], info["stored_bytes"]), strict=True):
+                    if 0 < share.get(key, 0) < size and share[key] != info[key]:
+                        raise Conflict(
+                            f"{key}={settings[key]} leaves {share[key]} for shard {shard}, which "
+                            f"holds {size}, so it would erase data: "
+                            "pass shrink=True if you mean that"
+                        )
 
     def _drop(self, query: Json) -> None:
         self._wherever_it_is("drop", query)
@@ -179,9 +214,9 @@ class ShardedTransport:
     def _copy(self, operation: str, query: Json, undo: Callable[[Transport], Frame]) -> None:
         """On every shard or, as far as they can be reached, on none."""
         name = {"name": query["name"]}
-        lacking = set(self.ring.shards) - set(self._wherever_it_is("info", name))
-        if lacking and "@" in query["name"]:
-            raise Conflict(f"{query['name']!r} is not whole: it is missing on {lacking}")
+        holders = self._wherever_it_is("info", name)
+        lacking = [shard for shard in self.ring.shards if shard not in holders]
+        self.ring.check_whole(query["name"], holders[0], lacking)
         made: list[Transport] = []
 
         def make(shard: Transport) -> None:
@@ -198,7 +233,7 @@ class ShardedTransport:
                     undo(shard)
             raise
 
-    def _wherever_it_is(self, operation: str, query: Json) -> list[Transport]:
+    def _wherever_it_is(self, operation: str, query: Json) -> list[Shard]:
         """The shards that had it. Every shard must answer."""
 
         def one(shard: Transport) -> NotFound | None:
@@ -226,7 +261,9 @@ class ShardedTransport:
         raise max(errors, key=lambda error: isinstance(error, Unreachable))
 
     def _read(self, operation: str, query: Json) -> tuple[dict[int, Json], list[str]]:
-        return self.ring.read(lambda reader: reader.call(operation, query).header)
+        return self.ring.read(
+            query.get("name", ""), lambda reader: reader.call(operation, query).header
+        )
 
     def _merged(self, infos: dict[int, Json], lost: list[str]) -> Json:
         return merge_infos({repr(self.ring.shards[n]): info for n, info in infos.items()}, lost)

@@ -8,7 +8,8 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,11 +19,11 @@ from .._combiner import in_parallel
 from .._frames import Frame
 from .._transport import Transport, log
 from .._update import NO_STEP
-from ..errors import NotFound, ReplayError, Unreachable
+from ..errors import Conflict, NotFound, ReplayError, Unreachable
 
 T = TypeVar("T")
 _ROW_BITS = 32
-_PROBE_EVERY = 0.5
+_PROBE_EVERY = 0.25
 # How long a read waits for a shard before it goes on without, where that is allowed.
 _GRACE_SECONDS = 3.0
 
@@ -32,9 +33,8 @@ class Shard:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self.close = transport.close
-        self._lost = False
-        self._next_probe = 0.0
+        self._lost = self._closed = False
+        self._prober: threading.Thread | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self._transport,)
@@ -60,13 +60,27 @@ class Shard:
             if lost != self._lost:
                 self._lost = lost
                 log.warning("shard %s %s", self, "is lost" if lost else "is back")
+                self.is_lost()
+
+    def close(self) -> None:
+        self._closed = True
+        self._transport.close()
 
     def is_lost(self) -> bool:
-        """Never blocks. A lost shard is looked for in the background."""
-        if self._lost and time.monotonic() >= self._next_probe:
-            self._next_probe = time.monotonic() + _PROBE_EVERY
-            threading.Thread(target=self.answers, name="replaysvc-probe", daemon=True).start()
+        """Never blocks. A lost shard is looked for in the background, until it is back."""
+        if self._lost and not (self._prober and self._prober.is_alive()):
+            self._prober = threading.Thread(
+                target=Shard._probe, args=[weakref.ref(self)], name="replaysvc-probe", daemon=True
+            )
+            with contextlib.suppress(RuntimeError):  # The process is exiting.
+                self._prober.start()
         return self._lost
+
+    @staticmethod
+    def _probe(reference: Callable[[], Shard | None]) -> None:
+        while (shard := reference()) and not shard._closed and not shard.answers():
+            del shard
+            time.sleep(_PROBE_EVERY)
 
     def answers(self) -> bool:
         with contextlib.suppress(ReplayError):
@@ -117,11 +131,13 @@ class Ring:
             pass
         return episode
 
-    def live(self, first: int, checked: set[int]) -> int:
+    def live(self, first: int, checked: set[int], shunned: Container[int] = ()) -> int:
         """The first shard from this one on that answers. Those in `checked` just have."""
+        in_turn = ((first + step) % len(self) for step in range(len(self)))
+        numbers = sorted(in_turn, key=lambda number: number in shunned)
 
         def attempt() -> int | None:
-            for number in ((first + step) % len(self) for step in range(len(self))):
+            for number in numbers:
                 shard = self.shards[number]
                 if number in checked or (not shard.is_lost() and shard.answers()):
                     checked.add(number)
@@ -130,7 +146,9 @@ class Ring:
 
         return self._until_one_answers(attempt)
 
-    def read(self, call: Callable[[Transport], T]) -> tuple[dict[int, T], list[str]]:
+    def read(
+        self, dataset: str, call: Callable[[Transport], T], patience: float | None = None
+    ) -> tuple[dict[int, T], list[str]]:
         """Each shard's result, and the shards that are lost. Raises NotFound if all of them do."""
 
         def one(reader: Transport) -> T | ReplayError:
@@ -145,14 +163,25 @@ class Ring:
             results = in_parallel(one, self.readers)
             return None if all(isinstance(r, Unreachable) for r in results) else results
 
-        results = self._until_one_answers(attempt)
+        results = self._until_one_answers(attempt, patience)
         found = {n: r for n, r in enumerate(results) if not isinstance(r, ReplayError)}
         if not found:
             # What was asked for may be on a lost shard.
             errors = [r for r in results if isinstance(r, ReplayError)]
             raise max(errors, key=lambda error: isinstance(error, Unreachable))
+        lacking = [s for s, r in zip(self.shards, results, strict=True) if isinstance(r, NotFound)]
+        self.check_whole(dataset, self.shards[min(found)], lacking)
         lost = [repr(self.shards[n]) for n, r in enumerate(results) if isinstance(r, Unreachable)]
         return found, lost
+
+    def check_whole(self, dataset: str, holder: Transport, lacking: list[Shard]) -> None:
+        """A shard may not have had a dataset's first write yet, but it must have a snapshot."""
+        owner, _, name = dataset.rpartition("@")
+        if owner and lacking:
+            with contextlib.suppress(NotFound):
+                snapshots = holder.call("list_snapshots", {"name": owner}).header["snapshots"]
+                if any(about["name"] == name for about in snapshots):
+                    raise Conflict(f"snapshot {dataset!r} is not whole: {lacking} lack it")
 
     def global_ids(self, steps: Array, number: int) -> Array:
         """Shards count their serials apart, so each gets every Nth of the client's."""
@@ -171,8 +200,12 @@ class Ring:
         serials, rows = np.divmod(steps, 1 << _ROW_BITS)
         return serials % len(self), serials // len(self) << _ROW_BITS | rows
 
-    def _until_one_answers(self, attempt: Callable[[], T | None]) -> T:
-        deadline = time.monotonic() + self._retry_seconds
+    def _until_one_answers(
+        self, attempt: Callable[[], T | None], patience: float | None = None
+    ) -> T:
+        deadline = time.monotonic() + min(
+            self._retry_seconds, math.inf if patience is None else patience
+        )
         while (result := attempt()) is None:
             if time.monotonic() >= deadline:
                 raise Unreachable(f"cannot reach any of the shards {self.shards}")

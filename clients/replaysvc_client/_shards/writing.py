@@ -14,6 +14,7 @@ from .._outbox import Outbox
 from .._sender import Episode, Item, Sender
 from ..errors import ReplayError
 from .ring import Ring
+from .schemas import teach
 
 # A queue whose writer has been dropped ends at most this much later.
 _LOOK_UP_SECONDS = 5.0
@@ -28,10 +29,15 @@ class ShardedOutbox(Outbox):
             Outbox(Sender(shard, dataset, functools.partial(ring.new_id, number)), pace=False)
             for number, shard in enumerate(ring.shards)
         ]
-        dealer = _Dealer(ring, self._lanes)
+        dealer = _Dealer(ring, dataset, self._lanes)
         for lane in self._lanes:
             weakref.finalize(dealer, lane.release).atexit = False
         super().__init__(dealer, pace=False)
+
+    def wait_for_room(self) -> None:
+        for lane in self._lanes:
+            lane.raise_unless_silent()
+        super().wait_for_room()
 
     def flush(self) -> None:
         super().flush()
@@ -53,8 +59,10 @@ class _Dealer:
     allowance = math.inf
     lead = None
 
-    def __init__(self, ring: Ring, lanes: list[Outbox]) -> None:
+    def __init__(self, ring: Ring, dataset: str, lanes: list[Outbox]) -> None:
         self._ring = ring
+        self._dataset = dataset
+        self._taught: set[int] = set()
         self._lanes = lanes
         self._placed: dict[Episode, int] = {}
         # Writers that each have few episodes must not all begin with the same shard.
@@ -71,10 +79,12 @@ class _Dealer:
     def send(self, parts: list[list[Item]], refuse: Callable[[ReplayError], None]) -> None:
         (items,) = parts
         checked: set[int] = set()
+        held_up = {number for number, lane in enumerate(self._lanes) if lane.held_up}
         for episode, _ in items:
             if episode not in self._placed:
-                self._placed[episode] = self._ring.live(self._turn, checked)
+                self._placed[episode] = self._ring.live(self._turn, checked, held_up)
                 self._turn = self._placed[episode] + 1
+        self._taught |= {n for n in checked - self._taught if teach(self._ring, n, self._dataset)}
         lanes = [self._lanes[number] for number in {self._placed[episode] for episode, _ in items}]
         for lane in lanes:
             lane.wait_while_full()
@@ -84,6 +94,3 @@ class _Dealer:
             )
         for lane in lanes:
             lane.hurry()
-        for lane in self._lanes:
-            if error := lane.take_refusal():
-                refuse(error)

@@ -1,0 +1,106 @@
+"""One schema for a dataset whose shards each infer their own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._arrays import Columns
+from .._checks import brief
+from .._fields import Field, describe, field_to_json
+from .._rows import fetch_schema
+from .._schema import Schema
+from ..errors import Conflict, NotFound, SchemaError, Unreachable
+from .ring import Ring
+
+T = TypeVar("T")
+
+
+def first_settled(ring: Ring, dataset: str) -> Schema:
+    """Or else a provisional one. Writers ask this, so it waits for no shard."""
+    schemas: list[Schema] = []
+    errors: list[Exception] = []
+    for shard in sorted(ring.shards, key=lambda shard: shard.is_lost()):
+        if shard.is_lost() and (schemas or any(isinstance(e, NotFound) for e in errors)):
+            break
+        try:
+            reply = shard.call("schema", {"name": dataset}, patience=0)
+            schemas.append(Schema.from_json(reply.header))
+            if not schemas[-1].provisional:
+                return schemas[-1]
+        except (NotFound, Unreachable) as error:
+            errors.append(error)
+    if not schemas:
+        raise max(errors, key=lambda error: isinstance(error, NotFound))
+    return schemas[0]
+
+
+def teach(ring: Ring, number: int, dataset: str) -> bool:
+    """Give a shard the schema that another has settled on. Says whether it has one now."""
+    shard = ring.shards[number]
+    with contextlib.suppress(NotFound, Unreachable, Conflict):
+        if not fetch_schema(shard, dataset, patience=0).provisional:
+            return True
+        if not (schema := first_settled(ring, dataset)).provisional:
+            fields = {name: field_to_json(field) for name, field in schema.fields.items()}
+            shard.call("configure", {"name": dataset, "fields": fields}, patience=0)
+            return True
+    return False
+
+
+def all_fields(ring: Ring, dataset: str) -> dict[str, Field]:
+    """Those of every shard. A log field may have reached only some, and so may a row 1."""
+    query = {"name": dataset}
+    replies = ring.read(dataset, lambda reader: reader.call("schema", query).header)[0]
+    schemas = {number: Schema.from_json(reply) for number, reply in replies.items()}
+    settled = {number: s.fields for number, s in schemas.items() if not s.provisional}
+    check_agreement(ring, settled)
+    fields: dict[str, Field] = {}
+    for schema in sorted(schemas.values(), key=lambda schema: schema.provisional):
+        fields |= {name: field for name, field in schema.fields.items() if name not in fields}
+    return fields
+
+
+def check_agreement(ring: Ring, shards: Mapping[int, Mapping[str, Field]]) -> None:
+    seen: dict[str, tuple[int, Field]] = {}
+    for number, fields in shards.items():
+        seen |= {name: (number, field) for name, field in fields.items() if name not in seen}
+    for name, (first, field) in seen.items():
+        for number, fields in shards.items():
+            own = fields.get(name)
+            if (own.dtype, own.shape) != (field.dtype, field.shape) if own else not field.optional:
+                found = describe(own.dtype, own.shape) if own else "missing"
+                raise SchemaError(
+                    f"field {brief(name)} is {describe(field.dtype, field.shape)} on shard "
+                    f"{ring.shards[first]} but {found} on {ring.shards[number]}: "
+                    "declare the fields before writing"
+                )
+
+
+def asking_for(
+    names: list[str], known: Callable[[], dict[str, Field]], call: Callable[[list[str]], T]
+) -> tuple[T, dict[str, Field]]:
+    """What a shard has of these fields, and those of them that only other shards know."""
+    lacking: dict[str, Field] = {}
+    while True:
+        try:
+            return call([name for name in names if name not in lacking]), lacking
+        except SchemaError as error:
+            name = error.details.get("field", "")
+            if name in lacking or not (field := known().get(name)):
+                raise
+            lacking[name] = field
+
+
+def filled(arrays: Columns, fields: Mapping[str, Field], shape: tuple[int, ...]) -> Columns:
+    """With zeros for the fields that a shard lacks, or has only as a row 0's blank."""
+    for name, field in fields.items():
+        own: Any = arrays.get(name)
+        full = (*shape, *field.shape)
+        if own is None or ((own.dtype, own.shape) != (field.dtype, full) and not own.any()):
+            ones = name == "discount" and not field.optional
+            arrays[name] = np.full(full, ones, field.dtype)
+    return arrays
