@@ -19,8 +19,9 @@ help:
 demo: $(VENV)/.has-train
 	$(BIN)/replaysvc demo $(ARGS)
 
+# Many tests wait for a server, so three workers are quicker than two even on two cores.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

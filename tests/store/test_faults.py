@@ -5,6 +5,7 @@ import errno
 import functools
 
 import pytest
+from hypothesis import settings
 
 from replaysvc.engine import write_back
 from replaysvc.engine.sealing import Effort
@@ -130,6 +131,9 @@ def test_the_updates_move_values_and_delete_a_file():
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
 def test_an_error_at_every_call(script, code):
     for number, (call, path) in enumerate(all_calls(script)):
+        # The two differ only in the error raised, so a quick run gives each call one of them.
+        if settings.default.derandomize and (number % 2 == 0) == (code == errno.EIO):
+            continue
         run = Run(script, number, code)
         try:
             run.play()
