@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from replaysvc_dreamer import losses
 
-GOLDEN = Path(__file__).parents[2] / "../shared/golden/losses.json"
+GOLDEN = Path(__file__).parents[3] / "shared" / "golden" / "losses.json"
 
 pytestmark = pytest.mark.skipif(not GOLDEN.exists(), reason="the recorded outputs are absent")
 
