@@ -167,13 +167,6 @@ def member_cursors(cursor: Any, members: int) -> list[Any]:
     return cursor or [None] * members
 
 
-def by_weight(weights: Sequence[float], points: Array) -> Array:
-    """The source that each point from [0, 1) falls in. One that weighs nothing gets none."""
-    sums = np.cumsum(weights, dtype=np.float64)
-    points = np.minimum(points * sums[-1], np.nextafter(sums[-1], 0))
-    return np.asarray(sums.searchsorted(points, "right"))
-
-
 def in_parallel(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """The results in order, or the first error once all calls have ended."""
     results: list[Any] = [None] * len(items)

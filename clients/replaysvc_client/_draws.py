@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ._arrays import Array
@@ -26,6 +28,17 @@ def fractions(keys: Array, purpose: bytes, count: int) -> Array:
     """Numbers from [0, 1), unrelated to the keys' `draws` and to those for another purpose."""
     own = _mix(keys ^ np.uint64(int.from_bytes(purpose, "little")))
     return np.asarray((draws(own, 0, count) >> np.uint64(11)) * 2.0**-53)
+
+
+def choose(weights: Array | Sequence[float], drawn: Array) -> Array:
+    """An index for each number from [0, 1), in proportion to weights. None of weight zero."""
+    sums = np.cumsum(weights, dtype=np.float64)
+    return np.asarray(sums.searchsorted(points_between(0, sums[-1], drawn), "right"))
+
+
+def points_between(low: Array | int, high: Array, drawn: Array) -> Array:
+    # Rounding must not carry a point to the end of its range.
+    return np.asarray(np.minimum(low + drawn * (high - low), np.nextafter(high, 0)))
 
 
 def _mix(x: Array) -> Array:

@@ -12,9 +12,9 @@ from ._arrays import Array
 from ._batches import Recipe
 from ._cache import ChunkCache
 from ._checks import brief
-from ._combiner import Combiner, by_weight, member_cursors
+from ._combiner import Combiner, member_cursors
 from ._dataset import Dataset
-from ._draws import fractions, sequence_keys
+from ._draws import choose, fractions, sequence_keys
 from ._fetcher import Fetcher
 from ._link import Link
 from ._options import SampleOptions, check_weights
@@ -75,7 +75,7 @@ class _Mixer(Combiner):
         draws = fractions(keys, b"mixture", 2)
         # Evenly spaced points with one random offset, in a random order.
         points = (draws[..., 0].argsort(axis=1) + draws[:, :1, 1]) / size
-        return by_weight(self._weights, points.ravel())
+        return choose(self._weights, points.ravel())
 
     def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
         recipes = super()._ask(source, which, wait)

@@ -13,6 +13,10 @@ from ._frames import Frame
 from ._schema import Schema
 from .errors import InvalidInput, SchemaError
 
+# A step's id is its episode's serial and, in these low bits, its row number.
+ROW_BITS = 32
+ROW_MASK = (1 << ROW_BITS) - 1
+MAX_SERIALS = 1 << (63 - ROW_BITS)
 # The id of a cell that holds no row.
 NO_STEP = -1
 

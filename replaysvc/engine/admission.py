@@ -13,6 +13,7 @@ from replaysvc_client._chunks import encode_column, join_chunks, rows_per_chunk
 from replaysvc_client._fields import is_large
 from replaysvc_client._frames import Frame
 from replaysvc_client._schema import Schema
+from replaysvc_client._update import MAX_SERIALS, ROW_BITS
 from replaysvc_client._upload import Upload, check_is_first
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound
 
@@ -21,8 +22,7 @@ from .limits import Limits
 
 # Reads all fields of an episode's rows: (id, start, stop).
 ReadRows = Callable[[str, int, int], Columns]
-# What the two parts of a step id can hold.
-_MAX_ROWS, _MAX_SERIALS = 2**32, 2**31
+_MAX_ROWS = 1 << ROW_BITS
 
 
 @dataclasses.dataclass
@@ -99,9 +99,9 @@ def _locate(
             elif (rows := catalog.tombstones.get(episode)) is not None:
                 state = -1, rows, False
                 receipt.erased.append(episode)
-            elif next_serial >= _MAX_SERIALS:
+            elif next_serial >= MAX_SERIALS:
                 raise InvalidInput(
-                    f"a dataset takes {_MAX_SERIALS} episodes in its life; use another"
+                    f"a dataset takes {MAX_SERIALS} episodes in its life; use another"
                 )
             else:
                 state = next_serial, 0, True

@@ -6,8 +6,9 @@ import numpy as np
 
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._fields import Field, is_large
+from replaysvc_client._update import ROW_BITS
 
-from ..sampling.ranges import ROW_BITS, spread
+from ..sampling.ranges import spread
 from .table import EpisodeTable
 
 

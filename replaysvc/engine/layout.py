@@ -7,10 +7,10 @@ import numpy as np
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._batches import ZEROS
 from replaysvc_client._fields import Field, is_large
-from replaysvc_client._update import NO_STEP
+from replaysvc_client._update import NO_STEP, ROW_BITS
 
 from ..sampling.plan import Plan
-from ..sampling.ranges import ROW_BITS, spread
+from ..sampling.ranges import spread
 from ..storage.source import Source
 from .catalog import Catalog
 from .placement import Part

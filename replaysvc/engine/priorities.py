@@ -6,9 +6,10 @@ import itertools
 import numpy as np
 
 from replaysvc_client._arrays import Array
+from replaysvc_client._update import ROW_BITS
 
 from ..sampling.priority import BLOCK_BITS
-from ..sampling.ranges import ROW_BITS, distinct
+from ..sampling.ranges import distinct
 from .arena import Arena
 
 COLUMN = "priority"

@@ -15,9 +15,9 @@ from replaysvc_client._buffers import BufferPool
 from replaysvc_client._checks import brief
 from replaysvc_client._fields import Field, is_large
 from replaysvc_client._frames import Frame
+from replaysvc_client._update import ROW_BITS
 from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
 
-from ..sampling.ranges import ROW_BITS
 from ..storage.source import Source
 from ..storage.values import ValueFiles
 from .catalog import Catalog

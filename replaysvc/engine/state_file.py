@@ -3,8 +3,9 @@
 import numpy as np
 
 from replaysvc_client._frames import Frame
+from replaysvc_client._update import ROW_BITS
 
-from ..sampling.ranges import ROW_BITS, spread
+from ..sampling.ranges import spread
 from .catalog import Catalog
 from .priorities import COLUMN
 from .references import PREFIX

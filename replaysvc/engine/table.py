@@ -4,9 +4,9 @@ import numpy as np
 
 from replaysvc_client._arrays import Array, Columns
 from replaysvc_client._checks import Tags
+from replaysvc_client._update import ROW_BITS, ROW_MASK
 
 from ..sampling.episodes import PAGE_BITS
-from ..sampling.ranges import ROW_BITS, ROW_MASK
 
 _COLUMNS = {
     "serial": np.int64,

@@ -17,11 +17,10 @@ from replaysvc_client._buffers import BufferPool
 from replaysvc_client._checks import brief
 from replaysvc_client._fields import Field
 from replaysvc_client._frames import Frame
-from replaysvc_client._update import Update
+from replaysvc_client._update import ROW_BITS, ROW_MASK, Update
 from replaysvc_client._upload import Table, Upload
 from replaysvc_client.errors import InvalidInput, Unreachable
 
-from ..sampling.ranges import ROW_BITS, ROW_MASK
 from ..storage.files import storage_error
 from ..storage.values import RECORD_BITS, ValueFiles, value_file
 from .catalog import Catalog

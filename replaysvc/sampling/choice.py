@@ -3,19 +3,15 @@
 import numpy as np
 
 from replaysvc_client._arrays import Array
+from replaysvc_client._draws import points_between
 
 from .ranges import spread
-
-
-def choose(weights: Array, draws: Array) -> Array:
-    sums = weights.cumsum()
-    return np.asarray(sums.searchsorted(_points(0, sums[-1], draws), "right"))
 
 
 def choose_in_rows(weights: Array, draws: Array) -> Array:
     """A column for each row of `weights`."""
     sums = weights.cumsum(axis=1)
-    return np.asarray((sums > _points(0, sums[:, -1], draws)[:, None]).argmax(axis=1))
+    return np.asarray((sums > points_between(0, sums[:, -1], draws)[:, None]).argmax(axis=1))
 
 
 def choose_in_ranges(weights: Array, starts: Array, counts: Array, draws: Array) -> Array:
@@ -27,10 +23,5 @@ def choose_in_ranges(weights: Array, starts: Array, counts: Array, draws: Array)
     shares = weights[indices]
     shares /= np.repeat(np.add.reduceat(shares, ends - counts), counts)
     sums = np.concatenate([[0], shares.cumsum()])
-    points = _points(sums[(ends - counts)[which]], sums[ends[which]], draws)
+    points = points_between(sums[(ends - counts)[which]], sums[ends[which]], draws)
     return np.asarray(indices[sums.searchsorted(points, "right") - 1])
-
-
-def _points(low: Array | int, high: Array, draws: Array) -> Array:
-    # Rounding must not carry a point to the end of its range.
-    return np.asarray(np.minimum(low + draws * (high - low), np.nextafter(high, 0)))

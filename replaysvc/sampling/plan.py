@@ -10,10 +10,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from replaysvc_client._arrays import Array
-from replaysvc_client._draws import draws, fractions
+from replaysvc_client._draws import choose, draws, fractions
 from replaysvc_client._options import SampleOptions
 
-from .choice import choose
 from .episodes import Episodes
 from .pool import Pool
 

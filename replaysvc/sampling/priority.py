@@ -9,11 +9,13 @@ from typing import Protocol
 import numpy as np
 
 from replaysvc_client._arrays import Array
+from replaysvc_client._draws import choose
+from replaysvc_client._update import ROW_BITS, ROW_MASK
 
-from .choice import choose, choose_in_ranges, choose_in_rows
+from .choice import choose_in_ranges, choose_in_rows
 from .episodes import maybe_changed
 from .pool import Pool
-from .ranges import ROW_BITS, ROW_MASK, distinct, grown, spread
+from .ranges import distinct, grown, spread
 
 BLOCK_BITS = 6
 _BLOCK = np.arange(1 << BLOCK_BITS)

@@ -1,12 +1,8 @@
-"""Many ranges of numbers at once, and the ids of steps."""
+"""Many ranges of numbers at once."""
 
 import numpy as np
 
 from replaysvc_client._arrays import Array
-
-# A step's id is its episode's serial and, in these low bits, its row number.
-ROW_BITS = 32
-ROW_MASK = (1 << ROW_BITS) - 1
 
 
 def spread(starts: Array, counts: Array) -> Array:

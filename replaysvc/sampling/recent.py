@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from replaysvc_client._arrays import Array
+from replaysvc_client._draws import choose
 
-from .choice import choose
 from .episodes import arrival, pace
 from .pool import Pool
 

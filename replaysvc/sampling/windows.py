@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc_client._arrays import Array
+from replaysvc_client._update import ROW_BITS, ROW_MASK
 
 from .episodes import Episodes, arrival
 from .pool import Pool
-from .ranges import ROW_BITS, ROW_MASK, spread
+from .ranges import spread
 
 # Of more fresh windows than this, the oldest are passed over.
 QUEUE_WINDOWS = 1024

@@ -12,8 +12,8 @@ import numpy as np
 from .._arrays import Array
 from .._batches import ZEROS, Gather, Recipe
 from .._cache import ChunkCache
-from .._combiner import Combiner, by_weight, member_cursors
-from .._draws import fractions, sequence_keys
+from .._combiner import Combiner, member_cursors
+from .._draws import choose, fractions, sequence_keys
 from .._fetcher import Fetcher
 from .._fields import Field, is_large, parse_field
 from .._options import SampleOptions
@@ -59,7 +59,7 @@ class ShardCombiner(Combiner):
         steps, needed = sum(report["steps"] for report in reports.values()), self._options.min_steps
         if steps >= needed and any(weights):
             keys = sequence_keys(self._options, index, count)
-            return by_weight(weights, fractions(keys, b"shard", 1)[:, 0])
+            return choose(weights, fractions(keys, b"shard", 1)[:, 0])
         fullest = max(reports, key=lambda number: reports[number]["steps"])
         if 0 < steps < needed:
             reason = f"dataset {self._dataset!r} has {steps} steps, and min_steps is {needed}"

@@ -18,11 +18,10 @@ from .._arrays import Array
 from .._combiner import in_parallel
 from .._frames import Frame
 from .._transport import Transport, log
-from .._update import NO_STEP
+from .._update import MAX_SERIALS, NO_STEP, ROW_BITS
 from ..errors import Conflict, NotFound, ReplayError, Unreachable
 
 T = TypeVar("T")
-_ROW_BITS = 32
 _PROBE_EVERY = 0.25
 # How long a read waits for a shard before it goes on without, where that is allowed.
 _GRACE_SECONDS = 3.0
@@ -185,20 +184,20 @@ class Ring:
 
     def global_ids(self, steps: Array, number: int) -> Array:
         """Shards count their serials apart, so each gets every Nth of the client's."""
-        serials, rows = np.divmod(steps, 1 << _ROW_BITS)
-        if int(serials.max(initial=0)) * len(self) + number >= 1 << (63 - _ROW_BITS):
+        serials, rows = np.divmod(steps, 1 << ROW_BITS)
+        if int(serials.max(initial=0)) * len(self) + number >= MAX_SERIALS:
             raise ReplayError(
                 f"shard {self.shards[number]} has used more serials than the step ids of "
                 f"{len(self)} shards can hold: export the dataset, and import it under a new name"
             )
         return np.where(
-            steps == NO_STEP, NO_STEP, (serials * len(self) + number) << _ROW_BITS | rows
+            steps == NO_STEP, NO_STEP, (serials * len(self) + number) << ROW_BITS | rows
         )
 
     def local_ids(self, steps: Array) -> tuple[Array, Array]:
         """Each step's shard, and its id there."""
-        serials, rows = np.divmod(steps, 1 << _ROW_BITS)
-        return serials % len(self), serials // len(self) << _ROW_BITS | rows
+        serials, rows = np.divmod(steps, 1 << ROW_BITS)
+        return serials % len(self), serials // len(self) << ROW_BITS | rows
 
     def _until_one_answers(
         self, attempt: Callable[[], T | None], patience: float | None = None
