@@ -8,20 +8,28 @@ from support.cells import assert_batch, assert_episode, one_row, rows
 from support.server import wait_until
 
 
-def test_reads_go_on_only_where_that_is_allowed(shards, urls, parts, monkeypatch, caplog):
+def test_reads_fail_without_a_shard(shards, urls, parts):
+    for number, part in enumerate(parts):
+        part.add_episode(rows(number, 10), id=str(number))
+    shards[1].kill()
+    with connect(urls, retry_seconds=0.2) as client:
+        data = client.dataset("train")
+        for call in (data.info, lambda: data.sample(1, 2)):
+            with pytest.raises(Unreachable, match=urls[1]):
+                call()
+
+
+def test_reads_go_on_where_that_is_allowed(shards, urls, parts, monkeypatch, caplog):
+    # Only one client here: each looks for a lost shard by itself, and all share the log.
     monkeypatch.setattr(ring, "_GRACE_SECONDS", 0.2)
     for number, part in enumerate(parts):
         part.add_episode(rows(number, 10), id=str(number))
     with (
-        connect(urls, retry_seconds=0.2) as strict,
         connect(urls, allow_lost_shards=True) as tolerant,
         tolerant.dataset("train").stream(64, 4, ids=True) as stream,
     ):
         data, steps = tolerant.dataset("train"), next(stream)["sample/step_id"]
         shards[1].kill()
-        for call in (strict.dataset("train").info, lambda: strict.dataset("train").sample(1, 2)):
-            with pytest.raises(Unreachable, match=urls[1]):
-                call()
         wait_until(lambda: set(next(stream)["episode"].flat) == {0, 2})
         assert (data.info().episodes, data.info().lost_shards) == (2, [urls[1]])
         assert f"shard {urls[1]} is lost" in caplog.text
