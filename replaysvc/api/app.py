@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import logging
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -24,8 +25,21 @@ from .workers import Workers
 log = logging.getLogger("replaysvc")
 
 
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Made when it is first asked for, so that no start or restart waits for it."""
+        spec = super().openapi()
+        spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        # The models inside the bodies that routes read themselves, which FastAPI has not seen.
+        for model in (models.Settings, models.Batches):
+            nested = model.model_json_schema(ref_template=routes.REFERENCE)["$defs"]
+            spec["components"]["schemas"] |= nested
+        spec["security"] = [{"token": []}, {}]
+        return spec
+
+
 def create_app(workers: Workers, access: Access) -> FastAPI:
-    app = FastAPI(
+    app = _App(
         title="replaysvc",
         summary="An episodic replay dataset service for world-model reinforcement learning",
         version=importlib.metadata.version("replaysvc"),
@@ -49,13 +63,6 @@ def create_app(workers: Workers, access: Access) -> FastAPI:
     app.add_middleware(Shortcut, api=app, on_error=_error_response)
     app.add_middleware(Guard, access=access, pages=pages)
     app.add_middleware(Measure, metrics=metrics)
-    spec = app.openapi()
-    spec["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    # The models inside the bodies that routes read themselves, which FastAPI has not seen.
-    for model in (models.Settings, models.Batches):
-        nested = model.model_json_schema(ref_template=routes.REFERENCE)["$defs"]
-        spec["components"]["schemas"] |= nested
-    spec["security"] = [{"token": []}, {}]
     return app
 
 
