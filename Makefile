@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 .PHONY: help demo test lint bench
 # Two pips in one environment would overwrite each other's files.
 .NOTPARALLEL:
+# The tests start hundreds of processes, and with this set each would compile the project again.
+unexport PYTHONDONTWRITEBYTECODE
 
 help:
 	@echo "make demo    train a CartPole agent through a server"

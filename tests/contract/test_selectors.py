@@ -96,7 +96,7 @@ def test_each_law_and_its_importance_weights(prioritised, mode):
         cells = first_cells(batch)
         counts = collections.Counter(cells)
         assert [follows(counts, other) for _, other in cases] == [o is law for _, o in cases]
-        expected = [1 / (len(starts(mode)) * law[cell]) for cell in cells]
+        expected = 1 / (len(starts(mode)) * np.array([law[cell] for cell in cells]))
         np.testing.assert_allclose(batch["sample/weight"], expected, rtol=1e-5)
 
 

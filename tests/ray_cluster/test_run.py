@@ -80,8 +80,6 @@ class Launcher:
             for name, value in clean_environment().items()
             if not name.startswith("RAY_") and not name.lower().endswith("_proxy")
         }
-        # Or each of some thirty processes would compile this project again.
-        self.variables.pop("PYTHONDONTWRITEBYTECODE", None)
         self.variables |= {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1"}
         self.variables |= {"RAY_TMPDIR": str(self.ray_folder), "PYTHONPATH": str(HERE)}
 

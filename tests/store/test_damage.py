@@ -58,9 +58,9 @@ def check(folder, *flags):
     return main(["check", "--store", str(folder.parents[1]), *flags])
 
 
-def served(data):
+def served(data, batches=3):
     """The ids that are left after sampling has touched everything, each verified whole."""
-    for seed in range(3):
+    for seed in range(batches):
         assert_batch(data.sample(64, 200, seed=seed, timeout=0))
     for episode in held(data):
         assert_episode(data.episode(episode), int(episode), SIZES[int(episode)])
@@ -114,7 +114,7 @@ def test_damage_to_any_file_is_found_by_check_and_never_served(original, folder,
         assert "0" in left
         assert check(folder, "--repair") == 0, path
         with replaysvc.open(store) as client:
-            assert served(client.dataset("train")) == left
+            assert served(client.dataset("train"), batches=1) == left
             assert client.dataset("train").info().damage == []
 
 

@@ -11,7 +11,7 @@ from replaysvc.engine import write_back
 from replaysvc.engine.sealing import Effort
 from replaysvc_client import NotFound, StorageError, StorageFull
 from support.cells import assert_batch, rows
-from support.disk import Crash, Disk, open_on
+from support.disk import Disk, open_on
 from support.model import Model, Real
 
 # Appends, erasure, trimming, deletion, pieces, rewriting, recovery of a journal, and a drop.
@@ -48,6 +48,8 @@ UPDATES = [
     ("delete_snapshot", "a"),
 ]
 SCRIPTS = {"rows": ROWS, "updates": UPDATES}
+# One loop writes and reads all of a segment's arrays, so a quick run spares these the errors.
+ALIKE = {"episode", "row", "reward", "is_first", "episode_ends", "episode_ids", "counts", "scores"}
 each_script = pytest.mark.parametrize("script", SCRIPTS)
 
 
@@ -101,24 +103,41 @@ def all_calls(script):
     return run.calls
 
 
-def crash_at(script, number):
-    run = Run(script, number, "crash")
-    with pytest.raises(Crash):
-        run.play()
-    assert run.after_power_loss() in run.allowed
-    assert run.after_power_loss(seed=number) in run.allowed
-    # What a store shows after a kill is as good as acknowledged, so it must last.
-    seen = Real(*open_on(run.disk.after_kill())).state()
-    assert seen in run.allowed
-    assert run.after_power_loss() == seen
+def crashes(script):
+    """Each call's number, the disk as a crash there would leave it, and the states allowed."""
+    found, run = [], Run(script)
+    run.fault = run.disk.fault = lambda n, _: found.append((n, run.disk.copy(), [*run.allowed]))
+    run.play()
+    return found
+
+
+def check_crashes(found):
+    # Most calls change nothing, and a disk that has been opened once would open the same again.
+    opened = {}
+
+    def state(disk):
+        """What it shows when opened, and the disk as that leaves it."""
+        if (key := disk.digest()) not in opened:
+            disk = disk.copy()
+            opened[key] = Real(*open_on(disk)).state(), disk
+        return opened[key]
+
+    for number, disk, allowed in found:
+        assert state(disk.after_power_loss())[0] in allowed
+        assert state(disk.after_power_loss(seed=number))[0] in allowed
+        # What a store shows after a kill is as good as acknowledged, so it must last.
+        seen, reopened = state(disk.after_kill())
+        assert seen in allowed
+        assert state(reopened.after_power_loss())[0] == seen
 
 
 @each_script
 def test_a_crash_at_every_call(script):
     calls = all_calls(script)
     assert {"write", "sync", "rename", "remove", "read"} <= {call for call, _ in calls}
-    for number in range(len(calls)):
-        crash_at(script, number)
+    found = crashes(script)
+    assert len(found) == len(calls)
+    check_crashes(found)
     print(f"{len(calls)} crash points")
 
 
@@ -132,7 +151,8 @@ def test_the_updates_move_values_and_delete_a_file():
 def test_an_error_at_every_call(script, code):
     for number, (call, path) in enumerate(all_calls(script)):
         # The two differ only in the error raised, so a quick run gives each call one of them.
-        if settings.default.derandomize and (number % 2 == 0) == (code == errno.EIO):
+        other_error = (number % 2 == 0) == (code == errno.EIO)
+        if settings.default.derandomize and (other_error or ALIKE & set(path.parts)):
             continue
         run = Run(script, number, code)
         try:
@@ -171,11 +191,10 @@ def test_a_missing_fsync_is_noticed(monkeypatch, script, name):
         if path.match(name):
             node.synced = before
 
-    count = len(all_calls(script))
     monkeypatch.setattr(Disk, "sync", careless)
+    found = crashes(script)[::5]
     with pytest.raises((AssertionError, OSError)):
-        for number in range(0, count, 5):
-            crash_at(script, number)
+        check_crashes(found)
 
 
 def test_a_write_whose_fsync_failed_never_shows_up_later():

@@ -1,5 +1,7 @@
 """Episodes whose every value is a function of (episode, row, field), so any cell can be checked."""
 
+import functools
+
 import numpy as np
 
 IMAGE = (20, 20, 3)
@@ -16,9 +18,13 @@ def values(episode, row, image=IMAGE):
         "reward": (row % 3).astype(np.float32),
     }
     if image:
-        pattern = np.arange(np.prod(image)).reshape(image) // 7
-        fields["image"] = (mixed[..., None, None, None] % 251 + pattern).astype(np.uint8)
+        fields["image"] = (mixed[..., None, None, None] % 251).astype(np.uint8) + _pattern(image)
     return fields
+
+
+@functools.cache
+def _pattern(shape):
+    return (np.arange(np.prod(shape)).reshape(shape) // 7).astype(np.uint8)
 
 
 def rows(episode, stop, start=0, image=IMAGE):

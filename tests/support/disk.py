@@ -5,6 +5,7 @@ A file's bytes are durable once the file is synced. A name is durable once its d
 
 import atexit
 import errno
+import functools
 import itertools
 import os
 import random
@@ -42,6 +43,35 @@ class Disk(Files):
         self.dead = False
         self.descriptors = {}
         self._numbers = itertools.count(100)
+
+    def copy(self):
+        # Cached, since links and a directory's two sides share nodes.
+        @functools.cache
+        def copied(node):
+            def side(content):
+                if node.is_directory:
+                    return {name: copied(child) for name, child in content.items()}
+                return content.copy()
+
+            twin = Node(side(node.content))
+            twin.synced = side(node.synced)
+            return twin
+
+        return Disk(copied(self.root))
+
+    def digest(self):
+        """Equal for two disks if all that they hold is, synced or not."""
+
+        @functools.cache
+        def digested(node):
+            def side(content):
+                if node.is_directory:
+                    return frozenset((name, digested(child)) for name, child in content.items())
+                return bytes(content)
+
+            return hash((side(node.content), side(node.synced)))
+
+        return digested(self.root)
 
     def after_kill(self):
         """The page cache outlives a process."""
