@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 from replaysvc_client import Client
 from replaysvc_client._frames import Frame
-from replaysvc_client.errors import InvalidInput, ReplayError, SampleTimeout
+from replaysvc_client._transport import log
+from replaysvc_client.errors import InvalidInput, ReplayError, SampleTimeout, Unreachable
 
 from .limits import Limits
 from .service import Service
@@ -22,6 +23,7 @@ _WRITES = frozenset(
     {"append", "configure", "delete_episode", "drop", "put_weights", "update"}
     | {"snapshot", "delete_snapshot", "fork"}
 )
+_RETRY_SECONDS = 60.0
 
 
 def open(directory: str | os.PathLike[str], *, limits: Limits | None = None) -> Client:
@@ -77,13 +79,26 @@ class LocalTransport:
             operation, arguments
         ):
             attempt = functools.partial(_uninterrupted, run)
-        return self._wait(attempt, timeout) if timeout else attempt()
+        if timeout:
+            return self._wait(attempt, timeout)
+        return self._insist(attempt, _RETRY_SECONDS if patience is None else patience)
 
     def _writes(self, operation: str, arguments: dict[str, Any]) -> bool:
         if operation != "batches":
             return operation in _WRITES
         dataset = self._store.find(arguments["name"])
         return bool(dataset and dataset.catalog.limiter)
+
+    def _insist(self, attempt: Callable[[], Frame], seconds: float) -> Frame:
+        """A store that is only busy is asked again, as a client asks a server."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                return attempt()
+            except Unreachable as error:
+                if self._store.closed or time.monotonic() >= deadline:
+                    raise
+                log.warning("%s; still trying", error)
 
     def _wait(self, attempt: Callable[[], Frame], timeout: float) -> Frame:
         changed, deadline = threading.Event(), time.monotonic() + timeout

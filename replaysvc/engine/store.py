@@ -55,7 +55,7 @@ class Store:
         self._hooks = Hooks(self.notify, self._wake.set, lambda seconds: self.on_sync(seconds))
         self.snapshots = Snapshots(files, self._root, self._open)
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self.closed = False
         self._deadline = math.inf
         files.ensure_directory(self._root)
         # A killed process may have made or renamed these without syncing.
@@ -222,9 +222,9 @@ class Store:
         `then` is called after that, while the directory is still locked.
         """
         with self._naming:
-            if self._closed:
+            if self.closed:
                 return
-            self._closed, self._deadline = True, time.monotonic() + seconds
+            self.closed, self._deadline = True, time.monotonic() + seconds
         self._wake.set()
         self.notify()
         with contextlib.ExitStack() as stack:
@@ -243,7 +243,7 @@ class Store:
         return dataset
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise self._refusal()
 
     def _refusal(self) -> ReplayError:
@@ -254,7 +254,7 @@ class Store:
 
     def _run(self) -> None:
         reported: dict[str, str] = {}
-        while not self._closed:
+        while not self.closed:
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
             self.snapshots.release_idle(time.monotonic())

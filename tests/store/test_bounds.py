@@ -10,20 +10,20 @@ import pytest
 from hypothesis import settings
 
 import replaysvc
-from replaysvc.engine import sealing
+from replaysvc.engine import keeper, local, sealing
 from replaysvc.engine.catalog import Catalog, Counters, Entry, Settings
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.local import LocalTransport
 from replaysvc.engine.store import open_store
 from replaysvc.sampling.pool import Pool
 from replaysvc.storage.files import Files
-from replaysvc_client import Client, ReplayError, _outbox, connect
+from replaysvc_client import Client, ReplayError, Unreachable, _outbox, connect
 from replaysvc_client._frames import Frame
 from replaysvc_client._schema import Schema
 from replaysvc_client._shards.ring import Ring
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.disk import Disk, open_on
-from support.server import Server
+from support.server import Server, wait_until
 
 
 def add_episodes(catalog, lengths):
@@ -146,6 +146,28 @@ def test_64_writers_on_a_slow_disk_are_slowed_and_lose_nothing(tmp_path, monkeyp
             arrays = data.episode(summary.id)
             assert_episode(arrays, arrays["episode"][0], 50)
         assert data.info().episodes == 64
+
+
+def test_a_write_in_process_waits_for_a_busy_store_as_one_over_http_does(monkeypatch, caplog):
+    monkeypatch.setattr(sealing, "_SEGMENT_ROWS", 10)
+    monkeypatch.setattr(sealing, "_SMALLEST_ROWS", 1)
+    monkeypatch.setattr(keeper, "_BACKLOG_WAIT", 0.01)
+    store, client = open_on(Disk())
+    data = client.dataset("train")
+    data.add_episode(rows(0, 50))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        write = pool.submit(data.add_episode, rows(1, 50), id="1")
+        wait_until(lambda: write.done() or "not keeping up" in caplog.text)
+        store.get("train").seal()
+        assert_episode(data.episode(write.result()), 1, 50)
+    with monkeypatch.context() as patch, pytest.raises(Unreachable, match="not keeping up"):
+        patch.setattr(local, "_RETRY_SECONDS", 0.05)
+        data.add_episode(rows(2, 50))
+    caplog.clear()
+    client.close()
+    with pytest.raises(Unreachable, match="closed"):
+        LocalTransport(store).call("info", {"name": "train"})
+    assert "still trying" not in caplog.text
 
 
 @pytest.mark.parametrize("read", ["sample", "episode"])
