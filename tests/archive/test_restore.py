@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from replaysvc_client import Client, Conflict, InvalidInput, StorageError
-from support.cells import assert_same
+from support import released
+from support.cells import assert_episode, assert_same
 from support.server import wait_until
 
 from .nodes import contents, ids, short
@@ -52,6 +53,21 @@ def test_snapshots_forks_values_and_weights_come_back(site):
     assert len(uploaded) == len(set(uploaded))
     (shared,) = second.directory.glob("datasets/fork/segments/*/zarr.json")
     assert shared.stat().st_nlink >= 2
+
+
+def test_a_released_archive_of_layout_1_comes_back(site):
+    for key, content in released.files("archive-layout-1.tar.gz").items():
+        site.objects.put(key, content)
+    node = site.open("disk")
+    data, early = node.data, node.client.dataset("train@Early")
+    assert [(e.id, e.tags) for e in data.episodes()] == [("1", {"task": "walk"})]
+    assert (ids(early), data.info().max_steps, data.info().damage) == (["0"], 500, [])
+    for arrays, number, length in ((early.episode("0"), 0, 4), (data.episode("1"), 1, 3)):
+        del arrays["latent"]
+        assert_episode(arrays, number, length)
+    marks = [column.tolist() for column in data.episode("1", fields=MARKS[:3]).values()]
+    assert marks == [[0, 11, 0], [False, True, False], [1, 4, 1]]
+    assert data.get_weights()[1]["w"].tolist() == [0, 1, 2]
 
 
 def test_a_file_of_many_parts_comes_back(site):

@@ -1,27 +1,17 @@
-"""Stores written by releases. Never regenerate these files: every later release must open them."""
-
-import tarfile
-from pathlib import Path
+"""Stores and exports that releases have written."""
 
 import numpy as np
+import pytest
 
 import replaysvc
 from replaysvc.cli import main
 from support.cells import assert_batch, assert_episode, held, rows
-
-
-def unpack(name, directory):
-    """Without empty directories, which a copy of a store may lack too."""
-    with tarfile.open(Path(__file__).parent / "formats" / name) as archive:
-        for member in filter(tarfile.TarInfo.isfile, archive):
-            (directory / member.name).parent.mkdir(parents=True, exist_ok=True)
-            (directory / member.name).write_bytes(archive.extractfile(member).read())
-    return directory / "store"
+from support.released import unpack
 
 
 def test_version_1(tmp_path):
     """Left by a crash: episodes, pieces, a trim, erased ids, a journal, a provisional schema."""
-    store = unpack("version-1.tar.gz", tmp_path)
+    store = unpack("version-1.tar.gz", tmp_path) / "store"
     assert main(["check", "--store", str(store)]) == 0
     for _ in range(2):
         with replaysvc.open(store) as client:
@@ -52,7 +42,7 @@ def test_version_1(tmp_path):
 
 def test_version_1_with_priorities_values_and_a_snapshot(tmp_path):
     """Left by a crash, with some of each in the state file and some only in the journal."""
-    store = unpack("version-1-updates.tar.gz", tmp_path)
+    store = unpack("version-1-updates.tar.gz", tmp_path) / "store"
     assert main(["check", "--store", str(store)]) == 0
 
     def marks(data, episode):
@@ -68,3 +58,15 @@ def test_version_1_with_priorities_values_and_a_snapshot(tmp_path):
             assert [d.statistics()["row"].count for d in (snapshot, data)] == [3, 5]
             assert [(s.name, s.steps) for s in data.snapshots()] == [("Early", 2)]
             assert_batch(data.sample(4, 3, select="priority"))
+
+
+@pytest.mark.parametrize("name", ["npz", "zarr", "minari"])
+def test_an_export_of_version_1(tmp_path, name):
+    source, store = unpack("exports-1.tar.gz", tmp_path) / name, tmp_path / "store"
+    assert main(["import", str(source), "--store", str(store), "--dataset", "train"]) == 0
+    with replaysvc.open(store) as client:
+        data = client.dataset("train")
+        assert [(e.id, e.tags) for e in data.episodes()] == [("é 0", []), ("1", {"task": "walk"})]
+        assert_episode(data.episode("é 0"), 0, 4)
+        assert_episode(data.episode("1"), 1, 3)
+        assert data.info().fields["episode"].role == "extra"
