@@ -99,7 +99,7 @@ class Outbox:
     def flush(self) -> None:
         with self._changed:
             target = self._wanted = self._queued
-            # An old obstacle may have gone, so only a fresh attempt counts.
+            # An old obstacle may have gone, so only an attempt that ends from now on counts.
             self._obstacle = None
             self._changed.notify_all()
             while self._stored < target:

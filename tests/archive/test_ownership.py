@@ -67,7 +67,7 @@ def test_a_replaced_server_that_wakes_up_cannot_harm_the_archive(site, caplog, m
     old.client.delete_dataset("train")
     wait_until(lambda: old.figure("fenced"))
     assert not old.figure("up")
-    assert "this server archives no more" in caplog.text
+    wait_until(lambda: "this server archives no more" in caplog.text)
     old.client.dataset("other").add_episode(short(3))
     old.stop()
 

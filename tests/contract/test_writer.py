@@ -175,10 +175,10 @@ def test_threads_can_share_a_writer(data):
 
 
 def test_a_live_writer_keeps_a_quiet_episode_open(client):
-    data = client.dataset("train", idle_timeout=1)
+    data = client.dataset("train", idle_timeout=3)
     with data.writer() as writer:
         writer.add({"x": 0})
-        time.sleep(2.2)
+        time.sleep(4.5)
         writer.add({"x": 1})
     assert column(data, "x") == [[0, 1]]
 

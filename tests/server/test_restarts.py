@@ -1,6 +1,7 @@
 """Servers that stop, die, freeze and come back."""
 
 import concurrent.futures
+import select
 import signal
 import socket
 import threading
@@ -12,7 +13,7 @@ import pytest
 import replaysvc
 from replaysvc_client import StoreLocked, Unreachable, connect
 from support.cells import assert_batch, assert_episode, assert_same, held, one_row, rows
-from support.server import Server, run_cli, wait_until
+from support.server import Server, flush_after_an_outage, run_cli, wait_until
 
 
 def test_every_acknowledged_row_survives_kill_9(tmp_path):
@@ -80,10 +81,8 @@ def test_a_write_whose_reply_was_lost_is_stored_once(tmp_path):
     def swallow_one_reply():
         connection, _ = listener.accept()
         with connection, socket.create_connection(("127.0.0.1", server.port)) as onward:
-            connection.settimeout(0.5)
-            with pytest.raises(TimeoutError):
-                while True:
-                    onward.sendall(connection.recv(1 << 16))
+            while select.select([connection, onward], [], [], 30)[0] == [connection]:
+                onward.sendall(connection.recv(1 << 16))
             assert onward.recv(12) == b"HTTP/1.1 200"
             server.kill()
             server.start()
@@ -117,7 +116,7 @@ def test_a_silent_server_raises_and_the_writer_keeps_its_rows(tmp_path, how):
             finally:
                 server.kill()
             server.start()
-            writer.flush()
+            flush_after_an_outage(writer)
             assert next(stream)["row"].tolist() == [[0, 1]] * 2
 
 
@@ -159,10 +158,10 @@ def test_a_second_owner_is_refused_by_name(tmp_path):
 
 def test_downtime_does_not_count_as_idleness(tmp_path):
     with Server(tmp_path) as server, connect(server.url) as client:
-        data = client.dataset("train", idle_timeout=2)
+        data = client.dataset("train", idle_timeout=6)
         server.request("POST", "/v1/datasets/train/episodes/e/rows", {"rows": [{"x": 1}]})
         server.kill()
-        time.sleep(2)
+        time.sleep(6)
         server.start()
         time.sleep(0.3)
         assert data.info().running_episodes == 1

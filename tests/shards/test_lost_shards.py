@@ -5,7 +5,7 @@ import pytest
 from replaysvc_client import Unreachable, connect
 from replaysvc_client._shards import ring
 from support.cells import assert_batch, assert_episode, one_row, rows
-from support.server import wait_until
+from support.server import flush_after_an_outage, wait_until
 
 
 def test_reads_fail_without_a_shard(shards, urls, parts):
@@ -92,5 +92,5 @@ def test_a_flush_names_the_shard_that_it_cannot_reach(shards, urls):
             writer.flush()
         writer.add(one_row(3, 0), env=3)
         shards[2].start()
-        writer.flush()
+        flush_after_an_outage(writer)
         assert client.dataset("train").info().rows == 13

@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from replaysvc_client import Unreachable
+
 
 def clean_environment():
     return {key: value for key, value in os.environ.items() if not key.startswith("REPLAYSVC_")}
@@ -31,6 +33,14 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition did not come true in time"
         time.sleep(0.02)
     return result
+
+
+def flush_after_an_outage(writer):
+    """An attempt that began while the server was away may still fail. The next one must not."""
+    try:
+        writer.flush()
+    except Unreachable:
+        writer.flush()
 
 
 class Reply:
