@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import threading
 import time
@@ -48,8 +49,19 @@ class Committer:
         self._turn = threading.Condition()
         self._queue: collections.deque[_Write] = collections.deque()
         self._busy = False
-        # Once set, every write raises it.
-        self.refusal: ReplayError | None = None
+        self._refusal: ReplayError | None = None
+
+    @property
+    def refusal(self) -> ReplayError | None:
+        """Once set, every write raises it.
+
+        Each gets a copy: one error would gather the frames, and so the rows, of all who raise it.
+        """
+        return self._refusal and copy.copy(self._refusal)
+
+    @refusal.setter
+    def refusal(self, error: ReplayError) -> None:
+        self._refusal = error
 
     def commit(
         self, admit: Callable[[list[Frame]], tuple[Frame | None, T]], episodes: set[str] | None
@@ -68,7 +80,11 @@ class Committer:
             finally:
                 self._release()
         if write.error:
-            raise write.error
+            try:
+                raise write.error
+            finally:
+                # Its traceback leads back here, and that cycle would hold the dataset.
+                write.error = None
         return cast(T, write.result)
 
     @contextlib.contextmanager
@@ -130,9 +146,10 @@ class Committer:
             self._apply(changes)
         except BaseException as error:
             # Memory may no longer match the journal. Only a recovery can tell.
-            failure = self.refusal = StorageError(
+            self.refusal = StorageError(
                 f"a write was interrupted by {error!r}; reopen the store, and nothing is lost"
             )
+            failure = self.refusal
             raise
         finally:
             for write in group:

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -65,7 +67,10 @@ class Dataset:
         # Held for a whole checkpoint or sweep.
         self._upkeep = threading.Lock()
         self._closed = False
-        self._committer = Committer(recovered.journal, self._apply, hooks.synced)
+        # Weak, so that memory is free as soon as a dataset is let go. With a cycle, that would wait
+        # for a full collection, which never looks at what a server loaded at its start.
+        apply = functools.partial(Dataset._apply, weakref.proxy(self))
+        self._committer = Committer(recovered.journal, apply, hooks.synced)
         self._values = ValueFiles(files, directory, self.catalog.references.next_file)
         self.reader = Reader(self.name, self.catalog, self._values, self.lock, limits)
         self.write_back = WriteBack(self.catalog, self._values, self._committer, self.lock)
@@ -77,7 +82,7 @@ class Dataset:
         if self.is_snapshot:
             self.catalog.limiter = None
             self._committer.refusal = self.read_only()
-        self.pacing = Pacing(self.name, self.catalog, self.reader, self._committer, self._apply)
+        self.pacing = Pacing(self.name, self.catalog, self.reader, self._committer, apply)
         self.weights = WeightFiles(files, directory)
         self._written_rows = self.catalog.erased_rows = self.catalog.erased_episodes = 0
         save_orphans(files, directory, self.catalog, recovered.orphans)

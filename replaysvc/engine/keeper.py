@@ -1,6 +1,7 @@
 """Keeps a dataset's directory in step with its catalog: when to checkpoint, and what to delete."""
 
 import contextlib
+import copy
 import logging
 import threading
 import time
@@ -130,7 +131,7 @@ class Keeper:
             )
             if not has_room():
                 busy = Unreachable("the disk is not keeping up with the writers")
-                raise self._committer.refusal or self._failure or busy
+                raise self._committer.refusal or copy.copy(self._failure) or busy
 
     def wake_writers(self) -> None:
         with self._sealed:
@@ -180,7 +181,7 @@ class Keeper:
                 self._failure = storage_error(error, f"seal dataset {identity['name']!r}")
                 self._not_before = time.monotonic() + _RETRY_SECONDS
                 self._sealed.notify_all()
-            raise self._failure from error
+            raise copy.copy(self._failure) from error
         with self._committer.exclusive(), self._sealed:
             old, self.segments = self.segments, checkpoint.install(catalog)
             erased = catalog.erased_rows

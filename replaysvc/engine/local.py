@@ -1,9 +1,9 @@
 """The transport to a store in this process."""
 
 import atexit
-import concurrent.futures
 import functools
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -120,13 +120,19 @@ class LocalTransport:
 
 def _uninterrupted(write: Callable[[], Frame]) -> Frame:
     """Ctrl-C lands in the main thread. A write runs elsewhere, so it is never left half done."""
-    future: concurrent.futures.Future[Frame] = concurrent.futures.Future()
+    outcomes: queue.SimpleQueue[Frame | BaseException] = queue.SimpleQueue()
 
     def run() -> None:
         try:
-            future.set_result(write())
+            outcomes.put(write())
         except BaseException as error:
-            future.set_exception(error)
+            outcomes.put(error)
 
     threading.Thread(target=run, name="replaysvc-write").start()
-    return future.result()
+    if isinstance(outcome := outcomes.get(), Frame):
+        return outcome
+    try:
+        raise outcome
+    finally:
+        # Its traceback leads back here, and that cycle would hold the dataset.
+        del outcome

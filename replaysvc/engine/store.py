@@ -258,16 +258,19 @@ class Store:
             self._wake.wait(_TICK_SECONDS)
             self._wake.clear()
             self.snapshots.release_idle(time.monotonic())
-            for name, dataset in self._datasets.copy().items():
-                try:
-                    dataset.maintain(time.monotonic(), self._late)
-                except (OutOfTime, NotFound, Unreachable):
-                    pass  # The dataset is closing.
-                except Exception as error:
-                    # The thread must outlive a full disk, and say so once rather than every tick.
-                    if reported.get(name) != repr(error):
-                        reported[name] = repr(error)
-                        log.error("%s", error, exc_info=not isinstance(error, ReplayError))
+            self._maintain(reported)
+
+    def _maintain(self, reported: dict[str, str]) -> None:
+        for name, dataset in self._datasets.copy().items():
+            try:
+                dataset.maintain(time.monotonic(), self._late)
+            except (OutOfTime, NotFound, Unreachable):
+                pass  # The dataset is closing.
+            except Exception as error:
+                # The thread must outlive a full disk, and say so once rather than every tick.
+                if reported.get(name) != repr(error):
+                    reported[name] = repr(error)
+                    log.error("%s", error, exc_info=not isinstance(error, ReplayError))
 
 
 def dataset_directories(files: Files, directory: Path) -> list[Path]:

@@ -1,9 +1,13 @@
 """What must stay bounded however long a store runs: disk, memory, descriptors and work."""
 
 import concurrent.futures
+import contextlib
+import gc
+import math
 import threading
 import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -17,7 +21,7 @@ from replaysvc.engine.local import LocalTransport
 from replaysvc.engine.store import open_store
 from replaysvc.sampling.pool import Pool
 from replaysvc.storage.files import Files
-from replaysvc_client import Client, ReplayError, Unreachable, _outbox, connect
+from replaysvc_client import Client, Conflict, ReplayError, Unreachable, _outbox, connect
 from replaysvc_client._frames import Frame
 from replaysvc_client._schema import Schema
 from replaysvc_client._shards.ring import Ring
@@ -90,6 +94,39 @@ def test_sporadic_checkpoints_leave_few_segments():
         client.dataset("train").add_episode(rows(number, 5, image=None))
         store.get("train").seal()
     assert len(store.get("train").keeper.segments) <= 7
+
+
+@pytest.fixture
+def no_collector():
+    """A server freezes what it loads at its start, and full collections are rare in any case."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("how", ["deleted", "its snapshot deleted", "its snapshot idle"])
+def test_memory_comes_back_at_once_when_a_dataset_is(tmp_path, no_collector, how):
+    store = open_store(tmp_path, Limits())
+    with Client(LocalTransport(store)) as client:
+        fields = {"latent": {"dtype": "int32", "mutable": True}}
+        data = client.dataset("train", fields=fields, limiter={"ratio": 100})
+        data.add_episode(rows(0, 50))
+        data.update([1, 2], priority=2, fields={"latent": [1, 2]})
+        data.flush()
+        used = data if how == "deleted" else data.snapshot("s")
+        used.sample(4, 4, select={"recent": 1, "priority": 1}, min_score=0)
+        with contextlib.suppress(Conflict):
+            used.add_episode(rows(1, 5))
+        catalog = store.get(used.name).catalog
+        held = [weakref.ref(part) for part in (catalog.table, catalog.arena.columns["obs"])]
+        del catalog
+        if how == "deleted":
+            client.delete_dataset("train")
+        elif how == "its snapshot deleted":
+            data.delete_snapshot("s")
+        else:
+            store.snapshots.release_idle(math.inf)
+        wait_until(lambda: all(reference() is None for reference in held), 10)
 
 
 def test_500_segments_need_few_descriptors(tmp_path, monkeypatch):
