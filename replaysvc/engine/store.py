@@ -88,7 +88,7 @@ class Store:
         return self.loaded()
 
     def loaded(self) -> list[Dataset]:
-        """The datasets, also once the store is closed."""
+        """The datasets, also while the store is closing."""
         return [dataset for _, dataset in sorted(self._datasets.copy().items())]
 
     def find(self, name: str) -> Dataset | None:
@@ -228,6 +228,9 @@ class Store:
         self._wake.set()
         self.notify()
         with contextlib.ExitStack() as stack:
+            # A closed store may be referred to for long, and should hold no rows meanwhile.
+            stack.callback(self._datasets.clear)
+            stack.callback(self.snapshots.release_idle, math.inf)
             if self.lock:
                 stack.callback(self.lock.release)
             if then:

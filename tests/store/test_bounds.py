@@ -104,8 +104,8 @@ def no_collector():
     gc.enable()
 
 
-@pytest.mark.parametrize("how", ["deleted", "its snapshot deleted", "its snapshot idle"])
-def test_memory_comes_back_at_once_when_a_dataset_is(tmp_path, no_collector, how):
+@pytest.mark.parametrize("how", ["deleted", "closed", "snapshot deleted", "snapshot idle"])
+def test_a_dataset_that_is_let_go_frees_its_memory_at_once(tmp_path, no_collector, how):
     store = open_store(tmp_path, Limits())
     with Client(LocalTransport(store)) as client:
         fields = {"latent": {"dtype": "int32", "mutable": True}}
@@ -113,7 +113,7 @@ def test_memory_comes_back_at_once_when_a_dataset_is(tmp_path, no_collector, how
         data.add_episode(rows(0, 50))
         data.update([1, 2], priority=2, fields={"latent": [1, 2]})
         data.flush()
-        used = data if how == "deleted" else data.snapshot("s")
+        used = data.snapshot("s") if "snapshot" in how else data
         used.sample(4, 4, select={"recent": 1, "priority": 1}, min_score=0)
         with contextlib.suppress(Conflict):
             used.add_episode(rows(1, 5))
@@ -122,7 +122,9 @@ def test_memory_comes_back_at_once_when_a_dataset_is(tmp_path, no_collector, how
         del catalog
         if how == "deleted":
             client.delete_dataset("train")
-        elif how == "its snapshot deleted":
+        elif how == "closed":
+            client.close()
+        elif how == "snapshot deleted":
             data.delete_snapshot("s")
         else:
             store.snapshots.release_idle(math.inf)
