@@ -67,9 +67,8 @@ def summaries(catalog: Catalog, slots: list[int]) -> list[dict[str, Any]]:
     ]
 
 
-def list_episodes(catalog: Catalog, query: Query) -> dict[str, Any]:
-    """One page. The cursor is a place in the order, so erasures between pages skip nothing."""
-    table = catalog.table
+def next_page(table: EpisodeTable, query: Query) -> tuple[Array, str | None]:
+    """Its slots, and a cursor. That is a place in the order, so erasures meanwhile skip nothing."""
     slots = matching(table, query)
     sign = -1 if query.order == "desc" else 1
     serials = sign * table.serial[slots]
@@ -86,7 +85,7 @@ def list_episodes(catalog: Catalog, query: Query) -> dict[str, Any]:
     cursor = None
     if more:
         cursor = f"{query.sort}_{query.order}_{keys.item(page[-1])!r}_{serials.item(page[-1])}"
-    return {"episodes": summaries(catalog, slots[page].tolist()), "next": cursor}
+    return slots[page], cursor
 
 
 def matching(table: EpisodeTable, query: Query) -> Array:

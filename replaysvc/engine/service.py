@@ -24,11 +24,12 @@ from .admission import Receipt, admit_upload
 from .catalog import Catalog, Counters, Settings
 from .configuring import admit_settings
 from .json_rows import array_to_json
-from .listing import Query, list_episodes, summaries
+from .listing import Query, summaries
 from .planning import Request, not_ready
 from .reading import batch_bytes
 from .room import Room
 from .store import Store
+from .survey import list_episodes
 from .uploads import decode_upload
 
 Json = dict[str, Any]
@@ -98,9 +99,7 @@ class Service:
         return dataset.append(upload)
 
     def list_episodes(self, name: str, **query: Any) -> Json:
-        dataset = self.store.get(name)
-        with dataset.lock:
-            return list_episodes(dataset.catalog, Query(**query))
+        return list_episodes(self.store.get(name), Query(**query))
 
     def episode(self, name: str, id: str) -> Json:
         dataset = self.store.get(name)

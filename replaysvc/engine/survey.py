@@ -1,5 +1,6 @@
 """Views of all of a dataset's episodes, worked out on a copy so that writers are not held up."""
 
+import contextlib
 import copy
 from typing import Any
 
@@ -8,11 +9,19 @@ import numpy as np
 from replaysvc_client._arrays import Array
 
 from .dataset import Dataset
-from .listing import Query, matching, sort_keys, summaries
+from .listing import Query, matching, next_page, sort_keys, summaries
 from .table import EpisodeTable
 
 _SCORE_GROUPS = 120
 _LENGTH_BINS = 30
+
+
+def list_episodes(dataset: Dataset, query: Query) -> dict[str, Any]:
+    """Only a filter by tag takes longer than the copy would."""
+    with contextlib.nullcontext() if query.tag else dataset.lock:
+        table = _copy(dataset) if query.tag else dataset.catalog.table
+        slots, cursor = next_page(table, query)
+        return {"episodes": _still_held(dataset, table, slots), "next": cursor}
 
 
 def browse(dataset: Dataset, query: Query, offset: int, text: str) -> dict[str, Any]:
@@ -26,10 +35,7 @@ def browse(dataset: Dataset, query: Query, offset: int, text: str) -> dict[str, 
     keys = sort_keys(table, slots, query.sort)
     if query.order == "desc":
         slots, keys = slots[::-1], -keys[::-1]
-    ids = [table.ids[slot] for slot in slots[_ranks(keys, offset, query.limit)].tolist()]
-    with dataset.lock:
-        held = dataset.catalog.table.slots
-        page = summaries(dataset.catalog, [held[episode] for episode in ids if episode in held])
+    page = _still_held(dataset, table, slots[_ranks(keys, offset, query.limit)])
     return {"episodes": page, "offset": offset, "matches": len(slots)}
 
 
@@ -54,6 +60,14 @@ def _copy(dataset: Dataset, names: bool = True) -> EpisodeTable:
         if names:
             table.ids, table.tags = table.ids.copy(), table.tags.copy()
     return table
+
+
+def _still_held(dataset: Dataset, table: EpisodeTable, slots: Array) -> list[dict[str, Any]]:
+    """The summaries of these slots, less the episodes erased since the table was copied."""
+    ids = [table.ids[slot] for slot in slots.tolist()]
+    with dataset.lock:
+        held = dataset.catalog.table.slots
+        return summaries(dataset.catalog, [held[episode] for episode in ids if episode in held])
 
 
 def _ranks(keys: Array, offset: int, limit: int) -> Array:
