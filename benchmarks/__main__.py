@@ -7,12 +7,12 @@ import platform
 from pathlib import Path
 
 CASES = ("sampling", "million", "writing", "crowded", "many-episodes", "short-episodes")
-CASES += ("priorities", "write-back", "shards", "costs")
+CASES += ("priorities", "write-back", "shards", "costs", "imports", "viewer")
 
 
 def main() -> None:
     # Imported here because each actor process imports this module again.
-    from . import cases, episodes, peers, replay_cases
+    from . import cases, episodes, inspection_cases, peers, replay_cases
     from .report import Report
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -56,11 +56,14 @@ def main() -> None:
         ("write-back", replay_cases.write_back, pixel),
         ("shards", replay_cases.shards, pixel + vector),
         ("costs", replay_cases.costs, pixel + vector),
+        ("imports", inspection_cases.imports, pixel),
     ):
         for name in names if case in args.only else ():
             run(bench, name, workloads[name])
     if "short-episodes" in args.only:
         cases.short_episodes(bench)
+    if "viewer" in args.only:
+        inspection_cases.viewer(bench)
     bench.report.save(args.out)
     print(f"\nThe figures and the chart are in {args.out}")
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import dataclasses
-import http.client
 import itertools
 import signal
 import statistics
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +35,15 @@ class Bench:
     rounds: int
     seconds: float
 
+    def milliseconds(self, name: str, call: Callable[[], object], times: int) -> None:
+        spent = []
+        for _ in range(times + 1):
+            started = time.perf_counter()
+            call()
+            spent.append(1e3 * (time.perf_counter() - started))
+        self.report.figure(f"{name}, median", statistics.median(spent[1:]), "ms")
+        self.report.figure(f"{name}, slowest tenth from", float(np.percentile(spent[1:], 90)), "ms")
+
 
 @contextlib.contextmanager
 def serving(max_steps: int) -> Iterator[tuple[Server, Dataset]]:
@@ -53,9 +61,7 @@ def fill(data: Dataset, episodes: list[Episode], rows: int) -> None:
 
 
 def sent_bytes(server: Server) -> float:
-    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as link:
-        link.request("GET", "/metrics")
-        lines = link.getresponse().read().decode().splitlines()
+    lines = server.get("/metrics").splitlines()
     return next(
         float(line.split()[1]) for line in lines if line.startswith("replaysvc_sent_bytes_t")
     )

@@ -1,9 +1,7 @@
 """Measurements of priorities, write-back, snapshots and shards."""
 
 import contextlib
-import statistics
 import time
-from collections.abc import Callable
 
 import numpy as np
 
@@ -19,16 +17,6 @@ from .timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
 _SHARDS = 4
 
 
-def _milliseconds(bench: Bench, name: str, call: Callable[[], object], times: int) -> None:
-    spent = []
-    for _ in range(times + 1):
-        started = time.perf_counter()
-        call()
-        spent.append(1e3 * (time.perf_counter() - started))
-    bench.report.figure(f"{name}, median", statistics.median(spent[1:]), "ms")
-    bench.report.figure(f"{name}, slowest tenth from", float(np.percentile(spent[1:], 90)), "ms")
-
-
 def priorities(bench: Bench, name: str, episodes: list[Episode]) -> None:
     steps, random = 10 * bench.rows, np.random.default_rng(0)
     bench.report.section(f"A priority update and a sample, at {steps:,} steps of {name}")
@@ -42,7 +30,7 @@ def priorities(bench: Bench, name: str, episodes: list[Episode]) -> None:
             data.update(batch["sample/step_id"], priority=random.random((BATCH, LENGTH)))
             data.flush()
 
-        _milliseconds(bench, "sample, update and flush in turn", in_step, 2000)
+        bench.milliseconds("sample, update and flush in turn", in_step, 2000)
         with data.stream(BATCH, LENGTH, **options) as stream:
 
             def streamed() -> None:

@@ -1,6 +1,7 @@
 """A server process on loopback, and what it uses."""
 
 import contextlib
+import http.client
 import os
 import signal
 import subprocess
@@ -9,6 +10,14 @@ import time
 from pathlib import Path
 
 import psutil
+
+
+def peak_memory(pid: int) -> int:
+    """Where the system does not keep the peak, the present size."""
+    with contextlib.suppress(FileNotFoundError):
+        status = Path(f"/proc/{pid}/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    return psutil.Process(pid).memory_info().rss
 
 
 class Server:
@@ -51,21 +60,27 @@ class Server:
         return psutil.Process(self.process.pid).memory_info().rss
 
     def peak_memory(self) -> int:
-        """Where the system does not keep the peak, the present size."""
-        with contextlib.suppress(FileNotFoundError):
-            status = Path(f"/proc/{self.process.pid}/status").read_text()
-            return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-        return self.memory()
+        return peak_memory(self.process.pid)
+
+    def get(self, path: str) -> str:
+        address = self.url.removeprefix("http://")
+        with contextlib.closing(http.client.HTTPConnection(address)) as link:
+            link.request("GET", path)
+            reply = link.getresponse()
+            if reply.status != 200:
+                raise RuntimeError(f"{path} was answered with {reply.status}: {reply.read()!r}")
+            return reply.read().decode()
 
     def disk(self) -> tuple[int, int]:
         """Bytes allocated to the store, and its number of files and directories."""
-        size = count = 0
+        # By inode, since snapshots and forks share their files.
+        sizes = {}
         for folder, folders, files in os.walk(self.store):
             for name in (*folders, *files):
                 with contextlib.suppress(FileNotFoundError):
-                    size += os.stat(os.path.join(folder, name)).st_blocks * 512
-                    count += 1
-        return size, count
+                    status = os.stat(os.path.join(folder, name))
+                    sizes[status.st_ino] = status.st_blocks * 512
+        return sum(sizes.values()), len(sizes)
 
     def __enter__(self) -> "Server":
         self.start()

@@ -1,12 +1,9 @@
 """Kills a busy server again and again, and checks every row that it acknowledged or served.
 
-    python -m benchmarks.soak [--kills 100] [--calm 120]
-
-Every stored value is a function of (episode, row), so any cell can be checked by itself.
+python -m benchmarks.soak [--kills 100] [--calm 120]
 """
 
 import argparse
-import logging
 import multiprocessing
 import random
 import signal
@@ -24,67 +21,26 @@ import psutil
 from replaysvc_client import Dataset, NotFound, connect
 
 from .server import Server
+from .soak_clients import (
+    ALL_EPISODES,
+    ALL_ROWS,
+    BUDGET,
+    CHANGES,
+    CHECKED,
+    NOTE,
+    ROWS,
+    WRITERS,
+    WRONG,
+    keep_snapshots,
+    learn,
+    write,
+    write_back,
+    wrong_rows,
+)
 
-WRITERS, LEARNERS, BUDGET = 16, 2, 20_000
-PATTERN = (np.arange(32 * 32 * 3).reshape(32, 32, 3) // 5).astype(np.uint8)
-# A writer's progress: the episode and row count last acknowledged, and its lifetime totals.
-EPISODE, ROWS, ALL_ROWS, ALL_EPISODES = range(4)
 # A measure counts as flat if its last third is at most this many times its middle third.
 FLAT = 1.15
-
-
-def cells(episode: Any, row: Any) -> dict[str, Any]:
-    episode, row = np.int64(episode), np.int64(row)
-    mixed = episode * 7919 + row * 104729
-    return {
-        "episode": episode,
-        "row": row,
-        "obs": (mixed[..., None] % 1009 + np.arange(8)).astype(np.float32),
-        "image": (mixed % 251).astype(np.uint8)[..., None, None, None] + PATTERN,
-        # So that a summary's score tells which episode it is.
-        "reward": np.where(row == 0, episode, 0).astype(np.float64),
-    }
-
-
-def wrong_rows(arrays: dict[str, Any], episode: Any, row: Any) -> int:
-    wrong = np.zeros(row.shape, bool)
-    for name, expected in cells(episode, row).items():
-        wrong |= (arrays[name] != expected).reshape(*row.shape, -1).any(-1)
-    return int(wrong.sum())
-
-
-def open_dataset(address_file: Path) -> Dataset:
-    logging.getLogger("replaysvc").setLevel(logging.ERROR)
-    return connect(address_file=address_file, retry_seconds=120).dataset("soak")
-
-
-def write(number: int, address_file: Path, progress: Any, stop: Any) -> None:
-    chance, written, episodes = random.Random(number), 0, 0
-    with open_dataset(address_file).writer() as writer:
-        while not stop.is_set():
-            episode, episodes = episodes * WRITERS + number, episodes + 1
-            # Writer 0 never ends its episode, so trimming goes on beside whole erasure.
-            for row in range(chance.randint(1, 300) if number else sys.maxsize):
-                writer.add(cells(episode, row))
-                written += 1
-                if chance.random() < 0.03 or stop.is_set():
-                    writer.flush()
-                    progress[:] = [episode, row + 1, written, episodes]
-                    if stop.wait(0.1):
-                        break
-            writer.end_episode()
-    progress[ALL_ROWS], progress[ALL_EPISODES] = written, episodes
-
-
-def learn(address_file: Path, counts: Any, stop: Any) -> None:
-    with open_dataset(address_file).stream(16, 32) as stream:
-        while not stop.wait(0.02):
-            batch = next(stream)
-            episode, row, first = batch["episode"], batch["row"], batch["is_first"]
-            follows = (episode[:, 1:] == episode[:, :-1]) & (row[:, 1:] == row[:, :-1] + 1)
-            counts[0] += row.size
-            counts[1] += wrong_rows(batch, episode, row)
-            counts[1] += int((first[:, 1:] == follows).sum() + (~first[:, 0]).sum())
+AUDITED = ["episode", "row", "obs", "image", "reward", "note", "sample/priority"]
 
 
 def audit(data: Dataset, acknowledged: list[list[int]], tally: dict[str, int]) -> None:
@@ -100,12 +56,15 @@ def audit(data: Dataset, acknowledged: list[list[int]], tally: dict[str, int]) -
         summary = summaries[episode][0]
         tally["lost"] += max(0, rows - summary.first_row - summary.rows)
         try:
-            arrays = data.episode(summary.id)
+            arrays = data.episode(summary.id, fields=AUDITED)
         except NotFound:
             tally["lost"] += rows
             continue
         numbers = arrays["row"][0] + np.arange(len(arrays["row"]))
         tally["wrong"] += wrong_rows(arrays, np.full(numbers.shape, episode), numbers)
+        # A note and its priority came in one update, so neither may be there without the other.
+        version = arrays["note"][:, 0]
+        tally["wrong"] += int(((version > 0) & (arrays["sample/priority"] != version)).sum())
         tally["audited"] += len(numbers)
 
 
@@ -135,14 +94,16 @@ def soak(server: Server, kills: int, calm: int) -> bool:
     context, chance = multiprocessing.get_context("spawn"), random.Random(0)
     stop, address = context.Event(), server.address_file
     progress = [context.Array("q", 4) for _ in range(WRITERS)]
-    counts = [context.Array("q", 2) for _ in range(LEARNERS)]
+    readers = {job: context.Array("q", 3) for job in (learn, write_back, keep_snapshots)}
     jobs = [(write, (n, address, progress[n], stop)) for n in range(WRITERS)]
-    jobs += [(learn, (address, count, stop)) for count in counts]
+    jobs += [(job, (address, counts, stop)) for job, counts in readers.items()]
     clients = [context.Process(target=job, args=arguments, daemon=True) for job, arguments in jobs]
-    data = connect(address_file=address).dataset("soak", max_steps=BUDGET)
-    for client in clients:
+    data = connect(address_file=address).dataset("soak", max_steps=BUDGET, fields={"note": NOTE})
+    for client in clients[:WRITERS]:
         client.start()
     data.sample(1, 1, min_steps=BUDGET // 2, timeout=120)
+    for client in clients[WRITERS:]:
+        client.start()
     tally: dict[str, int] = defaultdict(int)
     stormy, quiet = [], []
     for kill in range(kills):
@@ -170,15 +131,16 @@ def soak(server: Server, kills: int, calm: int) -> bool:
     # Erased rows can no longer be read, but the lifetime totals count each one.
     surplus = info.total_steps + info.total_episodes - written
     tally["lost" if surplus < 0 else "doubled"] += abs(surplus)
-    tally["wrong"] += sum(count[1] for count in counts)
+    tally["wrong"] += sum(counts[WRONG] for counts in readers.values())
     failed = sum(client.exitcode != 0 for client in clients)
     failed += info.total_episodes != sum(entry[ALL_EPISODES] for entry in progress)
     failed += len(info.damage) + server.log.read_text().count("Traceback")
     print(f"{kills} kills under load and {tally['extra kills']} more during start-up")
     print(f"{written:,} rows written in {info.total_episodes:,} episodes; budget {BUDGET:,}")
-    print(
-        f"{sum(c[0] for c in counts):,} sampled rows and {tally['audited']:,} audited ones checked"
-    )
+    updates, snapshots = (readers[job][CHANGES] for job in (write_back, keep_snapshots))
+    print(f"{updates:,} updates of priorities and values, and {snapshots:,} snapshots and forks")
+    checked = sum(counts[CHECKED] for counts in readers.values())
+    print(f"{checked:,} sampled rows and {tally['audited']:,} audited ones checked")
     print(
         "lost {lost}, doubled {doubled}, wrong {wrong},".format_map(tally), failed, "other faults"
     )

@@ -1,0 +1,77 @@
+"""Measurements of import, export and the viewer's requests."""
+
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+from replaysvc_client._upload import Run, Table, Upload
+
+from .cases import SETTLE_SECONDS, Bench, serving
+from .episodes import Episode
+from .sources import SOURCES, diffusion_policy
+
+# The command reports on itself: what its parent could read would include the parent's own peak.
+_MEASURED = """
+import os, sys, time
+from benchmarks.server import peak_memory
+from replaysvc.cli import main
+status = main(sys.argv[1:])
+print(peak_memory(os.getpid()), time.process_time())
+sys.exit(status)
+"""
+_PAGES = (
+    "episodes?sort=score",
+    "episodes?sort=length&offset={middle}",
+    "episodes?text=abc",
+    "episodes?tag=worker=3",
+    "profile",
+)
+
+
+def _command(*arguments: object) -> tuple[float, float]:
+    """Its peak memory in MB, and its processor time."""
+    command = [sys.executable, "-c", _MEASURED, *map(str, arguments)]
+    memory, seconds = subprocess.check_output(command, text=True).split()[-2:]
+    return int(memory) / 1e6, float(seconds)
+
+
+def imports(bench: Bench, name: str, episodes: list[Episode]) -> None:
+    report, frames = bench.report, np.concatenate([episode["image"] for episode in episodes])
+    for write in SOURCES:
+        for rows in (bench.rows // 5, 2 * bench.rows):
+            with tempfile.TemporaryDirectory() as folder, serving(0) as (server, data):
+                (source := Path(folder, "source")).mkdir()
+                write(source, frames, rows)
+                target = f"--store={server.url}", f"--dataset={data.name}"
+                memory, seconds = _command("import", source, *target)
+                raw = data.info().raw_bytes / 1e9
+                report.section(f"Importing {raw:.2f} GB of {name} from {write.__name__}")
+                report.figure("peak memory", memory, "MB")
+                report.figure("processor time", seconds, "s")
+                if write is diffusion_policy and rows > bench.rows:
+                    for kind in ("npz", "zarr", "minari"):
+                        place = Path(folder, kind), f"--format={kind}"
+                        memory, _ = _command("export", *place, *target)
+                        report.figure(f"exported as {kind}, peak memory", memory, "MB")
+
+
+def viewer(bench: Bench) -> None:
+    count, at_once, random = 4 * bench.rows, bench.rows // 25, np.random.default_rng(0)
+    bench.report.section(f"The viewer's requests, at {count:,} episodes")
+    with serving(0) as (server, data):
+        for _ in range(count // at_once):
+            runs = [
+                Run(uuid.uuid4().hex, 0, 0, rows, True, tags={"worker": n % 16, "task": "walk"})
+                for n, rows in enumerate(random.integers(2, 20, at_once).tolist())
+            ]
+            rewards = random.random(sum(run.rows for run in runs), np.float32)
+            data._link.append(data.name, Upload([Table(len(rewards), {"reward": rewards})], runs))
+        time.sleep(SETTLE_SECONDS)
+        for page in (page.format(middle=count // 2) for page in _PAGES):
+            path = f"/viewer/api/datasets/{data.name}/{page}"
+            bench.milliseconds(page, lambda path=path: server.get(path), 9)
