@@ -41,7 +41,12 @@ def _command(*arguments: object) -> tuple[float, float]:
 
 
 def imports(bench: Bench, name: str, episodes: list[Episode]) -> None:
-    report, frames = bench.report, np.concatenate([episode["image"] for episode in episodes])
+    shapes = {key: a.shape for key, a in episodes[0].items() if a.dtype == np.uint8}
+    image = next((key for key, shape in shapes.items() if shape[3:] == (3,)), None)
+    if image is None:
+        print(f"\nNo imports are measured: {name} has no RGB frames with channels last")
+        return
+    report, frames = bench.report, np.concatenate([episode[image] for episode in episodes])
     for write in SOURCES:
         for rows in (bench.rows // 5, 2 * bench.rows):
             with tempfile.TemporaryDirectory() as folder, serving(0) as (server, data):
