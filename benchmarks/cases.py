@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from replaysvc_client import Dataset, Stream, connect
-from replaysvc_client._upload import Run, Table, Upload, encode_upload
+from replaysvc_client._core.schema import Table
+from replaysvc_client._core.upload import Run, Upload, encode_upload
 
 from . import peers
 from .actors import Actors

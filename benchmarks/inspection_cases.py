@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc_client._upload import Run, Table, Upload
+from replaysvc_client._core.schema import Table
+from replaysvc_client._core.upload import Run, Upload
 
 from .cases import SETTLE_SECONDS, Bench, serving
 from .episodes import Episode

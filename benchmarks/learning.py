@@ -15,9 +15,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from replaysvc_dreamer import settings
-from replaysvc_dreamer.config_file import read_file
-from replaysvc_dreamer.environment import Environment
+from replaysvc_dreamer._config import settings
+from replaysvc_dreamer._config.yaml_file import read_file
+from replaysvc_dreamer._envs.environment import Environment
 
 Lines = list[dict[str, float]]
 

@@ -1,13 +1,13 @@
 """The client of replaysvc: write episodes, query them, and stream batches."""
 
-from ._client import Client, connect
-from ._dataset import Dataset
-from ._fields import Field
-from ._mixture import Mixture
-from ._records import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
-from ._stream import Stream
-from ._writer import Writer
-from .errors import (
+from replaysvc_client._client import Client, connect
+from replaysvc_client._core.info import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
+from replaysvc_client._core.schema import Field
+from replaysvc_client._dataset import Dataset
+from replaysvc_client._mixture import Mixture
+from replaysvc_client._read.stream import Stream
+from replaysvc_client._write.writer import Writer
+from replaysvc_client.errors import (
     AccessDenied,
     Conflict,
     InvalidInput,

@@ -8,17 +8,17 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from ._checks import brief, check_count, check_name, check_seconds, is_number
-from ._dataset import Dataset
-from ._fields import field_to_json, parse_field
-from ._http import HttpTransport
-from ._link import Link
-from ._records import DatasetInfo, dataset_info
-from ._shards.dataset import ShardedDataset, ShardedLink
-from ._shards.operations import ShardedTransport
-from ._shards.ring import Ring
-from ._transport import Transport
-from .errors import InvalidInput
+from replaysvc_client._backend import Link
+from replaysvc_client._core.checks import brief, check_count, check_name, check_seconds, is_number
+from replaysvc_client._core.info import DatasetInfo, dataset_info
+from replaysvc_client._core.schema import field_to_json, parse_field
+from replaysvc_client._core.store import Transport
+from replaysvc_client._dataset import Dataset
+from replaysvc_client._http import HttpTransport
+from replaysvc_client._shards.backend import ShardedDataset, ShardedLink
+from replaysvc_client._shards.ring import Ring
+from replaysvc_client._shards.store import ShardedTransport
+from replaysvc_client.errors import InvalidInput
 
 _Path = str | os.PathLike[str]
 

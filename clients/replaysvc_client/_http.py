@@ -1,20 +1,38 @@
-"""The transport over HTTP: routes, retries and errors."""
+"""Kept-alive HTTP connections to one server.
+
+This is `http.client` rather than a richer library because it alone reads a reply straight from
+the socket into a buffer of ours.
+"""
 
 from __future__ import annotations
 
+import base64
+import dataclasses
 import http.client
 import json
 import math
+import os
+import select
+import socket
 import ssl
 import time
+import urllib.parse
+import urllib.request
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from ._connections import Connections, Reply
-from ._frames import Buffer, Frame, coalesce, decode_frame, encode_frame
-from ._transport import log
-from .errors import InvalidInput, NotFound, ReplayError, TooLarge, Unreachable, error_from_json
+from replaysvc_client._core.arrays import BufferPool
+from replaysvc_client._core.frames import Buffer, Frame, coalesce, decode_frame, encode_frame
+from replaysvc_client._core.store import log
+from replaysvc_client.errors import (
+    InvalidInput,
+    NotFound,
+    ReplayError,
+    TooLarge,
+    Unreachable,
+    error_from_json,
+)
 
 _DATASET = "/v1/datasets/{name}"
 _ROUTES = {
@@ -47,6 +65,132 @@ _FIRST_SILENCE = 15.0
 _LONGEST_SILENCE = 60.0
 _LOG_AFTER = 2.0
 _LOG_EVERY = 30.0
+
+
+@dataclasses.dataclass
+class Reply:
+    status: int
+    content_type: str
+    body: Buffer
+
+
+def parse_url(url: str) -> urllib.parse.SplitResult:
+    try:
+        parts = urllib.parse.urlsplit(url.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    except (ValueError, AttributeError):
+        pass
+    raise InvalidInput(
+        f"{url!r} is not a server's URL, such as http://127.0.0.1:8765; "
+        "a directory is opened with replaysvc.open"
+    )
+
+
+class Connections:
+    def __init__(self, url: str, ca_file: str | None, trust_env: bool) -> None:
+        self.url = url
+        self._parts = parse_url(url)
+        self._tls = None
+        if self._parts.scheme == "https":
+            try:
+                self._tls = ssl.create_default_context(cafile=ca_file)
+            except OSError as error:
+                raise InvalidInput(f"cannot load ca_file {ca_file!r}: {error}") from None
+        self._proxy = None
+        if trust_env and not urllib.request.proxy_bypass(self._parts.netloc):
+            proxy = urllib.request.getproxies().get(self._parts.scheme)
+            self._proxy = (
+                parse_url(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+            )
+        self._idle: list[http.client.HTTPConnection] = []
+        self._pid = os.getpid()
+        self._pool = BufferPool()
+
+    def exchange(
+        self, method: str, path: str, headers: dict[str, str], body: list[Buffer], timeout: float
+    ) -> Reply:
+        """One request and its reply. `timeout` bounds each silence, not the whole."""
+        path = self._parts.path.rstrip("/") + path
+        headers = headers | {"Content-Length": str(sum(map(len, body)))}
+        if self._proxy and not self._tls:
+            path = f"http://{self._parts.netloc}{path}"
+            headers |= self._proxy_headers()
+        connection = self._take(timeout)
+        try:
+            connection.request(method, path, body[0] if len(body) == 1 else body, headers)
+            response = connection.getresponse()
+            reply = Reply(
+                response.status, response.getheader("Content-Type", ""), self._read(response)
+            )
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+        return reply
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_idle"):
+            self.close()
+
+    def _read(self, response: http.client.HTTPResponse) -> Buffer:
+        """The body in writable memory that nothing else uses."""
+        if not response.length:
+            return bytearray(response.read())
+        body = self._pool.lease(response.length).data
+        filled = 0
+        while filled < len(body):
+            count = response.readinto(body[filled:])
+            if not count:
+                raise http.client.IncompleteRead(b"", len(body) - filled)
+            filled += count
+        return body
+
+    def _take(self, timeout: float) -> http.client.HTTPConnection:
+        if self._pid != os.getpid():
+            # A forked child must not talk on its parent's sockets.
+            self.close()
+            self._pid = os.getpid()
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                return self._open(timeout)
+            if connection.sock is not None and not _closed_by_peer(connection.sock):
+                connection.sock.settimeout(timeout)
+                return connection
+            connection.close()
+
+    def _open(self, timeout: float) -> http.client.HTTPConnection:
+        peer = self._proxy or self._parts
+        host = peer.hostname or ""
+        port = peer.port or (443 if peer.scheme == "https" else 80)
+        if not self._tls:
+            return http.client.HTTPConnection(host, port, timeout=timeout)
+        connection = http.client.HTTPSConnection(host, port, timeout=timeout, context=self._tls)
+        if self._proxy:
+            server = self._parts
+            connection.set_tunnel(server.hostname or "", server.port or 443, self._proxy_headers())
+        return connection
+
+    def _proxy_headers(self) -> dict[str, str]:
+        if not self._proxy or not self._proxy.username:
+            return {}
+        login = urllib.parse.unquote(f"{self._proxy.username}:{self._proxy.password or ''}")
+        return {"Proxy-Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
+
+
+def _closed_by_peer(sock: socket.socket) -> bool:
+    if not hasattr(select, "poll"):
+        return bool(select.select([sock], [], [], 0)[0])
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 class HttpTransport:

@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array
-from ._batches import Recipe
-from ._cache import ChunkCache
-from ._checks import brief
-from ._combiner import Combiner, member_cursors
-from ._dataset import Dataset
-from ._draws import choose, fractions, sequence_keys
-from ._fetcher import Fetcher
-from ._link import Link
-from ._options import SampleOptions, check_weights
-from ._source import Source
-from ._transport import Wait
-from .errors import InvalidInput
+from replaysvc_client._backend import Link
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.batches import Recipe
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.draws import choose, fractions, sequence_keys
+from replaysvc_client._core.options import SampleOptions, check_weights
+from replaysvc_client._core.store import Wait
+from replaysvc_client._dataset import Dataset, Source
+from replaysvc_client._read.combine import Combiner, member_cursors
+from replaysvc_client._read.fetch import ChunkCache, Fetcher
+from replaysvc_client.errors import InvalidInput
 
 
 class Mixture(Source):

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array
-from ._batches import ZEROS, Assembler, Gather
-from ._records import FieldStatistics
-from ._source import Source
-from ._stream import Stream
-from .errors import InvalidInput
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.batches import ZEROS, Assembler, Gather
+from replaysvc_client._core.info import FieldStatistics
+from replaysvc_client._dataset import Source
+from replaysvc_client._read.stream import Stream
+from replaysvc_client.errors import InvalidInput
 
 try:
     import torch

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Columns
-from ._checks import brief, check_count, check_field_list
-from ._options import check_number
-from ._source import Source
-from ._update import NO_STEP
-from .errors import InvalidInput, SchemaError
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.checks import brief, check_count, check_field_list
+from replaysvc_client._core.options import check_number
+from replaysvc_client._core.update import NO_STEP
+from replaysvc_client._dataset import Source
+from replaysvc_client.errors import InvalidInput, SchemaError
 
 __all__ = ["stream_transitions"]
 

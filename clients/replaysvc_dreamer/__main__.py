@@ -6,7 +6,7 @@ import os
 import sys
 
 from replaysvc_client import ReplayError
-from replaysvc_dreamer import command
+from replaysvc_dreamer import _command
 
 
 def main() -> int:
@@ -20,12 +20,14 @@ def main() -> int:
     parser.add_argument(
         "--store", default=store, required=not store, help="the server's URL (REPLAYSVC_STORE)"
     )
-    command.add_arguments(parser)
+    _command.add_arguments(parser)
     args = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%F %T")
     token = os.environ.get("REPLAYSVC_TOKEN") or None
     try:
-        return command.run(args, lambda *_: command.open_url(args.store, token, args.retry_seconds))
+        return _command.run(
+            args, lambda *_: _command.open_url(args.store, token, args.retry_seconds)
+        )
     except KeyboardInterrupt:
         return 130
     except (ReplayError, OSError) as error:

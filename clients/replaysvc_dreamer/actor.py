@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from replaysvc_client import Client, ReplayError, connect
-from replaysvc_dreamer.arguments import at_least, require_train_extra
-from replaysvc_dreamer.config import EnvConfig
+from replaysvc_dreamer._command import at_least, require_train_extra
+from replaysvc_dreamer._config.schema import EnvConfig
 
 
 def collect(
@@ -26,7 +26,7 @@ def collect(
 ) -> None:
     """Write `steps` steps of `task`, at most `rate` a second. 0 switches either limit off."""
     require_train_extra("gymnasium", "PIL")
-    from replaysvc_dreamer.environment import Environment
+    from replaysvc_dreamer._envs.environment import Environment
 
     with (
         closing(Environment(task, EnvConfig())) as env,

@@ -11,10 +11,9 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from replaysvc_client._checks import brief
+from replaysvc.api.bodies import json_response
+from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import AccessDenied, InvalidInput, error_to_json
-
-from .bodies import json_response
 
 _OPEN_PATHS = frozenset({"/healthz", "/docs", "/openapi.json"})
 _READ_ONLY = "replaysvc.read_only"

@@ -2,27 +2,30 @@
 
 import importlib.metadata
 import logging
+import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from replaysvc_client._checks import brief
+from replaysvc.api import models, routes
+from replaysvc.api.access import Access, Guard
+from replaysvc.api.bodies import invalid, json_response
+from replaysvc.api.metrics import Measure, Metrics
+from replaysvc.api.routes import add_replay_routes
+from replaysvc.api.viewer import add_viewer_files, add_viewer_routes
+from replaysvc.api.workers import Workers
+from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, StorageError, error_to_json
 
-from . import models, routes
-from .access import Access, Guard
-from .bodies import invalid, json_response
-from .metrics import Measure, Metrics
-from .replay_routes import add_replay_routes
-from .shortcut import Shortcut
-from .viewer import add_viewer_files, add_viewer_routes
-from .workers import Workers
-
 log = logging.getLogger("replaysvc")
+_BUSY = re.compile(r"/v1/datasets/([^/]+)/(append|batches|chunks|update)")
 
 
 class _App(FastAPI):
@@ -84,3 +87,27 @@ async def _error_response(request: Request, error: Exception) -> Response:
     level = logging.WARNING if isinstance(error, StorageError) else logging.DEBUG
     log.log(level, "%s %s: %s", request.method, brief(request.scope["path"]), error)
     return json_response(error_to_json(error), error.status)
+
+
+class Shortcut:
+    def __init__(
+        self,
+        app: ASGIApp,
+        api: FastAPI,
+        on_error: Callable[[Request, Exception], Awaitable[Response]],
+    ) -> None:
+        self._app = app
+        self._routes = {route.name: route for route in api.routes if isinstance(route, APIRoute)}
+        self._on_error = on_error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        match = _BUSY.fullmatch(scope["path"]) if scope.get("method") == "POST" else None
+        if match is None:
+            return await self._app(scope, receive, send)
+        route = scope["route"] = self._routes[match[2]]
+        request = Request(scope, receive)
+        try:
+            response = await route.endpoint(match[1], request)
+        except (ReplayError, ClientDisconnect) as error:
+            response = await self._on_error(request, error)
+        await response(scope, receive, send)

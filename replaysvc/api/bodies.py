@@ -11,17 +11,16 @@ from pydantic import BaseModel, ValidationError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from replaysvc_client._arrays import Columns
-from replaysvc_client._checks import brief
-from replaysvc_client._frames import Buffer, Frame, coalesce, decode_frame, encode_frame
-from replaysvc_client._npz import read_npz, write_npz
-from replaysvc_client._schema import Schema
-from replaysvc_client._upload import Table, table_from_columns
+from replaysvc.api.models import Rows
+from replaysvc.engine.json_rows import array_to_json, tables_from_rows
+from replaysvc.engine.limits import Limits
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.frames import Buffer, Frame, coalesce, decode_frame, encode_frame
+from replaysvc_client._core.npz import read_npz, write_npz
+from replaysvc_client._core.schema import Schema, Table
+from replaysvc_client._core.upload import table_from_columns
 from replaysvc_client.errors import InvalidInput
-
-from ..engine.json_rows import array_to_json, tables_from_rows
-from ..engine.limits import Limits
-from .models import Rows
 
 Model = TypeVar("Model", bound=BaseModel)
 BINARY = "application/octet-stream"

@@ -324,3 +324,64 @@ class Problem(BaseModel):
 class Error(BaseModel):
     model_config = example({"error": {"code": "not_found", "message": "there is no dataset 'x'"}})
     error: Problem
+
+
+Key = Annotated[
+    str | None,
+    Field(max_length=64, description="any random text; it makes the request safe to repeat"),
+]
+
+
+class Update(BaseModel):
+    model_config = example({"step_id": [0, 1], "priority": [0.5, 2.0]})
+    step_id: Any = Field(description="from sample/step_id, in any shape; -1 is passed over")
+    priority: Any = Field(None, description="one number, or one for each id")
+    fields: dict[str, Any] | None = Field(None, description="mutable fields' values for each id")
+
+
+class Updated(BaseModel):
+    model_config = example({"updated": 1000, "skipped": 24})
+    updated: int
+    skipped: int = Field(description="steps that have been erased")
+
+
+class FieldStatistics(BaseModel):
+    count: int
+    mean: Any
+    std: Any
+    min: Any
+    max: Any
+
+
+class Statistics(BaseModel):
+    model_config = example(
+        {"fields": {"reward": {"count": 4, "mean": 0.5, "std": 0.5, "min": 0.0, "max": 1.0}}}
+    )
+    fields: dict[str, FieldStatistics]
+
+
+class NewSnapshot(BaseModel):
+    model_config = example({"key": "8c1f0a7d"})
+    key: Key = None
+
+
+class Fork(BaseModel):
+    model_config = example({"to": "resumed", "key": "8c1f0a7d"})
+    to: str = Field(description="the new dataset's name")
+    key: Key = None
+
+
+_SNAPSHOT = {"name": "step-1000", "created": 1.8e9, "steps": 1000, "episodes": 7}
+
+
+class Snapshot(BaseModel):
+    model_config = example(_SNAPSHOT)
+    name: str
+    created: float
+    steps: int
+    episodes: int
+
+
+class Snapshots(BaseModel):
+    model_config = example({"snapshots": [_SNAPSHOT]})
+    snapshots: list[Snapshot]

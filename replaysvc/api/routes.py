@@ -7,11 +7,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from replaysvc_client._frames import Buffer, decode_frame
-
-from ..engine.posts import post_rows, post_transitions
-from . import models
-from .bodies import (
+from replaysvc.api import models
+from replaysvc.api.bodies import (
     BINARY,
     JSON_GROWTH,
     FrameResponse,
@@ -20,15 +17,18 @@ from .bodies import (
     parse_model,
     parse_rows,
 )
-from .metrics import Metrics
-from .workers import Workers
+from replaysvc.api.episode_posts import post_rows, post_transitions
+from replaysvc.api.metrics import Metrics
+from replaysvc.api.workers import Workers
+from replaysvc.engine.json_rows import arrays_from_json
+from replaysvc_client._core.frames import Buffer, decode_frame
+from replaysvc_client._core.update import make_update
 
 D = "/v1/datasets/{name}"
 E = D + "/episodes/{id}"
 Name = Annotated[str, Path(description="the dataset", examples=["train"])]
 Id = Annotated[str, Path(description="the episode, as its writer named it", examples=["run-1"])]
 WeightsName = Annotated[str, Path(description="which weights", examples=["policy"])]
-
 REFERENCE = "#/components/schemas/{model}"
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _FRAME: dict[int | str, dict[str, Any]] = {
@@ -47,6 +47,8 @@ _ARRAYS: dict[int | str, dict[str, Any]] = {
         },
     }
 }
+S = D + "/snapshots/{id}"
+SnapshotName = Annotated[str, Path(description="the snapshot", examples=["step-1000"])]
 
 
 def body_of(model: type[BaseModel] | None, *binary: str) -> dict[str, Any]:
@@ -260,3 +262,64 @@ def add_metrics_route(app: FastAPI, workers: Workers, metrics: Metrics) -> None:
         """Prometheus metrics."""
         text = await workers.read(generate_latest, metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+def add_replay_routes(app: FastAPI, workers: Workers) -> None:
+    service, limits = workers.service, workers.limits
+
+    @app.post(
+        D + "/update", response_model=models.Updated, openapi_extra=body_of(models.Update, BINARY)
+    )
+    async def update(name: Name, request: Request) -> Response:
+        """Set priorities or mutable fields, as JSON or safetensors. A 200 means it is on disk."""
+
+        def store(body: Buffer) -> Any:
+            if body[4:8] == bytes(4):
+                return service.update(name, decode_frame(body))
+            with service.decoding() as reserve:
+                reserve(JSON_GROWTH * len(body))
+                given, schema = (
+                    parse_model(models.Update, body, limits),
+                    service.current_schema(name),
+                )
+                fields = arrays_from_json(given.fields or {}, schema)
+                numbers = arrays_from_json(given.model_dump(exclude={"fields"}, exclude_none=True))
+            checked = make_update(numbers.get("step_id"), numbers.get("priority"), fields)
+            return service.store_update(name, checked)
+
+        return json_response(await workers.write(request, store))
+
+    @app.get(D + "/statistics", response_model=models.Statistics)
+    async def statistics(name: Name) -> Response:
+        """For each numeric vector field, over all rows ever written."""
+        return json_response(await workers.read(service.statistics, name))
+
+    @app.get(D + "/snapshots", response_model=models.Snapshots)
+    async def list_snapshots(name: Name) -> Response:
+        """Oldest first. Snapshot S of dataset D is read as the dataset D@S."""
+        return json_response(await workers.read(service.list_snapshots, name))
+
+    @app.put(S, response_model=models.Snapshot, openapi_extra=body_of(models.NewSnapshot))
+    async def snapshot(name: Name, id: SnapshotName, request: Request) -> Response:
+        """Keep the dataset as it is now, without stopping its writers."""
+
+        def make(body: Buffer) -> Any:
+            return service.snapshot(name, id, parse_model(models.NewSnapshot, body, limits).key)
+
+        return json_response(await workers.write(request, make))
+
+    @app.delete(S, response_model=models.Deleted)
+    async def delete_snapshot(name: Name, id: SnapshotName, request: Request) -> Response:
+        """Delete a snapshot. Its forks stay."""
+        return json_response(
+            await workers.write(request, lambda _: service.delete_snapshot(name, id))
+        )
+
+    @app.post(D + "/fork", response_model=models.DatasetInfo, openapi_extra=body_of(models.Fork))
+    async def fork(name: Name, request: Request) -> Response:
+        """Make a new dataset that starts as this snapshot or dataset."""
+
+        def make(body: Buffer) -> Any:
+            return service.fork(name, **parse_model(models.Fork, body, limits).model_dump())
+
+        return json_response(await workers.write(request, make))

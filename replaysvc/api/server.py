@@ -13,13 +13,12 @@ from types import FrameType
 
 import uvicorn
 
+from replaysvc.api.access import Access
+from replaysvc.api.app import create_app
+from replaysvc.api.workers import Workers
+from replaysvc.engine.service import Service
+from replaysvc.engine.store import Store
 from replaysvc_client.errors import InvalidInput, ReplayError
-
-from ..engine.service import Service
-from ..engine.store import Store
-from .access import Access
-from .app import create_app
-from .workers import Workers
 
 # Longer than a client's pauses, so that it rarely finds its connection closed.
 _KEEP_ALIVE_SECONDS = 75

@@ -1,21 +1,22 @@
-"""Serves the viewer's files, and the figures that only the viewer asks for."""
+"""The viewer's files, and the routes that only the viewer uses, with their models."""
 
 import hashlib
 import importlib.resources
 import time
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Query, Request
+from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from ..engine import survey
-from ..engine.listing import Query as Filters
-from . import viewer_models as models
-from .access import may_write
-from .bodies import json_response
-from .routes import Name
-from .workers import Workers
+from replaysvc.api.access import may_write
+from replaysvc.api.bodies import json_response
+from replaysvc.api.models import _INFO, _SUMMARY, DatasetInfo, RowNumber, Strict, Summary, example
+from replaysvc.api.routes import Name
+from replaysvc.api.workers import Workers
+from replaysvc.engine.read import listing
+from replaysvc.engine.read.listing import Query as Filters
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -30,6 +31,91 @@ _HEADERS = {
     # Checked at each load, so that an upgrade never leaves a mix of old and new modules.
     "Cache-Control": "no-cache",
 }
+
+
+class StatusQuery(Strict):
+    dataset: str | None = Field(None, description="only this one, which may be a snapshot")
+
+
+class Activity(BaseModel):
+    info: DatasetInfo
+    rows_sampled: int = Field(description="since the server started")
+    room: int | None = Field(description="steps that the limiter lets paced writers add")
+    snapshot: bool
+
+
+class Wait(BaseModel):
+    dataset: str = Field(description="which need not exist")
+    kind: Literal["sample", "write"]
+    host: str
+    reason: str
+    requests: int
+    seconds: float = Field(description="how long the earliest of them has waited")
+
+
+class Status(BaseModel):
+    model_config = example(
+        {
+            "may_write": True,
+            "clock": 5120.5,
+            "datasets": [{"info": _INFO, "rows_sampled": 1024, "room": None, "snapshot": False}],
+            "waits": [],
+            "broken": [],
+        }
+    )
+    may_write: bool = Field(description="whether the request's token may")
+    clock: float = Field(description="seconds from an arbitrary start, for working out rates")
+    datasets: list[Activity]
+    waits: list[Wait]
+    broken: list[str] = Field(description="what is wrong with each dataset that cannot be opened")
+
+
+class ScoreGroup(BaseModel):
+    episodes: int
+    started: float = Field(description="when the first of them began")
+    low: float
+    mean: float
+    high: float
+
+
+class LengthBin(BaseModel):
+    low: int = Field(description="in steps")
+    high: int
+    episodes: int
+
+
+class Profile(BaseModel):
+    model_config = example(
+        {
+            "scores": [{"episodes": 1, "started": 1.8e9, "low": 2.1, "mean": 2.1, "high": 2.1}],
+            "not_finite": 0,
+            "lengths": [{"low": 145, "high": 145, "episodes": 1}],
+        }
+    )
+    scores: list[ScoreGroup] = Field(description="of consecutive ended episodes, oldest first")
+    not_finite: int = Field(description="ended episodes whose score is NaN or infinite")
+    lengths: list[LengthBin]
+
+
+class BrowseQuery(Strict):
+    offset: int = Field(0, ge=0, le=2**62)
+    limit: int = Field(25, ge=1, le=1000)
+    sort: Literal["time", "score", "length"] = "time"
+    order: Literal["asc", "desc"] = "desc"
+    text: str = Field("", description="a part of the id")
+    min_score: float | None = None
+    max_score: float | None = None
+    min_length: RowNumber | None = Field(None, description="in rows")
+    max_length: RowNumber | None = None
+    tag: list[str] | None = Field(None, max_length=64, description="a tag, or key=value")
+    running: bool | None = None
+
+
+class Page(BaseModel):
+    model_config = example({"episodes": [_SUMMARY], "offset": 0, "matches": 1})
+    episodes: list[Summary]
+    offset: int = Field(description="the one asked for, or that of the last page")
+    matches: int
 
 
 def add_viewer_files(app: FastAPI) -> frozenset[str]:
@@ -69,10 +155,8 @@ def add_viewer_routes(app: FastAPI, workers: Workers) -> None:
             for dataset in (store.datasets() if name is None else [store.get(name)])
         ]
 
-    @app.get("/viewer/api/status", response_model=models.Status, **internal)
-    async def viewer_status(
-        request: Request, query: Annotated[models.StatusQuery, Query()]
-    ) -> Response:
+    @app.get("/viewer/api/status", response_model=Status, **internal)
+    async def viewer_status(request: Request, query: Annotated[StatusQuery, Query()]) -> Response:
         """Each dataset's info and counters, and who is waiting."""
         return json_response(
             {
@@ -84,17 +168,17 @@ def add_viewer_routes(app: FastAPI, workers: Workers) -> None:
             }
         )
 
-    @app.get(dataset_path + "/profile", response_model=models.Profile, **internal)
+    @app.get(dataset_path + "/profile", response_model=Profile, **internal)
     async def viewer_profile(name: Name) -> Response:
         """The ended episodes' scores over time, and a histogram of their lengths."""
-        return json_response(await workers.read(survey.profile, store.get(name)))
+        return json_response(await workers.read(listing.profile, store.get(name).catalog))
 
-    @app.get(dataset_path + "/episodes", response_model=models.Page, **internal)
-    async def viewer_episodes(
-        name: Name, query: Annotated[models.BrowseQuery, Query()]
-    ) -> Response:
+    @app.get(dataset_path + "/episodes", response_model=Page, **internal)
+    async def viewer_episodes(name: Name, query: Annotated[BrowseQuery, Query()]) -> Response:
         """Any page of the episodes that match, with their number."""
         filters = Filters(**query.model_dump(exclude={"offset", "text"}))
         return json_response(
-            await workers.read(survey.browse, store.get(name), filters, query.offset, query.text)
+            await workers.read(
+                listing.browse, store.get(name).catalog, filters, query.offset, query.text
+            )
         )

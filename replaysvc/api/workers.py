@@ -5,17 +5,17 @@ import collections
 import contextlib
 import functools
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from starlette.requests import Request
+from starlette.types import Scope
 
-from replaysvc_client._frames import Buffer
+from replaysvc.engine.service import Service
+from replaysvc_client._core.frames import Buffer
 from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
-
-from ..engine.service import Service
-from .waits import Waits
 
 T = TypeVar("T")
 # Writers mostly wait for the same fsync, so many threads are cheap and make large groups.
@@ -25,6 +25,10 @@ _READ_THREADS = 8
 _SMALL_BODY = 1 << 16
 _STALL_SECONDS = 30.0
 _RECHECK_SECONDS = 0.01
+# A waiting sample tries again every second, so one that is silent for longer has gone.
+_GONE_SECONDS = 2.5
+_SLOW_WRITE_SECONDS = 1.0
+_MAX_REMEMBERED = 4096
 
 
 class Workers:
@@ -159,3 +163,60 @@ class Workers:
             yield
         finally:
             self.waiting[kind] -= 1
+
+
+class _Refusal(NamedTuple):
+    since: float
+    latest: float
+    reason: str
+
+
+class Waits:
+    def __init__(self) -> None:
+        # By connection, so that a client that asks again after each timeout counts as one wait.
+        self._samples: dict[tuple[str, Any], _Refusal] = {}
+        self._writes: dict[tuple[str, Any], float] = {}
+
+    def refused(self, scope: Scope, reason: str) -> None:
+        key, now = _key(scope), time.monotonic()
+        earlier = self._samples.pop(key, None)
+        goes_on = earlier and now - earlier.latest < _GONE_SECONDS
+        self._samples[key] = _Refusal(earlier.since if earlier and goes_on else now, now, reason)
+        if len(self._samples) > _MAX_REMEMBERED:
+            del self._samples[next(iter(self._samples))]
+
+    def write_began(self, scope: Scope) -> None:
+        self._writes[_key(scope)] = time.monotonic()
+
+    def ended(self, scope: Scope) -> None:
+        key = _key(scope)
+        self._samples.pop(key, None)
+        self._writes.pop(key, None)
+
+    def current(self) -> list[dict[str, Any]]:
+        """Requests that wait for one reason from one host are counted together."""
+        now, slow = time.monotonic(), "its upload, or the disk, is slow"
+        waits = [
+            (key, "sample", refusal.since, refusal.reason)
+            for key, refusal in self._samples.items()
+            if now - refusal.latest < _GONE_SECONDS
+        ]
+        waits += [
+            (key, "write", since, slow)
+            for key, since in self._writes.items()
+            if now - since > _SLOW_WRITE_SECONDS
+        ]
+        groups: dict[tuple[str, ...], list[float]] = {}
+        for (path, client), kind, since, reason in waits:
+            group = (path.split("/")[3], kind, client[0] if client else "", reason)
+            groups.setdefault(group, []).append(now - since)
+        return [
+            dict(zip(("dataset", "kind", "host", "reason"), group, strict=True))
+            | {"requests": len(ages), "seconds": max(ages)}
+            for group, ages in sorted(groups.items())
+        ]
+
+
+def _key(scope: Scope) -> tuple[str, Any]:
+    """The path is /v1/datasets/NAME or one below it."""
+    return scope["path"], scope["client"]

@@ -10,10 +10,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from replaysvc.storage.files import file_name
+from replaysvc.storage.manifest import Manifest
 from replaysvc_client.errors import StorageError
-
-from ..storage.manifest import Manifest
-from ..storage.names import file_name
 
 VERSION = 1
 INDEX = "index.json"

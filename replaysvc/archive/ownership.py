@@ -7,22 +7,77 @@ taking the archive, by mistake, from a first one that is well.
 import asyncio
 import contextlib
 import dataclasses
+import hashlib
+import json
 import logging
 import os
 import secrets
 import socket
 from collections.abc import Callable
+from pathlib import Path
 
+from replaysvc.archive.bucket import Bucket
+from replaysvc.archive.layout import DATASETS, INDEX, KNOCK, Index
+from replaysvc.engine.store import dataset_directories
+from replaysvc.storage.files import Files
+from replaysvc.storage.manifest import NoManifest, read_manifest
 from replaysvc_client.errors import StorageError, StoreLocked
 
-from .bucket import Bucket
-from .layout import DATASETS, INDEX, KNOCK, Index
-from .marker import Marker, MarkerFile, place_of
-
 log = logging.getLogger("replaysvc")
-
 LISTEN_SECONDS = 1.0
 ANSWER_SECONDS = 8.0
+# It lies among the datasets, so that whatever wipes or replaces them takes it along. Otherwise
+# a wiped disk would pass for one whose datasets were deleted. No dataset's directory has an @.
+_NAME = "@archive"
+# One sector, rewritten in place: that is atomic, and works on a full disk.
+_BYTES = 512
+_STAMPS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Marker:
+    archive: str
+    # A digest of the URL.
+    place: str
+    keep: str
+    # Of the index that was last seen, and of those that may have been written since.
+    stamps: list[str]
+
+    def is_at(self, url: str) -> bool:
+        return self.place == place_of(url)
+
+
+class MarkerFile:
+    def __init__(self, datasets: Path) -> None:
+        self.datasets = datasets
+
+    def read(self) -> Marker | None:
+        try:
+            return Marker(**json.loads((self.datasets / _NAME).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+
+    def write(self, marker: Marker, *, create: bool) -> None:
+        """Without `create`, it fails if the disk has been wiped under the server."""
+        stamps = list(dict.fromkeys(marker.stamps))[:_STAMPS]
+        content = json.dumps(vars(marker) | {"stamps": stamps}).encode().ljust(_BYTES)
+        files = Files()
+        if create:
+            files.ensure_directory(self.datasets)
+        descriptor = os.open(self.datasets / _NAME, os.O_WRONLY | os.O_CREAT * create, 0o666)
+        try:
+            os.pwrite(descriptor, content, 0)
+            # Protects a stamp, before the bucket has it.
+            files.sync(descriptor)
+        finally:
+            os.close(descriptor)
+        if create:
+            # Protects the file's name, likewise.
+            files.sync_path(self.datasets)
+
+
+def place_of(url: str) -> str:
+    return hashlib.sha256(url.encode()).hexdigest()[:16]
 
 
 class Fenced(StorageError):
@@ -141,3 +196,90 @@ class Ownership:
                 f"{self._bucket.url} ignores If-Match or If-None-Match on writes, so nothing "
                 "would keep two servers from ruining the archive: use a bucket that honours them"
             )
+
+
+class Disk:
+    """The places in a store's directory that its archive uses."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.marker = MarkerFile(directory / "datasets")
+        # A restore builds the datasets here, with a marker of its own.
+        self.staged = MarkerFile(directory / "archive" / "restoring")
+        self.backlog = directory / "archive" / "backlog"
+        self._files = Files()
+
+    def has_datasets(self) -> bool:
+        exists = self.marker.datasets.exists()
+        return exists and bool(dataset_directories(self._files, self.directory))
+
+    def older_than(self, index: Index) -> str | None:
+        """A dataset that has gone back in time, as when its directory is put back from a backup."""
+        for directory, entry in index.entries.items():
+            with contextlib.suppress(NoManifest):
+                manifest = read_manifest(self._files, self.marker.datasets / directory)[0]
+                if manifest["uid"] == entry.uid and manifest["generation"] < entry.generation:
+                    return str(manifest["name"])
+        return None
+
+    def discard_staged(self) -> None:
+        if self.staged.datasets.exists():
+            self._files.remove_tree(self.staged.datasets)
+
+    def adopt_staged(self) -> None:
+        """One rename, so the store has all of a restore and its marker, or nothing of either."""
+        files, root = self._files, self.marker.datasets
+        # Whatever is no dataset, and yet is here, is moved along and not deleted.
+        for name in files.names(root) if root.exists() else ():
+            if (self.staged.datasets / name).exists():
+                files.remove_tree(root / name)
+            else:
+                files.rename(root / name, self.staged.datasets / name)
+        files.rename(self.staged.datasets, root)
+        # Protects the rename, before any write is acknowledged.
+        files.sync_path(self.directory)
+
+
+async def join(bucket: Bucket, disk: Disk, keep: str | None, *, may_restore: bool) -> Ownership:
+    """The result's marker is `disk.staged` if the datasets have yet to be restored."""
+    while True:
+        found = await find_index(bucket)
+        marker = disk.marker
+        if found.etag is None and (earlier := marker.read()):
+            keep = keep or earlier.keep
+        index = dataclasses.replace(found.index, keep=keep or found.index.keep)
+        try:
+            if found.etag is None or _wrote(disk.marker.read(), index):
+                if disk.older_than(index):
+                    raise _refusal(bucket.url, disk, index)
+                disk.discard_staged()
+            elif disk.has_datasets() or not may_restore:
+                raise _refusal(bucket.url, disk, index)
+            else:
+                marker = disk.staged
+                if not _wrote(marker.read(), index):
+                    await ask_owner(bucket, found)
+                    disk.discard_staged()
+            ownership = Ownership(bucket, marker, found)
+            await ownership.claim(index)
+            return ownership
+        except Fenced:
+            continue  # The index has changed since it was read, so judge it again.
+
+
+def _wrote(marker: Marker | None, index: Index) -> bool:
+    return marker is not None and marker.archive == index.id and index.stamp in marker.stamps
+
+
+def _refusal(url: str, disk: Disk, index: Index) -> StorageError:
+    marker = disk.marker.read()
+    if name := disk.older_than(index):
+        relation = f"is behind the archive {url}, which has a later state of dataset {name!r}"
+    elif marker and marker.archive == index.id:
+        relation = f"is behind the archive {url}, which a server on another disk has written since"
+    else:
+        relation = f"has datasets, and the archive {url} belongs to another store"
+    return StorageError(
+        f"the store in {disk.directory} {relation}. Neither was changed. To restore the archive, "
+        "use an empty directory; to archive this store, use an empty prefix"
+    )

@@ -7,19 +7,15 @@ import os
 import time
 from pathlib import Path
 
+from replaysvc.archive.bucket import Bucket
+from replaysvc.archive.layout import INDEX, Index, Record, Stored
+from replaysvc.archive.ownership import Ownership
+from replaysvc.archive.transfer import download, download_record, for_each, list_uploads, matches
+from replaysvc.engine.upkeep.damage import damage_report
+from replaysvc.storage.files import Files, checked_parts, read_checked
+from replaysvc.storage.journal import Position
+from replaysvc.storage.manifest import Manifest, publish_manifest, stage_manifest
 from replaysvc_client.errors import StorageError
-
-from ..engine.damage import damage_report
-from ..storage.checked import checked_parts, read_checked
-from ..storage.files import Files
-from ..storage.journal import Position
-from ..storage.manifest import Manifest, publish_manifest, stage_manifest
-from .bucket import Bucket
-from .cleaning import list_uploads
-from .layout import INDEX, Index, Record, Stored
-from .ownership import Ownership
-from .tasks import for_each
-from .transfer import download, download_record, matches
 
 log = logging.getLogger("replaysvc")
 

@@ -3,14 +3,16 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-from ..storage.files import Files
-from .bucket import PART_BYTES, Bucket
-from .layout import SEGMENT_TOP, Record, Stored
-from .tasks import for_each
+from replaysvc.archive.bucket import PART_BYTES, Bucket
+from replaysvc.archive.layout import DATASETS, SEGMENT_TOP, Record, Stored, parse_key
+from replaysvc.storage.files import Files
+
+T = TypeVar("T")
+_AT_ONCE = 6
 
 
 async def digest_file(file: BinaryIO, size: int) -> str:
@@ -119,3 +121,40 @@ def _parts(file: BinaryIO, size: int) -> Iterator[bytes]:
 def _combine(parts: dict[str, tuple[int, str]]) -> tuple[int, str]:
     listing = "".join(f"{digest}  {name}\n" for name, (_, digest) in sorted(parts.items()))
     return sum(size for size, _ in parts.values()), hashlib.sha256(listing.encode()).hexdigest()
+
+
+async def list_uploads(bucket: Bucket) -> dict[str, dict[str, int]]:
+    """For the key of each file or segment in the bucket, its objects and their sizes."""
+    uploads: dict[str, dict[str, int]] = {}
+    for key, size in (await bucket.sizes(DATASETS)).items():
+        if (upload := parse_key(key)) and ".." not in key.split("/"):
+            uploads.setdefault(upload.key, {})[key] = size
+    return uploads
+
+
+async def race(*works: Coroutine[Any, Any, None]) -> None:
+    """Until the first one ends or raises. The others are then cancelled."""
+    await _run(works, asyncio.FIRST_COMPLETED)
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
+    """A few at a time. The first error ends the others."""
+    queue = iter(items)
+
+    async def worker() -> None:
+        for item in queue:
+            await work(item)
+
+    await _run([worker() for _ in range(_AT_ONCE)], asyncio.FIRST_EXCEPTION)
+
+
+async def _run(works: Iterable[Coroutine[Any, Any, None]], until: str) -> None:
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=until)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

@@ -7,14 +7,11 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..storage.manifest import FORMAT_VERSION
-from .backlog import Backlog
-from .bucket import Bucket
-from .cleaning import Cleaner, list_uploads
-from .layout import (
+from replaysvc.archive.bucket import Bucket
+from replaysvc.archive.layout import (
     SEGMENT_TOP,
     Entry,
     Record,
@@ -22,15 +19,23 @@ from .layout import (
     content_name,
     contents,
     dataset_folder,
+    is_segment,
     new_key,
     parse_key,
 )
-from .ownership import Ownership
-from .survey import Subject, Survey, newest_weights, weights_of
-from .transfer import digest_file, download_record, upload_file, upload_record, upload_segment
+from replaysvc.archive.ownership import Ownership
+from replaysvc.archive.pending import Backlog, Subject, Survey, newest_weights, weights_of
+from replaysvc.archive.transfer import (
+    digest_file,
+    download_record,
+    list_uploads,
+    upload_file,
+    upload_record,
+    upload_segment,
+)
+from replaysvc.storage.manifest import FORMAT_VERSION
 
 log = logging.getLogger("replaysvc")
-
 # A learner may publish large weights every second.
 WEIGHTS_SECONDS = 30.0
 # How often a long upload notes its progress in the index.
@@ -279,3 +284,32 @@ class Uploader:
             problems[what] = str(error)
             if what not in self.problems:
                 log.error("cannot archive %s, and will keep trying: %s", what, error)
+
+
+class Cleaner:
+    """A successor starts from the last index that this server wrote, and adds only keys of a later
+    epoch. So whatever that index lacks, from this epoch or before, is safe to delete for ever.
+    """
+
+    def __init__(self, bucket: Bucket, epoch: int, keep_all: bool) -> None:
+        self._bucket = bucket
+        self._epoch = epoch
+        self._keep_all = keep_all
+        # The keys that may be in the bucket, and that may be deleted once nothing needs them.
+        self._keys: set[str] = set()
+
+    def note(self, keys: Iterable[str]) -> None:
+        for upload in filter(None, map(parse_key, keys)):
+            if upload.epoch <= self._epoch and not (self._keep_all and is_segment(upload.key)):
+                self._keys.add(upload.key)
+
+    async def delete_all_but(self, needed: set[str]) -> None:
+        """`needed` must cover an index that is known to be in the bucket, and every later one."""
+        unneeded = sorted(self._keys - needed)
+        files = [key for key in unneeded if not is_segment(key)]
+        segments = [key for key in unneeded if is_segment(key)]
+        await self._bucket.delete([*files, *(f"{key}/{SEGMENT_TOP}" for key in segments)])
+        self._keys.difference_update(files)
+        for key in segments:
+            await self._bucket.delete(list(await self._bucket.sizes(key)))
+            self._keys.remove(key)

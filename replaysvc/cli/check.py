@@ -4,16 +4,15 @@ import argparse
 import contextlib
 import logging
 
+from replaysvc.cli.stores import add_store_arguments, existing_store
+from replaysvc.cli.terminal import print_json
+from replaysvc.engine.check import Verdict, check_dataset, repair
+from replaysvc.engine.limits import Limits
+from replaysvc.engine.snapshots import SEPARATOR, snapshot_directories
+from replaysvc.engine.store import Store, dataset_directories
+from replaysvc.storage.files import Files
+from replaysvc.storage.lock import DirectoryLock
 from replaysvc_client.errors import InvalidInput, StorageError
-
-from ..engine.checking import Verdict, check_dataset, repair
-from ..engine.limits import Limits
-from ..engine.snapshots import SEPARATOR, snapshot_directories
-from ..engine.store import Store, dataset_directories
-from ..storage.files import Files
-from ..storage.lock import DirectoryLock
-from .stores import add_store_arguments, existing_store
-from .text import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

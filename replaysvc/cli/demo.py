@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from replaysvc.cli import train
-from replaysvc_dreamer import command
-from replaysvc_dreamer.arguments import at_least
-from replaysvc_dreamer.config import PRESETS
-from replaysvc_dreamer.interruption import Interruption
+from replaysvc_dreamer import _command
+from replaysvc_dreamer._command import at_least
+from replaysvc_dreamer._config.schema import PRESETS
+from replaysvc_dreamer._supervisor import Interruption
 
 # A model this small gains nothing from more threads, and the other processes need cores.
 _TRAIN = ["--task=gym:CartPole-v1", "--preset=tiny", "--device=cpu", "--threads=1", "--actors=2"]
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         options += [f"--seconds={args.seconds}", f"--seed={args.seed}"]
         options += [f"--updates={PRESETS['tiny'].updates}", "--set=env.record=true"]
         given = parser.parse_args(_TRAIN + options)
-        command.run(given, functools.partial(_open, given), keeps_logs=args.logdir is not None)
+        _command.run(given, functools.partial(_open, given), keeps_logs=args.logdir is not None)
         lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())
         last = [line for line in lines if "eval/return" in line][-1]
     print(
@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
 
 @contextmanager
 def _open(
-    args: argparse.Namespace, needs: command.Needs, interruption: Interruption
-) -> Iterator[command.Opened]:
+    args: argparse.Namespace, needs: _command.Needs, interruption: Interruption
+) -> Iterator[_command.Opened]:
     """The store as `train` opens it, with the address of its viewer printed."""
     # The server inherits this. It can only read, and is worthless once the demo has ended.
     token = os.environ["REPLAYSVC_READ_TOKEN"] = secrets.token_hex(12)

@@ -6,13 +6,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from replaysvc.cli.stores import add_store_arguments, open_store
+from replaysvc.cli.terminal import Progress, print_notes
+from replaysvc.formats.exporting import Outgoing
+from replaysvc.formats.job import Job, Options
+from replaysvc.formats.registry import WRITERS
 from replaysvc_client import InvalidInput
-
-from ..formats.catalog import WRITERS
-from ..formats.job import Job, Options
-from ..formats.outgoing import Outgoing
-from ..formats.progress import Progress, print_notes
-from .stores import add_store_arguments, open_store
 
 _STAGING = ".unfinished"
 
@@ -54,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         f"exported {outgoing.episodes:,} episodes ({outgoing.steps:,} steps) of {args.dataset!r} "
         f"to {args.destination} as {name}"
     )
-    print_notes(job)
+    print_notes(job.notes)
     return 0
 
 

@@ -5,19 +5,16 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
+from replaysvc.cli.stores import add_store_arguments, open_store
+from replaysvc.cli.terminal import Progress, count, print_notes, print_table, size
+from replaysvc.engine.state.catalog import Settings
+from replaysvc.formats.detection import detect
+from replaysvc.formats.episode import Episode
+from replaysvc.formats.importing import Sink, Tally, select
+from replaysvc.formats.job import Job, Options
+from replaysvc.formats.registry import ALIASES, FORMATS
 from replaysvc_client import Client, InvalidInput, NotFound
-from replaysvc_client._fields import FLAGS, guess_role
-
-from ..engine.catalog import Settings
-from ..formats.catalog import ALIASES, FORMATS
-from ..formats.detection import detect
-from ..formats.episode import Episode
-from ..formats.job import Job, Options
-from ..formats.progress import Progress, print_notes
-from ..formats.selection import select
-from ..formats.sink import Sink, Tally
-from .stores import add_store_arguments, open_store
-from .text import count, print_table, size
+from replaysvc_client._core.schema import FLAGS, guess_role
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -153,7 +150,7 @@ def _summarize(dataset: str, tally: Tally, job: Job) -> None:
         "episode",
         tally.gone,
     )
-    print_notes(job)
+    print_notes(job.notes)
 
 
 def _erased_steps(client: Client, name: str) -> int:
@@ -193,5 +190,5 @@ def _dry_run(
     budget = Settings().max_steps if args.max_steps is None else args.max_steps
     if 0 < budget < steps:
         job.note(f"a budget of {budget:,} steps would keep only the newest; see --max-steps")
-    print_notes(job)
+    print_notes(job.notes)
     print("dry run: nothing was stored")

@@ -2,8 +2,8 @@
 
 import argparse
 
-from .stores import add_store_arguments, open_store
-from .text import print_json, print_table, size
+from replaysvc.cli.stores import add_store_arguments, open_store
+from replaysvc.cli.terminal import print_json, print_table, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,9 @@ import shlex
 from pathlib import Path
 
 from replaysvc_client import InvalidInput, ReplayError
-from replaysvc_dreamer import command, settings
-from replaysvc_dreamer.arguments import at_least, require_train_extra
+from replaysvc_dreamer import _command
+from replaysvc_dreamer._command import at_least, require_train_extra
+from replaysvc_dreamer._config import settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=at_least(1), default=1, help="each learner's torch threads (default: 1)")
     patience = "how long to wait for a shard to come back (default: 600)"
     add("--retry-seconds", type=at_least(0.0), default=600.0, help=patience)
-    command.add_settings(parser)
+    _command.add_settings(parser)
     parser.epilog = "The shards' token is REPLAYSVC_TOKEN, or else a random one."
 
 
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         args.store,
         args.shards,
         args.logdir,
-        settings.merge(command.read_layers(args)),
+        settings.merge(_command.read_layers(args)),
         learners=args.learners,
         gpus=args.gpus,
         threads=args.threads,

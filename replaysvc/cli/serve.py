@@ -12,17 +12,16 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from replaysvc.api.access import Access, is_loopback
+from replaysvc.api.server import listen, serve
+from replaysvc.cli.stores import add_store_arguments
+from replaysvc.cli.terminal import count
+from replaysvc.engine.limits import Limits
+from replaysvc.engine.store import open_store
 from replaysvc_client.errors import InvalidInput, ReplayError
 
-from ..api.access import Access, is_loopback
-from ..api.server import listen, serve
-from ..engine.limits import Limits
-from ..engine.store import open_store
-from .stores import add_store_arguments
-from .text import count
-
 if TYPE_CHECKING:
-    from ..archive.service import Archive
+    from replaysvc.archive.archiver import Archive
 
 log = logging.getLogger("replaysvc")
 _STOP_SECONDS = 5
@@ -135,8 +134,8 @@ def _archive(args: argparse.Namespace) -> "Archive | None":
         raise ReplayError(
             '--archive needs obstore: in a clone of replaysvc, run pip install ".[archive]"'
         )
-    from ..archive.bucket import Bucket
-    from ..archive.service import Archive
+    from replaysvc.archive.archiver import Archive
+    from replaysvc.archive.bucket import Bucket
 
     return Archive(Bucket(args.archive), args.archive_keep)
 

@@ -7,11 +7,9 @@ import sys
 
 import numpy as np
 
+from replaysvc.cli.stores import add_store_arguments, open_store
+from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
-
-from .plot import score_plot
-from .stores import add_store_arguments, open_store
-from .text import print_json, print_table, size
 
 _NEWEST = 10
 

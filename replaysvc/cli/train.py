@@ -13,26 +13,25 @@ from pathlib import Path
 import replaysvc
 from replaysvc.cli.stores import add_store_arguments, existing_store
 from replaysvc_client import InvalidInput, ReplayError, StoreLocked
-from replaysvc_dreamer import command
-from replaysvc_dreamer.interruption import Interruption
-from replaysvc_dreamer.processes import Processes
+from replaysvc_dreamer import _command
+from replaysvc_dreamer._supervisor import Interruption, Processes
 
 _START_SECONDS = 600.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
-    command.add_arguments(parser)
+    _command.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return command.run(args, functools.partial(_open, args))
+    return _command.run(args, functools.partial(_open, args))
 
 
 @contextmanager
 def _open(
-    args: argparse.Namespace, needs: command.Needs, interruption: Interruption
-) -> Iterator[command.Opened]:
+    args: argparse.Namespace, needs: _command.Needs, interruption: Interruption
+) -> Iterator[_command.Opened]:
     """A directory is opened in this process, unless others must reach it: then it is served."""
     url, token = args.store, args.token
     with ExitStack() as cleanup:
@@ -57,7 +56,7 @@ def _open(
                 # Other users of this machine can reach the loopback port too.
                 token = token or secrets.token_hex(16)
                 url = _serve(args, token, interruption, cleanup)
-        yield cleanup.enter_context(command.open_url(url, token, args.retry_seconds))
+        yield cleanup.enter_context(_command.open_url(url, token, args.retry_seconds))
 
 
 def _serve(

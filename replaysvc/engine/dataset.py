@@ -11,30 +11,28 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from replaysvc_client._arrays import Columns
-from replaysvc_client._fields import field_to_json
-from replaysvc_client._frames import Frame
-from replaysvc_client._upload import Upload
+from replaysvc.engine.limits import Limits
+from replaysvc.engine.rate_limit import Pacing
+from replaysvc.engine.read.reader import Reader
+from replaysvc.engine.state.catalog import Entry
+from replaysvc.engine.upkeep.checkpoint import OutOfTime
+from replaysvc.engine.upkeep.checkpointer import Keeper
+from replaysvc.engine.upkeep.compaction import Effort
+from replaysvc.engine.upkeep.damage import save_orphans, set_aside
+from replaysvc.engine.upkeep.recovery import recover
+from replaysvc.engine.write.admit import Receipt, admit_settings, admit_upload
+from replaysvc.engine.write.commit import Committer
+from replaysvc.engine.write.updates import BadValues, WriteBack
+from replaysvc.storage.files import Files, storage_error
+from replaysvc.storage.manifest import Manifest
+from replaysvc.storage.row_source import Damaged
+from replaysvc.storage.values import ValueFiles
+from replaysvc.storage.weights import WeightFiles
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.schema import field_to_json
+from replaysvc_client._core.upload import Upload
 from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError
-
-from ..storage.files import Files, storage_error
-from ..storage.manifest import Manifest
-from ..storage.source import Damaged
-from ..storage.values import ValueFiles
-from ..storage.weights import WeightFiles
-from .admission import Receipt, admit_upload
-from .catalog import Entry
-from .checkpoint import OutOfTime
-from .commit import Committer
-from .configuring import admit_settings
-from .damage import save_orphans, set_aside
-from .keeper import Keeper
-from .limits import Limits
-from .pacing import Pacing
-from .reading import Reader
-from .recovery import recover
-from .sealing import Effort
-from .write_back import BadValues, WriteBack
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
@@ -63,7 +61,7 @@ class Dataset:
         self.catalog = recovered.catalog
         # Protects the catalog. It is never held during I/O. To change the catalog, one must also
         # have the committer's turn, so whoever has that can read it without this.
-        self.lock = threading.RLock()
+        self.lock = self.catalog.lock
         # Held for a whole checkpoint or sweep.
         self._upkeep = threading.Lock()
         self._closed = False

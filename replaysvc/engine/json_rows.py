@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._arrays import DTYPES, Array, Columns, convert, flatten
-from replaysvc_client._checks import brief
-from replaysvc_client._schema import Schema
-from replaysvc_client._upload import Table
+from replaysvc.engine.read.listing import json_number
+from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert, flatten
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.schema import Schema, Table
 from replaysvc_client.errors import SchemaError
-
-from .listing import json_number
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _MAX_DIMENSIONS = 18

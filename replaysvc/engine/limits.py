@@ -1,10 +1,13 @@
 """The limits that keep one request from exhausting a store."""
 
+import contextlib
 import dataclasses
+import threading
+from collections.abc import Iterator
 from typing import Any
 
-from replaysvc_client._checks import brief, check_count, check_name
-from replaysvc_client._schema import Schema
+from replaysvc_client._core.checks import brief, check_count, check_name
+from replaysvc_client._core.schema import Schema
 from replaysvc_client.errors import InvalidInput, TooLarge
 
 
@@ -59,3 +62,24 @@ class Limits:
             self.check("max_fields", len(schema.fields), "the number of fields")
             for name in new:
                 self.check_length(name, "field name")
+
+
+class Room:
+    def __init__(self, nbytes: int) -> None:
+        self._all = self._free = nbytes
+        # Protects `_free`.
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def hold(self, nbytes: int) -> Iterator[None]:
+        """Waits until this much is free. Asking for more than there is takes all of it."""
+        nbytes = min(nbytes, self._all)
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= nbytes)
+            self._free -= nbytes
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += nbytes
+                self._changed.notify_all()

@@ -8,29 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._arrays import Columns
-from replaysvc_client._batches import only_batch
-from replaysvc_client._checks import check_count
-from replaysvc_client._frames import Frame
-from replaysvc_client._options import check_index, sample_options
-from replaysvc_client._schema import Schema
-from replaysvc_client._update import Update, update_from_arrays
-from replaysvc_client._upload import Upload
+from replaysvc.engine.json_rows import array_to_json
+from replaysvc.engine.limits import Room
+from replaysvc.engine.read.batches import Request, not_ready
+from replaysvc.engine.read.listing import Query, list_episodes, summaries
+from replaysvc.engine.read.reader import batch_bytes
+from replaysvc.engine.state.catalog import Catalog, Counters, Settings
+from replaysvc.engine.store import Store
+from replaysvc.engine.uploads import decode_upload
+from replaysvc.engine.write.admit import Receipt, admit_settings, admit_upload
+from replaysvc.sampling.windows import Cursor, cursor_at_end
+from replaysvc.storage.files import storage_error
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.batches import only_batch
+from replaysvc_client._core.checks import check_count
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.options import check_index, sample_options
+from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.update import Update, update_from_arrays
+from replaysvc_client._core.upload import Upload
 from replaysvc_client.errors import InvalidInput, NotFound
-
-from ..sampling.windows import Cursor, cursor_at_end
-from ..storage.files import storage_error
-from .admission import Receipt, admit_upload
-from .catalog import Catalog, Counters, Settings
-from .configuring import admit_settings
-from .json_rows import array_to_json
-from .listing import Query, summaries
-from .planning import Request, not_ready
-from .reading import batch_bytes
-from .room import Room
-from .store import Store
-from .survey import list_episodes
-from .uploads import decode_upload
 
 Json = dict[str, Any]
 _MAX_BATCHES = 256
@@ -99,7 +96,7 @@ class Service:
         return dataset.append(upload)
 
     def list_episodes(self, name: str, **query: Any) -> Json:
-        return list_episodes(self.store.get(name), Query(**query))
+        return list_episodes(self.store.get(name).catalog, Query(**query))
 
     def episode(self, name: str, id: str) -> Json:
         dataset = self.store.get(name)

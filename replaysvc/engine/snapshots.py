@@ -9,15 +9,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from replaysvc_client._checks import brief
+from replaysvc.engine.dataset import Dataset
+from replaysvc.storage.files import Files, file_name, storage_error
+from replaysvc.storage.journal import Position
+from replaysvc.storage.manifest import Manifest, NoManifest, clone_dataset, read_manifest
+from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, StorageError
-
-from ..storage.clone import clone_dataset
-from ..storage.files import Files, storage_error
-from ..storage.journal import Position
-from ..storage.manifest import Manifest, NoManifest, read_manifest
-from ..storage.names import file_name
-from .dataset import Dataset
 
 # Directories on their way in or out. No dataset's directory starts with a dot.
 TEMPORARY = ".temporary-"

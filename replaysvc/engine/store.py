@@ -11,20 +11,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from replaysvc_client._checks import brief
+from replaysvc.engine.dataset import Dataset, Hooks
+from replaysvc.engine.limits import Limits
+from replaysvc.engine.snapshots import SEPARATOR, TEMPORARY, Snapshots
+from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.upkeep.checkpoint import OutOfTime, catalog_state
+from replaysvc.engine.upkeep.checkpointer import Rescue
+from replaysvc.storage.files import Files, file_name, storage_error
+from replaysvc.storage.journal import Position
+from replaysvc.storage.lock import DirectoryLock
+from replaysvc.storage.manifest import COPIES, NoManifest, publish_manifest, stage_manifest
+from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError, Unreachable
-
-from ..storage.files import Files, storage_error
-from ..storage.journal import Position
-from ..storage.lock import DirectoryLock
-from ..storage.manifest import COPIES, NoManifest, publish_manifest, stage_manifest
-from ..storage.names import file_name
-from .catalog import Catalog
-from .checkpoint import OutOfTime, catalog_state
-from .dataset import Dataset, Hooks
-from .keeper import Rescue
-from .limits import Limits
-from .snapshots import SEPARATOR, TEMPORARY, Snapshots
 
 log = logging.getLogger("replaysvc")
 _TICK_SECONDS = 0.2

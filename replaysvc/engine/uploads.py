@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._arrays import DTYPES, Array
-from replaysvc_client._checks import brief, check_count, check_tags
-from replaysvc_client._chunks import BadChunk, decode_chunk, rows_per_chunk, split_chunks
-from replaysvc_client._fields import parse_field
-from replaysvc_client._frames import Frame
-from replaysvc_client._upload import Run, Table, Upload
+from replaysvc.engine.limits import Limits
+from replaysvc_client._core.arrays import DTYPES, Array
+from replaysvc_client._core.checks import brief, check_count, check_tags
+from replaysvc_client._core.codecs import BadChunk, decode_chunk, rows_per_chunk, split_chunks
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.schema import Table, parse_field
+from replaysvc_client._core.upload import Run, Upload
 from replaysvc_client.errors import InvalidInput
-
-from .limits import Limits
 
 # What a row costs in memory even if it has no fields.
 _ROW_BYTES = 16

@@ -6,17 +6,14 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+from replaysvc.formats.containers.hdf5 import open_hdf5
+from replaysvc.formats.containers.npz import open_npz
+from replaysvc.formats.containers.zarr import Group
+from replaysvc.formats.episode import MARK
+from replaysvc.formats.job import Job, MissingExtra, Unreadable, blame, by_number
+from replaysvc.formats.registry import FORMATS
+from replaysvc.formats.tools import dreamerv3, episode_npz, minari
 from replaysvc_client.errors import InvalidInput
-
-from . import crafter, dreamerv3, drqv2, minari
-from .catalog import FORMATS
-from .containers.hdf5 import open_hdf5
-from .containers.npz import open_npz
-from .containers.zarr import Group
-from .episode import MARK
-from .job import Job
-from .ordering import by_number
-from .problems import MissingExtra, Unreadable, blame
 
 _HDF5 = (".hdf5", ".h5", ".hdf")
 _SUFFIXES = (".npz", ".zip", *_HDF5)
@@ -131,11 +128,11 @@ def _guess_npz(path: Path) -> Guess:
         return Guess(("dreamerv3",))
     if "observations" in keys and keys & {"terminals", "next_observations"}:
         return _guess_flat(keys, "ogbench")
-    if crafter.NAME.fullmatch(path.stem) or {"done", "discount", "semantic"} <= keys:
+    if episode_npz.CRAFTER_NAME.fullmatch(path.stem) or {"done", "discount", "semantic"} <= keys:
         return Guess(("crafter",))
     dreamer_name = _DREAMER_NAME.fullmatch(path.stem)
     time_steps = {"observation", "discount"} <= keys and not keys & {"is_first", "is_terminal"}
-    if drqv2.NAME.fullmatch(path.stem) and (time_steps or path.stem[0].isdigit()):
+    if episode_npz.DRQV2_NAME.fullmatch(path.stem) and (time_steps or path.stem[0].isdigit()):
         return Guess(("drqv2",))
     if time_steps and not dreamer_name:
         return Guess(("drqv2", "npz"))

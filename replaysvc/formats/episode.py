@@ -6,12 +6,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from replaysvc_client._arrays import Columns
-from replaysvc_client._checks import Tags, check_name, check_tags
-from replaysvc_client._fields import guess_role
-
-from .columns import Column, Table, cut_table, filled, flag, in_memory, join
-from .problems import blame
+from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, in_memory, join
+from replaysvc.formats.job import blame
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.checks import Tags, check_name, check_tags
+from replaysvc_client._core.schema import guess_role
 
 # What is read, sent or written at one time. A longer episode goes in parts.
 PART_BYTES = 16 << 20

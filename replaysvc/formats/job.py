@@ -1,17 +1,62 @@
-"""One import or export: what the user asked for, how far it is, and what it has to tell them."""
+"""One import or export: what the user asked for, how far it is, and what went wrong."""
 
 import collections
 import contextlib
 import dataclasses
 import fnmatch
+import importlib
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from .problems import Unreadable, blame
+from replaysvc_client.errors import InvalidInput, ReplayError
 
 T = TypeVar("T")
 _ACTION = re.compile(r"actions?($|[./])")
+
+
+class Unreadable(InvalidInput):
+    """One file or episode cannot be imported. The others can."""
+
+    def __init__(self, origin: str, problem: str) -> None:
+        super().__init__(problem)
+        self.origin = origin
+
+
+class Stop(ReplayError):
+    """Nothing more can be done until the command or the installation changes."""
+
+
+class MissingExtra(Stop):
+    pass
+
+
+@contextlib.contextmanager
+def blame(origin: str) -> Iterator[None]:
+    """Turn whatever reading `origin` raises into an error that names it."""
+    try:
+        yield
+    except (Unreadable, Stop):
+        raise
+    except InvalidInput as error:
+        raise Unreadable(origin, str(error)) from error
+    except FileNotFoundError as error:
+        raise Unreadable(origin, f"it is missing ({error})") from error
+    # A damaged file makes HDF5, Arrow, FFmpeg and zipfile raise errors of almost any class.
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise Unreadable(origin, f"it is cut off or unreadable ({cause})") from error
+
+
+def need(module: str, extra: str) -> Any:
+    """A module that one of the extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtra(
+            f"this format needs {module.partition('.')[0]}, which cannot be imported ({error}): "
+            f'in a clone of replaysvc, run pip install ".[{extra}]"'
+        ) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,3 +143,8 @@ class Job:
         for done, total in reversed(self._loops):
             fraction = (done + fraction) / max(1, total)
         return fraction
+
+
+def by_number(name: str) -> list[str | int]:
+    """A sort key that puts `demo_2` before `demo_10`."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name))]

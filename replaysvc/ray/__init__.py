@@ -9,7 +9,7 @@ except ImportError as error:
         name="ray",
     ) from error
 
-from ._shards import Shards, start_shards
-from ._training import train
+from replaysvc.ray._shards import Shards, start_shards
+from replaysvc.ray._training import train
 
 __all__ = ["Shards", "start_shards", "train"]

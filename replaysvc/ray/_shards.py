@@ -1,30 +1,62 @@
-"""A store's shards as servers that Ray keeps running."""
+"""A store's shards as servers that Ray keeps running, each on the node that has its disk."""
 
 import atexit
 import contextlib
+import dataclasses
 import itertools
+import json
 import math
 import os
+import random
 import secrets
-from collections.abc import Sequence
+import socket
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from replaysvc_client import Client, InvalidInput, connect
-from replaysvc_client._checks import brief, check_count, is_number
-
-from . import _disks
-from ._disks import Label, shard_folder
-from ._host import Job, last_line
-from ._nodes import choose_nodes, live_nodes, on_every_node, on_node, wait_until
-from ._session import session
-from ._worker import Worker, stop
+from replaysvc.ray._cluster import (
+    choose_nodes,
+    live_nodes,
+    on_every_node,
+    on_node,
+    session,
+    wait_until,
+)
+from replaysvc.ray._worker import Job, Worker, last_line, stop
+from replaysvc.storage.files import Files
+from replaysvc.storage.lock import DirectoryLock
+from replaysvc_client import (
+    Client,
+    Conflict,
+    InvalidInput,
+    NotFound,
+    ReplayError,
+    StorageError,
+    connect,
+)
+from replaysvc_client._core.checks import brief, check_count, is_number
 
 # Only a backstop: a server keeps its own deadline, which an archive's uploads may lengthen.
 _STOP_SECONDS = 600.0
 _LOG = "server.log"
 _OWN_FLAGS = {"--store", "--host", "--port", "--address-file", "--no-auth"}
 _SECRET_FLAGS = {"--token": "REPLAYSVC_TOKEN", "--read-token": "REPLAYSVC_READ_TOKEN"}
+LABEL = "shard.json"
+ADDRESS = "address"
+# Above the ports of Ray's workers, and below those that the kernel hands to outgoing connections,
+# so that nothing takes a shard's port while it restarts.
+_PORTS = range(20_000, 32_768)
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    store: str
+    """A random id that the shards of one store share."""
+    number: int
+    count: int
+    node: str
+    """Where it ran last."""
+    port: int = 0
 
 
 class Shards:
@@ -109,9 +141,7 @@ class Fleet:
     def place(self, cpus: float, cleanup: contextlib.ExitStack) -> None:
         """Put each shard's worker where its data is, or where Ray likes if it has none."""
         store, count, needs = self._store, self._count, {"CPU": cpus}
-        known = _disks.locate(
-            store, count, on_every_node(_disks.read_labels, store), self._replace_lost
-        )
+        known = locate(store, count, on_every_node(read_labels, store), self._replace_lost)
         self.resumed = bool(known)
         identity = next((label.store for label in known.values()), secrets.token_hex(16))
         new = [number for number in range(count) if number not in known]
@@ -120,7 +150,7 @@ class Fleet:
         self._labels = [(known | fresh)[number] for number in range(count)]
         self._ports: list[int] = []
         for label in self._labels:
-            self._ports.append(on_node(label.node, _disks.claim, store, label, self._ports))
+            self._ports.append(on_node(label.node, claim, store, label, self._ports))
         what = f"{count} shards" if count > 1 else "one shard"
         print(f"{'Resuming' if known else 'Creating'} {what} in {store}", flush=True)
         for number in new if known else ():
@@ -142,11 +172,9 @@ class Fleet:
             folder = shard_folder(self._store, label.number)
             command = ["replaysvc", "serve", f"--store={folder}", f"--port={port}"]
             command += [f"--host={label.node if spans_nodes else '127.0.0.1'}"]
-            command += [f"--address-file={folder / _disks.ADDRESS}"]
+            command += [f"--address-file={folder / ADDRESS}"]
             command += [flag.replace("{shard}", str(label.number)) for flag in self._flags]
-            worker.start(
-                Job(command, folder / _LOG, variables, endless=True, needs=folder / _disks.LABEL)
-            )
+            worker.start(Job(command, folder / _LOG, variables, endless=True, needs=folder / LABEL))
         return [self._await_url(label) for label in self._labels]
 
     def _await_url(self, label: Label) -> str:
@@ -156,7 +184,7 @@ class Fleet:
         def ready() -> str:
             nonlocal url
             worker.check()
-            url = worker.read(folder / _disks.ADDRESS).decode().strip()
+            url = worker.read(folder / ADDRESS).decode().strip()
             return url
 
         wait_until(ready, lambda: f"{worker.name}: {on_node(label.node, last_line, folder / _LOG)}")
@@ -190,3 +218,96 @@ def _checked_flags(flags: Sequence[str], count: int) -> list[str]:
         if name in _OWN_FLAGS:
             raise InvalidInput(f"a shard's {name} is chosen for it, and cannot be given")
     return list(flags)
+
+
+def shard_folder(store: Path, number: int) -> Path:
+    return store / f"shard-{number}"
+
+
+def read_labels(store: Path) -> list[Label]:
+    """Of the shards on this node."""
+    if (store / "datasets").is_dir():
+        raise InvalidInput(f"{store} is one server's store: shards need a directory of their own")
+    labels = []
+    for folder in sorted(store.glob("shard-*/")):
+        if not folder.name.removeprefix("shard-").isdecimal():
+            continue
+        try:
+            labels.append(Label(**json.loads((folder / LABEL).read_bytes())))
+        except FileNotFoundError:
+            if (folder / "datasets").is_dir():
+                raise StorageError(f"{folder} holds data, but no {LABEL} to say whose") from None
+            continue
+        except (ValueError, TypeError) as error:
+            raise StorageError(f"cannot read {folder / LABEL}: {error}") from None
+        if folder != shard_folder(store, labels[-1].number):
+            raise Conflict(f"{folder} holds shard {labels[-1].number}: give it its name back")
+    return labels
+
+
+def locate(
+    store: Path, count: int, found: Mapping[str, Sequence[Label]], replace_lost: bool
+) -> dict[int, Label]:
+    """The label of each shard that exists, naming the node to run on. `found` is by node."""
+    labels = [label for own in found.values() for label in own]
+    if len({label.store for label in labels}) > 1:
+        nodes = ", ".join(node for node, own in found.items() if own)
+        raise Conflict(f"{store} holds shards of different stores, on {nodes}")
+    if labels and labels[0].count != count:
+        raise Conflict(
+            f"{store} was made with {labels[0].count} shards, not {count}, and an episode's place "
+            "depends on that number: ask for as many again, or use another directory"
+        )
+    located = {}
+    for number in sorted({label.number for label in labels}):
+        copies = {node: one for node, own in found.items() for one in own if one.number == number}
+        # On a shared file system every node sees the same label.
+        label, *others = set(copies.values())
+        if others:
+            raise Conflict(
+                f"{shard_folder(store, number)} differs between {', '.join(copies)}: "
+                "move away the copy that is out of date"
+            )
+        nodes_in_turn = list(copies)[number % len(copies) :]
+        node = label.node if label.node in copies else nodes_in_turn[0]
+        located[number] = dataclasses.replace(label, node=node)
+    lost = [shard_folder(store, number).name for number in range(count) if number not in located]
+    if located and lost and not replace_lost:
+        raise NotFound(
+            f"{store} lacks {', '.join(lost)} on every node ({', '.join(found)}): bring back the "
+            "node or the disk, or go on without that data by --replace-lost (replace_lost=True)"
+        )
+    return located
+
+
+def claim(store: Path, label: Label, taken: Sequence[int]) -> int:
+    """Label the shard's folder on this node, and give its port: the last one if that is free."""
+    files, folder = Files(), shard_folder(store, label.number)
+    files.ensure_directory(folder)
+    # Refuses a shard that another run is serving, before anything of it is changed.
+    lock = DirectoryLock(folder)
+    try:
+        label = dataclasses.replace(label, port=free_port(taken, label.port))
+        staged = folder / f".{LABEL}.partial"
+        for stale in (staged, folder / ADDRESS):
+            stale.unlink(missing_ok=True)
+        files.write_file(staged, [json.dumps(dataclasses.asdict(label)).encode()])
+        staged.replace(folder / LABEL)
+        # Protects the label: without it, rows that are acknowledged later would be refused.
+        files.sync_path(folder)
+    finally:
+        lock.release()
+    return label.port
+
+
+def free_port(taken: Sequence[int] = (), preferred: int = 0) -> int:
+    for port in (preferred, *random.SystemRandom().sample(_PORTS, 100)):
+        if port and port not in taken:
+            with socket.socket() as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                try:
+                    probe.bind(("", port))
+                except OSError:
+                    continue
+                return port
+    raise ReplayError(f"found no free port from {_PORTS[0]} to {_PORTS[-1]}")

@@ -1,19 +1,173 @@
-"""A `Host` as the driver sees it."""
+"""One of our commands, kept running on a node: `Host` is the Ray actor, and `Worker` its handle.
+
+The command is a child process, because a server and a learner each need a main thread and its
+signals.
+"""
 
 import contextlib
+import dataclasses
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 import ray
 from ray.exceptions import RayError
 
+from replaysvc.ray._cluster import is_ready, lack, own_errors, pinned, wait_until
 from replaysvc_client import ReplayError
+from replaysvc_dreamer import _supervisor
 
-from ._host import Host, Job
-from ._nodes import is_ready, lack, own_errors, pinned, wait_until
-
+# Longer than a child outlives its host.
+_ORPHAN_SECONDS = 15.0
+_MAX_FAILURES = 3
+_FAILURE_SECONDS = 300.0
+_PAUSE_SECONDS = 0.2
+_USAGE_ERROR = 2
+_TAIL_BYTES = 4096
 _ANSWER_SECONDS = 15.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    """What follows `python -m`."""
+    log: Path
+    variables: Mapping[str, str] = dataclasses.field(repr=False)
+    """They hold the token, which must not show in a command line or a log."""
+    restarts: bool = True
+    endless: bool = False
+    """It is run again even if it ends well."""
+    needs: Path | None = None
+    """A file that is there only while the job's disk is."""
+
+
+class Host:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stopping = threading.Event()
+        # Held while a child is started, so that `stop` cannot miss it.
+        self._starting = threading.Lock()
+
+    def __repr__(self) -> str:
+        """Ray puts this before the lines that it forwards."""
+        return getattr(self, "_name", "host")
+
+    def run(self, job: Job) -> int | str:
+        """The job's last status, or why it was given up. Ray repeats this call if the host dies.
+
+        Nothing is raised, since Ray would print that with a traceback.
+        """
+        failures: list[float] = []
+        while True:
+            if job.needs and not job.needs.exists():
+                return self._give_up(job, f"is not started on an empty disk: {job.needs} is gone")
+            status = self._run_once(job)
+            if self._stopping.is_set() or not job.restarts or not (status or job.endless):
+                return status
+            if status and not was_killed(status):
+                now = time.monotonic()
+                failures = [at for at in failures if now - at < _FAILURE_SECONDS] + [now]
+                if status == _USAGE_ERROR or len(failures) == _MAX_FAILURES:
+                    return self._give_up(job, f"cannot run: {last_line(job.log)}")
+            print(f"{self._name} ended with status {status}, and runs again", flush=True)
+            self._stopping.wait(_PAUSE_SECONDS)
+
+    def stop(self, seconds: float) -> None:
+        """Give the child this long to end by itself."""
+        with self._starting:
+            self._stopping.set()
+        if self._process:
+            self._process.terminate()
+            try:
+                self._process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+
+    def read(self, path: Path, offset: int = 0) -> bytes:
+        """Nothing if the file is not there yet."""
+        try:
+            with path.open("rb") as file:
+                file.seek(offset)
+                return file.read()
+        except FileNotFoundError:
+            return b""
+
+    def _run_once(self, job: Job) -> int:
+        job.log.parent.mkdir(parents=True, exist_ok=True)
+        with job.log.open("ab") as log:
+            _outwait_orphan(log)
+            with self._starting:
+                if self._stopping.is_set():
+                    return 0
+                self._process = process = _launch(job, log)
+        assert process.stdin is not None
+        with process.stdin:
+            return process.wait()
+
+    def _give_up(self, job: Job, reason: str) -> str:
+        if job.endless:
+            # A program that started only shards is not watching them.
+            print(self._name, reason, flush=True)
+        return f"{self._name} {reason}"
+
+
+def was_killed(status: int) -> bool:
+    """From outside, so that the command itself is not at fault."""
+    return status in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+def last_line(log: Path) -> str:
+    with contextlib.suppress(OSError, IndexError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        line = file.read().decode(errors="replace").strip().splitlines()[-1]
+        return line.removeprefix("replaysvc: ")
+    return f"{log} is empty"
+
+
+def settled_size(log: Path) -> int:
+    """The log's length, once the process that wrote it has gone."""
+    with contextlib.suppress(FileNotFoundError), log.open("r+b") as file:
+        _outwait_orphan(file)
+        return os.fstat(file.fileno()).st_size
+    return 0
+
+
+def _launch(job: Job, log: BinaryIO) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        # That module stops the command when its stdin closes, so also when this host is killed.
+        [sys.executable, "-m", _supervisor.__name__, *job.command],
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        env={**os.environ, **job.variables},
+        # Signals to a whole process group must not overtake the stop in order.
+        start_new_session=True,
+    )
+
+
+def _outwait_orphan(log: BinaryIO) -> None:
+    """A child inherits this lock with its output, so it is free once a dead host's child has gone.
+
+    Until then that child may hold a store's lock and port, or be writing a checkpoint.
+    """
+    deadline = time.monotonic() + _ORPHAN_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            time.sleep(0.05)
+        except OSError:
+            return  # a cluster's file system may have no locks
 
 
 class Worker:

@@ -4,10 +4,9 @@ from typing import Protocol
 
 import numpy as np
 
-from replaysvc_client._arrays import Array
-from replaysvc_client._checks import Tags
-
-from .ranges import spread
+from replaysvc.sampling.ranges import spread
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.checks import Tags
 
 # Episodes are kept in pages, so that a change makes only one page's sums out of date.
 PAGE_BITS = 10

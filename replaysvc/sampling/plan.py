@@ -9,12 +9,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from replaysvc_client._arrays import Array
-from replaysvc_client._draws import choose, draws, fractions
-from replaysvc_client._options import SampleOptions
-
-from .episodes import Episodes
-from .pool import Pool
+from replaysvc.sampling.episodes import Episodes
+from replaysvc.sampling.pool import Pool
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.draws import choose, draws, fractions
+from replaysvc_client._core.options import SampleOptions
 
 _START, _FIRST_PICK = 0, 1
 _SELECTOR_DRAWS = 5

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replaysvc_client._arrays import Array
+from replaysvc_client._core.arrays import Array
 
 
 def spread(starts: Array, counts: Array) -> Array:

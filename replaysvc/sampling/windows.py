@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_client._arrays import Array
-from replaysvc_client._update import ROW_BITS, ROW_MASK
-
-from .episodes import Episodes, arrival
-from .pool import Pool
-from .ranges import spread
+from replaysvc.sampling.episodes import Episodes, arrival
+from replaysvc.sampling.pool import Pool
+from replaysvc.sampling.ranges import spread
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 
 # Of more fresh windows than this, the oldest are passed over.
 QUEUE_WINDOWS = 1024

@@ -6,15 +6,21 @@ and to forget what was never synced.
 
 import errno
 import fcntl
+import hashlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from urllib.parse import quote, unquote
 
-from replaysvc_client._frames import Buffer
+from crc32c import crc32c
+
+from replaysvc_client._core.frames import Buffer, Frame, decode_frame, encode_frame
 from replaysvc_client.errors import StorageError, StorageFull
 
 _MAX_BUFFERS = 512
+_MAX_LENGTH = 120
 
 
 class Files:
@@ -127,3 +133,34 @@ def storage_error(error: OSError, doing: str) -> StorageError:
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
     cause = "the disk is full" if full else error.strerror or str(error)
     return (StorageFull if full else StorageError)(f"cannot {doing}: {cause}")
+
+
+def checked_parts(frame: Frame) -> list[Buffer]:
+    parts, checksum = encode_frame(frame), 0
+    for part in parts:
+        checksum = crc32c(part, checksum)
+    return [*parts, checksum.to_bytes(4, "little")]
+
+
+def read_checked(data: bytes) -> Frame | None:
+    """The frame, with writable arrays; None if the file is damaged."""
+    content = memoryview(data)[:-4]
+    if not content or crc32c(content).to_bytes(4, "little") != data[-4:]:
+        return None
+    return decode_frame(bytearray(content))
+
+
+def file_name(name: str) -> str:
+    """Plain lower-case names stay as they are. No two names give the same result."""
+    text = quote(name, safe="").replace("~", "%7E")
+    if text.startswith((".", "__")) or text == "zarr.json":
+        text = f"%{ord(text[0]):02X}{text[1:]}"
+    # A digest tells apart names that were cut short, or that differ only in case.
+    if len(text) > _MAX_LENGTH or re.search("[A-Z]", name):
+        return f"{text[:_MAX_LENGTH]}~{hashlib.blake2b(name.encode(), digest_size=8).hexdigest()}"
+    return text
+
+
+def original_name(text: str) -> str:
+    """The reverse of `file_name`, except that a name which was cut short stays so."""
+    return unquote(text.partition("~")[0], errors="ignore")

@@ -14,10 +14,9 @@ from pathlib import Path
 
 from crc32c import crc32c
 
-from replaysvc_client._frames import Buffer, Frame, decode_frame, encode_frame
+from replaysvc.storage.files import Files
+from replaysvc_client._core.frames import Buffer, Frame, decode_frame, encode_frame
 from replaysvc_client.errors import InvalidInput
-
-from .files import Files
 
 _MAGIC = b"RSVCJRN1"
 # Magic, sequence number, payload size, payload checksum. The header's own checksum follows.

@@ -3,22 +3,22 @@
 It is kept twice, so that one damaged file loses nothing.
 """
 
+import errno
 import json
 from pathlib import Path
 from typing import Any
 
 from crc32c import crc32c
 
+from replaysvc.storage.files import Files
+from replaysvc.storage.values import value_file
 from replaysvc_client.errors import StorageError
-
-from .files import Files
-from .values import value_file
 
 FORMAT_VERSION = 1
 _FEATURES: frozenset[str] = frozenset()
 COPIES = ("manifest.json", "manifest.copy.json")
-
 Manifest = dict[str, Any]
+_NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
 
 class NoManifest(Exception):
@@ -76,3 +76,34 @@ def named_files(manifest: Manifest) -> list[str]:
 
 def _checksum(content: Manifest) -> int:
     return crc32c(json.dumps(content, separators=(",", ":")).encode())
+
+
+def clone_dataset(files: Files, source: Path, manifest: Manifest, target: Path) -> None:
+    """Make `target`, durable but for its own name, from a manifest and the files that it names."""
+    directories = [target, *(target / name for name in ("journal", "segments", "values"))]
+    for directory in directories:
+        files.make_directory(directory)
+
+    def share(old: Path, new: Path, is_directory: bool) -> None:
+        if is_directory:
+            files.make_directory(new)
+            directories.append(new)
+            for name in files.names(old):
+                share(old / name, new / name, files.is_directory(old / name))
+            return
+        try:
+            files.link(old, new)
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            files.write_file(new, [files.read(old)])
+
+    for name in named_files(manifest):
+        # A file that is missing here will be reported as damage there too.
+        if files.exists(source / name):
+            share(source / name, target / name, files.is_directory(source / name))
+    # These protect the links. They come last, so that the first commits all and the rest are quick.
+    for directory in directories:
+        files.sync_path(directory)
+    stage_manifest(files, target, manifest)
+    publish_manifest(files, target)

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from crc32c import crc32c
 
-from replaysvc_client._arrays import Array, Columns
-from replaysvc_client._chunks import BadChunk, rows_per_chunk
-from replaysvc_client._fields import Field, field_to_json, is_large, parse_field
-
-from .files import Files
-from .names import file_name
-from .shards import Layout, Shard, chunk_checksums, encode_shard, zarr_json
-from .source import Source
+from replaysvc.storage.files import Files, file_name
+from replaysvc.storage.row_source import Source
+from replaysvc.storage.zarr_array import Layout, Shard, chunk_checksums, encode_shard, zarr_json
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.codecs import BadChunk, rows_per_chunk
+from replaysvc_client._core.schema import Field, field_to_json, is_large, parse_field
 
 
 class Entry(NamedTuple):

@@ -14,10 +14,9 @@ from pathlib import Path
 import numpy as np
 from crc32c import crc32c
 
-from replaysvc_client._arrays import Array, raw_bytes
+from replaysvc.storage.files import Files
+from replaysvc_client._core.arrays import Array, raw_bytes
 from replaysvc_client.errors import NotFound
-
-from .files import Files
 
 RECORD_BITS = 32
 CHECKSUM_BYTES = 4

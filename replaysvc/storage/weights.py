@@ -4,13 +4,10 @@ import contextlib
 import threading
 from pathlib import Path
 
-from replaysvc_client._arrays import Columns
-from replaysvc_client._frames import Frame
+from replaysvc.storage.files import Files, checked_parts, file_name, read_checked
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.frames import Frame
 from replaysvc_client.errors import NotFound, StorageError
-
-from .checked import checked_parts, read_checked
-from .files import Files
-from .names import file_name
 
 _PARTIAL = ".partial"
 

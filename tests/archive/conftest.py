@@ -42,9 +42,9 @@ def site(endpoint, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY_ID)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     # Only waits for what will not come are shortened, so a slow machine changes no outcome.
-    monkeypatch.setattr("replaysvc.archive.service._TICK_SECONDS", 0.02)
-    monkeypatch.setattr("replaysvc.archive.service._PROBLEM_SECONDS", 0.05)
-    monkeypatch.setattr("replaysvc.archive.service._CHECK_SECONDS", 60)
+    monkeypatch.setattr("replaysvc.archive.archiver._TICK_SECONDS", 0.02)
+    monkeypatch.setattr("replaysvc.archive.archiver._PROBLEM_SECONDS", 0.05)
+    monkeypatch.setattr("replaysvc.archive.archiver._CHECK_SECONDS", 60)
     monkeypatch.setattr("replaysvc.archive.bucket._LONGEST_PAUSE", 0.05)
     monkeypatch.setattr("replaysvc.archive.ownership.LISTEN_SECONDS", 0.1)
     monkeypatch.setattr("replaysvc.archive.ownership.ANSWER_SECONDS", 0.1)

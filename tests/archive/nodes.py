@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from replaysvc.embedded import LocalTransport
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.local import LocalTransport
 from replaysvc_client import Client
 from support.server import wait_until
 
@@ -65,8 +65,8 @@ class Node:
     """What `serve` runs, without HTTP."""
 
     def __init__(self, site, directory, keep, proxy):
+        from replaysvc.archive.archiver import Archive
         from replaysvc.archive.bucket import Bucket
-        from replaysvc.archive.service import Archive
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("AWS_ENDPOINT_URL", proxy.url if proxy else site.endpoint)

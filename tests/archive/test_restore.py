@@ -99,7 +99,7 @@ def test_lost_serials_are_not_used_again_though_no_restored_disk_ever_uploads(si
 
 
 def test_being_further_ahead_than_a_restore_skips_is_reported(site, monkeypatch, caplog):
-    monkeypatch.setattr("replaysvc.archive.service.SKIPPED", 2)
+    monkeypatch.setattr("replaysvc.archive.archiver.SKIPPED", 2)
     proxy = site.proxy()
     node = site.open("first", proxy=proxy)
     node.data.add_episode(short(0))

@@ -85,7 +85,7 @@ def test_an_outage_shows_pins_little_and_loses_nothing(site, caplog, monkeypatch
 
     node.stop(0)
     with monkeypatch.context() as patch:
-        patch.setattr("replaysvc.archive.service._CHECK_SECONDS", 0)
+        patch.setattr("replaysvc.archive.archiver._CHECK_SECONDS", 0)
         node = site.open("disk", proxy=proxy)
     churn(node, [10])
     assert node.figure("pending") and not node.figure("up")
@@ -119,7 +119,7 @@ def test_a_restart_uploads_nothing_twice(site, monkeypatch):
     proxy = site.proxy()
     with monkeypatch.context() as patch:
         # Its stop has no time to upload, and all that it needs to say how far it came.
-        patch.setattr("replaysvc.archive.service._RELEASE_SECONDS", 60)
+        patch.setattr("replaysvc.archive.archiver._RELEASE_SECONDS", 60)
         node = site.open("disk", proxy=proxy)
     node.data.add_episode(short(0), id="a")
     node.settle()

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from replaysvc.engine.limiter import Limiter
+from replaysvc.engine.state.limiter import Limiter
 from replaysvc_client import InvalidInput, ReplayError, SampleTimeout, connect
 from support.cells import one_row, rows
 from support.server import Server, wait_until

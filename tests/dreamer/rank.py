@@ -5,7 +5,7 @@ import os
 import sys
 
 from replaysvc.cli import main
-from replaysvc_dreamer.learner import Learner
+from replaysvc_dreamer._train.learner import Learner
 
 
 def digest(tensors):

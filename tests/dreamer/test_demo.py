@@ -9,7 +9,7 @@ import pytest
 
 import replaysvc
 from replaysvc_client import AccessDenied, StoreLocked, connect
-from replaysvc_dreamer.processes import Processes
+from replaysvc_dreamer._supervisor import Processes
 from support.server import wait_until
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
-from replaysvc_dreamer.config import PRESETS
-from replaysvc_dreamer.distributions import Categoricals, Normal, TanhNormal, TruncatedNormal
-from replaysvc_dreamer.heads import ScalarHead, regression_loss
+from replaysvc_dreamer._config.schema import PRESETS
+from replaysvc_dreamer._model.distributions import Categoricals, Normal, TanhNormal, TruncatedNormal
+from replaysvc_dreamer._model.networks import ScalarHead, regression_loss
 
 DRAWS = 20_000
 OUTPUTS = torch.tensor([0.8, -2.0]).expand(DRAWS, 2)

@@ -11,8 +11,8 @@ import pytest
 from gymnasium import spaces
 
 from replaysvc_client import InvalidInput
-from replaysvc_dreamer.config import EnvConfig
-from replaysvc_dreamer.environment import Environment
+from replaysvc_dreamer._config.schema import EnvConfig
+from replaysvc_dreamer._envs.environment import Environment
 
 
 def make(task, **settings):

@@ -8,12 +8,11 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from replaysvc_client import Field, InvalidInput
-from replaysvc_dreamer import settings
-from replaysvc_dreamer.config import OptimizerConfig
-from replaysvc_dreamer.inputs import Inputs
-from replaysvc_dreamer.learner import BadUpdate, Learner
-from replaysvc_dreamer.optimizer import Optimizer
-from replaysvc_dreamer.team import Team
+from replaysvc_dreamer._config import settings
+from replaysvc_dreamer._config.schema import OptimizerConfig
+from replaysvc_dreamer._model.inputs import Inputs
+from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.learner import BadUpdate, Learner, Optimizer
 
 FLOAT, BOOL = np.dtype("float32"), np.dtype("bool")
 CONTINUOUS = Field(FLOAT, (2,), "action")

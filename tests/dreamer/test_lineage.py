@@ -8,10 +8,10 @@ import pytest
 
 from replaysvc.cli import main
 from replaysvc_client import Dataset, StorageError, connect
-from replaysvc_dreamer.checkpoint import Checkpoint, read_checkpoint
-from replaysvc_dreamer.follower import follow
-from replaysvc_dreamer.interruption import Interruption
-from replaysvc_dreamer.reporter import Reporter
+from replaysvc_dreamer._report.reporter import Reporter
+from replaysvc_dreamer._roles import follow
+from replaysvc_dreamer._supervisor import Interruption
+from replaysvc_dreamer._train.checkpoint import Checkpoint, read_checkpoint
 from support.server import wait_until
 
 BRIEF = ["--device=cpu", "--batch-size=2", "--length=4", "--set=behavior.horizon=2"]
@@ -22,7 +22,7 @@ WRITES = ["--set=replay.latents=true", "--set=replay.curious=0.5", "--set=replay
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
     """Drawing them takes longer than these runs do."""
-    monkeypatch.setattr("replaysvc_dreamer.reporter.draw_curves", lambda *_: None)
+    monkeypatch.setattr("replaysvc_dreamer._report.reporter.draw_curves", lambda *_: None)
 
 
 @pytest.fixture

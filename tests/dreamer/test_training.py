@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import replaysvc
 from replaysvc.cli import main
-from replaysvc_dreamer.logdir import Logdir
+from replaysvc_dreamer._report.logdir import Logdir
 
 BRIEF = ["--device=cpu", "--batch-size=4", "--length=8", "--set=behavior.horizon=3"]
 FROZEN = ["--role=learner", "--set=replay.prefill=1", "--set=replay.ratio=0"]

@@ -10,12 +10,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import replaysvc
 from replaysvc.cli import main
-from replaysvc_dreamer import settings
-from replaysvc_dreamer.feed import Feed
-from replaysvc_dreamer.inputs import Inputs
-from replaysvc_dreamer.team import Team
-from replaysvc_dreamer.validation import validate
-from replaysvc_dreamer.world_model import WorldModel
+from replaysvc_dreamer._config import settings
+from replaysvc_dreamer._model.inputs import Inputs
+from replaysvc_dreamer._model.world_model import WorldModel
+from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.replay import Feed, validate
 
 BRIEF = ["--device=cpu", "--batch-size=4", "--length=4", "--set=replay.valid_fraction=0.5"]
 

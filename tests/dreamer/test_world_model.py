@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from replaysvc_client import InvalidInput
-from replaysvc_dreamer.config import PRESETS
-from replaysvc_dreamer.inputs import Inputs
-from replaysvc_dreamer.learner import BadUpdate, Learner
-from replaysvc_dreamer.picture import comparison
-from replaysvc_dreamer.team import Team
-from replaysvc_dreamer.world_model import WorldModel
+from replaysvc_dreamer._config.schema import PRESETS
+from replaysvc_dreamer._model.inputs import Inputs
+from replaysvc_dreamer._model.world_model import WorldModel
+from replaysvc_dreamer._report.media import comparison
+from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.learner import BadUpdate, Learner
 
 TINY = PRESETS["tiny"]
 ALONE = Team(torch.device("cpu"))

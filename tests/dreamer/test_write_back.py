@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from replaysvc_client import InvalidInput
-from replaysvc_dreamer import dynamics, settings
-from replaysvc_dreamer.collection import Collector
-from replaysvc_dreamer.config import CuriousConfig
-from replaysvc_dreamer.curiosity import VISITS, Visits, priority
-from replaysvc_dreamer.distributions import draw_one_hot
-from replaysvc_dreamer.feed import Feed
-from replaysvc_dreamer.inputs import Inputs
-from replaysvc_dreamer.latents import DETERMINISTIC, FIELDS, LATENTS, declare_state, pack
-from replaysvc_dreamer.learner import Learner
-from replaysvc_dreamer.team import Team
-from replaysvc_dreamer.write_back import WriteBack
+from replaysvc_dreamer._acting.collector import Collector
+from replaysvc_dreamer._config import settings
+from replaysvc_dreamer._config.schema import CuriousConfig
+from replaysvc_dreamer._model import rssm
+from replaysvc_dreamer._model.distributions import draw_one_hot
+from replaysvc_dreamer._model.inputs import Inputs
+from replaysvc_dreamer._model.latents import DETERMINISTIC, FIELDS, LATENTS, declare_state, pack
+from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.learner import Learner
+from replaysvc_dreamer._train.replay import Feed
+from replaysvc_dreamer._train.write_back import VISITS, Visits, WriteBack, priority
 
 ALONE = Team(torch.device("cpu"))
 BRIEF = {"batch_size": 8, "length": 4, "behavior.horizon": 2, "deterministic": True}
@@ -32,7 +32,7 @@ def configure(changes):
 @pytest.fixture
 def likeliest(monkeypatch):
     """Latents take their mode, so that a state depends on its rows and on nothing else."""
-    monkeypatch.setattr(dynamics, "draw_one_hot", lambda probs, mode: draw_one_hot(probs, True))
+    monkeypatch.setattr(rssm, "draw_one_hot", lambda probs, mode: draw_one_hot(probs, True))
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def filter_whole(world, data, episode):
     rows = data.episode(episode, fields=[*world.inputs.names, "sample/step_id"])
     with torch.no_grad():
         states = world({name: torch.tensor(array)[None] for name, array in rows.items()}).states
-    return rows["sample/step_id"], dynamics.State(*(part[0] for part in states))
+    return rows["sample/step_id"], rssm.State(*(part[0] for part in states))
 
 
 @pytest.mark.usefixtures("likeliest")

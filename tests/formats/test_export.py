@@ -7,9 +7,9 @@ import zarr
 
 import replaysvc
 from formats.truth import assert_episodes, end_to_end, episode, three
-from replaysvc.formats import outgoing
+from replaysvc.formats import exporting
 from replaysvc.formats.job import Job, Options
-from replaysvc_client._arrays import DTYPES
+from replaysvc_client._core.arrays import DTYPES
 from support.pages import code_blocks
 
 FORMATS = ["npz", "zarr", "minari"]
@@ -81,7 +81,7 @@ def test_odd_names_ids_and_values_come_back(cli, tmp_path, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_trimmed_running_and_long_episodes_come_back(cli, tmp_path, name, monkeypatch):
-    monkeypatch.setattr(outgoing, "PART_BYTES", 10_000)
+    monkeypatch.setattr(exporting, "PART_BYTES", 10_000)
     fill(cli, [episode(0, 80, terminal=True)], max_steps=50)
     with replaysvc.open(cli.store) as client:
         rows = episode(1, 5) | {"is_last": np.zeros(5, bool)}
@@ -161,20 +161,20 @@ def test_nothing_is_overwritten(cli, source):
 def test_a_failed_export_leaves_nothing(cli, tmp_path, monkeypatch):
     fill(cli, three())
     assert "no dataset 'typo'" in cli.take(tmp_path / "out", dataset="typo", status=1).err
-    read = outgoing.Outgoing._read
+    read = exporting.Outgoing._read
 
     def interrupt(self, summary, *rows):
         if summary.id == "e2":
             raise KeyboardInterrupt
         return read(self, summary, *rows)
 
-    monkeypatch.setattr(outgoing.Outgoing, "_read", interrupt)
+    monkeypatch.setattr(exporting.Outgoing, "_read", interrupt)
     cli.take(tmp_path / "out", status=130)
     assert not (tmp_path / "out").exists()
 
 
 def test_erasure_during_an_export_gives_whole_episodes(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(outgoing, "PART_BYTES", 10_000)
+    monkeypatch.setattr(exporting, "PART_BYTES", 10_000)
     data, long = client.dataset("d"), episode(1, 100)
     data.add_episode(episode(0, 5))
     data.add_episode(long)
@@ -185,7 +185,7 @@ def test_erasure_during_an_export_gives_whole_episodes(client, tmp_path, monkeyp
             client.dataset("d", max_steps=budgets.pop(0), shrink=True)
 
     job = Job(Options())
-    taken = [e.read(0, e.rows) for _, e in outgoing.Outgoing(data, tmp_path, job, shrink)]
+    taken = [e.read(0, e.rows) for _, e in exporting.Outgoing(data, tmp_path, job, shrink)]
     expected = {name: column[59:] for name, column in long.items()}
     assert_episodes(taken, [expected | {"is_first": np.arange(41) == 0}])
     assert "some were erased before their turn came (1 episode)" in job.notes

@@ -21,7 +21,7 @@ from formats.truth import (
     transitions,
     write_hdf5,
 )
-from replaysvc.formats import progress, sink
+from replaysvc.formats import importing
 from support.server import Server, wait_until
 
 
@@ -208,8 +208,8 @@ def test_what_the_budget_erased_is_told_and_stays_erased(cli, source):
 @pytest.fixture
 def interrupt(cli, monkeypatch):
     """Runs an import in small parts, and presses Ctrl-C once it has stored some."""
-    monkeypatch.setattr(sink, "PART_BYTES", 8000)
-    append = sink.Sink._append
+    monkeypatch.setattr(importing, "PART_BYTES", 8000)
+    append = importing.Sink._append
 
     def run(source, writes):
         def counted(self, tables, runs):
@@ -221,7 +221,7 @@ def interrupt(cli, monkeypatch):
             return reply
 
         with monkeypatch.context() as patch:
-            patch.setattr(sink.Sink, "_append", counted)
+            patch.setattr(importing.Sink, "_append", counted)
             assert "the same command goes on" in cli.bring(source, status=130).err
 
     return run
@@ -267,7 +267,7 @@ def test_progress_is_shown(cli, source, monkeypatch, terminal, end):
     monkeypatch.setattr(stderr, "isatty", lambda: terminal)
     monkeypatch.setattr(sys, "stderr", stderr)
     for name in ("_TERMINAL_SECONDS", "_LOG_SECONDS"):
-        monkeypatch.setattr(progress, name, 0)
+        monkeypatch.setattr(f"replaysvc.cli.terminal.{name}", 0)
     cli.bring(write_flat(source, three()))
     assert [line[:4] for line in stderr.getvalue().split(end)[:3]] == ["0%: ", "33%:", "67%:"]
 
@@ -289,7 +289,7 @@ def write_large(path, rows, lengths):
 
 @pytest.mark.parametrize(("name", "lengths"), [("x.npz", 2000), ("x.hdf5", 20), ("x.zarr", 40)])
 def test_memory_is_a_small_part_of_the_source(cli, source, server, monkeypatch, name, lengths):
-    monkeypatch.setattr(sink, "PART_BYTES", 2 << 20)
+    monkeypatch.setattr(importing, "PART_BYTES", 2 << 20)
     write_large(source / name, 2000, lengths)
     tracemalloc.start()
     try:

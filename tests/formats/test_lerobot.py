@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from formats.truth import assert_episodes, cut_off, end_to_end, episode, only
-from replaysvc.formats import sink
+from replaysvc.formats import importing
 
 FPS = 30
 CAMERA = "observation.images.top"
@@ -162,8 +162,8 @@ def test_a_cut_off_file_is_skipped_by_name(cli, source, pattern):
 
 
 def test_a_long_episode_that_fails_late_says_what_is_stored(cli, source, monkeypatch):
-    monkeypatch.setattr(sink, "PART_BYTES", 140_000)
-    monkeypatch.setattr(sink, "_DIGEST_BYTES", 1)
+    monkeypatch.setattr(importing, "PART_BYTES", 140_000)
+    monkeypatch.setattr(importing, "_DIGEST_BYTES", 1)
     write_v3(source, skip=41)
     assert "its first 30 rows are stored" in cli.bring(source, status=1).err
     assert [summary.rows for summary in cli.summaries()] == [6, 30, 5]

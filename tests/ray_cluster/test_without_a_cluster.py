@@ -14,16 +14,10 @@ import pytest
 
 import replaysvc
 from replaysvc.cli import main
-from replaysvc.ray import _disks, _session
-from replaysvc.ray._disks import Label, claim, locate, read_labels
-from replaysvc.ray._host import Host, Job, settled_size
-from replaysvc_client import (
-    Conflict,
-    InvalidInput,
-    NotFound,
-    StorageError,
-    StoreLocked,
-)
+from replaysvc.ray import _cluster, _shards
+from replaysvc.ray._shards import Label, claim, locate, read_labels
+from replaysvc.ray._worker import Host, Job, settled_size
+from replaysvc_client import Conflict, InvalidInput, NotFound, StorageError, StoreLocked
 from support.server import wait_until
 
 
@@ -88,10 +82,10 @@ def test_folders_that_are_not_what_they_seem_are_refused(tmp_path):
     folder = (tmp_path / "shard-0").rename(tmp_path / "shard-1")
     with pytest.raises(Conflict, match="shard-1 holds shard 0"):
         read_labels(tmp_path)
-    (folder / _disks.LABEL).write_text("{")
+    (folder / _shards.LABEL).write_text("{")
     with pytest.raises(StorageError, match="cannot read"):
         read_labels(tmp_path)
-    (folder / _disks.LABEL).unlink()
+    (folder / _shards.LABEL).unlink()
     assert read_labels(tmp_path) == []
     replaysvc.open(folder).close()
     with pytest.raises(StorageError, match=r"holds data, but no shard\.json"):
@@ -138,7 +132,7 @@ def test_a_successor_waits_for_the_last_words_of_an_orphan(tmp_path):
     ],
 )
 def test_bad_flags_are_refused_before_ray_starts(tmp_path, capsys, monkeypatch, flag, words):
-    monkeypatch.setattr(_session.ray, "init", lambda **_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(_cluster.ray, "init", lambda **_: pytest.fail("Ray was started"))
     assert main(["ray", f"--store={tmp_path}", f"--logdir={tmp_path}", "--shards=2", flag]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line and "secret" not in line

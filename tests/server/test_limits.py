@@ -13,8 +13,8 @@ from crc32c import crc32c
 from prometheus_client.parser import text_string_to_metric_families
 
 from replaysvc_client import SchemaError, StorageFull, TooLarge, connect
-from replaysvc_client._chunks import encode_chunk, join_chunks
-from replaysvc_client._frames import Frame, encode_frame
+from replaysvc_client._core.codecs import encode_chunk, join_chunks
+from replaysvc_client._core.frames import Frame, encode_frame
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.server import Server, wait_until
 

@@ -14,7 +14,7 @@ from replaysvc_client import (
     SchemaError,
     connect,
 )
-from replaysvc_client._upload import Run, Upload, table_from_columns
+from replaysvc_client._core.upload import Run, Upload, table_from_columns
 from support.cells import assert_batch, assert_episode, assert_same, held, one_row, rows
 from support.laws import first_picks, follows
 from support.server import run_cli, wait_until

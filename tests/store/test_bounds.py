@@ -14,17 +14,19 @@ import pytest
 from hypothesis import settings
 
 import replaysvc
-from replaysvc.engine import keeper, local, sealing
-from replaysvc.engine.catalog import Catalog, Counters, Entry, Settings
+from replaysvc import embedded
+from replaysvc.embedded import LocalTransport
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.local import LocalTransport
+from replaysvc.engine.state.catalog import Catalog, Counters, Entry, Settings
 from replaysvc.engine.store import open_store
+from replaysvc.engine.upkeep import checkpointer, compaction
 from replaysvc.sampling.pool import Pool
 from replaysvc.storage.files import Files
-from replaysvc_client import Client, Conflict, ReplayError, Unreachable, _outbox, connect
-from replaysvc_client._frames import Frame
-from replaysvc_client._schema import Schema
+from replaysvc_client import Client, Conflict, ReplayError, Unreachable, connect
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.schema import Schema
 from replaysvc_client._shards.ring import Ring
+from replaysvc_client._write import queue
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.disk import Disk, open_on
 from support.server import Server, wait_until
@@ -82,7 +84,7 @@ def test_a_slow_actor_among_fast_ones_pins_no_disk():
                 writer.flush()
                 store.get("train").maintain(time.monotonic())
                 sizes.append(disk.used())
-        segment = sealing.segment_rows(store.get("train").catalog) * 1024
+        segment = compaction.segment_rows(store.get("train").catalog) * 1024
         assert max(sizes) < 1.25 * data.info().raw_bytes + 2 * segment
         assert data.info().total_steps > 3 * data.info().steps
     client.close()
@@ -132,8 +134,8 @@ def test_a_dataset_that_is_let_go_frees_its_memory_at_once(tmp_path, no_collecto
 
 
 def test_500_segments_need_few_descriptors(tmp_path, monkeypatch):
-    monkeypatch.setattr(sealing, "_SEGMENT_ROWS", 30)
-    monkeypatch.setattr(sealing, "_SMALLEST_ROWS", 1)
+    monkeypatch.setattr(compaction, "_SEGMENT_ROWS", 30)
+    monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
     monkeypatch.setattr(Files, "sync", lambda files, descriptor: None)
     with replaysvc.open(tmp_path / "store") as client, client.dataset("train").writer() as writer:
         for number in range(5500):
@@ -163,9 +165,9 @@ def test_64_writers_on_a_slow_disk_are_slowed_and_lose_nothing(tmp_path, monkeyp
                     backlog.append(store.get("train").keeper.unsealed_rows)
 
     monkeypatch.setattr(Files, "sync", slow)
-    monkeypatch.setattr(sealing, "_SEGMENT_ROWS", 100)
-    monkeypatch.setattr(sealing, "_SMALLEST_ROWS", 1)
-    monkeypatch.setattr(_outbox, "_QUEUE_BYTES", 20_000)
+    monkeypatch.setattr(compaction, "_SEGMENT_ROWS", 100)
+    monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
+    monkeypatch.setattr(queue, "_QUEUE_BYTES", 20_000)
     store = open_store(tmp_path, Limits())
     with Client(LocalTransport(store)) as client:
         data = client.dataset("train")
@@ -188,9 +190,9 @@ def test_64_writers_on_a_slow_disk_are_slowed_and_lose_nothing(tmp_path, monkeyp
 
 
 def test_a_write_in_process_waits_for_a_busy_store_as_one_over_http_does(monkeypatch, caplog):
-    monkeypatch.setattr(sealing, "_SEGMENT_ROWS", 10)
-    monkeypatch.setattr(sealing, "_SMALLEST_ROWS", 1)
-    monkeypatch.setattr(keeper, "_BACKLOG_WAIT", 0.01)
+    monkeypatch.setattr(compaction, "_SEGMENT_ROWS", 10)
+    monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
+    monkeypatch.setattr(checkpointer, "_BACKLOG_WAIT", 0.01)
     store, client = open_on(Disk())
     data = client.dataset("train")
     data.add_episode(rows(0, 50))
@@ -200,7 +202,7 @@ def test_a_write_in_process_waits_for_a_busy_store_as_one_over_http_does(monkeyp
         store.get("train").seal()
         assert_episode(data.episode(write.result()), 1, 50)
     with monkeypatch.context() as patch, pytest.raises(Unreachable, match="not keeping up"):
-        patch.setattr(local, "_RETRY_SECONDS", 0.05)
+        patch.setattr(embedded, "_RETRY_SECONDS", 0.05)
         data.add_episode(rows(2, 50))
     caplog.clear()
     client.close()

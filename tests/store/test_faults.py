@@ -7,8 +7,8 @@ import functools
 import pytest
 from hypothesis import settings
 
-from replaysvc.engine import write_back
-from replaysvc.engine.sealing import Effort
+from replaysvc.engine.upkeep.compaction import Effort
+from replaysvc.engine.write import updates
 from replaysvc_client import NotFound, StorageError, StorageFull
 from support.cells import assert_batch, rows
 from support.disk import Disk, open_on
@@ -55,7 +55,7 @@ each_script = pytest.mark.parametrize("script", SCRIPTS)
 
 @pytest.fixture(autouse=True)
 def _clean_small_files(monkeypatch):
-    monkeypatch.setattr(write_back, "_SLACK_BYTES", 0)
+    monkeypatch.setattr(updates, "_SLACK_BYTES", 0)
 
 
 class Run:

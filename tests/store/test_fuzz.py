@@ -14,13 +14,13 @@ from replaysvc.api.bodies import parse_rows
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
 from replaysvc.storage.journal import Gap, Journal, Position
-from replaysvc.storage.shards import Layout, Shard, chunk_checksums, encode_shard
+from replaysvc.storage.zarr_array import Layout, Shard, chunk_checksums, encode_shard
 from replaysvc_client import Conflict, InvalidInput, NotFound
-from replaysvc_client._arrays import DTYPES
-from replaysvc_client._frames import Frame, decode_frame, encode_frame
-from replaysvc_client._npz import read_npz
-from replaysvc_client._schema import Schema
-from replaysvc_client._upload import Run, Upload, encode_upload, table_from_columns
+from replaysvc_client._core.arrays import DTYPES
+from replaysvc_client._core.frames import Frame, decode_frame, encode_frame
+from replaysvc_client._core.npz import read_npz
+from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.upload import Run, Upload, encode_upload, table_from_columns
 from support.cells import assert_same, rows
 from support.disk import ROOT, Disk, open_on
 

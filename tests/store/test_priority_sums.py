@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from replaysvc.engine.catalog import Catalog, Counters, Entry, Settings
+from replaysvc.engine.state.catalog import Catalog, Counters, Entry, Settings
 from replaysvc.sampling.pool import Pool
-from replaysvc.sampling.priority import Prioritised
-from replaysvc_client._frames import Frame
-from replaysvc_client._schema import Schema
+from replaysvc.sampling.selectors import Prioritised
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.schema import Schema
 
 
 def append(catalog, episode, rows, end):

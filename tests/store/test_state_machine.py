@@ -15,7 +15,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from replaysvc.engine import checkpoint, keeper, sealing, write_back
+from replaysvc.engine.upkeep import checkpoint, checkpointer, compaction
+from replaysvc.engine.write import updates
 from replaysvc_client import Conflict, NotFound, SampleTimeout
 from support.cells import assert_batch, assert_same
 from support.disk import Crash, Disk, open_on
@@ -109,7 +110,7 @@ class Machine(RuleBasedStateMachine):
             self.both("fork", "a", "fork")
         self.both("delete_snapshot", "a")
 
-    @rule(effort=st.sampled_from(sealing.Effort))
+    @rule(effort=st.sampled_from(compaction.Effort))
     def seal(self, effort):
         self.unchanged_by(lambda: self.real.store.get("train").seal(effort))
 
@@ -198,7 +199,7 @@ class Machine(RuleBasedStateMachine):
 
 def test_the_store_agrees_with_the_model(monkeypatch):
     # Segments of a dozen rows bring pieces, merging and rewriting into short histories.
-    monkeypatch.setattr(sealing, "_SEGMENT_RAW_BYTES", 15_000)
-    monkeypatch.setattr(keeper, "_BACKLOG", 10**6)
-    monkeypatch.setattr(write_back, "_SLACK_BYTES", 0)
+    monkeypatch.setattr(compaction, "_SEGMENT_RAW_BYTES", 15_000)
+    monkeypatch.setattr(checkpointer, "_BACKLOG", 10**6)
+    monkeypatch.setattr(updates, "_SLACK_BYTES", 0)
     run_state_machine_as_test(Machine, settings=settings(stateful_step_count=40))

@@ -7,10 +7,11 @@ import pytest
 
 import replaysvc
 from replaysvc.cli import main
-from replaysvc.engine import keeper, write_back
+from replaysvc.engine.upkeep import checkpointer
+from replaysvc.engine.write import updates
 from replaysvc.storage import values
 from replaysvc_client import SchemaError
-from replaysvc_client._update import make_update
+from replaysvc_client._core.update import make_update
 from support.cells import assert_episode, rows
 from support.disk import ROOT, Disk, open_on
 
@@ -23,8 +24,8 @@ def latents(numbers):
 
 def test_replaced_erased_and_refused_values_give_their_disk_back(monkeypatch):
     monkeypatch.setattr(values, "_FILE_BYTES", 20_000)
-    monkeypatch.setattr(write_back, "_SLACK_BYTES", 0)
-    monkeypatch.setattr(keeper, "_REPLACED_BYTES", 0)
+    monkeypatch.setattr(updates, "_SLACK_BYTES", 0)
+    monkeypatch.setattr(checkpointer, "_REPLACED_BYTES", 0)
     disk, random = Disk(), np.random.default_rng(0)
     store, client = open_on(disk)
     data, expected = client.dataset("train", fields=LATENT), np.arange(500)

@@ -11,8 +11,8 @@ import os
 import random
 from pathlib import Path
 
+from replaysvc.embedded import LocalTransport
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.local import LocalTransport
 from replaysvc.engine.store import Store
 from replaysvc.storage.files import Files
 from replaysvc_client import Client

@@ -5,11 +5,11 @@ import dataclasses
 
 import numpy as np
 
-from replaysvc.engine.posts import post_rows
+from replaysvc.api.episode_posts import post_rows
 from replaysvc.engine.service import Service
 from replaysvc_client import NotFound
-from replaysvc_client._update import make_update
-from replaysvc_client._upload import table_from_columns
+from replaysvc_client._core.update import make_update
+from replaysvc_client._core.upload import table_from_columns
 
 from .cells import assert_episode, rows
 

@@ -15,17 +15,18 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from replaysvc import Limits
 from replaysvc.api.access import Access
 from replaysvc.api.app import create_app
 from replaysvc.api.workers import Workers
 from replaysvc.cli import main
+from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import open_store
-from replaysvc_client._options import PassKeywords, SampleKeywords
+from replaysvc_client._core.options import PassKeywords, SampleKeywords
 from replaysvc_dreamer import __main__ as trainer
-from replaysvc_dreamer import actor, settings
-from replaysvc_dreamer.config import PRESETS
+from replaysvc_dreamer import actor
+from replaysvc_dreamer._config import settings
+from replaysvc_dreamer._config.schema import PRESETS
 
 MODULES = (
     "replaysvc",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import replaysvc
-from replaysvc.cli.plot import score_plot
+from replaysvc.cli.terminal import score_plot
 from support.server import run_cli, wait_until
 
 API = "/viewer/api/datasets/train"

@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
-from .._batches import ZEROS, Gather, Recipe
-from .._cache import ChunkCache
-from .._combiner import Combiner, member_cursors
-from .._draws import choose, fractions, sequence_keys
-from .._fetcher import Fetcher
-from .._fields import Field, is_large, parse_field
-from .._options import SampleOptions
-from .._transport import Transport, Wait
-from ..errors import SampleTimeout, Unreachable
-from .ring import Ring
-from .schemas import all_fields, asking_for, check_agreement
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.batches import ZEROS, Gather, Recipe
+from replaysvc_client._core.draws import choose, fractions, sequence_keys
+from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.schema import Field, is_large, parse_field
+from replaysvc_client._core.store import Transport, Wait
+from replaysvc_client._read.combine import Combiner, member_cursors
+from replaysvc_client._read.fetch import ChunkCache, Fetcher
+from replaysvc_client._shards.ring import Ring
+from replaysvc_client._shards.schemas import all_fields, asking_for, check_agreement
+from replaysvc_client.errors import SampleTimeout, Unreachable
 
 # A stream that fetches many batches at once uses the weights in replies, if they are this new.
 _FRESH_SECONDS = 0.1

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Array
-from .._combiner import in_parallel
-from .._frames import Frame
-from .._transport import Transport, log
-from .._update import MAX_SERIALS, NO_STEP, ROW_BITS
-from ..errors import Conflict, NotFound, ReplayError, Unreachable
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.store import Transport, log
+from replaysvc_client._core.update import MAX_SERIALS, NO_STEP, ROW_BITS
+from replaysvc_client._read.combine import in_parallel
+from replaysvc_client.errors import Conflict, NotFound, ReplayError, Unreachable
 
 T = TypeVar("T")
 _PROBE_EVERY = 0.25

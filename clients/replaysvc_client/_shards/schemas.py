@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Columns
-from .._checks import brief
-from .._fields import Field, describe, field_to_json
-from .._rows import fetch_schema
-from .._schema import Schema
-from ..errors import Conflict, NotFound, SchemaError, Unreachable
-from .ring import Ring
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.schema import Field, Schema, describe, field_to_json
+from replaysvc_client._shards.ring import Ring
+from replaysvc_client._write.rows import fetch_schema
+from replaysvc_client.errors import Conflict, NotFound, SchemaError, Unreachable
 
 T = TypeVar("T")
 

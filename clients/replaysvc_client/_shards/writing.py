@@ -10,11 +10,11 @@ import time
 import weakref
 from collections.abc import Callable
 
-from .._outbox import Outbox
-from .._sender import Episode, Item, Sender
-from ..errors import ReplayError
-from .ring import Ring
-from .schemas import teach
+from replaysvc_client._shards.ring import Ring
+from replaysvc_client._shards.schemas import teach
+from replaysvc_client._write.queue import Outbox
+from replaysvc_client._write.sender import Episode, Item, Sender
+from replaysvc_client.errors import ReplayError
 
 # A queue whose writer has been dropped ends at most this much later.
 _LOOK_UP_SECONDS = 5.0

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._arrays import Array
+from replaysvc.formats.columns import BLOCK_BYTES, TEXT, Column, Cursor, Table, rows_in
+from replaysvc.formats.job import blame, need
+from replaysvc_client._core.arrays import Array
 from replaysvc_client.errors import InvalidInput
-
-from ..columns import BLOCK_BYTES, TEXT, Column, Cursor, Table, rows_in
-from ..problems import blame, need
 
 # What an encoded image is taken to weigh, in choosing how many rows to read at once.
 _FILE_BYTES = 64 << 10

@@ -4,10 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from replaysvc_client._arrays import Array
-
-from ..columns import BLOCK_BYTES, TEXT, BlockCache, Column, Table, rows_in
-from ..problems import need
+from replaysvc.formats.columns import BLOCK_BYTES, TEXT, BlockCache, Column, Table, rows_in
+from replaysvc.formats.job import need
+from replaysvc_client._core.arrays import Array
 
 # h5py's own choice of chunks spans more rows the longer the array is, so this needs a bound.
 _MAX_BLOCK_BYTES = 64 << 20

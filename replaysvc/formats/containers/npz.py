@@ -11,12 +11,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from replaysvc_client._arrays import Array
-from replaysvc_client._checks import brief
+from replaysvc.formats.columns import Column, Cursor, Table, rows_in
+from replaysvc.formats.job import Unreadable, blame
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import InvalidInput
-
-from ..columns import Column, Cursor, Table, rows_in
-from ..problems import Unreadable, blame
 
 # Arrays up to this size are read at once. It is also what a streamed one keeps in memory.
 _BLOCK_BYTES = 256 << 10

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._arrays import Array
+from replaysvc.formats.columns import Column
+from replaysvc.formats.job import blame, need
+from replaysvc_client._core.arrays import Array
 from replaysvc_client.errors import InvalidInput
-
-from ..columns import Column
-from ..problems import blame, need
 
 # A nearer frame is reached sooner by decoding on than by going back to a key frame.
 _SEEK_FRAMES = 64

@@ -16,13 +16,12 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from replaysvc_client._arrays import Array
-from replaysvc_client._checks import brief
-from replaysvc_client._chunks import check_chunk
+from replaysvc.formats.columns import BLOCK_BYTES, TEXT, BlockCache, Column, rows_in
+from replaysvc.formats.job import need
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.codecs import check_chunk
 from replaysvc_client.errors import InvalidInput
-
-from ..columns import BLOCK_BYTES, TEXT, BlockCache, Column, rows_in
-from ..problems import need
 
 _PLAIN_CODECS = frozenset(
     {"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"}

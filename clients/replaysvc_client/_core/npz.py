@@ -1,0 +1,64 @@
+"""numpy's .npz files, read without unpickling and without trusting the sizes in them."""
+
+import io
+import math
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.checks import brief
+from replaysvc_client.errors import InvalidInput
+
+_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError),
+    *(ValueError, TypeError, KeyError, IndexError, SyntaxError, OverflowError),
+)
+
+
+def read_npz(file: Path | IO[bytes], check_size: Callable[[int, int], None]) -> Columns:
+    """The file's arrays. `check_size` is given their number and bytes before any is read."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+            check_size(len(members), sum(member.file_size for member in members))
+            return {member.filename[:-4]: _read_member(archive, member) for member in members}
+    except InvalidInput:
+        raise
+    except _ERRORS as error:
+        raise InvalidInput(f"not a readable .npz file, or cut off: {error}") from None
+
+
+def write_npz(columns: Columns) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in columns.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    name = brief(member.filename[:-4])
+    # zipfile bounds what it inflates for these two methods only.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"field {name} is compressed in a way that numpy does not write")
+    with archive.open(member) as file:
+        old = npy.read_magic(file) == (1, 0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, fortran, dtype = read_header(file)
+        if dtype.hasobject:
+            raise InvalidInput(f"field {name} holds pickled objects, which are never loaded")
+        size = math.prod(shape) * dtype.itemsize
+        if size != member.file_size - file.tell() or min(shape, default=0) < 0:
+            raise ValueError(f"field {name} does not match its shape")
+        return np.frombuffer(file.read(size), dtype).reshape(shape, order="F" if fortran else "C")

@@ -1,0 +1,354 @@
+"""A dataset's fields: how they are declared and inferred, and how rows are made to fit them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert
+from replaysvc_client._core.checks import brief, check_count, check_field_name
+from replaysvc_client.errors import Conflict, SchemaError
+
+FLAGS = ("is_first", "is_last", "is_terminal")
+SCALARS = (*FLAGS, "reward")
+ROLES = ("observation", "action", "extra", "log")
+# Fields with rows of this size or more are stored and sent as compressed chunks.
+LARGE_ROW_BYTES = 1024
+_MAX_ROW_BYTES = 2**30
+_MAX_DIMENSIONS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """The type of one field in one row."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    role: str
+    optional: bool = False
+    classes: int | tuple[int, ...] | None = None
+    mutable: bool = False
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+_IS_FIRST = Field(DTYPES["bool"], (), "extra")
+
+
+def is_large(field: Field) -> bool:
+    return field.row_bytes >= LARGE_ROW_BYTES
+
+
+def describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
+    return f"{dtype} {list(shape)}"
+
+
+def guess_role(name: str) -> str:
+    parts = name.split("/")
+    if parts[0] == "log" or any(part.startswith("log_") for part in parts):
+        return "log"
+    if parts[0] in ("action", "actions"):
+        return "action"
+    if name in (*SCALARS, "discount", "logprob"):
+        return "extra"
+    return "observation"
+
+
+def field_to_json(field: Field) -> dict[str, Any]:
+    classes = list(field.classes) if isinstance(field.classes, tuple) else field.classes
+    return {
+        "dtype": field.dtype.name,
+        "shape": list(field.shape),
+        "role": field.role,
+        "optional": field.optional,
+        "classes": classes,
+        "mutable": field.mutable,
+    }
+
+
+def parse_field(name: str, spec: Any) -> Field:
+    """A checked field from a declaration such as `{"dtype": "uint8", "shape": [64, 64, 3]}`."""
+    label = f"field {brief(check_field_name(name))}"
+    if isinstance(spec, Field):
+        spec = dataclasses.asdict(spec)
+    keys = [key.name for key in dataclasses.fields(Field)]
+    if not isinstance(spec, Mapping) or "dtype" not in spec or not set(spec) <= set(keys):
+        raise SchemaError(f"{label} needs a dict with dtype and any of {keys[1:]}: {brief(spec)}")
+    dtype = _parse_dtype(label, spec["dtype"])
+    shape = _parse_sizes(f"{label}: shape", spec.get("shape", ()))
+    if name in SCALARS and shape == (1,):
+        shape = ()
+    if name in FLAGS and shape:
+        raise SchemaError(f"{label} must be one value per row, got shape {list(shape)}")
+    optional, mutable = (_parse_switch(label, spec, key) for key in ("optional", "mutable"))
+    if mutable and name in (*SCALARS, "discount"):
+        raise SchemaError(f"{label} cannot be mutable: store the new values under another name")
+    role = spec.get("role") or ("extra" if mutable else guess_role(name))
+    if role not in ROLES:
+        raise SchemaError(f"{label}: role must be one of {ROLES}, got {brief(role)}")
+    if mutable and role == "log":
+        raise SchemaError(f"{label} cannot be mutable, since a log is summed as it arrives")
+    classes = spec.get("classes")
+    if classes is not None:
+        sizes = _parse_sizes(f"{label}: classes", classes)
+        classes = sizes if isinstance(classes, (list, tuple, np.ndarray)) else sizes[0]
+    field = Field(dtype, shape, role, optional or mutable or role == "log", classes, mutable)
+    if len(shape) > _MAX_DIMENSIONS or field.row_bytes > _MAX_ROW_BYTES:
+        raise SchemaError(
+            f"{label}: a row takes at most {_MAX_DIMENSIONS} dimensions and {_MAX_ROW_BYTES} "
+            f"bytes, got shape {brief(list(shape))}"
+        )
+    return field
+
+
+def _parse_switch(label: str, spec: Mapping[str, Any], key: str) -> bool:
+    value = spec.get(key, False)
+    if not isinstance(value, bool):
+        raise SchemaError(f"{label}: {key} must be true or false, got {brief(value)}")
+    return value
+
+
+def _parse_dtype(label: str, dtype: Any) -> np.dtype[Any]:
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+        if dtype is not None:
+            return DTYPES[name]
+    except (TypeError, ValueError, KeyError, SyntaxError, Warning):
+        pass
+    raise SchemaError(f"{label}: dtype must be one of {list(DTYPES)}, got {brief(dtype)}")
+
+
+def _parse_sizes(label: str, sizes: Any) -> tuple[int, ...]:
+    sizes = sizes if isinstance(sizes, (list, tuple, np.ndarray)) else [sizes]
+    return tuple(check_count(size, label, 1, 2**31) for size in sizes)
+
+
+@dataclasses.dataclass
+class Table:
+    """Rows that have the same fields, as columns."""
+
+    rows: int
+    columns: Columns
+    # For columns made from plain numbers: the dtype to infer, if the schema has none yet.
+    untyped: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Large columns as they arrived, compressed, so that the store need not compress them again.
+    chunks: dict[str, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """Immutable: a method that changes nothing returns the same object."""
+
+    fields: dict[str, Field] = dataclasses.field(default_factory=lambda: {"is_first": _IS_FIRST})
+    precision: int | None = None
+    # True until some episode has two rows. Until then new fields are inferred.
+    provisional: bool = True
+    declared: frozenset[str] = frozenset()
+    # Inferred from nothing but zeros in row 0, so a later row may still give the real type.
+    blank: frozenset[str] = frozenset()
+
+    @cached_property
+    def fixed(self) -> dict[str, Field]:
+        """The fields that segments hold."""
+        return {name: field for name, field in self.fields.items() if not field.mutable}
+
+    @cached_property
+    def mutable(self) -> dict[str, Field]:
+        return {name: field for name, field in self.fields.items() if field.mutable}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "fields": {name: field_to_json(field) for name, field in self.fields.items()},
+            "precision": self.precision,
+            "provisional": self.provisional,
+            "declared": sorted(self.declared),
+            "blank": sorted(self.blank),
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Schema:
+        fields = {name: parse_field(name, spec) for name, spec in data["fields"].items()}
+        declared, blank = frozenset(data["declared"]), frozenset(data["blank"])
+        return cls(fields, data["precision"], data["provisional"], declared, blank)
+
+    def declare(self, specs: Mapping[str, Any], *, empty: bool) -> Schema:
+        """Add declared fields. Unless the dataset is `empty`, stored rows must stay valid."""
+        fields = dict(self.fields)
+        for name, spec in specs.items():
+            new, old = parse_field(name, spec), fields.get(name)
+            if name == "is_first":
+                if new.dtype != _IS_FIRST.dtype:
+                    raise SchemaError(f"field 'is_first' is always bool, not {new.dtype}")
+                continue
+            if old is None and not (new.optional or self.provisional):
+                raise Conflict(
+                    f"field {brief(name)} is new, and the stored rows lack it: "
+                    "declare it with optional=True"
+                )
+            if old is not None and (old.dtype, old.shape) == (new.dtype, new.shape):
+                new = _restate(old, new, spec)
+            elif old is not None and not empty:
+                raise Conflict(
+                    f"field {brief(name)} is stored as {describe(old.dtype, old.shape)} and "
+                    f"cannot become {describe(new.dtype, new.shape)}: use another dataset"
+                )
+            if old is not None and old.mutable != new.mutable and not empty:
+                raise Conflict(
+                    f"field {brief(name)} is stored as {'' if old.mutable else 'not '}mutable, "
+                    "which cannot change: use another name"
+                )
+            fields[name] = new
+        names = frozenset(specs) - {"is_first"}
+        return self._with(fields=fields, declared=self.declared | names, blank=self.blank - names)
+
+    def with_precision(self, precision: int | None) -> Schema:
+        for name, field in self.fields.items():
+            if name not in self.declared and _narrow(field.dtype, precision) != field.dtype:
+                raise Conflict(
+                    f"precision {precision} cannot apply: field {brief(name)} is already stored "
+                    f"as {field.dtype}"
+                )
+        return self._with(precision=precision)
+
+    def absorb(self, tables: Iterable[tuple[Table, bool]]) -> Schema:
+        """The schema after these tables, each paired with whether it has rows past row 0."""
+        schema = self
+        for table, later in sorted(tables, key=lambda pair: pair[1]):
+            if schema.provisional or not table.columns.keys() <= schema.fields.keys():
+                schema = schema._absorb(table, later)
+        return schema
+
+    def conform(self, table: Table, later: bool) -> Columns:
+        """The table's columns in the schema's types. A field left out reads as zeros."""
+        columns = {}
+        for name, field in self.fields.items():
+            column = table.columns.get(name)
+            if column is None:
+                if later and not field.optional and name != "is_first":
+                    raise SchemaError(
+                        f"field {brief(name)} is missing: expected "
+                        f"{describe(field.dtype, field.shape)}, got only "
+                        f"{brief(', '.join(table.columns))}"
+                    )
+                if name == "discount" and not later and not is_large(field):
+                    columns[name] = np.ones((table.rows, *field.shape), field.dtype)
+            elif column.shape[1:] == field.shape:
+                columns[name] = _check_classes(name, convert(name, column, field.dtype), field)
+            elif name in SCALARS and column.shape[1:] == (1,) and not field.shape:
+                columns[name] = convert(name, column[:, 0], field.dtype)
+            elif later or field.role != "action" or column.ndim > 1 or column.any():
+                # A lone 0 is a fair way to write row 0's action, whatever its shape.
+                raise SchemaError(
+                    f"field {brief(name)} has the wrong shape: expected "
+                    f"{describe(field.dtype, field.shape)} per row, got "
+                    f"{describe(column.dtype, column.shape[1:])}"
+                )
+        return columns
+
+    def conform_mutable(self, columns: Columns) -> Columns:
+        """New values for mutable fields, in the schema's types."""
+        for name in columns:
+            if name not in self.mutable:
+                known = ", ".join(map(repr, self.mutable)) or "none"
+                raise SchemaError(
+                    f"field {brief(name)} is not declared with mutable=True; those are: {known}"
+                )
+        return Schema(self.mutable).conform(Table(0, columns), later=True) if columns else {}
+
+    def _absorb(self, table: Table, later: bool) -> Schema:
+        fields, blank = dict(self.fields), set(self.blank)
+        for name, column in table.columns.items():
+            old = fields.get(name)
+            if old is None:
+                self._check_new(name)
+                fields[name] = self._infer(name, table)
+                if self.provisional and not is_large(fields[name]) and not column.any():
+                    blank.add(name)
+            elif name in blank:
+                new = self._infer(name, table)
+                if (later or column.any()) and _replaces(old, new):
+                    fields[name] = new
+                if column.any():
+                    blank.remove(name)
+        provisional = self.provisional and not later
+        return self._with(
+            fields=fields, provisional=provisional, blank=frozenset(blank if provisional else ())
+        )
+
+    def _check_new(self, name: str) -> None:
+        role = guess_role(name)
+        # Whoever declares an observation has listed the observations.
+        listed = any(
+            self.fields[other].role == "observation" and not self.fields[other].optional
+            for other in self.declared
+        )
+        if name.split("/")[0] == "next_obs":
+            raise SchemaError(
+                f"field {brief(name)} suggests transitions, not rows: post them to "
+                "/transitions, which aligns them, or declare the field if you mean to store it"
+            )
+        if role != "log" and (not self.provisional or (listed and role == "observation")):
+            raise SchemaError(
+                f"field {brief(name)} is unknown: expected only {brief(', '.join(self.fields))}. "
+                "To add it, declare it with optional=True"
+            )
+
+    def _infer(self, name: str, table: Table) -> Field:
+        column = table.columns[name]
+        dtype = column.dtype
+        if name in table.untyped:
+            dtype = DTYPES["bool" if name in FLAGS else table.untyped[name]]
+        if name in ("reward", "discount") and dtype.kind != "f":
+            dtype = DTYPES["float32"]
+        spec = {"dtype": _narrow(dtype, self.precision), "shape": column.shape[1:]}
+        return parse_field(name, spec)
+
+    def _with(self, **changes: Any) -> Schema:
+        changed = dataclasses.replace(self, **changes)
+        return self if changed == self else changed
+
+
+def _restate(old: Field, new: Field, spec: Any) -> Field:
+    """A repeated declaration keeps what it does not mention."""
+    if isinstance(spec, Field):
+        return new
+    keys = [key for key in ("role", "optional", "classes", "mutable") if key not in spec]
+    field = dataclasses.replace(new, **{key: getattr(old, key) for key in keys})
+    if field.mutable and field.role == "log":
+        raise SchemaError("a log field cannot be mutable, since it is summed as it arrives")
+    optional = field.optional or field.mutable or field.role == "log"
+    return dataclasses.replace(field, optional=optional)
+
+
+def _narrow(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:
+    if precision is None or dtype.itemsize * 8 <= precision:
+        return dtype
+    return np.dtype(f"{dtype.kind}{precision // 8}")
+
+
+def _replaces(old: Field, new: Field) -> bool:
+    """Whether a type seen only as zeros in row 0 gives way to the one that came after it."""
+    if old.role == "action":
+        return old.shape in ((), new.shape)
+    return old.shape == new.shape and old.dtype.kind != "f" and new.dtype.kind == "f"
+
+
+def _check_classes(name: str, column: Array, field: Field) -> Array:
+    if field.classes is None or field.dtype.kind not in "iu":
+        return column
+    limit = np.asarray(field.classes)
+    if limit.shape in ((), field.shape):
+        outside = (column < 0) | (column >= limit)
+        if outside.any():
+            raise SchemaError(
+                f"field {brief(name)} has {field.classes} classes, counted from 0, "
+                f"got {column[outside].flat[0]}"
+            )
+    return column

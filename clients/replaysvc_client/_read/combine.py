@@ -1,0 +1,229 @@
+"""Batches whose sequences come from several datasets.
+
+Each sequence is assigned a source, which plans it just as it would in a batch of its own with the
+same seed and index. So a source is asked only for the sequences that are used.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.batches import ZEROS, Gather, Recipe
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.schema import describe
+from replaysvc_client._core.store import Wait
+from replaysvc_client._read.fetch import REQUEST_BYTES, Fetcher
+from replaysvc_client.errors import InvalidInput, SchemaError, TooLarge
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class _Round:
+    """Sequences that are being fetched. Those that have come are kept while others are awaited."""
+
+    index: int
+    count: int
+    # The sequences' numbers through the batches, and each one's source.
+    numbers: Array
+    sources: Array
+    # The members' cursors before it, and the sequences that have come.
+    cursors: list[Any]
+    parts: dict[int, Recipe] = dataclasses.field(default_factory=dict)
+    abandoned: bool = False
+
+
+class Combiner:
+    """A subclass says which source each sequence has."""
+
+    def __init__(
+        self, members: list[tuple[str, Fetcher | Combiner]], options: SampleOptions
+    ) -> None:
+        self._names = [name for name, _ in members]
+        self._members = [member for _, member in members]
+        self._options = options
+        self._affordable = 1
+        self._round: _Round | None = None
+        # As a Fetcher's, so that one Combiner can be a member of another.
+        self.received = 0
+        self.header: dict[str, Any] = {}
+
+    @property
+    def cursor(self) -> list[Any] | None:
+        cursors = [member.cursor for member in self._members]
+        return cursors if any(cursors) else None
+
+    @cursor.setter
+    def cursor(self, cursors: list[Any] | None) -> None:
+        for member, cursor in zip(self._members, cursors or (), strict=False):
+            member.cursor = cursor
+
+    def fetch(self, index: int, count: int, wait: Wait) -> list[Recipe]:
+        size = self._options.batch_size
+        if self._round and self._round.index == index:
+            count = self._round.count
+        else:
+            # A source cannot give part of a request, as a limiter or an online queue would need.
+            count = 1 if self.cursor or self.header else min(count, self._affordable)
+        try:
+            whole = self.request(
+                {"index": index, "count": count, "only": range(count * size)}, wait
+            )
+        except TooLarge:
+            if count == 1:
+                raise
+            self._round, self._affordable = None, 1
+            return []
+        if not whole:
+            return []
+        self._affordable = max(1, REQUEST_BYTES * count // self.received)
+        return _split(whole[0], count, size)
+
+    def request(self, which: dict[str, Any], wait: Wait) -> list[Recipe]:
+        """One batch of the sequences in `only`; none if the call should be made again."""
+        index, count = which["index"], which["count"]
+        if not (self._round and (self._round.index, self._round.count) == (index, count)):
+            sources = self._assign(index, count, wait)
+            if sources is None:
+                return []
+            numbers = np.array(which["only"])
+            self._round = _Round(index, count, numbers, sources[numbers], self.cursor or [])
+        current = self._round
+
+        def ask(source: int) -> None:
+            only = current.numbers[current.sources == source].tolist()
+            for recipe in self._ask(source, which | {"only": only}, wait):
+                current.parts[source] = recipe
+
+        wanted = np.unique(current.sources).tolist()
+        in_parallel(ask, [source for source in wanted if source not in current.parts])
+        if current.abandoned:
+            # Fresh windows among the sequences that did come must be served again.
+            self._round, self.cursor = None, current.cursors
+        if len(current.parts) < len(wanted):
+            return []
+        self._round, members = None, [self._members[source] for source in wanted]
+        self.received = sum(member.received for member in members)
+        if any("limiter" in member.header for member in members):
+            self.header = {"limiter": True}
+        return [self._merge(current)]
+
+    def _assign(self, index: int, count: int, wait: Wait) -> Array | None:
+        """The source of each sequence of these batches; None to be called again."""
+        raise NotImplementedError
+
+    def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
+        return self._members[source].request(which, wait)
+
+    def _start_again(self) -> None:
+        """For `_ask` to call if its source will not give its sequences."""
+        assert self._round
+        self._round.abandoned = True
+
+    def _merge(self, done: _Round) -> Recipe:
+        parts = sorted(done.parts.items())
+        self._check_alike(parts)
+        places = {source: np.flatnonzero(done.sources == source) for source, _ in parts}
+        arrays: Columns = {}
+        for source, part in parts:
+            for name, array in part.arrays.items():
+                if name not in arrays:
+                    arrays[name] = np.empty((len(done.sources), *array.shape[1:]), array.dtype)
+                arrays[name][places[source]] = array
+        gathers = {
+            name: _merge_gathers([(places[source], part.gathers[name]) for source, part in parts])
+            for name in parts[0][1].gathers
+        }
+        return Recipe(arrays, gathers, any(part.decodes for _, part in parts))
+
+    def _check_alike(self, parts: list[tuple[int, Recipe]]) -> None:
+        def types(part: Recipe) -> dict[str, tuple[Any, ...]]:
+            arrays: dict[str, Array | Gather] = {**part.arrays, **part.gathers}
+            return {name: (array.dtype, array.shape[2:]) for name, array in arrays.items()}
+
+        (first, expected), *others = ((source, types(part)) for source, part in parts)
+        for source, found in others:
+            for name in expected | found:
+                if expected.get(name) != found.get(name):
+                    a, b = (
+                        describe(*t[name]) if name in t else "missing" for t in (expected, found)
+                    )
+                    raise SchemaError(
+                        f"field {brief(name)} is {a} in {self._names[first]} but {b} in "
+                        f"{self._names[source]}: pass fields= with those that they share"
+                    )
+
+
+def member_cursors(cursor: Any, members: int) -> list[Any]:
+    if cursor and not (isinstance(cursor, list) and len(cursor) == members):
+        raise InvalidInput(f"this state is not that of an online stream over {members} sources")
+    return cursor or [None] * members
+
+
+def in_parallel(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """The results in order, or the first error once all calls have ended."""
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, Exception] = {}
+
+    def run(place: int) -> None:
+        try:
+            results[place] = call(items[place])
+        except Exception as error:
+            errors[place] = error
+
+    # Not an executor's, which would keep a process alive while they retry a dead server.
+    threads = [
+        threading.Thread(target=run, args=[place], name="replaysvc-request", daemon=True)
+        for place in range(1, len(items))
+    ]
+    for thread in threads:
+        try:
+            thread.start()
+        except RuntimeError:
+            # From Python 3.12 on, no thread can start while the process exits.
+            thread.run()
+    if items:
+        run(0)
+    for thread in filter(threading.Thread.is_alive, threads):
+        thread.join()
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+def _merge_gathers(parts: list[tuple[Array, Gather]]) -> Gather:
+    """Each part comes with the places of its sequences. Keys are changed, to keep them apart."""
+    copies, sequences, chunks = [], [], {}
+    for number, (places, gather) in enumerate(parts):
+        own = gather.copies.copy()
+        own[own[:, 0] != ZEROS, 0] = own[own[:, 0] != ZEROS, 0] * len(parts) + number
+        copies.append(own)
+        sequences.append(places[_sequence_of_copies(gather)])
+        chunks.update({key * len(parts) + number: chunk for key, chunk in gather.chunks.items()})
+    order = np.concatenate(sequences).argsort(kind="stable")
+    shape = (sum(len(places) for places, _ in parts), *gather.shape[1:])
+    return Gather(gather.dtype, shape, np.concatenate(copies)[order], chunks)
+
+
+def _split(whole: Recipe, count: int, size: int) -> list[Recipe]:
+    recipes = [
+        Recipe({n: a[at : at + size] for n, a in whole.arrays.items()}, {}, whole.decodes)
+        for at in range(0, count * size, size)
+    ]
+    for name, gather in whole.gathers.items():
+        edges = _sequence_of_copies(gather).searchsorted(np.arange(1, count) * size)
+        for recipe, copies in zip(recipes, np.split(gather.copies, edges), strict=True):
+            shape = (size, *gather.shape[1:])
+            recipe.gathers[name] = Gather(gather.dtype, shape, copies, gather.chunks)
+    return recipes
+
+
+def _sequence_of_copies(gather: Gather) -> Array:
+    return np.asarray((gather.copies[:, 2].cumsum() - 1) // gather.shape[1])

@@ -1,0 +1,262 @@
+"""A writer's rows: copied, and checked against the schema, in the caller's thread.
+
+Checking here means that a bad row raises from `add` and takes no good row with it. Rows with the
+same fields and types share a Layout, so only the first of them pays for the full check.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaysvc_client._core.arrays import DTYPES, NATIVE, flatten, to_array
+from replaysvc_client._core.checks import check_field_name
+from replaysvc_client._core.schema import Field, Schema, Table
+from replaysvc_client._core.store import Transport
+from replaysvc_client._core.upload import untyped_dtype
+from replaysvc_client.errors import NotFound, ReplayError, SchemaError
+
+_PLAIN = {bool: "bool", int: "int64", float: "float32"}
+_NUMPY_SCALARS = {dtype.type for dtype in DTYPES.values()}
+_MAX_LAYOUTS = 4096
+# What Python spends on holding a value, apart from its data.
+_VALUE_OVERHEAD = 120
+_BOOLEANS = (bool, np.bool_)
+
+
+@dataclasses.dataclass(eq=False)
+class Layout:
+    names: tuple[str, ...]
+    untyped: dict[str, str]
+    # The dtype and shape of each value that is an array, or the bytes of one.
+    arrays: dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
+    nbytes: int
+    # Positions of scalars that need converting, with a range inside which that is sure to work.
+    ranges: list[tuple[int, float, float]] = dataclasses.field(default_factory=list)
+    # Names of fields whose values must be looked at in every row.
+    inspect: list[str] = dataclasses.field(default_factory=list)
+
+
+class Row(NamedTuple):
+    layout: Layout
+    values: list[Any]
+
+
+def stack(rows: Sequence[Row]) -> Table:
+    """Rows of one layout as a table."""
+    layout = rows[0].layout
+    columns = zip(*(row.values for row in rows), strict=True)
+    table = Table(len(rows), {}, layout.untyped)
+    for name, column in zip(layout.names, columns, strict=True):
+        if name in layout.arrays:
+            dtype, shape = layout.arrays[name]
+            table.columns[name] = np.frombuffer(b"".join(column), dtype).reshape(len(rows), *shape)
+        else:
+            table.columns[name] = np.array(column)
+    return table
+
+
+def fetch_schema(transport: Transport, name: str, patience: float | None = None) -> Schema:
+    try:
+        return Schema.from_json(transport.call("schema", {"name": name}, patience=patience).header)
+    except NotFound:
+        return Schema()
+
+
+class RowChecker:
+    """The store's schema as it will be once this writer's rows have arrived."""
+
+    def __init__(self, transport: Transport, dataset: str) -> None:
+        self._transport = transport
+        self._dataset = dataset
+        self._schema: Schema | None = None
+        # The rows that changed the schema, to be applied again to a fresher one.
+        self._examples: list[tuple[Table, bool]] = []
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+
+    @property
+    def schema(self) -> Schema:
+        if self._schema is None:
+            self._schema = self._fetch() or Schema()
+        return self._schema
+
+    def mark(self) -> tuple[Schema, int]:
+        return self.schema, len(self._examples)
+
+    def undo(self, mark: tuple[Schema, int]) -> None:
+        """Forget the rows checked since `mark`, which will not be sent after all."""
+        self._schema, count = mark
+        del self._examples[count:]
+        self._layouts.clear()
+
+    def take(self, row: Mapping[str, Any], later: bool) -> Row:
+        """A private, checked copy of a row. `later` is false for an episode's row 0."""
+        key: list[Any] = [later]
+        values = []
+        untyped = {}
+        for name, value in row.items():
+            kind = type(value)
+            if kind is np.ndarray and value.dtype in NATIVE:
+                key += (name, value.dtype, value.shape)
+                value = value.copy()
+            elif kind in _NUMPY_SCALARS or (
+                kind in _PLAIN and (kind is not int or abs(value) < 2**63)
+            ):
+                key += (name, kind)
+            elif isinstance(value, Mapping):
+                return self.take(flatten(row), later)
+            else:
+                array, plain = to_array(name, value)
+                key += (name, array.dtype, array.shape, plain)
+                value = array.copy()
+                if plain:
+                    untyped[name] = untyped_dtype(array)
+            values.append(value)
+        layout = self._layouts.get(tuple(key))
+        if layout is None or not self._fits(layout, values):
+            if layout is None:
+                layout = _new_layout(dict(zip(row, values, strict=True)), untyped)
+            self._check(Row(layout, values), later)
+            if len(self._layouts) >= _MAX_LAYOUTS:
+                self._layouts.clear()
+            # Which row settles a blank field depends on values, so those rows are all looked at.
+            if not self.schema.blank:
+                self._layouts[tuple(key)] = layout
+        return Row(layout, values)
+
+    def _fits(self, layout: Layout, values: list[Any]) -> bool:
+        for position, low, high in layout.ranges:
+            if not low <= values[position] <= high:
+                return False
+        if layout.inspect:
+            named = dict(zip(layout.names, values, strict=True))
+            table = Table(1, {name: np.asarray(named[name])[None] for name in layout.inspect})
+            try:
+                self.schema.conform(table, later=False)
+            except SchemaError:
+                return False
+        return True
+
+    def _check(self, row: Row, later: bool) -> None:
+        if not row.values:
+            raise SchemaError("a row needs at least one field")
+        for name in row.layout.names:
+            check_field_name(name)
+        table = stack([row])
+        try:
+            base = self.schema
+            schema = base.absorb([(table, later)])
+            schema.conform(table, later)
+        except SchemaError:
+            # Someone may have declared the field since this writer last looked.
+            fresh = self._fetch()
+            if fresh is None:
+                raise
+            base = fresh.absorb(self._examples)
+            schema = base.absorb([(table, later)])
+            schema.conform(table, later)
+        if schema is not base:
+            self._examples.append((table, later))
+        if schema is not self._schema:
+            self._schema = schema
+            self._layouts.clear()
+        layout = row.layout
+        layout.ranges, layout.inspect = [], []
+        for position, (name, column) in enumerate(table.columns.items()):
+            field = schema.fields[name]
+            if (column.dtype, column.shape[1:], None) == (field.dtype, field.shape, field.classes):
+                continue
+            if column.ndim == 1 and (safe := _safe_range(column.dtype, field)):
+                layout.ranges.append((position, *safe))
+            else:
+                layout.inspect.append(name)
+
+    def _fetch(self) -> Schema | None:
+        try:
+            return fetch_schema(self._transport, self._dataset, patience=0)
+        except ReplayError:
+            # `add` does not wait for a server. The sender meets the same error and reports it.
+            return None
+
+
+def _new_layout(row: dict[str, Any], untyped: dict[str, str]) -> Layout:
+    plain = {name: _PLAIN[type(value)] for name, value in row.items() if type(value) in _PLAIN}
+    arrays = {name: (v.dtype, v.shape) for name, v in row.items() if type(v) is np.ndarray}
+    nbytes = sum(np.asarray(value).nbytes + _VALUE_OVERHEAD for value in row.values())
+    return Layout(tuple(row), untyped | plain, arrays, nbytes)
+
+
+def _safe_range(source: np.dtype[Any], field: Field) -> tuple[float, float] | None:
+    target = field.dtype
+    if field.shape or isinstance(field.classes, tuple) or source == np.float16:
+        return None
+    if target.kind == "f":
+        info = np.finfo(target if source.kind != "f" else min(source, target))
+        top = float(info.max) if source.kind == "f" else 2 ** (info.nmant + 1)
+        return -top, top
+    if source.kind == "f":
+        return None
+    if field.classes is not None or target.kind == "b":
+        return 0, min((field.classes or 2) - 1, 1 if target.kind == "b" else np.iinfo(target).max)
+    return np.iinfo(target).min, min(np.iinfo(target).max, 2**63 - 1)
+
+
+class Template:
+    """Made from a row in the middle of an episode that has passed every check."""
+
+    def __init__(self, row: Mapping[str, Any], layout: Layout) -> None:
+        names = list(row)
+        self._layout = layout
+        self._outline = [*names, *map(type, row.values())]
+        self._flags = [names.index(name) for name in ("is_first", "is_last") if name in row]
+        self._is_first = names.index("is_first") if "is_first" in row else None
+        self._arrays = [
+            (position, row[name].dtype, row[name].shape)
+            for position, name in enumerate(layout.names)
+            if type(row[name]) is np.ndarray
+        ]
+        self._ranges = layout.ranges + [
+            (position, -(2**63) + 1, 2**63 - 1)
+            for position, name in enumerate(layout.names)
+            if type(row[name]) is int
+        ]
+
+    @staticmethod
+    def suits(row: Mapping[str, Any], taken: Row) -> bool:
+        """Whether the row is flat, and its values need no more than a copy and a comparison."""
+        return (
+            not taken.layout.inspect
+            and [name for name in row if name != "is_first"] == list(taken.layout.names)
+            and all(type(row.get(name, False)) in _BOOLEANS for name in ("is_first", "is_last"))
+            and all(
+                type(row[name]) is type(value)
+                and (type(value) is not np.ndarray or row[name].dtype == value.dtype)
+                for name, value in zip(taken.layout.names, taken.values, strict=True)
+            )
+        )
+
+    def take(self, row: Mapping[str, Any]) -> Row | None:
+        """A copy of the row, or None if it differs, or starts or ends an episode."""
+        if type(row) is not dict:
+            return None
+        values = list(row.values())
+        if [*row, *map(type, values)] != self._outline:
+            return None
+        for position in self._flags:
+            if values[position]:
+                return None
+        if self._is_first is not None:
+            del values[self._is_first]
+        for position, low, high in self._ranges:
+            if not low <= values[position] <= high:
+                return None
+        for position, dtype, shape in self._arrays:
+            value = values[position]
+            if value.shape != shape or (value.dtype is not dtype and value.dtype != dtype):
+                return None
+            # Unlike `copy`, this keeps the GIL, which the sending thread may be waiting for.
+            values[position] = value.tobytes()
+        return Row(self._layout, values)

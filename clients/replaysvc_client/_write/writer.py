@@ -1,0 +1,201 @@
+"""The writer: rows in, episodes out."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaysvc_client._backend import Link
+from replaysvc_client._core.arrays import flatten, to_array
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.schema import guess_role
+from replaysvc_client._write.queue import Outbox
+from replaysvc_client._write.rows import Row, RowChecker, Template
+from replaysvc_client._write.sender import Episode
+from replaysvc_client.errors import InvalidInput, ReplayError, SchemaError
+
+
+class Writer:
+    """Collects rows from any number of environments and sends them within 100 ms.
+
+    A call that raises has taken none of its rows. Get one from `Dataset.writer`.
+    """
+
+    def __init__(self, link: Link, dataset: str, action: str, outbox: Callable[[], Outbox]) -> None:
+        if action not in ("to", "from"):
+            raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
+        self._shifts = action == "from"
+        self._checker = RowChecker(link, dataset)
+        self._outbox = outbox()
+        self._episodes: dict[Hashable, Episode] = {}
+        self._template: Template | None = None
+        self._actions: dict[Hashable, dict[str, Any]] = {}
+        # Protects the two dicts and the checker, so that threads can share a writer.
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._dataset = dataset
+        link.users.add(self)
+        # Rows of a writer that is dropped, or still open at exit, are sent all the same.
+        weakref.finalize(self, self._outbox.release)
+
+    def add(self, row: Mapping[str, Any], env: Hashable = 0) -> None:
+        """Copy one row into the episode of `env`.
+
+        A true `is_first` starts a new episode and a true `is_last` ends one. Blocks only while
+        64 MiB wait to be sent, or while a paced writer is ahead. Raises SchemaError for a bad row,
+        or an error that sending met.
+        """
+        self._check_process()
+        self._outbox.wait_for_room()
+        with self._lock:
+            episode = self._episodes.get(env)
+            if episode and self._template and (taken := self._template.take(row)):
+                self._outbox.put(episode, taken)
+                return
+            taken, starts, ends, actions = self._prepare(row, env)
+            self._put(env, taken, starts, ends, actions)
+            if not (starts or self._shifts) and Template.suits(row, taken):
+                self._template = Template(row, taken.layout)
+
+    def add_batch(
+        self,
+        columns: Mapping[str, Any],
+        envs: Sequence[Hashable] | None = None,
+        mask: Any = None,
+    ) -> None:
+        """Add one row from each of N environments, given as `{field: [N, ...]}`.
+
+        `envs` are their keys, by default 0 to N - 1. Rows where `mask` is false are left out.
+        """
+        self._check_process()
+        rows = _split(columns)
+        keys = list(range(len(rows)) if envs is None else _plain(envs))
+        wanted = np.ones(len(rows), bool) if mask is None else to_array("mask", mask)[0]
+        if len(keys) != len(rows) or len(set(keys)) != len(rows):
+            raise InvalidInput(f"envs must be {len(rows)} different keys, got {brief(keys)}")
+        if wanted.shape != (len(rows),):
+            raise InvalidInput(f"mask must have shape [{len(rows)}], got {list(wanted.shape)}")
+        self._outbox.wait_for_room()
+        with self._lock:
+            mark = self._checker.mark()
+            try:
+                ready = [(keys[i], self._prepare(rows[i], keys[i])) for i in wanted.nonzero()[0]]
+            except ReplayError:
+                self._checker.undo(mark)
+                raise
+            for env, prepared in ready:
+                self._put(env, *prepared)
+
+    def end_episode(self, env: Hashable = 0) -> None:
+        """End the running episode of `env`, if it has one."""
+        self._check_process()
+        with self._lock:
+            self._end(env)
+
+    def flush(self) -> None:
+        """Block until every row added so far is on disk, or raise the error that prevents it."""
+        self._check_process()
+        self._outbox.flush()
+
+    def close(self) -> None:
+        """End this writer's episodes, flush, and stop."""
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            for env in list(self._episodes):
+                self._end(env)
+        self._outbox.close()
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<replaysvc Writer to {self._dataset!r}, {len(self._episodes)} running episodes>"
+
+    def _prepare(
+        self, row: Mapping[str, Any], env: Hashable
+    ) -> tuple[Row, bool, bool, dict[str, Any] | None]:
+        """Check a row and change nothing: (copy, starts, ends, actions for the next row)."""
+        fields = dict(row) if type(row) is dict and not self._shifts else flatten(row)
+        # The store supplies is_first, which stays right if this episode has to be restarted.
+        starts = _flag("is_first", fields.pop("is_first", False)) or env not in self._episodes
+        ends = _flag("is_last", fields.get("is_last", False))
+        if not self._shifts:
+            return self._checker.take(fields, not starts), starts, ends, None
+        schema = self._checker.schema.fields
+        roles = {name: schema[name].role if name in schema else guess_role(name) for name in fields}
+        actions = {name: fields.pop(name) for name, role in roles.items() if role == "action"}
+        if starts and not actions and not ends:
+            raise SchemaError(
+                "action='from' found no action in this row: name it 'action', or declare its "
+                "field with role='action'"
+            )
+        if actions and not ends:
+            # Checked now, as the next row will hold them: later it would be too late to refuse.
+            checked = self._checker.take(fields | actions, later=not starts)
+            copies = dict(zip(checked.layout.names, checked.values, strict=True))
+            actions = {
+                name: copies[name].tolist() if isinstance(value, (list, tuple)) else copies[name]
+                for name, value in actions.items()
+            }
+        previous = {} if starts else self._actions[env]
+        return self._checker.take(fields | previous, not starts), starts, ends, actions
+
+    def _put(
+        self, env: Hashable, row: Row, starts: bool, ends: bool, actions: dict[str, Any] | None
+    ) -> None:
+        if starts:
+            self._end(env)
+            self._episodes[env] = Episode()
+        if actions is not None:
+            self._actions[env] = actions
+        self._outbox.put(self._episodes[env], row)
+        if ends:
+            self._end(env)
+
+    def _end(self, env: Hashable) -> None:
+        if env in self._episodes:
+            self._outbox.put(self._episodes.pop(env), None)
+            self._actions.pop(env, None)
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise ReplayError("this writer belongs to another process: call writer() in this one")
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value is False or value is True or type(value) is np.bool_:
+        return bool(value)
+    array = to_array(name, value)[0]
+    if array.shape not in ((), (1,)) or array.item() not in (0, 1):
+        raise SchemaError(f"field {name!r} must be one true or false value, got {brief(value)}")
+    return bool(array.item())
+
+
+def _plain(keys: Any) -> Any:
+    """Tensor elements hash by identity, so they would be new environments in every call."""
+    return keys.tolist() if hasattr(keys, "tolist") else keys
+
+
+def _split(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    flat = flatten(columns)
+    rows: list[dict[str, Any]] = []
+    for name, value in flat.items():
+        column, untyped = to_array(name, value)
+        if not column.ndim or (rows and len(column) != len(rows)):
+            raise SchemaError(
+                f"field {brief(name)} needs one entry for each of the {len(rows) or 'N'} "
+                f"environments, got shape {list(column.shape)}"
+            )
+        rows = rows or [{} for _ in range(len(column))]
+        for row, item in zip(rows, column.tolist() if untyped else column, strict=True):
+            row[name] = item
+    return rows

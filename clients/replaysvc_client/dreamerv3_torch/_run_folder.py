@@ -1,0 +1,211 @@
+"""What ties a dreamerv3-torch log folder to its datasets, and the import of its .npz files."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaysvc_client._client import Client
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.npz import read_npz
+from replaysvc_client._core.store import log
+from replaysvc_client._dataset import Dataset
+from replaysvc_client.errors import Conflict, InvalidInput, NotFound
+
+_STATE = "replaysvc.json"
+# One line for each .npz file that must not be imported or counted again.
+_SEEN = "replaysvc-seen.txt"
+_MAX_FILE_BYTES = 16 << 30
+
+
+@dataclasses.dataclass
+class _State:
+    train: str
+    eval: str
+    # Where this was written, which tells a copied folder from a moved one.
+    directory: str
+    # The run's lifetime steps minus the training dataset's. Files too old to import raise it,
+    # and offline episodes lower it.
+    step_offset: int = 0
+    # The run's lifetime steps while an import is under way, and so the offset is not known.
+    steps_at_import: int | None = None
+
+
+class RunFolder:
+    """A run's folder of training episodes. Opening a new one creates the run's two datasets."""
+
+    def __init__(self, client: Client, directory: Path, name: str | None) -> None:
+        self.directory = directory
+        self._client = client
+        self._declared: dict[str, set[str]] = {}
+        state = _read_state(directory)
+        if state is None:
+            stem = f"{name or _label(directory)}-{secrets.token_hex(4)}"
+            state = _State(f"{stem}-train", f"{stem}-eval", str(directory))
+            for dataset in (state.train, state.eval):
+                client.dataset(dataset, precision=32)
+            directory.mkdir(parents=True, exist_ok=True)
+            (directory / _SEEN).unlink(missing_ok=True)
+        else:
+            self._check_resume(state)
+        self._state = dataclasses.replace(state, directory=str(directory))
+        self._save()
+        self.train, self.eval = client.dataset(state.train), client.dataset(state.eval)
+
+    def steps(self) -> int:
+        """All steps that the run has collected, erased or not, imported yet or not."""
+        if self._state.steps_at_import is not None:
+            return self._state.steps_at_import
+        waiting = sum(map(_steps_in_name, self._unseen(self.directory)))
+        return self.train.info().total_steps + self._state.step_offset + waiting
+
+    def set_budget(self, max_steps: int) -> None:
+        try:
+            self._client.dataset(self.train.name, max_steps=max_steps)
+        except Conflict:
+            raise Conflict(
+                f"dataset_size {max_steps} would erase steps of dataset {self.train.name!r} for "
+                f"good. If you mean that, first run client.dataset({self.train.name!r}, "
+                f"max_steps={max_steps}, shrink=True)"
+            ) from None
+
+    def import_training(self, source: Path) -> None:
+        """Import the run's own files, after those of `source` if that is an offline folder."""
+        own = self._unseen(self.directory)
+        files = own if source == self.directory else self._unseen(source) + own
+        if not files and self._state.steps_at_import is None:
+            return
+        self._state.steps_at_import = steps = self.steps()
+        self._save()
+        self._import(self.train, files)
+        self._state.step_offset = steps - self.train.info().total_steps
+        self._state.steps_at_import = None
+        self._save()
+
+    def import_evaluation(self, source: Path) -> None:
+        if files := self._unseen(source):
+            self._import(self.eval, files)
+
+    def mark_seen(self, stems: Iterable[str]) -> None:
+        with (self.directory / _SEEN).open("a", encoding="utf-8") as file:
+            file.writelines(f"{stem}\n" for stem in stems)
+            file.flush()
+            # Otherwise a file could outlive its line, and be counted a second time.
+            os.fsync(file.fileno())
+
+    def declare_optional(self, data: Dataset, row: Mapping[str, Any]) -> None:
+        """Declare the keys of this row that other rows, or whole episodes, may lack."""
+        if data.name not in self._declared:
+            fields = data.info().fields
+            self._declared[data.name] = {key for key in fields if fields[key].optional}
+        declared = self._declared[data.name]
+        for key in row.keys() - declared:
+            if key == "logprob" or is_log(key):
+                value = np.asarray(row[key])
+                # A logged number may be an integer in one row and a fraction in the next.
+                dtype = "float32" if key == "logprob" else value.dtype if value.ndim else "float64"
+                role = "log" if is_log(key) else "extra"
+                spec = {"dtype": dtype, "shape": value.shape, "optional": True, "role": role}
+                self._client.dataset(data.name, fields={key: spec})
+                declared.add(key)
+
+    def _check_resume(self, state: _State) -> None:
+        afresh = f"to start with new datasets, delete {self.directory / _STATE}"
+        origin = Path(state.directory)
+        if os.path.isfile(origin / _STATE) and not origin.samefile(self.directory):
+            original = _read_state(origin)
+            if original and original.train == state.train:
+                raise Conflict(
+                    f"{self.directory} is a copy of {origin}, and the two runs would mix in "
+                    f"dataset {state.train!r}. Resume the original or remove it; {afresh}"
+                )
+        existing = {info.name for info in self._client.datasets()}
+        if missing := [name for name in (state.train, state.eval) if name not in existing]:
+            raise NotFound(
+                f"this run's episodes are in {' and '.join(map(repr, missing))}, which "
+                f"{self._client} does not have. Connect to the store that has them; {afresh}"
+            )
+
+    def _unseen(self, directory: Path) -> list[Path]:
+        """Oldest first: the names begin with the time."""
+        ledger = self.directory / _SEEN
+        seen = set(ledger.read_text("utf-8").splitlines()) if ledger.exists() else set()
+        return sorted(path for path in directory.glob("[!.]*.npz") if path.stem not in seen)
+
+    def _import(self, data: Dataset, files: list[Path]) -> None:
+        # Files that the budget would erase at once are not worth reading.
+        budget, steps, first = data.info().max_steps, 0, len(files)
+        while first and not 0 < budget <= steps:
+            first -= 1
+            steps += _steps_in_name(files[first])
+        log.warning("importing %d .npz files into dataset %r", len(files) - first, data.name)
+        for path in files[first:]:
+            try:
+                columns = _read_episode(path)
+            except InvalidInput as error:
+                log.warning("skipped %s: %s", path, error)
+                continue
+            try:
+                self.declare_optional(data, {key: column[0] for key, column in columns.items()})
+                # The file's name is the id, so an import that is repeated stores nothing twice.
+                data.add_episode(columns, id=path.stem, limited=False)
+            except (InvalidInput, Conflict) as error:
+                raise type(error)(f"cannot import {path}: {error}", **error.details) from None
+        self.mark_seen(path.stem for path in files)
+
+    def _save(self) -> None:
+        draft = self.directory / f"{_STATE}.new"
+        with draft.open("w", encoding="utf-8") as file:
+            json.dump(dataclasses.asdict(self._state), file, indent=2)
+            file.flush()
+            # The rename must never expose an empty file.
+            os.fsync(file.fileno())
+        draft.replace(self.directory / _STATE)
+
+
+def is_log(key: str) -> bool:
+    """dreamerv3-torch's rule, which is wider than the store's."""
+    return "log_" in key
+
+
+def _read_state(directory: Path) -> _State | None:
+    try:
+        return _State(**json.loads((directory / _STATE).read_text("utf-8")))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError) as error:
+        raise InvalidInput(
+            f"{directory / _STATE} should name this run's datasets, but is damaged: {error}"
+        ) from None
+
+
+def _label(directory: Path) -> str:
+    """The log folder's name, cut to fit a dataset's."""
+    return "".join(filter(str.isprintable, directory.parent.name))[:48] or "dreamer"
+
+
+def _steps_in_name(path: Path) -> int:
+    rows = path.stem.rpartition("-")[2]
+    return max(0, int(rows) - 1) if rows.isdecimal() else 0
+
+
+def _read_episode(path: Path) -> Columns:
+    """The file's own fields and no others, since new episodes of the run must match them."""
+    columns = read_npz(path, _check_size)
+    if "reward" not in columns or not columns["reward"].ndim or not len(columns["reward"]):
+        raise InvalidInput("it holds no rewards, so it is no episode")
+    # A log that only some steps reported is saved without saying which.
+    rows = columns["reward"].shape[:1]
+    return {k: v for k, v in columns.items() if v.shape[:1] == rows or not is_log(k)}
+
+
+def _check_size(fields: int, size: int) -> None:
+    if size > _MAX_FILE_BYTES:
+        raise InvalidInput(f"its arrays would take {size:,} bytes, too many for one episode")

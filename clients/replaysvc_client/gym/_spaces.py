@@ -1,0 +1,154 @@
+"""Gymnasium's spaces as fields, and their values as parts of rows."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert, to_array
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.schema import (
+    SCALARS,
+    Field,
+    _narrow,
+    describe,
+    field_to_json,
+    guess_role,
+)
+from replaysvc_client._dataset import Dataset
+from replaysvc_client._write.rows import fetch_schema
+from replaysvc_client.errors import Conflict, InvalidInput, SchemaError
+
+_MIN_IMAGE_SIDE = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One array inside a space, found in the space's values by the keys in `path`."""
+
+    name: str
+    path: tuple[Hashable, ...]
+    field: Field
+    # Classes count from zero, wherever a discrete space starts.
+    start: Array | None = None
+
+    def find(self, value: Any) -> Array:
+        try:
+            for key in self.path:
+                value = value[key]
+        except (LookupError, TypeError):
+            raise SchemaError(f"field {brief(self.name)} is missing from {brief(value)}") from None
+        return to_array(self.name, value)[0]
+
+    def copy(self, array: Array) -> Array:
+        """One environment's value as it is stored, in memory of its own."""
+        dtype, shape = self.field.dtype, self.field.shape
+        if array.shape != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
+            raise SchemaError(
+                f"field {brief(self.name)} does not fit its space: expected "
+                f"{describe(dtype, shape)}, got {describe(array.dtype, array.shape)}"
+            )
+        array = array.reshape(shape)
+        if self.start is not None:
+            array = np.asarray(convert(self.name, array, DTYPES["int64"]) - self.start)
+        return convert(self.name, array, dtype).copy()
+
+
+def observation_leaves(space: Space[Any]) -> list[Leaf]:
+    name = "" if isinstance(space, spaces.Dict) else "image" if _is_image(space) else "obs"
+    return list(_leaves(space, name, (), "observation"))
+
+
+def action_leaves(space: Space[Any]) -> list[Leaf]:
+    return list(_leaves(space, "action", (), "action"))
+
+
+def read(leaves: Sequence[Leaf], value: Any) -> Columns:
+    """A copy of one environment's observation or action."""
+    return {leaf.name: leaf.copy(leaf.find(value)) for leaf in leaves}
+
+
+def read_batch(
+    leaves: Sequence[Leaf], value: Any, count: int, wanted: Sequence[int]
+) -> dict[int, Columns]:
+    """Copies for the `wanted` of `count` environments."""
+    rows: dict[int, Columns] = {index: {} for index in wanted}
+    for leaf in leaves:
+        column = leaf.find(value)
+        if column.shape[:1] != (count,):
+            raise SchemaError(
+                f"field {brief(leaf.name)} needs one entry for each of the {count} environments, "
+                f"got shape {list(column.shape)}"
+            )
+        for index, row in rows.items():
+            row[leaf.name] = leaf.copy(column[index, ...])
+    return rows
+
+
+def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
+    """Give the dataset these fields. What it has already, or was declared with, stays."""
+    names = collections.Counter([*SCALARS, *(leaf.name for leaf in leaves)])
+    if clashes := [name for name, count in names.items() if count > 1]:
+        raise InvalidInput(
+            f"cannot record the keys {clashes}: other fields have those names. Rename or drop "
+            "them in a wrapper, such as gymnasium.wrappers.FilterObservation"
+        )
+    schema = fetch_schema(data._link, data.name)
+    fields = {}
+    for leaf in leaves:
+        new, old = leaf.field, schema.fields.get(leaf.name)
+        if old is None or old.shape != new.shape or _kind(old) != _kind(new):
+            # If the dataset holds rows of another type, the store refuses this and says why.
+            new = dataclasses.replace(new, dtype=_narrow(new.dtype, schema.precision))
+        elif old.classes is None:
+            new = dataclasses.replace(old, classes=new.classes)
+        elif new.classes is None or np.all(np.less_equal(new.classes, old.classes)):
+            new = old
+        else:
+            raise Conflict(
+                f"field {brief(leaf.name)} of dataset {data.name!r} has {old.classes} classes, "
+                f"and this environment needs {new.classes}: use another dataset"
+            )
+        fields[leaf.name] = field_to_json(new)
+    data._link.call("configure", {"name": data.name, "fields": fields})
+
+
+def _leaves(space: Space[Any], name: str, path: tuple[Hashable, ...], role: str) -> Iterator[Leaf]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            yield from _leaves(part, f"{name}/{key}" if name else str(key), (*path, key), role)
+        return
+    classes: int | tuple[int, ...] | None = None
+    if isinstance(space, spaces.Discrete):
+        classes = int(space.n)
+    elif isinstance(space, spaces.MultiDiscrete):
+        classes = tuple(space.nvec.ravel().tolist())
+    elif isinstance(space, spaces.MultiBinary):
+        classes = 2
+    elif not isinstance(space, spaces.Box):
+        raise InvalidInput(
+            f"cannot record {name!r}, whose space is {space}: expected Box, Discrete, "
+            "MultiDiscrete or MultiBinary, or a Dict or Tuple of those"
+        )
+    if role == "observation" and guess_role(name) == "log":
+        role = "log"
+    start = np.asarray(getattr(space, "start", 0), np.int64)
+    field = Field(np.dtype(space.dtype), tuple(space.shape or ()), role, role == "log", classes)
+    yield Leaf(name, path, field, start if start.any() else None)
+
+
+def _is_image(space: Space[Any]) -> bool:
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or len(space.shape) < 2:
+        return False
+    coloured = len(space.shape) == 3 and space.shape[-1] == 3
+    return coloured or sum(side >= _MIN_IMAGE_SIDE for side in space.shape) >= 2
+
+
+def _kind(field: Field) -> str:
+    return field.dtype.kind.replace("u", "i")

@@ -1,0 +1,1 @@
+"""Actors and the evaluator, and how a learner's policy reaches them."""

@@ -1,0 +1,1 @@
+"""A run's settings, from presets, files and flags. Imports no torch."""

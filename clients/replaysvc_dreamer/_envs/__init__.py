@@ -1,0 +1,1 @@
+"""Tasks as sources of rows. Imports no torch."""

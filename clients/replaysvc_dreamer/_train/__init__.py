@@ -1,0 +1,1 @@
+"""The learner: its batches, updates, checkpoints and main loop."""

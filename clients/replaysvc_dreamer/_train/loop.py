@@ -1,0 +1,238 @@
+"""The learner's role: wait for data, train on it, publish the policy, report and save."""
+
+import dataclasses
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from replaysvc_client import Client
+from replaysvc_dreamer._acting.policy_channel import Notice, publish, release_actors
+from replaysvc_dreamer._acting.workers import Crew, LaunchedCrew, LockstepCrew
+from replaysvc_dreamer._config.schema import Config
+from replaysvc_dreamer._model.inputs import Batch, Inputs
+from replaysvc_dreamer._report.logdir import Logdir
+from replaysvc_dreamer._report.reporter import Progress, Reporter
+from replaysvc_dreamer._supervisor import Interruption
+from replaysvc_dreamer._train import checkpoint
+from replaysvc_dreamer._train.checkpoint import Checkpoint, Snapshots, choose_dataset
+from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.learner import Learner
+from replaysvc_dreamer._train.replay import Feed, validate
+from replaysvc_dreamer._train.write_back import WriteBack
+
+_POLL_SECONDS = 0.1
+
+
+@dataclasses.dataclass
+class Training:
+    """One rank's part in a run. Only the leading rank publishes, and writes to `logdir`."""
+
+    client: Client
+    home: str
+    """The dataset that holds the run's policy, and its episodes until a resume forks them."""
+    config: Config
+    acts: bool
+    """Whether to learn a policy, or only a world model."""
+    team: Team
+    crew: Crew
+    logdir: Path
+    saved: Checkpoint | None
+    interruption: Interruption
+
+    def run(self) -> None:
+        """Train up to the config's limits. Whatever ends it, the last good update is saved."""
+        self._latest: tuple[Batch, dict[str, Tensor]] | None = None
+        with ExitStack() as cleanup:
+            if self.team.leads:
+                self._folder = cleanup.enter_context(Logdir(self.logdir))
+            self._open_data(cleanup)
+            self._prepare(cleanup)
+            cleanup.callback(self._save)
+            with self.interruption.allowed():
+                finished = self.team.leads and self._is_finished(self._steps())
+                while not self.team.agree(finished):
+                    finished = self._update()
+                if self.team.leads:
+                    self._finish()
+
+    def _open_data(self, cleanup: ExitStack) -> None:
+        client, config = self.client, self.config
+        with self.interruption.allowed():
+            self._dataset = choose_dataset(client, self.home, config, self.saved, self.team)
+        feed = Feed(client, self._dataset, config, self.team, self.acts)
+        self._feed = cleanup.enter_context(closing(feed))
+        self._snapshots = Snapshots(client, self._dataset) if config.replay.snapshots else None
+
+    def _prepare(self, cleanup: ExitStack) -> None:
+        config, saved, feed = self.config, self.saved, self._feed
+        with self.interruption.allowed():
+            # A checkpoint that does not fit the data is refused before anything is changed.
+            resumes_at_once = saved is not None and not feed.shortage()
+            if resumes_at_once:
+                self._build_learner()
+            self._write_back = WriteBack(self.client, self._dataset, config, self.team)
+            if self.team.leads:
+                self._open_logs(cleanup)
+                self.client.dataset(self._dataset, max_steps=config.replay.max_steps)
+            if self.team.leads and self.acts:
+                # In lockstep the ratio is kept by counting.
+                feed.set_limiter(not isinstance(self.crew, LockstepCrew))
+                release_actors(self.client, self.home, self._dataset)
+                self._publish(self._notice() if resumes_at_once else Notice(config))
+        self.crew.start(cleanup)
+        if not resumes_at_once:
+            with self.interruption.allowed():
+                self.crew.keep_up(feed.steps_due(0))
+                self._build_learner()
+        self._progress = Progress(config.log_every, saved.seconds if saved else 0.0)
+        self._position, self._saved_at = feed.position, time.monotonic()
+        if self.team.leads:
+            self._announce()
+
+    def _build_learner(self) -> None:
+        self._inputs = Inputs.from_fields(self._feed.wait_for_fields())
+        self._learner = Learner(self._inputs, self.config, self.team, self.acts)
+        if self.saved:
+            self._learner.load(self.saved.tensors)
+            self._feed.position = self.saved.stream
+
+    def _update(self) -> bool:
+        """Train once, and return whether the run is over."""
+        config, learner, progress = self.config, self._learner, self._progress
+        asked = time.monotonic()
+        batches = self._feed.take(learner.updates, self._inputs.names)
+        # A signal waits while the weights change, and no rank starts unless all can.
+        self.team.agree()
+        waited = time.monotonic() - asked
+        with self.interruption.held():
+            metrics, outcomes = learner.update(batches)
+            self._position, self._latest = self._feed.position, (batches[-1], outcomes[-1].frames)
+            self._write_back.store(batches, outcomes)
+        if not self.team.leads:
+            return False
+        progress.add(learner.updates, metrics, waited)
+        publishes = self.acts and learner.updates % config.publish_every == 0
+        if self._is_finished(self._steps() if publishes else 0):
+            return True
+        if publishes or (self.acts and learner.updates == config.replay.pretrain):
+            self._publish(self._notice())
+            self.crew.published()
+        if progress.due:
+            self._report()
+        if learner.updates % config.evaluation.every == 0:
+            self._reporter.predict(learner.updates, learner.agent.world)
+        if time.monotonic() - self._saved_at >= config.checkpoint_seconds:
+            with self.interruption.held():
+                self._save()
+        self.crew.keep_up(self._feed.steps_due(learner.updates + 1))
+        return False
+
+    def _is_finished(self, steps: int) -> bool:
+        config = self.config
+        return (
+            0 < config.updates <= self._learner.updates
+            or 0 < config.seconds <= self._progress.seconds
+            or 0 < config.steps <= steps
+        )
+
+    def _finish(self) -> None:
+        world, update = self._learner.agent.world, self._learner.updates
+        self._feed.close()
+        self._feed.data.flush()
+        if self._progress.unreported:
+            self._report()
+        with self.interruption.held():
+            self._save()
+        self._reporter.predict(update, world)
+        if self.acts:
+            self._publish(dataclasses.replace(self._notice(), finished=True))
+            # Actors that wait for the learner must get to read that it has finished.
+            self._feed.set_limiter(False)
+            self.crew.published()
+        if self._latest is None and isinstance(self.crew, LaunchedCrew):
+            # The run had finished already, and no evaluator scores one update twice.
+            self._reporter.recall_evaluation(update, world)
+        while self.crew.evaluates and self._reporter.evaluated_update != update:
+            time.sleep(_POLL_SECONDS)
+            self._reporter.report_evaluations(world)
+
+    def _steps(self) -> int:
+        return self._feed.data.info().total_steps
+
+    def _notice(self) -> Notice:
+        return Notice(self.config, self._learner.updates, self._steps())
+
+    def _publish(self, notice: Notice) -> None:
+        trained = notice.finished or notice.update >= max(1, self.config.replay.pretrain)
+        if self._dataset != self.home:
+            notice = dataclasses.replace(notice, fork=self._dataset)
+        policy = self._learner.agent.policy() if trained else None
+        publish(self.client.dataset(self.home), notice, policy)
+
+    def _report(self) -> None:
+        world = self._learner.agent.world
+        self._reporter.report_evaluations(world)
+        held_out = self.config.replay.valid_fraction
+        valid = validate(self._feed.data, world, self.config) if held_out else {}
+        self._reporter.report(self._progress.report() | valid)
+
+    def _save(self) -> None:
+        if not self.team.leads or self._latest is None:
+            return
+        folder = self._folder
+        # If this fails, the last checkpoint and its snapshot stay, as a pair.
+        snapshot = self._snapshots.take(self._learner.updates) if self._snapshots else ""
+        folder.sync_metrics()
+        with folder.replace(checkpoint.FILE) as file:
+            Checkpoint(
+                self.config,
+                self._learner.tensors(),
+                self._position,
+                self._progress.seconds,
+                folder.metrics_bytes,
+                self.home,
+                self._dataset,
+                snapshot,
+            ).write(file)
+        if self._snapshots:
+            # Or a power cut could bring back a checkpoint whose snapshot is gone.
+            folder.sync_names()
+            self._snapshots.prune()
+        self._reporter.show_reconstruction(self._learner.agent.world, *self._latest)
+        self._saved_at = time.monotonic()
+
+    def _open_logs(self, cleanup: ExitStack) -> None:
+        facts = {
+            "dataset": self._dataset,
+            "device": str(self.team.device),
+            "learners": self.team.size,
+            "torch": str(torch.__version__),
+        }
+        saved, folder = self.saved, self._folder
+        if not saved and (archive := folder.keep_earlier_files()):
+            print(f"Found no checkpoint, and kept the earlier files in {archive}")
+        folder.start(self.config, facts, saved.metrics_bytes if saved else 0)
+        next_update = int(saved.tensors["updates/count"]) + 1 if saved else 0
+        reporter = Reporter(self.client, self.home, self._dataset, self.config, folder, next_update)
+        self._reporter = cleanup.enter_context(closing(reporter))
+
+    def _announce(self) -> None:
+        config, inputs, agent = self.config, self._inputs, self._learner.agent
+        size = sum(p.numel() for p in agent.parameters() if p.requires_grad)
+        print(
+            f"Training {'an agent' if self.acts else 'a world model'} of {size:,} parameters on "
+            f"{self.team.device}, with batches of {config.batch_size} x {config.length} from "
+            f"{self._dataset!r}"
+        )
+        groups = {
+            "images": [image.name for image in inputs.images],
+            "vectors": [vector.name for vector in inputs.vectors],
+            "actions": [action.name for action in inputs.actions],
+        }
+        listed = (f"{kind}: {', '.join(names) or 'none'}" for kind, names in groups.items())
+        print("Reading", "; ".join(listed), flush=True)
+        if self.saved:
+            print(f"Resuming after update {self._learner.updates:,}", flush=True)

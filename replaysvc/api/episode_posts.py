@@ -1,0 +1,141 @@
+"""Posts to one episode, as rows or as transitions."""
+
+from typing import Any
+
+import numpy as np
+
+from replaysvc.engine.json_rows import tables_from_rows
+from replaysvc.engine.service import Json, Service
+from replaysvc_client._core.arrays import convert, flatten
+from replaysvc_client._core.checks import brief, check_tags
+from replaysvc_client._core.schema import Table
+from replaysvc_client._core.upload import Run, Upload
+from replaysvc_client.errors import Conflict, InvalidInput, NotFound, SchemaError
+
+_REQUIRED = ("obs", "action", "reward", "next_obs")
+_FLAGS = ("terminated", "truncated")
+
+
+def post_rows(
+    service: Service,
+    name: str,
+    episode: str,
+    tables: list[Table],
+    offset: int | None,
+    end: bool,
+    tags: list[str] | None,
+) -> Json:
+    service.limits.check_name(episode, "an episode's id")
+    tables = [table for table in tables if table.rows]
+    if not (tables or end):
+        raise InvalidInput("the request holds no rows, and does not end the episode")
+    checked_tags = check_tags(tags) if tags else None
+    runs = []
+    for number, rows in enumerate([table.rows for table in tables] or [0]):
+        runs.append(Run(episode, offset, number, rows, tags=checked_tags))
+        offset = None if offset is None else offset + rows
+    runs[-1] = runs[-1]._replace(end=end)
+    receipt = service.store_upload(name, Upload(tables, runs))
+    return {
+        "id": episode,
+        "rows": receipt.rows[episode],
+        "stored": receipt.stored,
+        "running": receipt.running[episode],
+        "erased": bool(receipt.erased),
+        "lead": service.store.get(name).pacing.standing()["lead"],
+    }
+
+
+def post_transitions(
+    service: Service,
+    name: str,
+    episode: str,
+    transitions: list[Any],
+    offset: int | None,
+    tags: list[str] | None,
+) -> Json:
+    """Transition t becomes row t + 1, and the first one's `obs` becomes row 0."""
+    if not transitions:
+        raise InvalidInput("transitions is empty")
+    rows = [_row(number, transition) for number, transition in enumerate(transitions)]
+    for number in range(1, len(rows)):
+        if rows[number - 1]["is_last"]:
+            raise InvalidInput(
+                f"transition {number - 1} ends the episode, but more follow: "
+                "post those under another id"
+            )
+        if transitions[number]["obs"] != transitions[number - 1]["next_obs"]:
+            raise InvalidInput(f"the obs of transition {number} is not the next_obs before it")
+    stored = _stored_rows(service, name, episode)
+    if offset is None:
+        offset = max(0, stored.stop - 1)
+    start = _observation(transitions[0]["obs"])
+    schema = service.current_schema(name)
+    if offset == 0:
+        rows.insert(0, start | {"is_terminal": False, "is_last": False})
+    elif offset in stored:
+        _check_joins(service, name, episode, offset, tables_from_rows([start], schema)[0])
+    tables = tables_from_rows(rows, schema)
+    return post_rows(
+        service, name, episode, tables, offset and offset + 1, rows[-1]["is_last"], tags
+    )
+
+
+def _row(number: int, transition: Any) -> dict[str, Any]:
+    if not isinstance(transition, dict):
+        raise InvalidInput(f"transition {number} must be an object, got {brief(transition)}")
+    rest = dict(transition)
+    if "done" in rest and not any(flag in rest for flag in _FLAGS):
+        raise InvalidInput(
+            f"transition {number} has only `done`, which is ambiguous: send `terminated` for a "
+            "true end and `truncated` for a time limit"
+        )
+    for key in _REQUIRED:
+        if key not in rest:
+            raise SchemaError(f"transition {number} lacks {key!r}; each needs {_REQUIRED}")
+    terminated, truncated = (rest.pop(flag, False) for flag in _FLAGS)
+    if terminated not in (True, False) or truncated not in (True, False):
+        raise SchemaError(f"transition {number}: terminated and truncated must be true or false")
+    if rest.pop("done", terminated or truncated) != (terminated or truncated):
+        raise InvalidInput(f"transition {number}: `done` disagrees with terminated and truncated")
+    del rest["obs"]
+    observation = _observation(rest.pop("next_obs"))
+    row = flatten(rest) | {
+        "is_terminal": bool(terminated),
+        "is_last": bool(terminated or truncated),
+    }
+    if clash := (observation.keys() & row.keys()) | (rest.keys() & {"is_terminal", "is_last"}):
+        raise SchemaError(f"transition {number}: field {brief(min(clash))} would be set twice")
+    return observation | row
+
+
+def _observation(value: Any) -> dict[str, Any]:
+    return flatten(value) if isinstance(value, dict) else {"obs": value}
+
+
+def _stored_rows(service: Service, name: str, episode: str) -> range:
+    try:
+        summary = service.episode(name, episode)
+    except NotFound:
+        return range(0)
+    return range(summary["first_row"], summary["first_row"] + summary["rows"])
+
+
+def _check_joins(service: Service, name: str, episode: str, row: int, start: Table) -> None:
+    """The first `obs` is not stored, so this is the only chance to see that it fits."""
+    try:
+        stored = service.read_rows(name, episode, row, row + 1, list(start.columns)).arrays
+    except SchemaError:
+        raise
+    except (NotFound, InvalidInput):
+        return  # The row has just been erased.
+    for field, column in start.columns.items():
+        given = convert(field, column, stored[field].dtype)
+        if not np.array_equal(given, stored[field], equal_nan=True):
+            rows = _stored_rows(service, name, episode).stop
+            raise Conflict(
+                f"episode {brief(episode)} has {rows} rows, and the first obs here is not the "
+                f"next_obs of its transition {row - 1}",
+                episode=episode,
+                rows=rows,
+            )

@@ -1,0 +1,257 @@
+"""From a request for batches to their cells: which rows, and where each one is stored.
+
+Everything here needs the catalog's lock, and nothing reads the disk.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.state.placement import Part
+from replaysvc.sampling.plan import Plan, Selector, make_plan, selected_starts, uniform_starts
+from replaysvc.sampling.pool import Pool, filter_of
+from replaysvc.sampling.ranges import spread
+from replaysvc.sampling.selectors import Prioritised, Recent
+from replaysvc.sampling.windows import Cursor, fresh_windows, next_windows
+from replaysvc.storage.row_source import Source
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.batches import ZEROS
+from replaysvc_client._core.draws import sequence_keys
+from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.schema import Field, field_to_json, is_large
+from replaysvc_client._core.update import NO_STEP, ROW_BITS
+from replaysvc_client.errors import SampleTimeout
+
+T = TypeVar("T")
+_KEPT = 16
+# A chunk's key is its source's number and, in these low bits, its own.
+CHUNK_BITS = 22
+CHUNK_MASK = (1 << CHUNK_BITS) - 1
+STEP_ID, SET = "sample/step_id", "sample/set/"
+_PADDING = Source(0, 0, {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    options: SampleOptions
+    index: int = 0
+    count: int = 1
+    # If given, the reply is one batch of just these sequences, numbered through all the batches.
+    only: list[int] | None = None
+    online: Cursor | None = None
+    # For an ordered pass: the step id to go on from, and the serial to stop before.
+    ordered: tuple[int, int] | None = None
+
+    @property
+    def sequences(self) -> int:
+        """In one batch of the reply."""
+        return self.options.batch_size if self.only is None else len(self.only)
+
+
+@dataclasses.dataclass
+class Planned:
+    plan: Plan
+    shape: tuple[int, int, int]
+    # Arrays with an entry for each sequence, and what the reply's header gains.
+    arrays: Columns
+    header: dict[str, Any]
+
+
+class Planner:
+    def __init__(self, name: str, catalog: Catalog) -> None:
+        self._name = name
+        self._catalog = catalog
+        # The sums for the options that were used last. Each is brought up to date when used.
+        self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+
+    def plan(self, request: Request) -> Planned:
+        """Raises SampleTimeout at once if the dataset is not ready."""
+        options, arrays = request.options, {}
+        header: dict[str, Any] = {}
+        if request.ordered:
+            pool, keys = self.pool(options), np.zeros(0, np.uint64)
+            step, end = request.ordered
+            end = min(end, self._catalog.counters.next_serial)
+            episode, row, after = next_windows(pool, step, end, options.length, options.batch_size)
+            header["ordered"] = None if after is None else [after, end]
+        else:
+            pool, selectors = self.ready(options)
+            keys = sequence_keys(options, request.index, request.count)
+            if request.only is not None:
+                keys, header = keys[request.only], self._standing(pool.total)
+            if options.select:
+                episode, row, weights = selected_starts(pool, keys, options.select, selectors)
+                arrays["sample/weight"] = weights
+            else:
+                episode, row = uniform_starts(pool, keys)
+            if request.online:
+                header["online"] = self._put_fresh_first(request, pool, episode, row, arrays)
+        count = request.count if request.only is None else 1
+        shape = count, len(row) // count, options.context + options.length
+        return Planned(make_plan(pool, options, keys, episode, row), shape, arrays, header)
+
+    def standing(self, options: SampleOptions) -> dict[str, Any]:
+        """What a client needs to share sequences out among shards."""
+        fields = {
+            name: field_to_json(field)
+            for name, field in self._catalog.schema.fields.items()
+            if (field.role != "log" if options.fields is None else name in options.fields)
+        }
+        try:
+            return self._standing(self.ready(options)[0].total) | {"fields": fields}
+        except SampleTimeout as error:
+            return self._standing(0) | {"fields": fields, "reason": error.details["reason"]}
+
+    def pool(self, options: SampleOptions) -> Pool:
+        key = options.length if options.mode == "within" else None, filter_of(options)
+        pool = self._keep(key, lambda: Pool(self._catalog.table, *key))
+        pool.refresh()
+        return pool
+
+    def ready(self, options: SampleOptions) -> tuple[Pool, dict[str, Selector]]:
+        catalog, table, pool = self._catalog, self._catalog.table, self.pool(options)
+        if catalog.steps < options.min_steps:
+            reason = f"has {catalog.steps} steps, and min_steps is {options.min_steps}"
+            if 0 < catalog.settings.max_steps < options.min_steps:
+                reason += f", more than its max_steps of {catalog.settings.max_steps}"
+            elif table.slots and not catalog.steps:
+                reason += "; none of its episodes has two rows"
+        elif not catalog.steps:
+            reason = "has no episode with two rows"
+        elif not pool.total:
+            longest = pool.rows(slice(table.count)).max()
+            reason = "has no episode" + (f" with {pool.filter}" if pool.filter else "")
+            if pool.window and longest:
+                reason += f" of {pool.window} rows for mode 'within'; the longest has {longest}"
+            elif longest:
+                reason += " that has two rows"
+        else:
+            names = [name for name in options.select or () if name != "uniform"]
+            selectors = {name: self._selector(name, pool, options) for name in names}
+            if all(selector.total for selector in selectors.values()):
+                return pool, selectors
+            reason = "has no step to draw whose priority is above zero"
+        raise not_ready(f"dataset {self._name!r} {reason}")
+
+    def _standing(self, weight: int) -> dict[str, Any]:
+        return {"weight": weight, "steps": self._catalog.steps}
+
+    def _selector(self, name: str, pool: Pool, options: SampleOptions) -> Selector:
+        selector: Selector
+        if name == "recent":
+            half_life = options.recent_half_life
+            selector = self._keep((pool, half_life), lambda: Recent(pool, half_life))
+        else:
+            anywhere_in = options.length if options.priority_anchor == "any" else None
+            law = options.priority_exponent, anywhere_in
+            priorities = self._catalog.priorities
+            selector = self._keep((pool, law), lambda: Prioritised(pool, priorities, *law))
+        selector.refresh()
+        return selector
+
+    def _put_fresh_first(
+        self, request: Request, pool: Pool, episode: Array, row: Array, arrays: Columns
+    ) -> dict[str, Any]:
+        assert request.online
+        next_serial, length = self._catalog.counters.next_serial, request.options.length
+        slots, rows, cursor = fresh_windows(pool, request.online, next_serial, length, len(row))
+        episode[: len(rows)], row[: len(rows)] = slots, rows
+        fresh = arrays["sample/online"] = np.arange(len(row)) < len(rows)
+        if "sample/weight" in arrays:
+            arrays["sample/weight"][fresh] = 1
+        return cursor.to_json()
+
+    def _keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        kept: T = self._kept.get(key) or self._kept.setdefault(key, make())
+        self._kept.move_to_end(key)
+        if len(self._kept) > _KEPT:
+            self._kept.popitem(last=False)
+        return kept
+
+
+def not_ready(reason: str) -> SampleTimeout:
+    return SampleTimeout(f"no batch in time: {reason}", reason=reason)
+
+
+def small_arrays(
+    catalog: Catalog, planned: Planned, fields: dict[str, Field], request: Request
+) -> tuple[Columns, Columns, Array]:
+    """The batches' arrays that are in memory, the mutable fields' references, and step ids."""
+    table, options = catalog.table, request.options
+    plan, shape = planned.plan, planned.shape
+    made = {"is_first": np.zeros(shape, bool)}
+    made |= {name: array.reshape(shape[:2]) for name, array in planned.arrays.items()}
+    # With context, a sequence that starts inside an episode goes on from a restored state.
+    firsts = plan.cell[plan.row == table.first[plan.episode]] if options.context else plan.cell
+    made["is_first"].reshape(-1)[firsts] = True
+    cells = spread(plan.cell, plan.rows) if options.context or options.mode == "pad" else None
+
+    def counted_from(starts: Array, filler: int) -> Array:
+        numbers = spread(starts + plan.row, plan.rows)
+        if cells is None:
+            return numbers.reshape(shape)
+        result = np.full(shape, filler)
+        result.reshape(-1)[cells] = numbers
+        return result
+
+    positions = steps = counted_from(table.base[plan.episode], 0)
+    refs = {n: catalog.references.at(n, positions) for n, f in fields.items() if f.mutable}
+    made |= {SET + name: column != 0 for name, column in refs.items()}
+    if options.ids or refs:
+        steps = counted_from(table.serial[plan.episode] << ROW_BITS, NO_STEP)
+    if options.ids:
+        made[STEP_ID] = steps
+    if options.mode == "pad":
+        mask = made["sample/mask"] = positions != 0
+        made["sample/lengths"] = mask[..., options.context :].sum(axis=-1)
+    names = [name for name in small_names(fields) if name != "is_first"]
+    return catalog.arena.take(names, positions) | made, refs, steps
+
+
+def parts_by_batch(catalog: Catalog, plan: Plan, shape: tuple[int, int, int]) -> list[list[Part]]:
+    """For each batch, the parts that fill it, in order. None runs on into another sequence."""
+    batches: list[list[Part]] = [[] for _ in range(shape[0])]
+    parts, length, filled = catalog.placement.parts, shape[2], 0
+    cells = shape[1] * length
+
+    def pad(stop: int) -> None:
+        edge = min(stop, -(-filled // length) * length)
+        for low, high in ((filled, edge), (edge, stop)):
+            if low < high:
+                batches[low // cells].append(Part(0, high - low, _PADDING, 0))
+
+    for slot, row, rows, cell in zip(*(column.tolist() for column in plan), strict=True):
+        if cell > filled:
+            pad(cell)
+        batches[cell // cells] += parts(slot, row, row + rows)
+        filled = cell + rows
+    pad(shape[0] * cells)
+    return batches
+
+
+def small_names(fields: dict[str, Field]) -> list[str]:
+    return [name for name, field in fields.items() if not (field.mutable or is_large(field))]
+
+
+def chunk_copies(batches: list[list[Part]], name: str) -> tuple[Array, Array]:
+    """Each part as stretches of single chunks, and the index at which each batch's end."""
+    copies: list[Any] = []
+    ends = []
+    for parts in batches:
+        for first, stop, source, base in parts:
+            step = source.chunk_rows.get(name)
+            if step is None:
+                copies += (ZEROS, 0, stop - first)
+                continue
+            chunk, row = divmod(base + first, step)
+            key, left = source.number << CHUNK_BITS | chunk, stop - first
+            while row + left > step:
+                copies += (key, row, step - row)
+                key, left, row = key + 1, left - (step - row), 0
+            copies += (key, row, left)
+        ends.append(len(copies) // 3)
+    return np.array(copies, np.int64).reshape(-1, 3), np.array(ends, np.int64)

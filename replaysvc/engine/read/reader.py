@@ -1,0 +1,258 @@
+"""Reads from a dataset: batches, chunks and the rows of one episode."""
+
+import contextlib
+import dataclasses
+import itertools
+import secrets
+import threading
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from replaysvc.engine.limits import Limits
+from replaysvc.engine.read.batches import (
+    CHUNK_BITS,
+    CHUNK_MASK,
+    SET,
+    STEP_ID,
+    Planner,
+    Request,
+    chunk_copies,
+    parts_by_batch,
+    small_arrays,
+    small_names,
+)
+from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.state.placement import Part
+from replaysvc.engine.write.updates import read_values
+from replaysvc.storage.row_source import Source
+from replaysvc.storage.values import ValueFiles
+from replaysvc_client._core.arrays import Array, BufferPool, Columns
+from replaysvc_client._core.batches import ZEROS
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.schema import Field, is_large
+from replaysvc_client._core.update import ROW_BITS
+from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
+
+# What planning costs in memory for each cell of a batch, at most.
+_PLAN_BYTES = 64
+_PRIORITY = "sample/priority"
+_POOL = BufferPool()
+
+
+class Reader:
+    """Plans under the dataset's lock, and reads from the disk outside it."""
+
+    def __init__(
+        self, name: str, catalog: Catalog, values: ValueFiles, lock: threading.RLock, limits: Limits
+    ) -> None:
+        self._name = name
+        self._catalog = catalog
+        self._lock = lock
+        self._limits = limits
+        self._values = values
+        self._planner = Planner(name, catalog)
+        # Chunk keys mean something only together with this.
+        self._epoch = secrets.token_hex(8)
+        # One token for each read in progress. A retired segment stays until those are gone.
+        self.in_progress: set[object] = set()
+        self.sampled_rows = 0
+
+    def batches(self, request: Request, chunks: bool) -> Frame:
+        """Some or all of the batches. Raises SampleTimeout at once if the dataset is not ready."""
+        catalog = self._catalog
+        with self._reading():
+            with self._lock:
+                if request.only == []:
+                    return Frame(self._planner.standing(request.options))
+                fields, count = self._batch_fields(request)
+                if request.only is None and count != request.count:
+                    request = dataclasses.replace(request, count=count)
+                planned = self._planner.plan(request)
+                plan, shape = planned.plan, planned.shape
+                small, refs, steps = small_arrays(catalog, planned, fields, request)
+                reply = Frame({"count": shape[0], "chunked": {}} | planned.header)
+                large = {name: field for name, field in fields.items() if _is_chunked(field)}
+                stretches = parts_by_batch(catalog, plan, shape) if large else []
+                reply.header |= {
+                    "epoch": self._epoch,
+                    "raw_bytes": catalog.rows * sum(field.row_bytes for field in large.values()),
+                    "stored_bytes": catalog.placement.nbytes,
+                }
+                if request.only and catalog.limiter:
+                    reply.header["limiter"] = True
+                self.sampled_rows += shape[0] * shape[1] * request.options.length
+            for name, column in refs.items():
+                small[name] = read_values(self._values, name, fields[name], steps, column)
+            reply.arrays = {f"rows/{name}": array for name, array in small.items()}
+            sources = {p.source.number: p.source for batch in stretches for p in batch}
+            for name, field in large.items():
+                copies, ends = chunk_copies(stretches, name)
+                reply.header["chunked"][name] = {
+                    "dtype": field.dtype.name,
+                    "shape": (*shape[1:], *field.shape),
+                }
+                reply.arrays[f"copies/{name}"], reply.arrays[f"ends/{name}"] = copies, ends
+                if chunks:
+                    self._add_chunks(
+                        reply, name, sorted(set(copies[:, 0].tolist()) - {ZEROS}), sources
+                    )
+            return reply
+
+    def check_ready(self, request: Request) -> int:
+        """How many batches `batches` would give. Raises what it would raise."""
+        with self._lock:
+            count = self._batch_fields(request)[1]
+            self._planner.ready(request.options)
+            return count
+
+    def chunks(self, epoch: str, keys: dict[str, list[int]]) -> Frame:
+        """The chunks that an earlier plan named, if they are all still here."""
+        reply, sources = Frame(), {}
+        with self._reading():
+            with self._lock:
+                for name, wanted in keys.items():
+                    for key in wanted:
+                        source = self._catalog.placement.sources.get(key >> CHUNK_BITS)
+                        step = source.chunk_rows.get(name) if source else None
+                        if epoch != self._epoch or not (
+                            source and step and (key & CHUNK_MASK) * step < source.rows
+                        ):
+                            raise NotFound(
+                                f"chunk {key} of field {brief(name)} is gone: plan again"
+                            )
+                        sources[source.number] = source
+            for name, wanted in keys.items():
+                self._add_chunks(reply, name, sorted(set(wanted)), sources)
+            return reply
+
+    def rows(
+        self, episode: str, start: int | None, stop: int | None, names: list[str] | None
+    ) -> Columns:
+        catalog = self._catalog
+        with self._reading():
+            with self._lock:
+                slot = self.slot(episode)
+                names = list(catalog.schema.fields) if names is None else names
+                made = {STEP_ID, _PRIORITY, *(SET + name for name in catalog.schema.mutable)}
+                fields = self._select([name for name in names if name not in made])
+                start, stop = self._range(slot, start, stop)
+                row_bytes = sum(field.row_bytes for field in fields.values())
+                self._limits.check(
+                    "max_batch_bytes",
+                    (stop - start) * row_bytes,
+                    "the size of these rows in bytes",
+                    start=start,
+                    stop=stop,
+                    max_rows=self._limits.max_batch_bytes // max(1, row_bytes),
+                )
+                positions = np.arange(start, stop) + catalog.table.base[slot]
+                columns = catalog.arena.take(small_names(fields), positions)
+                steps = np.arange(start, stop) + (catalog.table.serial[slot] << ROW_BITS)
+                refs = {n: catalog.references.at(n, positions) for n in catalog.schema.mutable}
+                columns |= {SET + name: column != 0 for name, column in refs.items()}
+                columns |= {STEP_ID: steps, _PRIORITY: catalog.priorities.at(positions)}
+                parts = catalog.placement.parts(slot, start, stop) if start < stop else []
+            for name, field in fields.items():
+                if field.mutable:
+                    columns[name] = read_values(self._values, name, field, steps, refs[name])
+                elif is_large(field):
+                    columns[name] = np.empty((stop - start, *field.shape), field.dtype)
+                    filled = 0
+                    for rows in read_parts(parts, name, field):
+                        columns[name][filled : filled + len(rows)] = rows
+                        filled += len(rows)
+            return {name: columns[name] for name in names}
+
+    def slot(self, episode: str) -> int:
+        slot = self._catalog.table.slots.get(episode)
+        if slot is None:
+            erased = self._catalog.tombstones.get(episode) is not None
+            raise NotFound(
+                f"dataset {self._name!r} has no episode {brief(episode)}"
+                + ("; it has been erased" if erased else "")
+            )
+        return slot
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        token = object()
+        self.in_progress.add(token)
+        try:
+            yield
+        finally:
+            self.in_progress.discard(token)
+
+    def _select(self, names: Iterable[str]) -> dict[str, Field]:
+        fields = self._catalog.schema.fields
+        for name in names:
+            if name not in fields:
+                raise SchemaError(
+                    f"dataset {self._name!r} has no field {brief(name)}; it has "
+                    f"{brief(', '.join(fields))}",
+                    field=name,
+                )
+        return {name: fields[name] for name in names}
+
+    def _range(self, slot: int, start: int | None, stop: int | None) -> tuple[int, int]:
+        table = self._catalog.table
+        first, end = table.first.item(slot), table.stop.item(slot)
+        if start is not None and 0 <= start < first:
+            raise InvalidInput(
+                f"start={start}, but the rows of episode {brief(table.ids[slot])} before "
+                f"{first} have been erased",
+                first_row=first,
+            )
+        start, stop, _ = slice(start, stop).indices(end)
+        return max(start, first), max(stop, start, first)
+
+    def _batch_fields(self, request: Request) -> tuple[dict[str, Field], int]:
+        """The fields to sample, and how many batches of them one reply may hold."""
+        known = self._catalog.schema.fields
+        names = request.options.fields
+        if names is None:
+            names = [name for name, field in known.items() if field.role != "log"]
+        elif not self._catalog.steps:
+            # The fields asked for may be still to come.
+            names = [name for name in names if name in known]
+        fields = self._select(names)
+        size = batch_bytes(self._limits, request, sum(f.row_bytes for f in fields.values()))
+        count = request.count if request.only is None else 1
+        return fields, min(count, self._limits.max_batch_bytes // size)
+
+    def _add_chunks(
+        self, reply: Frame, name: str, keys: list[int], sources: dict[int, Source]
+    ) -> None:
+        """Add the chunks of these keys, which are in rising order."""
+        numbers: dict[int, list[int]] = {}
+        for key in keys:
+            numbers.setdefault(key >> CHUNK_BITS, []).append(key & CHUNK_MASK)
+        sizes = [sources[n].chunk_sizes(name, wanted) for n, wanted in numbers.items()]
+        total = sum(map(sum, sizes))
+        self._limits.check("max_batch_bytes", total, "the size of the batch's chunks in bytes")
+        # From the page cache straight into the reply.
+        data = reply.arrays[f"chunks/{name}"] = _POOL.lease(total)
+        out = data.data
+        for (number, wanted), size in zip(numbers.items(), map(sum, sizes), strict=True):
+            sources[number].read_chunks(name, wanted, out[:size])
+            out = out[size:]
+        reply.arrays[f"sizes/{name}"] = np.fromiter(itertools.chain(*sizes), np.int64)
+        reply.arrays[f"keys/{name}"] = np.array(keys, np.int64)
+
+
+def batch_bytes(limits: Limits, request: Request, row_bytes: int) -> int:
+    rows = request.options.context + request.options.length
+    size = request.sequences * rows * max(row_bytes, _PLAN_BYTES)
+    what = f"the size in bytes of batch_size {request.sequences} by length {rows}"
+    limits.check("max_batch_bytes", size, what)
+    return size
+
+
+def read_parts(parts: Iterable[Part], name: str, field: Field) -> Iterator[Array]:
+    for part in parts:
+        yield from part.source.read_rows(name, field, part.base + part.first, part.base + part.stop)
+
+
+def _is_chunked(field: Field) -> bool:
+    return is_large(field) and not field.mutable

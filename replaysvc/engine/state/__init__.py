@@ -1,0 +1,1 @@
+"""What a dataset holds, in memory. No I/O happens here."""

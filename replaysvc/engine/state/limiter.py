@@ -1,0 +1,79 @@
+"""The replay-ratio limiter: how many rows may be sampled for each step written."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from replaysvc_client._core.checks import brief, check_count, is_number
+from replaysvc_client.errors import InvalidInput
+
+
+@dataclasses.dataclass
+class Limiter:
+    """Samples go ahead while `lead > -tolerance`, and paced writers while `lead <= tolerance`.
+
+    One of the two always holds, so the two sides never wait for each other.
+    """
+
+    ratio: float
+    tolerance: int = 16_384
+    min_steps: int = 0
+    # Rows that learners are owed. Negative when they are ahead.
+    lead: float = 0.0
+    sampled_rows: int = 0
+    written_steps: int = 0
+
+    def settings(self) -> dict[str, Any]:
+        return {"ratio": self.ratio, "tolerance": self.tolerance, "min_steps": self.min_steps}
+
+    def wrote(self, steps: int, total_steps: int) -> None:
+        """Steps up to the minimum size earn nothing, or learners would start with a burst."""
+        earning = max(0, min(steps, total_steps - self.min_steps))
+        self.written_steps += earning
+        self.lead += earning * self.ratio
+
+    def sampled(self, rows: int) -> None:
+        self.sampled_rows += rows
+        self.lead -= rows
+
+    def affordable(self, rows: int, total_steps: int) -> int:
+        """How many batches of this many rows may go now. Any credit at all admits one."""
+        if total_steps < self.min_steps:
+            return 0
+        return max(0, math.ceil((self.lead + self.tolerance) / rows))
+
+    def waiting_for(self, total_steps: int) -> str:
+        if total_steps < self.min_steps:
+            return f"has had {total_steps} steps, and its limiter's min_steps is {self.min_steps}"
+        steps = math.floor(-(self.lead + self.tolerance) / self.ratio) + 1
+        return (
+            f"is limited to {self.ratio:g} sampled rows a step, and learners are {-self.lead:.0f} "
+            f"rows ahead (tolerance {self.tolerance}): {steps} more steps must be written"
+        )
+
+    def room(self, total_steps: int) -> int:
+        """How many steps paced writers may add now."""
+        earning = math.floor((self.tolerance - self.lead) / self.ratio) + 1
+        if self.lead + self.tolerance <= 0:
+            earning = max(1, earning)
+        elif self.lead >= self.tolerance:
+            earning = 0
+        return max(0, self.min_steps - total_steps) + earning
+
+
+def check_limiter(given: Any, current: Limiter | None) -> dict[str, Any] | None:
+    """The limiter's settings after a change that may name only some. False turns it off."""
+    if given is False:
+        return None
+    keys = ("ratio", "tolerance", "min_steps")
+    if not isinstance(given, Mapping) or not set(given) <= set(keys):
+        raise InvalidInput(
+            f"limiter must be False or a dict with any of {keys}, got {brief(given)}"
+        )
+    merged = (current.settings() if current else {}) | dict(given)
+    ratio = merged.pop("ratio", None)
+    if not (is_number(ratio) and 1e-6 <= ratio <= 1e9):
+        raise InvalidInput(f"the limiter's ratio must be from 1e-6 to 1e9, got {brief(ratio)}")
+    counts = {key: check_count(value, f"the limiter's {key}") for key, value in merged.items()}
+    return Limiter(float(ratio), **counts).settings()

@@ -1,0 +1,1 @@
+"""Keeping the directory in step with the catalog: checkpoints, cleanup and recovery."""

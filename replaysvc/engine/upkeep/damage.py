@@ -1,0 +1,117 @@
+"""What happens to episodes whose stored rows fail a checksum.
+
+They leave the dataset, so that no batch is ever wrong. Whatever can still be read of them is
+saved under `damaged/` as .npz files, which `replaysvc import` takes.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaysvc.engine.state.catalog import Catalog, Entry
+from replaysvc.engine.state.placement import Part
+from replaysvc.storage.files import Files
+from replaysvc.storage.row_source import Block, Damaged, Source
+from replaysvc.storage.segment import Segment
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.npz import write_npz
+from replaysvc_client._core.schema import is_large
+
+log = logging.getLogger("replaysvc")
+
+# Rows from the journal that follow a lost record: their entry, large fields and small fields.
+Orphan = tuple[Entry, Block, Columns]
+_LISTED_IDS = 100
+_SALVAGE_BYTES = 64 << 20
+
+
+class Unreadable(Source):
+    """Stands in for a segment that is lost."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__(rows, 0, {})
+
+
+def damage_report(file: str, problem: str, episodes: list[str] | None = None) -> dict[str, Any]:
+    return {"file": file, "problem": problem, "episodes": (episodes or [])[:_LISTED_IDS]}
+
+
+def set_aside(
+    files: Files,
+    directory: Path,
+    catalog: Catalog,
+    damage: Damaged,
+    read_rows: Callable[[str, int, int], Columns],
+) -> Frame:
+    """Save what is readable, and return the change that takes the damaged episodes out."""
+    table, source = catalog.table, damage.source
+    verified: dict[int, Array] = {}
+
+    def sound(part: Part) -> Array:
+        if isinstance(part.source, Unreadable):
+            return np.zeros(part.stop - part.first, bool)
+        if part.source.number not in verified:
+            verified[part.source.number] = part.source.verify()
+        return verified[part.source.number][part.base + part.first : part.base + part.stop]
+
+    removals = []
+    step = max(2, _SALVAGE_BYTES // catalog.row_bytes)
+    for slot in catalog.placement.slots_in({source.number}):
+        parts = catalog.placement.all_parts(slot)
+        if all(sound(part).all() for part in parts if part.source is source):
+            continue
+        episode, serial, first = table.ids[slot], table.serial.item(slot), table.first.item(slot)
+        good = np.concatenate([sound(part) for part in parts])
+        # A long or running episode stays from after its last bad row. Any other goes whole.
+        stays = len(parts) > 1 or table.running[slot]
+        cut = int(np.flatnonzero(~good)[-1]) + 1 if stays else len(good)
+        for low, high in _stretches(good[:cut]):
+            for row in range(first + low, first + high, step):
+                rows = read_rows(episode, row, min(row + step, first + high))
+                _save(files, directory, f"{serial}-{row}", rows)
+        removals.append((episode, serial, first + cut))
+    file = f"segments/{source.entry.name}" if isinstance(source, Segment) else "segments"
+    report = damage_report(file, str(damage), [episode for episode, _, _ in removals])
+    return Frame({"set_aside": removals, "damage": report})
+
+
+def save_orphans(files: Files, directory: Path, catalog: Catalog, orphans: list[Orphan]) -> None:
+    """Save journal rows that no longer join their episode, as long stretches."""
+    stretch: list[Columns] = []
+    name, expected = "", None
+    for entry, block, small in sorted(orphans, key=lambda o: (o[0].serial, o[0].offset)):
+        start, stop = entry.start, entry.start + entry.rows
+        rows = {key: column[start:stop] for key, column in small.items()}
+        for key, field in catalog.schema.fixed.items():
+            if is_large(field) and key in block.chunk_rows:
+                rows[key] = np.concatenate(list(block.read_rows(key, field, start, stop)))
+        if stretch and (entry.serial, entry.offset, rows.keys()) != expected:
+            _save(files, directory, name, _join(stretch))
+            stretch = []
+        if not stretch:
+            name = f"{entry.serial}-{entry.offset}"
+        stretch.append(rows)
+        expected = entry.serial, entry.offset + entry.rows, rows.keys()
+    if stretch:
+        _save(files, directory, name, _join(stretch))
+
+
+def _join(stretch: list[Columns]) -> Columns:
+    return {name: np.concatenate([rows[name] for rows in stretch]) for name in stretch[0]}
+
+
+def _stretches(good: Array) -> Iterator[list[int]]:
+    yield from np.flatnonzero(np.diff(good, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def _save(files: Files, directory: Path, name: str, rows: Columns) -> None:
+    try:
+        files.ensure_directory(directory / "damaged")
+        files.write_file(directory / "damaged" / f"episode-{name}.npz", [write_npz(rows)])
+        files.sync_path(directory / "damaged")
+    except OSError as error:
+        log.error("cannot save the readable rows of a damaged episode: %s", error)

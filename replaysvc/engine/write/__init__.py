@@ -1,0 +1,1 @@
+"""From a request to a journal record, and from there into the catalog."""

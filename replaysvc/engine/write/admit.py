@@ -1,0 +1,249 @@
+"""Admission: what an upload or a change of settings means for a dataset, without changing it."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from replaysvc.engine.limits import Limits
+from replaysvc.engine.state.catalog import Catalog, Entry
+from replaysvc.engine.state.limiter import check_limiter
+from replaysvc_client._core.arrays import Columns, raw_bytes
+from replaysvc_client._core.checks import brief, check_count, check_seconds
+from replaysvc_client._core.codecs import encode_column, join_chunks, rows_per_chunk
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.schema import Schema, is_large
+from replaysvc_client._core.update import MAX_SERIALS, ROW_BITS
+from replaysvc_client._core.upload import Upload, check_is_first
+from replaysvc_client.errors import Conflict, InvalidInput, NotFound
+
+# Reads all fields of an episode's rows: (id, start, stop).
+ReadRows = Callable[[str, int, int], Columns]
+_MAX_ROWS = 1 << ROW_BITS
+
+
+@dataclasses.dataclass
+class Receipt:
+    """What an upload did. `rows` is each episode's row count afterwards."""
+
+    rows: dict[str, int] = dataclasses.field(default_factory=dict)
+    running: dict[str, bool] = dataclasses.field(default_factory=dict)
+    erased: list[str] = dataclasses.field(default_factory=list)
+    stored: int = 0
+
+
+def admit_upload(
+    catalog: Catalog, upload: Upload, limits: Limits, next_serial: int, read_rows: ReadRows
+) -> tuple[Frame | None, Receipt]:
+    """The change that stores what is new in the upload; None if it is all a repeat."""
+    entries, repeats, receipt = _locate(catalog, upload, next_serial)
+    later = [False] * len(upload.tables)
+    for entry in (*entries, *repeats):
+        if entry.rows and entry.offset + entry.rows > 1:
+            later[entry.table] = True
+    pairs = list(zip(upload.tables, later, strict=True))
+    for table in upload.tables:
+        limits.check("max_fields", len(table.columns), "the number of fields")
+    schema = catalog.schema.absorb(pairs)
+    limits.check_schema(schema, catalog.schema)
+    # What the rows will take here, with the small fields that they leave out.
+    size = sum(
+        table.rows * field.row_bytes
+        for table in upload.tables
+        for name, field in schema.fixed.items()
+        if name in table.columns or not is_large(field)
+    )
+    limits.check("max_decoded_bytes", size, "the size of the rows in bytes")
+    tables = [schema.conform(table, flag) for table, flag in pairs]
+    for number, columns in enumerate(tables):
+        flags = columns.pop("is_first", None)
+        if flags is not None and flags.any():
+            for entry in (*repeats, *entries):
+                if entry.table == number:
+                    rows = flags[entry.start : entry.start + entry.rows]
+                    check_is_first(rows, entry.offset, entry.episode)
+    for entry in repeats:
+        _compare(catalog, entry, tables[entry.table], read_rows)
+    if not entries:
+        return None, receipt
+    opened = sum(receipt.running[entry.episode] for entry in entries if entry.offset == 0)
+    if opened:
+        running = len(catalog.touched) + opened
+        limits.check("max_running_episodes", running, "the number of running episodes")
+    change = _change(upload, schema, tables, entries)
+    if not upload.limited:
+        change.header["limited"] = False
+    if schema is not catalog.schema:
+        change.header["schema"] = schema.to_json()
+    return change, receipt
+
+
+def _locate(
+    catalog: Catalog, upload: Upload, next_serial: int
+) -> tuple[list[Entry], list[Entry], Receipt]:
+    """Split the runs into new rows and rows that repeat stored ones."""
+    table, receipt = catalog.table, Receipt()
+    serials: dict[str, int] = {}
+    reached: dict[str, int] = {}
+    ended: dict[str, int] = {}
+    entries, repeats = [], []
+    starts, tick, born = [0] * max(1, len(upload.tables)), 0, 0
+    for run in upload.runs:
+        episode = run.episode
+        if episode not in serials:
+            if (slot := table.slots.get(episode)) is not None:
+                state = table.serial.item(slot), table.stop.item(slot), table.running.item(slot)
+            elif (rows := catalog.tombstones.get(episode)) is not None:
+                state = -1, rows, False
+                receipt.erased.append(episode)
+            elif next_serial >= MAX_SERIALS:
+                raise InvalidInput(
+                    f"a dataset takes {MAX_SERIALS} episodes in its life; use another"
+                )
+            else:
+                state = next_serial, 0, True
+                next_serial += 1
+            serials[episode], receipt.rows[episode], receipt.running[episode] = state
+        have = receipt.rows[episode]
+        offset = reached.get(episode, have) if run.offset is None else run.offset
+        if offset != reached.get(episode, offset):
+            raise InvalidInput(f"the runs of episode {brief(episode)} do not follow each other")
+        stop = reached[episode] = offset + run.rows
+        start = starts[run.table]
+        starts[run.table] += run.rows
+        first_tick, last_tick = run.ticks or (tick, tick + run.rows - 1)
+        tick += run.rows
+        if stop > have and not receipt.running[episode]:
+            ended[episode] = have
+            continue
+        if offset > have or (run.end and stop < have):
+            doing = f"start at row {offset}" if offset > have else f"end after {stop}"
+            raise Conflict(
+                f"episode {brief(episode)} has {have} rows, so this write cannot {doing}",
+                episode=episode,
+                rows=have,
+            )
+        if not stop and not have:
+            raise NotFound(f"there is no episode {brief(episode)}, and no rows were given for it")
+        if stop > _MAX_ROWS:
+            raise InvalidInput(f"an episode takes at most {_MAX_ROWS} rows; start another")
+        repeated = min(have, stop) - offset
+        if repeated:
+            repeats.append(
+                Entry(episode, serials[episode], offset, run.table, start, repeated, False)
+            )
+        if stop > have or (run.end and receipt.running[episode]):
+            if not have:
+                # Erasure relies on episodes being born in the order of their serials.
+                first_tick = born = max(born, first_tick)
+            where = (have, run.table, start + repeated, stop - have, run.end)
+            ticks = first_tick, max(last_tick, first_tick)
+            entries.append(Entry(episode, serials[episode], *where, *ticks, tags=run.tags))
+            receipt.rows[episode], receipt.running[episode] = stop, not run.end
+            receipt.stored += stop - have
+    if ended:
+        episode, rows = next(iter(ended.items()))
+        raise Conflict(
+            f"episode {brief(episode)} has ended with {rows} rows and takes no more",
+            episode=episode,
+            rows=rows,
+            ended=ended,
+        )
+    return entries, repeats, receipt
+
+
+def _compare(catalog: Catalog, entry: Entry, columns: Columns, read_rows: ReadRows) -> None:
+    """A repeat must equal what is stored, bit for bit, as far as that is still held."""
+    slot = catalog.table.slots.get(entry.episode)
+    if slot is None:
+        return
+    first, stop = max(entry.offset, catalog.table.first.item(slot)), entry.offset + entry.rows
+    if first >= stop:
+        return
+    for name, stored in read_rows(entry.episode, first, stop).items():
+        if name in columns:
+            given = columns[name][entry.start + first - entry.offset : entry.start + entry.rows]
+            if (given.dtype, given.shape) == (stored.dtype, stored.shape):
+                same = np.array_equal(raw_bytes(given), raw_bytes(stored))
+            else:
+                same = not given.any() and not stored.any()
+        else:
+            same = name == "is_first" or not stored.any()
+        if not same:
+            rows = catalog.table.stop.item(slot)
+            raise Conflict(
+                f"episode {brief(entry.episode)} has {rows} rows, and field {brief(name)} of "
+                f"rows {first} to {stop - 1} differs from what this write holds",
+                episode=entry.episode,
+                rows=rows,
+            )
+
+
+def _change(upload: Upload, schema: Schema, tables: list[Columns], entries: list[Entry]) -> Frame:
+    change = Frame({"time": time.time(), "tables": [], "entries": []})
+    for number, (table, columns) in enumerate(zip(upload.tables, tables, strict=True)):
+        about: dict[str, Any] = {"rows": table.rows, "small": [], "chunk_rows": {}}
+        for name, column in columns.items():
+            field = schema.fields[name]
+            if is_large(field):
+                chunks = table.chunks.get(name) if column is table.columns[name] else None
+                data, sizes = chunks or join_chunks(encode_column(column))
+                change.arrays[f"{number}/chunks/{name}"] = data
+                change.arrays[f"{number}/sizes/{name}"] = sizes
+                about["chunk_rows"][name] = rows_per_chunk(field.row_bytes)
+            else:
+                change.arrays[f"{number}/rows/{name}"] = column
+                about["small"].append(name)
+        change.header["tables"].append(about)
+    logs = [name for name, field in schema.fields.items() if is_summed(name, schema)]
+    with np.errstate(all="ignore"):
+        for entry in entries:
+            columns = tables[entry.table] if entry.rows else {}
+            rows = slice(entry.start, entry.start + entry.rows)
+            sums = {
+                name: float(columns[name][rows].sum(dtype=np.float64))
+                for name in ("reward", *logs)
+                if name in columns
+            }
+            score = sums.pop("reward", 0.0)
+            change.header["entries"].append(entry._replace(score=score, logs=sums or None))
+    return change
+
+
+def is_summed(name: str, schema: Schema) -> bool:
+    field = schema.fields[name]
+    return field.role == "log" and field.shape in ((), (1,))
+
+
+def admit_settings(catalog: Catalog, given: Mapping[str, Any], limits: Limits) -> Frame | None:
+    """The change that applies the settings given; None if they are in force already."""
+    settings, schema = catalog.settings, catalog.schema
+    for key, size in (("max_steps", catalog.steps), ("max_bytes", catalog.stored_bytes)):
+        if key in given:
+            budget = check_count(given[key], key)
+            if 0 < budget < size and budget != getattr(settings, key) and not given.get("shrink"):
+                raise Conflict(
+                    f"{key}={budget} is below the current size of {size}, so it would erase data: "
+                    "pass shrink=True if you mean that"
+                )
+            changes: dict[str, Any] = {key: budget}
+            settings = dataclasses.replace(settings, **changes)
+    if "idle_timeout" in given:
+        seconds = check_seconds(given["idle_timeout"], "idle_timeout") or 0.0
+        settings = dataclasses.replace(settings, idle_timeout=seconds)
+    if "fields" in given:
+        limits.check("max_fields", len(given["fields"]), "the number of fields")
+        schema = schema.declare(given["fields"], empty=not catalog.counters.total_episodes)
+    if "precision" in given:
+        if given["precision"] not in (16, 32):
+            raise InvalidInput(f"precision must be 16 or 32, got {brief(given['precision'])}")
+        schema = schema.with_precision(int(given["precision"]))
+    limits.check_schema(schema, catalog.schema)
+    limiter = old = catalog.limiter and catalog.limiter.settings()
+    if "limiter" in given:
+        limiter = check_limiter(given["limiter"], catalog.limiter)
+    if settings == catalog.settings and schema is catalog.schema and limiter == old:
+        return None
+    return Frame({"settings": vars(settings), "schema": schema.to_json(), "limiter": limiter})

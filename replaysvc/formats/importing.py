@@ -1,0 +1,298 @@
+"""Stores imported episodes: picks and renames their fields, and sends no episode twice."""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from replaysvc.formats.columns import rows_in
+from replaysvc.formats.episode import PART_BYTES, Episode, Naming
+from replaysvc.formats.job import Job, Options, Stop, Unreadable, matches
+from replaysvc_client import Client, Conflict, NotFound, TooLarge
+from replaysvc_client._core.arrays import DTYPES, raw_bytes
+from replaysvc_client._core.checks import brief, check_field_name
+from replaysvc_client._core.schema import FLAGS, Table, _narrow, guess_role
+from replaysvc_client._core.upload import Run, Upload, table_from_columns
+from replaysvc_client._write.rows import fetch_schema
+from replaysvc_client.errors import InvalidInput
+
+# Ids are made from this much of an episode. Another value would make every rerun store all again.
+_DIGEST_BYTES = 8 << 20
+# A batch shares one fsync.
+_BATCH_EPISODES = 256
+# An id takes 256 bytes, and a suffix needs some of them.
+_NAME_BYTES = 200
+_PAST_ANY_END = 2**40
+
+
+def select(episodes: Iterable[Episode], job: Job) -> Iterator[Episode]:
+    for number, episode in enumerate(episodes):
+        if not number:
+            _check_names(episode, job.options)
+        with job.skipping(episode.origin):
+            yield _select(episode, job)
+
+
+def _check_names(episode: Episode, options: Options) -> None:
+    """A mistyped name stops the import before anything is stored."""
+    names = list(episode.columns)
+    unknown = [("--rename", name) for name in options.rename if name not in names]
+    unknown += [("--fields", p) for p in options.fields if not any(matches(n, p) for n in names)]
+    for flag, name in unknown:
+        # These may turn up in a later episode.
+        if name != "logprob" and guess_role(name) != "log":
+            raise Stop(
+                f"{flag} names {brief(name)}, which is not among the fields of {episode.origin}: "
+                + ", ".join(names)
+            )
+
+
+def _select(episode: Episode, job: Job) -> Episode:
+    options = job.options
+    selected = dataclasses.replace(episode, columns={}, specs={})
+    spare = []
+    for name, column in episode.columns.items():
+        spec = episode.specs.get(name, {})
+        always = name in (*FLAGS, "reward") or (spec.get("role") or guess_role(name)) == "action"
+        if not (always or options.picks(name, spare=name in episode.spare)):
+            if name in episode.spare and options.fields == ("*",):
+                spare.append(name)
+            continue
+        if column.dtype.hasobject:
+            raise Unreadable(
+                episode.origin,
+                f"field {brief(name)} holds pickled or other objects, which are never loaded; "
+                "name the other fields with --fields",
+            )
+        if column.dtype.name not in DTYPES or not column.row_bytes:
+            if always:
+                raise InvalidInput(f"field {brief(name)} holds no numbers")
+            job.note(f"{brief(name)} holds no numbers, so it was left out")
+            continue
+        new = check_field_name(options.rename.get(name, name))
+        if new in selected.columns:
+            raise Stop(f"--rename gives two fields the name {brief(new)}")
+        selected.columns[new] = column
+        if name in episode.specs:
+            # A new name that implies a role says more than the format did.
+            implied = new != name and guess_role(new) != "observation"
+            selected.specs[new] = {k: v for k, v in spec.items() if k != "role" or not implied}
+    if spare:
+        job.note(f"left out unless named in --fields: {', '.join(spare)}")
+    return selected
+
+
+@dataclasses.dataclass
+class Tally:
+    episodes: int = 0
+    steps: int = 0
+    # Episodes that an earlier run stored, and how many of those are no longer held.
+    before: int = 0
+    gone: int = 0
+
+
+class Sink:
+    def __init__(self, client: Client, dataset: str, job: Job, tick: Callable[[], None]) -> None:
+        self.tally = Tally()
+        self._client, self._name, self._job, self._tick = client, dataset, job, tick
+        self._link = client._link
+        self._batch: list[Episode] = []
+        self._batch_bytes = 0
+        self._layout: object = None
+        self._misfit: str | None = None
+        self._part_bytes = PART_BYTES
+
+    def add(self, episode: Episode) -> None:
+        layout = [(name, c.dtype, c.shape) for name, c in episode.columns.items()]
+        size = episode.rows * episode.row_bytes
+        full = len(self._batch) == _BATCH_EPISODES or self._batch_bytes + size > self._part_bytes
+        if full or layout != self._layout:
+            self.flush()
+        if layout != self._layout:
+            self._layout, self._misfit = layout, self._declare(episode)
+        if self._misfit:
+            # The episodes of one file have the same fields, so the file is named once.
+            source = isinstance(episode.tags, dict) and episode.tags.get("source")
+            named = source and episode.naming is Naming.NUMBERED
+            self._job.skip(str(source) if named else episode.origin, self._misfit)
+            return
+        with self._skipping(episode):
+            if size <= self._part_bytes:
+                self._batch.append(episode.holding(episode.rows))
+                self._batch_bytes += size
+            else:
+                self._store(episode.holding(_digest_rows(episode)))
+        self._tick()
+
+    def flush(self) -> None:
+        batch, self._batch, self._batch_bytes = self._batch, [], 0
+        if not batch:
+            return
+        try:
+            self._store_together(batch)
+        except (InvalidInput, Conflict):
+            # Nothing was stored, and only one by one can the good be told from the bad.
+            for episode in batch:
+                with self._skipping(episode):
+                    self._store(episode)
+
+    @contextlib.contextmanager
+    def _skipping(self, episode: Episode) -> Iterator[None]:
+        try:
+            yield
+        except (InvalidInput, Conflict) as error:
+            origin = error.origin if isinstance(error, Unreadable) else episode.origin
+            self._job.skip(origin, str(error))
+
+    def _declare(self, episode: Episode) -> str | None:
+        """Declare what inference would miss. Says why if the fields do not fit the dataset."""
+        schema = fetch_schema(self._link, self._name)
+        specs = {}
+        for name, spec in episode.specs.items():
+            column = episode.columns[name]
+            if name not in schema.fields and (schema.provisional or spec.get("optional")):
+                dtype = _narrow(np.dtype(column.dtype.name), schema.precision)
+                specs[name] = spec | {"dtype": dtype, "shape": column.shape}
+        row = {name: np.zeros((1, *c.shape), c.dtype.name) for name, c in episode.columns.items()}
+        table, later = Table(1, row), episode.rows > 1
+        try:
+            schema.declare(specs, empty=False).absorb([(table, later)]).conform(table, later)
+        except (InvalidInput, Conflict) as error:
+            return f"{error}; --fields and --rename can make a source fit the dataset"
+        if specs:
+            self._client.dataset(self._name, fields=specs)
+        return None
+
+    def _store_together(self, batch: list[Episode]) -> None:
+        parts = [episode.read(0, episode.rows) for episode in batch]
+        table = table_from_columns({n: np.concatenate([p[n] for p in parts]) for n in parts[0]})
+        runs = [Run(next(_ids(e)), 0, 0, e.rows, True, tags=e.tags) for e in batch]
+        known = self._lifetime_episodes()
+        reply = self._append([table], runs)
+        new = len(batch) if reply["stored"] else 0
+        if 0 < reply["stored"] < table.rows:
+            # The reply counts rows only. This is the batch in which an earlier run stopped.
+            new = min(len(batch), self._lifetime_episodes() - known)
+        self.tally.episodes += new
+        self.tally.steps += reply["stored"] - new
+        self.tally.before += len(batch) - new
+        self.tally.gone += len(reply["erased"])
+
+    def _store(self, episode: Episode) -> None:
+        """Store what is new of one episode, under the first of its ids that no other has."""
+        conflict = None
+        for number, id in enumerate(_ids(episode)):
+            have, ended = self._progress(id)
+            try:
+                erased = bool(have) and self._compare(episode, id, have, ended)
+            except Conflict as error:
+                conflict = error
+                continue
+            if erased and have != episode.rows and episode.naming is Naming.CHOSEN and not number:
+                continue
+            if have >= episode.rows:
+                self.tally.before += 1
+                self.tally.gone += erased
+            elif ended:
+                # As a writer does: what was stored stays, and a new episode goes on from its end.
+                self._job.note("an ended part was there, so the rest is a new episode", "episode")
+                rest = episode.starting_at(have - 1)
+                name = f"{_shorten(id)}+{have - 1}"
+                self._store(dataclasses.replace(rest, name=name, naming=Naming.UNIQUE))
+            else:
+                self._send(episode, id, have)
+            return
+        raise Conflict(f"it was imported before with other values: {conflict}")
+
+    def _progress(self, id: str) -> tuple[int, bool]:
+        """The rows that an id has been given, and whether it takes no more."""
+        # Only a refused write tells this of an erased episode too, and it changes nothing.
+        try:
+            self._append([], [Run(id, _PAST_ANY_END, 0, 0)])
+        except Conflict as error:
+            return error.details["rows"], "ended" in error.details
+        raise AssertionError("the store took a write that left a gap")
+
+    def _compare(self, episode: Episode, id: str, have: int, ended: bool) -> bool:
+        """Repeat the last rows that the store has. Says whether the episode has been erased."""
+        # Of two versions, the shorter has `is_last` on a row where the longer does not.
+        stop = min(have, episode.rows) - (have != episode.rows and ended)
+        if not stop and episode.naming is not Naming.CHOSEN:
+            return False
+        stop = max(stop, 1)
+        while True:
+            start = max(0, stop - rows_in(self._part_bytes, episode.row_bytes))
+            with self._shrinking(episode, stop - start):
+                table = table_from_columns(episode.read(start, stop))
+                run = Run(id, start, 0, table.rows, stop == have == episode.rows)
+                return bool(self._append([table], [run])["erased"])
+
+    def _send(self, episode: Episode, id: str, start: int) -> None:
+        while start < episode.rows:
+            stop = min(episode.rows, start + rows_in(self._part_bytes, episode.row_bytes))
+            try:
+                with self._shrinking(episode, stop - start):
+                    table = table_from_columns(episode.read(start, stop))
+                    run = Run(id, start, 0, table.rows, stop == episode.rows, tags=episode.tags)
+                    self._append([table], [run])
+                    self.tally.steps += table.rows - (start == 0)
+                    start = stop
+            except InvalidInput as error:
+                if not start:
+                    raise
+                kept = f"its first {start} rows are stored as {id!r}"
+                raise Unreadable(episode.origin, f"{error}; {kept}") from None
+            self._tick()
+        self.tally.episodes += 1
+
+    @contextlib.contextmanager
+    def _shrinking(self, episode: Episode, rows: int) -> Iterator[None]:
+        """If the store finds a part too large, make the next try smaller."""
+        try:
+            yield
+        except TooLarge as error:
+            if rows == 1 or "max_bytes" not in error.details:
+                raise
+            self._part_bytes = rows // 2 * episode.row_bytes
+
+    def _append(self, tables: list[Table], runs: list[Run]) -> dict[str, Any]:
+        return self._link.append(self._name, Upload(tables, runs, limited=False))
+
+    def _lifetime_episodes(self) -> int:
+        try:
+            return self._client.dataset(self._name).info().total_episodes
+        except NotFound:
+            return 0
+
+
+def _ids(episode: Episode) -> Iterator[str]:
+    """The ids to try. None depends on where the source is, so it can be moved between runs."""
+    if episode.naming is not Naming.NUMBERED:
+        yield episode.name
+    if episode.naming is not Naming.UNIQUE:
+        digest = hashlib.sha256(str(episode.rows).encode())
+        rows = episode.read(0, _digest_rows(episode))
+        for name in _identifying(episode):
+            digest.update(raw_bytes(rows[name]))
+        yield f"{_shorten(episode.name)}-{digest.hexdigest()[:12]}"
+
+
+def _identifying(episode: Episode) -> list[str]:
+    """Without what a flag can change in one dataset, so that a change is refused, not doubled."""
+    optional = {name for name, spec in episode.specs.items() if spec.get("optional")}
+    return sorted(episode.columns.keys() - optional - set(FLAGS))
+
+
+def _digest_rows(episode: Episode) -> int:
+    row_bytes = sum(episode.columns[name].row_bytes for name in _identifying(episode))
+    return min(episode.rows, rows_in(_DIGEST_BYTES, row_bytes))
+
+
+def _shorten(name: str) -> str:
+    data = name.encode(errors="replace")
+    if len(data) <= _NAME_BYTES:
+        return name
+    return data[: _NAME_BYTES - 12].decode(errors="ignore") + hashlib.sha256(data).hexdigest()[:12]

@@ -1,0 +1,340 @@
+"""Minari's datasets: an HDF5 group, or an Arrow or Parquet folder, for each episode."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaysvc.formats.alignment import (
+    Transitions,
+    as_flags,
+    name_observations,
+    subtree,
+    under,
+    zero_discounts,
+)
+from replaysvc.formats.columns import (
+    BLOCK_BYTES,
+    Column,
+    Table,
+    as_text,
+    count_rows,
+    cut_table,
+    decoded,
+    filled,
+    flag,
+    join,
+    require,
+    rows_in,
+)
+from replaysvc.formats.containers.arrow import open_episode, reshaped
+from replaysvc.formats.containers.hdf5 import columns_of, open_hdf5
+from replaysvc.formats.episode import MARK, Episode, extras, label, restore, source_tags
+from replaysvc.formats.exporting import Outgoing
+from replaysvc.formats.job import Job, blame, by_number
+from replaysvc_client import Field
+from replaysvc_client.errors import InvalidInput
+
+MAIN_FILE = "main_data.hdf5"
+METADATA = "metadata.json"
+# Arrays with a row for each step, where observations have one more.
+STEPWISE = ("actions", "rewards", "terminations", "truncations")
+Json = dict[str, Any]
+# The first that can be told not to take images for JPEG.
+_VERSION = "0.5.4"
+_NO_ACTION = {"type": "Discrete", "dtype": "int64", "start": 0, "n": 1}
+# A compressed array costs a few kB of index.
+_COMPRESS_BYTES = 16 << 10
+
+
+def read(folders: list[Path], job: Job) -> Iterator[Episode]:
+    """Takes the dataset's `data` folder."""
+    (folder,) = folders
+    with job.skipping(METADATA):
+        path = folder / METADATA
+        about: Json = json.loads(path.read_bytes()) if path.exists() else {}
+        source = str(about.get("dataset_id") or folder.parent.name)
+        in_hdf5 = about.get("data_format", "hdf5") == "hdf5"
+        yield from (_from_hdf5 if in_hdf5 else _from_arrow)(folder, about, source, job)
+
+
+def _from_hdf5(folder: Path, about: Json, source: str, job: Job) -> Iterator[Episode]:
+    with job.skipping(MAIN_FILE), open_hdf5(folder / MAIN_FILE) as file:
+        # Before version 0.5, the metadata is in the file.
+        about = about or dict(file.attrs)
+        spaces = _spaces(about)
+        for name in job.each(_names(list(file), "episode_", about)):
+            origin = f"{name} of {MAIN_FILE}"
+            with job.skipping(origin):
+                if name not in file:
+                    raise InvalidInput("it is missing")
+                group = file[name]
+                table = columns_of(group)
+                if MARK in about and MARK in group.attrs:
+                    yield _exported(group.attrs[MARK], origin, table, about[MARK]["fields"])
+                    continue
+                table = {re.sub(r"/_index_(\d+)", r"/\1", key): c for key, c in table.items()}
+                tags = source_tags(source, seed=_seed(group.attrs.get("seed")))
+                yield _episode(name, origin, _as_spaces(table, spaces, "hdf5"), tags, job)
+
+
+def _from_arrow(folder: Path, about: Json, source: str, job: Job) -> Iterator[Episode]:
+    spaces = _spaces(about)
+    for name in job.each(_names([path.name for path in folder.iterdir()], "", about)):
+        origin = f"{folder.name}/{name}"
+        with job.skipping(origin):
+            parts = []
+            for path in sorted((folder / name).glob("part-*"), key=lambda p: by_number(p.name)):
+                with blame(f"{origin}/{path.name}"):
+                    parts.append(open_episode(path, "arrow"))
+            if not parts:
+                raise InvalidInput("its data is missing")
+            table = {key: join([part[key] for part in parts]) for key in parts[0]}
+            # The last row of these is padding.
+            padded = {key: c for key, c in table.items() if key.split("/")[0] in STEPWISE}
+            table |= cut_table(padded, 0, count_rows(table) - 1)
+            seed = None
+            # The rows do not depend on this file.
+            with contextlib.suppress(OSError, ValueError):
+                seed = json.loads((folder / name / METADATA).read_bytes()).get("seed")
+            tags = source_tags(source, seed=_seed(seed))
+            yield _episode(name, origin, _as_spaces(table, spaces, "arrow"), tags, job)
+
+
+def _names(present: list[str], prefix: str, about: Json) -> list[str]:
+    """The episodes that are there, and those that should be."""
+    names = {name for name in present if re.fullmatch(rf"{prefix}\d+", name)}
+    total = int(about.get("total_episodes", 0))
+    if len(names) < total:
+        names |= {f"{prefix}{number}" for number in range(total)}
+    return sorted(names, key=by_number)
+
+
+def _seed(value: Any) -> int | None:
+    return int(value) if isinstance(value, (int, np.integer)) else None
+
+
+def _spaces(about: Json) -> dict[str, Json]:
+    """The space of each array, by its path."""
+    spaces = {}
+
+    def visit(path: str, space: Json) -> None:
+        children = space.get("subspaces")
+        if children is None:
+            spaces[path] = {key: space[key] for key in space.keys() - {"low", "high"}}
+        for key, child in (
+            children.items() if isinstance(children, dict) else enumerate(children or ())
+        ):
+            visit(f"{path}/{key}", child)
+
+    for kind in ("observation", "action"):
+        if f"{kind}_space" in about:
+            visit(f"{kind}s", json.loads(about[f"{kind}_space"]))
+    return spaces
+
+
+def _as_spaces(table: Table, spaces: dict[str, Json], extra: str) -> tuple[Table, Json]:
+    """The arrays in the shapes of their spaces, and the classes of those that are discrete."""
+    classes = {}
+    for path, column in table.items():
+        space = spaces.get(path, {})
+        kind = space.get("type")
+        shape = space.get("shape")
+        if kind in ("Discrete", "MultiDiscrete"):
+            sizes = space["n" if kind == "Discrete" else "nvec"]
+            shape = list(np.shape(sizes))
+            if not np.any(space.get("start", 0)) and len(shape) < 2:
+                classes[path] = sizes
+        elif kind == "MultiBinary":
+            shape = np.atleast_1d(space["n"]).tolist()
+        if kind == "Text" or (column.dtype.hasobject and not _is_jpeg(column)):
+            table[path] = as_text(column)
+        elif shape is not None and list(column.shape) == shape:
+            continue
+        # The `jpeg_encoding` key is newer than the encoding, so the bytes have to tell.
+        elif _is_jpeg(column) and (column.dtype.hasobject or len(shape or ()) > 1):
+            table[path] = decoded(column, extra, None if shape is None else tuple(shape))
+        elif shape is not None and np.prod(shape) == np.prod(column.shape):
+            table[path] = reshaped(column, shape)
+    return table, classes
+
+
+def _is_jpeg(column: Column) -> bool:
+    """Files of one length are saved as a plain array of bytes."""
+    if not column.rows or not (column.dtype.hasobject or column.dtype == np.uint8):
+        return False
+    first = column.read(0, 1)[0]
+    if not isinstance(first, (bytes, np.ndarray)) or np.ndim(first) > 1:
+        return False
+    data = bytes(first)
+    return data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")
+
+
+def _episode(name: str, origin: str, arrays: tuple[Table, Json], tags: Json, job: Job) -> Episode:
+    table, classes = arrays
+    require(table, "rewards", "terminations")
+    specs: dict[str, Json] = {}
+    observations: Table = {}
+    for key, column in subtree(table, "observations").items():
+        # The parts of a tuple have only numbers.
+        named = name_observations({f"obs/{key}" if key.split("/")[0].isdigit() else key: column})
+        observations |= named
+        specs[min(named)] = {"classes": classes.get(f"observations/{key}".rstrip("/"))}
+    for path in under("actions", subtree(table, "actions")):
+        specs[path.replace("actions", "action", 1)] = {"classes": classes.get(path)}
+    rows = count_rows(observations)
+    outcomes = under("action", subtree(table, "actions")) | {"reward": table["rewards"]}
+    if count_rows(outcomes) != rows - 1:
+        raise InvalidInput(f"it has {rows} observations for {count_rows(outcomes)} actions")
+    infos = under("infos", subtree(table, "infos"))
+    # An info that reset did not give belongs to the steps.
+    outcomes |= {key: column for key, column in infos.items() if column.rows == rows - 1}
+    observations |= {key: column for key, column in infos.items() if column.rows == rows}
+    columns = Transitions(observations, outcomes, table["terminations"]).align(job)
+    specs |= extras(infos, optional=True)
+    return Episode(name, origin, columns, tags=tags, specs=specs, spare=frozenset(infos))
+
+
+def _exported(text: str, origin: str, table: Table, fields: dict[str, Json]) -> Episode:
+    columns, specs = {}, {}
+    for name, spec in fields.items():
+        specs[name] = dict(spec)
+        path = specs[name].pop("path")
+        require(table, path)
+        columns[name] = column = table[path]
+        if path.split("/")[0] in STEPWISE:
+            columns[name] = join([table.get(f"{MARK}/{path}", filled(column, 1)), column])
+    count_rows(columns)
+    return restore(text, origin, columns, specs)
+
+
+def write(outgoing: Outgoing, folder: Path) -> None:
+    """Write a Minari dataset in HDF5, with images that keep every bit."""
+    paths = _paths(outgoing.fields)
+    roots = {path.split("/")[0] for path in paths.values()}
+    for root in sorted({"actions", "rewards"} - roots):
+        outgoing.job.note(f"Minari needs {root}, and the dataset has none, so zeros were written")
+    data = folder / "data"
+    data.mkdir()
+    episodes = steps = 0
+    with open_hdf5(data / MAIN_FILE, "x") as file:
+        for _, episode in outgoing:
+            group = file.create_group(f"episode_{episodes}")
+            _write_episode(group, episode, paths)
+            group.attrs.update(id=episodes, total_steps=episode.rows - 1)
+            episodes, steps = episodes + 1, steps + episode.rows - 1
+    name = re.sub(r"[^-\w]", "_", outgoing.title)
+    actions = _space(outgoing.fields, paths, "actions") if "actions" in roots else _NO_ACTION
+    about = {
+        "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
+        "minari_version": _VERSION,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "total_episodes": episodes,
+        "total_steps": steps,
+        "dataset_size": round((data / MAIN_FILE).stat().st_size / 1e6, 1),
+        "observation_space": json.dumps(_space(outgoing.fields, paths, "observations")),
+        "action_space": json.dumps(actions),
+        MARK: {"fields": {n: outgoing.specs[n] | {"path": path} for n, path in paths.items()}},
+    }
+    (data / METADATA).write_text(json.dumps(about))
+
+
+def _paths(fields: dict[str, Field]) -> dict[str, str]:
+    """Where each field goes in an episode's group. Minari passes over the group named MARK."""
+    paths = {name: f"{MARK}/{name}" for name in ("is_first", "is_last", "is_terminal")}
+    paths = {name: path for name, path in (paths | {"reward": "rewards"}).items() if name in fields}
+    roots = {"observation": "observations", "action": "actions"}
+    members: dict[str, list[str]] = {}
+    for name, field in fields.items():
+        if name not in paths:
+            members.setdefault(roots.get(field.role, "infos"), []).append(name)
+    for root, names in members.items():
+        if root != "infos" and names in (["obs"], ["image"], ["action"]):
+            paths[names[0]] = root
+            continue
+        prefix = (
+            "action/" if root == "actions" and all(n.startswith("action/") for n in names) else ""
+        )
+        keys = {name.removeprefix(prefix): name for name in names}
+        paths |= {name: f"{root}/{_key(key, keys)}" for key, name in keys.items()}
+    return paths
+
+
+def _key(name: str, siblings: dict[str, str]) -> str:
+    """`a/b` nests, unless HDF5 cannot take one of its parts or `a` is a field too."""
+    parts = name.split("/")
+    parents = {"/".join(parts[:count]) for count in range(1, len(parts))}
+    name = name.replace("%", "%25")
+    if {"", "."} & set(parts) or parents & siblings.keys():
+        return name.replace("/", "%2F").replace(".", "%2E") or "%"
+    return name
+
+
+def _write_episode(group: Any, episode: Episode, paths: dict[str, str]) -> None:
+    columns, steps = episode.columns, episode.rows - 1
+    for name, path in paths.items():
+        column = columns[name]
+        if path.split("/")[0] in STEPWISE:
+            # Minari has no place for row 0's action and reward, which a trimmed episode has.
+            if any(column.read(0, 1).tobytes()):
+                _write_array(group, f"{MARK}/{path}", column.cut(0, 1))
+            column = column.cut(1)
+        _write_array(group, path, column)
+    terminals = columns.get("is_terminal") or zero_discounts(columns, episode.rows)
+    terminals = as_flags(terminals).cut(1)
+    died = terminals.read(max(0, steps - 1)).any()
+    _write_array(group, "terminations", terminals)
+    _write_array(group, "truncations", flag(steps, -1 if died else steps - 1))
+    for root, dtype in (("actions", np.int64), ("rewards", np.float64)):
+        if root not in group:
+            group.create_dataset(root, (steps,), dtype)
+    for root in ("observations", "infos"):
+        if root not in group:
+            group.create_group(root)
+    group.attrs[MARK] = label(episode)
+
+
+def _write_array(group: Any, path: str, column: Column) -> None:
+    settings = {}
+    if column.rows * column.row_bytes >= _COMPRESS_BYTES:
+        # Whole chunks at a time, since a part of one would be compressed again and again.
+        chunks = (min(column.rows, rows_in(BLOCK_BYTES, column.row_bytes)), *column.shape)
+        settings = {"chunks": chunks, "compression": "gzip", "compression_opts": 1}
+    array = group.create_dataset(path, (column.rows, *column.shape), column.dtype, **settings)
+    start = 0
+    for block in column.blocks():
+        array[start : start + len(block)] = block
+        start += len(block)
+
+
+def _space(fields: dict[str, Field], paths: dict[str, str], root: str) -> Json:
+    top: Json = {"subspaces": {root: {"type": "Dict", "subspaces": {}}}}
+    for name, path in paths.items():
+        *parents, leaf = path.split("/")
+        if path.split("/")[0] == root:
+            space = top
+            for key in parents:
+                space = space["subspaces"].setdefault(key, {"type": "Dict", "subspaces": {}})
+            space["subspaces"][leaf] = _leaf_space(fields[name])
+    return dict(top["subspaces"][root])
+
+
+def _leaf_space(field: Field) -> Json:
+    """The store knows no bounds, so a Box has those of its dtype."""
+    dtype, shape = field.dtype, field.shape
+    if field.classes and dtype.kind in "iu" and np.shape(field.classes) in ((), shape):
+        if not shape:
+            return _NO_ACTION | {"n": field.classes}
+        sizes = np.broadcast_to(field.classes, shape)
+        about = {"nvec": sizes.tolist(), "start": np.zeros_like(sizes).tolist()}
+        return {"type": "MultiDiscrete", "dtype": "int64", **about}
+    bounds: tuple[float, float] = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+    if dtype.kind in "iu":
+        bounds = np.iinfo(dtype).min, np.iinfo(dtype).max
+    low, high = (np.full(shape, bound, dtype).tolist() for bound in bounds)
+    return {"type": "Box", "dtype": dtype.name, "shape": shape, "low": low, "high": high}

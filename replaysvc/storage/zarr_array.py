@@ -1,0 +1,210 @@
+"""One zarr v3 array as a single shard file of small chunks, and the metadata that describes it."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from crc32c import crc32c
+
+from replaysvc.storage.files import Files
+from replaysvc_client._core.arrays import DTYPES, Array
+from replaysvc_client._core.codecs import (
+    BadChunk,
+    blosc_settings,
+    check_chunk,
+    decode_chunk,
+    encode_chunk,
+)
+
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+
+
+class Layout(NamedTuple):
+    """All that is needed to read an array."""
+
+    path: str
+    dtype: str
+    shape: Sequence[int]
+    chunk_rows: int
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.shape[0] // self.chunk_rows)
+
+    @property
+    def shard(self) -> str:
+        return f"{self.path}/c" + ".0" * len(self.shape)
+
+    def metadata(self) -> bytes:
+        itemsize = DTYPES[self.dtype].itemsize
+        name, level, shuffle = blosc_settings(itemsize, sealed=True)
+        blosc = {
+            "cname": name,
+            "clevel": level,
+            "shuffle": "shuffle" if shuffle else "noshuffle",
+            "typesize": itemsize,
+            "blocksize": 0,
+        }
+        sharding = {
+            "chunk_shape": [self.chunk_rows, *self.shape[1:]],
+            "codecs": [_LITTLE_ENDIAN, {"name": "blosc", "configuration": blosc}, _CRC],
+            "index_codecs": [_LITTLE_ENDIAN, _CRC],
+            # At the start, so that a truncated file loses only its last chunks.
+            "index_location": "start",
+        }
+        grid = {"chunk_shape": [self.chunks * self.chunk_rows, *self.shape[1:]]}
+        return zarr_json(
+            "array",
+            shape=list(self.shape),
+            data_type=self.dtype,
+            chunk_grid={"name": "regular", "configuration": grid},
+            chunk_key_encoding={"name": "default", "configuration": {"separator": "."}},
+            fill_value=False if self.dtype == "bool" else 0,
+            codecs=[{"name": "sharding_indexed", "configuration": sharding}],
+        )
+
+
+def zarr_json(node_type: str, **entries: Any) -> bytes:
+    return json.dumps({"zarr_format": 3, "node_type": node_type, **entries}).encode()
+
+
+def encode_shard(layout: Layout, stretches: Iterable[Array]) -> list[bytes]:
+    """The shard file's parts, from the array's rows in stretches of any length."""
+    buffer = np.zeros((layout.chunk_rows, *layout.shape[1:]), layout.dtype)
+    chunks, filled = [], 0
+    for rows in stretches:
+        while len(rows):
+            count = min(len(rows), len(buffer) - filled)
+            buffer[filled : filled + count] = rows[:count]
+            rows, filled = rows[count:], filled + count
+            if filled == len(buffer):
+                chunks.append(encode_chunk(buffer, sealed=True))
+                filled = 0
+    if len(chunks) * len(buffer) + filled != layout.shape[0]:
+        raise AssertionError(f"{layout.path} was given the wrong number of rows")
+    if filled:
+        # zarr stores an edge chunk at full size.
+        buffer[filled:] = 0
+        chunks.append(encode_chunk(buffer, sealed=True))
+    sizes = np.array([len(chunk) for chunk in chunks], "<u8")
+    offsets = _index_bytes(len(chunks)) + np.cumsum(sizes) - sizes
+    index = np.stack([offsets, sizes], axis=1).astype("<u8").tobytes()
+    return [index + crc32c(index).to_bytes(4, "little"), *chunks]
+
+
+def chunk_checksums(parts: list[bytes]) -> str:
+    """The checksums of an encoded shard's chunks, in order, to be kept apart from it."""
+    return b"".join(chunk[-4:] for chunk in parts[1:]).hex()
+
+
+def _index_bytes(chunks: int) -> int:
+    return 16 * chunks + 4
+
+
+def parse_index(data: bytes, chunks: int) -> list[int]:
+    """The offset of each chunk, and that of the end. Ours lie end to end, in order."""
+    if len(data) != _index_bytes(chunks) or crc32c(data[:-4]).to_bytes(4, "little") != data[-4:]:
+        raise BadChunk("the shard's index fails its checksum")
+    bounds = [len(data)]
+    for offset, size in np.frombuffer(data[:-4], "<u8").reshape(chunks, 2).tolist():
+        if offset != bounds[-1] or not 0 < size < 2**32:
+            raise BadChunk("the shard's index lacks a chunk")
+        bounds.append(offset + size)
+    return bounds
+
+
+class Shard:
+    """Reads one array. It keeps no descriptor open, so any number of shards can be in use."""
+
+    def __init__(self, files: Files, directory: Path, layout: Layout, checksums: str) -> None:
+        self._files = files
+        self._checksums = bytes.fromhex(checksums)
+        self._path = directory / layout.shard
+        self.layout = layout
+        self._bounds: list[int] | None = None
+
+    def sizes(self, numbers: Sequence[int]) -> list[int]:
+        bounds = self._index()
+        return [bounds[number + 1] - bounds[number] for number in numbers]
+
+    def read_into(self, numbers: Sequence[int], out: memoryview) -> list[memoryview]:
+        """Put these chunks end to end, unverified. Neighbours are read in one call."""
+        bounds, chunks = self._index(), []
+        descriptor = self._open()
+        try:
+            position = start = 0
+            for at, number in enumerate(numbers, 1):
+                stop = position + bounds[number + 1] - bounds[number]
+                chunks.append(out[position:stop])
+                position = stop
+                if at == len(numbers) or numbers[at] != number + 1:
+                    self._files.fill(
+                        descriptor, bounds[number + 1] - (stop - start), out[start:stop]
+                    )
+                    start = stop
+            return chunks
+        finally:
+            self._files.close(descriptor)
+
+    def check(self, number: int, chunk: memoryview) -> None:
+        """A chunk's own checksum shows that it is whole, but not that it belongs here."""
+        check_chunk(chunk)
+        if chunk[-4:] != self._checksums[4 * number : 4 * number + 4]:
+            raise BadChunk("a chunk is not the one that was written there")
+
+    def read(self) -> tuple[Array, Array]:
+        """The whole array, and for each row whether it could be read."""
+        rows, step = self.layout.shape[0], self.layout.chunk_rows
+        array = np.zeros((self.layout.chunks * step, *self.layout.shape[1:]), self.layout.dtype)
+        sound = self._scan(array)
+        return array[:rows], sound
+
+    def verify(self) -> Array:
+        """For each row, whether it can be read."""
+        return self._scan(None)
+
+    def is_complete(self) -> bool:
+        """A quick check that reads only the index."""
+        try:
+            return self._index()[-1] <= self._files.size(self._path)
+        except BadChunk:
+            return False
+
+    def _scan(self, array: Array | None) -> Array:
+        step = self.layout.chunk_rows
+        sound = np.zeros(self.layout.shape[0], bool)
+        scratch = np.empty((step, *self.layout.shape[1:]), self.layout.dtype)
+        try:
+            numbers = range(self.layout.chunks)
+            chunks = self.read_into(numbers, np.empty(sum(self.sizes(numbers)), np.uint8).data)
+        except BadChunk:
+            return sound
+        for number, chunk in enumerate(chunks):
+            rows = slice(number * step, (number + 1) * step)
+            try:
+                self.check(number, chunk)
+                decode_chunk(chunk, scratch if array is None else array[rows])
+            except BadChunk:
+                continue
+            sound[rows] = True
+        return sound
+
+    def _index(self) -> list[int]:
+        if self._bounds is None:
+            index = bytearray(_index_bytes(self.layout.chunks))
+            descriptor = self._open()
+            try:
+                self._files.fill(descriptor, 0, memoryview(index))
+            finally:
+                self._files.close(descriptor)
+            self._bounds = parse_index(bytes(index), self.layout.chunks)
+        return self._bounds
+
+    def _open(self) -> int:
+        try:
+            return self._files.open(self._path)
+        except FileNotFoundError:
+            raise BadChunk("the shard is missing") from None
