@@ -1,42 +1,93 @@
-"""What a client shares with its datasets, writers and streams."""
+"""What a client's datasets, writers and streams share, and what they do differently on shards."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from replaysvc_client._core.store import Transport
-from replaysvc_client._core.upload import Upload, encode_upload
-from replaysvc_client._write.updater import Updater
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.assemble import only_batch
+from replaysvc_client._core.batches import BatchReply, BatchRequest, Cursor
+from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
+from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.store import Store
+from replaysvc_client._read.cache import ChunkCache
+from replaysvc_client._read.fetch import DatasetFetcher, Fetcher, StoreChunks
+from replaysvc_client._write.queue import RowQueue, UpdateQueue
+from replaysvc_client._write.sender import Sender, random_id
+from replaysvc_client.errors import InvalidInput, Unreachable
 
 
 class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-class Link:
-    """A transport, and the writers and streams that must close before it does."""
+class Backend:
+    """A store, the handles that must close before it does, and the ways to write and draw.
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self.call = transport.call
-        self.close = transport.close
-        self.users: weakref.WeakSet[_Closable] = weakref.WeakSet()
-        self._updaters: dict[tuple[int, str], Updater] = {}
+    These are the ways for a single store. `ShardedBackend` has those for several.
+    """
 
-    def append(self, dataset: str, upload: Upload) -> dict[str, Any]:
-        return self.call("append", {"name": dataset}, encode_upload(upload)).header
-
-    def updater(self, dataset: str) -> Updater:
-        """One for all handles on a dataset, so that their updates keep their order."""
-        key = os.getpid(), dataset
-        if key not in self._updaters:
-            self.users.add(self._updaters.setdefault(key, Updater(self._transport, dataset)))
-        return self._updaters[key]
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.handles: weakref.WeakSet[_Closable] = weakref.WeakSet()
+        self._update_queues: dict[tuple[int, str], UpdateQueue] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._transport,)
+        return type(self), (self.store,)
 
-    def __repr__(self) -> str:
-        return repr(self._transport)
+    def update_queue(self, name: str) -> UpdateQueue:
+        """The one queue for all of this process's updates to a dataset, which keeps their order."""
+        key = os.getpid(), name
+        if key not in self._update_queues:
+            self.handles.add(self._update_queues.setdefault(key, UpdateQueue(self.store, name)))
+        return self._update_queues[key]
+
+    def row_queue(self, name: str, pace: bool) -> RowQueue:
+        """A new queue, for one writer."""
+        return RowQueue(Sender(self.store, name), pace)
+
+    def new_episode_id(self) -> str:
+        return random_id()
+
+    def fetcher(self, name: str, cache: ChunkCache | None, cursor: Any) -> Fetcher:
+        """A new fetcher, for one sample or stream. `cursor` is from a stream's state, if online."""
+        if cursor and not (isinstance(cursor, dict) and cursor.keys() == set(Cursor._fields)):
+            raise InvalidInput("this state is not that of an online stream over one dataset")
+        return DatasetFetcher(self.store, name, cache, cursor, StoreChunks(self.store, name))
+
+    def cursor(self, name: str) -> Any:
+        """Where the dataset ends now, in the form that a stream's state keeps."""
+        try:
+            return self.store.retrying_for(0).cursor(name)._asdict()
+        except Unreachable:
+            # A learner may start before its server. Then whatever it finds is fresh.
+            return Cursor(0, [])._asdict()
+
+    def episodes(self, name: str, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
+        """The episodes on all of a query's pages."""
+        while True:
+            page = self.store.list_episodes(name, query)
+            yield from page.episodes
+            if page.next is None:
+                return
+            query = dataclasses.replace(query, cursor=page.next)
+
+    def one_pass(self, name: str, options: SampleOptions) -> Iterator[Columns]:
+        return pass_batches(functools.partial(self.store.batches, name), options)
+
+
+def pass_batches(
+    ask: Callable[[BatchRequest], BatchReply], options: SampleOptions, end_serial: int = 2**62
+) -> Iterator[Columns]:
+    """The batches of an ordered pass over the episodes before a serial."""
+    place: tuple[int, int] | None = 0, end_serial
+    while place:
+        reply = ask(BatchRequest(options, ordered=place))
+        place = reply.ordered
+        if reply.rows["is_first"].size:
+            yield only_batch(reply)

@@ -8,16 +8,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from replaysvc_client._backend import Link
+from replaysvc_client._backend import Backend
 from replaysvc_client._core.checks import brief, check_count, check_name, check_seconds, is_number
-from replaysvc_client._core.info import DatasetInfo, dataset_info
+from replaysvc_client._core.info import DatasetInfo, DatasetSettings
 from replaysvc_client._core.schema import field_to_json, parse_field
-from replaysvc_client._core.store import Transport
+from replaysvc_client._core.store import RemoteStore, Store, Transport
 from replaysvc_client._dataset import Dataset
 from replaysvc_client._http import HttpTransport
-from replaysvc_client._shards.backend import ShardedDataset, ShardedLink
+from replaysvc_client._shards.backend import ShardedBackend
 from replaysvc_client._shards.ring import Ring
-from replaysvc_client._shards.store import ShardedTransport
+from replaysvc_client._shards.store import ShardedStore
 from replaysvc_client.errors import InvalidInput
 
 _Path = str | os.PathLike[str]
@@ -26,10 +26,9 @@ _Path = str | os.PathLike[str]
 class Client:
     """A store, over HTTP (`connect`) or in process (`replaysvc.open`). Safe between threads."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._link = (
-            ShardedLink(transport) if isinstance(transport, ShardedTransport) else Link(transport)
-        )
+    def __init__(self, store: Store, backend: Backend | None = None) -> None:
+        self._store = store
+        self._backend = backend or Backend(store)
 
     def dataset(
         self,
@@ -51,10 +50,13 @@ class Client:
         and maybe `tolerance` and `min_steps`; False turns it off.
         """
         check_name(name, "a dataset's name")
-        counts = {"max_steps": max_steps, "max_bytes": max_bytes, "precision": precision}
-        settings: dict[str, Any] = {
-            key: check_count(value, key) for key, value in counts.items() if value is not None
-        }
+        settings = DatasetSettings()
+        if max_steps is not None:
+            settings["max_steps"] = check_count(max_steps, "max_steps")
+        if max_bytes is not None:
+            settings["max_bytes"] = check_count(max_bytes, "max_bytes")
+        if precision is not None:
+            settings["precision"] = check_count(precision, "precision")
         if idle_timeout is not None:
             settings["idle_timeout"] = check_seconds(idle_timeout, "idle_timeout") or 0
         if fields is not None:
@@ -62,28 +64,25 @@ class Client:
         if limiter is not None:
             settings["limiter"] = _limiter(limiter)
         if settings:
-            self._link.call("configure", {"name": name, **settings, "shrink": bool(shrink)})
-            self._link.updater(name).forget_schema()
-        return (ShardedDataset if isinstance(self._link, ShardedLink) else Dataset)(
-            self._link, name
-        )
+            self._store.configure(name, settings | {"shrink": bool(shrink)})
+            self._backend.update_queue(name).forget_schema()
+        return Dataset(self._backend, name)
 
     def datasets(self) -> list[DatasetInfo]:
         """Every dataset's info, by name."""
-        reply = self._link.call("list_datasets", {})
-        return [dataset_info(info) for info in reply.header["datasets"]]
+        return self._store.list_datasets()
 
     def delete_dataset(self, name: str) -> None:
         """Erase a dataset with all that it holds."""
-        self._link.call("drop", {"name": check_name(name, "a dataset's name")})
-        self._link.updater(name).forget_schema()
+        self._store.drop(check_name(name, "a dataset's name"))
+        self._backend.update_queue(name).forget_schema()
 
     def close(self) -> None:
         """Close this client's writers and streams, then its connection or its store."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._link.close)
-            for user in list(self._link.users):
-                stack.callback(user.close)
+            stack.callback(self._store.close)
+            for handle in list(self._backend.handles):
+                stack.callback(handle.close)
 
     def __enter__(self) -> Client:
         return self
@@ -92,7 +91,7 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<replaysvc Client of {self._link}>"
+        return f"<replaysvc Client of {self._store}>"
 
 
 def connect(
@@ -130,8 +129,9 @@ def connect(
     if len({repr(transport).rstrip("/") for transport in transports}) < len(transports):
         raise InvalidInput(f"a shard is listed twice in {transports}")
     if len(transports) == 1:
-        return Client(transports[0])
-    return Client(ShardedTransport(Ring(transports, bool(allow_lost_shards), seconds)))
+        return Client(RemoteStore(transports[0]))
+    store = ShardedStore(Ring(transports, bool(allow_lost_shards), seconds))
+    return Client(store, ShardedBackend(store))
 
 
 def _declarations(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,7 +141,9 @@ def _declarations(fields: Mapping[str, Any]) -> dict[str, Any]:
     declared = {}
     for name, spec in fields.items():
         full = field_to_json(parse_field(name, spec))
-        declared[name] = {key: full[key] for key in spec} if isinstance(spec, Mapping) else full
+        declared[name] = (
+            {key: full.get(key, spec[key]) for key in spec} if isinstance(spec, Mapping) else full
+        )
     return declared
 
 

@@ -2,55 +2,57 @@
 
 from __future__ import annotations
 
+import abc
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from replaysvc_client._backend import Link
+from replaysvc_client._backend import Backend
 from replaysvc_client._core.arrays import Columns, flatten, to_array
-from replaysvc_client._core.batches import Assembler, pass_batches
+from replaysvc_client._core.assemble import Assembler
+from replaysvc_client._core.batches import BatchRequest
 from replaysvc_client._core.checks import (
+    brief,
     check_count,
     check_field_list,
     check_field_name,
     check_name,
+    check_number,
     check_seconds,
     check_tags,
 )
-from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.info import (
     DatasetInfo,
     EpisodeInfo,
+    EpisodeQuery,
     FieldStatistics,
     SnapshotInfo,
-    dataset_info,
-    episode_info,
-    field_statistics,
-    snapshot_info,
 )
 from replaysvc_client._core.options import (
     PassKeywords,
     SampleKeywords,
-    SampleOptions,
     check_index,
+    listing_options,
     sample_options,
 )
 from replaysvc_client._core.schema import Table
-from replaysvc_client._core.store import Wait, log
+from replaysvc_client._core.store import schema_or_empty
 from replaysvc_client._core.update import make_update
 from replaysvc_client._core.upload import Run, Upload, check_is_first, table_from_columns
-from replaysvc_client._read.combine import Combiner
-from replaysvc_client._read.fetch import ChunkCache, Fetcher
+from replaysvc_client._read.cache import ChunkCache
+from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.stream import Stream
-from replaysvc_client._write.queue import Outbox
-from replaysvc_client._write.rows import fetch_schema
-from replaysvc_client._write.sender import Sender, random_id
+from replaysvc_client._write.sender import random_id
 from replaysvc_client._write.writer import Writer
-from replaysvc_client.errors import InvalidInput, SchemaError, TooLarge, Unreachable
+from replaysvc_client.errors import InvalidInput, SchemaError, TooLarge
 
 if TYPE_CHECKING:
     from typing import Unpack
+
+log = logging.getLogger("replaysvc")
+
 
 # An online stream plans this far ahead, so that its fresh windows are still fresh when used.
 _ONLINE_PREFETCH = 2
@@ -58,7 +60,8 @@ _ONLINE_PREFETCH = 2
 _MAX_UPLOAD_BYTES = 256 << 20
 
 
-class Source:
+class Source(abc.ABC):
+    @listing_options(SampleKeywords)
     def sample(
         self,
         batch_size: int,
@@ -74,12 +77,13 @@ class Source:
         seconds. With `limited=False` it neither waits for the dataset's limiter nor uses its
         credit. `stream` is much faster for many batches.
         """
-        fetcher = self._fetcher(sample_options(batch_size, length, **options), None, None)
-        index, wait = check_index(index), Wait(check_seconds(timeout, "timeout"))
-        while not (recipes := fetcher.fetch(index, 1, wait)):
+        request = BatchRequest(sample_options(batch_size, length, **options), check_index(index))
+        fetcher, wait = self._fetcher(None, None), Wait(check_seconds(timeout, "timeout"))
+        while not (recipes := fetcher.fetch(request, wait)):
             pass
         return Assembler().assemble(recipes[0])
 
+    @listing_options(SampleKeywords)
     def stream(
         self,
         batch_size: int,
@@ -111,36 +115,35 @@ class Source:
             check_count(cache_bytes, "cache_bytes"),
             self._cursor() if online else None,
         )
-        for link in self._links():
-            link.users.add(stream)
+        for backend in self._backends():
+            backend.handles.add(stream)
         return stream
 
-    def _fetcher(
-        self, options: SampleOptions, cache: ChunkCache | None, cursor: Any
-    ) -> Fetcher | Combiner:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher: ...
 
+    @abc.abstractmethod
     def _cursor(self) -> Any:
-        """Where the data ends now."""
-        raise NotImplementedError
+        """Where the data ends now, in the form that a stream's state keeps."""
 
+    @abc.abstractmethod
     def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
         """Each dataset's fields, once it has data. `waiting` has options of `sample`."""
-        raise NotImplementedError
 
-    def _links(self) -> list[Link]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _backends(self) -> list[Backend]: ...
 
 
 class Dataset(Source):
     """A named set of episodes with one schema and one budget. Get one from `Client.dataset`."""
 
-    def __init__(self, link: Link, name: str) -> None:
-        self._link = link
+    def __init__(self, backend: Backend, name: str) -> None:
+        self._backend = backend
+        self._store = backend.store
         self.name = name
 
     def __repr__(self) -> str:
-        return f"<replaysvc Dataset {self.name!r} of {self._link}>"
+        return f"<replaysvc Dataset {self.name!r} of {self._store}>"
 
     def writer(self, *, action: str = "to", pace: bool = False) -> Writer:
         """A writer that sends rows in the background.
@@ -149,7 +152,12 @@ class Dataset(Source):
         holds the action taken at its observation, and the writer moves that to the next row.
         With `pace`, `add` waits while actors are ahead of the dataset's limiter.
         """
-        return Writer(self._link, self.name, action, lambda: self._outbox(pace))
+        if action not in ("to", "from"):
+            raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
+        queue = self._backend.row_queue(self.name, pace)
+        writer = Writer(self._store, self.name, queue, shifts_actions=action == "from")
+        self._backend.handles.add(writer)
+        return writer
 
     def add_episode(
         self,
@@ -164,7 +172,9 @@ class Dataset(Source):
         Repeating a call with the same id stores nothing twice. With `limited=False`, as for an
         import, its steps earn learners no credit with the dataset's limiter.
         """
-        episode = self._new_id() if id is None else check_name(id, "an episode's id")
+        episode = (
+            self._backend.new_episode_id() if id is None else check_name(id, "an episode's id")
+        )
         table = table_from_columns(arrays)
         if not table.rows:
             raise SchemaError("an episode needs at least one row")
@@ -182,17 +192,16 @@ class Dataset(Source):
 
     def info(self) -> DatasetInfo:
         """The dataset's size, settings and fields. Raises NotFound if it does not exist."""
-        return dataset_info(self._link.call("info", {"name": self.name}).header)
+        return self._store.info(self.name)
 
-    def episodes(self) -> Iterator[EpisodeInfo]:
-        """Every episode's summary, oldest first."""
-        query = {"name": self.name, "limit": 1000, "cursor": None}
-        while True:
-            page = self._link.call("list_episodes", query).header
-            yield from map(episode_info, page["episodes"])
-            if page["next"] is None:
-                return
-            query["cursor"] = page["next"]
+    def episodes(self, *, since: float | None = None) -> Iterator[EpisodeInfo]:
+        """Every episode's summary, oldest first.
+
+        With `since`, in seconds since 1970, only episodes that started then or later are listed.
+        """
+        if since is not None:
+            since = check_number(since, "since", 0, 1e18)
+        return self._backend.episodes(self.name, EpisodeQuery(limit=1000, since=since))
 
     def episode(
         self,
@@ -201,28 +210,43 @@ class Dataset(Source):
         stop: int | None = None,
         fields: Iterable[str] | None = None,
     ) -> Columns:
-        """An episode's rows from number `start` up to `stop`; by default all that are held."""
-        query = self._episode(episode_id) | {"fields": check_field_list(fields)}
-        if query["fields"] == []:
+        """An episode's rows as `{field: [rows, ...]}`; by default all that are held.
+
+        Args:
+            episode_id: As in `EpisodeInfo.id`.
+            start: The number of the first row to read. A negative one counts from the end.
+            stop: The number of the row to stop before.
+            fields: The fields to read, by default all. It may also name `sample/step_id`,
+                `sample/priority` and `sample/set/NAME`.
+
+        Raises:
+            NotFound: There is no such episode, or it has been erased.
+            InvalidInput: The rows from `start` on have been erased in part.
+        """
+        id, names = check_name(episode_id, "an episode's id"), check_field_list(fields)
+        if names == []:
             raise SchemaError("fields is empty: name at least one, or pass None for all")
-        for key, row in (("start", start), ("stop", stop)):
-            query[key] = None if row is None else check_count(row, key, -(2**62), 2**62)
+        start, stop = (
+            None if row is None else check_count(row, key, -(2**62), 2**62)
+            for key, row in (("start", start), ("stop", stop))
+        )
         try:
-            return self._link.call("read_rows", query).arrays
+            return self._store.read_rows(self.name, id, start, stop, names)
         except TooLarge as error:
             if not error.details.get("max_rows"):
                 raise
             first, end, step = (error.details[key] for key in ("start", "stop", "max_rows"))
         pages = [
-            self._link.call("read_rows", query | {"start": row, "stop": min(row + step, end)})
+            self._store.read_rows(self.name, id, row, min(row + step, end), names)
             for row in range(first, end, step)
         ]
-        return {name: np.concatenate([p.arrays[name] for p in pages]) for name in pages[0].arrays}
+        return {name: np.concatenate([page[name] for page in pages]) for name in pages[0]}
 
     def delete_episode(self, episode_id: str) -> None:
         """Erase an episode now."""
-        self._link.call("delete_episode", self._episode(episode_id))
+        self._store.delete_episode(self.name, check_name(episode_id, "an episode's id"))
 
+    @listing_options(PassKeywords)
     def one_pass(
         self, batch_size: int, length: int, **options: Unpack[PassKeywords]
     ) -> Iterator[Columns]:
@@ -234,7 +258,7 @@ class Dataset(Source):
             known = ", ".join(PassKeywords.__annotations__)
             raise InvalidInput(f"a pass draws nothing, and takes no {key}: it takes {known}")
         checked = sample_options(batch_size, length, seed=0, mode="pad", **options)
-        return self._pass(checked)
+        return self._backend.one_pass(self.name, checked)
 
     def update(
         self, step_id: Any, *, priority: Any = None, fields: Mapping[str, Any] | None = None
@@ -245,116 +269,75 @@ class Dataset(Source):
         the last wins. Ids of -1 are passed over, and erased steps counted in `skipped_updates`.
         Raises for a bad value, or for an earlier update that could not be stored.
         """
-        updater = self._link.updater(self.name)
-        updater.put(updater.checked(make_update(step_id, priority, fields)))
+        self._backend.update_queue(self.name).put(make_update(step_id, priority, fields))
 
     def flush(self) -> None:
         """Block until this client's updates so far are on disk, or raise what prevented it."""
-        self._link.updater(self.name).flush()
+        self._backend.update_queue(self.name).flush()
 
     def statistics(self) -> dict[str, FieldStatistics]:
         """For each numeric vector field, over all rows ever written, erased or not."""
-        fields = self._link.call("statistics", {"name": self.name}).header["fields"]
-        return {name: field_statistics(summary) for name, summary in fields.items()}
+        return self._store.statistics(self.name)
 
     def snapshot(self, name: str) -> Dataset:
         """Keep the dataset as it is now, and return that: a read-only dataset called `NAME@name`.
 
         It has every acknowledged write, and this client's updates. Writers are not stopped.
         """
-        query = self._snapshot(name) | {"key": random_id()}
+        check_name(name, "a snapshot's name")
         self.flush()
-        self._link.call("snapshot", query)
-        return self._other(f"{self.name}@{name}")
+        self._store.snapshot(self.name, name, random_id())
+        return Dataset(self._backend, f"{self.name}@{name}")
 
     def snapshots(self) -> list[SnapshotInfo]:
         """Oldest first."""
-        reply = self._link.call("list_snapshots", {"name": self.name})
-        return [snapshot_info(about) for about in reply.header["snapshots"]]
+        return self._store.list_snapshots(self.name)
 
     def delete_snapshot(self, name: str) -> None:
         """Forks of it are not affected."""
-        self._link.call("delete_snapshot", self._snapshot(name))
+        self._store.delete_snapshot(self.name, check_name(name, "a snapshot's name"))
 
     def fork(self, name: str) -> Dataset:
         """A new dataset that starts as this snapshot or dataset, without copying its rows."""
-        query = {"name": self.name, "to": check_name(name, "a dataset's name")}
+        check_name(name, "a dataset's name")
         self.flush()
-        self._link.call("fork", query | {"key": random_id()})
-        return self._other(name)
+        self._store.fork(self.name, name, random_id())
+        return Dataset(self._backend, name)
 
     def put_weights(self, arrays: Mapping[str, Any], name: str = "policy") -> int:
         """Store arrays or tensors as the next version of these weights, and return its number."""
-        frame = Frame(
-            {},
-            {
-                key: to_array(check_field_name(key), value)[0]
-                for key, value in flatten(arrays).items()
-            },
-        )
-        version: int = self._link.call("put_weights", self._weights(name), frame).header["version"]
-        return version
+        flat = {
+            key: to_array(check_field_name(key), value)[0] for key, value in flatten(arrays).items()
+        }
+        return self._store.put_weights(self.name, check_name(name, "the name of weights"), flat)
 
     def get_weights(self, name: str = "policy", newer_than: int = 0) -> tuple[int, Columns] | None:
         """The newest version's number and arrays, or None if there is none past `newer_than`."""
-        query = self._weights(name) | {
-            "newer_than": check_count(newer_than, "newer_than", 0, 2**62)
-        }
-        reply = self._link.call("get_weights", query)
-        return (reply.header["version"], reply.arrays) if reply.header else None
+        version = check_count(newer_than, "newer_than", 0, 2**62)
+        return self._store.get_weights(self.name, check_name(name, "the name of weights"), version)
 
-    def _outbox(self, pace: bool) -> Outbox:
-        return Outbox(Sender(self._link, self.name), pace)
-
-    def _new_id(self) -> str:
-        return random_id()
-
-    def _fetcher(
-        self, options: SampleOptions, cache: ChunkCache | None, cursor: Any
-    ) -> Fetcher | Combiner:
-        if cursor and not (isinstance(cursor, dict) and cursor.keys() == {"serial", "steps"}):
-            raise InvalidInput("this state is not that of an online stream over one dataset")
-        return Fetcher(self._link, self.name, options, cache, cursor)
+    def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher:
+        return self._backend.fetcher(self.name, cache, cursor)
 
     def _cursor(self) -> Any:
-        try:
-            return self._link.call("cursor", {"name": self.name}, patience=0).header
-        except Unreachable:
-            # A learner may start before its server. Then whatever it finds is fresh.
-            return {"serial": 0, "steps": []}
+        return self._backend.cursor(self.name)
 
     def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
         self.sample(1, 1, fields=[], limited=False, **waiting)
-        return [set(fetch_schema(self._link, self.name).fields)]
+        return [set(schema_or_empty(self._store, self.name).fields)]
 
-    def _links(self) -> list[Link]:
-        return [self._link]
-
-    def _pass(self, options: SampleOptions) -> Iterator[Columns]:
-        request = {"name": self.name, **options.to_request(), "timeout": 0}
-        return pass_batches(lambda place: self._link.call("batches", request | {"ordered": place}))
-
-    def _other(self, name: str) -> Dataset:
-        return type(self)(self._link, name)
-
-    def _snapshot(self, name: str) -> dict[str, Any]:
-        return {"name": self.name, "id": check_name(name, "a snapshot's name")}
-
-    def _weights(self, name: str) -> dict[str, Any]:
-        return {"name": self.name, "id": check_name(name, "the name of weights")}
-
-    def _episode(self, episode_id: str) -> dict[str, Any]:
-        return {"name": self.name, "id": check_name(episode_id, "an episode's id")}
+    def _backends(self) -> list[Backend]:
+        return [self._backend]
 
     def _append(self, table: Table, run: Run, limited: bool) -> None:
-        reply = self._link.append(self.name, Upload([table], [run], limited=bool(limited)))
-        if reply["erased"] and run.end:
+        reply = self._store.append(self.name, Upload([table], [run], limited=bool(limited)))
+        if reply.erased and run.end:
             log.warning("episode %r was stored and erased before, and stays erased", run.episode)
 
     def _append_in_parts(self, table: Table, run: Run, step: int, limited: bool) -> None:
         # The whole is checked first, so that a fault in a late row stores no early ones.
         later = table.rows > 1
-        schema = fetch_schema(self._link, self.name).absorb([(table, later)])
+        schema = schema_or_empty(self._store, self.name).absorb([(table, later)])
         columns = schema.conform(table, later)
         if "is_first" in columns:
             check_is_first(columns["is_first"], 0, run.episode)

@@ -10,6 +10,7 @@ import base64
 import dataclasses
 import http.client
 import json
+import logging
 import math
 import os
 import select
@@ -20,11 +21,11 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from replaysvc_client._core.arrays import BufferPool
 from replaysvc_client._core.frames import Buffer, Frame, coalesce, decode_frame, encode_frame
-from replaysvc_client._core.store import log
+from replaysvc_client._core.store import HttpRequest
 from replaysvc_client.errors import (
     InvalidInput,
     NotFound,
@@ -34,30 +35,9 @@ from replaysvc_client.errors import (
     error_from_json,
 )
 
-_DATASET = "/v1/datasets/{name}"
-_ROUTES = {
-    "health": ("GET", "/healthz"),
-    "list_datasets": ("GET", "/v1/datasets"),
-    "configure": ("PUT", _DATASET),
-    "info": ("GET", _DATASET),
-    "drop": ("DELETE", _DATASET),
-    "schema": ("GET", _DATASET + "/schema"),
-    "append": ("POST", _DATASET + "/append"),
-    "list_episodes": ("GET", _DATASET + "/episodes"),
-    "delete_episode": ("DELETE", _DATASET + "/episodes/{id}"),
-    "read_rows": ("GET", _DATASET + "/episodes/{id}/rows"),
-    "batches": ("POST", _DATASET + "/batches"),
-    "put_weights": ("PUT", _DATASET + "/weights/{id}"),
-    "get_weights": ("GET", _DATASET + "/weights/{id}"),
-    "chunks": ("POST", _DATASET + "/chunks"),
-    "cursor": ("GET", _DATASET + "/cursor"),
-    "update": ("POST", _DATASET + "/update"),
-    "statistics": ("GET", _DATASET + "/statistics"),
-    "list_snapshots": ("GET", _DATASET + "/snapshots"),
-    "snapshot": ("PUT", _DATASET + "/snapshots/{id}"),
-    "delete_snapshot": ("DELETE", _DATASET + "/snapshots/{id}"),
-    "fork": ("POST", _DATASET + "/fork"),
-}
+log = logging.getLogger("replaysvc")
+
+
 # How long a server may stay silent before a request is tried again. It starts well below the
 # default `retry_seconds`, so that a host that has vanished does not use up all of that.
 _SHORTEST_SILENCE = 2.0
@@ -224,24 +204,17 @@ class HttpTransport:
         if self._connections:
             self._connections.close()
 
-    def call(
-        self,
-        operation: str,
-        arguments: dict[str, Any],
-        upload: Frame | None = None,
-        *,
-        patience: float | None = None,
-    ) -> Frame:
-        method, path, content_type, body = _request(operation, arguments, upload)
+    def send(self, request: HttpRequest, retry_seconds: float | None) -> Frame:
+        method, (path, content_type, body) = request.method, _encode(request)
         headers = self._headers | {"Content-Type": content_type}
-        limit = min(self._retry_seconds, math.inf if patience is None else patience)
+        limit = min(self._retry_seconds, math.inf if retry_seconds is None else retry_seconds)
         started, next_log, pause = time.monotonic(), _LOG_AFTER, 0.02
         waited, maybe_done = 0.0, False
         while True:
             silence = min(
                 max(limit - waited, _SHORTEST_SILENCE), _FIRST_SILENCE + waited, _LONGEST_SILENCE
             )
-            silence += arguments.get("timeout", 0)
+            silence += request.wait
             try:
                 connections = self._locate(again=waited > 0)
                 return self._interpret(connections.exchange(method, path, headers, body, silence))
@@ -301,16 +274,13 @@ class HttpTransport:
         raise error
 
 
-def _request(
-    operation: str, arguments: dict[str, Any], upload: Frame | None
-) -> tuple[str, str, str, list[Buffer]]:
-    method, path = _ROUTES[operation]
-    rest = dict(arguments)
-    path = path.format(**{k: quote(rest.pop(k), safe="") for k in ("name", "id") if k in rest})
-    if upload is not None:
-        return method, path, "application/octet-stream", coalesce(encode_frame(upload))
-    if method in ("PUT", "POST"):
-        return method, path, "application/json", [json.dumps(rest).encode()]
-    given = {key: value for key, value in rest.items() if value is not None}
+def _encode(request: HttpRequest) -> tuple[str, str, list[Buffer]]:
+    """The path with its query, the content type, and the body."""
+    path, content = request.path, request.content
+    if isinstance(content, Frame):
+        return path, "application/octet-stream", coalesce(encode_frame(content))
+    if request.method in ("PUT", "POST"):
+        return path, "application/json", [json.dumps(content).encode()]
+    given = {key: value for key, value in content.items() if value is not None}
     query = urlencode(given, doseq=True, errors="replace")
-    return method, f"{path}?{query}" if query else path, "application/json", [b""]
+    return f"{path}?{query}" if query else path, "application/json", [b""]

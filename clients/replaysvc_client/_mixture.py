@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._backend import Link
+from replaysvc_client._backend import Backend
 from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.batches import Recipe
-from replaysvc_client._core.checks import brief
+from replaysvc_client._core.assemble import Recipe
+from replaysvc_client._core.batches import BatchRequest
+from replaysvc_client._core.checks import brief, check_weights
 from replaysvc_client._core.draws import choose, fractions, sequence_keys
-from replaysvc_client._core.options import SampleOptions, check_weights
-from replaysvc_client._core.store import Wait
 from replaysvc_client._dataset import Dataset, Source
+from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, member_cursors
-from replaysvc_client._read.fetch import ChunkCache, Fetcher
+from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client.errors import InvalidInput
 
 
@@ -38,13 +38,13 @@ class Mixture(Source):
         parts = zip(self._datasets, self._weights, strict=True)
         return f"<replaysvc Mixture of {', '.join(f'{d.name!r}: {w:g}' for d, w in parts)}>"
 
-    def _fetcher(self, options: SampleOptions, cache: ChunkCache | None, cursor: Any) -> Combiner:
+    def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher:
         cursors = member_cursors(cursor, len(self._datasets))
         members = [
-            (f"dataset {dataset.name!r}", dataset._fetcher(options, cache, own))
+            (f"dataset {dataset.name!r}", dataset._fetcher(cache, own))
             for dataset, own in zip(self._datasets, cursors, strict=True)
         ]
-        return _Mixer(members, options, self._weights)
+        return _Mixer(members, self._weights)
 
     def _cursor(self) -> list[Any]:
         return [dataset._cursor() for dataset in self._datasets]
@@ -53,30 +53,27 @@ class Mixture(Source):
         used = itertools.compress(self._datasets, self._weights)
         return [names for dataset in used for names in dataset._settled_fields(waiting)]
 
-    def _links(self) -> list[Link]:
-        return [link for dataset in self._datasets for link in dataset._links()]
+    def _backends(self) -> list[Backend]:
+        return [dataset._backend for dataset in self._datasets]
 
 
 class _Mixer(Combiner):
-    def __init__(
-        self,
-        members: list[tuple[str, Fetcher | Combiner]],
-        options: SampleOptions,
-        weights: list[float],
-    ) -> None:
-        super().__init__(members, options)
+    """Gives each dataset its share of every batch's sequences."""
+
+    def __init__(self, members: list[tuple[str, Fetcher]], weights: list[float]) -> None:
+        super().__init__(members)
         self._weights = weights
 
-    def _assign(self, index: int, count: int, wait: Wait) -> Array:
-        size = self._options.batch_size
-        keys = sequence_keys(self._options, index, count).reshape(count, size)
-        draws = fractions(keys, b"mixture", 2)
+    def _assign(self, request: BatchRequest, wait: Wait) -> Array:
+        size = request.options.batch_size
+        keys = sequence_keys(request.options, request.index, request.count)
+        draws = fractions(keys.reshape(request.count, size), b"mixture", 2)
         # Evenly spaced points with one random offset, in a random order.
         points = (draws[..., 0].argsort(axis=1) + draws[:, :1, 1]) / size
         return choose(self._weights, points.ravel())
 
-    def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
-        recipes = super()._ask(source, which, wait)
+    def _ask(self, source: int, request: BatchRequest, wait: Wait) -> list[Recipe]:
+        recipes = super()._ask(source, request, wait)
         for recipe in recipes:
-            recipe.arrays["sample/source"] = np.full(len(which["only"]), source, np.int64)
+            recipe.arrays["sample/source"] = np.full(request.sequences, source, np.int64)
         return recipes

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.batches import ZEROS, Assembler, Gather
+from replaysvc_client._core.assemble import Assembler, Gather
+from replaysvc_client._core.batches import ZEROS
 from replaysvc_client._core.info import FieldStatistics
 from replaysvc_client._dataset import Source
 from replaysvc_client._read.stream import Stream

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import brief, check_count, check_field_list
-from replaysvc_client._core.options import check_number
+from replaysvc_client._core.checks import brief, check_count, check_field_list, check_number
 from replaysvc_client._core.update import NO_STEP
 from replaysvc_client._dataset import Source
 from replaysvc_client.errors import InvalidInput, SchemaError

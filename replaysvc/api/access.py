@@ -50,10 +50,10 @@ class Guard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (refusal or self._app)(scope, receive, send)
+        denial = self._denial(scope) if scope["type"] == "http" else None
+        await (denial or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> Response | None:
+    def _denial(self, scope: Scope) -> Response | None:
         if b"%2f" in scope["raw_path"].lower():
             # Routing sees the decoded path, where this would pass for a separator.
             return json_response(error_to_json(InvalidInput("a name or id cannot hold '/'")), 400)

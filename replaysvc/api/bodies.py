@@ -11,10 +11,10 @@ from pydantic import BaseModel, ValidationError
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from replaysvc.api.json_rows import tables_from_rows
 from replaysvc.api.models import Rows
-from replaysvc.engine.json_rows import array_to_json, tables_from_rows
 from replaysvc.engine.limits import Limits
-from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.arrays import Columns, array_to_json
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.frames import Buffer, Frame, coalesce, decode_frame, encode_frame
 from replaysvc_client._core.npz import read_npz, write_npz

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.engine.json_rows import tables_from_rows
-from replaysvc.engine.service import Json, Service
+from replaysvc.api.json_rows import tables_from_rows
+from replaysvc.engine.service import Service
 from replaysvc_client._core.arrays import convert, flatten
 from replaysvc_client._core.checks import brief, check_tags
+from replaysvc_client._core.frames import Json
 from replaysvc_client._core.schema import Table
 from replaysvc_client._core.upload import Run, Upload
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, SchemaError
@@ -42,7 +43,7 @@ def post_rows(
         "stored": receipt.stored,
         "running": receipt.running[episode],
         "erased": bool(receipt.erased),
-        "lead": service.store.get(name).pacing.standing()["lead"],
+        "lead": service.store.get(name).rate_limit.lead,
     }
 
 
@@ -118,13 +119,13 @@ def _stored_rows(service: Service, name: str, episode: str) -> range:
         summary = service.episode(name, episode)
     except NotFound:
         return range(0)
-    return range(summary["first_row"], summary["first_row"] + summary["rows"])
+    return range(summary.first_row, summary.first_row + summary.rows)
 
 
 def _check_joins(service: Service, name: str, episode: str, row: int, start: Table) -> None:
     """The first `obs` is not stored, so this is the only chance to see that it fits."""
     try:
-        stored = service.read_rows(name, episode, row, row + 1, list(start.columns)).arrays
+        stored = service.read_rows(name, episode, row, row + 1, list(start.columns))
     except SchemaError:
         raise
     except (NotFound, InvalidInput):

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from replaysvc.api.workers import Workers
+from replaysvc_client._core.frames import Json
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _GAUGES = {
@@ -63,7 +64,9 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         store = self._workers.service.store
-        figures = [dataset.info() | dataset.activity() for dataset in store.datasets()]
+        figures: list[Json] = [
+            vars(dataset.info()) | dataset.activity() for dataset in store.datasets()
+        ]
         for family, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for key, meaning in meanings.items():
                 metric = family(f"replaysvc_{key}", meaning, labels=["dataset"])

@@ -1,8 +1,18 @@
 """The bodies, queries and replies of the routes, with their examples."""
 
-from typing import Annotated, Any, Literal
+import functools
+import inspect
+import operator
+import re
+import types
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
+
+from replaysvc_client import Dataset
+from replaysvc_client._core.codecs import DEFAULT_CODEC
+from replaysvc_client._core.options import DEFAULTS, SampleKeywords
 
 
 def _no_boolean(value: Any) -> Any:
@@ -16,9 +26,10 @@ Positive = Annotated[int, Field(ge=1, le=2**62), BeforeValidator(_no_boolean)]
 Seconds = Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_no_boolean)]
 Real = Annotated[float, BeforeValidator(_no_boolean)]
 StepId = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_boolean)]
+
+Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_boolean)]
 RowNumber = Annotated[int, Field(ge=-(2**62), le=2**62)]
 Number = float | Literal["NaN", "Infinity", "-Infinity"]
-Selector = Literal["uniform", "recent", "priority"]
 Format = Literal["safetensors", "json", "npz"]
 
 
@@ -39,6 +50,7 @@ class FieldSpec(Strict):
     optional: bool = False
     classes: Positive | list[Positive] | None = None
     mutable: bool = False
+    codec: str = DEFAULT_CODEC
 
 
 _IMAGE = {"image": {"dtype": "uint8", "shape": [64, 64, 3]}}
@@ -89,32 +101,14 @@ class Transitions(BaseModel):
     )
 
 
-class Sample(BaseModel):
+class _Sample(BaseModel):
+    """A request for one batch. `_with_options` adds the options that Python's `sample` has."""
+
     model_config = example({"batch_size": 16, "length": 64, "seed": 0, "timeout": 0})
     batch_size: Positive
     length: Positive
-    seed: Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_no_boolean)] | None = None
     index: Count = 0
-    mode: Literal["stitch", "within", "pad"] = "stitch"
-    fields: list[str] | None = None
-    min_steps: Count = 1
-    limited: bool = Field(
-        True, description="false to look at a batch without using the limiter's credit"
-    )
     timeout: Seconds | None = Field(None, description="seconds to wait for data; null is for ever")
-    ids: bool = Field(False, description="adds sample/step_id")
-    context: Count = Field(0, description="rows to put before each sequence")
-    select: Selector | dict[Selector, Real] | None = Field(None, description="or their weights")
-    recent_half_life: Real | None = Field(None, description="in rows; a tenth of those held")
-    priority_exponent: Real | None = Field(None, description="1 by default")
-    priority_anchor: Literal["first", "any"] | None = Field(
-        None, description="where in its sequence the drawn step lies"
-    )
-    tags: str | list[str] | None = Field(None, description="a tag, or key=value; all must match")
-    min_score: Real | None = None
-    max_score: Real | None = None
-    split: Literal["train", "valid"] | None = None
-    valid_fraction: Real | None = Field(None, description="0.1 by default")
 
 
 class Cursor(BaseModel):
@@ -123,7 +117,7 @@ class Cursor(BaseModel):
     steps: list[StepId] = Field(description="the first fresh step of each older episode with any")
 
 
-class Batches(Sample):
+class _Batches(_Sample):
     only: list[Count] | None = Field(None, description="the sequences to give, as one batch")
     online: Cursor | None = None
     ordered: tuple[StepId, Count] | None = Field(
@@ -133,6 +127,36 @@ class Batches(Sample):
         1, description="batches wanted, from `index` on; the reply may hold fewer"
     )
     chunks: bool = Field(True, description="whether to send the chunks that the plans name")
+
+
+def _as_json(hint: Any) -> Any:
+    """A Python caller's type as the stricter one that JSON must have."""
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return functools.reduce(operator.or_, map(_as_json, parts))
+    if container := {Iterable: list, Mapping: dict}.get(origin):
+        return types.GenericAlias(container, tuple(map(_as_json, parts)))
+    return {int: Count, float: Real}.get(hint, hint)
+
+
+def _with_options(name: str, base: type[BaseModel]) -> type[BaseModel]:
+    """A model with each sample option's type, default and description from the client."""
+    described = re.findall(
+        r"^ {4}(\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(Dataset.sample) or "", re.M
+    )
+    texts = {key: " ".join(text.split()) for key, text in described}
+    fields: dict[str, Any] = {
+        key: (
+            Seed | None if key == "seed" else _as_json(hint),
+            Field(DEFAULTS[key], description=texts.get(key)),
+        )
+        for key, hint in get_type_hints(SampleKeywords).items()
+    }
+    return create_model(name, __base__=base, **fields)
+
+
+Sample = _with_options("Sample", _Sample)
+Batches = _with_options("Batches", _Batches)
 
 
 class Chunks(BaseModel):

@@ -1,6 +1,7 @@
 """The routes. Each hands its request to the service and its result to a reply."""
 
-from typing import Annotated, Any
+import secrets
+from typing import Annotated, Any, cast
 
 from fastapi import FastAPI, Path, Query, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -18,11 +19,20 @@ from replaysvc.api.bodies import (
     parse_rows,
 )
 from replaysvc.api.episode_posts import post_rows, post_transitions
+from replaysvc.api.json_rows import arrays_from_json
 from replaysvc.api.metrics import Metrics
 from replaysvc.api.workers import Workers
-from replaysvc.engine.json_rows import arrays_from_json
-from replaysvc_client._core.frames import Buffer, decode_frame
-from replaysvc_client._core.update import make_update
+from replaysvc_client._core.assemble import only_batch
+from replaysvc_client._core.batches import BatchRequest, chunks_to_arrays
+from replaysvc_client._core.frames import Buffer, Frame, decode_frame
+from replaysvc_client._core.info import (
+    DatasetSettings,
+    EpisodeQuery,
+    dataset_to_json,
+    episode_to_json,
+    statistics_to_json,
+)
+from replaysvc_client._core.update import make_update, update_from_arrays
 
 D = "/v1/datasets/{name}"
 E = D + "/episodes/{id}"
@@ -75,20 +85,26 @@ def add_sampling_routes(app: FastAPI, workers: Workers) -> None:
         """Several batches, with large fields as their stored chunks. The Python client's route."""
         given = await options(models.Batches, request)
         timeout = given.pop("timeout", None)
+        wanted = BatchRequest.from_json(given)
+        if wanted.only == []:
+            # This is how the wire spells the operation `sampling_weight`.
+            weight = await workers.read(service.sampling_weight, name, wanted.options)
+            return FrameResponse(Frame(weight.to_json()))
         return await workers.when_ready(
-            request, timeout, lambda: FrameResponse(service.batches(name, **given))
+            request, timeout, lambda: FrameResponse(service.batches(name, wanted).to_frame())
         )
 
     @app.get(D + "/cursor", response_model=models.Cursor)
     async def cursor(name: Name) -> Response:
         """Where the dataset ends now. Pass it to /batches as `online`, to get what comes after."""
-        return json_response(await workers.read(service.cursor, name))
+        return json_response((await workers.read(service.cursor, name))._asdict())
 
     @app.post(D + "/chunks", responses=_FRAME, openapi_extra=body_of(models.Chunks))
     async def chunks(name: Name, request: Request) -> Response:
         """The chunks that a client's cache lacks. A 404 means that it must plan again."""
         given = await options(models.Chunks, request)
-        return await workers.read(lambda: FrameResponse(service.chunks(name, **given)))
+        found = await workers.read(service.chunks, name, given["epoch"], given["keys"])
+        return FrameResponse(Frame({}, chunks_to_arrays(found)))
 
     @app.post(D + "/sample", responses=_ARRAYS, openapi_extra=body_of(models.Sample))
     async def sample(
@@ -97,10 +113,13 @@ def add_sampling_routes(app: FastAPI, workers: Workers) -> None:
         """One batch of arrays shaped [batch_size, length, ...], once the dataset is ready."""
         given = await options(models.Sample, request)
         timeout = given.pop("timeout", None)
+        wanted = BatchRequest.from_json(given)
         return await workers.when_ready(
             request,
             timeout,
-            lambda: arrays_response(service.sample(name, **given), query.format, limits),
+            lambda: arrays_response(
+                only_batch(service.batches(name, wanted)), query.format, limits
+            ),
         )
 
 
@@ -110,9 +129,10 @@ def add_writing_routes(app: FastAPI, workers: Workers) -> None:
     @app.post(D + "/append", response_model=models.Appended, openapi_extra=body_of(None, BINARY))
     async def append(name: Name, request: Request) -> Response:
         """Rows for many episodes in one request. The Python client's route."""
-        return json_response(
-            await workers.write(request, lambda body: service.append(name, decode_frame(body)))
+        reply = await workers.write(
+            request, lambda body: service.append_frame(name, decode_frame(body))
         )
+        return json_response(reply.to_json())
 
     @app.post(
         E + "/rows",
@@ -159,7 +179,8 @@ def add_dataset_routes(app: FastAPI, workers: Workers) -> None:
     @app.get("/v1/datasets", response_model=models.Datasets)
     async def list_datasets() -> Response:
         """Every dataset's info."""
-        return json_response(await workers.read(service.list_datasets))
+        infos = await workers.read(service.list_datasets)
+        return json_response({"datasets": list(map(dataset_to_json, infos))})
 
     @app.put(D, response_model=models.DatasetInfo, openapi_extra=body_of(models.Settings))
     async def configure(name: Name, request: Request) -> Response:
@@ -167,26 +188,27 @@ def add_dataset_routes(app: FastAPI, workers: Workers) -> None:
 
         def apply(body: Buffer) -> Any:
             settings = parse_model(models.Settings, body, workers.limits)
-            return service.configure(
-                name, **settings.model_dump(exclude_unset=True, exclude_none=True)
-            )
+            given = settings.model_dump(exclude_unset=True, exclude_none=True)
+            service.configure(name, cast(DatasetSettings, given))
+            return dataset_to_json(service.info(name))
 
         return json_response(await workers.write(request, apply))
 
     @app.get(D, response_model=models.DatasetInfo)
     async def info(name: Name) -> Response:
         """The dataset's size, settings and fields."""
-        return json_response(await workers.read(service.info, name))
+        return json_response(dataset_to_json(await workers.read(service.info, name)))
 
     @app.delete(D, response_model=models.Deleted)
     async def drop(name: Name, request: Request) -> Response:
         """Erase the dataset with all that it holds."""
-        return json_response(await workers.write(request, lambda _: service.drop(name)))
+        await workers.write(request, lambda _: service.drop(name))
+        return json_response({"deleted": name})
 
     @app.get(D + "/schema", response_model=models.SchemaState)
     async def schema(name: Name) -> Response:
         """The schema and how far its inference has come, for a writer that checks its rows."""
-        return json_response(await workers.read(service.schema, name))
+        return json_response((await workers.read(service.schema, name)).to_json())
 
 
 def add_episode_routes(app: FastAPI, workers: Workers) -> None:
@@ -197,20 +219,21 @@ def add_episode_routes(app: FastAPI, workers: Workers) -> None:
         name: Name, query: Annotated[models.EpisodesQuery, Query()]
     ) -> Response:
         """A page of episode summaries. Pass `next` as `cursor` for the one after."""
-        given = query.model_dump() | {"cursor": query.cursor or None}
-        return json_response(await workers.read(service.list_episodes, name, **given))
+        given = EpisodeQuery(cursor=query.cursor or None, **query.model_dump(exclude={"cursor"}))
+        return json_response(
+            await workers.read(lambda: service.list_episodes(name, given).to_json())
+        )
 
     @app.get(E, response_model=models.Summary)
     async def episode(name: Name, id: Id) -> Response:
         """One episode's summary."""
-        return json_response(await workers.read(service.episode, name, id))
+        return json_response(episode_to_json(await workers.read(service.episode, name, id)))
 
     @app.delete(E, response_model=models.Deleted)
     async def delete_episode(name: Name, id: Id, request: Request) -> Response:
         """Erase one episode."""
-        return json_response(
-            await workers.write(request, lambda _: service.delete_episode(name, id))
-        )
+        await workers.write(request, lambda _: service.delete_episode(name, id))
+        return json_response({"deleted": id})
 
     @app.get(E + "/rows", responses=_ARRAYS)
     async def read_rows(
@@ -223,8 +246,8 @@ def add_episode_routes(app: FastAPI, workers: Workers) -> None:
             # A comma separates names unless it is part of one.
             lists = ([text] if text in known else text.split(",") for text in query.fields or ())
             fields = [field for names in lists for field in names if field] or None
-            frame = service.read_rows(name, id, query.start, query.stop, fields)
-            return arrays_response(frame.arrays, query.format, workers.limits)
+            arrays = service.read_rows(name, id, query.start, query.stop, fields)
+            return arrays_response(arrays, query.format, workers.limits)
 
         return await workers.read(read)
 
@@ -235,22 +258,22 @@ def add_weights_routes(app: FastAPI, workers: Workers) -> None:
     @app.put(path, response_model=models.Version, openapi_extra=body_of(None, BINARY))
     async def put_weights(name: Name, id: WeightsName, request: Request) -> Response:
         """Store a safetensors file as the next version of these weights."""
-        return json_response(
-            await workers.write(
-                request, lambda body: service.put_weights(name, id, decode_frame(body))
-            )
+        version = await workers.write(
+            request, lambda body: service.put_weights(name, id, decode_frame(body).arrays)
         )
+        return json_response({"version": version})
 
     @app.get(path, responses=_FRAME | {204: {"description": "there is no newer version"}})
     async def get_weights(
         name: Name, id: WeightsName, query: Annotated[models.WeightsQuery, Query()]
     ) -> Response:
         """The newest version as a safetensors file, with its number in the ETag."""
-        frame = await workers.read(service.get_weights, name, id, query.newer_than)
-        if not frame.header:
+        found = await workers.read(service.get_weights, name, id, query.newer_than)
+        if found is None:
             return Response(status_code=204)
-        response = FrameResponse(frame)
-        response.headers["ETag"] = f'"{frame.header["version"]}"'
+        version, arrays = found
+        response = FrameResponse(Frame({"version": version}, arrays))
+        response.headers["ETag"] = f'"{version}"'
         return response
 
 
@@ -275,51 +298,53 @@ def add_replay_routes(app: FastAPI, workers: Workers) -> None:
 
         def store(body: Buffer) -> Any:
             if body[4:8] == bytes(4):
-                return service.update(name, decode_frame(body))
+                return service.update(name, update_from_arrays(decode_frame(body).arrays))
             with service.decoding() as reserve:
                 reserve(JSON_GROWTH * len(body))
-                given, schema = (
-                    parse_model(models.Update, body, limits),
-                    service.current_schema(name),
-                )
-                fields = arrays_from_json(given.fields or {}, schema)
+                given = parse_model(models.Update, body, limits)
+                fields = arrays_from_json(given.fields or {}, service.current_schema(name))
                 numbers = arrays_from_json(given.model_dump(exclude={"fields"}, exclude_none=True))
             checked = make_update(numbers.get("step_id"), numbers.get("priority"), fields)
-            return service.store_update(name, checked)
+            return service.update(name, checked)
 
         return json_response(await workers.write(request, store))
 
     @app.get(D + "/statistics", response_model=models.Statistics)
     async def statistics(name: Name) -> Response:
         """For each numeric vector field, over all rows ever written."""
-        return json_response(await workers.read(service.statistics, name))
+        return json_response(
+            await workers.read(lambda: statistics_to_json(service.statistics(name)))
+        )
 
     @app.get(D + "/snapshots", response_model=models.Snapshots)
     async def list_snapshots(name: Name) -> Response:
         """Oldest first. Snapshot S of dataset D is read as the dataset D@S."""
-        return json_response(await workers.read(service.list_snapshots, name))
+        snapshots = await workers.read(service.list_snapshots, name)
+        return json_response({"snapshots": list(map(vars, snapshots))})
 
     @app.put(S, response_model=models.Snapshot, openapi_extra=body_of(models.NewSnapshot))
     async def snapshot(name: Name, id: SnapshotName, request: Request) -> Response:
         """Keep the dataset as it is now, without stopping its writers."""
 
         def make(body: Buffer) -> Any:
-            return service.snapshot(name, id, parse_model(models.NewSnapshot, body, limits).key)
+            key = parse_model(models.NewSnapshot, body, limits).key
+            return vars(service.snapshot(name, id, key or secrets.token_hex(16)))
 
         return json_response(await workers.write(request, make))
 
     @app.delete(S, response_model=models.Deleted)
     async def delete_snapshot(name: Name, id: SnapshotName, request: Request) -> Response:
         """Delete a snapshot. Its forks stay."""
-        return json_response(
-            await workers.write(request, lambda _: service.delete_snapshot(name, id))
-        )
+        await workers.write(request, lambda _: service.delete_snapshot(name, id))
+        return json_response({"deleted": id})
 
     @app.post(D + "/fork", response_model=models.DatasetInfo, openapi_extra=body_of(models.Fork))
     async def fork(name: Name, request: Request) -> Response:
         """Make a new dataset that starts as this snapshot or dataset."""
 
         def make(body: Buffer) -> Any:
-            return service.fork(name, **parse_model(models.Fork, body, limits).model_dump())
+            given = parse_model(models.Fork, body, limits)
+            service.fork(name, given.to, given.key or secrets.token_hex(16))
+            return dataset_to_json(service.info(given.to))
 
         return json_response(await workers.write(request, make))

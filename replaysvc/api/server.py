@@ -17,7 +17,7 @@ from replaysvc.api.access import Access
 from replaysvc.api.app import create_app
 from replaysvc.api.workers import Workers
 from replaysvc.engine.service import Service
-from replaysvc.engine.store import Store
+from replaysvc.engine.store import OpenStore
 from replaysvc_client.errors import InvalidInput, ReplayError
 
 # Longer than a client's pauses, so that it rarely finds its connection closed.
@@ -61,7 +61,7 @@ def _share_heaps() -> None:
 
 
 def serve(
-    store: Store,
+    store: OpenStore,
     listener: socket.socket,
     access: Access,
     tls: tuple[str, str | None] | None,

@@ -16,7 +16,7 @@ from replaysvc.api.models import _INFO, _SUMMARY, DatasetInfo, RowNumber, Strict
 from replaysvc.api.routes import Name
 from replaysvc.api.workers import Workers
 from replaysvc.engine.read import listing
-from replaysvc.engine.read.listing import Query as Filters
+from replaysvc_client._core.info import EpisodeQuery, dataset_to_json
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -147,9 +147,9 @@ def add_viewer_routes(app: FastAPI, workers: Workers) -> None:
     def activities(name: str | None) -> list[dict[str, Any]]:
         return [
             {
-                "info": dataset.info(),
+                "info": dataset_to_json(dataset.info()),
                 "rows_sampled": dataset.activity()["rows_sampled"],
-                "room": None if dataset.is_snapshot else dataset.pacing.standing()["room"],
+                "room": dataset.rate_limit.allowance,
                 "snapshot": dataset.is_snapshot,
             }
             for dataset in (store.datasets() if name is None else [store.get(name)])
@@ -176,7 +176,7 @@ def add_viewer_routes(app: FastAPI, workers: Workers) -> None:
     @app.get(dataset_path + "/episodes", response_model=Page, **internal)
     async def viewer_episodes(name: Name, query: Annotated[BrowseQuery, Query()]) -> Response:
         """Any page of the episodes that match, with their number."""
-        filters = Filters(**query.model_dump(exclude={"offset", "text"}))
+        filters = EpisodeQuery(**query.model_dump(exclude={"offset", "text"}))
         return json_response(
             await workers.read(
                 listing.browse, store.get(name).catalog, filters, query.offset, query.text

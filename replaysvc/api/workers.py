@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from starlette.requests import Request
 from starlette.types import Scope
@@ -18,10 +18,11 @@ from replaysvc_client._core.frames import Buffer
 from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
 
 T = TypeVar("T")
+P = ParamSpec("P")
 # Writers mostly wait for the same fsync, so many threads are cheap and make large groups.
 _WRITE_THREADS = 64
 _READ_THREADS = 8
-# Bodies up to this size are read without asking for room.
+# Bodies up to this size are read without reserving memory.
 _SMALL_BODY = 1 << 16
 _STALL_SECONDS = 30.0
 _RECHECK_SECONDS = 0.01
@@ -38,7 +39,7 @@ class Workers:
         # Separate pools, so that a slow disk under the writers does not hold up samples.
         self._writers = ThreadPoolExecutor(_WRITE_THREADS, "replaysvc-write")
         self._readers = ThreadPoolExecutor(_READ_THREADS, "replaysvc-read")
-        self._room = asyncio.Condition()
+        self._body_freed = asyncio.Condition()
         self._body_bytes = 0
         self._stopping = False
         self.waiting: collections.Counter[str] = collections.Counter()
@@ -50,7 +51,7 @@ class Workers:
         self._stopping = True
         self.service.store.notify()
 
-    async def read(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    async def read(self, call: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
         job = functools.partial(call, *arguments, **keywords)
         return await asyncio.get_running_loop().run_in_executor(self._readers, job)
 
@@ -100,14 +101,14 @@ class Workers:
         except SampleTimeout as error:
             # The viewer's own look at a batch is no learner's wait.
             if "replaysvc-viewer" not in request.headers:
-                self.waits.refused(request.scope, error.details.get("reason", str(error)))
+                self.waits.sample_waits(request.scope, error.details.get("reason", str(error)))
             raise
         self.waits.ended(request.scope)
         return result
 
     @contextlib.asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[Buffer]:
-        """The request's body, read once there is room for it among the others in memory."""
+        """The request's body, read once it fits in memory beside the others."""
         limit, what = "max_request_bytes", "the size of the request in bytes"
         if "json" in request.headers.get("content-type", ""):
             limit = min(limit, "max_json_bytes", key=lambda name: getattr(self.limits, name))
@@ -124,7 +125,7 @@ class Workers:
             yield await self._read_large(request, limit, what)
 
     async def _read_large(self, request: Request, limit: str, what: str) -> bytes:
-        """A client that stalls must not keep its room for ever."""
+        """A client that stalls must not keep its memory for ever."""
         parts, received = [], 0
         try:
             async with asyncio.timeout(_STALL_SECONDS) as stall:
@@ -139,8 +140,8 @@ class Workers:
 
     @contextlib.asynccontextmanager
     async def _reserved(self, size: int) -> AsyncIterator[None]:
-        async with self._room:
-            await self._room.wait_for(
+        async with self._body_freed:
+            await self._body_freed.wait_for(
                 lambda: self._body_bytes + size <= self.limits.max_request_bytes
             )
             self._body_bytes += size
@@ -148,8 +149,8 @@ class Workers:
             yield
         finally:
             self._body_bytes -= size
-            async with self._room:
-                self._room.notify_all()
+            async with self._body_freed:
+                self._body_freed.notify_all()
 
     @contextlib.contextmanager
     def _counted(self, kind: str) -> Iterator[None]:
@@ -165,7 +166,7 @@ class Workers:
             self.waiting[kind] -= 1
 
 
-class _Refusal(NamedTuple):
+class _WaitingSample(NamedTuple):
     since: float
     latest: float
     reason: str
@@ -174,14 +175,16 @@ class _Refusal(NamedTuple):
 class Waits:
     def __init__(self) -> None:
         # By connection, so that a client that asks again after each timeout counts as one wait.
-        self._samples: dict[tuple[str, Any], _Refusal] = {}
+        self._samples: dict[tuple[str, Any], _WaitingSample] = {}
         self._writes: dict[tuple[str, Any], float] = {}
 
-    def refused(self, scope: Scope, reason: str) -> None:
+    def sample_waits(self, scope: Scope, reason: str) -> None:
         key, now = _key(scope), time.monotonic()
         earlier = self._samples.pop(key, None)
         goes_on = earlier and now - earlier.latest < _GONE_SECONDS
-        self._samples[key] = _Refusal(earlier.since if earlier and goes_on else now, now, reason)
+        self._samples[key] = _WaitingSample(
+            earlier.since if earlier and goes_on else now, now, reason
+        )
         if len(self._samples) > _MAX_REMEMBERED:
             del self._samples[next(iter(self._samples))]
 
@@ -197,9 +200,9 @@ class Waits:
         """Requests that wait for one reason from one host are counted together."""
         now, slow = time.monotonic(), "its upload, or the disk, is slow"
         waits = [
-            (key, "sample", refusal.since, refusal.reason)
-            for key, refusal in self._samples.items()
-            if now - refusal.latest < _GONE_SECONDS
+            (key, "sample", sample.since, sample.reason)
+            for key, sample in self._samples.items()
+            if now - sample.latest < _GONE_SECONDS
         ]
         waits += [
             (key, "write", since, slow)

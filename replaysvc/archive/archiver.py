@@ -10,12 +10,12 @@ from pathlib import Path
 
 from replaysvc.archive.bucket import Bucket
 from replaysvc.archive.ownership import Disk, Ownership, join
-from replaysvc.archive.pending import Backlog, Survey
+from replaysvc.archive.pending import Backlog, Pending
 from replaysvc.archive.restore import SKIPPED, Restore
 from replaysvc.archive.transfer import race
 from replaysvc.archive.uploader import Uploader
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.store import Store, open_store
+from replaysvc.engine.store import OpenStore, open_store
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.manifest import Manifest
 from replaysvc_client.errors import ReplayError
@@ -31,14 +31,14 @@ _CHECK_SECONDS = 3.0
 _RELEASE_SECONDS = 0.5
 
 
-class Archive:
+class Archiver:
     def __init__(self, bucket: Bucket, keep: str | None = None) -> None:
         """`keep` is "live" or "all"; None leaves the archive as it is set."""
         self._bucket = bucket
         self._keep = keep
         self._thread: threading.Thread | None = None
         self._backlog: Backlog | None = None
-        self._survey: Survey | None = None
+        self._pending: Pending | None = None
         self._uploader: Uploader | None = None
         self._started_at = time.monotonic()
         # Set once the store may open, or `_error` says why not.
@@ -47,14 +47,14 @@ class Archive:
         # Once it is set, the store is sealed, and uploads must end by then.
         self._deadline = math.inf
 
-    def open_store(self, directory: Path, limits: Limits) -> Store:
+    def open_store(self, directory: Path, limits: Limits) -> OpenStore:
         """Restores it first, if it is empty. Pass `close` to the store's own as `then`."""
         try:
             store = open_store(directory, limits, self._prepare, self._rescue)
         except BaseException:
             self._stop(time.monotonic() + _RELEASE_SECONDS)
             raise
-        self._survey = Survey(store)
+        self._pending = Pending(store)
         store.archive_figures = self.figures
         return store
 
@@ -77,7 +77,7 @@ class Archive:
         bucket, uploader, backlog = self._bucket, self._uploader, self._backlog
         assert backlog is not None
         try:
-            pending = self._pending()
+            pending = self._count_pending()
         except OSError:
             pending = 1  # The uploader meets the same error, and logs it.
         lag = time.monotonic() - (uploader.complete_at if uploader else self._started_at)
@@ -92,16 +92,17 @@ class Archive:
             "skipped_segments_total": backlog.skipped,
         }
 
-    def _pending(self) -> int:
-        survey, uploader = self._survey, self._uploader
-        assert survey is not None
+    def _count_pending(self) -> int:
+        """How many datasets and snapshots have changes that the archive lacks."""
+        pending, uploader = self._pending, self._uploader
+        assert pending is not None
         # Before the manifests are looked at, so that a checkpoint in between hides nothing.
-        pending = {name for name, one in survey.subjects().items() if one.unsealed_since}
-        subjects = survey.subjects()
+        behind = {name for name, one in pending.subjects().items() if one.unsealed_since}
+        subjects = pending.subjects()
         if uploader is None:
             return max(1, len(subjects))
-        pending |= {name for name, one in subjects.items() if not uploader.is_current(name, one)}
-        return len(pending | set(filter(survey.is_deleted, uploader.records)))
+        behind |= {name for name, one in subjects.items() if not uploader.is_current(name, one)}
+        return len(behind | set(filter(pending.is_deleted, uploader.records)))
 
     def _prepare(self, directory: Path) -> None:
         disk = Disk(directory)
@@ -111,7 +112,7 @@ class Archive:
         # An outage must not keep a store from serving. Any other disk has to see the archive
         # first: it may need restoring, or the URL or the credentials may be wrong.
         known = marker is not None and marker.is_at(self._bucket.url) and disk.has_datasets()
-        self._bucket.patient = known
+        self._bucket.retries_forever = known
         self._thread = threading.Thread(
             target=lambda: asyncio.run(self._run(disk)), name="replaysvc-archive", daemon=True
         )
@@ -156,9 +157,9 @@ class Archive:
             await task
 
     async def _work(self, disk: Disk) -> None:
-        known = self._bucket.patient
+        known = self._bucket.retries_forever
         ownership = await join(self._bucket, disk, self._keep, may_restore=not known)
-        self._bucket.patient = True
+        self._bucket.retries_forever = True
         await race(self._upload(disk, ownership), ownership.listen(), self._watch_serials())
 
     async def _upload(self, disk: Disk, ownership: Ownership) -> None:
@@ -173,9 +174,9 @@ class Archive:
         self._backlog.enabled = ownership.index.keep == "all"
         log.info("archiving to %s, keeping %s episodes", self._bucket.url, ownership.index.keep)
         self._prepared.set()
-        while self._survey is None:
+        while self._pending is None:
             await asyncio.sleep(_GLANCE_SECONDS)
-        uploader = Uploader(self._bucket, ownership, self._survey, self._backlog)
+        uploader = Uploader(self._bucket, ownership, self._pending, self._backlog)
         await uploader.load()
         self._uploader = uploader
         while True:
@@ -193,7 +194,7 @@ class Archive:
         while True:
             await asyncio.sleep(_PROBLEM_SECONDS)
             records = self._uploader.records if self._uploader else {}
-            ahead = self._survey.ahead_by(records, SKIPPED) if self._survey else set()
+            ahead = self._pending.ahead_by(records, SKIPPED) if self._pending else set()
             for name in ahead - reported:
                 log.error(
                     "dataset %r is over %d episodes ahead of the archive: if this disk is lost "

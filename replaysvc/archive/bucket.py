@@ -24,7 +24,7 @@ T = TypeVar("T")
 PART_BYTES = 8 << 20
 _REQUEST_SECONDS = 120
 _SMALL_REQUEST_SECONDS = 15
-_IMPATIENT_ATTEMPTS = 3
+_ATTEMPTS_AT_START = 3
 _LONGEST_PAUSE = 2.0
 _REMINDER_SECONDS = 60.0
 _DELETED_AT_ONCE = 1000
@@ -47,7 +47,7 @@ class Bucket:
             )
         self.url = url.removesuffix("/")
         # If so, a request is repeated until it works. If not, it soon raises StorageError.
-        self.patient = False
+        self.retries_forever = False
         self.failures = self.uploaded_bytes = 0
         # The requests that have failed and are being repeated.
         self.failing = 0
@@ -147,10 +147,10 @@ class Bucket:
                 except (BaseError, OSError) as error:
                     problem = describe(error)
                 self.failures += 1
-                if self.patient:
+                if self.retries_forever:
                     self._note_failure(problem, first=not failed)
                     failed = True
-                elif number >= _IMPATIENT_ATTEMPTS:
+                elif number >= _ATTEMPTS_AT_START:
                     raise StorageError(f"cannot reach the archive {self.url}: {problem}")
                 await asyncio.sleep(min(0.05 * 2 ** min(number, 10), _LONGEST_PAUSE))
         finally:

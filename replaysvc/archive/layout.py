@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from replaysvc.storage.files import file_name
-from replaysvc.storage.manifest import Manifest
+from replaysvc.storage.manifest import Manifest, check_readable
 from replaysvc_client.errors import StorageError
 
 VERSION = 1
@@ -35,7 +35,7 @@ class Stored(NamedTuple):
         return is_segment(self.key)
 
 
-class Upload(NamedTuple):
+class KeyParts(NamedTuple):
     """What an object's key says of the file or segment that it belongs to."""
 
     key: str
@@ -44,22 +44,23 @@ class Upload(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class ArchiveRecord:
     """A dataset or a snapshot at one checkpoint. `files` go by their paths in its directory."""
 
     manifest: Manifest
     files: dict[str, Stored]
 
     def to_bytes(self) -> bytes:
-        return json.dumps(vars(self)).encode()
+        return json.dumps({"manifest": self.manifest.to_json(), "files": self.files}).encode()
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Record":
+    def from_bytes(cls, content: bytes) -> "ArchiveRecord":
         fields = json.loads(content)
-        return cls(fields["manifest"], _stored(fields["files"]))
+        check_readable(fields["manifest"], "a dataset in the archive")
+        return cls(Manifest.from_json(fields["manifest"]), _stored(fields["files"]))
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     record: Stored
     uid: str
     generation: int
@@ -78,7 +79,7 @@ class Index:
     owner: str = ""
     keep: str = "live"
     # By directory within the store's `datasets`: NAME, or NAME/snapshots/NAME.
-    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    entries: dict[str, IndexEntry] = dataclasses.field(default_factory=dict)
     # Uploads that no record names yet, by `content_name`, so that a restart need not repeat them.
     spare: dict[str, Stored] = dataclasses.field(default_factory=dict)
 
@@ -96,7 +97,7 @@ class Index:
                     f"{VERSION}. Upgrade replaysvc"
                 )
             entries = {
-                _inside(path): Entry(**entry | {"record": Stored(*entry["record"])})
+                _inside(path): IndexEntry(**entry | {"record": Stored(*entry["record"])})
                 for path, entry in fields["entries"].items()
             }
             return cls(**fields | {"entries": entries, "spare": _stored(fields["spare"])})
@@ -106,7 +107,7 @@ class Index:
 
 def dataset_folder(manifest: Manifest) -> str:
     """A dataset that is deleted and made again has another uid, and so another folder."""
-    return f"{file_name(manifest['name'])}/{file_name(manifest['uid'])}"
+    return f"{file_name(manifest.name)}/{file_name(manifest.uid)}"
 
 
 def new_key(folder: str, path: str, epoch: int, number: int) -> str:
@@ -115,10 +116,10 @@ def new_key(folder: str, path: str, epoch: int, number: int) -> str:
     return f"{DATASETS}/{folder}/{kind}/{epoch}-{number}-{name}"
 
 
-def parse_key(key: str) -> Upload | None:
+def parse_key(key: str) -> KeyParts | None:
     """None for an object that no server wrote."""
     match = _KEY.fullmatch(key)
-    return Upload(match[1], int(match[3]), match[4]) if match else None
+    return KeyParts(match[1], int(match[3]), match[4]) if match else None
 
 
 def is_segment(key: str) -> bool:
@@ -130,7 +131,7 @@ def content_name(path: str, stored: Stored) -> str:
     return path if stored.is_segment else stored.sha256
 
 
-def contents(records: dict[str, Record]) -> Iterator[tuple[str, Stored]]:
+def contents(records: dict[str, ArchiveRecord]) -> Iterator[tuple[str, Stored]]:
     for record in records.values():
         for path, stored in record.files.items():
             yield content_name(path, stored), stored

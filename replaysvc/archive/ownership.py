@@ -218,8 +218,8 @@ class Disk:
         for directory, entry in index.entries.items():
             with contextlib.suppress(NoManifest):
                 manifest = read_manifest(self._files, self.marker.datasets / directory)[0]
-                if manifest["uid"] == entry.uid and manifest["generation"] < entry.generation:
-                    return str(manifest["name"])
+                if manifest.uid == entry.uid and manifest.generation < entry.generation:
+                    return manifest.name
         return None
 
     def discard_staged(self) -> None:
@@ -251,10 +251,10 @@ async def join(bucket: Bucket, disk: Disk, keep: str | None, *, may_restore: boo
         try:
             if found.etag is None or _wrote(disk.marker.read(), index):
                 if disk.older_than(index):
-                    raise _refusal(bucket.url, disk, index)
+                    raise _mismatch(bucket.url, disk, index)
                 disk.discard_staged()
             elif disk.has_datasets() or not may_restore:
-                raise _refusal(bucket.url, disk, index)
+                raise _mismatch(bucket.url, disk, index)
             else:
                 marker = disk.staged
                 if not _wrote(marker.read(), index):
@@ -271,7 +271,7 @@ def _wrote(marker: Marker | None, index: Index) -> bool:
     return marker is not None and marker.archive == index.id and index.stamp in marker.stamps
 
 
-def _refusal(url: str, disk: Disk, index: Index) -> StorageError:
+def _mismatch(url: str, disk: Disk, index: Index) -> StorageError:
     marker = disk.marker.read()
     if name := disk.older_than(index):
         relation = f"is behind the archive {url}, which has a later state of dataset {name!r}"

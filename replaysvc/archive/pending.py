@@ -8,13 +8,13 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaysvc.archive.layout import Record, dataset_folder
+from replaysvc.archive.layout import ArchiveRecord, dataset_folder
 from replaysvc.archive.transfer import size_on_disk
-from replaysvc.engine.dataset import Dataset
+from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.snapshots import snapshot_directories
-from replaysvc.engine.store import Store
+from replaysvc.engine.store import OpenStore
 from replaysvc.storage.files import Files
-from replaysvc.storage.manifest import COPIES, Manifest, NoManifest, named_files, read_manifest
+from replaysvc.storage.manifest import COPIES, Manifest, NoManifest, read_manifest
 
 log = logging.getLogger("replaysvc")
 # Of the room that would be free without the backlog. Writers come before a bucket that is down.
@@ -27,7 +27,7 @@ class Subject:
 
     directory: Path
     manifest: Manifest
-    dataset: Dataset
+    dataset: OpenDataset
     # The paths of the newest weights, within the directory.
     weights: set[str]
 
@@ -37,25 +37,28 @@ class Subject:
 
     @property
     def unsealed_since(self) -> float | None:
-        return None if self.is_snapshot else self.dataset.keeper.unsealed_since
+        return None if self.is_snapshot else self.dataset.schedule.unsealed_since
 
-    def has_checkpoint_of(self, record: Record) -> bool:
-        return all(self.manifest[key] == record.manifest[key] for key in ("uid", "generation"))
+    def has_checkpoint_of(self, record: ArchiveRecord) -> bool:
+        return (self.manifest.uid, self.manifest.generation) == (
+            record.manifest.uid,
+            record.manifest.generation,
+        )
 
     @contextlib.contextmanager
     def lend(self) -> Iterator[tuple[Manifest, set[str]]]:
-        """As `Keeper.lend`. Deleting the dataset or the snapshot still takes the files away."""
+        """As `Cleanup.lend`. Deleting the dataset or the snapshot still takes the files away."""
         if self.is_snapshot:
-            yield self.manifest, set(named_files(self.manifest))
+            yield self.manifest, set(self.manifest.files)
         else:
-            with self.dataset.keeper.lend() as lent:
+            with self.dataset.cleanup.lend() as lent:
                 yield lent
 
 
-class Survey:
+class Pending:
     """Any thread may use it."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: OpenStore) -> None:
         self._store = store
         self._root = store.directory / "datasets"
         self._files = Files()
@@ -69,7 +72,7 @@ class Survey:
             # It may be deleted as we look.
             with contextlib.suppress(FileNotFoundError):
                 weights = newest_weights(dataset.directory)
-                found.append(Subject(dataset.directory, dataset.keeper.manifest, dataset, weights))
+                found.append(Subject(dataset.directory, dataset.manifest, dataset, weights))
                 for path in snapshot_directories(self._files, dataset.directory):
                     with contextlib.suppress(FileNotFoundError, NoManifest):
                         manifests[path] = self._snapshot_manifest(path)
@@ -85,7 +88,7 @@ class Survey:
             return True
         with contextlib.suppress(FileNotFoundError, NoManifest):
             manifest = self._snapshot_manifest(subject.directory)[1]
-            return bool(manifest["uid"] == subject.manifest["uid"])
+            return manifest.uid == subject.manifest.uid
         return False
 
     def is_deleted(self, directory: str) -> bool:
@@ -97,14 +100,14 @@ class Survey:
             return (owner / COPIES[0]).exists()
         return True
 
-    def ahead_by(self, records: dict[str, Record], serials: int) -> set[str]:
+    def ahead_by(self, records: dict[str, ArchiveRecord], serials: int) -> set[str]:
         """The datasets that have given out more than this many serials since their records."""
         return {
             dataset.name
             for dataset in self._store.loaded()
             if (record := records.get(dataset.directory.name))
             and dataset.catalog.counters.next_serial
-            > record.manifest["counters"]["next_serial"] + serials
+            > record.manifest.counters.next_serial + serials
         }
 
     def _snapshot_manifest(self, path: Path) -> tuple[tuple[int, int], Manifest]:
@@ -125,7 +128,7 @@ def newest_weights(directory: Path) -> set[str]:
     return newest
 
 
-def weights_of(record: Record) -> dict[str, str]:
+def weights_of(record: ArchiveRecord) -> dict[str, str]:
     """The path of each folder's version."""
     paths = (path for path in record.files if path.startswith("weights/"))
     return {path.rpartition("/")[0]: path for path in paths}

@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 
 from replaysvc.archive.bucket import Bucket
-from replaysvc.archive.layout import INDEX, Index, Record, Stored
+from replaysvc.archive.layout import INDEX, ArchiveRecord, Index, Stored
 from replaysvc.archive.ownership import Ownership
 from replaysvc.archive.transfer import download, download_record, for_each, list_uploads, matches
-from replaysvc.engine.upkeep.damage import damage_report
 from replaysvc.storage.files import Files, checked_parts, read_checked
 from replaysvc.storage.journal import Position
 from replaysvc.storage.manifest import Manifest, publish_manifest, stage_manifest
+from replaysvc.storage.records import damage_report
 from replaysvc_client.errors import StorageError
 
 log = logging.getLogger("replaysvc")
@@ -65,7 +65,7 @@ class Restore:
             _megabytes(self._fetched),
         )
 
-    async def _read_records(self) -> dict[str, Record]:
+    async def _read_records(self) -> dict[str, ArchiveRecord]:
         records = {}
         for directory, entry in self._ownership.index.entries.items():
             record = await download_record(self._bucket, entry.record)
@@ -94,7 +94,9 @@ class Restore:
         self._damaged.add(stored)
         log.error("%s/%s is missing or damaged", self._bucket.url, stored.key)
 
-    def _assemble(self, records: dict[str, Record], places: dict[Stored, list[Path]]) -> None:
+    def _assemble(
+        self, records: dict[str, ArchiveRecord], places: dict[Stored, list[Path]]
+    ) -> None:
         for first, *others in places.values():
             for path in others if first.exists() else ():
                 self._remove(path)
@@ -112,7 +114,7 @@ class Restore:
             for name in (*names, "."):
                 self._files.sync_path(Path(folder, name))
 
-    def _manifest(self, record: Record, skip: int) -> Manifest:
+    def _manifest(self, record: ArchiveRecord, skip: int) -> Manifest:
         manifest = record.manifest
         # The store's own checksums then tell which rows are sound, and it serves those.
         damage = [
@@ -120,20 +122,21 @@ class Restore:
             for name, stored in record.files.items()
             if stored in self._damaged
         ]
-        manifest = manifest | {"damage": manifest["damage"] + damage}
-        if "snapshot" in manifest:
+        manifest = dataclasses.replace(manifest, damage=manifest.damage + damage)
+        if manifest.snapshot:
             return manifest
-        counters = manifest["counters"]
-        return manifest | {
+        counters = manifest.counters
+        return dataclasses.replace(
+            manifest,
             # Another number makes it due for upload.
-            "generation": manifest["generation"] + 1,
-            "journal": dataclasses.asdict(Position()),
+            generation=manifest.generation + 1,
+            journal=Position(),
             # If these went on, new rows would get the step ids of their lost ones.
-            "running": [],
-            "counters": counters | {"next_serial": counters["next_serial"] + skip},
-        }
+            running=[],
+            counters=dataclasses.replace(counters, next_serial=counters.next_serial + skip),
+        )
 
-    def _renumber_weights(self, root: Path, record: Record, skip: int) -> None:
+    def _renumber_weights(self, root: Path, record: ArchiveRecord, skip: int) -> None:
         """Actors ask for versions newer than the last that they got."""
         for path in (root / name for name in record.files if name.startswith("weights/")):
             if path.exists() and (frame := read_checked(path.read_bytes())):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from replaysvc.archive.bucket import PART_BYTES, Bucket
-from replaysvc.archive.layout import DATASETS, SEGMENT_TOP, Record, Stored, parse_key
+from replaysvc.archive.layout import DATASETS, SEGMENT_TOP, ArchiveRecord, Stored, parse_key
 from replaysvc.storage.files import Files
 
 T = TypeVar("T")
@@ -43,19 +43,19 @@ async def upload_segment(bucket: Bucket, key: str, segment: Path) -> Stored:
     return Stored(key, *_combine(parts))
 
 
-async def upload_record(bucket: Bucket, key: str, record: Record) -> Stored:
+async def upload_record(bucket: Bucket, key: str, record: ArchiveRecord) -> Stored:
     content = record.to_bytes()
     await bucket.write(key, len(content), lambda: [content])
     return Stored(key, len(content), hashlib.sha256(content).hexdigest())
 
 
-async def download_record(bucket: Bucket, stored: Stored) -> Record | None:
+async def download_record(bucket: Bucket, stored: Stored) -> ArchiveRecord | None:
     """None if it is missing or damaged."""
     content, _ = await bucket.read(stored.key) or (b"", "")
     if hashlib.sha256(content).hexdigest() != stored.sha256:
         return None
     try:
-        return Record.from_bytes(content)
+        return ArchiveRecord.from_bytes(content)
     except ValueError:
         return None
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from replaysvc.archive.bucket import Bucket
 from replaysvc.archive.layout import (
     SEGMENT_TOP,
-    Entry,
-    Record,
+    ArchiveRecord,
+    IndexEntry,
     Stored,
     content_name,
     contents,
@@ -24,7 +24,7 @@ from replaysvc.archive.layout import (
     parse_key,
 )
 from replaysvc.archive.ownership import Ownership
-from replaysvc.archive.pending import Backlog, Subject, Survey, newest_weights, weights_of
+from replaysvc.archive.pending import Backlog, Pending, Subject, newest_weights, weights_of
 from replaysvc.archive.transfer import (
     digest_file,
     download_record,
@@ -33,7 +33,6 @@ from replaysvc.archive.transfer import (
     upload_record,
     upload_segment,
 )
-from replaysvc.storage.manifest import FORMAT_VERSION
 
 log = logging.getLogger("replaysvc")
 # A learner may publish large weights every second.
@@ -46,17 +45,17 @@ _BACKLOG_SECONDS = 10.0
 
 class Uploader:
     def __init__(
-        self, bucket: Bucket, ownership: Ownership, survey: Survey, backlog: Backlog
+        self, bucket: Bucket, ownership: Ownership, pending: Pending, backlog: Backlog
     ) -> None:
         self._bucket = bucket
         self._ownership = ownership
-        self._survey = survey
+        self._pending = pending
         self._backlog = backlog
         index = ownership.index
         self._cleaner = Cleaner(bucket, index.epoch, index.keep == "all")
         self._numbers = itertools.count()
         # Those of the index. Replaced and never changed, since other threads read it.
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, ArchiveRecord] = {}
         # What is in the bucket and will stay for this round, by content name.
         self._present: dict[str, Stored] = {}
         # Directories whose records name something that the bucket has lost.
@@ -108,7 +107,7 @@ class Uploader:
         self._unfinished = {}
         subjects = {}
         with self._noting("the store", problems):
-            subjects = self._survey.subjects()
+            subjects = self._pending.subjects()
         for directory, subject in subjects.items():
             # Asked before the manifest is chosen, so that a checkpoint in between hides nothing.
             complete_at = min(complete_at, subject.unsealed_since or math.inf)
@@ -136,8 +135,8 @@ class Uploader:
         )
 
     async def _archive(self, directory: str, subject: Subject, last: bool) -> None:
-        folder, old = dataset_folder(subject.dataset.keeper.manifest), self.records.get(directory)
-        earlier = old.files if old and old.manifest["uid"] == subject.manifest["uid"] else {}
+        folder, old = dataset_folder(subject.dataset.manifest), self.records.get(directory)
+        earlier = old.files if old and old.manifest.uid == subject.manifest.uid else {}
         files = {}
         if subject.weights:
             if old and earlier and not last and self._has_recent_weights(directory, subject):
@@ -154,7 +153,7 @@ class Uploader:
                 try:
                     files[path] = await self._upload(folder, subject.directory, path, earlier)
                 except OSError:
-                    if not self._survey.still_there(subject):
+                    if not self._pending.still_there(subject):
                         return
                     # The last record stands, which is better than a newer one with a hole.
                     self._unfinished |= {content_name(p, s): s for p, s in files.items()}
@@ -163,15 +162,15 @@ class Uploader:
                 lent.discard(path)
                 if time.monotonic() > self._noted_at + _PROGRESS_SECONDS and path not in earlier:
                     await self._commit({})
-        if not self._survey.still_there(subject):
+        if not self._pending.still_there(subject):
             return
-        record = Record({"format_version": FORMAT_VERSION, "features": [], **manifest}, files)
+        record = ArchiveRecord(manifest, files)
         stored = await upload_record(self._bucket, self._new_key(folder, "record.json"), record)
         entry = self._ownership.index.entries.get(directory)
-        namesake = entry and entry.uid != manifest["uid"]
+        namesake = entry and entry.uid != manifest.uid
         await self._commit({directory: (stored, record)}, [directory] if namesake else [])
         self.incomplete.discard(directory)
-        log.debug("archived checkpoint %d of %r", manifest["generation"], manifest["name"])
+        log.debug("archived checkpoint %d of %r", manifest.generation, manifest.name)
 
     async def _upload(
         self, folder: str, directory: Path, path: str, earlier: dict[str, Stored]
@@ -212,7 +211,7 @@ class Uploader:
         return age < WEIGHTS_SECONDS and names == weights_of(self.records[directory]).keys()
 
     async def _forget_deleted(self) -> None:
-        if deleted := list(filter(self._survey.is_deleted, self._ownership.index.entries)):
+        if deleted := list(filter(self._pending.is_deleted, self._ownership.index.entries)):
             await self._commit({}, deleted)
 
     async def _tidy(self) -> None:
@@ -236,7 +235,7 @@ class Uploader:
                 return
 
     async def _commit(
-        self, added: dict[str, tuple[Stored, Record]], deleted: Sequence[str] = ()
+        self, added: dict[str, tuple[Stored, ArchiveRecord]], deleted: Sequence[str] = ()
     ) -> None:
         """Take out these directories, with the snapshots in them, and give those new records."""
 
@@ -247,14 +246,14 @@ class Uploader:
         records |= {name: record for name, (_, record) in added.items()}
         entries = {name: e for name, e in self._ownership.index.entries.items() if stays(name)}
         for name, (stored, record) in added.items():
-            entries[name] = Entry(stored, record.manifest["uid"], record.manifest["generation"])
+            entries[name] = IndexEntry(stored, record.manifest.uid, record.manifest.generation)
         spare = {} if added or deleted else self._spare(records)
         await self._ownership.commit(
             lambda index: dataclasses.replace(index, entries=entries, spare=spare)
         )
         self.records, self._noted_at, self._untidy = records, time.monotonic(), True
 
-    def _spare(self, records: dict[str, Record]) -> dict[str, Stored]:
+    def _spare(self, records: dict[str, ArchiveRecord]) -> dict[str, Stored]:
         named = dict(contents(records))
         return {name: stored for name, stored in self._present.items() if name not in named}
 

@@ -9,7 +9,7 @@ from replaysvc.cli.terminal import print_json
 from replaysvc.engine.check import Verdict, check_dataset, repair
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.snapshots import SEPARATOR, snapshot_directories
-from replaysvc.engine.store import Store, dataset_directories
+from replaysvc.engine.store import OpenStore, dataset_directories
 from replaysvc.storage.files import Files
 from replaysvc.storage.lock import DirectoryLock
 from replaysvc_client.errors import InvalidInput, StorageError
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         folders += [path for folder in folders for path in snapshot_directories(files, folder)]
         before = after = [check_dataset(files, folder) for folder in folders]
         if args.repair and any(verdict.problems for verdict in before):
-            store = Store(directory, files, Limits())
+            store = OpenStore(directory, files, Limits())
             try:
                 repair(files, store)
             finally:

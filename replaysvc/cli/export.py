@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaysvc.cli.stores import add_store_arguments, open_store
+from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import Progress, print_notes
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, Options
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
             f"{args.destination} exists and is not an empty folder, and nothing is ever "
             "overwritten: remove it or name another"
         )
-    with open_store(args) as client, Progress() as progress:
+    with open_client(args) as client, Progress() as progress:
 
         def tick() -> None:
             if progress.due():

@@ -5,15 +5,15 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaysvc.cli.stores import add_store_arguments, open_store
+from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import Progress, count, print_notes, print_table, size
-from replaysvc.engine.state.catalog import Settings
 from replaysvc.formats.detection import detect
 from replaysvc.formats.episode import Episode
 from replaysvc.formats.importing import Sink, Tally, select
 from replaysvc.formats.job import Job, Options
 from replaysvc.formats.registry import ALIASES, FORMATS
 from replaysvc_client import Client, InvalidInput, NotFound
+from replaysvc_client._core.info import DEFAULT_MAX_STEPS
 from replaysvc_client._core.schema import FLAGS, guess_role
 
 
@@ -108,7 +108,7 @@ def _import(
             raise InvalidInput(f"{args.source} holds no episodes")
         _summarize(args.dataset, Tally(), job)
         return
-    with open_store(args, create=True) as client:
+    with open_client(args, create=True) as client:
         client.dataset(args.dataset, max_steps=args.max_steps)
         erased, warned = _erased_steps(client, args.dataset), False
 
@@ -187,7 +187,7 @@ def _dry_run(
     )
     print_table(("field", "dtype", "shape", "role"), list(fields))
     print()
-    budget = Settings().max_steps if args.max_steps is None else args.max_steps
+    budget = DEFAULT_MAX_STEPS if args.max_steps is None else args.max_steps
     if 0 < budget < steps:
         job.note(f"a budget of {budget:,} steps would keep only the newest; see --max-steps")
     print_notes(job.notes)

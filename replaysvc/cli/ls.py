@@ -2,7 +2,7 @@
 
 import argparse
 
-from replaysvc.cli.stores import add_store_arguments, open_store
+from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import print_json, print_table, size
 
 
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with open_store(args, retry_seconds=3) as client:
+    with open_client(args, retry_seconds=3) as client:
         datasets = client.datasets()
     if args.json:
         print_json({"datasets": datasets})

@@ -21,7 +21,7 @@ from replaysvc.engine.store import open_store
 from replaysvc_client.errors import InvalidInput, ReplayError
 
 if TYPE_CHECKING:
-    from replaysvc.archive.archiver import Archive
+    from replaysvc.archive.archiver import Archiver
 
 log = logging.getLogger("replaysvc")
 _STOP_SECONDS = 5
@@ -113,7 +113,9 @@ def run(args: argparse.Namespace) -> int:
                 _write_address(args.address_file, url)
                 stack.callback(args.address_file.unlink, missing_ok=True)
             for info in (dataset.info() for dataset in store.datasets()):
-                log.info("dataset %(name)r: %(steps)d steps in %(episodes)d episodes", info)
+                log.info(
+                    "dataset %r: %d steps in %d episodes", info.name, info.steps, info.episodes
+                )
             log.info("serving %s at %s", store.directory, url)
             log.info("open that address in a browser to see the episodes")
 
@@ -123,7 +125,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _archive(args: argparse.Namespace) -> "Archive | None":
+def _archive(args: argparse.Namespace) -> "Archiver | None":
     if args.archive is None:
         if args.archive_keep or args.archive_stop_seconds is not None:
             raise InvalidInput("--archive-keep and --archive-stop-seconds need --archive")
@@ -134,10 +136,10 @@ def _archive(args: argparse.Namespace) -> "Archive | None":
         raise ReplayError(
             '--archive needs obstore: in a clone of replaysvc, run pip install ".[archive]"'
         )
-    from replaysvc.archive.archiver import Archive
+    from replaysvc.archive.archiver import Archiver
     from replaysvc.archive.bucket import Bucket
 
-    return Archive(Bucket(args.archive), args.archive_keep)
+    return Archiver(Bucket(args.archive), args.archive_keep)
 
 
 def _access(args: argparse.Namespace) -> Access:

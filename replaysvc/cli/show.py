@@ -1,13 +1,12 @@
 """`replaysvc show`."""
 
 import argparse
-import dataclasses
 import json
 import sys
 
 import numpy as np
 
-from replaysvc.cli.stores import add_store_arguments, open_store
+from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
 
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with open_store(args, retry_seconds=3) as client:
+    with open_client(args, retry_seconds=3) as client:
         data = client.dataset(args.dataset)
         if args.episode is None:
             _show_dataset(data, args.json)
@@ -34,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 def _show_dataset(data: Dataset, as_json: bool) -> None:
     info, episodes = data.info(), list(data.episodes())
     if as_json:
-        print_json(dataclasses.asdict(info) | {"summaries": episodes})
+        print_json(vars(info) | {"summaries": episodes})
         return
     budget = f"{info.max_steps:,}" if info.max_steps else "unlimited"
     print(f"{info.steps:,} of {budget} steps, in {info.episodes:,} episodes", end=" ")

@@ -23,7 +23,7 @@ def add_store_arguments(
     )
 
 
-def open_store(
+def open_client(
     args: argparse.Namespace, *, create: bool = False, retry_seconds: float = 60
 ) -> Client:
     """A directory that a server owns is reached through that server."""

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc_client._core.schema import Field, field_to_json
+
 _WIDTH, _HEIGHT = 60, 6
 # A cell from empty to full in eighths, then the axis.
 _BLOCKS, _PLAIN = " ▁▂▃▄▅▆▇█│", " ..::::##|"
@@ -58,6 +60,8 @@ def _cell(value: object) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Field):
+        return field_to_json(value)
     if dataclasses.is_dataclass(value):
         return {
             field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)
@@ -68,7 +72,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
-    return value.name if isinstance(value, np.dtype) else value
+    return value
 
 
 def score_plot(scores: Sequence[float], encoding: str | None) -> list[str]:

@@ -9,18 +9,24 @@ from pathlib import Path
 import numpy as np
 from crc32c import crc32c
 
-from replaysvc.engine.state.catalog import Catalog, Counters, Settings
-from replaysvc.engine.store import Store
-from replaysvc.engine.upkeep.checkpoint import catalog_state
+from replaysvc.engine.read.values import BadValues, held_references, in_file_order, read_values
+from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.store import OpenStore
+from replaysvc.engine.upkeep.checkpoint import manifest_of
 from replaysvc.engine.upkeep.compaction import Effort
-from replaysvc.engine.upkeep.damage import damage_report
 from replaysvc.engine.upkeep.recovery import recover
-from replaysvc.engine.write.updates import BadValues, held_references, in_file_order, read_values
 from replaysvc.storage.files import Files, original_name
 from replaysvc.storage.journal import Journal, Position
-from replaysvc.storage.manifest import COPIES, NoManifest, publish_manifest, stage_manifest
+from replaysvc.storage.manifest import (
+    COPIES,
+    Counters,
+    NoManifest,
+    publish_manifest,
+    stage_manifest,
+)
+from replaysvc.storage.records import StoredSettings, damage_report
 from replaysvc.storage.row_source import Damaged
-from replaysvc.storage.segment import Entry, Segment
+from replaysvc.storage.segment import Segment, SegmentEntry
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
 from replaysvc_client._core.codecs import BadChunk
@@ -47,13 +53,13 @@ def check_dataset(files: Files, directory: Path) -> Verdict:
         if damage := _find_damage(segment):
             problems.append(f"segments/{segment.entry.name}: {damage}")
     for bad in _find_bad_values(files, directory, catalog):
-        problems.append(f"{bad.change.header['damage']['file']}: {bad}")
+        problems.append(f"{bad.file}: {bad}")
     for path in WeightFiles(files, directory).damaged():
         problems.append(f"{path.relative_to(directory)}: it fails its checksum")
-    return Verdict(recovered.manifest["name"], len(catalog.table.slots), catalog.rows, problems)
+    return Verdict(recovered.manifest.name, len(catalog.table.slots), catalog.rows, problems)
 
 
-def repair(files: Files, store: Store) -> None:
+def repair(files: Files, store: OpenStore) -> None:
     """Set aside damaged episodes, rewrite the rest of their segments, and clear the reports."""
     for name in list(store.broken):
         _rebuild_manifest(files, store.directory / "datasets" / name)
@@ -61,7 +67,7 @@ def repair(files: Files, store: Store) -> None:
     for dataset in store.datasets():
         for path in dataset.weights.damaged():
             files.remove(path)
-        for segment in list(dataset.keeper.segments):
+        for segment in list(dataset.checkpointer.segments):
             if damage := _find_damage(segment):
                 dataset.set_aside(damage)
         for bad in _find_bad_values(files, dataset.directory, dataset.catalog):
@@ -107,7 +113,7 @@ def _rebuild_manifest(files: Files, directory: Path) -> None:
         generation = max(generation, int(name.partition("-")[0]))
         try:
             text = files.read(directory / "segments" / name / "zarr.json")
-            segment = Segment(files, directory / "segments", Entry(name, crc32c(text)))
+            segment = Segment(files, directory / "segments", SegmentEntry(name, crc32c(text)))
             meta = segment.read_meta()
         except (BadChunk, FileNotFoundError, ValueError, KeyError, TypeError):
             lost.append(damage_report(f"segments/{name}", "it cannot be read"))
@@ -124,12 +130,15 @@ def _rebuild_manifest(files: Files, directory: Path) -> None:
     counters.total_steps = sum(max(stop for _, stop in held) - 1 for held in ranges.values())
     schema = Schema(fields, provisional=not counters.total_steps)
     # Without a budget, so that a guess at it erases nothing.
-    state = catalog_state(Catalog(Settings(max_steps=0), schema, counters))
-    state["live"] = [[0, counters.next_serial]]
-    state["trimmed"] = [[s, min(held)[0]] for s, held in ranges.items() if min(held)[0]]
-    state["damage"] = [damage_report(COPIES[0], "it was rebuilt from the segments"), *lost]
-    position = Journal(files, directory / "journal", Position()).first_position()
-    identity = {"name": original_name(directory.name), "uid": secrets.token_hex(16)}
-    place = {"generation": generation, "journal": dataclasses.asdict(position), "segments": entries}
-    stage_manifest(files, directory, identity | place | state)
+    catalog = Catalog(StoredSettings(max_steps=0), schema, counters)
+    manifest = dataclasses.replace(
+        manifest_of(catalog, original_name(directory.name), secrets.token_hex(16)),
+        generation=generation,
+        journal=Journal(files, directory / "journal", Position()).first_position(),
+        live=[[0, counters.next_serial]],
+        trimmed=[[serial, min(held)[0]] for serial, held in ranges.items() if min(held)[0]],
+        damage=[damage_report(COPIES[0], "it was rebuilt from the segments"), *lost],
+        segments=entries,
+    )
+    stage_manifest(files, directory, manifest)
     publish_manifest(files, directory)

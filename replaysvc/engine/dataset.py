@@ -1,41 +1,43 @@
 """One open dataset: its writes, reads and upkeep, safe between threads."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import logging
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.rate_limit import Pacing
+from replaysvc.engine.rate_limit import RateLimit
 from replaysvc.engine.read.reader import Reader
-from replaysvc.engine.state.catalog import Entry
-from replaysvc.engine.upkeep.checkpoint import OutOfTime
-from replaysvc.engine.upkeep.checkpointer import Keeper
+from replaysvc.engine.read.values import BadValues
+from replaysvc.engine.upkeep.checkpoint import Checkpointer, OutOfTime
+from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.compaction import Effort
 from replaysvc.engine.upkeep.damage import save_orphans, set_aside
 from replaysvc.engine.upkeep.recovery import recover
-from replaysvc.engine.write.admit import Receipt, admit_settings, admit_upload
-from replaysvc.engine.write.commit import Committer
-from replaysvc.engine.write.updates import BadValues, WriteBack
+from replaysvc.engine.upkeep.schedule import Schedule
+from replaysvc.engine.write.admit import Receipt, admit_settings
+from replaysvc.engine.write.commit import Committer, UndeclaredFeatures
+from replaysvc.engine.write.updates import Updater
 from replaysvc.storage.files import Files, storage_error
 from replaysvc.storage.manifest import Manifest
+from replaysvc.storage.records import Append, ClearDamage, DeleteEpisodes, Entry, Record
 from replaysvc.storage.row_source import Damaged
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
 from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.schema import field_to_json
+from replaysvc_client._core.info import DatasetInfo, DatasetSettings, FieldStatistics
 from replaysvc_client._core.upload import Upload
 from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
+P = ParamSpec("P")
 _CLOSING_SECONDS = 1.0
 _CLEANING_SECONDS = 1.0
 
@@ -49,45 +51,48 @@ class Hooks:
     synced: Callable[[float], None]
 
 
-class Dataset:
+class OpenDataset:
     def __init__(self, files: Files, directory: Path, limits: Limits, hooks: Hooks) -> None:
         recovered = recover(files, directory)
         self._files = files
         self.directory = directory
         self._limits = limits
-        self._hooks = hooks
         self._journal = recovered.journal
-        self.name: str = recovered.manifest["name"]
-        self.catalog = recovered.catalog
-        # Protects the catalog. It is never held during I/O. To change the catalog, one must also
-        # have the committer's turn, so whoever has that can read it without this.
-        self.lock = self.catalog.lock
+        self.name = recovered.manifest.name
+        catalog = self.catalog = recovered.catalog
         # Held for a whole checkpoint or sweep.
-        self._upkeep = threading.Lock()
+        self._upkeep = threading.RLock()
         self._closed = False
-        # Weak, so that memory is free as soon as a dataset is let go. With a cycle, that would wait
-        # for a full collection, which never looks at what a server loaded at its start.
-        apply = functools.partial(Dataset._apply, weakref.proxy(self))
-        self._committer = Committer(recovered.journal, apply, hooks.synced)
-        self._values = ValueFiles(files, directory, self.catalog.references.next_file)
-        self.reader = Reader(self.name, self.catalog, self._values, self.lock, limits)
-        self.write_back = WriteBack(self.catalog, self._values, self._committer, self.lock)
-        reads = self.reader.in_progress
-        self.keeper = Keeper(
-            files, directory, recovered, self._values, self._committer, self.lock, reads
+        # No part refers back to this object or to a later part. So memory is free as soon as the
+        # dataset is let go, without waiting for the garbage collector.
+        values = self._values = ValueFiles(files, directory, catalog.references.next_file)
+        self.schedule = Schedule(recovered, hooks.needs_sealing)
+        committer = self._committer = Committer(
+            recovered.journal, catalog, self.schedule.note, hooks.synced, hooks.changed
         )
-        self.is_snapshot = "snapshot" in recovered.manifest
-        if self.is_snapshot:
-            self.catalog.limiter = None
-            self._committer.refusal = self.read_only()
-        self.pacing = Pacing(self.name, self.catalog, self.reader, self._committer, apply)
+        self.reader = Reader(self.name, catalog, values, limits)
+        self.updater = Updater(catalog, values, committer)
+        self.rate_limit = RateLimit(self.name, catalog, self.reader, committer)
+        self.cleanup = Cleanup(files, directory, recovered, values, self.reader.in_progress)
+        self.checkpointer = Checkpointer(
+            files, directory, recovered, values, committer, self.schedule, self.cleanup
+        )
         self.weights = WeightFiles(files, directory)
-        self._written_rows = self.catalog.erased_rows = self.catalog.erased_episodes = 0
-        save_orphans(files, directory, self.catalog, recovered.orphans)
-        for report in self.catalog.damage:
+        self.is_snapshot = recovered.manifest.snapshot is not None
+        if self.is_snapshot:
+            catalog.limiter = None
+            committer.fatal_error = self.read_only()
+        catalog.erased_rows = catalog.erased_episodes = 0
+        save_orphans(files, directory, catalog, recovered.orphans)
+        for report in catalog.damage:
             log.error("dataset %r: %s is damaged: %s", self.name, report["file"], report["problem"])
         for damage in recovered.damaged:
             self.set_aside(damage)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The last one that is known to be on disk."""
+        return self.cleanup.manifest
 
     def read_only(self) -> Conflict:
         return Conflict(f"{self.name!r} is a snapshot, which never changes: fork it to write to it")
@@ -95,50 +100,47 @@ class Dataset:
     def append(self, upload: Upload) -> Receipt:
         """Store an upload and return once it is on disk."""
         episodes = {run.episode for run in upload.runs}
-        with self.lock:
-            touched = self.catalog.touched
-            touched.update(
-                dict.fromkeys(touched.keys() & {*episodes, *upload.touch}, time.monotonic())
-            )
+        self.catalog.touch(episodes.union(upload.touch))
         if not upload.runs:
             return Receipt()
-        self.keeper.wait_for_room()
+        self.schedule.wait_for_sealing(self._committer)
+        with self.updater.staged(upload) as staged:
+            admit = functools.partial(staged.admit, self.catalog, self._limits, self._read_rows)
+            return self.retrying(self._committer.commit, admit, episodes)
 
-        with self.write_back.staged(upload) as (fixed, finish):
+    def configure(self, settings: DatasetSettings) -> None:
+        def admit(_: list[Record]) -> tuple[Record | None, None]:
+            return admit_settings(self.catalog, settings, self._limits), None
 
-            def admit(group: list[Frame]) -> tuple[Frame | None, Receipt]:
-                entries = (entry for change in group for entry in change.header.get("entries", ()))
-                serial = max([self.catalog.counters.next_serial, *(e.serial + 1 for e in entries)])
-                admitted = admit_upload(self.catalog, fixed, self._limits, serial, self._read_rows)
-                finish(admitted[0])
-                return admitted
-
-            return self.read(lambda: self._committer.commit(admit, episodes))
-
-    def configure(self, settings: Mapping[str, Any]) -> None:
-        self._committer.commit(
-            lambda _: (admit_settings(self.catalog, settings, self._limits), None), None
-        )
+        self.retrying(self._committer.commit, admit, None)
 
     def delete_episode(self, episode: str) -> None:
-        def admit(_: list[Frame]) -> tuple[Frame, None]:
+        def admit(_: list[Record]) -> tuple[Record, None]:
             self.reader.slot(episode)
-            return Frame({"delete": [episode]}), None
+            return DeleteEpisodes([episode]), None
 
         self._committer.commit(admit, {episode})
 
     def clear_damage(self) -> None:
         """Forget the reports, once the damaged files have been moved out."""
-        self._committer.commit(lambda _: (Frame({"clear_damage": True}), None), None)
+        self._committer.commit(lambda _: (ClearDamage(), None), None)
 
-    def read(self, attempt: Callable[[], T]) -> T:
-        """Run something that reads stored rows, and again without any that prove damaged."""
+    def retrying(self, attempt: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `attempt`, and call it again after dealing with whatever stopped it.
+
+        Rows and values that prove damaged are taken out of the dataset. Features that a record
+        needs are published in the manifest.
+        """
         seen = set()
         while True:
-            if isinstance(self._committer.refusal, (StorageError, NotFound)):
-                raise self._committer.refusal
+            if isinstance(self._committer.fatal_error, (StorageError, NotFound)):
+                raise self._committer.fatal_error
             try:
-                return attempt()
+                return attempt(*args, **kwargs)
+            except UndeclaredFeatures as undeclared:
+                with self._upkeep:
+                    self.checkpointer.features |= undeclared.features
+                    self.seal()
             except Damaged as damage:
                 if damage.source.number in seen:
                     raise StorageError(f"dataset {self.name!r} cannot be read: {damage}") from None
@@ -155,9 +157,9 @@ class Dataset:
         with self._committer.exclusive():
             if self._closed:
                 return
-            change = set_aside(self._files, self.directory, self.catalog, damage, self._read_rows)
-            self._record_damage(change)
-        file, count = change.header["damage"]["file"], len(change.header["set_aside"])
+            record = set_aside(self._files, self.directory, self.catalog, damage, self._read_rows)
+            self._committer.force(record)
+        file, count = record.damage["file"], len(record.episodes)
         log.error(
             "dataset %r: %s is damaged (%s); %d episodes set aside", self.name, file, damage, count
         )
@@ -165,43 +167,44 @@ class Dataset:
     def unset(self, bad: BadValues) -> None:
         with self._committer.exclusive():
             if not self._closed:
-                self._record_damage(bad.change)
+                self._committer.force(bad.record)
         log.error("dataset %r: %s", self.name, bad)
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> DatasetInfo:
         catalog = self.catalog
-        with self.lock:
-            return {
-                "name": self.name,
-                "steps": catalog.steps,
-                "rows": catalog.rows,
-                "episodes": len(catalog.table.slots),
-                "running_episodes": len(catalog.touched),
-                "total_steps": catalog.counters.total_steps,
-                "total_episodes": catalog.counters.total_episodes,
+        with catalog.lock:
+            return DatasetInfo(
+                name=self.name,
+                steps=catalog.steps,
+                rows=catalog.rows,
+                episodes=len(catalog.table.slots),
+                running_episodes=len(catalog.touched),
+                total_steps=catalog.counters.total_steps,
+                total_episodes=catalog.counters.total_episodes,
                 **vars(catalog.settings),
-                "skipped_updates": catalog.counters.skipped_updates,
-                "stored_bytes": catalog.stored_bytes,
-                "raw_bytes": catalog.rows * catalog.row_bytes + catalog.references.nbytes,
-                "precision": catalog.schema.precision,
-                "fields": {name: field_to_json(f) for name, f in catalog.schema.fields.items()},
-                "limiter": catalog.limiter and dataclasses.asdict(catalog.limiter),
-                "damage": [dict(report) for report in catalog.damage],
-            }
+                skipped_updates=catalog.counters.skipped_updates,
+                stored_bytes=catalog.stored_bytes,
+                raw_bytes=catalog.rows * catalog.row_bytes + catalog.references.nbytes,
+                precision=catalog.schema.precision,
+                fields=dict(catalog.schema.fields),
+                limiter=dataclasses.asdict(catalog.limiter) if catalog.limiter else None,
+                damage=[copy.deepcopy(dict(report)) for report in catalog.damage],
+                lost_shards=[],
+            )
 
-    def statistics(self) -> dict[str, dict[str, Any]]:
-        with self.lock:
+    def statistics(self) -> dict[str, FieldStatistics]:
+        with self.catalog.lock:
             statistics, fields = self.catalog.statistics, self.catalog.schema.fixed
             totals, noted = statistics.totals, list(statistics.noted)
         return totals.with_rows(noted, fields).summary(fields)
 
-    def activity(self) -> dict[str, Any]:
+    def activity(self) -> dict[str, int]:
         """Figures for monitoring. The counts start when the dataset is opened."""
         return {
-            "segments": len(self.keeper.segments),
-            "unsealed_rows": self.keeper.unsealed_rows,
+            "segments": len(self.checkpointer.segments),
+            "unsealed_rows": self.schedule.unsealed_rows,
             "damage_reports": len(self.catalog.damage),
-            "rows_written": self._written_rows,
+            "rows_written": self.schedule.written_rows,
             "rows_sampled": self.reader.sampled_rows,
             "rows_erased": self.catalog.erased_rows,
             "episodes_erased": self.catalog.erased_episodes,
@@ -213,7 +216,7 @@ class Dataset:
             if self._closed:
                 return
             try:
-                if effort := self.keeper.due(now):
+                if effort := self.schedule.due(now, self.cleanup.replaced_bytes()):
                     self._checkpoint(effort, late)
                 if self._idle(now):
                     self._committer.commit(lambda _: (self._end_idle(now), None), None)
@@ -224,7 +227,7 @@ class Dataset:
 
     def clean(self) -> None:
         """Move values out of files that are mostly replaced. No sweep may run meanwhile."""
-        self.read(lambda: self.write_back.clean(time.monotonic() + _CLEANING_SECONDS))
+        self.retrying(self.updater.clean, time.monotonic() + _CLEANING_SECONDS)
 
     def seal(self, effort: Effort = Effort.BUSY) -> None:
         """Checkpoint now."""
@@ -236,30 +239,28 @@ class Dataset:
         """A manifest of every write so far, whose files stay until the block ends."""
         with self._upkeep:
             if self.is_snapshot:
-                yield self.keeper.manifest
+                yield self.manifest
                 return
             try:
                 self._checkpoint(effort, lambda: False)
-                yield self.keeper.manifest
+                yield self.manifest
             finally:
                 self._sweep()
 
-    def close(self, refusal: ReplayError, late: Callable[[], bool] | None) -> None:
+    def close(self, fatal_error: ReplayError, late: Callable[[], bool] | None) -> None:
         """Refuse further writes, and seal everything unless `late` is None."""
         with self._committer.exclusive():
-            if not isinstance(self._committer.refusal, StorageError):
-                self._committer.refusal = refusal
+            if not isinstance(self._committer.fatal_error, StorageError):
+                self._committer.fatal_error = fatal_error
         self._values.rotate(close=True)
-        self.keeper.wake_writers()
+        self.schedule.wake_writers()
         self.weights.close()
         with self._upkeep:
             try:
                 if late is not None and not self._closed:
                     # Only the first round is needed to empty the journal. Others tidy up.
-                    enough, more = (
-                        time.monotonic() + _CLOSING_SECONDS,
-                        self.keeper.changed_since_opening,
-                    )
+                    enough = time.monotonic() + _CLOSING_SECONDS
+                    more = self.schedule.changed_since_opening
                     while more:
                         more = self._checkpoint(Effort.CLOSING, late) and time.monotonic() < enough
                     self._sweep()
@@ -272,39 +273,23 @@ class Dataset:
                     self._journal.rotate()
 
     def _checkpoint(self, effort: Effort, late: Callable[[], bool]) -> bool:
-        return self.read(lambda: self.keeper.checkpoint(effort, late))
+        return self.retrying(self.checkpointer.run, effort, late)
 
     def _sweep(self) -> None:
         try:
-            self.keeper.sweep()
+            self.cleanup.sweep()
         except OSError as error:
             log.warning("dataset %r: cannot delete unneeded files yet: %s", self.name, error)
-
-    def _record_damage(self, change: Frame) -> None:
-        # On a full disk what is damaged must still go; the next checkpoint records it.
-        with contextlib.suppress(OSError):
-            self._journal.append([change])
-        self._apply([change])
-
-    def _apply(self, changes: list[Frame]) -> None:
-        with self.lock:
-            for change in changes:
-                self.catalog.apply(change)
-                self.keeper.note(change)
-                self._written_rows += sum(entry.rows for entry in change.header.get("entries", ()))
-            if self.keeper.is_full():
-                self._hooks.needs_sealing()
-        self._hooks.changed()
 
     def _read_rows(self, episode: str, start: int, stop: int) -> Columns:
         return self.reader.rows(episode, start, stop, list(self.catalog.schema.fixed))
 
     def _idle(self, now: float) -> list[str]:
         timeout = self.catalog.settings.idle_timeout
-        with self.lock:
+        with self.catalog.lock:
             return [e for e, at in self.catalog.touched.items() if 0 < timeout <= now - at]
 
-    def _end_idle(self, now: float) -> Frame | None:
+    def _end_idle(self, now: float) -> Append | None:
         table = self.catalog.table
         slots = {episode: table.slots[episode] for episode in self._idle(now)}
         if not slots:
@@ -314,4 +299,4 @@ class Dataset:
             Entry(episode, table.serial.item(slot), table.stop.item(slot), 0, 0, 0, True)
             for episode, slot in slots.items()
         ]
-        return Frame({"time": time.time(), "tables": [], "entries": entries})
+        return Append(time.time(), [], entries)

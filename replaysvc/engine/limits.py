@@ -64,7 +64,7 @@ class Limits:
                 self.check_length(name, "field name")
 
 
-class Room:
+class MemoryBudget:
     def __init__(self, nbytes: int) -> None:
         self._all = self._free = nbytes
         # Protects `_free`.

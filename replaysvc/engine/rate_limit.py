@@ -1,15 +1,14 @@
-"""Applies a dataset's limiter to its samples, and tells writers where they stand."""
+"""Applies a dataset's limiter to its samples, and tells writers how far they may go."""
 
 import contextlib
 import time
-from collections.abc import Callable
-from typing import Any
 
-from replaysvc.engine.read.batches import Request, not_ready
+from replaysvc.engine.read.batches import not_ready
 from replaysvc.engine.read.reader import Reader
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.write.commit import Committer
-from replaysvc_client._core.frames import Frame
+from replaysvc.storage.records import Sampled
+from replaysvc_client._core.batches import BatchRequest
 from replaysvc_client.errors import SampleTimeout, StorageError, TooLarge
 
 # Longer than the pause between a waiting sample's attempts.
@@ -18,26 +17,24 @@ _STARVED_SECONDS = 2.0
 _CHARGES = {""}
 
 
-class Pacing:
+class RateLimit:
     def __init__(
         self,
         name: str,
         catalog: Catalog,
         reader: Reader,
         committer: Committer,
-        apply: Callable[[list[Frame]], None],
     ) -> None:
         self._name = name
         self._catalog = catalog
         self._reader = reader
         self._committer = committer
-        self._apply = apply
         self._starved_until = 0.0
 
-    def admit(self, request: Request) -> int:
+    def admit(self, request: BatchRequest) -> int:
         """Charge for some of the batches, and return how many. Raises SampleTimeout for none."""
         options = request.options
-        if not (options.limited and self._catalog.limiter and request.sequences):
+        if not (options.limited and self._catalog.limiter and not request.ordered):
             return request.count
         if request.only and request.count > 1:
             # They would be charged as one batch, and so could overdraw by many.
@@ -54,25 +51,32 @@ class Pacing:
             return self._committer.commit(lambda _: self._charge(rows, count), _CHARGES)
         # A full disk must not stop samples.
         with self._committer.exclusive():
-            change, count = self._charge(rows, count)
-            self._apply([change] if change else [])
+            record, count = self._charge(rows, count)
+            self._committer.apply([record] if record else [])
             return count
 
-    def standing(self) -> dict[str, Any]:
-        """The lead in rows, and the steps that paced writers may add; None without a limiter."""
+    @property
+    def lead(self) -> float | None:
+        """The rows that learners are owed; None without a limiter."""
+        limiter = self._catalog.limiter
+        return limiter.lead if limiter else None
+
+    @property
+    def allowance(self) -> int | None:
+        """The steps that paced writers may add between them; None without a limiter."""
         limiter = self._catalog.limiter
         if limiter is None:
-            return {"lead": None, "room": None}
-        room = limiter.room(self._catalog.counters.total_steps)
+            return None
+        steps = limiter.allowance(self._catalog.counters.total_steps)
         if time.monotonic() < self._starved_until:
-            room = max(room, 1 + int(limiter.tolerance / limiter.ratio))
-        return {"lead": limiter.lead, "room": room}
+            steps = max(steps, 1 + int(limiter.tolerance / limiter.ratio))
+        return steps
 
-    def _charge(self, rows: int, count: int) -> tuple[Frame | None, int]:
+    def _charge(self, rows: int, count: int) -> tuple[Sampled | None, int]:
         limiter, steps = self._catalog.limiter, self._catalog.counters.total_steps
         if limiter is None:
             return None, count
         count = min(count, limiter.affordable(rows, steps))
         if not count:
             raise not_ready(f"dataset {self._name!r} {limiter.waiting_for(steps)}")
-        return Frame({"sampled": count * rows}), count
+        return Sampled(count * rows), count

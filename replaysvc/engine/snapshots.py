@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from replaysvc.engine.dataset import Dataset
+from replaysvc.engine.dataset import OpenDataset
 from replaysvc.storage.files import Files, file_name, storage_error
 from replaysvc.storage.journal import Position
 from replaysvc.storage.manifest import Manifest, NoManifest, clone_dataset, read_manifest
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.info import SnapshotInfo
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, StorageError
 
 # Directories on their way in or out. No dataset's directory starts with a dot.
@@ -24,19 +24,19 @@ SEPARATOR = "@"
 _IDLE_SECONDS = 60.0
 
 
-class Snapshots:
+class SnapshotManager:
     """The store makes sure that only one thread at a time creates or deletes any."""
 
-    def __init__(self, files: Files, root: Path, load: Callable[[Path], Dataset]) -> None:
+    def __init__(self, files: Files, root: Path, load: Callable[[Path], OpenDataset]) -> None:
         self._files = files
         self._root = root
         self._load = load
         # Held while a snapshot is opened or closed. It protects `_open`, which has when each
         # was last used.
         self._lock = threading.Lock()
-        self._open: dict[Path, tuple[Dataset, float]] = {}
+        self._open: dict[Path, tuple[OpenDataset, float]] = {}
 
-    def find(self, dataset: Dataset, name: str) -> Dataset | None:
+    def find(self, dataset: OpenDataset, name: str) -> OpenDataset | None:
         path = _path(dataset, name)
         with self._lock:
             if path in self._open:
@@ -49,13 +49,13 @@ class Snapshots:
             self._open[path] = snapshot, time.monotonic()
             return snapshot
 
-    def describe(self, dataset: Dataset) -> list[dict[str, Any]]:
+    def describe(self, dataset: OpenDataset) -> list[SnapshotInfo]:
         with _reporting("list snapshots"), self._lock:
             paths = snapshot_directories(self._files, dataset.directory)
-            found = [read_manifest(self._files, path)[0]["snapshot"] for path in paths]
-        return sorted(found, key=lambda about: about["created"])
+            found = [read_manifest(self._files, path)[0].snapshot for path in paths]
+        return sorted(filter(None, found), key=lambda about: about.created)
 
-    def create(self, dataset: Dataset, name: str, uid: str) -> dict[str, Any]:
+    def create(self, dataset: OpenDataset, name: str, uid: str) -> SnapshotInfo:
         """Repeating a call with the same `uid` gives the snapshot that the first one made."""
         if SEPARATOR in name:
             raise InvalidInput(f"a snapshot's name cannot hold {SEPARATOR!r}, got {brief(name)}")
@@ -64,24 +64,25 @@ class Snapshots:
             if not self._files.exists(path):
                 self._files.ensure_directory(path.parent)
                 with dataset.pinned() as manifest:
-                    about = {"name": name, "created": time.time(), **manifest["size"]}
-                    changes = {"name": full_name, "uid": uid, "snapshot": about}
-                    self._clone(dataset, manifest | changes, path)
+                    about = SnapshotInfo(name, time.time(), **manifest.size or {})
+                    own = dataclasses.replace(manifest, name=full_name, uid=uid, snapshot=about)
+                    self._clone(dataset, own, path)
             manifest = read_manifest(self._files, path)[0]
-            if manifest["uid"] != uid:
+            if manifest.uid != uid or not manifest.snapshot:
                 raise Conflict(f"dataset {dataset.name!r} has a snapshot {name!r} already")
             # These protect the snapshot's whole path.
             for directory in (path.parent, dataset.directory):
                 self._files.sync_path(directory)
-        return dict(manifest["snapshot"])
+        return manifest.snapshot
 
-    def fork(self, dataset: Dataset, name: str, uid: str, path: Path) -> None:
+    def fork(self, dataset: OpenDataset, name: str, uid: str, path: Path) -> None:
         """The caller syncs the parent of `path`."""
         with _reporting(f"fork dataset {dataset.name!r}"), dataset.pinned() as manifest:
-            kept = {key: value for key, value in manifest.items() if key != "snapshot"}
-            self._clone(dataset, kept | {"name": name, "uid": uid}, path)
+            self._clone(
+                dataset, dataclasses.replace(manifest, name=name, uid=uid, snapshot=None), path
+            )
 
-    def delete(self, dataset: Dataset, name: str) -> None:
+    def delete(self, dataset: OpenDataset, name: str) -> None:
         path, trash = _path(dataset, name), self._temporary()
         with _reporting(f"delete snapshot {name!r}"):
             with self._lock:
@@ -96,7 +97,7 @@ class Snapshots:
             self._files.sync_path(path.parent)
             self._files.remove_tree(trash)
 
-    def close_all(self, dataset: Dataset) -> None:
+    def close_all(self, dataset: OpenDataset) -> None:
         with self._lock:
             self._close([path for path in self._open if dataset.directory in path.parents])
 
@@ -111,12 +112,12 @@ class Snapshots:
             if entry := self._open.pop(path, None):
                 entry[0].close(NotFound(f"snapshot {entry[0].name!r} has been deleted"), None)
 
-    def _clone(self, dataset: Dataset, manifest: Manifest, path: Path) -> None:
+    def _clone(self, dataset: OpenDataset, manifest: Manifest, path: Path) -> None:
         staging = self._temporary()
         # No writer can go on with an episode here, so running ones count as cut short.
-        changes = {"journal": dataclasses.asdict(Position()), "running": []}
+        manifest = dataclasses.replace(manifest, journal=Position(), running=[])
         try:
-            clone_dataset(self._files, dataset.directory, manifest | changes, staging)
+            clone_dataset(self._files, dataset.directory, manifest, staging)
             self._files.rename(staging, path)
         except OSError:
             with contextlib.suppress(OSError):
@@ -133,7 +134,7 @@ def snapshot_directories(files: Files, dataset: Path) -> list[Path]:
     return [root / name for name in names if files.is_directory(root / name)]
 
 
-def _path(dataset: Dataset, name: str) -> Path:
+def _path(dataset: OpenDataset, name: str) -> Path:
     return dataset.directory / "snapshots" / file_name(name)
 
 

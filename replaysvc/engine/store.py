@@ -1,34 +1,33 @@
 """A store: a directory of datasets, and the thread that looks after them."""
 
 import contextlib
-import dataclasses
 import logging
 import math
+import os
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from replaysvc.engine.dataset import Dataset, Hooks
+from replaysvc.engine.dataset import Hooks, OpenDataset
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.snapshots import SEPARATOR, TEMPORARY, Snapshots
+from replaysvc.engine.snapshots import SEPARATOR, TEMPORARY, SnapshotManager
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.upkeep.checkpoint import OutOfTime, catalog_state
-from replaysvc.engine.upkeep.checkpointer import Rescue
+from replaysvc.engine.upkeep.checkpoint import OutOfTime, manifest_of
+from replaysvc.engine.upkeep.cleanup import Rescue
 from replaysvc.storage.files import Files, file_name, storage_error
-from replaysvc.storage.journal import Position
 from replaysvc.storage.lock import DirectoryLock
 from replaysvc.storage.manifest import COPIES, NoManifest, publish_manifest, stage_manifest
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.info import SnapshotInfo
 from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError, Unreachable
 
 log = logging.getLogger("replaysvc")
 _TICK_SECONDS = 0.2
 
 
-class Store:
+class OpenStore:
     """Recovers every dataset when made. `open_store` adds the lock and the thread."""
 
     def __init__(
@@ -45,15 +44,16 @@ class Store:
         self._files = files
         self._rescue = rescue
         self._root = directory / "datasets"
-        self._datasets: dict[str, Dataset] = {}
+        self._datasets: dict[str, OpenDataset] = {}
         # Held while a dataset or a snapshot is created or dropped, and while the store closes.
         self._naming = threading.Lock()
         self._watchers: set[Callable[[], None]] = set()
         self._wake = threading.Event()
         self._hooks = Hooks(self.notify, self._wake.set, lambda seconds: self.on_sync(seconds))
-        self.snapshots = Snapshots(files, self._root, self._open)
+        self.snapshots = SnapshotManager(files, self._root, self._open)
         self._thread: threading.Thread | None = None
         self.closed = False
+        self.pid = os.getpid()
         self._deadline = math.inf
         files.ensure_directory(self._root)
         # A killed process may have made or renamed these without syncing.
@@ -81,15 +81,15 @@ class Store:
         self.broken.pop(directory.name, None)
         self._datasets[dataset.name] = dataset
 
-    def datasets(self) -> list[Dataset]:
+    def datasets(self) -> list[OpenDataset]:
         self._check_open()
         return self.loaded()
 
-    def loaded(self) -> list[Dataset]:
+    def loaded(self) -> list[OpenDataset]:
         """The datasets, also while the store is closing."""
         return [dataset for _, dataset in sorted(self._datasets.copy().items())]
 
-    def find(self, name: str) -> Dataset | None:
+    def find(self, name: str) -> OpenDataset | None:
         self._check_open()
         dataset = self._datasets.get(name)
         if dataset is None:
@@ -101,24 +101,24 @@ class Store:
                 return self.snapshots.find(parent, snapshot)
         return dataset
 
-    def get(self, name: str) -> Dataset:
+    def get(self, name: str) -> OpenDataset:
         dataset = self.find(name)
         if dataset is None:
             known = sorted(self._datasets.copy())
             if parent := self._datasets.get(name.rpartition(SEPARATOR)[0]):
                 snapshots = self.snapshots.describe(parent)
-                known[:0] = (f"{parent.name}{SEPARATOR}{about['name']}" for about in snapshots)
+                known[:0] = (f"{parent.name}{SEPARATOR}{about.name}" for about in snapshots)
             names = ", ".join(map(repr, known[:50])) or "none"
             raise NotFound(f"there is no dataset {brief(name)}; the store has: {names}")
         return dataset
 
-    def writable(self, name: str) -> Dataset:
+    def writable(self, name: str) -> OpenDataset:
         dataset = self.get(name)
         if dataset.is_snapshot:
             raise dataset.read_only()
         return dataset
 
-    def create(self, name: str, catalog: Catalog) -> Dataset:
+    def create(self, name: str, catalog: Catalog) -> OpenDataset:
         """A dataset with this empty catalog's settings, or the one that has the name by now."""
         directory, files = self._root / file_name(name), self._files
         with self._naming:
@@ -130,9 +130,9 @@ class Store:
                 if not files.exists(directory):
                     for path in (staging, staging / "journal", staging / "segments"):
                         files.make_directory(path)
-                    identity = {"name": name, "uid": secrets.token_hex(16), "generation": 0}
-                    empty = {"journal": dataclasses.asdict(Position()), "segments": []}
-                    stage_manifest(files, staging, identity | empty | catalog_state(catalog))
+                    stage_manifest(
+                        files, staging, manifest_of(catalog, name, secrets.token_hex(16))
+                    )
                     publish_manifest(files, staging)
                     files.rename(staging, directory)
                 # Protects the dataset's name, before any write to it is acknowledged.
@@ -145,7 +145,7 @@ class Store:
             log.info("created dataset %r", name)
             return self.get(name)
 
-    def snapshot(self, name: str, snapshot: str, uid: str) -> dict[str, Any]:
+    def snapshot(self, name: str, snapshot: str, uid: str) -> SnapshotInfo:
         full_name = self.limits.check_name(f"{name}{SEPARATOR}{snapshot}", "a snapshot's full name")
         with self._naming:
             if full_name in self._datasets:
@@ -156,7 +156,7 @@ class Store:
         with self._naming:
             self.snapshots.delete(self.writable(name), snapshot)
 
-    def fork(self, source: str, name: str, uid: str) -> Dataset:
+    def fork(self, source: str, name: str, uid: str) -> OpenDataset:
         """Repeating a call with the same `uid` gives the dataset that the first one made."""
         with self._naming:
             if self.find(name) is None:
@@ -172,7 +172,7 @@ class Store:
                     raise storage_error(error, f"create dataset {name!r}") from error
                 log.info("forked %r as dataset %r", source, name)
             dataset = self.get(name)
-        if dataset.keeper.manifest["uid"] != uid:
+        if dataset.manifest.uid != uid:
             raise Conflict(f"there is a dataset {name!r} already: a fork needs a new name")
         self.notify()
         return dataset
@@ -236,18 +236,27 @@ class Store:
             if self._thread:
                 stack.callback(self._thread.join)
             for dataset in self._datasets.values():
-                stack.callback(dataset.close, self._refusal(), self._late)
+                stack.callback(dataset.close, self._closed_error(), self._late)
 
-    def _open(self, directory: Path) -> Dataset:
-        dataset = Dataset(self._files, directory, self.limits, self._hooks)
-        dataset.keeper.rescue = self._rescue
+    def wrong_process(self) -> ReplayError:
+        """The error for any use of this store in a child process."""
+        return ReplayError(
+            f"a store opened with replaysvc.open works only in process {self.pid}; to share it, "
+            f"run `replaysvc serve --store {self.directory}` and connect to that"
+        )
+
+    def _open(self, directory: Path) -> OpenDataset:
+        dataset = OpenDataset(self._files, directory, self.limits, self._hooks)
+        dataset.cleanup.rescue = self._rescue
         return dataset
 
     def _check_open(self) -> None:
+        if self.pid != os.getpid():
+            raise self.wrong_process()
         if self.closed:
-            raise self._refusal()
+            raise self._closed_error()
 
-    def _refusal(self) -> ReplayError:
+    def _closed_error(self) -> ReplayError:
         return Unreachable(f"the store in {self.directory} is closed")
 
     def _late(self) -> bool:
@@ -277,8 +286,8 @@ class Store:
 def dataset_directories(files: Files, directory: Path) -> list[Path]:
     root = directory / "datasets"
     paths = [root / name for name in files.names(root) if not name.startswith(".")]
-    marks = (*COPIES, "segments")
-    return [p for p in paths if files.is_directory(p) and any(files.exists(p / m) for m in marks)]
+    signs = (*COPIES, "segments")
+    return [p for p in paths if files.is_directory(p) and any(files.exists(p / m) for m in signs)]
 
 
 def open_store(
@@ -286,7 +295,7 @@ def open_store(
     limits: Limits,
     prepare: Callable[[Path], None] | None = None,
     rescue: Rescue | None = None,
-) -> Store:
+) -> OpenStore:
     """`prepare` is given the directory once it is locked, before anything in it is read."""
     files = Files()
     directory = directory.expanduser().resolve()
@@ -297,7 +306,7 @@ def open_store(
             undo.callback(lock.release)
             if prepare:
                 prepare(directory)
-            store = Store(directory, files, limits, rescue)
+            store = OpenStore(directory, files, limits, rescue)
         except OSError as error:
             raise storage_error(error, f"open the store in {directory}") from error
         store.lock = lock

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from replaysvc.formats.job import Job, Options, Stop, Unreadable, matches
 from replaysvc_client import Client, Conflict, NotFound, TooLarge
 from replaysvc_client._core.arrays import DTYPES, raw_bytes
 from replaysvc_client._core.checks import brief, check_field_name
-from replaysvc_client._core.schema import FLAGS, Table, _narrow, guess_role
-from replaysvc_client._core.upload import Run, Upload, table_from_columns
-from replaysvc_client._write.rows import fetch_schema
+from replaysvc_client._core.schema import FLAGS, Table, guess_role, narrowed
+from replaysvc_client._core.store import schema_or_empty
+from replaysvc_client._core.upload import AppendReply, Run, Upload, table_from_columns
 from replaysvc_client.errors import InvalidInput
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
@@ -98,7 +97,7 @@ class Sink:
     def __init__(self, client: Client, dataset: str, job: Job, tick: Callable[[], None]) -> None:
         self.tally = Tally()
         self._client, self._name, self._job, self._tick = client, dataset, job, tick
-        self._link = client._link
+        self._target = client._store
         self._batch: list[Episode] = []
         self._batch_bytes = 0
         self._layout: object = None
@@ -149,12 +148,12 @@ class Sink:
 
     def _declare(self, episode: Episode) -> str | None:
         """Declare what inference would miss. Says why if the fields do not fit the dataset."""
-        schema = fetch_schema(self._link, self._name)
+        schema = schema_or_empty(self._target, self._name)
         specs = {}
         for name, spec in episode.specs.items():
             column = episode.columns[name]
             if name not in schema.fields and (schema.provisional or spec.get("optional")):
-                dtype = _narrow(np.dtype(column.dtype.name), schema.precision)
+                dtype = narrowed(np.dtype(column.dtype.name), schema.precision)
                 specs[name] = spec | {"dtype": dtype, "shape": column.shape}
         row = {name: np.zeros((1, *c.shape), c.dtype.name) for name, c in episode.columns.items()}
         table, later = Table(1, row), episode.rows > 1
@@ -172,14 +171,14 @@ class Sink:
         runs = [Run(next(_ids(e)), 0, 0, e.rows, True, tags=e.tags) for e in batch]
         known = self._lifetime_episodes()
         reply = self._append([table], runs)
-        new = len(batch) if reply["stored"] else 0
-        if 0 < reply["stored"] < table.rows:
+        new = len(batch) if reply.stored else 0
+        if 0 < reply.stored < table.rows:
             # The reply counts rows only. This is the batch in which an earlier run stopped.
             new = min(len(batch), self._lifetime_episodes() - known)
         self.tally.episodes += new
-        self.tally.steps += reply["stored"] - new
+        self.tally.steps += reply.stored - new
         self.tally.before += len(batch) - new
-        self.tally.gone += len(reply["erased"])
+        self.tally.gone += len(reply.erased)
 
     def _store(self, episode: Episode) -> None:
         """Store what is new of one episode, under the first of its ids that no other has."""
@@ -228,7 +227,7 @@ class Sink:
             with self._shrinking(episode, stop - start):
                 table = table_from_columns(episode.read(start, stop))
                 run = Run(id, start, 0, table.rows, stop == have == episode.rows)
-                return bool(self._append([table], [run])["erased"])
+                return bool(self._append([table], [run]).erased)
 
     def _send(self, episode: Episode, id: str, start: int) -> None:
         while start < episode.rows:
@@ -258,8 +257,8 @@ class Sink:
                 raise
             self._part_bytes = rows // 2 * episode.row_bytes
 
-    def _append(self, tables: list[Table], runs: list[Run]) -> dict[str, Any]:
-        return self._link.append(self._name, Upload(tables, runs, limited=False))
+    def _append(self, tables: list[Table], runs: list[Run]) -> AppendReply:
+        return self._target.append(self._name, Upload(tables, runs, limited=False))
 
     def _lifetime_episodes(self) -> int:
         try:

@@ -13,7 +13,7 @@ PAGE_BITS = 10
 PAGE = 1 << PAGE_BITS
 
 
-class Episodes(Protocol):
+class EpisodeColumns(Protocol):
     """Episodes in the order of their serials. An erased one holds no rows."""
 
     count: int
@@ -37,18 +37,18 @@ class Episodes(Protocol):
     layout: int
 
 
-def maybe_changed(episodes: Episodes, seen: int) -> Array:
+def maybe_changed(episodes: EpisodeColumns, seen: int) -> Array:
     """The slots of the pages that have changed since `episodes.changes` was `seen`."""
     starts = np.flatnonzero(episodes.page_changes > seen) << PAGE_BITS
     return spread(starts, np.clip(episodes.count - starts, 0, PAGE))
 
 
-def pace(episodes: Episodes, slots: Array) -> Array:
+def pace(episodes: EpisodeColumns, slots: Array) -> Array:
     """The rows that arrived in the dataset, on average, from one of these episodes' to the next."""
     rows = np.maximum(1, episodes.stop[slots] - 1)
     return np.asarray((episodes.last[slots] - episodes.born[slots]) / rows)
 
 
-def arrival(episodes: Episodes, slots: Array, rows: Array) -> Array:
+def arrival(episodes: EpisodeColumns, slots: Array, rows: Array) -> Array:
     """When these rows came, by the dataset's count of rows. It is interpolated."""
     return np.asarray(episodes.born[slots] + pace(episodes, slots) * rows)

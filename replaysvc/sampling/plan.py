@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from replaysvc.sampling.episodes import Episodes
+from replaysvc.sampling.episodes import EpisodeColumns
 from replaysvc.sampling.pool import Pool
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.draws import choose, draws, fractions
@@ -85,7 +85,7 @@ def make_plan(pool: Pool, options: SampleOptions, keys: Array, episode: Array, r
     return _with_context(episodes, plan, length, options.context) if options.context else plan
 
 
-def _with_context(episodes: Episodes, plan: Plan, length: int, context: int) -> Plan:
+def _with_context(episodes: EpisodeColumns, plan: Plan, length: int, context: int) -> Plan:
     """Put the rows before each sequence's start in front of it, as far as they are held."""
     sequence, position = np.divmod(plan.cell, length)
     # A join starts at its episode's first row, so it reaches back by nothing.
@@ -94,7 +94,7 @@ def _with_context(episodes: Episodes, plan: Plan, length: int, context: int) -> 
     return Plan(plan.episode, plan.row - back, plan.rows + back, cell)
 
 
-def _stitch(episodes: Episodes, pool: Pool, keys: Array, length: int, plan: Plan) -> Plan:
+def _stitch(episodes: EpisodeColumns, pool: Pool, keys: Array, length: int, plan: Plan) -> Plan:
     """Fill each short sequence with further episodes, each from its first row."""
     short = np.flatnonzero(plan.rows < length)
     if not short.size:

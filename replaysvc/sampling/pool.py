@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc.sampling.episodes import PAGE, Episodes, maybe_changed
+from replaysvc.sampling.episodes import PAGE, EpisodeColumns, maybe_changed
 from replaysvc.sampling.ranges import grown
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import MAX_TAG_LENGTH, Tags
@@ -83,7 +83,7 @@ class Matches:
         self._stop = np.zeros(0, np.int64)
         self._mask = np.zeros(0, bool)
 
-    def refresh(self, episodes: Episodes) -> Array:
+    def refresh(self, episodes: EpisodeColumns) -> Array:
         if self._layout != episodes.layout:
             self._layout, self._seen = episodes.layout, -1
             self._stop[:] = 0
@@ -97,7 +97,7 @@ class Matches:
             self._stop[slots], self._seen = episodes.stop[slots], episodes.changes
         return self._mask
 
-    def _passing(self, episodes: Episodes, slots: Array) -> list[int]:
+    def _passing(self, episodes: EpisodeColumns, slots: Array) -> list[int]:
         tags, low, high, split, fraction = self._filter
         if low is not None:
             slots = slots[episodes.score[slots] >= low]
@@ -114,7 +114,7 @@ class Matches:
 class Pool:
     """An episode weighs its rows if it has two or more; with `window`, its number of windows."""
 
-    def __init__(self, episodes: Episodes, window: int | None, wanted: Filter | None) -> None:
+    def __init__(self, episodes: EpisodeColumns, window: int | None, wanted: Filter | None) -> None:
         self.episodes = episodes
         self.window = window
         self.filter = wanted

@@ -20,7 +20,7 @@ _BLOCKS_AT_ONCE = 2048
 _HALF_LIVES_HELD = 10
 
 
-class Priorities(Protocol):
+class PrioritySource(Protocol):
     # The number of updates so far.
     updates: int
 
@@ -32,7 +32,7 @@ class Priorities(Protocol):
 
 class Prioritised:
     def __init__(
-        self, pool: Pool, priorities: Priorities, exponent: float, anywhere_in: int | None
+        self, pool: Pool, priorities: PrioritySource, exponent: float, anywhere_in: int | None
     ) -> None:
         """The drawn step starts its sequence, or lies anywhere in the first `anywhere_in` rows."""
         self._pool = pool
@@ -95,8 +95,8 @@ class Prioritised:
         episodes = self._pool.episodes
         self._layout, self._seen = episodes.layout, -1
         # An episode's rows `first` to `limit - 1` can be drawn. The sum of its block b is at
-        # `base + b` of `_blocks`, where it has space up to block `room - 1`.
-        self._first, self._limit, self._base, self._room = np.zeros((4, 0), np.int64)
+        # `base + b` of `_blocks`, where it has space up to block `block_limit - 1`.
+        self._first, self._limit, self._base, self._block_limit = np.zeros((4, 0), np.int64)
         self._masses, self._groups = np.zeros(0), np.zeros(0)
         rows = int((episodes.stop - episodes.first).sum())
         self._blocks, self._top = np.zeros(4 * ((rows >> BLOCK_BITS) + episodes.count) + 1024), 0
@@ -106,7 +106,7 @@ class Prioritised:
         episodes = self._pool.episodes
         groups = len(episodes.stop) // _GROUP + 1
         self._groups = grown(self._groups, groups)
-        for name in ("_first", "_limit", "_base", "_room", "_masses"):
+        for name in ("_first", "_limit", "_base", "_block_limit", "_masses"):
             setattr(self, name, grown(getattr(self, name), groups * _GROUP))
         slots = maybe_changed(episodes, self._seen)
         first, starts = episodes.first[slots], self._pool.starts(slots)
@@ -119,12 +119,12 @@ class Prioritised:
         self._first[changed], self._limit[changed] = first[differs], limit[differs]
         low, counts = self._block_range(changed)
         slots, old_limit, low, counts = (c[counts > 0] for c in (changed, old_limit, low, counts))
-        moves = low + counts > self._room[slots]
+        moves = low + counts > self._block_limit[slots]
         sizes = (counts + counts * episodes.running[slots] // 2)[moves]
         if self._top + sizes.sum() > len(self._blocks):
             return None
         self._base[slots[moves]] = self._top + sizes.cumsum() - sizes - low[moves]
-        self._room[slots[moves]] = low[moves] + sizes
+        self._block_limit[slots[moves]] = low[moves] + sizes
         self._top += int(sizes.sum())
         self._seen = episodes.changes
         new = np.where(moves, low, np.clip(old_limit >> BLOCK_BITS, low, low + counts))

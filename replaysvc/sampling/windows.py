@@ -3,31 +3,20 @@
 Whoever reads them keeps its own place, so a repeated request or a restart serves none twice.
 """
 
-from typing import Any, NamedTuple
-
 import numpy as np
 
-from replaysvc.sampling.episodes import Episodes, arrival
+from replaysvc.sampling.episodes import EpisodeColumns, arrival
 from replaysvc.sampling.pool import Pool
 from replaysvc.sampling.ranges import spread
 from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.batches import Cursor
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 
 # Of more fresh windows than this, the oldest are passed over.
 QUEUE_WINDOWS = 1024
 
 
-class Cursor(NamedTuple):
-    """What is fresh: episodes from `serial` on, and older ones from the step ids in `steps` on."""
-
-    serial: int
-    steps: list[int]
-
-    def to_json(self) -> dict[str, Any]:
-        return self._asdict()
-
-
-def cursor_at_end(episodes: Episodes, next_serial: int) -> Cursor:
+def cursor_at_end(episodes: EpisodeColumns, next_serial: int) -> Cursor:
     slots = np.flatnonzero(episodes.running)
     return Cursor(next_serial, (episodes.serial[slots] << ROW_BITS | episodes.stop[slots]).tolist())
 
@@ -77,7 +66,7 @@ def next_windows(
     return owners[:most], starts[:most], after
 
 
-def _unserved(episodes: Episodes, cursor: Cursor) -> tuple[Array, Array]:
+def _unserved(episodes: EpisodeColumns, cursor: Cursor) -> tuple[Array, Array]:
     """The episodes that may have fresh rows, and the first such row of each."""
     serials, steps = episodes.serial[: episodes.count], np.array(cursor.steps, np.int64)
     new = int(serials.searchsorted(cursor.serial))

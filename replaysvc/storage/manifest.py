@@ -3,6 +3,9 @@
 It is kept twice, so that one damaged file loses nothing.
 """
 
+from __future__ import annotations
+
+import dataclasses
 import errno
 import json
 from pathlib import Path
@@ -11,13 +14,18 @@ from typing import Any
 from crc32c import crc32c
 
 from replaysvc.storage.files import Files
+from replaysvc.storage.journal import Position
+from replaysvc.storage.records import RECORDS, DamageReport, StoredSettings
+from replaysvc.storage.segment import SegmentEntry
 from replaysvc.storage.values import value_file
+from replaysvc_client._core.codecs import CODECS, codec_features
+from replaysvc_client._core.frames import Json
+from replaysvc_client._core.info import SnapshotInfo
+from replaysvc_client._core.schema import Schema
 from replaysvc_client.errors import StorageError
 
 FORMAT_VERSION = 1
-_FEATURES: frozenset[str] = frozenset()
 COPIES = ("manifest.json", "manifest.copy.json")
-Manifest = dict[str, Any]
 _NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -25,8 +33,110 @@ class NoManifest(Exception):
     """Neither copy can be read."""
 
 
-def stage_manifest(files: Files, directory: Path, state: Manifest) -> None:
-    content = {"format_version": FORMAT_VERSION, "features": [], **state}
+@dataclasses.dataclass
+class Counters:
+    """Totals over a dataset's whole life."""
+
+    next_serial: int = 0
+    # Rows that have arrived. Ages are told by this clock, so a replay erases the same rows.
+    clock: int = 0
+    total_steps: int = 0
+    total_episodes: int = 0
+    skipped_updates: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueFileNumbers:
+    """The files of mutable values at a checkpoint."""
+
+    # Those that held rows refer to, and those that were being written.
+    held: list[int]
+    busy: list[int]
+    # The journal may refer to any file from this one on.
+    next: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """All that recovery needs, apart from the files named here and the journal after `journal`."""
+
+    # What a release must support to open the dataset.
+    features: frozenset[str] = frozenset()
+    name: str
+    # Tells the dataset from an earlier one of the same name.
+    uid: str
+    # Rises with each checkpoint.
+    generation: int = 0
+    journal: Position = dataclasses.field(default_factory=Position)
+    settings: StoredSettings
+    schema: Schema
+    counters: Counters
+    limiter: Json | None = None
+    # The held episodes' serials, as ranges; the first held row of those that have lost some, as
+    # pairs of serial and row; and the serials of those that have not ended.
+    live: list[list[int]]
+    trimmed: list[list[int]]
+    running: list[int]
+    damage: list[DamageReport]
+    # The numbers of steps and episodes held.
+    size: dict[str, int] | None = None
+    values: ValueFileNumbers | None = None
+    # The file of priorities, references and statistics, and the file of erased ids.
+    state: str | None = None
+    erased: str | None = None
+    segments: list[SegmentEntry] = dataclasses.field(default_factory=list)
+    snapshot: SnapshotInfo | None = None
+
+    @property
+    def files(self) -> list[str]:
+        """The files and segments, within the dataset's directory, that hold its data."""
+        names = [f"segments/{entry.name}" for entry in self.segments]
+        names += map(value_file, self.values.held if self.values else ())
+        return names + [name for name in (self.erased, self.state) if name]
+
+    def to_json(self) -> Json:
+        data = {"format_version": FORMAT_VERSION, **vars(self)}
+        data |= {"features": sorted(self.features), "schema": self.schema.to_json()}
+        for key in _NESTED:
+            data[key] = data[key] and dict(vars(data[key]))
+        return {key: value for key, value in data.items() if value is not None or key == "limiter"}
+
+    @classmethod
+    def from_json(cls, data: Json) -> Manifest:
+        """For content that has passed `check_readable`."""
+        own = {
+            field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data
+        }
+        own |= {key: kind(**own[key]) for key, kind in _NESTED.items() if key in own}
+        own["features"], own["schema"] = frozenset(own["features"]), Schema.from_json(own["schema"])
+        own["segments"] = list(map(SegmentEntry._make, own["segments"]))
+        return cls(**own)
+
+
+_NESTED: dict[str, type[Any]] = {
+    "journal": Position,
+    "settings": StoredSettings,
+    "counters": Counters,
+    "values": ValueFileNumbers,
+    "snapshot": SnapshotInfo,
+}
+
+
+def check_readable(data: Json, where: object) -> None:
+    """Raise StorageError if a manifest is from a later release, which this one would misread."""
+    known = codec_features(CODECS) | {kind.feature for kind in RECORDS if kind.feature}
+    version, features = data["format_version"], set(data["features"])
+    if version != FORMAT_VERSION or not features <= known:
+        raise StorageError(
+            f"{where} has format version {version!r} and needs the features "
+            f"{data['features']}; this release reads version {FORMAT_VERSION} with the "
+            f"features {sorted(known)}. Upgrade replaysvc"
+        )
+
+
+def stage_manifest(files: Files, directory: Path, manifest: Manifest) -> None:
+    """Write both copies under temporary names, which `publish_manifest` makes the real ones."""
+    content = manifest.to_json()
     text = json.dumps(content | {"crc32c": _checksum(content)}).encode()
     for name in COPIES:
         files.write_file(directory / f".{name}", [text])
@@ -45,18 +155,12 @@ def read_manifest(files: Files, directory: Path) -> tuple[Manifest, list[str], b
     for name in COPIES:
         try:
             content = json.loads(files.read(directory / name))
-            version, features = content["format_version"], set(content["features"])
+            # Before the checksum, which another version may compute in another way.
+            check_readable(content, directory / name)
             stated = content.pop("crc32c", None)
         except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
             damaged.append(name)
             continue
-        # Looked at before the checksum, which another version may compute in another way.
-        if version != FORMAT_VERSION or not features <= _FEATURES:
-            raise StorageError(
-                f"{directory / name} has format version {version!r} and needs the features "
-                f"{content['features']}; this release reads version {FORMAT_VERSION} with the "
-                f"features {sorted(_FEATURES)}. Upgrade replaysvc"
-            )
         if stated == _checksum(content):
             sound.append(content)
         else:
@@ -64,17 +168,10 @@ def read_manifest(files: Files, directory: Path) -> tuple[Manifest, list[str], b
     if not sound:
         raise NoManifest(f"neither copy of the manifest in {directory} can be read")
     newest = max(sound, key=lambda content: content["generation"])
-    return newest, damaged, len(sound) == 2 and sound[0] == sound[1]
+    return Manifest.from_json(newest), damaged, len(sound) == 2 and sound[0] == sound[1]
 
 
-def named_files(manifest: Manifest) -> list[str]:
-    """The files and segments, within its directory, that hold a manifest's data."""
-    names = [f"segments/{name}" for name, _ in manifest["segments"]]
-    names += map(value_file, manifest.get("values", {}).get("held", ()))
-    return names + [manifest[key] for key in ("erased", "state") if key in manifest]
-
-
-def _checksum(content: Manifest) -> int:
+def _checksum(content: Json) -> int:
     return crc32c(json.dumps(content, separators=(",", ":")).encode())
 
 
@@ -98,7 +195,7 @@ def clone_dataset(files: Files, source: Path, manifest: Manifest, target: Path) 
                 raise
             files.write_file(new, [files.read(old)])
 
-    for name in named_files(manifest):
+    for name in manifest.files:
         # A file that is missing here will be reported as damage there too.
         if files.exists(source / name):
             share(source / name, target / name, files.is_directory(source / name))

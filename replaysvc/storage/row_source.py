@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.codecs import BadChunk, decode_chunk, decoded_size
+from replaysvc_client._core.codecs import CODECS, BadChunk
 from replaysvc_client._core.schema import Field
 
 _numbers = itertools.count()
@@ -17,12 +17,12 @@ _CHUNKS_PER_READ = 64
 class Damaged(Exception):
     """A source's stored bytes are not what was written."""
 
-    def __init__(self, source: "Source", problem: str) -> None:
+    def __init__(self, source: "RowSource", problem: str) -> None:
         super().__init__(problem)
         self.source = source
 
 
-class Source:
+class RowSource:
     """Immutable rows. Only large fields are read from here; small ones are kept in memory."""
 
     def __init__(self, rows: int, nbytes: int, chunk_rows: dict[str, int]) -> None:
@@ -47,7 +47,7 @@ class Source:
 
     def read_rows(self, name: str, field: Field, start: int, stop: int) -> Iterator[Array]:
         """Decoded rows of a large field, a chunk at a time."""
-        step = self.chunk_rows.get(name)
+        step, codec = self.chunk_rows.get(name), CODECS[field.codec]
         if step is None:
             yield np.broadcast_to(np.zeros((), field.dtype), (stop - start, *field.shape))
             return
@@ -59,9 +59,11 @@ class Source:
             self.read_chunks(name, some, data)
             for number, size in zip(some, sizes, strict=True):
                 chunk, data = data[:size], data[size:]
-                rows = np.empty((decoded_size(chunk) // field.row_bytes, *field.shape), field.dtype)
+                rows = np.empty(
+                    (codec.decoded_size(chunk) // field.row_bytes, *field.shape), field.dtype
+                )
                 with self._reporting(name):
-                    decode_chunk(chunk, rows)
+                    codec.decode_into(chunk, rows)
                 yield rows[max(0, start - number * step) : stop - number * step]
 
     @contextlib.contextmanager
@@ -72,7 +74,7 @@ class Source:
             raise Damaged(self, f"field {name!r}: {error}") from None
 
 
-class Block(Source):
+class Block(RowSource):
     """The rows of one table of one append, until they are sealed."""
 
     def __init__(

@@ -9,22 +9,28 @@ import numpy as np
 from crc32c import crc32c
 
 from replaysvc.storage.files import Files, file_name
-from replaysvc.storage.row_source import Source
-from replaysvc.storage.zarr_array import Layout, Shard, chunk_checksums, encode_shard, zarr_json
+from replaysvc.storage.row_source import RowSource
+from replaysvc.storage.zarr_array import (
+    ArrayLayout,
+    ZarrArray,
+    chunk_checksums,
+    encode_shard,
+    zarr_json,
+)
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.codecs import BadChunk, rows_per_chunk
-from replaysvc_client._core.schema import Field, field_to_json, is_large, parse_field
+from replaysvc_client._core.schema import Field, field_to_json, parse_field
 
 
-class Entry(NamedTuple):
+class SegmentEntry(NamedTuple):
     """How a manifest names a segment. The checksum is that of its top `zarr.json`."""
 
     name: str
     checksum: int
 
 
-class Segment(Source):
-    def __init__(self, files: Files, directory: Path, entry: Entry) -> None:
+class Segment(RowSource):
+    def __init__(self, files: Files, directory: Path, entry: SegmentEntry) -> None:
         """Open a segment. Raises BadChunk if even its description cannot be read."""
         self._files = files
         self.path = directory / entry.name
@@ -39,19 +45,21 @@ class Segment(Source):
         rows = about["rows"]
         self.log_names: list[str] = about["logs"]
         self.fields: dict[str, Field] = {}
-        self._data: dict[str, Shard] = {}
+        self._data: dict[str, ZarrArray] = {}
 
-        def shard(layout: Layout) -> Shard:
-            return Shard(files, self.path, layout, about["checksums"][layout.path])
+        def shard(layout: ArrayLayout) -> ZarrArray:
+            return ZarrArray(files, self.path, layout, about["checksums"][layout.path])
 
         for name, spec in about["fields"].items():
             path, step = spec.pop("path"), spec.pop("chunk_rows")
             field = self.fields[name] = parse_field(name, spec)
-            self._data[name] = shard(Layout(path, field.dtype.name, (rows, *field.shape), step))
+            self._data[name] = shard(
+                ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, field.codec)
+            )
         self._meta = {
-            name: shard(Layout(f"meta/{name}", **spec)) for name, spec in about["meta"].items()
+            name: shard(ArrayLayout(f"meta/{name}", **spec)) for name, spec in about["meta"].items()
         }
-        large = [name for name, field in self.fields.items() if is_large(field)]
+        large = [name for name, field in self.fields.items() if field.storage == "chunks"]
         super().__init__(rows, about["bytes"], {n: self._data[n].layout.chunk_rows for n in large})
 
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
@@ -119,7 +127,7 @@ def write_segment(
     about: dict[str, Any] = {"rows": rows, "bytes": 0, "logs": log_names, "fields": {}, "meta": {}}
     about["checksums"] = {}
 
-    def write_array(layout: Layout, stretches: Iterable[Array]) -> None:
+    def write_array(layout: ArrayLayout, stretches: Iterable[Array]) -> None:
         parts = encode_shard(layout, stretches)
         files.make_directory(staging / layout.path)
         files.write_file(staging / layout.path / "zarr.json", [layout.metadata()])
@@ -131,12 +139,12 @@ def write_segment(
     for field_name, (field, stretches) in fields.items():
         step = min(rows, rows_per_chunk(field.row_bytes))
         path = f"data/{file_name(field_name)}"
-        layout = Layout(path, field.dtype.name, (rows, *field.shape), step)
+        layout = ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, field.codec)
         write_array(layout, stretches)
         about["fields"][field_name] = field_to_json(field) | {"path": path, "chunk_rows": step}
     for meta_name, column in meta.items():
         step = min(len(column), rows_per_chunk(column[:1].nbytes))
-        layout = Layout(f"meta/{meta_name}", column.dtype.name, column.shape, step)
+        layout = ArrayLayout(f"meta/{meta_name}", column.dtype.name, column.shape, step)
         write_array(layout, [column])
         about["meta"][meta_name] = {
             "dtype": layout.dtype,
@@ -149,4 +157,4 @@ def write_segment(
     for path_in_staging in (staging / "data", staging / "meta", staging):
         files.sync_path(path_in_staging)
     files.rename(staging, directory / name)
-    return Segment(files, directory, Entry(name, crc32c(text)))
+    return Segment(files, directory, SegmentEntry(name, crc32c(text)))

@@ -113,7 +113,7 @@ class ValueFiles:
         sound = (records[:, size:] == _checksums(records, refs)).all(axis=1)
         return records[:, :size], np.asarray(sound)
 
-    def survey(self) -> tuple[dict[int, int], set[int], int]:
+    def sizes(self) -> tuple[dict[int, int], set[int], int]:
         """Each file's size, the files that may gain references, and the next file's number."""
         with self._lock:
             return dict(self._sizes), self._filling.union(*self._held.values()), self._next

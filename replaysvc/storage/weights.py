@@ -41,17 +41,17 @@ class WeightFiles:
                     files.remove(directory / str(number))
             return version
 
-    def get(self, name: str, newer_than: int) -> Frame:
-        """The newest version, or an empty frame if there is none past `newer_than`."""
+    def get(self, name: str, newer_than: int) -> tuple[int, Columns] | None:
+        """The newest version's number and arrays, or None if there is none past `newer_than`."""
         directory = self._root / file_name(name)
         with self._lock:
             version = max(self._versions(directory), default=0)
             if version <= newer_than:
-                return Frame()
+                return None
             data = self._files.read(directory / str(version))
         if (frame := read_checked(data)) is None:
             raise StorageError(f"version {version} of weights {name!r} is damaged: put them again")
-        return frame
+        return frame.header["version"], frame.arrays
 
     def damaged(self) -> list[Path]:
         names = self._files.names(self._root) if self._files.exists(self._root) else []

@@ -10,25 +10,20 @@ from crc32c import crc32c
 
 from replaysvc.storage.files import Files
 from replaysvc_client._core.arrays import DTYPES, Array
-from replaysvc_client._core.codecs import (
-    BadChunk,
-    blosc_settings,
-    check_chunk,
-    decode_chunk,
-    encode_chunk,
-)
+from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, BadChunk, check_chunk
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     """All that is needed to read an array."""
 
     path: str
     dtype: str
     shape: Sequence[int]
     chunk_rows: int
+    codec: str = DEFAULT_CODEC
 
     @property
     def chunks(self) -> int:
@@ -39,18 +34,10 @@ class Layout(NamedTuple):
         return f"{self.path}/c" + ".0" * len(self.shape)
 
     def metadata(self) -> bytes:
-        itemsize = DTYPES[self.dtype].itemsize
-        name, level, shuffle = blosc_settings(itemsize, sealed=True)
-        blosc = {
-            "cname": name,
-            "clevel": level,
-            "shuffle": "shuffle" if shuffle else "noshuffle",
-            "typesize": itemsize,
-            "blocksize": 0,
-        }
+        codec = CODECS[self.codec].zarr_metadata(DTYPES[self.dtype])
         sharding = {
             "chunk_shape": [self.chunk_rows, *self.shape[1:]],
-            "codecs": [_LITTLE_ENDIAN, {"name": "blosc", "configuration": blosc}, _CRC],
+            "codecs": [_LITTLE_ENDIAN, codec, _CRC],
             "index_codecs": [_LITTLE_ENDIAN, _CRC],
             # At the start, so that a truncated file loses only its last chunks.
             "index_location": "start",
@@ -71,24 +58,24 @@ def zarr_json(node_type: str, **entries: Any) -> bytes:
     return json.dumps({"zarr_format": 3, "node_type": node_type, **entries}).encode()
 
 
-def encode_shard(layout: Layout, stretches: Iterable[Array]) -> list[bytes]:
+def encode_shard(layout: ArrayLayout, stretches: Iterable[Array]) -> list[bytes]:
     """The shard file's parts, from the array's rows in stretches of any length."""
     buffer = np.zeros((layout.chunk_rows, *layout.shape[1:]), layout.dtype)
-    chunks, filled = [], 0
+    codec, chunks, filled = CODECS[layout.codec], [], 0
     for rows in stretches:
         while len(rows):
             count = min(len(rows), len(buffer) - filled)
             buffer[filled : filled + count] = rows[:count]
             rows, filled = rows[count:], filled + count
             if filled == len(buffer):
-                chunks.append(encode_chunk(buffer, sealed=True))
+                chunks.append(codec.encode(buffer, sealed=True))
                 filled = 0
     if len(chunks) * len(buffer) + filled != layout.shape[0]:
         raise AssertionError(f"{layout.path} was given the wrong number of rows")
     if filled:
         # zarr stores an edge chunk at full size.
         buffer[filled:] = 0
-        chunks.append(encode_chunk(buffer, sealed=True))
+        chunks.append(codec.encode(buffer, sealed=True))
     sizes = np.array([len(chunk) for chunk in chunks], "<u8")
     offsets = _index_bytes(len(chunks)) + np.cumsum(sizes) - sizes
     index = np.stack([offsets, sizes], axis=1).astype("<u8").tobytes()
@@ -116,10 +103,10 @@ def parse_index(data: bytes, chunks: int) -> list[int]:
     return bounds
 
 
-class Shard:
+class ZarrArray:
     """Reads one array. It keeps no descriptor open, so any number of shards can be in use."""
 
-    def __init__(self, files: Files, directory: Path, layout: Layout, checksums: str) -> None:
+    def __init__(self, files: Files, directory: Path, layout: ArrayLayout, checksums: str) -> None:
         self._files = files
         self._checksums = bytes.fromhex(checksums)
         self._path = directory / layout.shard
@@ -186,7 +173,9 @@ class Shard:
             rows = slice(number * step, (number + 1) * step)
             try:
                 self.check(number, chunk)
-                decode_chunk(chunk, scratch if array is None else array[rows])
+                CODECS[self.layout.codec].decode_into(
+                    chunk, scratch if array is None else array[rows]
+                )
             except BadChunk:
                 continue
             sound[rows] = True

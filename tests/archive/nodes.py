@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from replaysvc.embedded import LocalTransport
+from replaysvc.embedded import EmbeddedStore
 from replaysvc.engine.limits import Limits
 from replaysvc_client import Client
 from support.server import wait_until
@@ -65,16 +65,15 @@ class Node:
     """What `serve` runs, without HTTP."""
 
     def __init__(self, site, directory, keep, proxy):
-        from replaysvc.archive.archiver import Archive
+        from replaysvc.archive.archiver import Archiver
         from replaysvc.archive.bucket import Bucket
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("AWS_ENDPOINT_URL", proxy.url if proxy else site.endpoint)
-            self.archive = Archive(Bucket(site.url), keep)
+            self.archive = Archiver(Bucket(site.url), keep)
         self.directory = directory
         self.store = self.archive.open_store(directory, Limits())
-        self.transport = LocalTransport(self.store)
-        self.client = Client(self.transport)
+        self.client = Client(EmbeddedStore(self.store))
         self.data = self.client.dataset("train")
 
     def figure(self, name):
@@ -82,7 +81,7 @@ class Node:
 
     def seal(self):
         for dataset in self.store.datasets():
-            if dataset.keeper.unsealed_since:
+            if dataset.schedule.unsealed_since:
                 dataset.seal()
 
     def settle(self):

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from replaysvc_client import connect
+from replaysvc_client._core import assemble
+from replaysvc_client._read import fetch
 from replaysvc_client.torch import BatchStream
 from support.cells import assert_batch, assert_same, rows
 from support.server import Server
@@ -27,17 +29,17 @@ def mixed(store):
     return data
 
 
-def record_chunks(data, before=lambda operation: None):
-    """The keys of the chunks that this dataset's client receives from now on."""
-    call, keys = data._link.call, []
+@pytest.fixture
+def sent_chunks(monkeypatch):
+    """The keys of the image chunks that streams receive from now on, with a plan or after it."""
+    keys, unpack = [], assemble.unpack_chunks
 
-    def recording(operation, *arguments, **keywords):
-        before(operation)
-        reply = call(operation, *arguments, **keywords)
-        keys.extend(reply.arrays.get("keys/image", np.zeros(0)).tolist())
-        return reply
+    def recording(chunks, name):
+        keys.extend(chunks.keys.tolist() if name == "image" else ())
+        return unpack(chunks, name)
 
-    data._link.call = recording
+    for module in (assemble, fetch):
+        monkeypatch.setattr(module, "unpack_chunks", recording)
     return keys
 
 
@@ -62,24 +64,28 @@ def test_batches_are_identical_with_the_cache_on_a_device(mixed, cache_device):
 
 
 @pytest.mark.parametrize(("cache_bytes", "once"), [(2**30, True), (600_000, True), (0, False)])
-def test_a_chunk_is_sent_once_while_it_fits(data, cache_bytes, once):
+def test_a_chunk_is_sent_once_while_it_fits(data, sent_chunks, cache_bytes, once):
     data.add_episode(rows(1, 3000))
-    keys = record_chunks(data)
     with data.stream(8, 64, cache_bytes=cache_bytes) as stream:
         for _ in range(100):
             assert_batch(next(stream))
-    assert len(set(keys)) >= 24
-    assert (len(keys) == len(set(keys))) == once
+    assert len(set(sent_chunks)) >= 24
+    assert (len(sent_chunks) == len(set(sent_chunks))) == once
 
 
-def test_a_chunk_that_goes_after_planning_causes_a_redraw(data):
-    def replace(operation):
-        if operation == "chunks" and data.info().total_episodes == 1:
+def test_a_chunk_that_goes_after_planning_causes_a_redraw(data, monkeypatch):
+    class Late(fetch.StoreChunks):
+        def read(self, reply, keys):
+            replace()
+            return super().read(reply, keys)
+
+    def replace():
+        if data.info().total_episodes == 1:
             data.add_episode(rows(2, 100))
             data.delete_episode("old")
 
     data.add_episode(rows(1, 100), id="old")
-    record_chunks(data, replace)
+    monkeypatch.setattr("replaysvc_client._backend.StoreChunks", Late)
     with data.stream(4, 16, seed=0, prefetch=0) as stream:
         assert_same(next(stream), data.sample(4, 16, seed=0))
     assert data.info().total_episodes == 2

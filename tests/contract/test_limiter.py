@@ -154,4 +154,4 @@ def test_a_paced_writer_waits_but_not_while_a_learner_needs_more_data(client, na
 )
 def test_the_two_sides_never_both_wait(ratio, tolerance, min_steps, lead, steps):
     limiter = Limiter(ratio, tolerance, min_steps, lead)
-    assert limiter.affordable(1000, steps) > 0 or limiter.room(steps) > 0
+    assert limiter.affordable(1000, steps) > 0 or limiter.allowance(steps) > 0

@@ -13,7 +13,7 @@ from crc32c import crc32c
 from prometheus_client.parser import text_string_to_metric_families
 
 from replaysvc_client import SchemaError, StorageFull, TooLarge, connect
-from replaysvc_client._core.codecs import encode_chunk, join_chunks
+from replaysvc_client._core.codecs import CODECS, PackedChunks
 from replaysvc_client._core.frames import Frame, encode_frame
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.server import Server, wait_until
@@ -67,10 +67,10 @@ def bzip2_npz():
 
 
 def blosc_bomb(rows, claimed_size=None):
-    chunk = bytearray(encode_chunk(np.zeros((1, 200_000), np.uint8), sealed=False)[:-4])
+    chunk = bytearray(CODECS["blosc"].encode(np.zeros((1, 200_000), np.uint8), sealed=False)[:-4])
     if claimed_size:
         struct.pack_into("<I", chunk, 4, claimed_size)
-    data, sizes = join_chunks([bytes(chunk) + crc32c(chunk).to_bytes(4, "little")] * rows)
+    data, sizes = PackedChunks.pack([bytes(chunk) + crc32c(chunk).to_bytes(4, "little")] * rows)
     table = {
         "rows": rows,
         "fields": ["x"],

@@ -14,6 +14,7 @@ from replaysvc_client import (
     SchemaError,
     connect,
 )
+from replaysvc_client._core.info import EpisodeQuery
 from replaysvc_client._core.upload import Run, Upload, table_from_columns
 from support.cells import assert_batch, assert_episode, assert_same, held, one_row, rows
 from support.laws import first_picks, follows
@@ -66,7 +67,7 @@ def test_a_batch_depends_on_its_seed_and_index_alone(unequal):
         for index in range(20):
             assert_batch(batch := next(stream))
             assert_same(batch, copy.sample(8, 9, seed=5, index=index, ids=True))
-    copy._link.close()
+    copy._store.close()
 
 
 def test_a_stream_follows_the_weights_as_they_change(data, parts):
@@ -89,10 +90,9 @@ def test_queries_are_merged(client, unequal, urls):
     assert (info.rows, info.episodes, info.steps) == (84, 8, 76)
     assert client.datasets() == [info] and info.lost_shards == [] and "image" in info.fields
     assert list(held(unequal)) == list("01234567")
-    query = {"name": "train", "limit": 3, "cursor": None}
-    first = unequal._link.call("list_episodes", query).header
-    second = unequal._link.call("list_episodes", query | {"cursor": first["next"]}).header
-    assert [episode["id"] for episode in first["episodes"] + second["episodes"]] == list("012345")
+    paged = list(unequal._backend.episodes("train", EpisodeQuery(limit=1)))
+    assert [episode.id for episode in paged] == list("01234567")
+    assert list(unequal.episodes(since=paged[5].started)) == paged[5:]
     for number, length in enumerate(LENGTHS):
         assert_episode(unequal.episode(str(number)), number, length)
     everything = np.concatenate([rows(n, length)["obs"] for n, length in enumerate(LENGTHS)])
@@ -131,7 +131,7 @@ def test_an_upload_of_many_episodes_is_dealt_out(data, parts):
     episodes = [rows(number, 2 + number) for number in range(20)]
     table = table_from_columns({n: np.concatenate([e[n] for e in episodes]) for n in episodes[0]})
     upload = Upload([table], [Run(str(n), 0, 0, 2 + n, True) for n in range(20)])
-    assert [data._link.append("train", upload)["stored"] for _ in range(2)] == [table.rows, 0]
+    assert [data._store.append("train", upload).stored for _ in range(2)] == [table.rows, 0]
     assert all(part.info().episodes for part in parts)
     for number in range(20):
         assert_episode(data.episode(str(number)), number, 2 + number)

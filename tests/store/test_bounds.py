@@ -15,15 +15,16 @@ from hypothesis import settings
 
 import replaysvc
 from replaysvc import embedded
-from replaysvc.embedded import LocalTransport
+from replaysvc.embedded import EmbeddedStore
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.state.catalog import Catalog, Counters, Entry, Settings
+from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.store import open_store
-from replaysvc.engine.upkeep import checkpointer, compaction
+from replaysvc.engine.upkeep import compaction, schedule
 from replaysvc.sampling.pool import Pool
 from replaysvc.storage.files import Files
+from replaysvc.storage.manifest import Counters
+from replaysvc.storage.records import Append, DeleteEpisodes, Entry, StoredSettings, StoredTable
 from replaysvc_client import Client, Conflict, ReplayError, Unreachable, connect
-from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._write import queue
@@ -38,19 +39,18 @@ def add_episodes(catalog, lengths):
         Entry(str(serial + i), serial + i, 0, 0, start, n, True, start, start + n - 1)
         for i, (start, n) in enumerate(zip(starts, lengths.tolist(), strict=True))
     ]
-    tables = [{"rows": int(lengths.sum()), "small": [], "chunk_rows": {}}]
-    catalog.apply(Frame({"time": 0.0, "tables": tables, "entries": entries}))
+    catalog.apply(Append(0.0, [StoredTable(int(lengths.sum()), {}, {})], entries))
 
 
 def test_weights_equal_a_recount_after_many_adds_and_erasures():
     random = np.random.default_rng(0)
-    catalog = Catalog(Settings(max_steps=20_000), Schema(), Counters())
+    catalog = Catalog(StoredSettings(max_steps=20_000), Schema(), Counters())
     table = catalog.table
     indexes = {window: Pool(table, window, None) for window in (None, 4)}
     # The thorough profile makes this more than a million episodes.
     for _ in range(max(150, settings.default.max_examples)):
         add_episodes(catalog, random.integers(1, 12, 700))
-        catalog.apply(Frame({"delete": [table.ids[s] for s in random.choice(table.live(), 20)]}))
+        catalog.apply(DeleteEpisodes([table.ids[s] for s in random.choice(table.live(), 20)]))
         held = (table.stop - table.first)[: table.count]
         for window, weights in indexes.items():
             weights.refresh()
@@ -60,12 +60,12 @@ def test_weights_equal_a_recount_after_many_adds_and_erasures():
             assert np.array_equal(np.bincount(every_draw, minlength=table.count), expected)
     assert catalog.counters.total_episodes > 20 * len(table.slots)
     assert table.count < 3 * len(table.slots)
-    assert len(catalog.arena.columns["is_first"]) < 3 * catalog.rows
+    assert len(catalog.small_fields.columns["is_first"]) < 3 * catalog.rows
     assert sum(catalog.placement.live.values()) == catalog.rows
 
 
 def test_a_write_among_many_episodes_dirties_only_its_own_pages():
-    catalog = Catalog(Settings(max_steps=100_000), Schema(), Counters())
+    catalog = Catalog(StoredSettings(max_steps=100_000), Schema(), Counters())
     add_episodes(catalog, np.full(100_000, 2))
     seen = catalog.table.changes
     add_episodes(catalog, np.full(1, 2))
@@ -95,7 +95,7 @@ def test_sporadic_checkpoints_leave_few_segments():
     for number in range(100):
         client.dataset("train").add_episode(rows(number, 5, image=None))
         store.get("train").seal()
-    assert len(store.get("train").keeper.segments) <= 7
+    assert len(store.get("train").checkpointer.segments) <= 7
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def no_collector():
 @pytest.mark.parametrize("how", ["deleted", "closed", "snapshot deleted", "snapshot idle"])
 def test_a_dataset_that_is_let_go_frees_its_memory_at_once(tmp_path, no_collector, how):
     store = open_store(tmp_path, Limits())
-    with Client(LocalTransport(store)) as client:
+    with Client(EmbeddedStore(store)) as client:
         fields = {"latent": {"dtype": "int32", "mutable": True}}
         data = client.dataset("train", fields=fields, limiter={"ratio": 100})
         data.add_episode(rows(0, 50))
@@ -120,7 +120,7 @@ def test_a_dataset_that_is_let_go_frees_its_memory_at_once(tmp_path, no_collecto
         with contextlib.suppress(Conflict):
             used.add_episode(rows(1, 5))
         catalog = store.get(used.name).catalog
-        held = [weakref.ref(part) for part in (catalog.table, catalog.arena.columns["obs"])]
+        held = [weakref.ref(part) for part in (catalog.table, catalog.small_fields.columns["obs"])]
         del catalog
         if how == "deleted":
             client.delete_dataset("train")
@@ -159,17 +159,17 @@ def test_64_writers_on_a_slow_disk_are_slowed_and_lose_nothing(tmp_path, monkeyp
         with data.writer() as writer:
             for row in range(50):
                 writer.add(one_row(env, row))
-                assert writer._outbox._bytes < 22_000
+                assert writer._queue._bytes < 22_000
                 if row % 10 == 9:
                     writer.flush()
-                    backlog.append(store.get("train").keeper.unsealed_rows)
+                    backlog.append(store.get("train").schedule.unsealed_rows)
 
     monkeypatch.setattr(Files, "sync", slow)
     monkeypatch.setattr(compaction, "_SEGMENT_ROWS", 100)
     monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
     monkeypatch.setattr(queue, "_QUEUE_BYTES", 20_000)
     store = open_store(tmp_path, Limits())
-    with Client(LocalTransport(store)) as client:
+    with Client(EmbeddedStore(store)) as client:
         data = client.dataset("train")
         records = []
         store.on_sync = records.append
@@ -192,7 +192,7 @@ def test_64_writers_on_a_slow_disk_are_slowed_and_lose_nothing(tmp_path, monkeyp
 def test_a_write_in_process_waits_for_a_busy_store_as_one_over_http_does(monkeypatch, caplog):
     monkeypatch.setattr(compaction, "_SEGMENT_ROWS", 10)
     monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
-    monkeypatch.setattr(checkpointer, "_BACKLOG_WAIT", 0.01)
+    monkeypatch.setattr(schedule, "_BACKLOG_WAIT", 0.01)
     store, client = open_on(Disk())
     data = client.dataset("train")
     data.add_episode(rows(0, 50))
@@ -207,7 +207,7 @@ def test_a_write_in_process_waits_for_a_busy_store_as_one_over_http_does(monkeyp
     caplog.clear()
     client.close()
     with pytest.raises(Unreachable, match="closed"):
-        LocalTransport(store).call("info", {"name": "train"})
+        EmbeddedStore(store).drop("train")
     assert "still trying" not in caplog.text
 
 
@@ -234,7 +234,7 @@ def test_rows_erased_between_planning_and_reading_are_still_right(read):
     assert disk.used() < 5000
 
 
-def test_concurrent_uploads_share_the_room_for_decoded_rows(tmp_path):
+def test_concurrent_uploads_share_the_memory_for_decoded_rows(tmp_path):
     zeros = {"x": np.zeros((100, 100_000), np.uint8)}
     with replaysvc.open(tmp_path, limits=Limits(max_decoded_bytes=25_000_000)) as client:
         data = client.dataset("train", max_steps=0)
@@ -251,11 +251,11 @@ def test_concurrent_uploads_share_the_room_for_decoded_rows(tmp_path):
 def test_step_ids_never_overflow(tmp_path):
     with replaysvc.open(tmp_path) as client:
         data = client.dataset("train", max_steps=0)
-        data._link._transport._store.get("train").catalog.counters.next_serial = 2**31 - 1
+        data._store.store.get("train").catalog.counters.next_serial = 2**31 - 1
         data.add_episode(rows(0, 2))
         steps = data.sample(1, 2, ids=True)["sample/step_id"]
         assert steps.tolist() == [[2**63 - 2**32, 2**63 - 2**32 + 1]]
         with pytest.raises(ReplayError, match="episodes in its life"):
             data.add_episode(rows(1, 2))
         with pytest.raises(ReplayError, match="more serials than"):
-            Ring([data._link] * 2, False, 0).global_ids(steps, 0)
+            Ring([data._store] * 2, False, 0).global_ids(steps, 0)

@@ -14,7 +14,7 @@ from replaysvc.api.bodies import parse_rows
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
 from replaysvc.storage.journal import Gap, Journal, Position
-from replaysvc.storage.zarr_array import Layout, Shard, chunk_checksums, encode_shard
+from replaysvc.storage.zarr_array import ArrayLayout, ZarrArray, chunk_checksums, encode_shard
 from replaysvc_client import Conflict, InvalidInput, NotFound
 from replaysvc_client._core.arrays import DTYPES
 from replaysvc_client._core.frames import Frame, decode_frame, encode_frame
@@ -78,7 +78,10 @@ def replay(content):
 
 JOURNAL = journal_bytes()
 FRAME = b"".join(encode_frame(Frame({"a": 1}, rows(1, 3, image=None))))
-LAYOUT, COLUMN = Layout("x", "int32", (70, 3), 16), np.arange(210, dtype=np.int32).reshape(70, 3)
+LAYOUT, COLUMN = (
+    ArrayLayout("x", "int32", (70, 3), 16),
+    np.arange(210, dtype=np.int32).reshape(70, 3),
+)
 PARTS = encode_shard(LAYOUT, [COLUMN])
 SHARD, CHECKSUMS = b"".join(PARTS), chunk_checksums(PARTS)
 UPLOAD = encode_upload(
@@ -118,7 +121,7 @@ def test_shard(content):
     disk = Disk()
     disk.ensure_directory(ROOT / "x")
     disk.write_file(ROOT / LAYOUT.shard, [content])
-    array, sound = Shard(disk, ROOT, LAYOUT, CHECKSUMS).read()
+    array, sound = ZarrArray(disk, ROOT, LAYOUT, CHECKSUMS).read()
     assert np.array_equal(array[sound], COLUMN[sound])
     assert sound.all() == content.startswith(SHARD)
 
@@ -160,7 +163,7 @@ def test_upload_header(header):
     disk = Disk()
     store, client = open_on(disk)
     try:
-        Service(store).append("train", Frame(header, UPLOAD.arrays))
+        Service(store).append_frame("train", Frame(header, UPLOAD.arrays))
     except (InvalidInput, Conflict, NotFound):
         assert client.datasets() == []
     else:

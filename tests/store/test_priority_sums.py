@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from replaysvc.engine.state.catalog import Catalog, Counters, Entry, Settings
+from replaysvc.engine.state.catalog import Catalog
 from replaysvc.sampling.pool import Pool
 from replaysvc.sampling.selectors import Prioritised
-from replaysvc_client._core.frames import Frame
+from replaysvc.storage.manifest import Counters
+from replaysvc.storage.records import Append, Entry, StoredSettings, StoredTable, UpdateSteps
 from replaysvc_client._core.schema import Schema
 
 
@@ -15,14 +16,13 @@ def append(catalog, episode, rows, end):
     serial = catalog.counters.next_serial if slot is None else catalog.table.serial.item(slot)
     offset = 0 if slot is None else catalog.table.stop.item(slot)
     entry = Entry(episode, serial, offset, 0, 0, rows, end, 0, rows - 1)
-    tables = [{"rows": rows, "small": [], "chunk_rows": {}}]
-    catalog.apply(Frame({"time": 0.0, "tables": tables, "entries": [entry]}))
+    catalog.apply(Append(0.0, [StoredTable(rows, {}, {})], [entry]))
 
 
 @pytest.mark.parametrize("window", [None, 70])
 def test_through_growth_trimming_erasure_and_missed_updates(window):
     random = np.random.default_rng(0)
-    catalog = Catalog(Settings(max_steps=20_000), Schema(), Counters())
+    catalog = Catalog(StoredSettings(max_steps=20_000), Schema(), Counters())
     table, pool = catalog.table, Pool(catalog.table, window, None)
     selector = Prioritised(pool, catalog.priorities, 0.7, None)
     for turn in range(150):
@@ -33,14 +33,12 @@ def test_through_growth_trimming_erasure_and_missed_updates(window):
                 catalog, f"{turn}-{number}", int(random.choice([1, 2, 5, 9, 130], p=_SIZES)), True
             )
         for _ in range(300 if turn % 50 == 49 else turn % 3):
-            steps = random.choice(catalog.arena.held()[0], 200, replace=False)
+            steps = random.choice(catalog.small_fields.held()[0], 200, replace=False)
             values = (random.random(200) < 0.7) * 10 ** random.uniform(-6, 6, 200)
-            catalog.apply(
-                Frame({"update": True}, {"step_id": steps, "priority": values.astype("f4")})
-            )
+            catalog.apply(UpdateSteps(steps, values.astype("f4"), {}, 0))
         pool.refresh()
         selector.refresh()
-        steps, positions = catalog.arena.held()
+        steps, positions = catalog.small_fields.held()
         _, slots, rows = table.locate(steps)
         priorities = catalog.priorities.at(positions).astype(float)
         weights = priorities**0.7 * (rows <= table.stop[slots] - (window or 2))

@@ -45,16 +45,16 @@ def test_version_1_with_priorities_values_and_a_snapshot(tmp_path):
     store = unpack("version-1-updates.tar.gz", tmp_path) / "store"
     assert main(["check", "--store", str(store)]) == 0
 
-    def marks(data, episode):
+    def mutable(data, episode):
         fields = ["sample/priority", "sample/set/latent", "latent"]
         return [column.tolist() for column in data.episode(episode, fields=fields).values()]
 
     for _ in range(2):
         with replaysvc.open(store) as client:
             data, snapshot = client.dataset("train"), client.dataset("train@Early")
-            assert marks(snapshot, "0") == [[1, 4, 1], [False, True, False], [0, 11, 0]]
-            assert marks(data, "0") == [[1, 4, 0.5], [False, True, True], [0, 11, 22]]
-            assert marks(data, "1") == [[4, 4], [True, True], [7, 8]]
+            assert mutable(snapshot, "0") == [[1, 4, 1], [False, True, False], [0, 11, 0]]
+            assert mutable(data, "0") == [[1, 4, 0.5], [False, True, True], [0, 11, 22]]
+            assert mutable(data, "1") == [[4, 4], [True, True], [7, 8]]
             assert [d.statistics()["row"].count for d in (snapshot, data)] == [3, 5]
             assert [(s.name, s.steps) for s in data.snapshots()] == [("Early", 2)]
             assert_batch(data.sample(4, 3, select="priority"))

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from replaysvc.engine.upkeep import checkpoint, checkpointer, compaction
+from replaysvc.engine.upkeep import checkpoint, compaction, schedule
 from replaysvc.engine.write import updates
 from replaysvc_client import Conflict, NotFound, SampleTimeout
 from support.cells import assert_batch, assert_same
@@ -124,7 +124,7 @@ class Machine(RuleBasedStateMachine):
             self.begin(rows, True)
             self.update(pick, rows, pick % 5, pick + 1)
             self.delete(pick)
-            original(*arguments)
+            return original(*arguments)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(checkpoint.Checkpoint, "stage_manifest", interleaved)
@@ -200,6 +200,6 @@ class Machine(RuleBasedStateMachine):
 def test_the_store_agrees_with_the_model(monkeypatch):
     # Segments of a dozen rows bring pieces, merging and rewriting into short histories.
     monkeypatch.setattr(compaction, "_SEGMENT_RAW_BYTES", 15_000)
-    monkeypatch.setattr(checkpointer, "_BACKLOG", 10**6)
+    monkeypatch.setattr(schedule, "_BACKLOG", 10**6)
     monkeypatch.setattr(updates, "_SLACK_BYTES", 0)
     run_state_machine_as_test(Machine, settings=settings(stateful_step_count=40))

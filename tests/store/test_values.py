@@ -7,7 +7,7 @@ import pytest
 
 import replaysvc
 from replaysvc.cli import main
-from replaysvc.engine.upkeep import checkpointer
+from replaysvc.engine.upkeep import schedule
 from replaysvc.engine.write import updates
 from replaysvc.storage import values
 from replaysvc_client import SchemaError
@@ -25,7 +25,7 @@ def latents(numbers):
 def test_replaced_erased_and_refused_values_give_their_disk_back(monkeypatch):
     monkeypatch.setattr(values, "_FILE_BYTES", 20_000)
     monkeypatch.setattr(updates, "_SLACK_BYTES", 0)
-    monkeypatch.setattr(checkpointer, "_REPLACED_BYTES", 0)
+    monkeypatch.setattr(schedule, "_REPLACED_BYTES", 0)
     disk, random = Disk(), np.random.default_rng(0)
     store, client = open_on(disk)
     data, expected = client.dataset("train", fields=LATENT), np.arange(500)
@@ -34,7 +34,7 @@ def test_replaced_erased_and_refused_values_give_their_disk_back(monkeypatch):
     for version in range(300):
         steps = random.integers(0, 490) + np.arange(10)
         expected[steps] = version
-        dataset.write_back.update(make_update(steps, None, {"latent": latents(expected[steps])}))
+        dataset.updater.update(make_update(steps, None, {"latent": latents(expected[steps])}))
         with pytest.raises(SchemaError):
             data.add_episode({"wrong": np.zeros(2), "latent": latents([0, 0])})
         dataset.maintain(time.monotonic())

@@ -3,7 +3,6 @@
 A file's bytes are durable once the file is synced. A name is durable once its directory is.
 """
 
-import atexit
 import errno
 import functools
 import itertools
@@ -11,9 +10,9 @@ import os
 import random
 from pathlib import Path
 
-from replaysvc.embedded import LocalTransport
+from replaysvc.embedded import EmbeddedStore
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.store import Store
+from replaysvc.engine.store import OpenStore
 from replaysvc.storage.files import Files
 from replaysvc_client import Client
 
@@ -211,8 +210,5 @@ class Disk(Files):
 
 def open_on(disk):
     """A store with no thread of its own, so that it seals only when a test says so."""
-    store = Store(ROOT, disk, Limits())
-    transport = LocalTransport(store)
-    # Most of these stores "crash", and must not be closed at exit.
-    atexit.unregister(transport.close)
-    return store, Client(transport)
+    store = OpenStore(ROOT, disk, Limits())
+    return store, Client(EmbeddedStore(store))

@@ -122,10 +122,10 @@ class Model:
             return None
         held = [(n, e.first, e.stop, e.running) for n, e in self.episodes.items()]
         totals = sum(self.written.values()) - len(self.written), len(self.written)
-        marks = [[(e.priority[r], e.latent[r]) for r in e.held()] for e in self.episodes.values()]
+        mutable = [[(e.priority[r], e.latent[r]) for r in e.held()] for e in self.episodes.values()]
         numbers = sum(n * (n - 1) // 2 for n in self.written.values())
         statistics = sum(self.written.values()), numbers
-        more = marks, self.skipped, statistics, dict(self.copies)
+        more = mutable, self.skipped, statistics, dict(self.copies)
         return held, self.steps(), self.max_steps, totals, *more
 
 
@@ -150,7 +150,7 @@ class Real:
         priorities = None if priority is None else priority * (numbers % 3)
         fields = latent and {"latent": np.repeat(numbers[:, None] + latent, 40, axis=1)}
         update = make_update(serials << 32 | numbers, priorities, fields)
-        Service(self.store).store_update("train", update)
+        Service(self.store).update("train", update)
 
     def snapshot(self, name):
         Service(self.store).snapshot("train", name, key=name)
@@ -186,7 +186,7 @@ class Real:
 
 
 def _state(data):
-    info, held, marks = data.info(), [], []
+    info, held, mutable = data.info(), [], []
     assert not info.damage
     for summary in data.episodes():
         number, stop = int(summary.id), summary.first_row + summary.rows
@@ -194,11 +194,11 @@ def _state(data):
         arrays = data.episode(summary.id, fields=[*info.fields, *MARKS[: 3 if has_latent else 1]])
         priority, latent, is_set = (arrays.pop(name, np.zeros((1, 1))) for name in MARKS)
         assert (latent == latent[:, :1]).all() and (is_set == (latent[:, 0] != 0)).all()
-        marks.append(list(zip(*np.broadcast_arrays(priority, latent[:, 0]), strict=True)))
+        mutable.append(list(zip(*np.broadcast_arrays(priority, latent[:, 0]), strict=True)))
         assert_episode(arrays, number, stop, summary.first_row)
         assert summary.score == rows(number, stop, image=None)["reward"].sum()
         held.append((number, summary.first_row, stop, summary.running))
     row = data.statistics().get("row")
     statistics = (row.count, round(float(row.mean) * row.count)) if row else (0, 0)
     totals = info.total_steps, info.total_episodes
-    return held, info.steps, info.max_steps, totals, marks, info.skipped_updates, statistics
+    return held, info.steps, info.max_steps, totals, mutable, info.skipped_updates, statistics

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import json
+import math
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -155,3 +157,14 @@ class BufferPool:
             memory = np.empty(size * 5 // 4, np.uint8)
         self._free.extend(reversed(unsuitable))
         return memory
+
+
+def json_number(value: float) -> float | str:
+    """JSON has no non-finite numbers, so they are written as "NaN", "Infinity", "-Infinity"."""
+    return value if math.isfinite(value) else json.dumps(value)
+
+
+def array_to_json(array: Array) -> Any:
+    if array.dtype.kind != "f" or np.isfinite(array).all():
+        return array.tolist()
+    return np.asarray(np.frompyfunc(json_number, 1, 1)(array)).tolist()

@@ -1,152 +1,215 @@
-"""From a reply's plans and chunks to the arrays of a batch."""
+"""The messages of sampling: a request for batches, and a reply of small fields, plans and chunks.
+
+A reply does not hold its large fields as arrays. For each it has a plan, which says which rows of
+which chunks make up the batch, so that a client can cache chunks and decode them in parallel.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_client._core.arrays import DTYPES, Array, BufferPool, Columns
-from replaysvc_client._core.codecs import BadChunk, decode_chunk, decoded_size, split_chunks
-from replaysvc_client._core.frames import Buffer, Frame
-from replaysvc_client.errors import StorageError
+from replaysvc_client._core.arrays import DTYPES, Array, Columns
+from replaysvc_client._core.checks import check_count
+from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, PackedChunks, codec_to_json
+from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.options import SampleOptions, check_index, sample_options
+from replaysvc_client._core.schema import Field, field_to_json, parse_field
+from replaysvc_client.errors import InvalidInput, ReplayError
 
 # The key of the chunk that rows without a value come from.
 ZEROS = -1
+_MAX_BATCHES = 256
 
 
-@dataclasses.dataclass(slots=True)
-class Chunk:
-    # Compressed; or, once used, if `keep_decoded`, as its assembler keeps it.
-    content: Any
-    keep_decoded: bool = False
+class Cursor(NamedTuple):
+    """Where an online stream stands.
+
+    Fresh are the episodes from `serial` on, and older ones from the step ids in `steps` on.
+    """
+
+    serial: int
+    steps: list[int]
 
 
-@dataclasses.dataclass
-class Gather:
-    """How to put together one large field of one batch."""
+@dataclasses.dataclass(frozen=True)
+class BatchRequest:
+    """Asks for batches number `index` to `index + count - 1`. The reply may hold fewer."""
+
+    options: SampleOptions
+    index: int = 0
+    count: int = 1
+    # If given, the reply is one batch of just these sequences, numbered through all the batches.
+    only: list[int] | None = None
+    online: Cursor | None = None
+    # For an ordered pass: the step id to go on from, and the serial to stop before.
+    ordered: tuple[int, int] | None = None
+    # Whether the reply is to carry the chunks that its plans name.
+    chunks: bool = True
+
+    @property
+    def sequences(self) -> int:
+        """The number of sequences in one batch of the reply."""
+        return self.options.batch_size if self.only is None else len(self.only)
+
+    def with_options(self, **changes: Any) -> BatchRequest:
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
+    def to_json(self) -> Json:
+        own = vars(self) | {"options": None, "online": self.online and self.online._asdict()}
+        return self.options.to_json() | {key: own[key] for key in own if own[key] is not None}
+
+    @classmethod
+    def from_json(cls, data: Json) -> BatchRequest:
+        """Raises InvalidInput for a request that makes no sense."""
+        given = dict(data)
+        only, online, ordered = (given.pop(key, None) for key in ("only", "online", "ordered"))
+        index, chunks = check_index(given.pop("index", 0)), given.pop("chunks", True)
+        count = check_count(given.pop("count", 1), "count", 1, _MAX_BATCHES)
+        options = sample_options(**given)
+        if (online or ordered) and count > 1:
+            raise InvalidInput("online and ordered batches come one at a time: count must be 1")
+        if ordered and (online or only is not None or options.select or options.mode != "pad"):
+            raise InvalidInput(
+                "an ordered pass has mode 'pad', and takes no select, online or only"
+            )
+        if only is not None:
+            sequences = check_count(
+                count * options.batch_size, "count times batch_size", 1, 1 << 24
+            )
+            check_count(max(only, default=0), "a sequence in only", 0, sequences - 1)
+        return cls(
+            options, index, count, only, Cursor(**online) if online else None, ordered, chunks
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingWeight:
+    """How much one shard has to draw from, by which a client shares sequences out among shards.
+
+    Over HTTP it is the reply to a request for batches whose `only` is empty.
+    """
+
+    weight: int
+    steps: int
+    # Those that a batch would have; None if the dataset does not exist, or was not asked.
+    fields: dict[str, Field] | None = None
+    # Why the weight is zero, if it is.
+    reason: str | None = None
+
+    def to_json(self) -> Json:
+        data = {key: value for key, value in vars(self).items() if value is not None}
+        if self.fields is not None:
+            data["fields"] = {name: field_to_json(field) for name, field in self.fields.items()}
+        return data
+
+    @classmethod
+    def from_json(cls, data: Json) -> SamplingWeight:
+        specs = data.get("fields")
+        fields = specs and {name: parse_field(name, spec) for name, spec in specs.items()}
+        return cls(data["weight"], data["steps"], fields, data.get("reason"))
+
+
+class FieldPlan(NamedTuple):
+    """How to put together one large field of a reply's batches, each of which has `shape`."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    # For each stretch of rows, in the batch's order: chunk key, first row in the chunk, rows.
+    codec: str
+    # For each stretch of rows, in order: its chunk's key, its first row there, and its length.
     copies: Array
-    chunks: dict[int, Chunk]
-
-    @property
-    def row_bytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape[2:])
+    # For each batch, the index in `copies` at which it ends.
+    ends: Array
 
 
-@dataclasses.dataclass
-class Recipe:
-    """A batch whose small fields are ready and whose large ones are not."""
+class KeyedChunks(NamedTuple):
+    """Chunks of one field, and the key of each."""
 
-    arrays: Columns
-    gathers: dict[str, Gather]
-    # False if its chunks are all decoded already, so that threads would not make it faster.
-    decodes: bool = False
+    keys: Array
+    packed: PackedChunks
 
 
-def read_chunks(reply: Frame, name: str) -> dict[int, Buffer]:
-    try:
-        chunks = split_chunks(reply.arrays[f"chunks/{name}"], reply.arrays[f"sizes/{name}"])
-    except BadChunk as error:
-        raise StorageError(f"field {name!r} was damaged on its way here: {error}") from None
-    return dict(zip(reply.arrays[f"keys/{name}"].tolist(), chunks, strict=True))
-
-
-def inline_chunks(reply: Frame) -> dict[str, dict[int, Chunk]]:
+def chunks_to_arrays(fields: Mapping[str, KeyedChunks]) -> Columns:
     return {
-        name: {key: Chunk(data) for key, data in read_chunks(reply, name).items()}
-        for name in reply.header["chunked"]
+        f"{part}/{name}": array
+        for name, (keys, (data, sizes)) in fields.items()
+        for part, array in (("chunks", data), ("sizes", sizes), ("keys", keys))
     }
 
 
-def read_batches(reply: Frame, chunks: dict[str, dict[int, Chunk]]) -> list[Recipe]:
-    """The batches in a reply of `POST .../batches`, given each large field's chunks."""
-    recipes = [Recipe({}, {}) for _ in range(reply.header["count"])]
-    for key, array in reply.arrays.items():
-        if key.startswith("rows/"):
-            name = key.removeprefix("rows/")
-            for recipe, rows in zip(recipes, array, strict=True):
-                recipe.arrays[name] = rows
-    for name, spec in reply.header["chunked"].items():
-        dtype, shape = DTYPES[spec["dtype"]], tuple(spec["shape"])
-        copies, start = reply.arrays[f"copies/{name}"], 0
-        decodes = any(not c.keep_decoded or type(c.content) is bytes for c in chunks[name].values())
-        for recipe, stop in zip(recipes, reply.arrays[f"ends/{name}"].tolist(), strict=True):
-            recipe.gathers[name] = Gather(dtype, shape, copies[start:stop], chunks[name])
-            recipe.decodes |= decodes
-            start = stop
-    return recipes
+def chunks_from_arrays(arrays: Columns) -> dict[str, KeyedChunks]:
+    names = [key.removeprefix("keys/") for key in arrays if key.startswith("keys/")]
+    return {
+        n: KeyedChunks(
+            arrays[f"keys/{n}"], PackedChunks(arrays[f"chunks/{n}"], arrays[f"sizes/{n}"])
+        )
+        for n in names
+    }
 
 
-def only_batch(reply: Frame) -> Columns:
-    """The batch in a reply that holds one, with its chunks."""
-    return Assembler().assemble(read_batches(reply, inline_chunks(reply))[0])
+@dataclasses.dataclass
+class BatchReply:
+    """`count` batches: their small fields ready, and a plan for each large one."""
+
+    count: int
+    # Each is `[count, batch_size, ...]`.
+    rows: Columns = dataclasses.field(default_factory=dict)
+    plans: dict[str, FieldPlan] = dataclasses.field(default_factory=dict)
+    chunks: dict[str, KeyedChunks] = dataclasses.field(default_factory=dict)
+    # A chunk's key means something only together with this, which changes when a store restarts.
+    epoch: str = ""
+    # The size of the dataset's large fields, decoded and compressed, for a cache to fit itself to.
+    raw_bytes: int = 0
+    stored_bytes: int = 0
+    # With `only` in the request: the dataset's weight, and whether it has a limiter.
+    weight: SamplingWeight | None = None
+    limiter: bool = False
+    # What the next request gives to go on. An ordered pass has `last` in its final reply instead.
+    online: Cursor | None = None
+    ordered: tuple[int, int] | None = None
+    last: bool = False
+
+    def to_frame(self) -> Frame:
+        header: Json = {key: getattr(self, key) for key in _PLAIN_KEYS} | {"chunked": {}}
+        arrays = {f"rows/{name}": array for name, array in self.rows.items()}
+        for name, plan in self.plans.items():
+            spec = {"dtype": plan.dtype.name, "shape": plan.shape}
+            header["chunked"][name] = spec | codec_to_json(plan.codec)
+            arrays[f"copies/{name}"], arrays[f"ends/{name}"] = plan.copies, plan.ends
+        if self.weight:
+            header |= self.weight.to_json()
+        if self.limiter:
+            header["limiter"] = True
+        if self.online:
+            header["online"] = self.online._asdict()
+        if self.ordered or self.last:
+            header["ordered"] = self.ordered
+        return Frame(header, arrays | chunks_to_arrays(self.chunks))
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> BatchReply:
+        header, arrays = frame.header, frame.arrays
+        reply = cls(**{key: header[key] for key in _PLAIN_KEYS}, chunks=chunks_from_arrays(arrays))
+        reply.rows = {
+            k.removeprefix("rows/"): a for k, a in arrays.items() if k.startswith("rows/")
+        }
+        for name, spec in header["chunked"].items():
+            if (codec := spec.get("codec", DEFAULT_CODEC)) not in CODECS:
+                raise ReplayError(f"field {name!r} needs the codec {codec!r}: upgrade this client")
+            where = arrays[f"copies/{name}"], arrays[f"ends/{name}"]
+            reply.plans[name] = FieldPlan(
+                DTYPES[spec["dtype"]], tuple(spec["shape"]), codec, *where
+            )
+        reply.weight = SamplingWeight.from_json(header) if "weight" in header else None
+        reply.limiter = "limiter" in header
+        reply.online = Cursor(**header["online"]) if "online" in header else None
+        if place := header.get("ordered"):
+            reply.ordered = place[0], place[1]
+        reply.last = "ordered" in header and not place
+        return reply
 
 
-def pass_batches(ask: Callable[[list[int]], Frame], end_serial: int = 2**62) -> Iterator[Columns]:
-    """An ordered pass. `ask` gives the reply for a value of the request's `ordered`."""
-    place = [0, end_serial]
-    while place:
-        reply = ask(place)
-        place = reply.header["ordered"]
-        if reply.arrays["rows/is_first"].size:
-            yield only_batch(reply)
-
-
-class Assembler:
-    """Builds batches, in memory that it takes back once nothing refers to it."""
-
-    def __init__(self) -> None:
-        self._pool = BufferPool(largest=math.inf)
-
-    def assemble(self, recipe: Recipe) -> Columns:
-        try:
-            return {name: self._gather(g) for name, g in recipe.gathers.items()} | recipe.arrays
-        except BadChunk as error:
-            raise StorageError(f"a batch cannot be decoded: {error}") from None
-
-    def _gather(self, gather: Gather) -> Any:
-        out = self._pool.lease(gather.row_bytes * gather.shape[0] * gather.shape[1])
-        self._fill(out, gather, gather.copies.tolist())
-        return out.view(gather.dtype).reshape(gather.shape)
-
-    def _fill(self, out: Array, gather: Gather, copies: list[list[int]]) -> None:
-        # memoryviews copy without letting go of the GIL. Handing it over for each chunk costs
-        # more than the copy, and up to 5 ms each time if the caller's thread is busy.
-        row_bytes, chunks, target, position = gather.row_bytes, gather.chunks, out.data, 0
-        scratch = target[:0]
-        for key, first, rows in copies:
-            start, size = first * row_bytes, rows * row_bytes
-            stop = position + size
-            if key == ZEROS:
-                out[position:stop] = 0
-            elif (chunk := chunks[key]).keep_decoded:
-                target[position:stop] = self._decoded(chunk)[start : start + size]
-            elif (whole := decoded_size(chunk.content)) == size:
-                decode_chunk(chunk.content, target[position:stop])
-            else:
-                if len(scratch) != whole:
-                    scratch = np.empty(whole, np.uint8).data
-                decode_chunk(chunk.content, scratch)
-                target[position:stop] = scratch[start : start + size]
-            position = stop
-        if position != len(out):
-            raise BadChunk("its plan does not cover it")
-
-    def _decoded(self, chunk: Chunk) -> Any:
-        """A cached chunk's bytes, decoded at their first use. Two threads may both do that."""
-        content = chunk.content
-        if type(content) is bytes:
-            decoded = np.empty(decoded_size(content), np.uint8)
-            decode_chunk(content, decoded.data)
-            content = chunk.content = self._keep(decoded)
-        return content
-
-    def _keep(self, decoded: Array) -> Any:
-        return decoded.data
+_PLAIN_KEYS = ("count", "epoch", "raw_bytes", "stored_bytes")

@@ -99,3 +99,16 @@ def is_number(value: object) -> bool:
 
 def _is_plain_number(value: object) -> bool:
     return isinstance(value, (int, float)) and abs(value) < 1e300
+
+
+def check_number(value: Any, what: str, low: float, high: float) -> float:
+    if not (is_number(value) and low <= value <= high):
+        raise InvalidInput(f"{what} must be a number from {low:g} to {high:g}, got {brief(value)}")
+    return float(value)
+
+
+def check_weights(weights: Iterable[Any], what: str) -> list[float]:
+    checked = [check_number(weight, f"a weight in {what}", 0, 1e18) for weight in weights]
+    if not sum(checked):
+        raise InvalidInput(f"{what} needs a weight above zero")
+    return checked

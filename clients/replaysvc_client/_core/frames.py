@@ -19,6 +19,7 @@ from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import InvalidInput
 
 Buffer = bytes | bytearray | memoryview
+Json = dict[str, Any]
 
 _CODES = {
     dtype: "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{dtype.itemsize * 8}"

@@ -1,29 +1,41 @@
-"""What a sample asks for."""
+"""The options of a sample: their types as callers give them, their defaults and their checks.
+
+`Dataset.sample` says what each one means.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
+import inspect
 import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar, get_args, get_type_hints
 
 from replaysvc_client._core.checks import (
     brief,
     check_count,
     check_field_list,
+    check_number,
     check_tags,
+    check_weights,
     is_number,
 )
+from replaysvc_client._core.frames import Json
 from replaysvc_client.errors import InvalidInput
 
-MODES = ("stitch", "within", "pad")
-SELECTORS = ("uniform", "recent", "priority")
+F = TypeVar("F", bound=Callable[..., Any])
+
+Mode = Literal["stitch", "within", "pad"]
+SelectorName = Literal["uniform", "recent", "priority"]
+Anchor = Literal["first", "any"]
+Split = Literal["train", "valid"]
+SELECTORS = get_args(SelectorName)
 
 
 class PassKeywords(TypedDict, total=False):
-    """The options that say which episodes and fields to read; docs/replay.md describes them."""
+    """The options that say which episodes and fields to read."""
 
     fields: Iterable[str] | None
     ids: bool
@@ -31,107 +43,30 @@ class PassKeywords(TypedDict, total=False):
     tags: str | Iterable[str] | None
     min_score: float | None
     max_score: float | None
-    split: str | None
+    split: Split | None
     valid_fraction: float | None
 
 
 class SampleKeywords(PassKeywords, total=False):
+    """All options. Editors, `help` and the HTTP API's model take the types from here."""
+
     seed: int | None
-    mode: str
+    mode: Mode
     min_steps: int
     limited: bool
-    select: str | Mapping[str, float] | None
+    select: SelectorName | Mapping[SelectorName, float] | None
     recent_half_life: float | None
     priority_exponent: float | None
-    priority_anchor: str | None
+    priority_anchor: Anchor | None
 
 
-@dataclasses.dataclass(frozen=True)
-class SampleOptions:
-    batch_size: int
-    length: int
-    seed: int
-    mode: str = "stitch"
-    fields: list[str] | None = None
-    min_steps: int = 1
-    limited: bool = True
-    ids: bool = False
-    context: int = 0
-    # The weights of the selectors that have any. None stands for uniform alone.
-    select: dict[str, float] | None = None
-    recent_half_life: float | None = None
-    priority_exponent: float = 1.0
-    priority_anchor: str = "first"
-    tags: tuple[str, ...] = ()
-    min_score: float | None = None
-    max_score: float | None = None
-    split: str | None = None
-    valid_fraction: float = 0.1
-
-    def to_request(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value != _DEFAULTS[key]}
+def _option(default: Any, check: Callable[[Any, str], Any], selector: str | None = None) -> Any:
+    """`check` gets a value and the option's name. With `selector`, only that one uses it."""
+    return dataclasses.field(default=default, metadata={"check": check, "selector": selector})
 
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(SampleOptions)}
-
-
-def sample_options(batch_size: Any, length: Any, **given: Any) -> SampleOptions:
-    """Checked options, with a fresh seed if none is given. None stands for a default."""
-    checked: dict[str, Any] = {}
-    for key, value in given.items():
-        if key not in _CHECKS:
-            near = difflib.get_close_matches(key, _CHECKS, 1)
-            hint = f"; did you mean {near[0]}?" if near else ""
-            hint = "; only a stream takes it" if key in _STREAM_ONLY else hint
-            raise InvalidInput(f"{brief(key)} is not an option of a sample{hint}")
-        if value is not None:
-            checked[key] = _CHECKS[key](value, key)
-    if "seed" not in checked:
-        checked["seed"] = secrets.randbits(53)
-    options = SampleOptions(
-        check_count(batch_size, "batch_size", 1), check_count(length, "length", 1), **checked
-    )
-    # An option that would be ignored is a mistake that nothing else would show.
-    for key in checked.keys() & _SELECTOR_OF.keys():
-        if _SELECTOR_OF[key] not in _named(given.get("select")):
-            raise InvalidInput(f"{key} has no effect unless select names {_SELECTOR_OF[key]!r}")
-    if "valid_fraction" in checked and not options.split:
-        raise InvalidInput("valid_fraction has no effect without split='train' or 'valid'")
-    low, high = options.min_score, options.max_score
-    if low is not None and high is not None and low > high:
-        raise InvalidInput(f"min_score {low} is above max_score {high}, so no episode can match")
-    if not options.select or "priority" not in options.select:
-        options = _without(options, checked, "priority_exponent", "priority_anchor")
-    if not options.select or "recent" not in options.select:
-        options = _without(options, checked, "recent_half_life")
-    return options
-
-
-def check_index(index: Any) -> int:
-    return check_count(index, "index", 0, 2**62)
-
-
-def check_number(value: Any, what: str, low: float, high: float) -> float:
-    if not (is_number(value) and low <= value <= high):
-        raise InvalidInput(f"{what} must be a number from {low:g} to {high:g}, got {brief(value)}")
-    return float(value)
-
-
-def check_weights(weights: Iterable[Any], what: str) -> list[float]:
-    checked = [check_number(weight, f"a weight in {what}", 0, 1e18) for weight in weights]
-    if not sum(checked):
-        raise InvalidInput(f"{what} needs a weight above zero")
-    return checked
-
-
-def _named(select: Any) -> Iterable[str]:
-    return [select] if isinstance(select, str) else select or ()
-
-
-def _without(options: SampleOptions, given: dict[str, Any], *keys: str) -> SampleOptions:
-    """A selector whose weight is zero is left out, and so are its settings."""
-    unused: dict[str, Any] = {key: _DEFAULTS[key] for key in keys if key in given}
-    return dataclasses.replace(options, **unused) if unused else options
+def check_seed(value: Any, what: str = "seed") -> int:
+    return check_count(value, what, 0, 2**64 - 1)
 
 
 def _select(value: Any, what: str) -> dict[str, float] | None:
@@ -151,7 +86,9 @@ def _tags(value: Any, what: str) -> tuple[str, ...]:
     return tuple(check_tags(value))
 
 
-def _one_of(*choices: str) -> Callable[[Any, str], str]:
+def _one_of(literal: Any) -> Callable[[Any, str], str]:
+    choices = get_args(literal)
+
     def check(value: Any, what: str) -> str:
         if not isinstance(value, str) or value not in choices:
             raise InvalidInput(f"{what} must be one of {choices}, got {brief(value)}")
@@ -170,28 +107,89 @@ def _score(value: Any, what: str) -> float | None:
     return check_number(value, what, -1e300, 1e300)
 
 
-_CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "seed": lambda value, what: check_count(value, what, 0, 2**64 - 1),
-    "mode": _one_of(*MODES),
-    "fields": lambda value, _: check_field_list(value),
-    "min_steps": check_count,
-    "limited": lambda value, _: bool(value),
-    "ids": lambda value, _: bool(value),
-    "context": check_count,
-    "select": _select,
-    "recent_half_life": _between(1, 1e15),
-    # Past this, a float32 priority's power could overflow a float64 sum.
-    "priority_exponent": _between(0, 4),
-    "priority_anchor": _one_of("first", "any"),
-    "tags": _tags,
-    "min_score": _score,
-    "max_score": _score,
-    "split": _one_of("train", "valid"),
-    "valid_fraction": _between(0, 1),
-}
-_SELECTOR_OF = {
-    "recent_half_life": "recent",
-    "priority_exponent": "priority",
-    "priority_anchor": "priority",
+@dataclasses.dataclass(frozen=True)
+class SampleOptions:
+    """Options that have been checked, each in one normal form. `sample_options` makes them."""
+
+    batch_size: int
+    length: int
+    seed: int = _option(None, check_seed)
+    mode: str = _option("stitch", _one_of(Mode))
+    fields: list[str] | None = _option(None, lambda value, _: check_field_list(value))
+    min_steps: int = _option(1, check_count)
+    limited: bool = _option(True, lambda value, _: bool(value))
+    ids: bool = _option(False, lambda value, _: bool(value))
+    context: int = _option(0, check_count)
+    # The weights of the selectors that have any. None stands for uniform alone.
+    select: dict[str, float] | None = _option(None, _select)
+    recent_half_life: float | None = _option(None, _between(1, 1e15), "recent")
+    # Past 4, a float32 priority's power could overflow a float64 sum.
+    priority_exponent: float = _option(1.0, _between(0, 4), "priority")
+    priority_anchor: str = _option("first", _one_of(Anchor), "priority")
+    tags: tuple[str, ...] = _option((), _tags)
+    min_score: float | None = _option(None, _score)
+    max_score: float | None = _option(None, _score)
+    split: str | None = _option(None, _one_of(Split))
+    valid_fraction: float = _option(0.1, _between(0, 1))
+
+    def to_json(self) -> Json:
+        """The options that are not at their defaults."""
+        return {key: value for key, value in vars(self).items() if value != DEFAULTS[key]}
+
+
+DEFAULTS = {field.name: field.default for field in dataclasses.fields(SampleOptions)}
+_RULES = {
+    field.name: field.metadata for field in dataclasses.fields(SampleOptions) if field.metadata
 }
 _STREAM_ONLY = ("online", "prefetch", "cache_bytes")
+
+
+def sample_options(batch_size: Any, length: Any, **given: Any) -> SampleOptions:
+    """Check a caller's options, and pick a seed if there is none. None stands for a default."""
+    checked: dict[str, Any] = {}
+    for key, value in given.items():
+        if key not in _RULES:
+            near = difflib.get_close_matches(key, _RULES, 1)
+            hint = f"; did you mean {near[0]}?" if near else ""
+            hint = "; only a stream takes it" if key in _STREAM_ONLY else hint
+            raise InvalidInput(f"{brief(key)} is not an option of a sample{hint}")
+        if value is not None:
+            checked[key] = _RULES[key]["check"](value, key)
+    shape = check_count(batch_size, "batch_size", 1), check_count(length, "length", 1)
+    select = given.get("select")
+    named = [select] if isinstance(select, str) else select or ()
+    for key in list(checked):
+        selector = _RULES[key]["selector"]
+        # An option that would be ignored is a mistake that nothing else would show.
+        if selector and selector not in named:
+            raise InvalidInput(f"{key} has no effect unless select names {selector!r}")
+        # A selector whose weight is zero is left out, and so are its settings.
+        if selector and selector not in (checked["select"] or ()):
+            del checked[key]
+    if "valid_fraction" in checked and "split" not in checked:
+        raise InvalidInput("valid_fraction has no effect without split='train' or 'valid'")
+    low, high = checked.get("min_score"), checked.get("max_score")
+    if low is not None and high is not None and low > high:
+        raise InvalidInput(f"min_score {low} is above max_score {high}, so no episode can match")
+    if "seed" not in checked:
+        checked["seed"] = secrets.randbits(53)
+    return SampleOptions(*shape, **checked)
+
+
+def check_index(index: Any) -> int:
+    return check_count(index, "index", 0, 2**62)
+
+
+def listing_options(keywords: type[Any]) -> Callable[[F], F]:
+    """Have `help` and notebooks show each of a method's `**options`, with its type and default."""
+
+    def decorate(method: F) -> F:
+        signature = inspect.signature(method)
+        *named, _ = signature.parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        for name, hint in get_type_hints(keywords).items():
+            named.append(inspect.Parameter(name, keyword, default=DEFAULTS[name], annotation=hint))
+        vars(method)["__signature__"] = signature.replace(parameters=named)
+        return method
+
+    return decorate

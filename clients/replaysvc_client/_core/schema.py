@@ -6,12 +6,19 @@ import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert
 from replaysvc_client._core.checks import brief, check_count, check_field_name
+from replaysvc_client._core.codecs import (
+    CODECS,
+    DEFAULT_CODEC,
+    PackedChunks,
+    codec_features,
+    codec_to_json,
+)
 from replaysvc_client.errors import Conflict, SchemaError
 
 FLAGS = ("is_first", "is_last", "is_terminal")
@@ -25,7 +32,17 @@ _MAX_DIMENSIONS = 16
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """The type of one field in one row."""
+    """The type of one field in one row, and how it is kept.
+
+    Attributes:
+        dtype: Bool, or an integer or a float of at most 64 bits.
+        shape: The shape of one row's value.
+        role: "observation", "action", "extra" or "log". Batches leave logs out by default.
+        optional: Whether a row may lack the field. It then reads as zeros.
+        classes: For a discrete field, how many values it takes, or that for each element.
+        mutable: Whether `Dataset.update` may replace its values.
+        codec: The name of the codec that compresses it.
+    """
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -33,17 +50,22 @@ class Field:
     optional: bool = False
     classes: int | tuple[int, ...] | None = None
     mutable: bool = False
+    codec: str = DEFAULT_CODEC
 
     @cached_property
     def row_bytes(self) -> int:
+        """The size of one row's value, uncompressed."""
         return self.dtype.itemsize * math.prod(self.shape)
+
+    @cached_property
+    def storage(self) -> Literal["memory", "chunks", "values"]:
+        """Where a store reads it from: memory, compressed chunks, or files of mutable values."""
+        if self.mutable:
+            return "values"
+        return "chunks" if self.row_bytes >= LARGE_ROW_BYTES else "memory"
 
 
 _IS_FIRST = Field(DTYPES["bool"], (), "extra")
-
-
-def is_large(field: Field) -> bool:
-    return field.row_bytes >= LARGE_ROW_BYTES
 
 
 def describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
@@ -70,7 +92,7 @@ def field_to_json(field: Field) -> dict[str, Any]:
         "optional": field.optional,
         "classes": classes,
         "mutable": field.mutable,
-    }
+    } | codec_to_json(field.codec)
 
 
 def parse_field(name: str, spec: Any) -> Field:
@@ -99,7 +121,11 @@ def parse_field(name: str, spec: Any) -> Field:
     if classes is not None:
         sizes = _parse_sizes(f"{label}: classes", classes)
         classes = sizes if isinstance(classes, (list, tuple, np.ndarray)) else sizes[0]
-    field = Field(dtype, shape, role, optional or mutable or role == "log", classes, mutable)
+    codec = spec.get("codec", DEFAULT_CODEC)
+    if not isinstance(codec, str) or codec not in CODECS:
+        raise SchemaError(f"{label}: codec must be one of {list(CODECS)}, got {brief(codec)}")
+    optional = optional or mutable or role == "log"
+    field = Field(dtype, shape, role, optional, classes, mutable, codec)
     if len(shape) > _MAX_DIMENSIONS or field.row_bytes > _MAX_ROW_BYTES:
         raise SchemaError(
             f"{label}: a row takes at most {_MAX_DIMENSIONS} dimensions and {_MAX_ROW_BYTES} "
@@ -139,7 +165,7 @@ class Table:
     # For columns made from plain numbers: the dtype to infer, if the schema has none yet.
     untyped: dict[str, str] = dataclasses.field(default_factory=dict)
     # Large columns as they arrived, compressed, so that the store need not compress them again.
-    chunks: dict[str, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
+    chunks: dict[str, PackedChunks] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +188,11 @@ class Schema:
     @cached_property
     def mutable(self) -> dict[str, Field]:
         return {name: field for name, field in self.fields.items() if field.mutable}
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """What a release must support to read rows of this schema."""
+        return codec_features(field.codec for field in self.fields.values())
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -204,13 +235,18 @@ class Schema:
                     f"field {brief(name)} is stored as {'' if old.mutable else 'not '}mutable, "
                     "which cannot change: use another name"
                 )
+            if old is not None and old.codec != new.codec and not empty:
+                raise Conflict(
+                    f"field {brief(name)} is stored with the codec {old.codec!r}, which cannot "
+                    "change: use another name"
+                )
             fields[name] = new
         names = frozenset(specs) - {"is_first"}
         return self._with(fields=fields, declared=self.declared | names, blank=self.blank - names)
 
     def with_precision(self, precision: int | None) -> Schema:
         for name, field in self.fields.items():
-            if name not in self.declared and _narrow(field.dtype, precision) != field.dtype:
+            if name not in self.declared and narrowed(field.dtype, precision) != field.dtype:
                 raise Conflict(
                     f"precision {precision} cannot apply: field {brief(name)} is already stored "
                     f"as {field.dtype}"
@@ -237,7 +273,7 @@ class Schema:
                         f"{describe(field.dtype, field.shape)}, got only "
                         f"{brief(', '.join(table.columns))}"
                     )
-                if name == "discount" and not later and not is_large(field):
+                if name == "discount" and not later and field.storage == "memory":
                     columns[name] = np.ones((table.rows, *field.shape), field.dtype)
             elif column.shape[1:] == field.shape:
                 columns[name] = _check_classes(name, convert(name, column, field.dtype), field)
@@ -269,7 +305,7 @@ class Schema:
             if old is None:
                 self._check_new(name)
                 fields[name] = self._infer(name, table)
-                if self.provisional and not is_large(fields[name]) and not column.any():
+                if self.provisional and fields[name].storage == "memory" and not column.any():
                     blank.add(name)
             elif name in blank:
                 new = self._infer(name, table)
@@ -307,7 +343,7 @@ class Schema:
             dtype = DTYPES["bool" if name in FLAGS else table.untyped[name]]
         if name in ("reward", "discount") and dtype.kind != "f":
             dtype = DTYPES["float32"]
-        spec = {"dtype": _narrow(dtype, self.precision), "shape": column.shape[1:]}
+        spec = {"dtype": narrowed(dtype, self.precision), "shape": column.shape[1:]}
         return parse_field(name, spec)
 
     def _with(self, **changes: Any) -> Schema:
@@ -319,7 +355,7 @@ def _restate(old: Field, new: Field, spec: Any) -> Field:
     """A repeated declaration keeps what it does not mention."""
     if isinstance(spec, Field):
         return new
-    keys = [key for key in ("role", "optional", "classes", "mutable") if key not in spec]
+    keys = [key for key in ("role", "optional", "classes", "mutable", "codec") if key not in spec]
     field = dataclasses.replace(new, **{key: getattr(old, key) for key in keys})
     if field.mutable and field.role == "log":
         raise SchemaError("a log field cannot be mutable, since it is summed as it arrives")
@@ -327,7 +363,7 @@ def _restate(old: Field, new: Field, spec: Any) -> Field:
     return dataclasses.replace(field, optional=optional)
 
 
-def _narrow(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:
+def narrowed(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:
     if precision is None or dtype.itemsize * 8 <= precision:
         return dtype
     return np.dtype(f"{dtype.kind}{precision // 8}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -53,6 +53,13 @@ class Update:
         if self.priority is not None:
             arrays["priority"] = self.priority
         return Frame({}, arrays | {"step_id": self.step_id})
+
+
+class UpdateReply(TypedDict):
+    """How many steps an update changed, and how many it passed over because they are erased."""
+
+    updated: int
+    skipped: int
 
 
 def join_updates(updates: list[Update]) -> Update:

@@ -6,6 +6,7 @@ same seed and index. So a source is asked only for the sequences that are used.
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import threading
 from collections.abc import Callable, Sequence
@@ -14,12 +15,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.batches import ZEROS, Gather, Recipe
+from replaysvc_client._core.assemble import Gather, Recipe
+from replaysvc_client._core.batches import ZEROS, BatchRequest
 from replaysvc_client._core.checks import brief
-from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import describe
-from replaysvc_client._core.store import Wait
-from replaysvc_client._read.fetch import REQUEST_BYTES, Fetcher
+from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client.errors import InvalidInput, SchemaError, TooLarge
 
 T = TypeVar("T")
@@ -40,20 +40,15 @@ class _Round:
     abandoned: bool = False
 
 
-class Combiner:
+class Combiner(Fetcher):
     """A subclass says which source each sequence has."""
 
-    def __init__(
-        self, members: list[tuple[str, Fetcher | Combiner]], options: SampleOptions
-    ) -> None:
+    def __init__(self, members: list[tuple[str, Fetcher]]) -> None:
+        """Each member comes with what error messages call it."""
+        super().__init__()
         self._names = [name for name, _ in members]
         self._members = [member for _, member in members]
-        self._options = options
-        self._affordable = 1
         self._round: _Round | None = None
-        # As a Fetcher's, so that one Combiner can be a member of another.
-        self.received = 0
-        self.header: dict[str, Any] = {}
 
     @property
     def cursor(self) -> list[Any] | None:
@@ -65,41 +60,35 @@ class Combiner:
         for member, cursor in zip(self._members, cursors or (), strict=False):
             member.cursor = cursor
 
-    def fetch(self, index: int, count: int, wait: Wait) -> list[Recipe]:
-        size = self._options.batch_size
-        if self._round and self._round.index == index:
-            count = self._round.count
-        else:
-            # A source cannot give part of a request, as a limiter or an online queue would need.
-            count = 1 if self.cursor or self.header else min(count, self._affordable)
-        try:
-            whole = self.request(
-                {"index": index, "count": count, "only": range(count * size)}, wait
-            )
-        except TooLarge:
-            if count == 1:
-                raise
-            self._round, self._affordable = None, 1
-            return []
-        if not whole:
-            return []
-        self._affordable = max(1, REQUEST_BYTES * count // self.received)
-        return _split(whole[0], count, size)
+    def _count_for(self, request: BatchRequest) -> int:
+        if self._round and self._round.index == request.index:
+            return self._round.count
+        # A source cannot give part of a request, as a limiter would need it to.
+        return 1 if self.limited else super()._count_for(request)
 
-    def request(self, which: dict[str, Any], wait: Wait) -> list[Recipe]:
+    def _fetch_batches(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
+        count, size = request.count, request.options.batch_size
+        try:
+            whole = self.request(dataclasses.replace(request, only=list(range(count * size))), wait)
+        except TooLarge:
+            self._round = None
+            raise
+        return _split(whole[0], count, size) if whole else []
+
+    def request(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
         """One batch of the sequences in `only`; none if the call should be made again."""
-        index, count = which["index"], which["count"]
+        index, count = request.index, request.count
         if not (self._round and (self._round.index, self._round.count) == (index, count)):
-            sources = self._assign(index, count, wait)
+            sources = self._assign(request, wait)
             if sources is None:
                 return []
-            numbers = np.array(which["only"])
+            numbers = np.array(request.only)
             self._round = _Round(index, count, numbers, sources[numbers], self.cursor or [])
         current = self._round
 
         def ask(source: int) -> None:
             only = current.numbers[current.sources == source].tolist()
-            for recipe in self._ask(source, which | {"only": only}, wait):
+            for recipe in self._ask(source, dataclasses.replace(request, only=only), wait):
                 current.parts[source] = recipe
 
         wanted = np.unique(current.sources).tolist()
@@ -111,16 +100,15 @@ class Combiner:
             return []
         self._round, members = None, [self._members[source] for source in wanted]
         self.received = sum(member.received for member in members)
-        if any("limiter" in member.header for member in members):
-            self.header = {"limiter": True}
+        self.limited |= any(member.limited for member in members)
         return [self._merge(current)]
 
-    def _assign(self, index: int, count: int, wait: Wait) -> Array | None:
-        """The source of each sequence of these batches; None to be called again."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _assign(self, request: BatchRequest, wait: Wait) -> Array | None:
+        """The source of each sequence of the request's batches; None to be called again."""
 
-    def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
-        return self._members[source].request(which, wait)
+    def _ask(self, source: int, request: BatchRequest, wait: Wait) -> list[Recipe]:
+        return self._members[source].request(request, wait)
 
     def _start_again(self) -> None:
         """For `_ask` to call if its source will not give its sequences."""

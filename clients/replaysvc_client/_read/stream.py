@@ -14,11 +14,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.batches import Assembler, Recipe
-from replaysvc_client._core.checks import brief, check_count
-from replaysvc_client._core.options import SampleOptions, check_index
-from replaysvc_client._core.store import Wait
-from replaysvc_client._read.fetch import ChunkCache, Fetching
+from replaysvc_client._core.assemble import Assembler, Recipe
+from replaysvc_client._core.batches import BatchRequest
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.options import SampleOptions, check_index, check_seed
+from replaysvc_client._read.cache import ChunkCache
+from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client.errors import InvalidInput, ReplayError, SampleTimeout, Unreachable
 
 _MAX_PER_REQUEST = 64
@@ -33,7 +34,7 @@ class Stream:
     def __init__(
         self,
         source: str,
-        open_fetcher: Callable[[SampleOptions, ChunkCache | None, Any], Fetching],
+        open_fetcher: Callable[[ChunkCache | None, Any], Fetcher],
         options: SampleOptions,
         index: int,
         timeout: float | None,
@@ -44,7 +45,7 @@ class Stream:
         self._source = source
         self._open_fetcher = open_fetcher
         self._cursor = cursor
-        self._fetcher: _Tracked | None = None
+        self._fetcher: _Feed | None = None
         self._options = options
         self._index = index
         self._timeout = timeout
@@ -85,7 +86,7 @@ class Stream:
         """Go on from a saved position."""
         if not isinstance(state, Mapping) or not {"seed", "index"} <= state.keys():
             raise InvalidInput(f"a stream's state has a seed and an index, got {brief(state)}")
-        seed, index = check_count(state["seed"], "seed", 0, 2**64 - 1), check_index(state["index"])
+        seed, index = check_seed(state["seed"]), check_index(state["index"])
         self._stop()
         self._options, self._index = dataclasses.replace(self._options, seed=seed), index
         if self._cursor and state.get("online"):
@@ -105,11 +106,11 @@ class Stream:
     def __repr__(self) -> str:
         return f"<replaysvc Stream of {self._source} at index {self._index}>"
 
-    def _fetching(self) -> _Tracked:
+    def _fetching(self) -> _Feed:
         if self._cache is None and self._cache_bytes:
             self._cache = ChunkCache(self._cache_bytes)
         if self._fetcher is None:
-            self._fetcher = _Tracked(self._open_fetcher(self._options, self._cache, self._cursor))
+            self._fetcher = _Feed(self._open_fetcher(self._cache, self._cursor), self._options)
         return self._fetcher
 
     def _fetch_now(self) -> Columns:
@@ -135,21 +136,21 @@ class Stream:
             self._finalizer()
 
 
-class _Tracked:
-    """Notes the cursor after each batch, so that a stream's state is that of what it handed out."""
+class _Feed:
+    """A stream's fetcher with its options.
 
-    def __init__(self, fetcher: Fetching) -> None:
+    It notes the cursor after each batch, so that the stream's state is that of what it handed out.
+    """
+
+    def __init__(self, fetcher: Fetcher, options: SampleOptions) -> None:
         self._fetcher = fetcher
+        self._options = options
         self.cursors: dict[int, Any] = {}
 
-    @property
-    def cursor(self) -> Any:
-        return self._fetcher.cursor
-
     def fetch(self, index: int, count: int, wait: Wait) -> list[Recipe]:
-        recipes = self._fetcher.fetch(index, count, wait)
-        if recipes and self.cursor:
-            self.cursors[index] = self.cursor
+        recipes = self._fetcher.fetch(BatchRequest(self._options, index, count), wait)
+        if recipes and self._fetcher.cursor:
+            self.cursors[index] = self._fetcher.cursor
         return recipes
 
 
@@ -165,7 +166,7 @@ class Prefetcher:
 
     def __init__(
         self,
-        fetcher: Fetching,
+        fetcher: _Feed,
         assembler: Assembler,
         index: int,
         timeout: float | None,
@@ -181,7 +182,7 @@ class Prefetcher:
         self._measured = time.monotonic(), 0
         # Protects the slots and the depth. Each kind of thread waits on a condition of its own.
         lock = threading.RLock()
-        self._room, self._work, self._done = (threading.Condition(lock) for _ in range(3))
+        self._wanted, self._work, self._done = (threading.Condition(lock) for _ in range(3))
         self._slots: collections.deque[_Slot] = collections.deque()
         self._taken = 0
         self._starved = False
@@ -204,8 +205,8 @@ class Prefetcher:
             slot = self._slots.popleft()
             self._starved = False
             self._taken += 1
-            if self._has_room():
-                self._room.notify()
+            if self._wants_more():
+                self._wanted.notify()
         try:
             if slot.recipe:
                 return self._assembler.assemble(slot.recipe)
@@ -224,10 +225,10 @@ class Prefetcher:
             return
         with self._done:
             self._stopped = True
-            for condition in (self._room, self._work, self._done):
+            for condition in (self._wanted, self._work, self._done):
                 condition.notify_all()
 
-    def _has_room(self) -> bool:
+    def _wants_more(self) -> bool:
         return len(self._slots) <= self._depth // 2
 
     def _shrink(self) -> None:
@@ -241,12 +242,12 @@ class Prefetcher:
     def _fetch(self, index: int) -> None:
         wait = None
         while True:
-            with self._room:
-                self._room.wait_for(lambda: self._stopped or self._has_room())
+            with self._wanted:
+                self._wanted.wait_for(lambda: self._stopped or self._wants_more())
                 if self._stopped:
                     return
                 self._shrink()
-                if not self._has_room():
+                if not self._wants_more():
                     continue
                 count = min(self._depth - len(self._slots), _MAX_PER_REQUEST)
             if wait is None:
@@ -257,8 +258,8 @@ class Prefetcher:
                 wait = None
                 # A timeout counts only if the caller was waiting for all of it.
                 if isinstance(error, (SampleTimeout, Unreachable)) and not counts:
-                    with self._room:
-                        self._room.wait_for(lambda: self._stopped or self._starved, 1.0)
+                    with self._wanted:
+                        self._wanted.wait_for(lambda: self._stopped or self._starved, 1.0)
                     continue
                 self._publish([_Slot(result=error)])
                 return

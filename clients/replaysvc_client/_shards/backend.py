@@ -1,82 +1,84 @@
-"""A handle on a dataset that is spread over shards."""
+"""How a client writes to and draws from several shards."""
 
 from __future__ import annotations
 
 import functools
+import heapq
+import itertools
+import logging
 import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from replaysvc_client._backend import Link
+from replaysvc_client._backend import Backend, pass_batches
 from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.batches import pass_batches
-from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.batches import BatchReply, BatchRequest
+from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
 from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.store import Transport, log
-from replaysvc_client._core.upload import Upload
-from replaysvc_client._dataset import Dataset
+from replaysvc_client._core.store import RemoteStore
+from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import in_parallel
-from replaysvc_client._read.fetch import ChunkCache
+from replaysvc_client._read.fetch import Fetcher
 from replaysvc_client._shards.drawing import ShardCombiner
 from replaysvc_client._shards.schemas import all_fields, asking_for, filled
-from replaysvc_client._shards.store import ShardedTransport
-from replaysvc_client._shards.writing import ShardedOutbox
-from replaysvc_client._write.queue import Outbox
+from replaysvc_client._shards.store import ShardedStore
+from replaysvc_client._shards.writing import ShardedRowQueue
+from replaysvc_client._write.queue import RowQueue
 from replaysvc_client.errors import Unreachable
 
-
-class ShardedLink(Link):
-    def __init__(self, transport: ShardedTransport) -> None:
-        super().__init__(transport)
-        self._sharded = transport
-        self.ring = transport.ring
-
-    def append(self, dataset: str, upload: Upload) -> dict[str, Any]:
-        return self._sharded.append(dataset, upload)
+log = logging.getLogger("replaysvc")
 
 
-class ShardedDataset(Dataset):
-    _link: ShardedLink
+class ShardedBackend(Backend):
+    """Rows and batches go straight to and from their shards, without waiting for the others."""
 
-    def _outbox(self, pace: bool) -> Outbox:
-        return ShardedOutbox(self._link.ring, self.name)
+    def __init__(self, store: ShardedStore) -> None:
+        super().__init__(store)
+        self._sharded = store
+        self._ring = store.ring
 
-    def _new_id(self) -> str:
-        ring = self._link.ring
-        return ring.new_id(ring.live(secrets.randbelow(len(ring)), set()))
+    def row_queue(self, name: str, pace: bool) -> RowQueue:
+        return ShardedRowQueue(self._ring, name)
 
-    def _fetcher(
-        self, options: SampleOptions, cache: ChunkCache | None, cursor: Any
-    ) -> ShardCombiner:
-        return ShardCombiner(self._link.ring, self.name, options, cache, cursor)
+    def new_episode_id(self) -> str:
+        return self._ring.new_id(self._ring.live(secrets.randbelow(len(self._ring)), set()))
 
-    def _cursor(self) -> list[Any]:
-        return in_parallel(
-            lambda shard: Dataset(Link(shard), self.name)._cursor(), self._link.ring.shards
-        )
+    def fetcher(self, name: str, cache: ChunkCache | None, cursor: Any) -> Fetcher:
+        return ShardCombiner(self._ring, name, cache, cursor)
 
-    def _pass(self, options: SampleOptions) -> Iterator[Columns]:
-        """One shard after another."""
-        ring = self._link.ring
-        query, fields = {"name": self.name}, all_fields(ring, self.name)
-        ends = ring.read(self.name, lambda reader: reader.call("cursor", query).header["serial"])[0]
+    def cursor(self, name: str) -> list[Any]:
+        return in_parallel(lambda shard: Backend(shard).cursor(name), self._ring.writers)
+
+    def episodes(self, name: str, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
+        def begin(reader: RemoteStore) -> Iterator[EpisodeInfo]:
+            # The first page is read here, where the ring deals with a shard that is lost.
+            episodes = Backend(reader).episodes(name, query)
+            return itertools.chain(list(itertools.islice(episodes, 1)), episodes)
+
+        self._sharded.forget_fields()
+        listings = self._ring.read(name, begin)[0].values()
+        yield from heapq.merge(*listings, key=lambda episode: episode.started)
+
+    def one_pass(self, name: str, options: SampleOptions) -> Iterator[Columns]:
+        """Passes over one shard after another."""
+        ring = self._ring
+        fields = all_fields(ring, name)
+        ends = ring.read(name, lambda reader: reader.cursor(name).serial)[0]
         names = options.fields
         if names is None:
-            names = [name for name, field in fields.items() if field.role != "log"]
-        request = query | options.to_request() | {"timeout": 0}
-        wanted = {name: fields[name] for name in names if name in fields}
+            names = [key for key, field in fields.items() if field.role != "log"]
+        wanted = {key: fields[key] for key in names if key in fields}
 
-        def ask(reader: Transport, place: list[int]) -> Frame:
-            def call(some: list[str]) -> Frame:
-                return reader.call("batches", request | {"ordered": place, "fields": some})
+        def ask(reader: RemoteStore, request: BatchRequest) -> BatchReply:
+            def call(some: list[str]) -> BatchReply:
+                return reader.batches(name, request.with_options(fields=some))
 
             return asking_for(names, lambda: fields, call)[0]
 
         for number, end in ends.items():
+            own = functools.partial(ask, ring.readers[number])
             try:
-                for batch in (
-                    pass_batches(functools.partial(ask, ring.readers[number]), end) if end else ()
-                ):
+                for batch in pass_batches(own, options, end) if end else ():
                     if options.ids:
                         batch["sample/step_id"] = ring.global_ids(batch["sample/step_id"], number)
                     yield filled(batch, wanted, batch["is_first"].shape)

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.batches import ZEROS, Gather, Recipe
+from replaysvc_client._core.assemble import Gather, Recipe
+from replaysvc_client._core.batches import ZEROS, BatchRequest, SamplingWeight
 from replaysvc_client._core.draws import choose, fractions, sequence_keys
 from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.schema import Field, is_large, parse_field
-from replaysvc_client._core.store import Transport, Wait
+from replaysvc_client._core.schema import Field
+from replaysvc_client._core.store import RemoteStore
+from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, member_cursors
-from replaysvc_client._read.fetch import ChunkCache, Fetcher
+from replaysvc_client._read.fetch import DatasetFetcher, StoreChunks, Wait
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import all_fields, asking_for, check_agreement
 from replaysvc_client.errors import SampleTimeout, Unreachable
@@ -27,70 +29,65 @@ _POLL_SECONDS = 0.05
 
 
 class ShardCombiner(Combiner):
-    def __init__(
-        self,
-        ring: Ring,
-        dataset: str,
-        options: SampleOptions,
-        cache: ChunkCache | None,
-        cursor: Any,
-    ) -> None:
-        # The minimum holds for all shards together, so none is asked to wait for it.
-        own = dataclasses.replace(options, min_steps=0)
-        cursors = member_cursors(cursor, len(ring))
-        members: list[tuple[str, Fetcher | Combiner]] = [
-            (f"shard {shard}", Fetcher(reader, dataset, own, cache, position))
-            for shard, reader, position in zip(ring.shards, ring.readers, cursors, strict=True)
-        ]
-        super().__init__(members, options)
+    """Fetches a dataset's batches from all of its shards, each in proportion to what it holds."""
+
+    def __init__(self, ring: Ring, dataset: str, cache: ChunkCache | None, cursor: Any) -> None:
+        shards = zip(ring.shards, ring.readers, member_cursors(cursor, len(ring)), strict=True)
+        super().__init__(
+            [
+                (
+                    f"shard {shard}",
+                    DatasetFetcher(store, dataset, cache, own, StoreChunks(store, dataset)),
+                )
+                for shard, store, own in shards
+            ]
+        )
         self._ring = ring
         self._dataset = dataset
-        self._probe = {"name": dataset, **own.to_request(), "only": [], "timeout": 0}
         # What each shard last said of its weight and steps, and when.
-        self._reports: dict[int, tuple[dict[str, Any], float]] = {}
+        self._reports: dict[int, tuple[SamplingWeight, float]] = {}
 
-    def _assign(self, index: int, count: int, wait: Wait) -> Array | None:
+    def _assign(self, request: BatchRequest, wait: Wait) -> Array | None:
+        options = request.options
         oldest = min((when for _, when in self._reports.values()), default=0.0)
-        if count == 1 or time.monotonic() - oldest > _FRESH_SECONDS:
-            self._ask_weights(wait.left())
+        if request.count == 1 or time.monotonic() - oldest > _FRESH_SECONDS:
+            self._ask_weights(dataclasses.replace(options, min_steps=0), wait.left())
         reports = {number: report for number, (report, _) in self._reports.items()}
-        weights = [reports[n]["weight"] if n in reports else 0 for n in range(len(self._ring))]
-        steps, needed = sum(report["steps"] for report in reports.values()), self._options.min_steps
+        weights = [reports[n].weight if n in reports else 0 for n in range(len(self._ring))]
+        steps, needed = sum(report.steps for report in reports.values()), options.min_steps
         if steps >= needed and any(weights):
-            keys = sequence_keys(self._options, index, count)
+            keys = sequence_keys(options, request.index, request.count)
             return choose(weights, fractions(keys, b"shard", 1)[:, 0])
-        fullest = max(reports, key=lambda number: reports[number]["steps"])
+        fullest = max(reports, key=lambda number: reports[number].steps)
         if 0 < steps < needed:
             reason = f"dataset {self._dataset!r} has {steps} steps, and min_steps is {needed}"
         else:
-            reason = f"on {self._names[fullest]}, the fullest, {reports[fullest]['reason']}"
+            reason = f"on {self._names[fullest]}, the fullest, {reports[fullest].reason}"
         self._reports = {}
         wait.missed(reason)
         time.sleep(_POLL_SECONDS)
         return None
 
-    def _ask_weights(self, patience: float | None) -> None:
-        def ask(reader: Transport) -> dict[str, Any]:
-            return reader.call("batches", self._probe, patience=patience).header
+    def _ask_weights(self, options: SampleOptions, retry_seconds: float | None) -> None:
+        def ask(reader: RemoteStore) -> SamplingWeight:
+            return reader.retrying_for(retry_seconds).sampling_weight(self._dataset, options)
 
         ring = self._ring
-        replies = ring.read(self._dataset, ask, patience)[0]
-        fields = {
-            number: {name: parse_field(name, spec) for name, spec in reply["fields"].items()}
-            for number, reply in replies.items()
-            if reply["weight"]
-        }
+        replies = ring.read(self._dataset, ask, retry_seconds)[0]
+        fields = {number: reply.fields or {} for number, reply in replies.items() if reply.weight}
         check_agreement(ring, fields)
         if fields:
-            absent = [ring.shards[n] for n, reply in replies.items() if "fields" not in reply]
-            ring.check_whole(self._dataset, ring.shards[min(fields)], absent)
+            absent = [ring.shards[n] for n, reply in replies.items() if reply.fields is None]
+            ring.check_whole(self._dataset, min(fields), absent)
         self._reports = {number: (reply, time.monotonic()) for number, reply in replies.items()}
 
-    def _ask(self, source: int, which: dict[str, Any], wait: Wait) -> list[Recipe]:
-        member, names = self._members[source], self._options.fields
+    def _ask(self, source: int, request: BatchRequest, wait: Wait) -> list[Recipe]:
+        member, names = self._members[source], request.options.fields
 
         def ask(some: list[str]) -> list[Recipe]:
-            return member.request(which | ({"fields": some} if names else {}), wait.briefly())
+            # The minimum holds for all shards together, so none is asked to wait for it.
+            own = request.with_options(min_steps=0, fields=names and some)
+            return member.request(own, wait.briefly())
 
         try:
             known = functools.partial(all_fields, self._ring, self._dataset)
@@ -105,8 +102,8 @@ class ShardCombiner(Combiner):
                 wait.missed(f"on {self._names[source]}, {error.details['reason']}")
                 time.sleep(_POLL_SECONDS)
             return []
-        if recipes and source in (reports := self._reports):
-            reports[source] = member.header, time.monotonic()
+        if recipes and member.weight and source in (reports := self._reports):
+            reports[source] = member.weight, time.monotonic()
         for recipe in recipes:
             _add_zeros(recipe, lacking)
             arrays = recipe.arrays
@@ -119,7 +116,7 @@ def _add_zeros(recipe: Recipe, fields: dict[str, Field]) -> None:
     size, length = recipe.arrays["is_first"].shape
     for name, field in fields.items():
         shape = (size, length, *field.shape)
-        if is_large(field):
+        if field.storage == "chunks":
             copies = np.tile([ZEROS, 0, length], (size, 1))
             recipe.gathers[name] = Gather(field.dtype, shape, copies, {})
         else:

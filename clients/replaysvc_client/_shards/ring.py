@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import math
 import threading
 import time
@@ -16,10 +17,13 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.store import Transport, log
+from replaysvc_client._core.store import HttpRequest, RemoteStore, Transport
 from replaysvc_client._core.update import MAX_SERIALS, NO_STEP, ROW_BITS
 from replaysvc_client._read.combine import in_parallel
 from replaysvc_client.errors import Conflict, NotFound, ReplayError, Unreachable
+
+log = logging.getLogger("replaysvc")
+
 
 T = TypeVar("T")
 _PROBE_EVERY = 0.25
@@ -41,17 +45,10 @@ class Shard:
     def __repr__(self) -> str:
         return repr(self._transport)
 
-    def call(
-        self,
-        operation: str,
-        arguments: dict[str, Any],
-        upload: Frame | None = None,
-        *,
-        patience: float | None = None,
-    ) -> Frame:
+    def send(self, request: HttpRequest, retry_seconds: float | None) -> Frame:
         lost = False
         try:
-            return self._transport.call(operation, arguments, upload, patience=patience)
+            return self._transport.send(request, retry_seconds)
         except Unreachable:
             lost = True
             raise
@@ -83,28 +80,23 @@ class Shard:
 
     def answers(self) -> bool:
         with contextlib.suppress(ReplayError):
-            self.call("health", {}, patience=0)
+            self.send(HttpRequest("GET", "/healthz", {}), 0)
         return not self._lost
 
 
-class Impatient:
+class _Optional:
     """A shard for reads that may go on without it."""
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self.close = shard.close
 
-    def call(
-        self,
-        operation: str,
-        arguments: dict[str, Any],
-        upload: Frame | None = None,
-        *,
-        patience: float | None = None,
-    ) -> Frame:
+    def close(self) -> None:
+        self._shard.close()
+
+    def send(self, request: HttpRequest, retry_seconds: float | None) -> Frame:
         if self._shard.is_lost():
             raise Unreachable(f"shard {self._shard} is lost")
-        return self._shard.call(operation, arguments, upload, patience=_GRACE_SECONDS)
+        return self._shard.send(request, _GRACE_SECONDS)
 
 
 class Ring:
@@ -114,7 +106,9 @@ class Ring:
         self.shards = [Shard(transport) for transport in transports]
         self.allow_lost = allow_lost
         self._retry_seconds = math.inf if retry_seconds is None else retry_seconds
-        self.readers: list[Transport] = [Impatient(s) if allow_lost else s for s in self.shards]
+        # Each shard as a store: for writes, which wait for it, and for reads, which may not.
+        self.writers = [RemoteStore(shard) for shard in self.shards]
+        self.readers = [RemoteStore(_Optional(s) if allow_lost else s) for s in self.shards]
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -146,11 +140,11 @@ class Ring:
         return self._until_one_answers(attempt)
 
     def read(
-        self, dataset: str, call: Callable[[Transport], T], patience: float | None = None
+        self, dataset: str, call: Callable[[RemoteStore], T], retry_seconds: float | None = None
     ) -> tuple[dict[int, T], list[str]]:
         """Each shard's result, and the shards that are lost. Raises NotFound if all of them do."""
 
-        def one(reader: Transport) -> T | ReplayError:
+        def one(reader: RemoteStore) -> T | ReplayError:
             try:
                 return call(reader)
             except (NotFound, Unreachable) as error:
@@ -162,24 +156,23 @@ class Ring:
             results = in_parallel(one, self.readers)
             return None if all(isinstance(r, Unreachable) for r in results) else results
 
-        results = self._until_one_answers(attempt, patience)
+        results = self._until_one_answers(attempt, retry_seconds)
         found = {n: r for n, r in enumerate(results) if not isinstance(r, ReplayError)}
         if not found:
             # What was asked for may be on a lost shard.
             errors = [r for r in results if isinstance(r, ReplayError)]
             raise max(errors, key=lambda error: isinstance(error, Unreachable))
         lacking = [s for s, r in zip(self.shards, results, strict=True) if isinstance(r, NotFound)]
-        self.check_whole(dataset, self.shards[min(found)], lacking)
+        self.check_whole(dataset, min(found), lacking)
         lost = [repr(self.shards[n]) for n, r in enumerate(results) if isinstance(r, Unreachable)]
         return found, lost
 
-    def check_whole(self, dataset: str, holder: Transport, lacking: list[Shard]) -> None:
+    def check_whole(self, dataset: str, holder: int, lacking: list[Shard]) -> None:
         """A shard may not have had a dataset's first write yet, but it must have a snapshot."""
         owner, _, name = dataset.rpartition("@")
         if owner and lacking:
             with contextlib.suppress(NotFound):
-                snapshots = holder.call("list_snapshots", {"name": owner}).header["snapshots"]
-                if any(about["name"] == name for about in snapshots):
+                if any(about.name == name for about in self.writers[holder].list_snapshots(owner)):
                     raise Conflict(f"snapshot {dataset!r} is not whole: {lacking} lack it")
 
     def global_ids(self, steps: Array, number: int) -> Array:
@@ -200,10 +193,10 @@ class Ring:
         return serials % len(self), serials // len(self) << ROW_BITS | rows
 
     def _until_one_answers(
-        self, attempt: Callable[[], T | None], patience: float | None = None
+        self, attempt: Callable[[], T | None], retry_seconds: float | None = None
     ) -> T:
         deadline = time.monotonic() + min(
-            self._retry_seconds, math.inf if patience is None else patience
+            self._retry_seconds, math.inf if retry_seconds is None else retry_seconds
         )
         while (result := attempt()) is None:
             if time.monotonic() >= deadline:

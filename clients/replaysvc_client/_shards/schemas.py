@@ -11,8 +11,8 @@ import numpy as np
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import Field, Schema, describe, field_to_json
+from replaysvc_client._core.store import RemoteStore, schema_or_empty
 from replaysvc_client._shards.ring import Ring
-from replaysvc_client._write.rows import fetch_schema
 from replaysvc_client.errors import Conflict, NotFound, SchemaError, Unreachable
 
 T = TypeVar("T")
@@ -26,8 +26,7 @@ def first_settled(ring: Ring, dataset: str) -> Schema:
         if shard.is_lost() and (schemas or any(isinstance(e, NotFound) for e in errors)):
             break
         try:
-            reply = shard.call("schema", {"name": dataset}, patience=0)
-            schemas.append(Schema.from_json(reply.header))
+            schemas.append(RemoteStore(shard).retrying_for(0).schema(dataset))
             if not schemas[-1].provisional:
                 return schemas[-1]
         except (NotFound, Unreachable) as error:
@@ -37,24 +36,22 @@ def first_settled(ring: Ring, dataset: str) -> Schema:
     return schemas[0]
 
 
-def teach(ring: Ring, number: int, dataset: str) -> bool:
+def copy_schema(ring: Ring, number: int, dataset: str) -> bool:
     """Give a shard the schema that another has settled on. Says whether it has one now."""
-    shard = ring.shards[number]
+    shard = ring.writers[number].retrying_for(0)
     with contextlib.suppress(NotFound, Unreachable, Conflict):
-        if not fetch_schema(shard, dataset, patience=0).provisional:
+        if not schema_or_empty(shard, dataset).provisional:
             return True
         if not (schema := first_settled(ring, dataset)).provisional:
             fields = {name: field_to_json(field) for name, field in schema.fields.items()}
-            shard.call("configure", {"name": dataset, "fields": fields}, patience=0)
+            shard.configure(dataset, {"fields": fields})
             return True
     return False
 
 
 def all_fields(ring: Ring, dataset: str) -> dict[str, Field]:
     """Those of every shard. A log field may have reached only some, and so may a row 1."""
-    query = {"name": dataset}
-    replies = ring.read(dataset, lambda reader: reader.call("schema", query).header)[0]
-    schemas = {number: Schema.from_json(reply) for number, reply in replies.items()}
+    schemas = ring.read(dataset, lambda reader: reader.schema(dataset))[0]
     settled = {number: s.fields for number, s in schemas.items() if not s.provisional}
     check_agreement(ring, settled)
     fields: dict[str, Field] = {}

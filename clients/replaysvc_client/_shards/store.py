@@ -4,52 +4,54 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import heapq
-import itertools
+import logging
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.info import field_statistics
-from replaysvc_client._core.schema import Field, Table
-from replaysvc_client._core.store import Transport, log
-from replaysvc_client._core.update import update_from_arrays
-from replaysvc_client._core.upload import Upload, encode_upload
+from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.info import BUDGETS, DatasetSettings, SnapshotInfo, merge_snapshot
+from replaysvc_client._core.schema import Field, Schema, Table
+from replaysvc_client._core.store import HttpRequest, RemoteStore
+from replaysvc_client._core.update import Update, UpdateReply
+from replaysvc_client._core.upload import AppendReply, Upload
 from replaysvc_client._read.combine import in_parallel
-from replaysvc_client._shards.ring import Ring, Shard
-from replaysvc_client._shards.schemas import all_fields, asking_for, filled, first_settled, teach
-from replaysvc_client.errors import (
-    Conflict,
-    InvalidInput,
-    NotFound,
-    ReplayError,
-    SchemaError,
-    Unreachable,
+from replaysvc_client._shards.ring import Ring
+from replaysvc_client._shards.schemas import (
+    all_fields,
+    asking_for,
+    copy_schema,
+    filled,
+    first_settled,
 )
+from replaysvc_client.errors import Conflict, InvalidInput, NotFound, ReplayError, Unreachable
+
+log = logging.getLogger("replaysvc")
+
+
+T = TypeVar("T")
 
 # Reads of many episodes do not ask every shard for its fields each time.
 _FIELDS_SECONDS = 1.0
-Json = dict[str, Any]
-_SUMMED = (
-    *("steps", "rows", "episodes", "running_episodes", "total_steps", "total_episodes"),
-    *("stored_bytes", "raw_bytes", "skipped_updates"),
-)
-BUDGETS = ("max_steps", "max_bytes")
 
 
-class ShardedTransport:
-    """Batches and a writer's rows do not come through here: they go straight to their shards."""
+class ShardedStore(RemoteStore):
+    """Several servers as one `Store`.
+
+    Listings, batches and cursors have no single answer: `ShardedBackend` asks each shard for them.
+    """
 
     def __init__(self, ring: Ring) -> None:
+        super().__init__(ring.shards[0])
         self.ring = ring
+        # Each dataset's fields on all shards, and when they were asked for.
         self._fields: dict[str, tuple[dict[str, Field], float]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ShardedTransport, (self.ring,)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fields": {}}
 
     def __repr__(self) -> str:
         return ",".join(map(repr, self.ring.shards))
@@ -58,233 +60,200 @@ class ShardedTransport:
         for shard in self.ring.shards:
             shard.close()
 
-    def call(
-        self,
-        operation: str,
-        arguments: dict[str, Any],
-        upload: Frame | None = None,
-        *,
-        patience: float | None = None,
-    ) -> Frame:
-        if operation in ("put_weights", "get_weights"):
-            return self.ring.shards[0].call(operation, arguments, upload, patience=patience)
-        if operation == "schema":
-            return self._schema(arguments, patience)
-        if operation != "read_rows":
-            self._fields = {}
-        reply = getattr(self, f"_{operation}")(arguments, *([upload] if upload else []))
-        return reply if isinstance(reply, Frame) else Frame(reply or {})
+    def forget_fields(self) -> None:
+        """Have the next read of rows ask for the fields anew, since there may be more by now."""
+        self._fields.clear()
 
-    def append(self, name: str, upload: Upload) -> Json:
-        """Each episode's rows are stored whole or not at all, but one shard may fail alone."""
-        homes = [self.ring.home(run.episode) for run in upload.runs]
-
-        self._fields = {}
-
-        def post(number: int) -> Json:
-            teach(self.ring, number, name)
-            own = _with_runs(upload, [home == number for home in homes])
-            return (
-                self.ring.shards[number].call("append", {"name": name}, encode_upload(own)).header
-            )
-
-        replies = in_parallel(post, sorted(set(homes)))
-        erased = [episode for reply in replies for episode in reply["erased"]]
-        return {"stored": sum(reply["stored"] for reply in replies), "erased": erased}
-
-    def _schema(self, query: Json, patience: float | None) -> Frame:
-        if patience != 0:
-            self.ring.live(0, set())
-        return Frame(first_settled(self.ring, query["name"]).to_json())
-
-    def _info(self, query: Json) -> Json:
-        return self._merged(*self._read("info", query))
-
-    def _list_datasets(self, query: Json) -> Json:
-        replies, lost = self._read("list_datasets", query)
-        infos: dict[str, dict[int, Json]] = {}
-        for number, reply in replies.items():
-            for info in reply["datasets"]:
-                infos.setdefault(info["name"], {})[number] = info
-        return {"datasets": [self._merged(infos[name], lost) for name in sorted(infos)]}
-
-    def _statistics(self, query: Json) -> Json:
-        return merge_statistics(list(self._read("statistics", query)[0].values()))
-
-    def _list_snapshots(self, query: Json) -> Json:
-        return merge_snapshots(list(self._read("list_snapshots", query)[0].values()))
-
-    def _list_episodes(self, query: Json) -> Json:
-        """Oldest first. The cursor never leaves this process, so it can be the merge itself."""
-
-        def listing(reader: Transport) -> Iterator[Json]:
-            first = reader.call("list_episodes", query).header
-
-            def pages(page: Json) -> Iterator[Json]:
-                yield from page["episodes"]
-                while page["next"] is not None:
-                    page = reader.call("list_episodes", query | {"cursor": page["next"]}).header
-                    yield from page["episodes"]
-
-            return pages(first)
-
-        merged = query["cursor"] or heapq.merge(
-            *self.ring.read(query["name"], listing)[0].values(),
-            key=lambda episode: episode["started"],
-        )
-        episodes = list(itertools.islice(merged, query["limit"]))
-        return {"episodes": episodes, "next": merged if len(episodes) == query["limit"] else None}
-
-    def _read_rows(self, query: Json) -> Frame:
-        name, names = query["name"], query["fields"]
-        fields, when = self._fields.get(name, ({}, 0.0))
-        if not fields or time.monotonic() - when > _FIELDS_SECONDS:
-            fields = all_fields(self.ring, name)
-            self._fields[name] = fields, time.monotonic()
-
-        def read(some: list[str]) -> tuple[int, Frame]:
-            return self._at_episode("read_rows", query | {"fields": names and ["is_first", *some]})
-
-        (number, reply), lacking = asking_for(
-            names or [], lambda: all_fields(self.ring, name), read
-        )
-        wanted = {key: field for key, field in fields.items() if not names or key in names}
-        arrays = filled(reply.arrays, wanted | lacking, reply.arrays["is_first"].shape)
-        reply.arrays = {key: arrays[key] for key in names or arrays}
-        if "sample/step_id" in reply.arrays:
-            steps = reply.arrays["sample/step_id"]
-            reply.arrays["sample/step_id"] = self.ring.global_ids(steps, number)
-        return reply
-
-    def _delete_episode(self, query: Json) -> Frame:
-        return self._at_episode("delete_episode", query)[1]
-
-    def _update(self, query: Json, upload: Frame) -> None:
-        update = update_from_arrays(upload.arrays)
-        numbers, steps = self.ring.local_ids(update.step_id)
-        update = dataclasses.replace(update, step_id=steps)
-
-        def post(number: int) -> None:
-            own = update.take(numbers == number)
-            try:
-                self.ring.readers[number].call("update", query, own.to_frame())
-            except Unreachable as error:
-                if not self.ring.allow_lost:
-                    raise
-                log.warning("an update of %d steps is dropped: %s", len(own.step_id), error)
-
-        in_parallel(post, np.unique(numbers).tolist())
-
-    def _configure(self, settings: Json) -> None:
+    def configure(self, name: str, settings: DatasetSettings) -> None:
+        """Each shard gets an equal share of the budgets."""
+        count = len(self.ring)
         if settings.get("limiter"):
             raise InvalidInput(
                 "a sharded dataset takes no limiter: learners could wait for one shard "
-                "while actors wait for another"
+                "while actors wait for another",
+                shards=count,
             )
-        count = len(self.ring)
+        shares = [settings.copy() for _ in range(count)]
         for key in BUDGETS:
             if 0 < settings.get(key, 0) < count:
                 raise InvalidInput(
                     f"{key} is divided among the shards, so it must be {count} or more"
                 )
+            for number, share in enumerate(shares if key in settings else ()):
+                share[key] = (settings[key] + number) // count
+        if any(key in settings for key in BUDGETS) and not settings.get("shrink"):
+            self._check_nothing_is_erased(name, settings, shares)
+        self.forget_fields()
+        in_parallel(lambda n: self.ring.writers[n].configure(name, shares[n]), range(count))
 
-        shares = [
-            {key: (settings[key] + number) // count for key in BUDGETS if key in settings}
-            for number in range(count)
-        ]
-        if shares[0] and not settings["shrink"]:
-            self._check_nothing_is_erased(settings, shares)
-        in_parallel(
-            lambda n: self.ring.shards[n].call("configure", settings | shares[n]), range(count)
+    def schema(self, name: str) -> Schema:
+        if self._retry_seconds != 0:
+            self.ring.live(0, set())
+        return first_settled(self.ring, name)
+
+    def append(self, name: str, upload: Upload) -> AppendReply:
+        """Each episode's rows are stored whole or not at all, but one shard may fail alone."""
+        homes = [self.ring.home(run.episode) for run in upload.runs]
+        self.forget_fields()
+
+        def post(number: int) -> AppendReply:
+            copy_schema(self.ring, number, name)
+            own = _with_runs(upload, [home == number for home in homes])
+            return self.ring.writers[number].append(name, own)
+
+        replies = in_parallel(post, sorted(set(homes)))
+        erased = [episode for reply in replies for episode in reply.erased]
+        return AppendReply(sum(reply.stored for reply in replies), erased)
+
+    def read_rows(
+        self, name: str, id: str, start: int | None, stop: int | None, fields: list[str] | None
+    ) -> Columns:
+        """Fields that only other shards have read as zeros."""
+        known, when = self._fields.get(name, ({}, 0.0))
+        if not known or time.monotonic() - when > _FIELDS_SECONDS:
+            known = all_fields(self.ring, name)
+            self._fields[name] = known, time.monotonic()
+
+        def read(some: list[str]) -> tuple[int, Columns]:
+            names = fields and ["is_first", *some]
+            return self._at_episode(id, lambda shard: shard.read_rows(name, id, start, stop, names))
+
+        (number, arrays), lacking = asking_for(
+            fields or [], lambda: all_fields(self.ring, name), read
+        )
+        wanted = {key: field for key, field in known.items() if not fields or key in fields}
+        arrays = filled(arrays, wanted | lacking, arrays["is_first"].shape)
+        if "sample/step_id" in arrays:
+            arrays["sample/step_id"] = self.ring.global_ids(arrays["sample/step_id"], number)
+        return {key: arrays[key] for key in fields or arrays}
+
+    def update(self, name: str, update: Update) -> UpdateReply:
+        numbers, steps = self.ring.local_ids(update.step_id)
+        update = dataclasses.replace(update, step_id=steps)
+
+        def post(number: int) -> UpdateReply:
+            own = update.take(numbers == number)
+            try:
+                return self.ring.readers[number].update(name, own)
+            except Unreachable as error:
+                if not self.ring.allow_lost:
+                    raise
+                log.warning("an update of %d steps is dropped: %s", len(own.step_id), error)
+                return UpdateReply(updated=0, skipped=len(own.step_id))
+
+        replies = in_parallel(post, np.unique(numbers).tolist())
+        return UpdateReply(
+            updated=sum(reply["updated"] for reply in replies),
+            skipped=sum(reply["skipped"] for reply in replies),
         )
 
-    def _check_nothing_is_erased(self, settings: Json, shares: list[Json]) -> None:
+    def snapshot(self, name: str, id: str, key: str) -> SnapshotInfo:
+        parts = self._on_all_or_none(
+            name,
+            lambda shard: shard.snapshot(name, id, key),
+            lambda shard: shard.delete_snapshot(name, id),
+        )
+        return merge_snapshot(parts)
+
+    def fork(self, name: str, to: str, key: str) -> None:
+        self._on_all_or_none(
+            name, lambda shard: shard.fork(name, to, key), lambda shard: shard.drop(to)
+        )
+
+    def send(self, request: HttpRequest) -> Frame:
+        raise ReplayError(f"{request.method} {request.path} can be asked of one shard only")
+
+    def _send_to_first(self, request: HttpRequest) -> Frame:
+        return super().send(request)
+
+    def _send_to_all(self, request: HttpRequest) -> None:
+        self._wherever_it_is(lambda shard: shard.send(request))
+
+    def _send_to_episode(self, id: str, request: HttpRequest) -> Frame:
+        return self._at_episode(id, lambda shard: shard.send(request))[1]
+
+    def _ask_all(
+        self,
+        request: HttpRequest,
+        parse: Callable[[Json], T],
+        merge: Callable[[Mapping[str, T], list[str]], T],
+    ) -> T:
+        self.forget_fields()
+        answers, lost = self.ring.read(request.dataset, lambda s: parse(s.send(request).header))
+        return merge({repr(self.ring.shards[n]): answer for n, answer in answers.items()}, lost)
+
+    def _check_nothing_is_erased(
+        self, name: str, settings: DatasetSettings, shares: list[DatasetSettings]
+    ) -> None:
         """Each shard would refuse too, but only after the others had taken their new budgets."""
-        for shard, share in zip(self.ring.shards, shares, strict=True):
+        for shard, share in zip(self.ring.writers, shares, strict=True):
             with contextlib.suppress(NotFound):
-                info = shard.call("info", {"name": settings["name"]}).header
-                for key, size in zip(BUDGETS, (info["steps"], info["stored_bytes"]), strict=True):
-                    if 0 < share.get(key, 0) < size and share[key] != info[key]:
+                info = shard.info(name)
+                for key in BUDGETS:
+                    size = info.steps if key == "max_steps" else info.stored_bytes
+                    if 0 < share.get(key, 0) < size and share[key] != getattr(info, key):
                         raise Conflict(
                             f"{key}={settings[key]} leaves {share[key]} for shard {shard}, which "
                             f"holds {size}, so it would erase data: "
                             "pass shrink=True if you mean that"
                         )
 
-    def _drop(self, query: Json) -> None:
-        self._wherever_it_is("drop", query)
+    def _on_all_or_none(
+        self, name: str, make: Callable[[RemoteStore], T], undo: Callable[[RemoteStore], None]
+    ) -> list[T]:
+        """Copy a dataset on every shard or, as far as they can be reached, on none."""
+        ring = self.ring
+        holders = self._wherever_it_is(lambda shard: shard.info(name))
+        lacking = [shard for number, shard in enumerate(ring.shards) if number not in holders]
+        ring.check_whole(name, holders[0], lacking)
+        made: list[RemoteStore] = []
 
-    def _delete_snapshot(self, query: Json) -> None:
-        self._wherever_it_is("delete_snapshot", query)
-
-    def _snapshot(self, query: Json) -> None:
-        self._copy(
-            "snapshot", query, lambda shard: shard.call("delete_snapshot", _without_key(query))
-        )
-
-    def _fork(self, query: Json) -> None:
-        self._copy("fork", query, lambda shard: shard.call("drop", {"name": query["to"]}))
-
-    def _copy(self, operation: str, query: Json, undo: Callable[[Transport], Frame]) -> None:
-        """On every shard or, as far as they can be reached, on none."""
-        name = {"name": query["name"]}
-        holders = self._wherever_it_is("info", name)
-        lacking = [shard for shard in self.ring.shards if shard not in holders]
-        self.ring.check_whole(query["name"], holders[0], lacking)
-        made: list[Transport] = []
-
-        def make(shard: Transport) -> None:
-            if shard in lacking:
-                shard.call("configure", name)
-            shard.call(operation, query)
+        def attempt(number: int) -> T:
+            shard = ring.writers[number]
+            if number not in holders:
+                shard.configure(name, {})
+            result = make(shard)
             made.append(shard)
+            return result
 
         try:
-            in_parallel(make, self.ring.shards)
+            return in_parallel(attempt, range(len(ring)))
         except ReplayError:
             for shard in made:
                 with contextlib.suppress(ReplayError):
                     undo(shard)
             raise
 
-    def _wherever_it_is(self, operation: str, query: Json) -> list[Shard]:
-        """The shards that had it. Every shard must answer."""
+    def _wherever_it_is(self, call: Callable[[RemoteStore], object]) -> list[int]:
+        """Call every shard, and return those that did not raise NotFound. At least one must not."""
 
-        def one(shard: Transport) -> NotFound | None:
+        def attempt(shard: RemoteStore) -> NotFound | None:
             try:
-                shard.call(operation, query)
+                call(shard)
             except NotFound as error:
                 return error
             return None
 
-        errors = in_parallel(one, self.ring.shards)
+        self.forget_fields()
+        errors = in_parallel(attempt, self.ring.writers)
         if errors[0] and all(errors):
             raise errors[0]
-        return [shard for shard, error in zip(self.ring.shards, errors, strict=True) if not error]
+        return [number for number, error in enumerate(errors) if not error]
 
-    def _at_episode(self, operation: str, query: Json) -> tuple[int, Frame]:
-        """It is at its home, unless it was written straight to a shard, or they have changed."""
-        home, errors = self.ring.home(query["id"]), []
+    def _at_episode(self, id: str, call: Callable[[RemoteStore], T]) -> tuple[int, T]:
+        """The number and the answer of the shard that has an episode.
+
+        That is its home, unless it was written straight to a shard, or the shards have changed.
+        """
+        home, errors = self.ring.home(id), []
         for number in sorted(range(len(self.ring)), key=lambda number: number != home):
             try:
-                return number, self.ring.readers[number].call(operation, query)
+                return number, call(self.ring.readers[number])
             except (NotFound, Unreachable) as error:
                 if isinstance(error, Unreachable) and not self.ring.allow_lost:
                     raise
                 errors.append(error)
         raise max(errors, key=lambda error: isinstance(error, Unreachable))
-
-    def _read(self, operation: str, query: Json) -> tuple[dict[int, Json], list[str]]:
-        return self.ring.read(
-            query.get("name", ""), lambda reader: reader.call(operation, query).header
-        )
-
-    def _merged(self, infos: dict[int, Json], lost: list[str]) -> Json:
-        return merge_infos({repr(self.ring.shards[n]): info for n, info in infos.items()}, lost)
-
-
-def _without_key(query: Json) -> Json:
-    return {key: value for key, value in query.items() if key != "key"}
 
 
 def _with_runs(upload: Upload, wanted: list[bool]) -> Upload:
@@ -303,55 +272,3 @@ def _with_runs(upload: Upload, wanted: list[bool]) -> Upload:
             columns = {name: column[rows] for name, column in table.columns.items()}
             tables.append(Table(int(rows.sum()), columns, table.untyped))
     return dataclasses.replace(upload, tables=tables, runs=runs)
-
-
-def merge_infos(infos: dict[str, Json], lost: list[str]) -> Json:
-    """`infos` is by each shard's address."""
-    parts = list(infos.values())
-    # A shard that has had no rows yet knows only the declared fields.
-    merged = dict(max(parts, key=lambda info: info["total_steps"] > 0))
-    merged |= {key: sum(info[key] for info in parts) for key in _SUMMED}
-    for key in BUDGETS:
-        merged[key] = sum(info[key] for info in parts) * all(info[key] for info in parts)
-    merged["fields"] = {n: f for info in (merged, *parts) for n, f in info["fields"].items()} | (
-        merged["fields"]
-    )
-    merged["damage"] = [
-        report | {"file": f"{report['file']} on {shard}"}
-        for shard, info in infos.items()
-        for report in info["damage"]
-    ]
-    return merged | {"limiter": None, "lost_shards": lost}
-
-
-def merge_statistics(replies: list[Json]) -> Json:
-    merged = {}
-    for name in dict.fromkeys(name for reply in replies for name in reply["fields"]):
-        parts = [field_statistics(r["fields"][name]) for r in replies if name in r["fields"]]
-        if len({part.mean.shape for part in parts}) > 1:
-            raise SchemaError(f"field {brief(name)} has different shapes on different shards")
-        counts, means = [part.count for part in parts], [part.mean for part in parts]
-        mean = np.average(means, axis=0, weights=counts)
-        squares = [part.std**2 + (part.mean - mean) ** 2 for part in parts]
-        merged[name] = {
-            "count": sum(counts),
-            "mean": mean,
-            "std": np.sqrt(np.average(squares, axis=0, weights=counts)),
-            "min": np.min([part.min for part in parts], axis=0),
-            "max": np.max([part.max for part in parts], axis=0),
-        }
-    return {"fields": merged}
-
-
-def merge_snapshots(replies: list[Json]) -> Json:
-    """One that some shard lacks was not finished, and is left out."""
-    by_name: dict[str, list[Json]] = {}
-    for about in (about for reply in replies for about in reply["snapshots"]):
-        by_name.setdefault(about["name"], []).append(about)
-    return {
-        "snapshots": [
-            parts[0] | {key: sum(part[key] for part in parts) for key in ("steps", "episodes")}
-            for parts in by_name.values()
-            if len(parts) == len(replies)
-        ]
-    }

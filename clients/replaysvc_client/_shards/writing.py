@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Callable
 
 from replaysvc_client._shards.ring import Ring
-from replaysvc_client._shards.schemas import teach
-from replaysvc_client._write.queue import Outbox
+from replaysvc_client._shards.schemas import copy_schema
+from replaysvc_client._write.queue import RowQueue
 from replaysvc_client._write.sender import Episode, Item, Sender
 from replaysvc_client.errors import ReplayError
 
@@ -20,24 +20,24 @@ from replaysvc_client.errors import ReplayError
 _LOOK_UP_SECONDS = 5.0
 
 
-class ShardedOutbox(Outbox):
+class ShardedRowQueue(RowQueue):
     """A lost shard holds up only the episodes that were running on it."""
 
     def __init__(self, ring: Ring, dataset: str) -> None:
         # Made first, so that at exit they close last.
         self._lanes = [
-            Outbox(Sender(shard, dataset, functools.partial(ring.new_id, number)), pace=False)
-            for number, shard in enumerate(ring.shards)
+            RowQueue(Sender(shard, dataset, functools.partial(ring.new_id, number)), pace=False)
+            for number, shard in enumerate(ring.writers)
         ]
         dealer = _Dealer(ring, dataset, self._lanes)
         for lane in self._lanes:
             weakref.finalize(dealer, lane.release).atexit = False
         super().__init__(dealer, pace=False)
 
-    def wait_for_room(self) -> None:
+    def wait_for_capacity(self) -> None:
         for lane in self._lanes:
             lane.raise_unless_silent()
-        super().wait_for_room()
+        super().wait_for_capacity()
 
     def flush(self) -> None:
         super().flush()
@@ -59,10 +59,10 @@ class _Dealer:
     allowance = math.inf
     lead = None
 
-    def __init__(self, ring: Ring, dataset: str, lanes: list[Outbox]) -> None:
+    def __init__(self, ring: Ring, dataset: str, lanes: list[RowQueue]) -> None:
         self._ring = ring
         self._dataset = dataset
-        self._taught: set[int] = set()
+        self._have_schema: set[int] = set()
         self._lanes = lanes
         self._placed: dict[Episode, int] = {}
         # Writers that each have few episodes must not all begin with the same shard.
@@ -76,7 +76,7 @@ class _Dealer:
     def ask_limiter(self) -> None:
         """There is none."""
 
-    def send(self, parts: list[list[Item]], refuse: Callable[[ReplayError], None]) -> None:
+    def send(self, parts: list[list[Item]], report: Callable[[ReplayError], None]) -> None:
         (items,) = parts
         checked: set[int] = set()
         held_up = {number for number, lane in enumerate(self._lanes) if lane.held_up}
@@ -84,7 +84,9 @@ class _Dealer:
             if episode not in self._placed:
                 self._placed[episode] = self._ring.live(self._turn, checked, held_up)
                 self._turn = self._placed[episode] + 1
-        self._taught |= {n for n in checked - self._taught if teach(self._ring, n, self._dataset)}
+        self._have_schema |= {
+            n for n in checked - self._have_schema if copy_schema(self._ring, n, self._dataset)
+        }
         lanes = [self._lanes[number] for number in {self._placed[episode] for episode, _ in items}]
         for lane in lanes:
             lane.wait_while_full()

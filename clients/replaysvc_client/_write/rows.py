@@ -15,9 +15,9 @@ import numpy as np
 from replaysvc_client._core.arrays import DTYPES, NATIVE, flatten, to_array
 from replaysvc_client._core.checks import check_field_name
 from replaysvc_client._core.schema import Field, Schema, Table
-from replaysvc_client._core.store import Transport
+from replaysvc_client._core.store import Store, schema_or_empty
 from replaysvc_client._core.upload import untyped_dtype
-from replaysvc_client.errors import NotFound, ReplayError, SchemaError
+from replaysvc_client.errors import ReplayError, SchemaError
 
 _PLAIN = {bool: "bool", int: "int64", float: "float32"}
 _NUMPY_SCALARS = {dtype.type for dtype in DTYPES.values()}
@@ -59,18 +59,11 @@ def stack(rows: Sequence[Row]) -> Table:
     return table
 
 
-def fetch_schema(transport: Transport, name: str, patience: float | None = None) -> Schema:
-    try:
-        return Schema.from_json(transport.call("schema", {"name": name}, patience=patience).header)
-    except NotFound:
-        return Schema()
-
-
 class RowChecker:
     """The store's schema as it will be once this writer's rows have arrived."""
 
-    def __init__(self, transport: Transport, dataset: str) -> None:
-        self._transport = transport
+    def __init__(self, store: Store, dataset: str) -> None:
+        self._store = store
         self._dataset = dataset
         self._schema: Schema | None = None
         # The rows that changed the schema, to be applied again to a fresher one.
@@ -176,7 +169,7 @@ class RowChecker:
 
     def _fetch(self) -> Schema | None:
         try:
-            return fetch_schema(self._transport, self._dataset, patience=0)
+            return schema_or_empty(self._store.retrying_for(0), self._dataset)
         except ReplayError:
             # `add` does not wait for a server. The sender meets the same error and reports it.
             return None

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import math
 import time
 import uuid
 from collections.abc import Callable
 from typing import Protocol
 
-from replaysvc_client._core.store import Transport, log
-from replaysvc_client._core.upload import Run, Upload, encode_upload
-from replaysvc_client._write.rows import Layout, Row, fetch_schema, stack
+from replaysvc_client._core.store import Store, schema_or_empty
+from replaysvc_client._core.upload import Run, Upload
+from replaysvc_client._write.rows import Layout, Row, stack
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, ReplayError
+
+log = logging.getLogger("replaysvc")
+
 
 _LONGEST_HEARTBEAT = 5.0
 
@@ -34,7 +38,7 @@ Item = tuple[Episode, Row | None]
 
 
 class Sending(Protocol):
-    """What an outbox hands its rows to. See Sender."""
+    """What a row queue hands its rows to. See Sender."""
 
     @property
     def lead(self) -> float | None: ...
@@ -49,7 +53,7 @@ class Sending(Protocol):
 
     def ask_limiter(self) -> None: ...
 
-    def send(self, parts: list[list[Item]], refuse: Callable[[ReplayError], None]) -> None: ...
+    def send(self, parts: list[list[Item]], report: Callable[[ReplayError], None]) -> None: ...
 
 
 def random_id() -> str:
@@ -57,11 +61,9 @@ def random_id() -> str:
 
 
 class Sender:
-    def __init__(
-        self, transport: Transport, dataset: str, new_id: Callable[[], str] = random_id
-    ) -> None:
+    def __init__(self, store: Store, dataset: str, new_id: Callable[[], str] = random_id) -> None:
         self._new_id = new_id
-        self._transport = transport
+        self._store = store
         self._dataset = dataset
         self._running: set[Episode] = set()
         self._heartbeat_every = _LONGEST_HEARTBEAT
@@ -78,7 +80,7 @@ class Sender:
         """Keep quiet episodes from being ended as idle. If this fails, no row is at stake."""
         if self._running:
             with contextlib.suppress(ReplayError):
-                self._post([], patience=0)
+                self._post([], retry_seconds=0)
         self._touched = time.monotonic()
 
     def ask_limiter(self) -> None:
@@ -87,7 +89,7 @@ class Sender:
         except NotFound:
             self.allowance = 1
 
-    def send(self, parts: list[list[Item]], refuse: Callable[[ReplayError], None]) -> None:
+    def send(self, parts: list[list[Item]], report: Callable[[ReplayError], None]) -> None:
         """Store the parts, last one first, removing each when done.
 
         Raises if the store cannot take them now. The same parts must then be sent again,
@@ -99,7 +101,7 @@ class Sender:
                 self._post(items)
                 parts.pop()
             except Conflict as error:
-                parts[-1] = self._carry_on(items, error, refuse)
+                parts[-1] = self._carry_on(items, error, report)
             except InvalidInput as error:
                 # Too large, or one row is bad: halve it until the rest gets through.
                 half = len(items) // 2
@@ -107,20 +109,20 @@ class Sender:
                 if half:
                     parts[-1:] = [items[half:], items[:half]]
                     continue
-                refuse(type(error)(f"a row was refused, and its episode ends before it: {error}"))
+                report(type(error)(f"a row was refused, and its episode ends before it: {error}"))
                 # Rows on both sides of a missing one must not pass for neighbours.
                 if row and episode.stored:
                     parts[-1] = [(episode, None)]
                 else:
                     parts.pop()
 
-    def _post(self, items: list[Item], patience: float | None = None) -> None:
+    def _post(self, items: list[Item], retry_seconds: float | None = None) -> None:
         upload = _upload(items, self._new_id)
         now = time.monotonic()
         if now >= self.heartbeat_due:
             upload.touch = [episode.id for episode in self._running]
         if upload.runs or upload.touch:
-            self._call(upload, patience)
+            self._call(upload, retry_seconds)
         if upload.touch:
             self._touched = now
         for episode, row in items:
@@ -132,19 +134,18 @@ class Sender:
                 episode.restart()
                 self._running.discard(episode)
 
-    def _call(self, upload: Upload, patience: float | None) -> None:
-        frame, arguments = encode_upload(upload), {"name": self._dataset}
-        reply = self._transport.call("append", arguments, frame, patience=patience).header
-        quarter = reply["idle_timeout"] / 4
+    def _call(self, upload: Upload, retry_seconds: float | None) -> None:
+        reply = self._store.retrying_for(retry_seconds).append(self._dataset, upload)
+        quarter = reply.idle_timeout / 4
         self._heartbeat_every = min(quarter or _LONGEST_HEARTBEAT, _LONGEST_HEARTBEAT)
-        # Writers divide the room by their numbers of running episodes.
+        # Writers divide the allowance by their numbers of running episodes.
         own = max(1, len(self._running))
-        share = own / max(own, reply["running_episodes"])
-        self.lead = reply["lead"]
-        self.allowance = math.inf if reply["room"] is None else math.ceil(reply["room"] * share)
+        share = own / max(own, reply.running_episodes)
+        self.lead = reply.lead
+        self.allowance = math.inf if reply.allowance is None else math.ceil(reply.allowance * share)
 
     def _carry_on(
-        self, items: list[Item], error: Conflict, refuse: Callable[[ReplayError], None]
+        self, items: list[Item], error: Conflict, report: Callable[[ReplayError], None]
     ) -> list[Item]:
         """Move the episodes that can take no more rows to new ids."""
         ended = error.details.get("ended")
@@ -152,11 +153,11 @@ class Sender:
         episodes = {episode: None for episode, _ in items if episode.id in ids}
         if not episodes:
             raise error
-        fields = fetch_schema(self._transport, self._dataset).fields
+        fields = schema_or_empty(self._store, self._dataset).fields
         if ended:
             log.warning("%d idle episodes were ended; their rows go on in new ones", len(episodes))
         else:
-            refuse(Conflict(f"{error}; the writer goes on in a new episode", **error.details))
+            report(Conflict(f"{error}; the writer goes on in a new episode", **error.details))
         openings: list[Item] = []
         for episode in episodes:
             if episode.stored and episode.last:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from replaysvc_client._backend import Link
 from replaysvc_client._core.arrays import flatten, to_array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import guess_role
-from replaysvc_client._write.queue import Outbox
+from replaysvc_client._core.store import Store
+from replaysvc_client._write.queue import RowQueue
 from replaysvc_client._write.rows import Row, RowChecker, Template
 from replaysvc_client._write.sender import Episode
 from replaysvc_client.errors import InvalidInput, ReplayError, SchemaError
@@ -26,12 +26,12 @@ class Writer:
     A call that raises has taken none of its rows. Get one from `Dataset.writer`.
     """
 
-    def __init__(self, link: Link, dataset: str, action: str, outbox: Callable[[], Outbox]) -> None:
-        if action not in ("to", "from"):
-            raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
-        self._shifts = action == "from"
-        self._checker = RowChecker(link, dataset)
-        self._outbox = outbox()
+    def __init__(
+        self, store: Store, dataset: str, queue: RowQueue, *, shifts_actions: bool
+    ) -> None:
+        self._shifts = shifts_actions
+        self._checker = RowChecker(store, dataset)
+        self._queue = queue
         self._episodes: dict[Hashable, Episode] = {}
         self._template: Template | None = None
         self._actions: dict[Hashable, dict[str, Any]] = {}
@@ -39,9 +39,8 @@ class Writer:
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._dataset = dataset
-        link.users.add(self)
         # Rows of a writer that is dropped, or still open at exit, are sent all the same.
-        weakref.finalize(self, self._outbox.release)
+        weakref.finalize(self, self._queue.release)
 
     def add(self, row: Mapping[str, Any], env: Hashable = 0) -> None:
         """Copy one row into the episode of `env`.
@@ -51,11 +50,11 @@ class Writer:
         or an error that sending met.
         """
         self._check_process()
-        self._outbox.wait_for_room()
+        self._queue.wait_for_capacity()
         with self._lock:
             episode = self._episodes.get(env)
             if episode and self._template and (taken := self._template.take(row)):
-                self._outbox.put(episode, taken)
+                self._queue.put(episode, taken)
                 return
             taken, starts, ends, actions = self._prepare(row, env)
             self._put(env, taken, starts, ends, actions)
@@ -80,7 +79,7 @@ class Writer:
             raise InvalidInput(f"envs must be {len(rows)} different keys, got {brief(keys)}")
         if wanted.shape != (len(rows),):
             raise InvalidInput(f"mask must have shape [{len(rows)}], got {list(wanted.shape)}")
-        self._outbox.wait_for_room()
+        self._queue.wait_for_capacity()
         with self._lock:
             mark = self._checker.mark()
             try:
@@ -100,7 +99,7 @@ class Writer:
     def flush(self) -> None:
         """Block until every row added so far is on disk, or raise the error that prevents it."""
         self._check_process()
-        self._outbox.flush()
+        self._queue.flush()
 
     def close(self) -> None:
         """End this writer's episodes, flush, and stop."""
@@ -109,7 +108,7 @@ class Writer:
         with self._lock:
             for env in list(self._episodes):
                 self._end(env)
-        self._outbox.close()
+        self._queue.close()
 
     def __enter__(self) -> Writer:
         return self
@@ -157,13 +156,13 @@ class Writer:
             self._episodes[env] = Episode()
         if actions is not None:
             self._actions[env] = actions
-        self._outbox.put(self._episodes[env], row)
+        self._queue.put(self._episodes[env], row)
         if ends:
             self._end(env)
 
     def _end(self, env: Hashable) -> None:
         if env in self._episodes:
-            self._outbox.put(self._episodes.pop(env), None)
+            self._queue.put(self._episodes.pop(env), None)
             self._actions.pop(env, None)
 
     def _check_process(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import collections
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,10 +16,12 @@ from typing import Any
 from replaysvc_client._client import Client, connect
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief, check_name
-from replaysvc_client._core.store import log
 from replaysvc_client._dataset import Dataset
 from replaysvc_client.dreamerv3_torch._run_folder import RunFolder
 from replaysvc_client.errors import InvalidInput
+
+log = logging.getLogger("replaysvc")
+
 
 __all__ = ["install"]
 _FUNCTIONS = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 import os
 import secrets
 from collections.abc import Iterable, Mapping
@@ -15,9 +16,11 @@ import numpy as np
 from replaysvc_client._client import Client
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.npz import read_npz
-from replaysvc_client._core.store import log
 from replaysvc_client._dataset import Dataset
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound
+
+log = logging.getLogger("replaysvc")
+
 
 _STATE = "replaysvc.json"
 # One line for each .npz file that must not be imported or counted again.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, overload
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Columns, raw_bytes
 from replaysvc_client._core.checks import brief
-from replaysvc_client._core.store import log
 from replaysvc_client._dataset import Dataset
 from replaysvc_client._write.writer import Writer
 from replaysvc_client.errors import InvalidInput
@@ -22,6 +22,9 @@ from replaysvc_client.gym._spaces import (
     read,
     read_batch,
 )
+
+log = logging.getLogger("replaysvc")
+
 
 try:
     import gymnasium

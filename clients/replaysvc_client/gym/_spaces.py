@@ -15,13 +15,13 @@ from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import (
     SCALARS,
     Field,
-    _narrow,
     describe,
     field_to_json,
     guess_role,
+    narrowed,
 )
+from replaysvc_client._core.store import schema_or_empty
 from replaysvc_client._dataset import Dataset
-from replaysvc_client._write.rows import fetch_schema
 from replaysvc_client.errors import Conflict, InvalidInput, SchemaError
 
 _MIN_IMAGE_SIDE = 8
@@ -98,13 +98,13 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
             f"cannot record the keys {clashes}: other fields have those names. Rename or drop "
             "them in a wrapper, such as gymnasium.wrappers.FilterObservation"
         )
-    schema = fetch_schema(data._link, data.name)
+    schema = schema_or_empty(data._store, data.name)
     fields = {}
     for leaf in leaves:
         new, old = leaf.field, schema.fields.get(leaf.name)
         if old is None or old.shape != new.shape or _kind(old) != _kind(new):
             # If the dataset holds rows of another type, the store refuses this and says why.
-            new = dataclasses.replace(new, dtype=_narrow(new.dtype, schema.precision))
+            new = dataclasses.replace(new, dtype=narrowed(new.dtype, schema.precision))
         elif old.classes is None:
             new = dataclasses.replace(old, classes=new.classes)
         elif new.classes is None or np.all(np.less_equal(new.classes, old.classes)):
@@ -115,7 +115,7 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
                 f"and this environment needs {new.classes}: use another dataset"
             )
         fields[leaf.name] = field_to_json(new)
-    data._link.call("configure", {"name": data.name, "fields": fields})
+    data._store.configure(data.name, {"fields": fields})
 
 
 def _leaves(space: Space[Any], name: str, path: tuple[Hashable, ...], role: str) -> Iterator[Leaf]:

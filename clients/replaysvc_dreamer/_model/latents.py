@@ -4,14 +4,14 @@ The state stored with row t is the posterior after observation t, and so after t
 row t holds. A sequence that starts at row t + 1 goes on from it.
 """
 
-from typing import Any
+import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from replaysvc_client import Client, Field, InvalidInput, NotFound
-from replaysvc_client._core.schema import parse_field
 from replaysvc_dreamer._config.schema import ModelConfig
 from replaysvc_dreamer._model.inputs import Batch
 from replaysvc_dreamer._model.rssm import State
@@ -26,18 +26,18 @@ _START = ("sample/start/deterministic", "sample/start/latents")
 def declare_state(client: Client, dataset: str, model: ModelConfig) -> None:
     """Add the fields. Raises `InvalidInput` if the dataset has those of another size of model."""
     # As extras, they are no input of any model that is built from the schema.
-    common: dict[str, Any] = {"role": "extra", "mutable": True}
-    index = "uint8" if model.classes <= 256 else "int32"
+    index = np.dtype("uint8" if model.classes <= 256 else "int32")
+    extra = functools.partial(Field, role="extra", optional=True, mutable=True)
     fields = {
-        DETERMINISTIC: common | {"dtype": "float16", "shape": [model.deterministic]},
-        LATENTS: common | {"dtype": index, "shape": [model.latents], "classes": model.classes},
+        DETERMINISTIC: extra(np.dtype("float16"), (model.deterministic,)),
+        LATENTS: extra(index, (model.latents,), classes=model.classes),
     }
     try:
         stored = client.dataset(dataset).info().fields
     except NotFound:
         stored = {}
-    for name, declaration in fields.items():
-        if (wanted := parse_field(name, declaration)) != stored.get(name, wanted):
+    for name, wanted in fields.items():
+        if wanted != stored.get(name, wanted):
             raise InvalidInput(
                 f"dataset {dataset!r} stores the states of another model: {name!r} is "
                 f"{_describe(stored[name])}, and this model needs {_describe(wanted)}. Use "

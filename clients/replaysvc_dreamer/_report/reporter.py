@@ -4,13 +4,12 @@ import contextlib
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from replaysvc_client import Client, Dataset, EpisodeInfo, NotFound
-from replaysvc_client._core.info import episode_info
 from replaysvc_dreamer._acting.evaluator import evaluation_name
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._envs.environment import FRAME_FIELD
@@ -228,7 +227,7 @@ class EndedEpisodes:
 
     def take(self) -> list[EpisodeInfo]:
         try:
-            listed = list(self._list())
+            listed = list(self._data.episodes(since=self._since))
         except NotFound:
             return []
         fresh = [item for item in listed if not item.running and item.id not in self._given]
@@ -237,13 +236,3 @@ class EndedEpisodes:
             self._since = min(running, default=max(item.started for item in listed))
             self._given = {item.id for item in listed if not item.running}
         return fresh
-
-    def _list(self) -> Iterator[EpisodeInfo]:
-        # `Dataset.episodes` has no filters.
-        query = {"name": self._data.name, "limit": 1000, "since": self._since, "cursor": None}
-        while True:
-            page = self._data._link.call("list_episodes", query).header
-            yield from map(episode_info, page["episodes"])
-            if page["next"] is None:
-                return
-            query["cursor"] = page["next"]

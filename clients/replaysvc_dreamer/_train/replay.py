@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from replaysvc_client import Client, Dataset, Field, NotFound, SampleTimeout, Unreachable
-from replaysvc_client._shards.backend import ShardedDataset
+from replaysvc_client.errors import InvalidInput
 from replaysvc_client.torch import BatchStream
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch
@@ -40,16 +40,19 @@ class Feed:
         self._limited = False
 
     def set_limiter(self, on: bool) -> None:
+        """Have the dataset keep the run's replay ratio, or stop it from doing so."""
         replay = self._config.replay
-        if on and replay.ratio and isinstance(self.data, ShardedDataset):
-            print("Training without the replay-ratio limiter, which shards lack", flush=True)
-            on = False
-        limiter = {
-            "ratio": replay.ratio,
-            "tolerance": replay.tolerance_updates * self._rows,
-            "min_steps": self._min_steps,
-        }
-        self._client.dataset(self.data.name, limiter=limiter if on and replay.ratio else False)
+        if on and replay.ratio:
+            tolerance = replay.tolerance_updates * self._rows
+            limiter = {"ratio": replay.ratio, "tolerance": tolerance, "min_steps": self._min_steps}
+            try:
+                self._client.dataset(self.data.name, limiter=limiter)
+                return
+            except InvalidInput as error:
+                if "shards" not in error.details:
+                    raise
+                print("Training without the replay-ratio limiter, which shards lack", flush=True)
+        self._client.dataset(self.data.name, limiter=False)
 
     def steps_due(self, updates: int) -> int:
         """The lifetime steps that the replay ratio asks for before update number `updates`."""

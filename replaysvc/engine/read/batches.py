@@ -16,13 +16,13 @@ from replaysvc.sampling.plan import Plan, Selector, make_plan, selected_starts, 
 from replaysvc.sampling.pool import Pool, filter_of
 from replaysvc.sampling.ranges import spread
 from replaysvc.sampling.selectors import Prioritised, Recent
-from replaysvc.sampling.windows import Cursor, fresh_windows, next_windows
-from replaysvc.storage.row_source import Source
+from replaysvc.sampling.windows import fresh_windows, next_windows
+from replaysvc.storage.row_source import RowSource
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.batches import ZEROS
+from replaysvc_client._core.batches import ZEROS, BatchReply, BatchRequest, Cursor, SamplingWeight
 from replaysvc_client._core.draws import sequence_keys
 from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.schema import Field, field_to_json, is_large
+from replaysvc_client._core.schema import Field
 from replaysvc_client._core.update import NO_STEP, ROW_BITS
 from replaysvc_client.errors import SampleTimeout
 
@@ -32,33 +32,19 @@ _KEPT = 16
 CHUNK_BITS = 22
 CHUNK_MASK = (1 << CHUNK_BITS) - 1
 STEP_ID, SET = "sample/step_id", "sample/set/"
-_PADDING = Source(0, 0, {})
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    options: SampleOptions
-    index: int = 0
-    count: int = 1
-    # If given, the reply is one batch of just these sequences, numbered through all the batches.
-    only: list[int] | None = None
-    online: Cursor | None = None
-    # For an ordered pass: the step id to go on from, and the serial to stop before.
-    ordered: tuple[int, int] | None = None
-
-    @property
-    def sequences(self) -> int:
-        """In one batch of the reply."""
-        return self.options.batch_size if self.only is None else len(self.only)
+_PADDING = RowSource(0, 0, {})
 
 
 @dataclasses.dataclass
 class Planned:
+    """The rows of some batches, and the reply as far as planning fills it in."""
+
     plan: Plan
+    # The number of batches, of sequences in each, and of cells in each of those.
     shape: tuple[int, int, int]
-    # Arrays with an entry for each sequence, and what the reply's header gains.
+    # Arrays with an entry for each sequence.
     arrays: Columns
-    header: dict[str, Any]
+    reply: BatchReply
 
 
 class Planner:
@@ -68,43 +54,45 @@ class Planner:
         # The sums for the options that were used last. Each is brought up to date when used.
         self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
-    def plan(self, request: Request) -> Planned:
+    def plan(self, request: BatchRequest) -> Planned:
         """Raises SampleTimeout at once if the dataset is not ready."""
         options, arrays = request.options, {}
-        header: dict[str, Any] = {}
+        reply = BatchReply(request.count if request.only is None else 1)
         if request.ordered:
             pool, keys = self.pool(options), np.zeros(0, np.uint64)
             step, end = request.ordered
             end = min(end, self._catalog.counters.next_serial)
             episode, row, after = next_windows(pool, step, end, options.length, options.batch_size)
-            header["ordered"] = None if after is None else [after, end]
+            reply.ordered, reply.last = None if after is None else (after, end), after is None
         else:
             pool, selectors = self.ready(options)
             keys = sequence_keys(options, request.index, request.count)
             if request.only is not None:
-                keys, header = keys[request.only], self._standing(pool.total)
+                keys = keys[request.only]
+                reply.weight = SamplingWeight(pool.total, self._catalog.steps)
+                reply.limiter = self._catalog.limiter is not None
             if options.select:
                 episode, row, weights = selected_starts(pool, keys, options.select, selectors)
                 arrays["sample/weight"] = weights
             else:
                 episode, row = uniform_starts(pool, keys)
             if request.online:
-                header["online"] = self._put_fresh_first(request, pool, episode, row, arrays)
-        count = request.count if request.only is None else 1
-        shape = count, len(row) // count, options.context + options.length
-        return Planned(make_plan(pool, options, keys, episode, row), shape, arrays, header)
+                reply.online = self._put_fresh_first(request, pool, episode, row, arrays)
+        shape = reply.count, len(row) // reply.count, options.context + options.length
+        return Planned(make_plan(pool, options, keys, episode, row), shape, arrays, reply)
 
-    def standing(self, options: SampleOptions) -> dict[str, Any]:
+    def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
         """What a client needs to share sequences out among shards."""
+        steps = self._catalog.steps
         fields = {
-            name: field_to_json(field)
+            name: field
             for name, field in self._catalog.schema.fields.items()
             if (field.role != "log" if options.fields is None else name in options.fields)
         }
         try:
-            return self._standing(self.ready(options)[0].total) | {"fields": fields}
+            return SamplingWeight(self.ready(options)[0].total, steps, fields)
         except SampleTimeout as error:
-            return self._standing(0) | {"fields": fields, "reason": error.details["reason"]}
+            return SamplingWeight(0, steps, fields, error.details["reason"])
 
     def pool(self, options: SampleOptions) -> Pool:
         key = options.length if options.mode == "within" else None, filter_of(options)
@@ -137,9 +125,6 @@ class Planner:
             reason = "has no step to draw whose priority is above zero"
         raise not_ready(f"dataset {self._name!r} {reason}")
 
-    def _standing(self, weight: int) -> dict[str, Any]:
-        return {"weight": weight, "steps": self._catalog.steps}
-
     def _selector(self, name: str, pool: Pool, options: SampleOptions) -> Selector:
         selector: Selector
         if name == "recent":
@@ -154,8 +139,8 @@ class Planner:
         return selector
 
     def _put_fresh_first(
-        self, request: Request, pool: Pool, episode: Array, row: Array, arrays: Columns
-    ) -> dict[str, Any]:
+        self, request: BatchRequest, pool: Pool, episode: Array, row: Array, arrays: Columns
+    ) -> Cursor:
         assert request.online
         next_serial, length = self._catalog.counters.next_serial, request.options.length
         slots, rows, cursor = fresh_windows(pool, request.online, next_serial, length, len(row))
@@ -163,7 +148,7 @@ class Planner:
         fresh = arrays["sample/online"] = np.arange(len(row)) < len(rows)
         if "sample/weight" in arrays:
             arrays["sample/weight"][fresh] = 1
-        return cursor.to_json()
+        return cursor
 
     def _keep(self, key: Hashable, make: Callable[[], T]) -> T:
         kept: T = self._kept.get(key) or self._kept.setdefault(key, make())
@@ -178,7 +163,7 @@ def not_ready(reason: str) -> SampleTimeout:
 
 
 def small_arrays(
-    catalog: Catalog, planned: Planned, fields: dict[str, Field], request: Request
+    catalog: Catalog, planned: Planned, fields: dict[str, Field], request: BatchRequest
 ) -> tuple[Columns, Columns, Array]:
     """The batches' arrays that are in memory, the mutable fields' references, and step ids."""
     table, options = catalog.table, request.options
@@ -209,7 +194,7 @@ def small_arrays(
         mask = made["sample/mask"] = positions != 0
         made["sample/lengths"] = mask[..., options.context :].sum(axis=-1)
     names = [name for name in small_names(fields) if name != "is_first"]
-    return catalog.arena.take(names, positions) | made, refs, steps
+    return catalog.small_fields.take(names, positions) | made, refs, steps
 
 
 def parts_by_batch(catalog: Catalog, plan: Plan, shape: tuple[int, int, int]) -> list[list[Part]]:
@@ -234,7 +219,7 @@ def parts_by_batch(catalog: Catalog, plan: Plan, shape: tuple[int, int, int]) ->
 
 
 def small_names(fields: dict[str, Field]) -> list[str]:
-    return [name for name, field in fields.items() if not (field.mutable or is_large(field))]
+    return [name for name, field in fields.items() if field.storage == "memory"]
 
 
 def chunk_copies(batches: list[list[Part]], name: str) -> tuple[Array, Array]:

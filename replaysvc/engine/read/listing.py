@@ -2,47 +2,23 @@
 
 import contextlib
 import copy
-import dataclasses
-import json
-import math
 from typing import Any
 
 import numpy as np
 
-from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.episodes import EpisodeTable
-from replaysvc.engine.write.admit import is_summed
 from replaysvc.sampling.pool import tag_test
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.info import EpisodeInfo, EpisodePage, EpisodeQuery, episode_to_json
 from replaysvc_client.errors import InvalidInput
 
 _SCORE_GROUPS = 120
 _LENGTH_BINS = 30
 
 
-@dataclasses.dataclass(frozen=True)
-class Query:
-    limit: int = 100
-    cursor: str | None = None
-    sort: str = "time"
-    order: str = "asc"
-    min_score: float | None = None
-    max_score: float | None = None
-    min_length: int | None = None
-    max_length: int | None = None
-    since: float | None = None
-    until: float | None = None
-    tag: list[str] | None = None
-    running: bool | None = None
-
-
-def json_number(value: float) -> float | str:
-    """JSON has no non-finite numbers, so they are written as "NaN", "Infinity", "-Infinity"."""
-    return value if math.isfinite(value) else json.dumps(value)
-
-
-def summaries(catalog: Catalog, slots: list[int]) -> list[dict[str, Any]]:
+def summaries(catalog: Catalog, slots: list[int]) -> list[EpisodeInfo]:
     table = catalog.table
     logs = [
         (name, table.logs.get(name))
@@ -51,27 +27,25 @@ def summaries(catalog: Catalog, slots: list[int]) -> list[dict[str, Any]]:
     ]
     columns = (table.first, table.stop, table.score, table.running, table.started, table.updated)
     return [
-        {
-            "id": table.ids[slot],
-            "rows": stop - first,
-            "steps": stop - first - 1,
-            "first_row": first,
-            "score": json_number(score),
-            "running": running,
-            "tags": (table.tags[slot] or []).copy(),
-            "logs": {
-                name: 0.0 if sums is None else json_number(sums.item(slot)) for name, sums in logs
-            },
-            "started": started,
-            "updated": updated,
-        }
+        EpisodeInfo(
+            id=table.ids[slot],
+            rows=stop - first,
+            steps=stop - first - 1,
+            first_row=first,
+            score=score,
+            running=running,
+            tags=(table.tags[slot] or []).copy(),
+            logs={name: 0.0 if sums is None else sums.item(slot) for name, sums in logs},
+            started=started,
+            updated=updated,
+        )
         for slot, first, stop, score, running, started, updated in zip(
             slots, *(column[slots].tolist() for column in columns), strict=True
         )
     ]
 
 
-def next_page(table: EpisodeTable, query: Query) -> tuple[Array, str | None]:
+def next_page(table: EpisodeTable, query: EpisodeQuery) -> tuple[Array, str | None]:
     """Its slots, and a cursor. That is a place in the order, so erasures meanwhile skip nothing."""
     slots = matching(table, query)
     sign = -1 if query.order == "desc" else 1
@@ -92,7 +66,7 @@ def next_page(table: EpisodeTable, query: Query) -> tuple[Array, str | None]:
     return slots[page], cursor
 
 
-def matching(table: EpisodeTable, query: Query) -> Array:
+def matching(table: EpisodeTable, query: EpisodeQuery) -> Array:
     """The slots of the episodes that pass the query's filters, oldest first."""
     slots = table.live()
     for column, low, high in (
@@ -118,7 +92,7 @@ def sort_keys(table: EpisodeTable, slots: Array, sort: str) -> Array:
     return np.asarray(column[slots], np.float64)
 
 
-def _parse_cursor(query: Query) -> tuple[float, int]:
+def _parse_cursor(query: EpisodeQuery) -> tuple[float, int]:
     try:
         # In a hand-made URL, the + of an exponent arrives as a space.
         sort, order, key, serial = (query.cursor or "").replace(" ", "+").split("_")
@@ -129,15 +103,15 @@ def _parse_cursor(query: Query) -> tuple[float, int]:
     raise InvalidInput(f"cursor {brief(query.cursor)} is not the `next` of a page in this order")
 
 
-def list_episodes(catalog: Catalog, query: Query) -> dict[str, Any]:
-    """Only a filter by tag takes longer than the copy would."""
+def list_episodes(catalog: Catalog, query: EpisodeQuery) -> EpisodePage:
+    """One page. A filter by tag is slow, so it works on a copy and lets writers go on."""
     with contextlib.nullcontext() if query.tag else catalog.lock:
         table = _copy(catalog) if query.tag else catalog.table
         slots, cursor = next_page(table, query)
-        return {"episodes": _still_held(catalog, table, slots), "next": cursor}
+        return EpisodePage(_still_held(catalog, table, slots), cursor)
 
 
-def browse(catalog: Catalog, query: Query, offset: int, text: str) -> dict[str, Any]:
+def browse(catalog: Catalog, query: EpisodeQuery, offset: int, text: str) -> dict[str, Any]:
     """The page at `offset` among the episodes that match `query` and have `text` in their id."""
     table = _copy(catalog)
     slots = matching(table, query)
@@ -149,13 +123,13 @@ def browse(catalog: Catalog, query: Query, offset: int, text: str) -> dict[str, 
     if query.order == "desc":
         slots, keys = slots[::-1], -keys[::-1]
     page = _still_held(catalog, table, slots[_ranks(keys, offset, query.limit)])
-    return {"episodes": page, "offset": offset, "matches": len(slots)}
+    return {"episodes": list(map(episode_to_json, page)), "offset": offset, "matches": len(slots)}
 
 
 def profile(catalog: Catalog) -> dict[str, Any]:
     """The scores and lengths of the ended episodes, at a size that does not grow with them."""
     table = _copy(catalog, names=False)
-    ended = matching(table, Query(running=False))
+    ended = matching(table, EpisodeQuery(running=False))
     scored = ended[np.isfinite(table.score[ended])]
     return {
         "scores": _score_groups(table.score[scored], table.started[scored]),
@@ -175,7 +149,7 @@ def _copy(catalog: Catalog, names: bool = True) -> EpisodeTable:
     return table
 
 
-def _still_held(catalog: Catalog, table: EpisodeTable, slots: Array) -> list[dict[str, Any]]:
+def _still_held(catalog: Catalog, table: EpisodeTable, slots: Array) -> list[EpisodeInfo]:
     """The summaries of these slots, less the episodes erased since the table was copied."""
     ids = [table.ids[slot] for slot in slots.tolist()]
     with catalog.lock:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import secrets
-import threading
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -16,22 +15,29 @@ from replaysvc.engine.read.batches import (
     SET,
     STEP_ID,
     Planner,
-    Request,
     chunk_copies,
     parts_by_batch,
     small_arrays,
     small_names,
 )
+from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.placement import Part
-from replaysvc.engine.write.updates import read_values
-from replaysvc.storage.row_source import Source
+from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.values import ValueFiles
 from replaysvc_client._core.arrays import Array, BufferPool, Columns
-from replaysvc_client._core.batches import ZEROS
+from replaysvc_client._core.batches import (
+    ZEROS,
+    BatchReply,
+    BatchRequest,
+    FieldPlan,
+    KeyedChunks,
+    SamplingWeight,
+)
 from replaysvc_client._core.checks import brief
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.schema import Field, is_large
+from replaysvc_client._core.codecs import PackedChunks
+from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.schema import Field
 from replaysvc_client._core.update import ROW_BITS
 from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
 
@@ -44,12 +50,10 @@ _POOL = BufferPool()
 class Reader:
     """Plans under the dataset's lock, and reads from the disk outside it."""
 
-    def __init__(
-        self, name: str, catalog: Catalog, values: ValueFiles, lock: threading.RLock, limits: Limits
-    ) -> None:
+    def __init__(self, name: str, catalog: Catalog, values: ValueFiles, limits: Limits) -> None:
         self._name = name
         self._catalog = catalog
-        self._lock = lock
+        self._lock = catalog.lock
         self._limits = limits
         self._values = values
         self._planner = Planner(name, catalog)
@@ -59,57 +63,49 @@ class Reader:
         self.in_progress: set[object] = set()
         self.sampled_rows = 0
 
-    def batches(self, request: Request, chunks: bool) -> Frame:
+    def batches(self, request: BatchRequest) -> BatchReply:
         """Some or all of the batches. Raises SampleTimeout at once if the dataset is not ready."""
         catalog = self._catalog
         with self._reading():
             with self._lock:
-                if request.only == []:
-                    return Frame(self._planner.standing(request.options))
                 fields, count = self._batch_fields(request)
                 if request.only is None and count != request.count:
                     request = dataclasses.replace(request, count=count)
                 planned = self._planner.plan(request)
-                plan, shape = planned.plan, planned.shape
-                small, refs, steps = small_arrays(catalog, planned, fields, request)
-                reply = Frame({"count": shape[0], "chunked": {}} | planned.header)
-                large = {name: field for name, field in fields.items() if _is_chunked(field)}
-                stretches = parts_by_batch(catalog, plan, shape) if large else []
-                reply.header |= {
-                    "epoch": self._epoch,
-                    "raw_bytes": catalog.rows * sum(field.row_bytes for field in large.values()),
-                    "stored_bytes": catalog.placement.nbytes,
-                }
-                if request.only and catalog.limiter:
-                    reply.header["limiter"] = True
+                reply, shape = planned.reply, planned.shape
+                reply.rows, refs, steps = small_arrays(catalog, planned, fields, request)
+                large = {name: field for name, field in fields.items() if field.storage == "chunks"}
+                stretches = parts_by_batch(catalog, planned.plan, shape) if large else []
+                reply.epoch, reply.stored_bytes = self._epoch, catalog.placement.nbytes
+                reply.raw_bytes = catalog.rows * sum(field.row_bytes for field in large.values())
                 self.sampled_rows += shape[0] * shape[1] * request.options.length
             for name, column in refs.items():
-                small[name] = read_values(self._values, name, fields[name], steps, column)
-            reply.arrays = {f"rows/{name}": array for name, array in small.items()}
+                reply.rows[name] = read_values(self._values, name, fields[name], steps, column)
             sources = {p.source.number: p.source for batch in stretches for p in batch}
             for name, field in large.items():
                 copies, ends = chunk_copies(stretches, name)
-                reply.header["chunked"][name] = {
-                    "dtype": field.dtype.name,
-                    "shape": (*shape[1:], *field.shape),
-                }
-                reply.arrays[f"copies/{name}"], reply.arrays[f"ends/{name}"] = copies, ends
-                if chunks:
-                    self._add_chunks(
-                        reply, name, sorted(set(copies[:, 0].tolist()) - {ZEROS}), sources
-                    )
+                reply.plans[name] = FieldPlan(
+                    field.dtype, (*shape[1:], *field.shape), field.codec, copies, ends
+                )
+                if request.chunks:
+                    keys = set(copies[:, 0].tolist()) - {ZEROS}
+                    reply.chunks[name] = self._read_chunks(name, keys, sources)
             return reply
 
-    def check_ready(self, request: Request) -> int:
+    def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
+        with self._lock:
+            return self._planner.sampling_weight(options)
+
+    def check_ready(self, request: BatchRequest) -> int:
         """How many batches `batches` would give. Raises what it would raise."""
         with self._lock:
             count = self._batch_fields(request)[1]
             self._planner.ready(request.options)
             return count
 
-    def chunks(self, epoch: str, keys: dict[str, list[int]]) -> Frame:
+    def chunks(self, epoch: str, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
         """The chunks that an earlier plan named, if they are all still here."""
-        reply, sources = Frame(), {}
+        sources = {}
         with self._reading():
             with self._lock:
                 for name, wanted in keys.items():
@@ -123,9 +119,7 @@ class Reader:
                                 f"chunk {key} of field {brief(name)} is gone: plan again"
                             )
                         sources[source.number] = source
-            for name, wanted in keys.items():
-                self._add_chunks(reply, name, sorted(set(wanted)), sources)
-            return reply
+            return {name: self._read_chunks(name, set(own), sources) for name, own in keys.items()}
 
     def rows(
         self, episode: str, start: int | None, stop: int | None, names: list[str] | None
@@ -148,7 +142,7 @@ class Reader:
                     max_rows=self._limits.max_batch_bytes // max(1, row_bytes),
                 )
                 positions = np.arange(start, stop) + catalog.table.base[slot]
-                columns = catalog.arena.take(small_names(fields), positions)
+                columns = catalog.small_fields.take(small_names(fields), positions)
                 steps = np.arange(start, stop) + (catalog.table.serial[slot] << ROW_BITS)
                 refs = {n: catalog.references.at(n, positions) for n in catalog.schema.mutable}
                 columns |= {SET + name: column != 0 for name, column in refs.items()}
@@ -157,7 +151,7 @@ class Reader:
             for name, field in fields.items():
                 if field.mutable:
                     columns[name] = read_values(self._values, name, field, steps, refs[name])
-                elif is_large(field):
+                elif field.storage == "chunks":
                     columns[name] = np.empty((stop - start, *field.shape), field.dtype)
                     filled = 0
                     for rows in read_parts(parts, name, field):
@@ -207,7 +201,7 @@ class Reader:
         start, stop, _ = slice(start, stop).indices(end)
         return max(start, first), max(stop, start, first)
 
-    def _batch_fields(self, request: Request) -> tuple[dict[str, Field], int]:
+    def _batch_fields(self, request: BatchRequest) -> tuple[dict[str, Field], int]:
         """The fields to sample, and how many batches of them one reply may hold."""
         known = self._catalog.schema.fields
         names = request.options.fields
@@ -221,10 +215,10 @@ class Reader:
         count = request.count if request.only is None else 1
         return fields, min(count, self._limits.max_batch_bytes // size)
 
-    def _add_chunks(
-        self, reply: Frame, name: str, keys: list[int], sources: dict[int, Source]
-    ) -> None:
-        """Add the chunks of these keys, which are in rising order."""
+    def _read_chunks(
+        self, name: str, wanted_keys: set[int], sources: dict[int, RowSource]
+    ) -> KeyedChunks:
+        keys = sorted(wanted_keys)
         numbers: dict[int, list[int]] = {}
         for key in keys:
             numbers.setdefault(key >> CHUNK_BITS, []).append(key & CHUNK_MASK)
@@ -232,16 +226,16 @@ class Reader:
         total = sum(map(sum, sizes))
         self._limits.check("max_batch_bytes", total, "the size of the batch's chunks in bytes")
         # From the page cache straight into the reply.
-        data = reply.arrays[f"chunks/{name}"] = _POOL.lease(total)
+        data = _POOL.lease(total)
         out = data.data
         for (number, wanted), size in zip(numbers.items(), map(sum, sizes), strict=True):
             sources[number].read_chunks(name, wanted, out[:size])
             out = out[size:]
-        reply.arrays[f"sizes/{name}"] = np.fromiter(itertools.chain(*sizes), np.int64)
-        reply.arrays[f"keys/{name}"] = np.array(keys, np.int64)
+        packed = PackedChunks(data, np.fromiter(itertools.chain(*sizes), np.int64))
+        return KeyedChunks(np.array(keys, np.int64), packed)
 
 
-def batch_bytes(limits: Limits, request: Request, row_bytes: int) -> int:
+def batch_bytes(limits: Limits, request: BatchRequest, row_bytes: int) -> int:
     rows = request.options.context + request.options.length
     size = request.sequences * rows * max(row_bytes, _PLAN_BYTES)
     what = f"the size in bytes of batch_size {request.sequences} by length {rows}"
@@ -252,7 +246,3 @@ def batch_bytes(limits: Limits, request: Request, row_bytes: int) -> int:
 def read_parts(parts: Iterable[Part], name: str, field: Field) -> Iterator[Array]:
     for part in parts:
         yield from part.source.read_rows(name, field, part.base + part.first, part.base + part.stop)
-
-
-def _is_chunked(field: Field) -> bool:
-    return is_large(field) and not field.mutable

@@ -1,77 +1,61 @@
 """A dataset's state in memory. The same changes are applied to it live and in recovery."""
 
-import dataclasses
 import threading
 import time
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
 from replaysvc.engine.state.budget import Budget
 from replaysvc.engine.state.episodes import EpisodeTable, Tombstones
 from replaysvc.engine.state.limiter import Limiter
-from replaysvc.engine.state.mutable import PREFIX, Priorities, References
+from replaysvc.engine.state.mutable import Priorities, References
 from replaysvc.engine.state.placement import Part, Placement
-from replaysvc.engine.state.small_fields import Arena
-from replaysvc.engine.state.statistics import Statistics
+from replaysvc.engine.state.small_fields import SmallFields
+from replaysvc.engine.state.statistics import RunningStatistics
+from replaysvc.storage.manifest import Counters
+from replaysvc.storage.records import (
+    Append,
+    ClearDamage,
+    Configure,
+    DamageReport,
+    DeleteEpisodes,
+    Entry,
+    MoveValues,
+    Record,
+    Sampled,
+    SetAside,
+    StoredSettings,
+    StoredTable,
+    UpdateSteps,
+)
 from replaysvc.storage.row_source import Block
 from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.checks import Tags
-from replaysvc_client._core.codecs import split_chunks
-from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.codecs import PackedChunks
 from replaysvc_client._core.schema import Schema
 
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    max_steps: int = 1_000_000
-    max_bytes: int = 0
-    idle_timeout: float = 600.0
-
-
-@dataclasses.dataclass
-class Counters:
-    next_serial: int = 0
-    # Rows that have arrived. Ages are told by this clock, so a replay erases the same rows.
-    clock: int = 0
-    total_steps: int = 0
-    total_episodes: int = 0
-    skipped_updates: int = 0
-
-
-class Entry(NamedTuple):
-    """New rows of one episode, as a journal record holds them."""
-
-    episode: str
-    serial: int
-    offset: int
-    table: int
-    start: int
-    rows: int
-    end: bool
-    first_tick: int = 0
-    last_tick: int = 0
-    score: float = 0.0
-    logs: dict[str, float] | None = None
-    tags: Tags | None = None
+# Rows from the journal that follow a lost record: their entry, large fields and small fields.
+Orphan = tuple[Entry, Block, Columns]
 
 
 class Catalog:
-    def __init__(self, settings: Settings, schema: Schema, counters: Counters) -> None:
+    def __init__(self, settings: StoredSettings, schema: Schema, counters: Counters) -> None:
+        # Protects all of the catalog, and is never held during I/O. To change the catalog one must
+        # also have the committer's turn, so whoever has that can read it without this.
         self.lock = threading.RLock()
         self.settings = settings
         self.counters = counters
         self.table = EpisodeTable()
-        self.arena = Arena(self.table)
+        self.small_fields = SmallFields(self.table)
         self.placement = Placement(self.table)
         self.tombstones = Tombstones()
-        self.priorities = Priorities(self.arena)
-        self.references = References(self.arena)
-        self.statistics = Statistics()
+        self.priorities = Priorities(self.small_fields)
+        self.references = References(self.small_fields)
+        self.statistics = RunningStatistics()
         self.budget = Budget(self.table, self.placement, self.references)
         self.rows = 0
         self.limiter: Limiter | None = None
         # For each running episode, when it was last heard of, by this process's clock.
         self.touched: dict[str, float] = {}
-        self.damage: list[dict[str, Any]] = []
+        self.damage: list[DamageReport] = []
         self.erased_rows = self.erased_episodes = 0
         self.set_schema(schema)
 
@@ -86,52 +70,60 @@ class Catalog:
     def set_schema(self, schema: Schema) -> None:
         self.schema = schema
         self.row_bytes = sum(field.row_bytes for field in schema.fixed.values())
-        had_discount = "discount" in self.arena.columns
-        self.arena.set_fields(schema.fixed)
+        had_discount = "discount" in self.small_fields.columns
+        self.small_fields.set_fields(schema.fixed)
         self.references.set_fields(schema.mutable)
         if not had_discount and self.fills_discount():
             # A required field can be new only while every episode has nothing but its row 0.
-            self.arena.columns["discount"][self.table.base[self.table.live()]] = 1
+            self.small_fields.columns["discount"][self.table.base[self.table.live()]] = 1
 
     def fills_discount(self) -> bool:
         """Whether rows that came without a discount are row 0s, where it reads as 1."""
-        return "discount" in self.arena.columns and not self.schema.fields["discount"].optional
+        return (
+            "discount" in self.small_fields.columns and not self.schema.fields["discount"].optional
+        )
 
-    def apply(self, change: Frame) -> list[tuple[Entry, Block, Columns]]:
-        """Apply one change, then the budget. Returns the rows that follow a gap in the journal."""
-        header, orphans = change.header, []
-        if "schema" in header:
-            self.set_schema(Schema.from_json(header["schema"]))
-        if "settings" in header:
-            self.settings = Settings(**header["settings"])
-        if "limiter" in header:
-            # A change of its settings keeps what has been written and sampled so far.
-            kept = vars(self.limiter) if self.limiter else {}
-            self.limiter = header["limiter"] and Limiter(**kept | header["limiter"])
-        if "entries" in header:
-            before = self.counters.total_steps
-            orphans = self._append(change)
-            if self.limiter and header.get("limited", True):
-                self.limiter.wrote(self.counters.total_steps - before, self.counters.total_steps)
-        if "update" in header:
-            self._update(change)
-        if "sampled" in header and self.limiter:
-            self.limiter.sampled(header["sampled"])
-        for episode in header.get("delete", ()):
-            if episode in self.table.slots:
-                self.erase(self.table.slots[episode])
-        for episode, serial, first in header.get("set_aside", ()):
-            slot = self.table.slots.get(episode)
-            if slot is not None and self.table.serial[slot] == serial:
-                self.trim(slot, max(first, self.table.first.item(slot)), remember=False)
-        if "damage" in header:
-            self.report(header["damage"])
-        if "clear_damage" in header:
-            self.damage = []
+    def apply(self, record: Record) -> list[Orphan]:
+        """Apply one record, then the budget. Returns the rows that follow a gap in the journal."""
+        orphans = []
+        match record:
+            case Append():
+                orphans = self._append(record)
+            case Configure(settings, schema, limiter):
+                self.set_schema(schema)
+                self.settings = settings
+                # A change of its settings keeps what has been written and sampled so far.
+                kept = vars(self.limiter) if self.limiter else {}
+                self.limiter = Limiter(**kept | limiter) if limiter else None
+            case UpdateSteps():
+                self._update(record)
+            case MoveValues():
+                self._move_values(record)
+            case Sampled(rows):
+                if self.limiter:
+                    self.limiter.sampled(rows)
+            case DeleteEpisodes(ids):
+                for episode in filter(self.table.slots.__contains__, ids):
+                    self.erase(self.table.slots[episode])
+            case SetAside(episodes, damage):
+                for episode, serial, first in episodes:
+                    slot = self.table.slots.get(episode)
+                    if slot is not None and self.table.serial[slot] == serial:
+                        self.trim(slot, max(first, self.table.first.item(slot)), remember=False)
+                self.report(damage)
+            case ClearDamage():
+                self.damage = []
+            case _:
+                raise NotImplementedError(f"the catalog cannot apply {type(record).__name__}")
         self.enforce_budget()
         return orphans
 
-    def report(self, damage: dict[str, Any]) -> None:
+    def touch(self, episodes: Iterable[str]) -> None:
+        """Note that these episodes' writers are alive. That is not stored, and needs no record."""
+        with self.lock:
+            self.touched.update(dict.fromkeys(self.touched.keys() & episodes, time.monotonic()))
+
+    def report(self, damage: DamageReport) -> None:
         # Until a checkpoint has rewritten a damaged file, each start finds it again.
         known = [old for old in self.damage if old["file"] == damage["file"]]
         if not known or (damage["episodes"] and damage not in known):
@@ -154,7 +146,7 @@ class Catalog:
         table = self.table
         count = first - table.first.item(slot)
         self.placement.trim(slot, first)
-        if self.arena.marks:
+        if self.small_fields.mutable:
             end = table.base.item(slot) + first
             self.priorities.forget(slice(end - count, end))
             self.references.forget(slice(end - count, end))
@@ -169,11 +161,13 @@ class Catalog:
             self.erased_episodes += 1
             table.remove(slot)
 
-    def _append(self, change: Frame) -> list[tuple[Entry, Block, Columns]]:
-        header, table, counters = change.header, self.table, self.counters
-        tables = [_read_table(change, number) for number in range(len(header["tables"]))]
+    def _append(self, record: Append) -> list[Orphan]:
+        if record.schema:
+            self.set_schema(record.schema)
+        table, counters, steps_before = self.table, self.counters, self.counters.total_steps
+        tables = list(map(_split, record.tables))
         now, orphans = time.monotonic(), []
-        for entry in map(Entry._make, header["entries"]):
+        for entry in record.entries:
             slot = table.slots.get(entry.episode)
             if entry.offset == 0:
                 if slot is not None:
@@ -181,7 +175,7 @@ class Catalog:
                     self.erase(slot)
                 slot = table.add(entry.episode, entry.serial)
                 table.born[slot] = counters.clock + entry.first_tick
-                table.started[slot] = header["time"]
+                table.started[slot] = record.time
                 counters.total_episodes += 1
                 counters.total_steps -= 1
             counters.next_serial = max(counters.next_serial, entry.serial + 1)
@@ -194,24 +188,26 @@ class Catalog:
                 continue
             if entry.rows:
                 self._add_rows(slot, entry, *tables[entry.table])
-                if self.arena.marks:
-                    self._add_marks(slot, entry, change.arrays)
-                table.updated[slot] = header["time"]
+                if self.small_fields.mutable:
+                    self._add_mutable(slot, entry, record.tables[entry.table].references)
+                table.updated[slot] = record.time
             table.running[slot] = not entry.end
             if entry.end:
                 self.touched.pop(entry.episode, None)
             else:
                 self.touched[entry.episode] = now
         counters.clock += sum(block.rows for block, _ in tables)
+        if self.limiter and record.limited:
+            self.limiter.wrote(counters.total_steps - steps_before, counters.total_steps)
         return orphans
 
     def _add_rows(self, slot: int, entry: Entry, block: Block, small: Columns) -> None:
         table, stop = self.table, entry.offset + entry.rows
-        base = self.arena.reserve(slot, stop, entry.end)
+        base = self.small_fields.reserve(slot, stop, entry.end)
         rows = slice(entry.start, entry.start + entry.rows)
-        self.arena.write(slice(base + entry.offset, base + stop), small, rows)
+        self.small_fields.write(slice(base + entry.offset, base + stop), small, rows)
         if entry.offset == 0:
-            self.arena.columns["is_first"][base] = True
+            self.small_fields.columns["is_first"][base] = True
         self.placement.append(slot, Part(entry.offset, stop, block, entry.start - entry.offset))
         table.stop[slot] = stop
         table.last[slot] = self.counters.clock + entry.last_tick
@@ -225,38 +221,48 @@ class Catalog:
         self.counters.total_steps += entry.rows
         self.statistics.note(block, small, rows.start, rows.stop)
 
-    def _add_marks(self, slot: int, entry: Entry, arrays: Columns) -> None:
+    def _add_mutable(self, slot: int, entry: Entry, references: Columns) -> None:
         start = self.table.base.item(slot) + entry.offset
         positions = slice(start, start + entry.rows)
         self.priorities.admit(positions)
         for name in self.schema.mutable:
-            if (refs := arrays.get(f"{entry.table}/{PREFIX}{name}")) is not None:
+            if (refs := references.get(name)) is not None:
                 self.references.put(name, positions, refs[entry.start : entry.start + entry.rows])
 
-    def _update(self, change: Frame) -> None:
-        arrays = change.arrays
-        held, slots, rows = self.table.locate(arrays["step_id"])
+    def _update(self, record: UpdateSteps) -> None:
+        held, slots, rows = self.table.locate(record.step_id)
         positions = self.table.base[slots] + rows
-        if "skipped" in change.header:
-            self.counters.skipped_updates += change.header["skipped"] + len(held) - len(rows)
-        if "priority" in arrays and len(rows):
-            self.priorities.set(slots, rows, positions, arrays["priority"][held])
-        for name in self.schema.mutable:
-            if (refs := arrays.get(PREFIX + name)) is not None:
-                refs, at = refs[held], positions
-                if (was := arrays.get(f"was/{name}")) is not None:
-                    same = self.references.at(name, at) == was[held]
-                    refs, at = refs[same], at[same]
-                self.references.put(name, at, refs)
+        self.counters.skipped_updates += record.skipped + len(held) - len(rows)
+        if record.priority is not None and len(rows):
+            self.priorities.set(slots, rows, positions, record.priority[held])
+        for name, refs in record.references.items():
+            if name in self.schema.mutable:
+                self.references.put(name, positions, refs[held])
+
+    def _move_values(self, record: MoveValues) -> None:
+        if record.field in self.schema.mutable:
+            held, slots, rows = self.table.locate(record.step_id)
+            positions = self.table.base[slots] + rows
+            same = self.references.at(record.field, positions) == record.old[held]
+            self.references.put(record.field, positions[same], record.new[held][same])
+        if record.damage:
+            self.report(record.damage)
 
 
-def _read_table(change: Frame, number: int) -> tuple[Block, Columns]:
-    about, arrays = change.header["tables"][number], change.arrays
-    small = {name: arrays[f"{number}/rows/{name}"] for name in about["small"]}
-    chunks = {
-        name: split_chunks(arrays[f"{number}/chunks/{name}"], arrays[f"{number}/sizes/{name}"])
-        for name in about["chunk_rows"]
-    }
-    nbytes = sum(column.nbytes for column in small.values())
-    nbytes += sum(arrays[f"{number}/chunks/{name}"].nbytes for name in chunks)
-    return Block(about["rows"], nbytes + about["rows"], about["chunk_rows"], chunks), small
+def _split(table: StoredTable) -> tuple[Block, Columns]:
+    """A table's large fields, as a block that batches can be read from, and its small ones."""
+    small, chunks, nbytes = {}, {}, table.rows
+    for name, column in table.columns.items():
+        if isinstance(column, PackedChunks):
+            chunks[name] = column.unpack()
+            nbytes += column.data.nbytes
+        else:
+            small[name] = column
+            nbytes += column.nbytes
+    return Block(table.rows, nbytes, table.chunk_rows, chunks), small
+
+
+def is_summed(name: str, schema: Schema) -> bool:
+    """Whether an episode's summary has the field's total."""
+    field = schema.fields[name]
+    return field.role == "log" and field.shape in ((), (1,))

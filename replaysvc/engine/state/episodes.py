@@ -23,7 +23,7 @@ _COLUMNS = {
     "updated": np.float64,
     "running": np.bool_,
     "base": np.int64,
-    "room": np.int64,
+    "limit": np.int64,
     "home": np.int64,
     "home_base": np.int64,
 }
@@ -46,9 +46,9 @@ class EpisodeTable:
     started: Array
     updated: Array
     running: Array
-    # Owned by Arena.
+    # Owned by SmallFields.
     base: Array
-    room: Array
+    limit: Array
     # Owned by Placement.
     home: Array
     home_base: Array

@@ -52,7 +52,7 @@ class Limiter:
             f"rows ahead (tolerance {self.tolerance}): {steps} more steps must be written"
         )
 
-    def room(self, total_steps: int) -> int:
+    def allowance(self, total_steps: int) -> int:
         """How many steps paced writers may add now."""
         earning = math.floor((self.tolerance - self.lead) / self.ratio) + 1
         if self.lead + self.tolerance <= 0:

@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from replaysvc.engine.state.episodes import EpisodeTable
-from replaysvc.storage.row_source import Source
+from replaysvc.storage.row_source import RowSource
 
 
 class Part(NamedTuple):
@@ -13,7 +13,7 @@ class Part(NamedTuple):
 
     first: int
     stop: int
-    source: Source
+    source: RowSource
     base: int
 
     def clip(self, first: int, stop: int) -> "Part":
@@ -30,7 +30,7 @@ class Placement:
         self._table = table
         self.scattered: dict[str, list[Part]] = {}
         # Sources that hold live rows, and how many, by number.
-        self.sources: dict[int, Source] = {}
+        self.sources: dict[int, RowSource] = {}
         self.live: dict[int, int] = {}
         # Each source's size, in proportion to its live rows.
         self.nbytes = 0
@@ -97,7 +97,7 @@ class Placement:
         if gone:
             del self.scattered[table.ids[slot]]
 
-    def count(self, source: Source, rows: int) -> None:
+    def count(self, source: RowSource, rows: int) -> None:
         """Change the number of live rows in a source."""
         old = self.live.get(source.number, 0)
         new = old + rows

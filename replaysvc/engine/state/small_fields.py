@@ -7,11 +7,11 @@ import numpy as np
 from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc.sampling.ranges import spread
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.schema import Field, is_large
+from replaysvc_client._core.schema import Field
 from replaysvc_client._core.update import ROW_BITS
 
 
-class Arena:
+class SmallFields:
     """Row r of an episode is at `base + r`, and it has space up to row `room - 1`.
 
     Space is handed out once and starts as zeros, so a field that a row lacks needs no write.
@@ -22,21 +22,21 @@ class Arena:
         self._table = table
         self.columns: Columns = {}
         # Columns of what can change later. Their owners keep them zero where no row is held.
-        self.marks: Columns = {}
+        self.mutable: Columns = {}
         self._top = self._capacity = 1
 
     def set_fields(self, fields: Mapping[str, Field]) -> None:
         """A field's type changes only while all its values are zeros."""
         old, self.columns = self.columns, {}
         for name, field in fields.items():
-            if not is_large(field):
+            if field.storage == "memory":
                 column = old.get(name)
                 if column is None or (column.dtype, column.shape[1:]) != (field.dtype, field.shape):
                     column = np.zeros((self._capacity, *field.shape), field.dtype)
                 self.columns[name] = column
 
-    def add_mark(self, name: str, dtype: type[np.generic]) -> Array:
-        return self.marks.setdefault(name, np.zeros(self._capacity, dtype))
+    def add_mutable(self, name: str, dtype: type[np.generic]) -> Array:
+        return self.mutable.setdefault(name, np.zeros(self._capacity, dtype))
 
     def held(self) -> tuple[Array, Array]:
         """The step id and the position of every held row."""
@@ -49,9 +49,9 @@ class Arena:
     def lay_out(self) -> None:
         """Give every episode of a freshly loaded table its space, filled with zeros."""
         table = self._table
-        table.room[:] = table.stop
+        table.limit[:] = table.stop
         self._allot(table.live(), 0)
-        for columns in (self.columns, self.marks):
+        for columns in (self.columns, self.mutable):
             for name, column in columns.items():
                 columns[name] = np.zeros((self._capacity, *column.shape[1:]), column.dtype)
 
@@ -67,20 +67,20 @@ class Arena:
     def reserve(self, slot: int, stop: int, final: bool) -> int:
         """Make space for the episode's rows up to `stop - 1`, and return its base."""
         table = self._table
-        if stop > table.room[slot]:
+        if stop > table.limit[slot]:
             first = int(table.first[slot])
             size = stop - first if final else (stop - first) * 3 // 2 + 32
             if self._top + size > self._capacity:
                 self._compact(size)
             start, held = int(table.base[slot]) + first, int(table.stop[slot]) - first
-            if held and table.base[slot] + table.room[slot] == self._top:
+            if held and table.base[slot] + table.limit[slot] == self._top:
                 self._top = start
             elif held:
-                for column in (*self.columns.values(), *self.marks.values()):
+                for column in (*self.columns.values(), *self.mutable.values()):
                     column[self._top : self._top + held] = column[start : start + held]
-                for column in self.marks.values():
+                for column in self.mutable.values():
                     column[start : start + held] = 0
-            table.base[slot], table.room[slot] = self._top - first, first + size
+            table.base[slot], table.limit[slot] = self._top - first, first + size
             self._top += size
         return int(table.base[slot])
 
@@ -90,11 +90,11 @@ class Arena:
     def _compact(self, extra: int) -> None:
         table = self._table
         live = table.live()
-        table.room[live] = np.where(table.running[live], table.room[live], table.stop[live])
+        table.limit[live] = np.where(table.running[live], table.limit[live], table.stop[live])
         first = table.first[live]
-        positions = spread(table.base[live] + first, table.room[live] - first)
+        positions = spread(table.base[live] + first, table.limit[live] - first)
         self._allot(live, extra)
-        for columns in (self.columns, self.marks):
+        for columns in (self.columns, self.mutable):
             for name, column in columns.items():
                 new = np.zeros((self._capacity, *column.shape[1:]), column.dtype)
                 column.take(positions, axis=0, out=new[1 : self._top], mode="clip")
@@ -102,7 +102,7 @@ class Arena:
 
     def _allot(self, live: Array, extra: int) -> None:
         table = self._table
-        sizes = table.room[live] - table.first[live]
+        sizes = table.limit[live] - table.first[live]
         table.base[live] = 1 + sizes.cumsum() - sizes - table.first[live]
         self._top = 1 + int(sizes.sum())
         self._capacity = (self._top + extra) * 3 // 2 + 256

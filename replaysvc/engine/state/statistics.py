@@ -6,13 +6,14 @@ A write only notes its rows. They are summed at the next checkpoint, or for whoe
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from replaysvc.storage.row_source import Block
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.schema import Field, is_large
+from replaysvc_client._core.info import FieldStatistics, Moments
+from replaysvc_client._core.schema import Field
 
 _MAX_ELEMENTS = 4096
 _ELEMENTS_AT_ONCE = 1 << 18
@@ -21,64 +22,53 @@ _ELEMENTS_AT_ONCE = 1 << 18
 Rows = tuple[Block, Columns, int, int]
 
 
-class Moments(NamedTuple):
-    """`given` counts the rows that had the field, and `rows` those with finite values."""
+class Counted(NamedTuple):
+    """The moments of a field's finite rows, and how many rows had the field, finite or not."""
 
     given: int
-    rows: int
-    # The mean, the sum of squared differences from it, the minimum and the maximum.
-    values: Array
+    moments: Moments
 
-    def merged(self, other: "Moments") -> "Moments":
-        if not (self.rows and other.rows):
-            return (self if self.rows else other)._replace(given=self.given + other.given)
-        rows, (a, b) = self.rows + other.rows, (self.values, other.values)
-        step = b[0] - a[0]
-        mean = a[0] + step * (other.rows / rows)
-        squares = a[1] + b[1] + step**2 * (self.rows * other.rows / rows)
-        values = np.stack([mean, squares, np.minimum(a[2], b[2]), np.maximum(a[3], b[3])])
-        return Moments(self.given + other.given, rows, values)
+    def merged(self, other: "Counted") -> "Counted":
+        return Counted(self.given + other.given, self.moments.merged(other.moments))
 
 
 @dataclasses.dataclass(frozen=True)
 class Totals:
     rows: int = 0
-    fields: dict[str, Moments] = dataclasses.field(default_factory=dict)
+    fields: dict[str, Counted] = dataclasses.field(default_factory=dict)
 
     def with_rows(self, noted: list[Rows], fields: Mapping[str, Field]) -> "Totals":
         sums = {}
         for name, field in fields.items():
             if _is_vector(field):
-                moments = self._of(name, field)
+                counted = self._of(name, field)
                 with np.errstate(all="ignore"):
                     for column in _batched(_columns(noted, name, field)):
-                        moments = moments.merged(_moments(column))
-                sums[name] = moments
+                        counted = counted.merged(_counted(column))
+                sums[name] = counted
         return Totals(self.rows + sum(stop - start for _, _, start, stop in noted), sums)
 
-    def summary(self, fields: Mapping[str, Field]) -> dict[str, dict[str, Any]]:
+    def summary(self, fields: Mapping[str, Field]) -> dict[str, FieldStatistics]:
         summaries = {}
-        for name, moments in self.fields.items():
+        for name, (given, moments) in self.fields.items():
             field = fields[name]
-            if (lacking := self.rows - moments.given) and not field.optional:
+            if (lacking := self.rows - given) and not field.optional:
                 # Rows 0 that came without a required field count as what they read as.
-                filler = _moments(np.full((1, *field.shape), name == "discount"))
-                moments = moments.merged(Moments(lacking, lacking, filler.values))
+                filler = _counted(np.full((1, *field.shape), name == "discount")).moments
+                moments = moments.merged(Moments(lacking, filler.values))
             if moments.rows:
-                mean, squares, low, high = moments.values
-                arrays = {"mean": mean, "std": np.sqrt(squares / moments.rows)}
-                summaries[name] = {"count": moments.rows, **arrays, "min": low, "max": high}
+                summaries[name] = moments.statistics()
         return summaries
 
-    def _of(self, name: str, field: Field) -> Moments:
-        moments = self.fields.get(name)
+    def _of(self, name: str, field: Field) -> Counted:
+        known = self.fields.get(name)
         # A field's shape changes only while its values are all the zeros of rows 0.
-        if moments is None or moments.values.shape[1:] != field.shape:
-            return Moments(0, 0, np.zeros((4, *field.shape)))
-        return moments
+        if known is None or known.moments.values.shape[1:] != field.shape:
+            return Counted(0, Moments(0, np.zeros((4, *field.shape))))
+        return known
 
 
-class Statistics:
+class RunningStatistics:
     def __init__(self) -> None:
         self.totals = Totals()
         self.noted: list[Rows] = []
@@ -95,7 +85,7 @@ class Statistics:
 
 
 def _is_vector(field: Field) -> bool:
-    is_image = len(field.shape) > 1 and (is_large(field) or field.dtype == np.uint8)
+    is_image = len(field.shape) > 1 and (field.storage == "chunks" or field.dtype == np.uint8)
     return not (is_image or field.dtype == bool or math.prod(field.shape) > _MAX_ELEMENTS)
 
 
@@ -122,12 +112,13 @@ def _batched(columns: Iterable[Array]) -> Iterator[Array]:
         yield np.concatenate(waiting, dtype=np.float64)
 
 
-def _moments(column: Array) -> Moments:
+def _counted(column: Array) -> Counted:
     given, column = len(column), column.astype(np.float64, copy=False)
     if not np.isfinite(column).all():
         column = column[np.isfinite(column).reshape(given, -1).all(axis=1)]
     if not len(column):
-        return Moments(given, 0, np.zeros((4, *column.shape[1:])))
+        return Counted(given, Moments(0, np.zeros((4, *column.shape[1:]))))
     mean = column.mean(axis=0)
     squares = np.square(column - mean).sum(axis=0)
-    return Moments(given, len(column), np.stack([mean, squares, column.min(0), column.max(0)]))
+    values = np.stack([mean, squares, column.min(0), column.max(0)])
+    return Counted(given, Moments(len(column), values))

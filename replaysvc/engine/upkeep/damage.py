@@ -7,37 +7,28 @@ saved under `damaged/` as .npz files, which `replaysvc import` takes.
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from replaysvc.engine.state.catalog import Catalog, Entry
+from replaysvc.engine.state.catalog import Catalog, Orphan
 from replaysvc.engine.state.placement import Part
 from replaysvc.storage.files import Files
-from replaysvc.storage.row_source import Block, Damaged, Source
+from replaysvc.storage.records import SetAside, damage_report
+from replaysvc.storage.row_source import Damaged, RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.npz import write_npz
-from replaysvc_client._core.schema import is_large
 
 log = logging.getLogger("replaysvc")
 
-# Rows from the journal that follow a lost record: their entry, large fields and small fields.
-Orphan = tuple[Entry, Block, Columns]
-_LISTED_IDS = 100
 _SALVAGE_BYTES = 64 << 20
 
 
-class Unreadable(Source):
+class LostSegment(RowSource):
     """Stands in for a segment that is lost."""
 
     def __init__(self, rows: int) -> None:
         super().__init__(rows, 0, {})
-
-
-def damage_report(file: str, problem: str, episodes: list[str] | None = None) -> dict[str, Any]:
-    return {"file": file, "problem": problem, "episodes": (episodes or [])[:_LISTED_IDS]}
 
 
 def set_aside(
@@ -46,13 +37,13 @@ def set_aside(
     catalog: Catalog,
     damage: Damaged,
     read_rows: Callable[[str, int, int], Columns],
-) -> Frame:
-    """Save what is readable, and return the change that takes the damaged episodes out."""
+) -> SetAside:
+    """Save what is readable, and return the record that takes the damaged episodes out."""
     table, source = catalog.table, damage.source
     verified: dict[int, Array] = {}
 
     def sound(part: Part) -> Array:
-        if isinstance(part.source, Unreadable):
+        if isinstance(part.source, LostSegment):
             return np.zeros(part.stop - part.first, bool)
         if part.source.number not in verified:
             verified[part.source.number] = part.source.verify()
@@ -76,7 +67,7 @@ def set_aside(
         removals.append((episode, serial, first + cut))
     file = f"segments/{source.entry.name}" if isinstance(source, Segment) else "segments"
     report = damage_report(file, str(damage), [episode for episode, _, _ in removals])
-    return Frame({"set_aside": removals, "damage": report})
+    return SetAside(removals, report)
 
 
 def save_orphans(files: Files, directory: Path, catalog: Catalog, orphans: list[Orphan]) -> None:
@@ -87,7 +78,7 @@ def save_orphans(files: Files, directory: Path, catalog: Catalog, orphans: list[
         start, stop = entry.start, entry.start + entry.rows
         rows = {key: column[start:stop] for key, column in small.items()}
         for key, field in catalog.schema.fixed.items():
-            if is_large(field) and key in block.chunk_rows:
+            if field.storage == "chunks" and key in block.chunk_rows:
                 rows[key] = np.concatenate(list(block.read_rows(key, field, start, stop)))
         if stretch and (entry.serial, entry.offset, rows.keys()) != expected:
             _save(files, directory, name, _join(stretch))

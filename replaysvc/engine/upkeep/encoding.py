@@ -6,12 +6,14 @@ import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import EpisodeTable
-from replaysvc.engine.state.mutable import COLUMN, PREFIX
-from replaysvc.engine.state.statistics import Moments, Totals
+from replaysvc.engine.state.mutable import COLUMN
+from replaysvc.engine.state.statistics import Counted, Totals
 from replaysvc.sampling.ranges import spread
+from replaysvc.storage.records import REFERENCES
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import Tags
 from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.info import Moments
 from replaysvc_client._core.update import ROW_BITS
 
 
@@ -70,29 +72,29 @@ def _unpack_text(column: Array) -> list[str]:
     return [text.decode() for text in column.view(f"S{column.shape[1]}").ravel().tolist()]
 
 
-def capture_marks(catalog: Catalog) -> Frame:
+def capture_mutable(catalog: Catalog) -> Frame:
     """Copies, so that the dataset can go on while they are written."""
-    table, marks = catalog.table, catalog.arena.marks
-    if not marks:
+    table, mutable = catalog.table, catalog.small_fields.mutable
+    if not mutable:
         return Frame()
     live = table.live()
     first, counts = table.first[live], table.stop[live] - table.first[live]
     positions = spread(table.base[live] + first, counts)
-    arrays = {f"marks/{name}": column[positions] for name, column in marks.items()}
+    arrays = {f"marks/{name}": column[positions] for name, column in mutable.items()}
     return Frame({}, arrays | {"steps": table.serial[live] << ROW_BITS | first, "rows": counts})
 
 
-def with_statistics(marks: Frame, totals: Totals) -> Frame:
-    counts = {name: moments[:2] for name, moments in totals.fields.items()}
-    arrays = {f"statistics/{name}": moments.values for name, moments in totals.fields.items()}
-    return Frame({"rows": totals.rows, "counts": counts}, marks.arrays | arrays)
+def with_statistics(mutable: Frame, totals: Totals) -> Frame:
+    counts = {name: (own.given, own.moments.rows) for name, own in totals.fields.items()}
+    arrays = {f"statistics/{name}": own.moments.values for name, own in totals.fields.items()}
+    return Frame({"rows": totals.rows, "counts": counts}, mutable.arrays | arrays)
 
 
 def restore(catalog: Catalog, state: Frame) -> None:
     """Into a catalog that has its episodes. Damage may have cost it some that the state has."""
     header, arrays = state.header, state.arrays
     fields = {
-        name: Moments(given, rows, np.array(arrays[f"statistics/{name}"]))
+        name: Counted(given, Moments(rows, np.array(arrays[f"statistics/{name}"])))
         for name, (given, rows) in header["counts"].items()
     }
     catalog.statistics.totals = Totals(header["rows"], fields)
@@ -103,4 +105,4 @@ def restore(catalog: Catalog, state: Frame) -> None:
     if (priorities := arrays.get(f"marks/{COLUMN}")) is not None:
         catalog.priorities.set(slots, rows, positions, priorities[held])
     for name in catalog.schema.mutable:
-        catalog.references.put(name, positions, arrays[f"marks/{PREFIX}{name}"][held])
+        catalog.references.put(name, positions, arrays[f"marks/{REFERENCES}{name}"][held])

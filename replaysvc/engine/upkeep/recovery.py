@@ -7,20 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc.engine.state.catalog import Catalog, Counters, Settings
+from replaysvc.engine.state.catalog import Catalog, Orphan
 from replaysvc.engine.state.limiter import Limiter
 from replaysvc.engine.state.placement import Part
-from replaysvc.engine.upkeep.damage import Orphan, Unreadable, damage_report
+from replaysvc.engine.upkeep.damage import LostSegment
 from replaysvc.engine.upkeep.encoding import read_ids, read_tags, restore, table_columns
 from replaysvc.sampling.ranges import spread
 from replaysvc.storage.files import Files, read_checked
-from replaysvc.storage.journal import Gap, Journal, Position
+from replaysvc.storage.journal import Gap, Journal
 from replaysvc.storage.manifest import Manifest, read_manifest
+from replaysvc.storage.records import damage_report, record_from_frame
 from replaysvc.storage.row_source import Damaged
-from replaysvc.storage.segment import Entry, Segment
+from replaysvc.storage.segment import Segment
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.codecs import BadChunk
-from replaysvc_client._core.schema import Schema
 
 
 @dataclasses.dataclass
@@ -48,24 +48,19 @@ def recover(files: Files, directory: Path) -> Recovered:
     # Some ways of copying a store drop empty directories.
     for name in ("journal", "segments"):
         files.ensure_directory(directory / name)
-    catalog = Catalog(
-        Settings(**manifest["settings"]),
-        Schema.from_json(manifest["schema"]),
-        Counters(**manifest["counters"]),
-    )
-    if manifest.get("limiter"):
-        catalog.limiter = Limiter(**manifest["limiter"])
-    catalog.damage = list(manifest["damage"])
-    journal = Journal(files, directory / "journal", Position(**manifest["journal"]))
+    catalog = Catalog(manifest.settings, manifest.schema, dataclasses.replace(manifest.counters))
+    catalog.limiter = Limiter(**manifest.limiter) if manifest.limiter else None
+    catalog.damage = list(manifest.damage)
+    journal = Journal(files, directory / "journal", manifest.journal)
     result = Recovered(manifest, catalog, journal, stale=not copies_agree)
     for name in bad_copies:
         catalog.report(damage_report(name, "it cannot be read; the other copy was used"))
-    if name := manifest.get("erased", ""):
-        path = directory / name
+    if manifest.erased:
+        path = directory / manifest.erased
         if not (files.exists(path) and catalog.tombstones.load(files.read(path))):
-            catalog.report(damage_report(name, "the list of erased ids cannot be read"))
+            catalog.report(damage_report(path.name, "the list of erased ids cannot be read"))
     metas = []
-    for entry in map(Entry._make, manifest["segments"]):
+    for entry in manifest.segments:
         try:
             segment = Segment(files, directory / "segments", entry)
             metas.append(segment.read_meta())
@@ -74,14 +69,14 @@ def recover(files: Files, directory: Path) -> Recovered:
             catalog.report(damage_report(f"segments/{entry.name}", f"{error}; its rows are lost"))
     if metas:
         _load_episodes(result, metas)
-    catalog.references.next_file = manifest.get("values", {}).get("next", 1)
-    if name := manifest.get("state", ""):
-        path = directory / name
+    catalog.references.next_file = manifest.values.next if manifest.values else 1
+    if manifest.state:
+        path = directory / manifest.state
         if state := files.exists(path) and read_checked(files.read(path)):
             restore(catalog, state)
         else:
             problem = "it cannot be read; priorities, mutable values and statistics start anew"
-            catalog.report(damage_report(name, problem))
+            catalog.report(damage_report(path.name, problem))
     # Anyone who was writing gets the whole idle timeout to come back.
     running = np.flatnonzero(catalog.table.running).tolist()
     catalog.touched = {catalog.table.ids[slot]: time.monotonic() for slot in running}
@@ -91,8 +86,8 @@ def recover(files: Files, directory: Path) -> Recovered:
         if isinstance(change, Gap):
             catalog.report(damage_report(f"journal/{change.file}", change.problem))
         else:
-            result.orphans += catalog.apply(change)
-    result.stale |= catalog.damage != manifest["damage"]
+            result.orphans += catalog.apply(record_from_frame(change, directory / "journal"))
+    result.stale |= catalog.damage != manifest.damage
     return result
 
 
@@ -102,16 +97,16 @@ def _load_episodes(result: Recovered, metas: list[Columns]) -> None:
     parts = [table_columns(meta) for meta in metas]
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     serials = columns["serial"]
-    bounds = np.array(manifest["live"], np.int64).ravel()
+    bounds = np.array(manifest.live, np.int64).ravel()
     entries = np.flatnonzero(bounds.searchsorted(serials, "right") % 2)
     # An episode's newest entry has its current summary.
     live, newest = np.unique(serials[entries][::-1], return_index=True)
     newest = entries[::-1][newest]
     columns = {name: column[newest] for name, column in columns.items()}
-    columns["running"] = np.isin(live, manifest["running"])
+    columns["running"] = np.isin(live, manifest.running)
     columns["first"] = np.zeros(len(live), np.int64)
-    for serial, first in manifest["trimmed"]:
-        slot = live.searchsorted(serial)
+    for serial, first in manifest.trimmed:
+        slot = int(live.searchsorted(serial))
         if slot < len(live) and live[slot] == serial:
             columns["first"][slot] = first
     # With its newest piece lost, all that is known of an episode may be rows trimmed long ago.
@@ -126,13 +121,13 @@ def _load_episodes(result: Recovered, metas: list[Columns]) -> None:
         {name: sums[newest] for name, sums in _logs(segments, metas).items()},
     )
     catalog.rows = int((table.stop - table.first).sum())
-    catalog.arena.lay_out()
+    catalog.small_fields.lay_out()
     table.home[:] = -1
     pieces: dict[int, list[Part]] = collections.defaultdict(list)
     # Newest first, because a rewritten episode may have left older copies behind.
     for segment, meta in zip(segments[::-1], metas[::-1], strict=True):
         _load_rows(result, segment, meta, live, pieces)
-    lost = Unreadable(catalog.rows + 1)
+    lost = LostSegment(catalog.rows + 1)
     for slot in np.flatnonzero(table.home[: table.count] < 0).tolist():
         catalog.placement.append(slot, Part(table.first.item(slot), table.stop.item(slot), lost, 0))
         for part in pieces[slot][::-1]:
@@ -144,7 +139,7 @@ def _load_episodes(result: Recovered, metas: list[Columns]) -> None:
 def _load_rows(
     result: Recovered, segment: Segment, meta: Columns, live: Array, pieces: dict[int, list[Part]]
 ) -> None:
-    """Fill the arena and the placement from one segment."""
+    """Fill the small fields and the placement from one segment."""
     catalog = result.catalog
     table = catalog.table
     if not len(live):
@@ -167,14 +162,14 @@ def _load_rows(
     counts = (stop - first)[whole]
     catalog.placement.count(segment, int(counts.sum()))
     at = spread((table.base[slots] + first)[whole], counts)
-    catalog.arena.write(at, small, spread((base + first)[whole], counts))
+    catalog.small_fields.write(at, small, spread((base + first)[whole], counts))
     for slot, low, high, offset in zip(
         *(column[~whole].tolist() for column in (slots, first, stop, base)), strict=True
     ):
         for part in _uncovered(Part(low, high, segment, offset), pieces[slot]):
             start = table.base.item(slot)
             source = slice(offset + part.first, offset + part.stop)
-            catalog.arena.write(slice(start + part.first, start + part.stop), small, source)
+            catalog.small_fields.write(slice(start + part.first, start + part.stop), small, source)
             pieces[slot].append(part)
 
 

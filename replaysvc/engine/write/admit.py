@@ -2,19 +2,20 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.state.catalog import Catalog, Entry
+from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.limiter import check_limiter
+from replaysvc.storage.records import Append, Configure, Entry, StoredTable
 from replaysvc_client._core.arrays import Columns, raw_bytes
 from replaysvc_client._core.checks import brief, check_count, check_seconds
-from replaysvc_client._core.codecs import encode_column, join_chunks, rows_per_chunk
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.schema import Schema, is_large
+from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, rows_per_chunk
+from replaysvc_client._core.info import BUDGETS, DatasetSettings
+from replaysvc_client._core.schema import Schema, Table
 from replaysvc_client._core.update import MAX_SERIALS, ROW_BITS
 from replaysvc_client._core.upload import Upload, check_is_first
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound
@@ -36,8 +37,8 @@ class Receipt:
 
 def admit_upload(
     catalog: Catalog, upload: Upload, limits: Limits, next_serial: int, read_rows: ReadRows
-) -> tuple[Frame | None, Receipt]:
-    """The change that stores what is new in the upload; None if it is all a repeat."""
+) -> tuple[Append | None, Receipt]:
+    """The record that stores what is new in the upload; None if it is all a repeat."""
     entries, repeats, receipt = _locate(catalog, upload, next_serial)
     later = [False] * len(upload.tables)
     for entry in (*entries, *repeats):
@@ -53,7 +54,7 @@ def admit_upload(
         table.rows * field.row_bytes
         for table in upload.tables
         for name, field in schema.fixed.items()
-        if name in table.columns or not is_large(field)
+        if name in table.columns or field.storage == "memory"
     )
     limits.check("max_decoded_bytes", size, "the size of the rows in bytes")
     tables = [schema.conform(table, flag) for table, flag in pairs]
@@ -72,12 +73,14 @@ def admit_upload(
     if opened:
         running = len(catalog.touched) + opened
         limits.check("max_running_episodes", running, "the number of running episodes")
-    change = _change(upload, schema, tables, entries)
-    if not upload.limited:
-        change.header["limited"] = False
-    if schema is not catalog.schema:
-        change.header["schema"] = schema.to_json()
-    return change, receipt
+    stored = [
+        _stored(table, columns, schema)
+        for table, columns in zip(upload.tables, tables, strict=True)
+    ]
+    changed = None if schema is catalog.schema else schema
+    return Append(
+        time.time(), stored, _summed(entries, tables, schema), upload.limited, changed
+    ), receipt
 
 
 def _locate(
@@ -181,23 +184,22 @@ def _compare(catalog: Catalog, entry: Entry, columns: Columns, read_rows: ReadRo
             )
 
 
-def _change(upload: Upload, schema: Schema, tables: list[Columns], entries: list[Entry]) -> Frame:
-    change = Frame({"time": time.time(), "tables": [], "entries": []})
-    for number, (table, columns) in enumerate(zip(upload.tables, tables, strict=True)):
-        about: dict[str, Any] = {"rows": table.rows, "small": [], "chunk_rows": {}}
-        for name, column in columns.items():
-            field = schema.fields[name]
-            if is_large(field):
-                chunks = table.chunks.get(name) if column is table.columns[name] else None
-                data, sizes = chunks or join_chunks(encode_column(column))
-                change.arrays[f"{number}/chunks/{name}"] = data
-                change.arrays[f"{number}/sizes/{name}"] = sizes
-                about["chunk_rows"][name] = rows_per_chunk(field.row_bytes)
-            else:
-                change.arrays[f"{number}/rows/{name}"] = column
-                about["small"].append(name)
-        change.header["tables"].append(about)
-    logs = [name for name, field in schema.fields.items() if is_summed(name, schema)]
+def _stored(given: Table, columns: Columns, schema: Schema) -> StoredTable:
+    """A table's conformed columns, with the large ones compressed unless they arrived so."""
+    table = StoredTable(given.rows, dict(columns), {})
+    for name, column in columns.items():
+        field = schema.fields[name]
+        if field.storage == "chunks":
+            as_sent = column is given.columns[name] and field.codec == DEFAULT_CODEC
+            sent = given.chunks.get(name) if as_sent else None
+            table.columns[name] = sent or CODECS[field.codec].encode_column(column)
+            table.chunk_rows[name] = rows_per_chunk(field.row_bytes)
+    return table
+
+
+def _summed(entries: list[Entry], tables: list[Columns], schema: Schema) -> list[Entry]:
+    """The entries, each with the sums of its rows' rewards and logs."""
+    logs, summed = [name for name in schema.fields if is_summed(name, schema)], []
     with np.errstate(all="ignore"):
         for entry in entries:
             columns = tables[entry.table] if entry.rows else {}
@@ -207,20 +209,15 @@ def _change(upload: Upload, schema: Schema, tables: list[Columns], entries: list
                 for name in ("reward", *logs)
                 if name in columns
             }
-            score = sums.pop("reward", 0.0)
-            change.header["entries"].append(entry._replace(score=score, logs=sums or None))
-    return change
+            summed.append(entry._replace(score=sums.pop("reward", 0.0), logs=sums or None))
+    return summed
 
 
-def is_summed(name: str, schema: Schema) -> bool:
-    field = schema.fields[name]
-    return field.role == "log" and field.shape in ((), (1,))
-
-
-def admit_settings(catalog: Catalog, given: Mapping[str, Any], limits: Limits) -> Frame | None:
-    """The change that applies the settings given; None if they are in force already."""
+def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> Configure | None:
+    """The record that applies the settings given; None if they are in force already."""
     settings, schema = catalog.settings, catalog.schema
-    for key, size in (("max_steps", catalog.steps), ("max_bytes", catalog.stored_bytes)):
+    for key in BUDGETS:
+        size = catalog.steps if key == "max_steps" else catalog.stored_bytes
         if key in given:
             budget = check_count(given[key], key)
             if 0 < budget < size and budget != getattr(settings, key) and not given.get("shrink"):
@@ -241,9 +238,9 @@ def admit_settings(catalog: Catalog, given: Mapping[str, Any], limits: Limits) -
             raise InvalidInput(f"precision must be 16 or 32, got {brief(given['precision'])}")
         schema = schema.with_precision(int(given["precision"]))
     limits.check_schema(schema, catalog.schema)
-    limiter = old = catalog.limiter and catalog.limiter.settings()
+    limiter = old = catalog.limiter.settings() if catalog.limiter else None
     if "limiter" in given:
         limiter = check_limiter(given["limiter"], catalog.limiter)
     if settings == catalog.settings and schema is catalog.schema and limiter == old:
         return None
-    return Frame({"settings": vars(settings), "schema": schema.to_json(), "limiter": limiter})
+    return Configure(settings, schema, limiter)

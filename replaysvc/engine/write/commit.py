@@ -1,4 +1,4 @@
-"""Group commit: concurrent writes share one journal record and one fsync."""
+"""The committer: concurrent writes share one fsync, and then change the catalog in order."""
 
 import collections
 import contextlib
@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+from replaysvc.engine.state.catalog import Catalog
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.journal import Journal
+from replaysvc.storage.records import Append, Record
 from replaysvc_client._core.frames import Frame
 from replaysvc_client.errors import ReplayError, StorageError
 
@@ -18,10 +20,18 @@ T = TypeVar("T")
 _MAX_GROUP_BYTES = 64 << 20
 
 
+class UndeclaredFeatures(Exception):
+    """A record needs features that the manifest does not list yet, and was not written."""
+
+    def __init__(self, features: frozenset[str]) -> None:
+        super().__init__(f"the manifest does not list {sorted(features)}")
+        self.features = features
+
+
 @dataclasses.dataclass
 class _Write:
-    # Given the changes admitted before it in its group: its own change, if any, and its result.
-    admit: Callable[[list[Frame]], tuple[Frame | None, Any]]
+    # Given the records admitted before it in its group: its own record, if any, and its result.
+    admit: Callable[[list[Record]], tuple[Record | None, Any]]
     # The episodes that it depends on; None if it depends on the whole dataset.
     episodes: set[str] | None
     result: Any = None
@@ -38,33 +48,45 @@ class Committer:
     def __init__(
         self,
         journal: Journal,
-        apply: Callable[[list[Frame]], None],
+        catalog: Catalog,
+        on_applied: Callable[[list[Record]], None],
         on_sync: Callable[[float], None],
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_applied` runs under the catalog's lock, and `on_change` once that is released."""
         self._journal = journal
-        self._apply = apply
+        self._catalog = catalog
+        self._on_applied = on_applied
         self._on_sync = on_sync
-        # Protects the queue and `_busy`. Whoever sets `_busy` alone may change the dataset.
+        self._on_change = on_change
+        # Those that the manifest on disk lists. The checkpointer keeps this up to date.
+        self.features: frozenset[str] = frozenset()
+        # Protects the queue and `_busy`. Whoever sets `_busy` has the turn, and alone may change
+        # the catalog or write the journal.
         self._turn = threading.Condition()
         self._queue: collections.deque[_Write] = collections.deque()
         self._busy = False
-        self._refusal: ReplayError | None = None
+        self._fatal_error: ReplayError | None = None
 
     @property
-    def refusal(self) -> ReplayError | None:
+    def fatal_error(self) -> ReplayError | None:
         """Once set, every write raises it.
 
         Each gets a copy: one error would gather the frames, and so the rows, of all who raise it.
         """
-        return self._refusal and copy.copy(self._refusal)
+        return self._fatal_error and copy.copy(self._fatal_error)
 
-    @refusal.setter
-    def refusal(self, error: ReplayError) -> None:
-        self._refusal = error
+    @fatal_error.setter
+    def fatal_error(self, error: ReplayError) -> None:
+        self._fatal_error = error
 
     def commit(
-        self, admit: Callable[[list[Frame]], tuple[Frame | None, T]], episodes: set[str] | None
+        self, admit: Callable[[list[Record]], tuple[Record | None, T]], episodes: set[str] | None
     ) -> T:
+        """Run `admit` in the turn, store its record, and return its result.
+
+        `episodes` are those whose state `admit` looks at; None stands for the whole dataset.
+        """
         write = _Write(admit, episodes)
         with self._turn:
             self._queue.append(write)
@@ -86,9 +108,13 @@ class Committer:
                 write.error = None
         return cast(T, write.result)
 
+    def commit_record(self, record: Record) -> None:
+        """Store a record that is valid whatever the others in its group do."""
+        self.commit(lambda _: (record, None), set())
+
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        """No write is between the journal and memory while this is held."""
+        """Take the turn. No write is between the journal and the catalog while it is held."""
         with self._turn:
             self._turn.wait_for(lambda: not self._busy)
             self._busy = True
@@ -97,6 +123,20 @@ class Committer:
         finally:
             self._release()
 
+    def force(self, record: Record) -> None:
+        """Apply a record even if the disk is full; a checkpoint will store it. Needs the turn."""
+        with contextlib.suppress(OSError):
+            self._journal.append([record.to_frame()])
+        self.apply([record])
+
+    def apply(self, records: list[Record]) -> None:
+        """Change the catalog without writing the journal. Needs the turn."""
+        with self._catalog.lock:
+            for record in records:
+                self._catalog.apply(record)
+            self._on_applied(records)
+        self._on_change()
+
     def _release(self) -> None:
         with self._turn:
             self._busy = False
@@ -104,51 +144,55 @@ class Committer:
 
     def _commit_group(self) -> None:
         group: list[_Write] = []
-        changes: list[Frame] = []
+        records: list[Record] = []
+        frames: list[Frame] = []
         claimed: set[str] = set()
         size = 0
         while self._queue and size < _MAX_GROUP_BYTES:
             write = self._queue[0]
-            # Each write is judged against memory, which does not show the group's changes yet.
-            if changes and (write.episodes is None or not claimed.isdisjoint(write.episodes)):
+            # Each write is judged against memory, which does not show the group's records yet.
+            if records and (write.episodes is None or not claimed.isdisjoint(write.episodes)):
                 break
             self._queue.popleft()
-            change = None
+            record = None
             try:
-                if self.refusal:
-                    raise self.refusal
-                change, write.result = write.admit(changes)
+                if self.fatal_error:
+                    raise self.fatal_error
+                record, write.result = write.admit(records)
+                if record and not record.features <= self.features:
+                    raise UndeclaredFeatures(record.features)
             except Exception as error:
-                write.error = error
-            if change is None:
+                record, write.error = None, error
+            if record is None:
                 write.done = True
                 continue
             group.append(write)
-            changes.append(change)
-            size += sum(array.nbytes for array in change.arrays.values())
-            if write.episodes is None or "schema" in change.header:
+            records.append(record)
+            frames.append(record.to_frame())
+            size += sum(array.nbytes for array in frames[-1].arrays.values())
+            if write.episodes is None or (isinstance(record, Append) and record.schema):
                 break
             claimed |= write.episodes
-        if changes:
-            self._write(group, changes)
+        if records:
+            self._write(group, records, frames)
 
-    def _write(self, group: list[_Write], changes: list[Frame]) -> None:
+    def _write(self, group: list[_Write], records: list[Record], frames: list[Frame]) -> None:
         failure: ReplayError | None = None
         try:
             started = time.perf_counter()
             try:
-                self._journal.append(changes)
+                self._journal.append(frames)
             except OSError as error:
                 failure = storage_error(error, "write the journal")
                 return
             self._on_sync(time.perf_counter() - started)
-            self._apply(changes)
+            self.apply(records)
         except BaseException as error:
             # Memory may no longer match the journal. Only a recovery can tell.
-            self.refusal = StorageError(
+            self.fatal_error = StorageError(
                 f"a write was interrupted by {error!r}; reopen the store, and nothing is lost"
             )
-            failure = self.refusal
+            failure = self.fatal_error
             raise
         finally:
             for write in group:

@@ -37,13 +37,13 @@ from replaysvc.formats.episode import MARK, Episode, extras, label, restore, sou
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, blame, by_number
 from replaysvc_client import Field
+from replaysvc_client._core.frames import Json
 from replaysvc_client.errors import InvalidInput
 
 MAIN_FILE = "main_data.hdf5"
 METADATA = "metadata.json"
 # Arrays with a row for each step, where observations have one more.
 STEPWISE = ("actions", "rewards", "terminations", "truncations")
-Json = dict[str, Any]
 # The first that can be told not to take images for JPEG.
 _VERSION = "0.5.4"
 _NO_ACTION = {"type": "Discrete", "dtype": "int64", "start": 0, "n": 1}

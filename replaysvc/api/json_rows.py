@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.engine.read.listing import json_number
 from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert, flatten
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import Schema, Table
@@ -32,12 +31,6 @@ def arrays_from_json(values: Mapping[str, Any], schema: Schema | None = None) ->
     """Each nested list as one array, whatever its shape."""
     table = _table([flatten(values)], schema or Schema())
     return {name: column[0, ...] for name, column in table.columns.items()}
-
-
-def array_to_json(array: Array) -> Any:
-    if array.dtype.kind != "f" or np.isfinite(array).all():
-        return array.tolist()
-    return np.asarray(np.frompyfunc(json_number, 1, 1)(array)).tolist()
 
 
 def _outline(row: Mapping[str, Any]) -> dict[str, list[int]]:

@@ -1,0 +1,332 @@
+"""The journal's records: each kind of change to a dataset, and the frame that stores it.
+
+To add a kind, subclass `Record`, give it a `feature`, list it in `RECORDS`, and handle it in
+`Catalog.apply`. The manifest names the feature before the first such record is written, so that a
+release which does not know the kind refuses the dataset instead of misreading it.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple, TypedDict
+
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.checks import Tags
+from replaysvc_client._core.codecs import PackedChunks
+from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.info import DEFAULT_MAX_STEPS
+from replaysvc_client._core.schema import Schema
+from replaysvc_client.errors import StorageError
+
+# Arrays of references to a mutable field's values are named by this and the field.
+REFERENCES = "values/"
+_REPLACED = "was/"
+_LISTED_IDS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredSettings:
+    """A dataset's budgets and idle timeout. 0 means no limit."""
+
+    max_steps: int = DEFAULT_MAX_STEPS
+    max_bytes: int = 0
+    idle_timeout: float = 600.0
+
+
+class DamageReport(TypedDict):
+    """A damaged file, by its path in the dataset's directory, and some episodes that it cost."""
+
+    file: str
+    problem: str
+    episodes: list[str]
+
+
+def damage_report(file: str, problem: str, episodes: Sequence[str] = ()) -> DamageReport:
+    return DamageReport(file=file, problem=problem, episodes=list(episodes[:_LISTED_IDS]))
+
+
+class Record(abc.ABC):
+    """One change to a dataset. Its frame's header keys tell which kind it is."""
+
+    required_keys: ClassVar[set[str]]
+    optional_keys: ClassVar[set[str]] = set()
+    # What a manifest must list before this kind is written. The first release's kinds need none.
+    feature: ClassVar[str | None] = None
+
+    @property
+    def features(self) -> frozenset[str]:
+        """All that a release must support to replay this record."""
+        return frozenset([self.feature] if self.feature else ())
+
+    @abc.abstractmethod
+    def to_frame(self) -> Frame: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def from_frame(cls, frame: Frame) -> Record: ...
+
+
+class Entry(NamedTuple):
+    """New rows of one episode: `rows` of them from row `start` of table number `table`."""
+
+    episode: str
+    serial: int
+    # The number, in the episode, of the first of them.
+    offset: int
+    table: int
+    start: int
+    rows: int
+    end: bool
+    # Where the first and the last of them stood among the record's rows, as they were produced.
+    first_tick: int = 0
+    last_tick: int = 0
+    score: float = 0.0
+    logs: dict[str, float] | None = None
+    tags: Tags | None = None
+
+
+@dataclasses.dataclass
+class StoredTable:
+    """Rows in the schema's types: small fields as arrays, and large ones as chunks."""
+
+    rows: int
+    columns: dict[str, Array | PackedChunks]
+    # For each large field, the rows in one chunk.
+    chunk_rows: dict[str, int]
+    # For each mutable field that the rows came with, a reference to each one's value.
+    references: Columns = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Append(Record):
+    """New rows for any number of episodes, and the ends of episodes."""
+
+    required_keys: ClassVar = {"time", "tables", "entries"}
+    optional_keys: ClassVar = {"limited", "schema"}
+
+    time: float
+    tables: list[StoredTable]
+    entries: list[Entry]
+    # Whether the steps earn credit with the limiter.
+    limited: bool = True
+    # The new schema, if the rows changed it.
+    schema: Schema | None = None
+
+    def to_frame(self) -> Frame:
+        frame = Frame({"time": self.time, "tables": [], "entries": self.entries})
+        for number, table in enumerate(self.tables):
+            small = [name for name in table.columns if name not in table.chunk_rows]
+            about = {"rows": table.rows, "small": small, "chunk_rows": table.chunk_rows}
+            frame.header["tables"].append(about)
+            for name, column in table.columns.items():
+                if isinstance(column, PackedChunks):
+                    frame.arrays[f"{number}/chunks/{name}"] = column.data
+                    frame.arrays[f"{number}/sizes/{name}"] = column.sizes
+                else:
+                    frame.arrays[f"{number}/rows/{name}"] = column
+        for number, table in enumerate(self.tables):
+            frame.arrays |= _prefixed(f"{number}/{REFERENCES}", table.references)
+        if not self.limited:
+            frame.header["limited"] = False
+        if self.schema:
+            frame.header["schema"] = self.schema.to_json()
+        return frame
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> Append:
+        header, arrays, tables = frame.header, frame.arrays, []
+        for number, about in enumerate(header["tables"]):
+            references = _under(f"{number}/{REFERENCES}", arrays)
+            table = StoredTable(about["rows"], {}, about["chunk_rows"], references)
+            for name in about["small"]:
+                table.columns[name] = arrays[f"{number}/rows/{name}"]
+            for name in table.chunk_rows:
+                table.columns[name] = PackedChunks(
+                    arrays[f"{number}/chunks/{name}"], arrays[f"{number}/sizes/{name}"]
+                )
+            tables.append(table)
+        entries = list(map(Entry._make, header["entries"]))
+        schema = Schema.from_json(header["schema"]) if "schema" in header else None
+        return cls(header["time"], tables, entries, header.get("limited", True), schema)
+
+
+@dataclasses.dataclass
+class Configure(Record):
+    """All of a dataset's settings after a change to some. `limiter` is None if there is none."""
+
+    required_keys: ClassVar = {"settings", "schema"}
+    optional_keys: ClassVar = {"limiter"}
+
+    settings: StoredSettings
+    schema: Schema
+    limiter: Json | None
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.schema.features
+
+    def to_frame(self) -> Frame:
+        settings, schema = vars(self.settings), self.schema.to_json()
+        return Frame({"settings": settings, "schema": schema, "limiter": self.limiter})
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> Configure:
+        header = frame.header
+        return cls(
+            StoredSettings(**header["settings"]),
+            Schema.from_json(header["schema"]),
+            header.get("limiter"),
+        )
+
+
+@dataclasses.dataclass
+class UpdateSteps(Record):
+    """A learner's new priorities, or references to its new values, one for each step id."""
+
+    required_keys: ClassVar = {"update", "skipped"}
+
+    step_id: Array
+    priority: Array | None
+    references: Columns
+    # How many more steps the update named, which had been erased.
+    skipped: int
+
+    def to_frame(self) -> Frame:
+        arrays = {"step_id": self.step_id}
+        if self.priority is not None:
+            arrays["priority"] = self.priority
+        arrays |= _prefixed(REFERENCES, self.references)
+        return Frame({"update": True, "skipped": self.skipped}, arrays)
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> UpdateSteps:
+        arrays, skipped = frame.arrays, frame.header["skipped"]
+        return cls(arrays["step_id"], arrays.get("priority"), _under(REFERENCES, arrays), skipped)
+
+
+@dataclasses.dataclass
+class MoveValues(Record):
+    """A mutable field's values have moved to another file or, with `damage`, are lost.
+
+    It applies only to steps that still have the old reference, so a newer value always wins.
+    """
+
+    required_keys: ClassVar = {"update"}
+    optional_keys: ClassVar = {"damage"}
+
+    field: str
+    step_id: Array
+    old: Array
+    new: Array
+    damage: DamageReport | None = None
+
+    def to_frame(self) -> Frame:
+        header = {"update": True, "damage": self.damage} if self.damage else {"update": True}
+        references = {REFERENCES + self.field: self.new, _REPLACED + self.field: self.old}
+        return Frame(dict(header), {"step_id": self.step_id} | references)
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> MoveValues:
+        arrays = frame.arrays
+        ((field, old),) = _under(_REPLACED, arrays).items()
+        return cls(
+            field, arrays["step_id"], old, arrays[REFERENCES + field], frame.header.get("damage")
+        )
+
+
+@dataclasses.dataclass
+class Sampled(Record):
+    """Rows that the limiter has let learners sample."""
+
+    required_keys: ClassVar = {"sampled"}
+
+    rows: int
+
+    def to_frame(self) -> Frame:
+        return Frame({"sampled": self.rows})
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> Sampled:
+        return cls(frame.header["sampled"])
+
+
+@dataclasses.dataclass
+class DeleteEpisodes(Record):
+    """Episodes that a user has erased, by id."""
+
+    required_keys: ClassVar = {"delete"}
+
+    ids: list[str]
+
+    def to_frame(self) -> Frame:
+        return Frame({"delete": self.ids})
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> DeleteEpisodes:
+        return cls(frame.header["delete"])
+
+
+@dataclasses.dataclass
+class SetAside(Record):
+    """Rows that leave the dataset because they, or rows beside them, are damaged."""
+
+    required_keys: ClassVar = {"set_aside", "damage"}
+
+    # Each episode's id, its serial, and its first row that stays.
+    episodes: list[tuple[str, int, int]]
+    damage: DamageReport
+
+    def to_frame(self) -> Frame:
+        return Frame({"set_aside": self.episodes, "damage": self.damage})
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> SetAside:
+        return cls(frame.header["set_aside"], frame.header["damage"])
+
+
+@dataclasses.dataclass
+class ClearDamage(Record):
+    """The damage that was reported has been repaired."""
+
+    required_keys: ClassVar = {"clear_damage"}
+
+    def to_frame(self) -> Frame:
+        return Frame({"clear_damage": True})
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> ClearDamage:
+        return cls()
+
+
+RECORDS: list[type[Record]] = [
+    Append,
+    Configure,
+    UpdateSteps,
+    MoveValues,
+    Sampled,
+    DeleteEpisodes,
+    SetAside,
+    ClearDamage,
+]
+
+
+def record_from_frame(frame: Frame, journal: Path) -> Record:
+    """Raises StorageError for a kind that this release does not know."""
+    for kind in RECORDS:
+        if kind.required_keys <= frame.header.keys() <= kind.required_keys | kind.optional_keys:
+            return kind.from_frame(frame)
+    raise StorageError(
+        f"{journal} holds a record with the keys {sorted(frame.header)}, of a kind that this "
+        "release does not know. Upgrade replaysvc"
+    )
+
+
+def _prefixed(prefix: str, arrays: Columns) -> Columns:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def _under(prefix: str, arrays: Columns) -> Columns:
+    return {key.removeprefix(prefix): a for key, a in arrays.items() if key.startswith(prefix)}
