@@ -51,6 +51,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             show_if_no_docstring: true
+            show_attribute_values: false
             heading_level: 3
             show_root_heading: true
             separate_signature: true
