@@ -1,4 +1,7 @@
-"""Measures replaysvc beside Reverb, TorchRL and a numpy gather. See docs/performance.md."""
+"""Measures replaysvc beside Reverb, TorchRL and a numpy gather.
+
+See docs/reference/performance.md.
+"""
 
 import argparse
 import contextlib

@@ -48,7 +48,7 @@ def diffusion_policy(folder: Path, frames: np.ndarray, rows: int) -> None:
     for group in (folder, folder / "data", folder / "meta"):
         write_group(group)
     for name, column in columns.items():
-        array = ArrayWriter(folder / name, column.dtype, column.shape)
+        array = ArrayWriter(folder / name, column.dtype, column.shape, column.rows)
         for block in column.blocks():
             array.append(block)
         array.finish()

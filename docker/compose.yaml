@@ -1,4 +1,4 @@
-# A server, two actors, an evaluator and a learner. See docs/docker.md.
+# A server, two actors, an evaluator and a learner. See docs/guides/docker.md.
 name: replaysvc
 
 x-token: &token ${REPLAYSVC_TOKEN:?set it to a secret of your choice}

@@ -1,4 +1,4 @@
-# Shards on Kubernetes, each with a volume and an archive of its own. See docs/docker.md.
+# Shards on Kubernetes, each with a volume and an archive of its own. See docs/guides/docker.md.
 apiVersion: v1
 kind: Service
 metadata:

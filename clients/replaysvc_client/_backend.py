@@ -23,6 +23,8 @@ from replaysvc_client.errors import InvalidInput, Unreachable
 
 
 class _Closable(Protocol):
+    """A writer, stream or queue that a client closes when it closes."""
+
     def close(self) -> None: ...
 
 

@@ -42,12 +42,23 @@ class Client:
         limiter: Mapping[str, float] | Literal[False] | None = None,
         shrink: bool = False,
     ) -> Dataset:
-        """A dataset of this store.
+        """Get a dataset by its name, and create it or change its settings if any are given.
 
-        Given any setting, this creates the dataset or changes those settings. Given none, it
-        asks nothing of the store, and the first write creates the dataset. A budget below the
-        current size erases data, and so needs `shrink=True`. `limiter` is a dict with `ratio`,
-        and maybe `tolerance` and `min_steps`; False turns it off.
+        With no setting, this asks nothing of the store, and the first write creates the dataset.
+        Settings that are left out stay as they are.
+
+        Args:
+            name: The dataset's name, or `NAME@snapshot` for a snapshot.
+            max_steps: The step budget, past which the oldest rows are erased. 0 means no limit, and
+                a new dataset has 1,000,000.
+            max_bytes: A budget for the rows' compressed size. 0 means no limit.
+            fields: Declarations by field name, each a `Field` or a dict of its attributes. Fields
+                that are not declared are inferred from the first rows.
+            precision: 16 or 32, to narrow inferred fields to that many bits.
+            idle_timeout: The seconds of silence after which a running episode is ended.
+            limiter: The replay ratio to keep: a dict with `ratio`, and maybe `tolerance` and
+                `min_steps`. False turns it off.
+            shrink: Allow a budget below the current size, which erases data.
         """
         check_name(name, "a dataset's name")
         settings = DatasetSettings()
@@ -69,11 +80,11 @@ class Client:
         return Dataset(self._backend, name)
 
     def datasets(self) -> list[DatasetInfo]:
-        """Every dataset's info, by name."""
+        """List the size and settings of every dataset, sorted by name."""
         return self._store.list_datasets()
 
     def delete_dataset(self, name: str) -> None:
-        """Erase a dataset with all that it holds."""
+        """Erase a dataset with all that it holds. Raises NotFound if it does not exist."""
         self._store.drop(check_name(name, "a dataset's name"))
         self._backend.update_queue(name).forget_schema()
 
@@ -104,14 +115,20 @@ def connect(
     trust_env: bool = False,
     allow_lost_shards: bool = False,
 ) -> Client:
-    """A client of the server at `url`, or of the one that writes its URL to `address_file`.
+    """Make a client of a server, or of several that are the shards of one store.
 
-    Nothing is sent until the first call, so the server may start later. Each call retries a
-    silent server for `retry_seconds` (None: for ever) and then raises Unreachable. `ca_file`
-    names the authority to trust for https. Proxy variables count only with `trust_env`.
+    Nothing is sent until the first call, so the server may start later.
 
-    Several URLs, or files, are the shards of one store; every client must list them in the same
-    order. Reads wait for a lost shard, or with `allow_lost_shards` go on without its data.
+    Args:
+        url: The server's URL. Several are shards, which every client must list in the same order.
+        token: The bearer token, if the server needs one.
+        address_file: In place of `url`, the file or files to which servers write their URLs.
+        retry_seconds: How long each call retries a silent server before it raises Unreachable. None
+            retries for ever.
+        ca_file: The certificate authority to trust for https.
+        trust_env: Use the proxy that the environment's variables name.
+        allow_lost_shards: Let reads go on without a lost shard's data, where they would wait for
+            it.
     """
     if bool(url) == bool(address_file):
         raise InvalidInput("connect needs either a url or an address_file")

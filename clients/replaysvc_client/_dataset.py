@@ -61,6 +61,8 @@ _MAX_UPLOAD_BYTES = 256 << 20
 
 
 class Source(abc.ABC):
+    """What a `Dataset` and a `Mixture` have in common: `sample` and `stream`."""
+
     @listing_options(SampleKeywords)
     def sample(
         self,
@@ -71,11 +73,47 @@ class Source(abc.ABC):
         timeout: float | None = None,
         **options: Unpack[SampleKeywords],
     ) -> Columns:
-        """One batch: a dict of arrays shaped `[batch_size, length, ...]`.
+        """Draw one batch of sequences. For many batches, `stream` is much faster.
 
-        Blocks until the dataset has `min_steps`, and raises SampleTimeout after `timeout`
-        seconds. With `limited=False` it neither waits for the dataset's limiter nor uses its
-        credit. `stream` is much faster for many batches.
+        Blocks until the dataset holds `min_steps` steps, and for as long as its limiter holds
+        samples back.
+
+        Args:
+            batch_size: The number of sequences.
+            length: The number of rows in each.
+            index: Which of the seed's batches to draw.
+            timeout: The most seconds to wait for data. By default there is no limit.
+            seed: With `index`, fixes the batch while the dataset does not change. By default a
+                fresh one.
+            mode: What a sequence does at its episode's end: "stitch" goes on with another episode,
+                "within" never reaches it, and "pad" fills up with zeros and adds `sample/mask`.
+            fields: The fields to return, by default all but log fields. `is_first` always comes.
+            min_steps: Wait until the dataset holds this many steps.
+            limited: Whether the dataset's limiter counts this batch, and may hold it back.
+            ids: Add `sample/step_id`, by which `update` finds each row.
+            context: How many rows from before its start to put in front of each sequence.
+            select: The law of each sequence's start: "uniform" (the default), "recent", "priority",
+                or a dict of their weights. The last two add `sample/weight`.
+            recent_half_life: For "recent", the age in rows at which a start is half as likely. By
+                default a tenth of the rows held.
+            priority_exponent: For "priority", the power to which priorities are raised, from 0 to
+                4.
+            priority_anchor: For "priority", whether the drawn row is the sequence's "first", or
+                "any" of its rows.
+            tags: Use only episodes that have all of these, each a tag or "key=value".
+            min_score: Use only episodes with at least this sum of rewards.
+            max_score: Use only episodes with at most this sum of rewards.
+            split: Use only the "train" or the "valid" episodes, which a hash of the id tells apart.
+            valid_fraction: With `split`, the share of the episodes that are "valid".
+
+        Returns:
+            An array shaped `[batch_size, length, ...]` for each field. With `context`, they are
+                that many rows longer.
+
+        Raises:
+            SampleTimeout: The dataset was not ready within `timeout`.
+            InvalidInput: An option is unknown or out of range, or would have no effect.
+            TooLarge: The batch is past one of the store's limits.
         """
         request = BatchRequest(sample_options(batch_size, length, **options), check_index(index))
         fetcher, wait = self._fetcher(None, None), Wait(check_seconds(timeout, "timeout"))
@@ -96,12 +134,22 @@ class Source(abc.ABC):
         cache_bytes: int = 1 << 30,
         **options: Unpack[SampleKeywords],
     ) -> Stream:
-        """The batches that `sample` gives for `index`, `index + 1`, ..., fetched ahead of use.
+        """Iterate over the batches that `sample` gives for `index`, `index + 1`, and so on.
 
-        With `online`, each window written from now on takes the place of one drawn sequence.
-        `prefetch` is the most batches to plan ahead; by default it grows with the caller's
-        speed, up to 128. With 0, each batch is planned when it is asked for. `cache_bytes` bounds
-        the memory that keeps images and other large fields from being sent twice; 0 keeps none.
+        Background threads fetch them ahead of use. This call does not wait for data; `next` does,
+        and raises what `sample` would. Every option of `sample` applies.
+
+        Args:
+            batch_size: The number of sequences in a batch.
+            length: The number of rows in each.
+            index: The number of the first batch.
+            timeout: The most seconds that `next` waits for data. By default there is no limit.
+            online: Put each window that is written from now on into a batch once, in place of a
+                drawn sequence.
+            prefetch: The most batches to plan ahead. By default it grows with the caller's speed,
+                up to 128. With 0, each batch is planned when it is asked for.
+            cache_bytes: The memory that keeps images and other large fields from being sent twice.
+                0 keeps none.
         """
         if prefetch is None and online:
             prefetch = _ONLINE_PREFETCH
@@ -146,11 +194,13 @@ class Dataset(Source):
         return f"<replaysvc Dataset {self.name!r} of {self._store}>"
 
     def writer(self, *, action: str = "to", pace: bool = False) -> Writer:
-        """A writer that sends rows in the background.
+        """Make a writer, which takes rows one at a time and sends them in the background.
 
-        A row normally holds the action that led *to* its observation. With `action="from"` it
-        holds the action taken at its observation, and the writer moves that to the next row.
-        With `pace`, `add` waits while actors are ahead of the dataset's limiter.
+        Args:
+            action: "to" if a row holds the action that led to its observation, as stored rows do.
+                "from" if it holds the action taken at its observation; the writer then moves each
+                action to the next row.
+            pace: Make `add` wait while actors are ahead of the dataset's limiter.
         """
         if action not in ("to", "from"):
             raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
@@ -167,10 +217,20 @@ class Dataset(Source):
         *,
         limited: bool = True,
     ) -> str:
-        """Store a whole episode, `{field: [rows, ...]}`, and return its id once it is on disk.
+        """Store a whole episode, and return its id once it is on disk.
 
-        Repeating a call with the same id stores nothing twice. With `limited=False`, as for an
-        import, its steps earn learners no credit with the dataset's limiter.
+        Args:
+            arrays: `{field: [rows, ...]}`. Each row holds an observation, and the action and reward
+                that led to it.
+            id: The episode's name, by default a random one. Repeating a call with the same id
+                stores nothing twice.
+            tags: Strings, or a dict, by which samples and listings can pick episodes.
+            limited: Whether its steps earn learners credit with the dataset's limiter. An import's
+                should not.
+
+        Raises:
+            SchemaError: A field does not fit the dataset's. Nothing was stored.
+            Conflict: The call disagrees with what is stored under this id.
         """
         episode = (
             self._backend.new_episode_id() if id is None else check_name(id, "an episode's id")
@@ -243,7 +303,9 @@ class Dataset(Source):
         return {name: np.concatenate([page[name] for page in pages]) for name in pages[0]}
 
     def delete_episode(self, episode_id: str) -> None:
-        """Erase an episode now."""
+        """Erase an episode now, whatever the budget. Raises NotFound if the dataset does not hold
+        it.
+        """
         self._store.delete_episode(self.name, check_name(episode_id, "an episode's id"))
 
     @listing_options(PassKeywords)
@@ -263,11 +325,20 @@ class Dataset(Source):
     def update(
         self, step_id: Any, *, priority: Any = None, fields: Mapping[str, Any] | None = None
     ) -> None:
-        """Set priorities, or values of mutable fields, for ids from `sample/step_id`.
+        """Set the priorities, or the values of mutable fields, of rows that were sampled.
 
         The arrays are copied and sent in the background; `flush` waits for them. Of repeated ids
-        the last wins. Ids of -1 are passed over, and erased steps counted in `skipped_updates`.
-        Raises for a bad value, or for an earlier update that could not be stored.
+        the last wins. Ids of -1 are passed over, and erased steps are counted in `skipped_updates`.
+
+        Args:
+            step_id: Ids from a batch's `sample/step_id`, in any shape.
+            priority: A priority for each id.
+            fields: `{field: values}`, with a value for each id. The fields must be declared
+                mutable.
+
+        Raises:
+            InvalidInput: A value or a shape is wrong.
+            ReplayError: An earlier update could not be stored.
         """
         self._backend.update_queue(self.name).put(make_update(step_id, priority, fields))
 
@@ -276,7 +347,10 @@ class Dataset(Source):
         self._backend.update_queue(self.name).flush()
 
     def statistics(self) -> dict[str, FieldStatistics]:
-        """For each numeric vector field, over all rows ever written, erased or not."""
+        """The mean, deviation and range of each numeric vector field, by the field's name.
+
+        They cover all rows ever written, erased or not. `Normalizer` takes one.
+        """
         return self._store.statistics(self.name)
 
     def snapshot(self, name: str) -> Dataset:
@@ -290,11 +364,15 @@ class Dataset(Source):
         return Dataset(self._backend, f"{self.name}@{name}")
 
     def snapshots(self) -> list[SnapshotInfo]:
-        """Oldest first."""
+        """List the dataset's snapshots, oldest first. Each opens as the dataset `NAME@snapshot`."""
         return self._store.list_snapshots(self.name)
 
     def delete_snapshot(self, name: str) -> None:
-        """Forks of it are not affected."""
+        """Delete a snapshot, and free the files that nothing else uses.
+
+        Datasets that were forked from it keep their rows. Raises NotFound if there is no such
+        snapshot.
+        """
         self._store.delete_snapshot(self.name, check_name(name, "a snapshot's name"))
 
     def fork(self, name: str) -> Dataset:

@@ -1,8 +1,4 @@
-"""Kept-alive HTTP connections to one server.
-
-This is `http.client` rather than a richer library because it alone reads a reply straight from
-the socket into a buffer of ours.
-"""
+"""HTTP to one server: kept-alive connections, and retries."""
 
 from __future__ import annotations
 
@@ -49,6 +45,8 @@ _LOG_EVERY = 30.0
 
 @dataclasses.dataclass
 class Reply:
+    """An HTTP response, read in full."""
+
     status: int
     content_type: str
     body: Buffer
@@ -68,6 +66,8 @@ def parse_url(url: str) -> urllib.parse.SplitResult:
 
 
 class Connections:
+    """A pool of kept-alive connections to one URL, safe between threads."""
+
     def __init__(self, url: str, ca_file: str | None, trust_env: bool) -> None:
         self.url = url
         self._parts = parse_url(url)
@@ -174,6 +174,8 @@ def _closed_by_peer(sock: socket.socket) -> bool:
 
 
 class HttpTransport:
+    """The `Transport` to one server. It finds the address, sends the token, and retries."""
+
     def __init__(
         self,
         url: str | None,

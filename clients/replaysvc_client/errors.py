@@ -1,18 +1,4 @@
-"""The error tree. The same class is raised in process and over HTTP.
-
-ReplayError
-├── InvalidInput      the request is wrong; nothing was stored
-│   ├── SchemaError   a field is missing, unknown, misshapen or does not fit its dtype
-│   └── TooLarge      the request is past one of the store's limits
-├── NotFound          no such dataset or episode
-├── Conflict          the write disagrees with what is stored
-├── SampleTimeout     the dataset did not become ready in time
-├── AccessDenied      the token is missing, wrong or read-only
-├── StorageError      the disk failed, or the store cannot be opened
-│   ├── StorageFull   the disk has no room
-│   └── StoreLocked   another process owns the directory
-└── Unreachable       no answer, or a busy one, for `retry_seconds`
-"""
+"""The errors, all below `ReplayError`. The same class is raised in process and over HTTP."""
 
 from __future__ import annotations
 
@@ -32,53 +18,75 @@ class ReplayError(Exception):
 
 
 class InvalidInput(ReplayError, ValueError):
+    """The request is wrong. Nothing was stored."""
+
     code = "invalid_input"
     status = 400
 
 
 class SchemaError(InvalidInput):
+    """A field is missing, unknown, misshapen, or does not fit its dtype."""
+
     code = "schema_mismatch"
 
 
 class TooLarge(InvalidInput):
+    """The request is past one of the store's limits."""
+
     code = "too_large"
     status = 413
 
 
 class NotFound(ReplayError, LookupError):
+    """There is no such dataset, episode or snapshot."""
+
     code = "not_found"
     status = 404
 
 
 class Conflict(ReplayError):
+    """The write disagrees with what is stored."""
+
     code = "conflict"
     status = 409
 
 
 class SampleTimeout(ReplayError):
+    """The dataset did not become ready in time."""
+
     code = "sample_timeout"
     status = 408
 
 
 class AccessDenied(ReplayError):
+    """The token is missing, wrong or read-only."""
+
     code = "access_denied"
     status = 403
 
 
 class StorageError(ReplayError):
+    """The disk failed, or the store cannot be opened."""
+
     code = "storage_error"
 
 
 class StorageFull(StorageError):
+    """The disk is full."""
+
     code = "storage_full"
     status = 507
 
 
 class StoreLocked(StorageError):
+    """Another process owns the store's directory."""
+
     code = "store_locked"
 
 
 class Unreachable(ReplayError):
+    """The server gave no answer, or only a busy one, for `retry_seconds`."""
+
     code = "unavailable"
     status = 503
 

@@ -76,6 +76,7 @@ class BatchStream(IterableDataset[Batch]):
         return dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a position that `state_dict` gave, on any rank."""
         with self._data.stream(*self._shape, **self._options) as stream:
             stream.load_state_dict(state)
             self._state = stream.state_dict()
@@ -153,6 +154,7 @@ class Normalizer(torch.nn.Module):
         self.update(statistics)
 
     def update(self, statistics: FieldStatistics) -> None:
+        """Take newer statistics of the same field."""
         if statistics.mean.shape != self.mean.shape:
             raise InvalidInput(
                 f"these statistics have shape {list(statistics.mean.shape)}, "
@@ -163,9 +165,11 @@ class Normalizer(torch.nn.Module):
         self.std.copy_(torch.as_tensor(std))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Normalise values whose last axes have the field's shape."""
         return (x - self.mean) / self.std
 
     def inverse(self, x: torch.Tensor) -> torch.Tensor:
+        """Turn normalised values back into the field's own units."""
         return x * self.std + self.mean
 
 

@@ -16,6 +16,8 @@ from replaysvc_dreamer._supervisor import Interruption
 
 
 class Needs(NamedTuple):
+    """What a role needs of its store: to write to it, and to share it with other processes."""
+
     writes: bool = False
     """The run collects data, so a store that is missing may be created."""
     shared: bool = False
@@ -58,8 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu, cuda, cuda:1, mps (default: the best for a learner, else cpu)")
     add("--threads", type=at_least(1), help="torch's CPU threads")
     add("--index", type=at_least(0), help="an actor's number, for its seed (default: random)")
-    patience = "how long to wait for a silent server (default: 60)"
-    add("--retry-seconds", type=at_least(0.0), default=60.0, help=patience)
+    retry_help = "how long to wait for a silent server (default: 60)"
+    add("--retry-seconds", type=at_least(0.0), default=60.0, help=retry_help)
     # For a launcher that starts the evaluator itself, and wants the last evaluation in the logs.
     add("--await-evaluator", action="store_true", help=argparse.SUPPRESS)
     add_settings(parser)
@@ -92,9 +94,9 @@ def run(args: argparse.Namespace, open_store: Opener, keeps_logs: bool = True) -
             return 0
         if args.logdir is None:
             raise InvalidInput("a learner needs a --logdir")
-        from replaysvc_dreamer._roles import Plan
+        from replaysvc_dreamer._roles import LearnerSetup
 
-        plan = Plan(args, layers)
+        plan = LearnerSetup(args, layers)
         needs = Needs(plan.collects, plan.starts_processes)
         with open_store(needs, interruption) as (client, variables):
             plan.learn(client, variables, interruption, keeps_logs)

@@ -11,20 +11,25 @@ from replaysvc_client import Client, InvalidInput
 from replaysvc_dreamer._acting.collector import collect
 from replaysvc_dreamer._acting.evaluator import evaluate
 from replaysvc_dreamer._acting.policy_channel import Subscription
-from replaysvc_dreamer._acting.workers import Crew, LaunchedCrew, LockstepCrew, ProcessCrew
+from replaysvc_dreamer._acting.workers import (
+    LaunchedWorkers,
+    LockstepWorkers,
+    ProcessWorkers,
+    Workers,
+)
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.schema import Config, default_preset
 from replaysvc_dreamer._config.settings import Settings
 from replaysvc_dreamer._supervisor import Interruption, Processes
 from replaysvc_dreamer._train.checkpoint import read_checkpoint
-from replaysvc_dreamer._train.distributed import choose_device, join_team
+from replaysvc_dreamer._train.distributed import choose_device, join_ranks
 from replaysvc_dreamer._train.loop import Training
 
 _POLL_SECONDS = 0.2
 _REMINDER_SECONDS = 30.0
 
 
-class Plan:
+class LearnerSetup:
     """What a learner is going to do, worked out before it touches the store."""
 
     def __init__(self, args: argparse.Namespace, layers: list[Settings]) -> None:
@@ -50,25 +55,27 @@ class Plan:
         """`variables` tell a child process the way to the store."""
         args, config = self._args, self._config
         self._configure_torch()
-        with join_team(self._device) as team:
-            crew = LaunchedCrew() if args.await_evaluator else Crew()
-            if team.leads and self.starts_processes:
+        with join_ranks(self._device) as ranks:
+            workers = LaunchedWorkers() if args.await_evaluator else Workers()
+            if ranks.leads and self.starts_processes:
                 processes = Processes(args.logdir, variables, interruption.abort)
-                crew = ProcessCrew(client, args.dataset, config, processes, args.retry_seconds)
-            elif team.leads and self.collects:
-                crew = LockstepCrew(client, args.dataset, config)
+                workers = ProcessWorkers(
+                    client, args.dataset, config, processes, args.retry_seconds
+                )
+            elif ranks.leads and self.collects:
+                workers = LockstepWorkers(client, args.dataset, config)
             Training(
                 client=client,
                 home=args.dataset,
                 config=config,
                 acts=self._acts,
-                team=team,
-                crew=crew,
+                ranks=ranks,
+                workers=workers,
                 logdir=args.logdir,
                 saved=self._saved,
                 interruption=interruption,
             ).run()
-            if team.leads and keeps_logs:
+            if ranks.leads and keeps_logs:
                 print(f"Finished. The log folder is {args.logdir}", flush=True)
 
     def _configure_torch(self) -> None:

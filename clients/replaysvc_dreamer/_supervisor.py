@@ -14,29 +14,92 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
+from typing import IO
 
 from replaysvc_client import ReplayError
 
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 8.0
-# A child that dies this often within this time will not get better.
-_MAX_DEATHS = 3
-_DEATH_WINDOW_SECONDS = 300.0
+# A child that fails this often within this time will not get better.
+_MAX_FAILURES = 3
+_FAILURE_SECONDS = 300.0
+_TAIL_BYTES = 4096
+
+
+class Failures:
+    """The times at which one command has failed lately."""
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+
+    def add(self) -> bool:
+        """Count a failure now. Returns whether it is time to give up."""
+        now = time.monotonic()
+        self._times = [at for at in self._times if now - at < _FAILURE_SECONDS] + [now]
+        return len(self._times) == _MAX_FAILURES
+
+
+def launch(
+    command: Sequence[object], log: IO[bytes], variables: Mapping[str, str], session: bool = False
+) -> subprocess.Popen[bytes]:
+    """Run `python -m` with this command, in a child that ends when this process does."""
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__, *map(str, command)],
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        env=variables,
+        start_new_session=session,
+    )
+
+
+def stop_children(processes: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:
+    """Ask these children to end, and kill those that have not after `seconds`."""
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        try:
+            process.wait(max(0.0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            process.kill()
+        reap(process)
+
+
+def reap(process: subprocess.Popen[bytes]) -> int:
+    """Wait for a child to end, close its pipe, and return its status."""
+    assert process.stdin is not None
+    with process.stdin:
+        return process.wait()
+
+
+def last_line(log: Path) -> str:
+    """The end of a child's output, which usually says why it failed."""
+    with suppress(OSError, IndexError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        line = file.read().decode(errors="replace").strip().splitlines()[-1]
+        return line.removeprefix("replaysvc: ")
+    return f"{log} is empty"
 
 
 @dataclass
 class _Child:
+    """A running command, and what it takes to start it again."""
+
     command: Callable[[], Sequence[object]]
     process: subprocess.Popen[bytes]
-    deaths: list[float] = field(default_factory=list)
+    failures: Failures = field(default_factory=Failures)
 
 
 class Processes:
-    """Each child writes to `<name>.log` in `folder`. `give_up` is called from another thread."""
+    """Child processes that are started again when they fail, until one fails too often.
+
+    Each writes to `<name>.log` in `folder`. `give_up` is called from another thread.
+    """
 
     def __init__(
         self, folder: Path, variables: Mapping[str, str], give_up: Callable[[Exception], None]
@@ -53,16 +116,7 @@ class Processes:
     def __exit__(self, *exception: object) -> None:
         self._stopping.set()
         self._watcher.join()
-        processes = [child.process for child in self._children.values()]
-        for process in processes:
-            process.terminate()
-        deadline = time.monotonic() + _STOP_SECONDS
-        for process in processes:
-            try:
-                process.wait(max(0.0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                process.kill()
-            _release(process)
+        stop_children([child.process for child in self._children.values()], _STOP_SECONDS)
 
     def start(self, name: str, command: Callable[[], Sequence[object]]) -> int:
         """Run `python -m` with what `command` gives at each start, and return the pid."""
@@ -79,13 +133,7 @@ class Processes:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             with self._log(name).open("ab") as log:
-                return subprocess.Popen(
-                    [sys.executable, "-m", __name__, *map(str, command)],
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    env={**inherited, **self._variables},
-                )
+                return launch(command, log, {**inherited, **self._variables})
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -99,13 +147,12 @@ class Processes:
             self._give_up(error)
 
     def _restart(self, name: str, child: _Child, status: int) -> None:
-        _release(child.process)
-        now = time.monotonic()
-        child.deaths = [at for at in child.deaths if now - at < _DEATH_WINDOW_SECONDS] + [now]
-        if len(child.deaths) == _MAX_DEATHS:
-            lines = self._log(name).read_text(errors="replace").strip().splitlines()
-            said = f"; its last output was: {lines[-1]}" if lines else ""
-            raise ReplayError(f"{name} ended {_MAX_DEATHS} times, now with status {status}{said}")
+        reap(child.process)
+        if child.failures.add():
+            raise ReplayError(
+                f"{name} ended {_MAX_FAILURES} times, now with status {status}; "
+                f"its last output was: {last_line(self._log(name))}"
+            )
         # A scheduler's signal reaches every process at once, and is no reason for a restart.
         if not self._stopping.wait(0.5):
             child.process = self._launch(name, child.command())
@@ -114,12 +161,6 @@ class Processes:
 
     def _log(self, name: str) -> Path:
         return self._folder / f"{name}.log"
-
-
-def _release(process: subprocess.Popen[bytes]) -> None:
-    assert process.stdin is not None
-    process.stdin.close()
-    process.wait()
 
 
 def _end_with_parent() -> None:

@@ -22,6 +22,8 @@ _READING_POST = re.compile(r"/v1/datasets/[^/]+/(sample|batches|chunks)")
 
 @dataclasses.dataclass(frozen=True)
 class Access:
+    """A server's tokens, and the host names under which it may be addressed."""
+
     token: str | None = dataclasses.field(default=None, repr=False)
     read_token: str | None = dataclasses.field(default=None, repr=False)
     # Names, besides localhost and plain addresses, by which a server without a token is reached.
@@ -39,7 +41,10 @@ def may_write(scope: Scope) -> bool:
 
 
 class Guard:
-    """Refuses a request before any of its body is read. `pages` hold no data, and need no token."""
+    """ASGI middleware that checks each request's token, host and origin.
+
+    Refuses a request before any of its body is read. `pages` hold no data, and need no token.
+    """
 
     def __init__(self, app: ASGIApp, access: Access, pages: frozenset[str]) -> None:
         self._app = app

@@ -20,7 +20,7 @@ from replaysvc.api.bodies import invalid, json_response
 from replaysvc.api.metrics import Measure, Metrics
 from replaysvc.api.routes import add_replay_routes
 from replaysvc.api.viewer import add_viewer_files, add_viewer_routes
-from replaysvc.api.workers import Workers
+from replaysvc.api.workers import ThreadPools
 from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, StorageError, error_to_json
 
@@ -29,6 +29,8 @@ _BUSY = re.compile(r"/v1/datasets/([^/]+)/(append|batches|chunks|update)")
 
 
 class _App(FastAPI):
+    """FastAPI, with our changes to the OpenAPI description."""
+
     def openapi(self) -> dict[str, Any]:
         """Made when it is first asked for, so that no start or restart waits for it."""
         spec = super().openapi()
@@ -41,7 +43,7 @@ class _App(FastAPI):
         return spec
 
 
-def create_app(workers: Workers, access: Access) -> FastAPI:
+def create_app(workers: ThreadPools, access: Access) -> FastAPI:
     app = _App(
         title="replaysvc",
         summary="An episodic replay dataset service for world-model reinforcement learning",
@@ -90,6 +92,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 
 class Shortcut:
+    """ASGI middleware that serves the busiest routes itself, without FastAPI's routing."""
+
     def __init__(
         self,
         app: ASGIApp,

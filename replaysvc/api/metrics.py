@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from replaysvc.api.workers import Workers
+from replaysvc.api.workers import ThreadPools
 from replaysvc_client._core.frames import Json
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -42,7 +42,9 @@ _ARCHIVE = {
 
 
 class Metrics(Collector):
-    def __init__(self, workers: Workers) -> None:
+    """The figures that `/metrics` shows, gathered from the store at each scrape."""
+
+    def __init__(self, workers: ThreadPools) -> None:
         self._workers = workers
         self.registry = registry = CollectorRegistry()
         registry.register(self)
@@ -94,7 +96,10 @@ class Metrics(Collector):
 
 
 class Measure:
-    """Times each request by its route's name, which keeps users' text out of the labels."""
+    """ASGI middleware that counts and times requests.
+
+    Times each request by its route's name, which keeps users' text out of the labels.
+    """
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app

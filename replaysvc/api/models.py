@@ -38,12 +38,17 @@ def example(example: dict[str, Any]) -> ConfigDict:
 
 
 class Strict(BaseModel):
-    """A misspelt key is refused, since ignoring it would change the meaning silently."""
+    """The base of models that take only the keys that they name.
+
+    A misspelt key is refused, since ignoring it would change the meaning silently.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
 
 class FieldSpec(Strict):
+    """The type of one field in one row."""
+
     dtype: str
     shape: list[Positive] = []
     role: Literal["observation", "action", "extra", "log"] | None = None
@@ -57,12 +62,16 @@ _IMAGE = {"image": {"dtype": "uint8", "shape": [64, 64, 3]}}
 
 
 class LimiterSettings(Strict):
+    """The replay ratio to keep: how many rows are sampled for each step written."""
+
     ratio: float | None = Field(None, description="rows sampled for each step written")
     tolerance: Count | None = Field(None, description="rows by which either side may be ahead")
     min_steps: Count | None = Field(None, description="steps before sampling and counting begin")
 
 
 class LimiterState(BaseModel):
+    """A limiter's settings, and its counts so far."""
+
     ratio: float
     tolerance: int
     min_steps: int
@@ -72,6 +81,8 @@ class LimiterState(BaseModel):
 
 
 class Settings(BaseModel):
+    """A dataset's settings. Those left out stay as they are."""
+
     model_config = example({"max_steps": 1000, "fields": _IMAGE})
     max_steps: Count | None = Field(None, description="0 means no limit; the default is 1,000,000")
     max_bytes: Count | None = Field(None, description="0, the default, means no limit")
@@ -83,6 +94,8 @@ class Settings(BaseModel):
 
 
 class Rows(BaseModel):
+    """Rows of one episode, each an object of field values."""
+
     model_config = example(
         {"rows": [{"obs": [0.0, 0.1]}, {"obs": [0.2, 0.3], "action": 1, "reward": 0.5}]}
     )
@@ -93,6 +106,8 @@ _TRANSITION = {"obs": [0.0, 0.1], "action": 1, "reward": 0.5, "next_obs": [0.2, 
 
 
 class Transitions(BaseModel):
+    """Transitions of one episode, which are stored as rows."""
+
     model_config = example(
         {"transitions": [_TRANSITION | {"terminated": True, "truncated": False}]}
     )
@@ -112,12 +127,16 @@ class _Sample(BaseModel):
 
 
 class Cursor(BaseModel):
+    """Where an online stream stands."""
+
     model_config = example({"serial": 12, "steps": [47244640320]})
     serial: Count = Field(description="episodes from this serial on are fresh")
     steps: list[StepId] = Field(description="the first fresh step of each older episode with any")
 
 
 class _Batches(_Sample):
+    """A request for consecutive batches, with large fields as chunks and plans."""
+
     only: list[Count] | None = Field(None, description="the sequences to give, as one batch")
     online: Cursor | None = None
     ordered: tuple[StepId, Count] | None = Field(
@@ -160,31 +179,43 @@ Batches = _with_options("Batches", _Batches)
 
 
 class Chunks(BaseModel):
+    """A request for chunks by their keys, for each field."""
+
     model_config = example({"epoch": "5f0c2a9e41d7b368", "keys": {"image": [4194304, 4194305]}})
     epoch: str = Field(description="from the reply whose plans named the keys")
     keys: dict[str, list[Annotated[int, Field(ge=0, lt=2**63)]]]
 
 
 class PostQuery(Strict):
+    """The options of a post to an episode."""
+
     offset: int | None = Field(None, ge=0, le=2**62, description="makes the request safe to repeat")
     tag: list[str] | None = None
 
 
 class RowsQuery(PostQuery):
+    """The options of a post of rows. With `end`, they are the episode's last."""
+
     end: bool = False
 
 
 class FormatQuery(Strict):
+    """The encoding of a reply's arrays."""
+
     format: Format = "safetensors"
 
 
 class ReadQuery(FormatQuery):
+    """Which rows and fields of an episode to read."""
+
     start: RowNumber | None = None
     stop: RowNumber | None = None
     fields: list[str] | None = Field(None, description="repeated, or separated by commas")
 
 
 class EpisodesQuery(Strict):
+    """Which episodes to list, and in what order."""
+
     limit: int = Field(100, ge=1, le=10_000)
     cursor: str | None = None
     sort: Literal["time", "score", "length"] = "time"
@@ -200,11 +231,15 @@ class EpisodesQuery(Strict):
 
 
 class Health(BaseModel):
+    """Says that the server is answering."""
+
     model_config = example({"status": "ok"})
     status: str
 
 
 class Damage(BaseModel):
+    """A damaged file, and some of the episodes that it cost."""
+
     file: str
     problem: str
     episodes: list[str]
@@ -231,6 +266,8 @@ _INFO: dict[str, Any] = {
 
 
 class DatasetInfo(BaseModel):
+    """A dataset's size, settings and fields."""
+
     model_config = example(_INFO)
     name: str
     steps: int
@@ -252,11 +289,15 @@ class DatasetInfo(BaseModel):
 
 
 class Datasets(BaseModel):
+    """Every dataset of the store."""
+
     model_config = example({"datasets": [_INFO]})
     datasets: list[DatasetInfo]
 
 
 class SchemaState(BaseModel):
+    """A dataset's fields, with what a writer needs to check rows as the store would."""
+
     model_config = example(
         {"fields": _IMAGE, "precision": 32, "provisional": True, "declared": ["image"], "blank": []}
     )
@@ -282,6 +323,8 @@ _SUMMARY: dict[str, Any] = {
 
 
 class Summary(BaseModel):
+    """An episode's size, score and tags."""
+
     model_config = example(_SUMMARY)
     id: str
     rows: int
@@ -296,12 +339,16 @@ class Summary(BaseModel):
 
 
 class Episodes(BaseModel):
+    """A page of episodes, and the cursor of the next page."""
+
     model_config = example({"episodes": [_SUMMARY], "next": "time_asc_0.0_0"})
     episodes: list[Summary]
     next: str | None
 
 
 class Posted(BaseModel):
+    """An episode after a post to it."""
+
     model_config = example(
         {"id": "run-1", "rows": 2, "stored": 2, "running": True, "erased": False}
     )
@@ -314,6 +361,8 @@ class Posted(BaseModel):
 
 
 class Appended(BaseModel):
+    """What an upload did, and what a writer needs to pace itself."""
+
     model_config = example(
         {"stored": 256, "erased": [], "idle_timeout": 600.0, "running_episodes": 4}
     )
@@ -326,26 +375,36 @@ class Appended(BaseModel):
 
 
 class WeightsQuery(Strict):
+    """Asks only for weights past a version."""
+
     newer_than: int = Field(0, ge=0, le=2**62)
 
 
 class Version(BaseModel):
+    """The number of the weights just stored."""
+
     model_config = example({"version": 12})
     version: int
 
 
 class Deleted(BaseModel):
+    """Names what was deleted."""
+
     model_config = example({"deleted": "run-1"})
     deleted: str
 
 
 class Problem(BaseModel):
+    """An error's code, and its message for people."""
+
     model_config = ConfigDict(extra="allow")
     code: str
     message: str
 
 
 class Error(BaseModel):
+    """The body of every refusal."""
+
     model_config = example({"error": {"code": "not_found", "message": "there is no dataset 'x'"}})
     error: Problem
 
@@ -357,6 +416,8 @@ Key = Annotated[
 
 
 class Update(BaseModel):
+    """New priorities or values of mutable fields, one for each step id."""
+
     model_config = example({"step_id": [0, 1], "priority": [0.5, 2.0]})
     step_id: Any = Field(description="from sample/step_id, in any shape; -1 is passed over")
     priority: Any = Field(None, description="one number, or one for each id")
@@ -364,12 +425,16 @@ class Update(BaseModel):
 
 
 class Updated(BaseModel):
+    """How many steps were changed, and how many were passed over because they are erased."""
+
     model_config = example({"updated": 1000, "skipped": 24})
     updated: int
     skipped: int = Field(description="steps that have been erased")
 
 
 class FieldStatistics(BaseModel):
+    """One field's statistics, element by element."""
+
     count: int
     mean: Any
     std: Any
@@ -378,6 +443,8 @@ class FieldStatistics(BaseModel):
 
 
 class Statistics(BaseModel):
+    """The statistics of each numeric vector field."""
+
     model_config = example(
         {"fields": {"reward": {"count": 4, "mean": 0.5, "std": 0.5, "min": 0.0, "max": 1.0}}}
     )
@@ -385,11 +452,15 @@ class Statistics(BaseModel):
 
 
 class NewSnapshot(BaseModel):
+    """A request for a snapshot."""
+
     model_config = example({"key": "8c1f0a7d"})
     key: Key = None
 
 
 class Fork(BaseModel):
+    """A request for a new dataset that starts as this one."""
+
     model_config = example({"to": "resumed", "key": "8c1f0a7d"})
     to: str = Field(description="the new dataset's name")
     key: Key = None
@@ -399,6 +470,8 @@ _SNAPSHOT = {"name": "step-1000", "created": 1.8e9, "steps": 1000, "episodes": 7
 
 
 class Snapshot(BaseModel):
+    """A snapshot's name, time and size."""
+
     model_config = example(_SNAPSHOT)
     name: str
     created: float
@@ -407,5 +480,7 @@ class Snapshot(BaseModel):
 
 
 class Snapshots(BaseModel):
+    """A dataset's snapshots, oldest first."""
+
     model_config = example({"snapshots": [_SNAPSHOT]})
     snapshots: list[Snapshot]

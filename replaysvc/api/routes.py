@@ -21,7 +21,7 @@ from replaysvc.api.bodies import (
 from replaysvc.api.episode_posts import post_rows, post_transitions
 from replaysvc.api.json_rows import arrays_from_json
 from replaysvc.api.metrics import Metrics
-from replaysvc.api.workers import Workers
+from replaysvc.api.workers import ThreadPools
 from replaysvc_client._core.assemble import only_batch
 from replaysvc_client._core.batches import BatchRequest, chunks_to_arrays
 from replaysvc_client._core.frames import Buffer, Frame, decode_frame
@@ -43,7 +43,7 @@ REFERENCE = "#/components/schemas/{model}"
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _FRAME: dict[int | str, dict[str, Any]] = {
     200: {
-        "description": "a safetensors file, laid out as docs/http.md says",
+        "description": "a safetensors file, laid out as docs/reference/http.md says",
         "content": {BINARY: _FILE | {"example": "(a binary file: save it with curl -o FILE)"}},
     }
 }
@@ -73,7 +73,7 @@ def body_of(model: type[BaseModel] | None, *binary: str) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
-def add_sampling_routes(app: FastAPI, workers: Workers) -> None:
+def add_sampling_routes(app: FastAPI, workers: ThreadPools) -> None:
     service, limits = workers.service, workers.limits
 
     async def options(model: type[BaseModel], request: Request) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def add_sampling_routes(app: FastAPI, workers: Workers) -> None:
         )
 
 
-def add_writing_routes(app: FastAPI, workers: Workers) -> None:
+def add_writing_routes(app: FastAPI, workers: ThreadPools) -> None:
     service, limits = workers.service, workers.limits
 
     @app.post(D + "/append", response_model=models.Appended, openapi_extra=body_of(None, BINARY))
@@ -168,7 +168,7 @@ def add_writing_routes(app: FastAPI, workers: Workers) -> None:
         return json_response(await workers.write(request, store))
 
 
-def add_dataset_routes(app: FastAPI, workers: Workers) -> None:
+def add_dataset_routes(app: FastAPI, workers: ThreadPools) -> None:
     service = workers.service
 
     @app.get("/healthz", response_model=models.Health)
@@ -211,7 +211,7 @@ def add_dataset_routes(app: FastAPI, workers: Workers) -> None:
         return json_response((await workers.read(service.schema, name)).to_json())
 
 
-def add_episode_routes(app: FastAPI, workers: Workers) -> None:
+def add_episode_routes(app: FastAPI, workers: ThreadPools) -> None:
     service = workers.service
 
     @app.get(D + "/episodes", response_model=models.Episodes)
@@ -252,7 +252,7 @@ def add_episode_routes(app: FastAPI, workers: Workers) -> None:
         return await workers.read(read)
 
 
-def add_weights_routes(app: FastAPI, workers: Workers) -> None:
+def add_weights_routes(app: FastAPI, workers: ThreadPools) -> None:
     service, path = workers.service, D + "/weights/{id}"
 
     @app.put(path, response_model=models.Version, openapi_extra=body_of(None, BINARY))
@@ -277,7 +277,7 @@ def add_weights_routes(app: FastAPI, workers: Workers) -> None:
         return response
 
 
-def add_metrics_route(app: FastAPI, workers: Workers, metrics: Metrics) -> None:
+def add_metrics_route(app: FastAPI, workers: ThreadPools, metrics: Metrics) -> None:
     example = {"text/plain": {"example": 'replaysvc_steps{dataset="train"} 145.0'}}
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": example}})
@@ -287,7 +287,7 @@ def add_metrics_route(app: FastAPI, workers: Workers, metrics: Metrics) -> None:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-def add_replay_routes(app: FastAPI, workers: Workers) -> None:
+def add_replay_routes(app: FastAPI, workers: ThreadPools) -> None:
     service, limits = workers.service, workers.limits
 
     @app.post(

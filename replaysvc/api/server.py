@@ -15,7 +15,7 @@ import uvicorn
 
 from replaysvc.api.access import Access
 from replaysvc.api.app import create_app
-from replaysvc.api.workers import Workers
+from replaysvc.api.workers import ThreadPools
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore
 from replaysvc_client.errors import InvalidInput, ReplayError
@@ -27,7 +27,11 @@ _M_ARENA_MAX = -8
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, workers: Workers, ready: Callable[[], None]) -> None:
+    """uvicorn's server, which says when it is ready and ends waiting requests when told to stop."""
+
+    def __init__(
+        self, config: uvicorn.Config, workers: ThreadPools, ready: Callable[[], None]
+    ) -> None:
         super().__init__(config)
         self._workers = workers
         self._ready = ready
@@ -72,7 +76,7 @@ def serve(
     `tls` is a certificate file and its key file.
     """
     _share_heaps()
-    workers = Workers(Service(store))
+    workers = ThreadPools(Service(store))
     certificate, key = tls or (None, None)
     config = uvicorn.Config(
         create_app(workers, access),

@@ -14,7 +14,7 @@ from replaysvc.api.access import may_write
 from replaysvc.api.bodies import json_response
 from replaysvc.api.models import _INFO, _SUMMARY, DatasetInfo, RowNumber, Strict, Summary, example
 from replaysvc.api.routes import Name
-from replaysvc.api.workers import Workers
+from replaysvc.api.workers import ThreadPools
 from replaysvc.engine.read import listing
 from replaysvc_client._core.info import EpisodeQuery, dataset_to_json
 
@@ -34,10 +34,14 @@ _HEADERS = {
 
 
 class StatusQuery(Strict):
+    """Which dataset to report on."""
+
     dataset: str | None = Field(None, description="only this one, which may be a snapshot")
 
 
 class Activity(BaseModel):
+    """A dataset's state now, from which the viewer works out rates."""
+
     info: DatasetInfo
     rows_sampled: int = Field(description="since the server started")
     room: int | None = Field(description="steps that the limiter lets paced writers add")
@@ -45,6 +49,8 @@ class Activity(BaseModel):
 
 
 class Wait(BaseModel):
+    """Requests of one client that are waiting, and why."""
+
     dataset: str = Field(description="which need not exist")
     kind: Literal["sample", "write"]
     host: str
@@ -54,6 +60,8 @@ class Wait(BaseModel):
 
 
 class Status(BaseModel):
+    """All that the viewer polls for."""
+
     model_config = example(
         {
             "may_write": True,
@@ -71,6 +79,8 @@ class Status(BaseModel):
 
 
 class ScoreGroup(BaseModel):
+    """The scores of some consecutive episodes."""
+
     episodes: int
     started: float = Field(description="when the first of them began")
     low: float
@@ -79,12 +89,16 @@ class ScoreGroup(BaseModel):
 
 
 class LengthBin(BaseModel):
+    """One bar of the histogram of episode lengths."""
+
     low: int = Field(description="in steps")
     high: int
     episodes: int
 
 
 class Profile(BaseModel):
+    """A dataset's scores over time, and its episodes' lengths."""
+
     model_config = example(
         {
             "scores": [{"episodes": 1, "started": 1.8e9, "low": 2.1, "mean": 2.1, "high": 2.1}],
@@ -98,6 +112,8 @@ class Profile(BaseModel):
 
 
 class BrowseQuery(Strict):
+    """Which page of episodes to show, with filters and an order."""
+
     offset: int = Field(0, ge=0, le=2**62)
     limit: int = Field(25, ge=1, le=1000)
     sort: Literal["time", "score", "length"] = "time"
@@ -112,6 +128,8 @@ class BrowseQuery(Strict):
 
 
 class Page(BaseModel):
+    """A page of episodes, and how many match in all."""
+
     model_config = example({"episodes": [_SUMMARY], "offset": 0, "matches": 1})
     episodes: list[Summary]
     offset: int = Field(description="the one asked for, or that of the last page")
@@ -140,7 +158,7 @@ def _sender(content: bytes, media_type: str) -> Callable[[Request], Awaitable[Re
     return viewer_file
 
 
-def add_viewer_routes(app: FastAPI, workers: Workers) -> None:
+def add_viewer_routes(app: FastAPI, workers: ThreadPools) -> None:
     store, dataset_path = workers.service.store, "/viewer/api/datasets/{name}"
     internal: dict[str, Any] = {"tags": ["viewer (internal: these may change in any release)"]}
 

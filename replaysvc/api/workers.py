@@ -32,7 +32,9 @@ _SLOW_WRITE_SECONDS = 1.0
 _MAX_REMEMBERED = 4096
 
 
-class Workers:
+class ThreadPools:
+    """The threads on which requests call the service, and the count of those that wait."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
         self.limits = service.limits
@@ -167,12 +169,16 @@ class Workers:
 
 
 class _WaitingSample(NamedTuple):
+    """One client's wait for data: when it began, when it last asked, and why it waits."""
+
     since: float
     latest: float
     reason: str
 
 
 class Waits:
+    """Who is waiting for what, as the viewer shows it."""
+
     def __init__(self) -> None:
         # By connection, so that a client that asks again after each timeout counts as one wait.
         self._samples: dict[tuple[str, Any], _WaitingSample] = {}

@@ -32,6 +32,8 @@ _RELEASE_SECONDS = 0.5
 
 
 class Archiver:
+    """Restores a store from its bucket if need be, and then keeps the bucket up to date."""
+
     def __init__(self, bucket: Bucket, keep: str | None = None) -> None:
         """`keep` is "live" or "all"; None leaves the archive as it is set."""
         self._bucket = bucket

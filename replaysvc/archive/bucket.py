@@ -35,7 +35,10 @@ _SECRET_NAME = re.compile("AWS_.*(KEY|TOKEN|SECRET)", re.IGNORECASE)
 
 
 class Bucket:
-    """Keys are relative to the URL's prefix. The environment says where and who, as for any S3."""
+    """The objects under one `s3://` URL.
+
+    Keys are relative to the URL's prefix. The environment says where and who, as for any S3.
+    """
 
     def __init__(self, url: str) -> None:
         match = _URL.fullmatch(url)

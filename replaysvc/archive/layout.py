@@ -1,4 +1,4 @@
-"""What an archive keeps in its bucket. docs/archive.md describes it.
+"""What an archive keeps in its bucket. docs/reference/archive.md describes it.
 
 Only the index and the knock are ever replaced. Any other key is written once and never used again,
 so a delete that comes late, or from a server that has been replaced, cannot hit what is needed.
@@ -61,6 +61,8 @@ class ArchiveRecord:
 
 
 class IndexEntry(NamedTuple):
+    """How the index names the current record of one dataset or snapshot."""
+
     record: Stored
     uid: str
     generation: int
@@ -70,6 +72,8 @@ class IndexEntry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Index:
+    """The one object that is ever overwritten. It names the owner and each current record."""
+
     id: str
     # Rises each time a server takes the archive, and is part of the keys that the server writes.
     epoch: int = 0

@@ -36,6 +36,8 @@ _STAMPS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Marker:
+    """What a store remembers of its archive, to tell whether the two still belong together."""
+
     archive: str
     # A digest of the URL.
     place: str
@@ -48,6 +50,8 @@ class Marker:
 
 
 class MarkerFile:
+    """The file that holds a store's `Marker`."""
+
     def __init__(self, datasets: Path) -> None:
         self.datasets = datasets
 
@@ -86,6 +90,8 @@ class Fenced(StorageError):
 
 @dataclasses.dataclass(frozen=True)
 class Found:
+    """The index as it was read, and the ETag that a conditional write must match."""
+
     index: Index
     # None if the index is not in the bucket yet.
     etag: str | None
@@ -124,6 +130,8 @@ async def ask_owner(bucket: Bucket, found: Found) -> None:
 
 
 class Ownership:
+    """This server's claim on an archive, renewed by each write of the index."""
+
     def __init__(self, bucket: Bucket, marker: MarkerFile, found: Found) -> None:
         self._bucket = bucket
         self.marker = marker

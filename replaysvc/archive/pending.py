@@ -56,7 +56,10 @@ class Subject:
 
 
 class Pending:
-    """Any thread may use it."""
+    """Works out what the store holds that the archive lacks.
+
+    Any thread may use it.
+    """
 
     def __init__(self, store: OpenStore) -> None:
         self._store = store
@@ -135,7 +138,10 @@ def weights_of(record: ArchiveRecord) -> dict[str, str]:
 
 
 class Backlog:
-    """They wait in ROOT/NAME/UID/, which outlasts a restart."""
+    """Erased segments that have yet to be uploaded.
+
+    They wait in ROOT/NAME/UID/, which outlasts a restart.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root

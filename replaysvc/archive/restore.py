@@ -27,7 +27,10 @@ _REPORT_SECONDS = 2.0
 
 
 class Restore:
-    """What an interrupted restore left in `staging` is used again, if it proves sound."""
+    """Downloads an archive's datasets into a store's directory.
+
+    What an interrupted restore left in `staging` is used again, if it proves sound.
+    """
 
     def __init__(self, bucket: Bucket, ownership: Ownership, staging: Path) -> None:
         self._bucket = bucket

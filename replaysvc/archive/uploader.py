@@ -44,6 +44,8 @@ _BACKLOG_SECONDS = 10.0
 
 
 class Uploader:
+    """Uploads what is pending, and then makes it current by writing the index."""
+
     def __init__(
         self, bucket: Bucket, ownership: Ownership, pending: Pending, backlog: Backlog
     ) -> None:
@@ -286,7 +288,9 @@ class Uploader:
 
 
 class Cleaner:
-    """A successor starts from the last index that this server wrote, and adds only keys of a later
+    """Deletes the objects that the index no longer needs.
+
+    A successor starts from the last index that this server wrote, and adds only keys of a later
     epoch. So whatever that index lacks, from this epoch or before, is safe to delete for ever.
     """
 

@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--logdir", type=Path, required=True, help="a run that it holds on any node is resumed")
     add("--dataset", default="train", help="the dataset to train on (default: %(default)s)")
     add("--threads", type=at_least(1), default=1, help="each learner's torch threads (default: 1)")
-    patience = "how long to wait for a shard to come back (default: 600)"
-    add("--retry-seconds", type=at_least(0.0), default=600.0, help=patience)
+    retry_help = "how long to wait for a shard to come back (default: 600)"
+    add("--retry-seconds", type=at_least(0.0), default=600.0, help=retry_help)
     _command.add_settings(parser)
     parser.epilog = "The shards' token is REPLAYSVC_TOKEN, or else a random one."
 

@@ -105,6 +105,8 @@ def score_plot(scores: Sequence[float], encoding: str | None) -> list[str]:
 
 
 class Progress:
+    """A status line on stderr that is rewritten as work goes on."""
+
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
         self._started = time.monotonic()

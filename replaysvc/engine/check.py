@@ -35,6 +35,8 @@ from replaysvc_client._core.schema import Schema
 
 @dataclasses.dataclass
 class Verdict:
+    """What a check found in one dataset."""
+
     dataset: str
     episodes: int
     rows: int

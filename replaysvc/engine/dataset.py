@@ -52,6 +52,8 @@ class Hooks:
 
 
 class OpenDataset:
+    """A dataset in memory: its catalog, and the parts that write, read and maintain it."""
+
     def __init__(self, files: Files, directory: Path, limits: Limits, hooks: Hooks) -> None:
         recovered = recover(files, directory)
         self._files = files

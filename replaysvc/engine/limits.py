@@ -17,7 +17,10 @@ def _limit(default: int, meaning: str) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Each is also a flag of `replaysvc serve`, such as `--max-request-bytes`."""
+    """The most that one request may ask of a store.
+
+    Each is also a flag of `replaysvc serve`, such as `--max-request-bytes`.
+    """
 
     max_request_bytes: int = _limit(256 << 20, "size of a request's body")
     max_json_bytes: int = _limit(64 << 20, "size of a JSON body")
@@ -65,6 +68,8 @@ class Limits:
 
 
 class MemoryBudget:
+    """A semaphore of bytes, which bounds the memory of all requests in progress."""
+
     def __init__(self, nbytes: int) -> None:
         self._all = self._free = nbytes
         # Protects `_free`.

@@ -18,6 +18,8 @@ _CHARGES = {""}
 
 
 class RateLimit:
+    """Holds samples back, or charges for them, as the dataset's `Limiter` says."""
+
     def __init__(
         self,
         name: str,

@@ -59,7 +59,9 @@ def writes(method: W) -> W:
 
 
 class Service:
-    """Checks each request against the limits, and hands it to its dataset.
+    """Every operation of a store, as both the HTTP routes and the embedded store call it.
+
+    Checks each request against the limits, and hands it to its dataset.
 
     Every method may block on the disk, and none waits for data. `Store` documents them.
     """

@@ -25,7 +25,10 @@ _IDLE_SECONDS = 60.0
 
 
 class SnapshotManager:
-    """The store makes sure that only one thread at a time creates or deletes any."""
+    """Creates, opens and deletes the snapshots of datasets.
+
+    The store makes sure that only one thread at a time creates or deletes any.
+    """
 
     def __init__(self, files: Files, root: Path, load: Callable[[Path], OpenDataset]) -> None:
         self._files = files

@@ -28,7 +28,10 @@ _TICK_SECONDS = 0.2
 
 
 class OpenStore:
-    """Recovers every dataset when made. `open_store` adds the lock and the thread."""
+    """A directory's datasets by name, and the upkeep that they share.
+
+    Recovers every dataset when made. `open_store` adds the lock and the thread.
+    """
 
     def __init__(
         self, directory: Path, files: Files, limits: Limits, rescue: Rescue | None = None

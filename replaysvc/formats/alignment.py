@@ -30,7 +30,7 @@ _DONE = ("done", "dones", "terminal", "terminals", "next.done")
 
 
 @dataclasses.dataclass
-class Transitions:
+class TransitionTable:
     """An episode as a from-aligned format has it."""
 
     # What was seen. Row t stays row t.
@@ -129,7 +129,7 @@ def align_by_names(table: Table, job: Job) -> Table:
     """The rows of a from-aligned table in which only names tell actions from observations."""
     count_rows(table)
     options = job.options
-    steps = Transitions({}, {})
+    steps = TransitionTable({}, {})
     for name, column in table.items():
         if name in _DONE:
             steps.outcomes["done"] = as_flags(column)

@@ -144,7 +144,7 @@ def require(table: Mapping[str, object], *names: str) -> None:
             raise InvalidInput(f"it has no {name!r}, only {brief(', '.join(table))}")
 
 
-class Cursor:
+class ForwardReader:
     """Fetches rows from a source that only runs forwards, holding one block of it."""
 
     def __init__(self, begin: Callable[[], Iterator[Array]]) -> None:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from replaysvc.formats.containers.hdf5 import open_hdf5
 from replaysvc.formats.containers.npz import open_npz
-from replaysvc.formats.containers.zarr import Group
 from replaysvc.formats.episode import MARK
 from replaysvc.formats.job import Job, MissingExtra, Unreadable, blame, by_number
 from replaysvc.formats.registry import FORMATS
@@ -31,6 +30,8 @@ _HINTED_FOLDERS = 8
 
 
 class Guess(NamedTuple):
+    """The formats that a file could have, likeliest first. `doubt` says why one must be named."""
+
     # Those that it can be read as, the likeliest first. There is none for a side file.
     formats: tuple[str, ...] = ()
     # Why only --format can settle it.
@@ -174,6 +175,8 @@ def _guess_flat(keys: set[str], native: str) -> Guess:
 
 
 def _guess_zarr(path: Path) -> Guess:
+    from replaysvc.formats.containers.zarr import Group
+
     group = Group(path)
     if not group.has("meta/episode_ends"):
         return Guess()

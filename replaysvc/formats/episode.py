@@ -28,6 +28,8 @@ class Naming(enum.Enum):
 
 @dataclasses.dataclass
 class Episode:
+    """An episode's columns, with its name, its tags, and where it came from for messages."""
+
     name: str
     # Where it is, for messages.
     origin: str

@@ -17,6 +17,8 @@ from replaysvc_client._core.schema import field_to_json
 
 
 class Outgoing:
+    """The episodes to export, fetched one at a time."""
+
     def __init__(
         self, data: Dataset, destination: Path, job: Job, tick: Callable[[], None]
     ) -> None:

@@ -86,6 +86,8 @@ def _select(episode: Episode, job: Job) -> Episode:
 
 @dataclasses.dataclass
 class Tally:
+    """An import's counts: episodes and steps stored, and episodes that had been sent before."""
+
     episodes: int = 0
     steps: int = 0
     # Episodes that an earlier run stored, and how many of those are no longer held.
@@ -94,6 +96,8 @@ class Tally:
 
 
 class Sink:
+    """The receiving end of an import, which sends episodes to a dataset."""
+
     def __init__(self, client: Client, dataset: str, job: Job, tick: Callable[[], None]) -> None:
         self.tally = Tally()
         self._client, self._name, self._job, self._tick = client, dataset, job, tick

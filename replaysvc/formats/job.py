@@ -28,7 +28,7 @@ class Stop(ReplayError):
 
 
 class MissingExtra(Stop):
-    pass
+    """A format needs a package that is not installed."""
 
 
 @contextlib.contextmanager
@@ -61,6 +61,8 @@ def need(module: str, extra: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The user's choices for an import: which fields, under what names, and how episodes end."""
+
     # Names or patterns. A lone `*` stands for the fields that are imported by default.
     fields: tuple[str, ...] = ("*",)
     rename: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -90,6 +92,8 @@ def matches(name: str, pattern: str) -> bool:
 
 
 class Job:
+    """Collects the progress, the skipped files and the notes of one import or export."""
+
     def __init__(
         self, options: Options, on_skip: Callable[[str, str], None] = lambda *_: None
     ) -> None:

@@ -19,6 +19,8 @@ from replaysvc.formats.tools import (
 
 
 class Format(NamedTuple):
+    """One format that can be imported: its reader, and how to describe it."""
+
     title: str
     read: Callable[[list[Path], Job], Iterator[Episode]]
     # What is done to its rows, as a dry run says it.

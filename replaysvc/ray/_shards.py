@@ -22,7 +22,7 @@ from replaysvc.ray._cluster import (
     session,
     wait_until,
 )
-from replaysvc.ray._worker import Job, Worker, last_line, stop
+from replaysvc.ray._worker import Command, Worker, stop
 from replaysvc.storage.files import Files
 from replaysvc.storage.lock import DirectoryLock
 from replaysvc_client import (
@@ -35,6 +35,7 @@ from replaysvc_client import (
     connect,
 )
 from replaysvc_client._core.checks import brief, check_count, is_number
+from replaysvc_dreamer._supervisor import last_line
 
 # Only a backstop: a server keeps its own deadline, which an archive's uploads may lengthen.
 _STOP_SECONDS = 600.0
@@ -50,6 +51,8 @@ _PORTS = range(20_000, 32_768)
 
 @dataclasses.dataclass(frozen=True)
 class Label:
+    """What a shard's folder says of itself, so that it is started again in the same place."""
+
     store: str
     """A random id that the shards of one store share."""
     number: int
@@ -115,7 +118,10 @@ def start_shards(
 
 
 class Fleet:
-    """Checks its arguments when made, before there is a Ray to stop again."""
+    """The Ray workers that run a store's shards.
+
+    Checks its arguments when made, before there is a Ray to stop again.
+    """
 
     def __init__(
         self,
@@ -174,7 +180,9 @@ class Fleet:
             command += [f"--host={label.node if spans_nodes else '127.0.0.1'}"]
             command += [f"--address-file={folder / ADDRESS}"]
             command += [flag.replace("{shard}", str(label.number)) for flag in self._flags]
-            worker.start(Job(command, folder / _LOG, variables, endless=True, needs=folder / LABEL))
+            worker.start(
+                Command(command, folder / _LOG, variables, endless=True, needs=folder / LABEL)
+            )
         return [self._await_url(label) for label in self._labels]
 
     def _await_url(self, label: Label) -> str:

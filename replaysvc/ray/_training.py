@@ -24,13 +24,13 @@ from replaysvc.ray._cluster import (
     submit,
 )
 from replaysvc.ray._shards import Fleet, absolute, check_amount, free_port
-from replaysvc.ray._worker import Job, Worker, last_line, settled_size, stop, was_killed
+from replaysvc.ray._worker import Command, Worker, settled_size, stop, was_killed
 from replaysvc_client import InvalidInput, ReplayError
 from replaysvc_client._core.checks import check_count, check_name, check_seconds
 from replaysvc_dreamer._command import require_train_extra
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._config.settings import Settings, resolve
-from replaysvc_dreamer._supervisor import Interruption
+from replaysvc_dreamer._supervisor import Interruption, last_line
 
 # For an actor to send its last rows.
 _ACTOR_STOP_SECONDS = 30.0
@@ -43,6 +43,8 @@ _REMOVE_SECONDS = 5.0
 
 @dataclasses.dataclass(frozen=True)
 class EarlierRun:
+    """The node that has a run's folder, and the settings found there."""
+
     node: str
     config: str
     """Its settings, as YAML."""
@@ -96,11 +98,11 @@ def train(
             if fleet.resumed != bool(earlier):
                 print(_mismatch(fleet.resumed, folder), flush=True)
             followers: list[Worker] = []
-            team = Learners(folder, learners, _learner_needs(cpus * threads, gpus))
+            ranks = Learners(folder, learners, _learner_needs(cpus * threads, gpus))
             # In reverse: the checkpoint comes first, and the shards are there for the last rows.
             cleanup.callback(stop, followers, _ACTOR_STOP_SECONDS)
-            cleanup.callback(team.stop)
-            team.place(earlier.node if earlier else None)
+            cleanup.callback(ranks.stop)
+            ranks.place(earlier.node if earlier else None)
             parts = _followers(config)
             followers.extend(Worker(name, {"CPU": cpus}) for name in parts)
             for worker in followers:
@@ -111,11 +113,11 @@ def train(
                 variables["REPLAYSVC_CA_FILE"] = str(absolute(ca_file))
             flags = [f"--threads={threads}", *(["--role=learner"] if config.task else [])]
             flags += ["--await-evaluator"] if "evaluator" in parts else []
-            team.start([*role, *flags], variables)
+            ranks.start([*role, *flags], variables)
             for worker in followers:
                 log = folder / f"{worker.name}.log"
-                worker.start(Job([*role, *parts[worker.name]], log, variables))
-            while not team.finished():
+                worker.start(Command([*role, *parts[worker.name]], log, variables))
+            while not ranks.finished():
                 for worker in (*fleet.workers, *followers):
                     worker.check()
                 time.sleep(POLL_SECONDS)
@@ -176,6 +178,8 @@ def find_earlier_run(logdir: Path) -> EarlierRun | None:
 
 
 class Learners:
+    """The ranks of a run, which are started, and after a failure started again, together."""
+
     def __init__(self, logdir: Path, count: int, needs: Mapping[str, float]) -> None:
         self._logdir, self._count, self._needs = logdir, count, needs
         self._ranks: list[Worker] = []
@@ -207,7 +211,7 @@ class Learners:
             # Ray shows each rank only its own GPU.
             own = {"RANK": str(rank), "WORLD_SIZE": str(self._count), "LOCAL_RANK": "0"}
             arguments = [*command, f"--logdir={folders[rank]}"]
-            worker.start(Job(arguments, self._log(rank), shared | own, restarts=False))
+            worker.start(Command(arguments, self._log(rank), shared | own, restarts=False))
 
     def finished(self) -> bool:
         """Never waits for training. Restarts all if one was killed, and raises if one failed."""

@@ -10,7 +10,6 @@ import fcntl
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -22,21 +21,20 @@ from ray.exceptions import RayError
 
 from replaysvc.ray._cluster import is_ready, lack, own_errors, pinned, wait_until
 from replaysvc_client import ReplayError
-from replaysvc_dreamer import _supervisor
+from replaysvc_dreamer._supervisor import Failures, last_line, launch, reap, stop_children
 
 # Longer than a child outlives its host.
 _ORPHAN_SECONDS = 15.0
-_MAX_FAILURES = 3
-_FAILURE_SECONDS = 300.0
 _PAUSE_SECONDS = 0.2
 _USAGE_ERROR = 2
-_TAIL_BYTES = 4096
 _ANSWER_SECONDS = 15.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
-    command: Sequence[str]
+class Command:
+    """What a host runs, and whether it runs it again."""
+
+    arguments: Sequence[str]
     """What follows `python -m`."""
     log: Path
     variables: Mapping[str, str] = dataclasses.field(repr=False)
@@ -45,10 +43,12 @@ class Job:
     endless: bool = False
     """It is run again even if it ends well."""
     needs: Path | None = None
-    """A file that is there only while the job's disk is."""
+    """A file that is there only while the command's disk is."""
 
 
 class Host:
+    """The Ray actor. It runs one command as a child process, and again when that fails."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._process: subprocess.Popen[bytes] | None = None
@@ -60,23 +60,22 @@ class Host:
         """Ray puts this before the lines that it forwards."""
         return getattr(self, "_name", "host")
 
-    def run(self, job: Job) -> int | str:
-        """The job's last status, or why it was given up. Ray repeats this call if the host dies.
+    def run(self, command: Command) -> int | str:
+        """The last exit status, or why it was given up. Ray repeats this call if the host dies.
 
         Nothing is raised, since Ray would print that with a traceback.
         """
-        failures: list[float] = []
+        failures = Failures()
         while True:
-            if job.needs and not job.needs.exists():
-                return self._give_up(job, f"is not started on an empty disk: {job.needs} is gone")
-            status = self._run_once(job)
-            if self._stopping.is_set() or not job.restarts or not (status or job.endless):
+            if command.needs and not command.needs.exists():
+                return self._give_up(
+                    command, f"is not started on an empty disk: {command.needs} is gone"
+                )
+            status = self._run_once(command)
+            if self._stopping.is_set() or not command.restarts or not (status or command.endless):
                 return status
-            if status and not was_killed(status):
-                now = time.monotonic()
-                failures = [at for at in failures if now - at < _FAILURE_SECONDS] + [now]
-                if status == _USAGE_ERROR or len(failures) == _MAX_FAILURES:
-                    return self._give_up(job, f"cannot run: {last_line(job.log)}")
+            if status and not was_killed(status) and (failures.add() or status == _USAGE_ERROR):
+                return self._give_up(command, f"cannot run: {last_line(command.log)}")
             print(f"{self._name} ended with status {status}, and runs again", flush=True)
             self._stopping.wait(_PAUSE_SECONDS)
 
@@ -85,12 +84,7 @@ class Host:
         with self._starting:
             self._stopping.set()
         if self._process:
-            self._process.terminate()
-            try:
-                self._process.wait(seconds)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-                self._process.wait()
+            stop_children([self._process], seconds)
 
     def read(self, path: Path, offset: int = 0) -> bytes:
         """Nothing if the file is not there yet."""
@@ -101,20 +95,20 @@ class Host:
         except FileNotFoundError:
             return b""
 
-    def _run_once(self, job: Job) -> int:
-        job.log.parent.mkdir(parents=True, exist_ok=True)
-        with job.log.open("ab") as log:
+    def _run_once(self, command: Command) -> int:
+        command.log.parent.mkdir(parents=True, exist_ok=True)
+        with command.log.open("ab") as log:
             _outwait_orphan(log)
             with self._starting:
                 if self._stopping.is_set():
                     return 0
-                self._process = process = _launch(job, log)
-        assert process.stdin is not None
-        with process.stdin:
-            return process.wait()
+                # In a session of its own: a signal to the process group must not overtake `stop`.
+                variables = {**os.environ, **command.variables}
+                self._process = process = launch(command.arguments, log, variables, session=True)
+        return reap(process)
 
-    def _give_up(self, job: Job, reason: str) -> str:
-        if job.endless:
+    def _give_up(self, command: Command, reason: str) -> str:
+        if command.endless:
             # A program that started only shards is not watching them.
             print(self._name, reason, flush=True)
         return f"{self._name} {reason}"
@@ -125,33 +119,12 @@ def was_killed(status: int) -> bool:
     return status in (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
-def last_line(log: Path) -> str:
-    with contextlib.suppress(OSError, IndexError), log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        line = file.read().decode(errors="replace").strip().splitlines()[-1]
-        return line.removeprefix("replaysvc: ")
-    return f"{log} is empty"
-
-
 def settled_size(log: Path) -> int:
     """The log's length, once the process that wrote it has gone."""
     with contextlib.suppress(FileNotFoundError), log.open("r+b") as file:
         _outwait_orphan(file)
         return os.fstat(file.fileno()).st_size
     return 0
-
-
-def _launch(job: Job, log: BinaryIO) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        # That module stops the command when its stdin closes, so also when this host is killed.
-        [sys.executable, "-m", _supervisor.__name__, *job.command],
-        stdin=subprocess.PIPE,
-        stdout=log,
-        stderr=log,
-        env={**os.environ, **job.variables},
-        # Signals to a whole process group must not overtake the stop in order.
-        start_new_session=True,
-    )
 
 
 def _outwait_orphan(log: BinaryIO) -> None:
@@ -171,7 +144,10 @@ def _outwait_orphan(log: BinaryIO) -> None:
 
 
 class Worker:
-    """Made before its job is known, since a job may depend on where all the others are."""
+    """The driver's handle on a `Host`.
+
+    Made before its command is known, since a command may depend on where all the others are.
+    """
 
     def __init__(
         self, name: str, needs: Mapping[str, float], node: str | None = None, restarts: bool = True
@@ -194,14 +170,14 @@ class Worker:
         what = f"{self.name} on node {self._node}" if self._node else self.name
         wait_until(lambda: is_ready(self._placed), lambda: lack(what, 1, self._needs))
 
-    def start(self, job: Job) -> None:
-        self._run = self._host.run.options(max_task_retries=self._restarts).remote(job)
+    def start(self, command: Command) -> None:
+        self._run = self._host.run.options(max_task_retries=self._restarts).remote(command)
 
     def has_ended(self) -> bool:
         return is_ready(self._run)
 
     def status(self) -> int | None:
-        """Of a job that has ended; None if its host died. Raises if it could not be kept going."""
+        """The exit status; None if the host died. Raises if the command could not be kept going."""
         with own_errors(self.name), contextlib.suppress(ray.exceptions.RayActorError):
             status: int | str = ray.get(self._run)
             if isinstance(status, str):
@@ -210,7 +186,7 @@ class Worker:
         return None
 
     def check(self) -> None:
-        """Raise if the job could not be kept going."""
+        """Raise if the command could not be kept going."""
         if self.has_ended():
             self.status()
 
@@ -224,7 +200,7 @@ class Worker:
 
 
 def stop(workers: Sequence[Worker], seconds: float) -> None:
-    """Stop their jobs together, and give their resources back."""
+    """Stop their commands together, and give their resources back."""
     hosts = [worker._host for worker in workers if worker._run is not None]
     try:
         # A host whose node has gone may never answer, so only those that are there are waited for.

@@ -20,7 +20,10 @@ _SELECTOR_DRAWS = 5
 
 
 class Plan(NamedTuple):
-    """Stretches of rows in the order of their cells, counted through all batches."""
+    """Which rows of which episodes fill some batches.
+
+    Stretches of rows in the order of their cells, counted through all batches.
+    """
 
     episode: Array
     row: Array

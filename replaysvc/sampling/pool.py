@@ -19,6 +19,8 @@ _PAGE_STRIDE = 1 << 42
 
 
 class Filter(NamedTuple):
+    """The conditions that an episode must meet to be sampled."""
+
     tags: tuple[str, ...]
     min_score: float | None
     max_score: float | None
@@ -75,7 +77,10 @@ def is_valid(episode: str, fraction: float) -> bool:
 
 
 class Matches:
-    """For each slot, whether its episode passes. Only those that have grown are looked at again."""
+    """Which episodes pass a filter.
+
+    For each slot, whether its episode passes. Only those that have grown are looked at again.
+    """
 
     def __init__(self, wanted: Filter) -> None:
         self._filter = wanted
@@ -112,7 +117,10 @@ class Matches:
 
 
 class Pool:
-    """An episode weighs its rows if it has two or more; with `window`, its number of windows."""
+    """The episodes that can be drawn, with the weight of each.
+
+    An episode weighs its rows if it has two or more; with `window`, its number of windows.
+    """
 
     def __init__(self, episodes: EpisodeColumns, window: int | None, wanted: Filter | None) -> None:
         self.episodes = episodes

@@ -21,6 +21,8 @@ _HALF_LIVES_HELD = 10
 
 
 class PrioritySource(Protocol):
+    """Where the priority selector reads priorities, and learns which have changed."""
+
     # The number of updates so far.
     updates: int
 
@@ -31,6 +33,10 @@ class PrioritySource(Protocol):
 
 
 class Prioritised:
+    """Draws starts in proportion to a power of their priority, from sums kept by block and by
+    episode.
+    """
+
     def __init__(
         self, pool: Pool, priorities: PrioritySource, exponent: float, anywhere_in: int | None
     ) -> None:
@@ -170,7 +176,10 @@ class Prioritised:
 
 
 class Recent:
-    """Ages count the rows that have arrived since, so episodes side by side age alike."""
+    """Draws starts with a chance that halves with age.
+
+    Ages count the rows that have arrived since, so episodes side by side age alike.
+    """
 
     def __init__(self, pool: Pool, half_life: float | None) -> None:
         self._pool = pool

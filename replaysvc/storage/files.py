@@ -24,6 +24,8 @@ _MAX_LENGTH = 120
 
 
 class Files:
+    """The file system calls of a store. Tests replace the basic ones to inject faults."""
+
     def create(self, path: Path) -> int:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
 
@@ -135,19 +137,29 @@ def storage_error(error: OSError, doing: str) -> StorageError:
     return (StorageFull if full else StorageError)(f"cannot {doing}: {cause}")
 
 
-def checked_parts(frame: Frame) -> list[Buffer]:
-    parts, checksum = encode_frame(frame), 0
+def with_checksum(*parts: Buffer) -> list[Buffer]:
+    """These bytes, and after them their CRC32C."""
+    checksum = 0
     for part in parts:
         checksum = crc32c(part, checksum)
     return [*parts, checksum.to_bytes(4, "little")]
 
 
+def verified(data: bytes) -> memoryview | None:
+    """What `with_checksum` was given, or None if the bytes are damaged."""
+    content = memoryview(data)[:-4]
+    return content if with_checksum(content)[-1] == data[-4:] else None
+
+
+def checked_parts(frame: Frame) -> list[Buffer]:
+    """A frame as the content of a file that can tell when it is damaged."""
+    return with_checksum(*encode_frame(frame))
+
+
 def read_checked(data: bytes) -> Frame | None:
     """The frame, with writable arrays; None if the file is damaged."""
-    content = memoryview(data)[:-4]
-    if not content or crc32c(content).to_bytes(4, "little") != data[-4:]:
-        return None
-    return decode_frame(bytearray(content))
+    content = verified(data)
+    return decode_frame(bytearray(content)) if content else None
 
 
 def file_name(name: str) -> str:

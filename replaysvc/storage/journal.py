@@ -42,6 +42,8 @@ class Gap:
 
 
 class Journal:
+    """A dataset's numbered journal files, of which the last is appended to."""
+
     def __init__(self, files: Files, directory: Path, start: Position) -> None:
         self._files = files
         self._directory = directory

@@ -15,6 +15,8 @@ _held: "weakref.WeakSet[DirectoryLock]" = weakref.WeakSet()
 
 
 class DirectoryLock:
+    """The lock file of a store, which also says who holds it."""
+
     def __init__(self, directory: Path) -> None:
         self._descriptor = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:

@@ -30,6 +30,8 @@ class SegmentEntry(NamedTuple):
 
 
 class Segment(RowSource):
+    """Reads one segment's arrays, and checks them against their checksums."""
+
     def __init__(self, files: Files, directory: Path, entry: SegmentEntry) -> None:
         """Open a segment. Raises BadChunk if even its description cannot be read."""
         self._files = files

@@ -26,6 +26,8 @@ _FILE_BYTES = 64 << 20
 
 @dataclasses.dataclass
 class _Open:
+    """The value file that is being appended to."""
+
     number: int
     descriptor: int
     records: int = 0
@@ -36,6 +38,8 @@ def value_file(number: int) -> str:
 
 
 class ValueFiles:
+    """Appends and reads the values of one dataset's mutable fields."""
+
     def __init__(self, files: Files, dataset: Path, next_number: int) -> None:
         self._files = files
         self._dataset = dataset

@@ -13,7 +13,10 @@ _PARTIAL = ".partial"
 
 
 class WeightFiles:
-    """A file is named by its version, and holds a safetensors file followed by its CRC-32C."""
+    """The newest versions of a dataset's named weights.
+
+    A file is named by its version, and holds a safetensors file followed by its CRC-32C.
+    """
 
     def __init__(self, files: Files, dataset: Path) -> None:
         self._files = files

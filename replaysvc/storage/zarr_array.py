@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from crc32c import crc32c
 
-from replaysvc.storage.files import Files
+from replaysvc.storage.files import Files, verified, with_checksum
 from replaysvc_client._core.arrays import DTYPES, Array
 from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, BadChunk, check_chunk
 
@@ -79,7 +78,7 @@ def encode_shard(layout: ArrayLayout, stretches: Iterable[Array]) -> list[bytes]
     sizes = np.array([len(chunk) for chunk in chunks], "<u8")
     offsets = _index_bytes(len(chunks)) + np.cumsum(sizes) - sizes
     index = np.stack([offsets, sizes], axis=1).astype("<u8").tobytes()
-    return [index + crc32c(index).to_bytes(4, "little"), *chunks]
+    return [b"".join(with_checksum(index)), *chunks]
 
 
 def chunk_checksums(parts: list[bytes]) -> str:
@@ -93,7 +92,7 @@ def _index_bytes(chunks: int) -> int:
 
 def parse_index(data: bytes, chunks: int) -> list[int]:
     """The offset of each chunk, and that of the end. Ours lie end to end, in order."""
-    if len(data) != _index_bytes(chunks) or crc32c(data[:-4]).to_bytes(4, "little") != data[-4:]:
+    if len(data) != _index_bytes(chunks) or verified(data) is None:
         raise BadChunk("the shard's index fails its checksum")
     bounds = [len(data)]
     for offset, size in np.frombuffer(data[:-4], "<u8").reshape(chunks, 2).tolist():

@@ -23,7 +23,7 @@ def churn(node, numbers):
 def kept(site):
     """The episodes in the bucket, by the recipe in the docs."""
     recipe = {}
-    exec(code_blocks("docs/archive.md", "python")[0], recipe)
+    exec(code_blocks("docs/reference/archive.md", "python")[0], recipe)
     pieces = recipe["read_pieces"](site.objects, "train")
     return {id: (first_row, arrays["obs"].tolist()) for id, first_row, arrays in pieces}
 

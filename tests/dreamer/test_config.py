@@ -119,7 +119,7 @@ def test_a_saved_config_reads_back(read, preset):
 
 
 def test_the_manual_lists_every_setting_and_its_example_reads(read):
-    manual = (DOCS / "config.md").read_text()
+    manual = (DOCS / "reference/config.md").read_text()
     keys = {re.sub(r"^\w+_optimizer\.", "", key) for key in settings.keys()}  # noqa: SIM118
     assert [key for key in keys if f"`{key}`" not in manual] == []
     assert read(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])["steps"] == 1_000_000

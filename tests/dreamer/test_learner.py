@@ -11,7 +11,7 @@ from replaysvc_client import Field, InvalidInput
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.schema import OptimizerConfig
 from replaysvc_dreamer._model.inputs import Inputs
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.learner import BadUpdate, Learner, Optimizer
 
 FLOAT, BOOL = np.dtype("float32"), np.dtype("bool")
@@ -27,7 +27,7 @@ FIELDS = {
 def make_learner(changes=None, action=CONTINUOUS, fields=FIELDS):
     config = settings.resolve(None, "tiny", [{"behavior.horizon": 3}, changes or {}])
     inputs = Inputs.from_fields(fields | {"action": action})
-    return Learner(inputs, config, Team(torch.device("cpu")), acts=True)
+    return Learner(inputs, config, Ranks(torch.device("cpu")), acts=True)
 
 
 def make_batch(action=CONTINUOUS, size=4):

@@ -13,7 +13,7 @@ from replaysvc.cli import main
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._model.inputs import Inputs
 from replaysvc_dreamer._model.world_model import WorldModel
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.replay import Feed, validate
 
 BRIEF = ["--device=cpu", "--batch-size=4", "--length=4", "--set=replay.valid_fraction=0.5"]
@@ -74,7 +74,10 @@ def test_a_bad_held_out_row_stops_nothing(train, logs, capsys):
 def test_paced_actors_go_on_while_all_of_the_prefill_is_held_out(embedded, ids):
     changes = {"replay.valid_fraction": 0.5, "replay.prefill": 8, "replay.tolerance_updates": 1}
     config = settings.resolve(None, "tiny", [changes])
-    feed, done = Feed(embedded, "train", config, Team(torch.device("cpu")), True), threading.Event()
+    feed, done = (
+        Feed(embedded, "train", config, Ranks(torch.device("cpu")), True),
+        threading.Event(),
+    )
     feed.set_limiter(True)
     feed.data.add_episode(episode(0, rows=100), id=ids["valid"])
 

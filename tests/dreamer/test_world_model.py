@@ -12,11 +12,11 @@ from replaysvc_dreamer._config.schema import PRESETS
 from replaysvc_dreamer._model.inputs import Inputs
 from replaysvc_dreamer._model.world_model import WorldModel
 from replaysvc_dreamer._report.media import comparison
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.learner import BadUpdate, Learner
 
 TINY = PRESETS["tiny"]
-ALONE = Team(torch.device("cpu"))
+ALONE = Ranks(torch.device("cpu"))
 ROWS = 12
 
 

@@ -14,12 +14,12 @@ from replaysvc_dreamer._model import rssm
 from replaysvc_dreamer._model.distributions import draw_one_hot
 from replaysvc_dreamer._model.inputs import Inputs
 from replaysvc_dreamer._model.latents import DETERMINISTIC, FIELDS, LATENTS, declare_state, pack
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.learner import Learner
 from replaysvc_dreamer._train.replay import Feed
 from replaysvc_dreamer._train.write_back import VISITS, Visits, WriteBack, priority
 
-ALONE = Team(torch.device("cpu"))
+ALONE = Ranks(torch.device("cpu"))
 BRIEF = {"batch_size": 8, "length": 4, "behavior.horizon": 2, "deterministic": True}
 # float16 keeps a state in [-1, 1] to 2.5e-4.
 CLOSE = {"atol": 2e-3, "rtol": 0}

@@ -136,7 +136,7 @@ def test_plain_zarr_reads_the_group(cli, tmp_path, monkeypatch):
     group = zarr.open_group(tmp_path / "walk.zarr", mode="r")
     assert_episodes([{name: a[:] for name, a in group["data"].arrays()}], [end_to_end(episodes)])
     monkeypatch.chdir(tmp_path)
-    (code,) = code_blocks("docs/import-export.md", "python")
+    (code,) = code_blocks("docs/reference/import-export.md", "python")
     exec(code, names := {})
     assert list(names["episodes"]) == ["e0", "e1", "e2", "e3"]
     assert_episodes(list(names["episodes"].values()), episodes)

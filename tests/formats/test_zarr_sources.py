@@ -49,6 +49,38 @@ def test_floats_that_are_no_pixels_stay_floats(cli, source):
     assert np.array_equal(cli.episodes()[0]["img"], points[:6])
 
 
+def write_sharded(path):
+    plain = zarr.open_group(write_buffer(path.parent.parent / "plain.zarr"))
+    group = zarr.open_group(path, mode="w", zarr_format=3)
+    for name in ("data/img", "data/state", "data/action", "meta/episode_ends"):
+        array = plain[name][:]
+        sides = array.shape[1:]
+        group.create_array(name, data=array, chunks=(2, *sides), shards=(8, *sides))
+    return path
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_sharded_group_is_read(cli, source, zipped):
+    path = write_sharded(source / "x.zarr")
+    cli.bring(shutil.make_archive(source.parent / "x", "zip", path) if zipped else path)
+    assert_episodes(cli.episodes(), expected())
+
+
+def test_a_cut_off_shard_costs_only_its_episodes(cli, source):
+    path = write_sharded(source / "x.zarr")
+    cut_off(path / "data" / "state" / "c" / "2" / "0")
+    assert "episode 2 of x.zarr: chunk data/state/c/2/0" in cli.bring(path, status=1).err
+    assert_episodes(cli.episodes(), expected()[:2])
+
+
+def test_a_codec_inside_a_shard_is_checked_too(cli, source):
+    description = write_sharded(source / "x.zarr") / "data" / "state" / "zarr.json"
+    about = json.loads(description.read_text())
+    about["codecs"][0]["configuration"]["codecs"].append({"name": "numcodecs.pickle"})
+    description.write_text(json.dumps(about))
+    assert "codec 'pickle'" in cli.bring(source / "x.zarr", status=1).err
+
+
 def test_umi_has_jpeg_xl_frames_and_no_action(cli, source):
     path = write_buffer(source / "umi.zarr", img=None, action=None)
     frames = end_to_end(three())["image"]

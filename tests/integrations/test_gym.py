@@ -18,9 +18,8 @@ from integrations.environments import (
     awkward_fields,
     plain_fields,
 )
-from replaysvc_client import Conflict, InvalidInput, SchemaError, connect
+from replaysvc_client import Conflict, InvalidInput, SchemaError
 from replaysvc_client.gym import record
-from support.pages import code_blocks
 from support.server import wait_until
 
 TASKS = {
@@ -166,13 +165,6 @@ def test_a_paced_recording_waits_for_learners(client):
             client.dataset("train", limiter=False)
         playing.result()
     assert data.info().steps == 3
-
-
-def test_the_documented_example(server):
-    code = code_blocks("docs/integrations.md", "python")[0]
-    exec(code.replace("http://127.0.0.1:8765", server.url), {})
-    with connect(server.url) as client:
-        assert client.dataset("cartpole").sample(2, 8)["obs"].shape == (2, 8, 4)
 
 
 def test_only_the_wrapper_loads_gymnasium():

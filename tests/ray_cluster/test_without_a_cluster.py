@@ -16,7 +16,7 @@ import replaysvc
 from replaysvc.cli import main
 from replaysvc.ray import _cluster, _shards
 from replaysvc.ray._shards import Label, claim, locate, read_labels
-from replaysvc.ray._worker import Host, Job, settled_size
+from replaysvc.ray._worker import Command, Host, settled_size
 from replaysvc_client import Conflict, InvalidInput, NotFound, StorageError, StoreLocked
 from support.server import wait_until
 
@@ -95,10 +95,10 @@ def test_folders_that_are_not_what_they_seem_are_refused(tmp_path):
 
 
 def test_a_command_that_keeps_failing_is_given_up_with_its_words(tmp_path, capsys):
-    job = Job(["json.tool", "--no-such-flag"], tmp_path / "log", {})
+    job = Command(["json.tool", "--no-such-flag"], tmp_path / "log", {})
     assert re.fullmatch("usage cannot run: .*--no-such-flag", Host("usage").run(job))
     assert not capsys.readouterr().out
-    job = Job(["no_such_module"], tmp_path / "log", {})
+    job = Command(["no_such_module"], tmp_path / "log", {})
     assert re.fullmatch("broken cannot run: .*no_such_module", Host("broken").run(job))
     assert capsys.readouterr().out == "broken ended with status 1, and runs again\n" * 2
 
@@ -112,7 +112,7 @@ def test_a_successor_waits_for_the_last_words_of_an_orphan(tmp_path):
     )
     log, host = tmp_path / "log", Host("slow")
     with ThreadPoolExecutor() as pool:
-        pool.submit(host.run, Job(["slow"], log, {"PYTHONPATH": str(tmp_path)}))
+        pool.submit(host.run, Command(["slow"], log, {"PYTHONPATH": str(tmp_path)}))
         wait_until(lambda: host.read(log))
         # What the death of its host does to it.
         host._process.stdin.close()

@@ -1,4 +1,4 @@
-"""Other zarr readers see what the store holds, by the recipe in docs/format.md."""
+"""Other zarr readers see what the store holds, by the recipe in docs/reference/format.md."""
 
 import numpy as np
 import tensorstore
@@ -15,7 +15,7 @@ def read_with_tensorstore(path):
 
 def test_zarr_and_tensorstore_read_every_episode_after_a_clean_stop(store):
     recipe = {}
-    exec(code_blocks("docs/format.md", "python")[0], recipe)
+    exec(code_blocks("docs/reference/format.md", "python")[0], recipe)
     odd = {name: {"dtype": "float16", "optional": True} for name in ("A/b", "a/b", "zarr.json")}
     data = store.client.dataset("train", max_steps=6000, fields=odd)
     with data.writer() as writer:

@@ -17,7 +17,6 @@ from unittest import mock
 
 from replaysvc.api.access import Access
 from replaysvc.api.app import create_app
-from replaysvc.api.workers import Workers
 from replaysvc.cli import main
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
@@ -25,6 +24,7 @@ from replaysvc.engine.store import open_store
 from replaysvc_client._core.options import PassKeywords, SampleKeywords
 from replaysvc_dreamer import __main__ as trainer
 from replaysvc_dreamer import actor
+from replaysvc_dreamer._acting.workers import Workers
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.schema import PRESETS
 

@@ -130,6 +130,8 @@ def raw_bytes(array: Array) -> memoryview:
 
 
 class BufferPool:
+    """Lends out large buffers, and takes each back once no array refers to it."""
+
     def __init__(self, largest: float = 32 << 20) -> None:
         """Buffers over `largest` bytes are not kept, so that one huge reply pins no memory."""
         self._largest = largest

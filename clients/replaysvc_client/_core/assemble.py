@@ -17,6 +17,8 @@ from replaysvc_client.errors import StorageError
 
 @dataclasses.dataclass(slots=True)
 class Chunk:
+    """One chunk as a stream holds it: compressed, or decoded if it is to be kept so."""
+
     # Compressed; or, once used, if `keep_decoded`, as its assembler keeps it.
     content: Any
     codec: Codec

@@ -32,6 +32,8 @@ _SMALL_PART = 1 << 17
 
 @dataclasses.dataclass
 class Frame:
+    """A message or a file's content: a JSON header, and arrays by name."""
+
     header: dict[str, Any] = dataclasses.field(default_factory=dict)
     arrays: Columns = dataclasses.field(default_factory=dict)
 

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -21,6 +21,20 @@ _ERRORS = (
     *(zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError),
     *(ValueError, TypeError, KeyError, IndexError, SyntaxError, OverflowError),
 )
+
+
+PICKLED = "holds pickled objects, which are never loaded"
+
+
+class Header(NamedTuple):
+    """What a .npy file says of its array."""
+
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype[Any]
+
+    def parse(self, data: bytes, shape: tuple[int, ...]) -> Array:
+        return np.frombuffer(data, self.dtype).reshape(shape, order="F" if self.fortran else "C")
 
 
 def read_npz(file: Path | IO[bytes], check_size: Callable[[int, int], None]) -> Columns:
@@ -45,20 +59,27 @@ def write_npz(columns: Columns) -> bytes:
     return buffer.getvalue()
 
 
-def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+def read_header(member: zipfile.ZipInfo, file: IO[bytes]) -> Header:
+    """Read the start of an open member, and check it against the member's size."""
     name = brief(member.filename[:-4])
     # zipfile bounds what it inflates for these two methods only.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError(f"field {name} is compressed in a way that numpy does not write")
+        raise InvalidInput(f"field {name} is compressed in a way that numpy does not write")
+    old = npy.read_magic(file) == (1, 0)
+    # Files from Python 2 are read correctly, with a warning.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        header = Header(*(npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file))
+    size = math.prod(header.shape) * header.dtype.itemsize
+    fits = size == member.file_size - file.tell() and min(header.shape, default=0) >= 0
+    if not (fits or header.dtype.hasobject):
+        raise InvalidInput(f"field {name} does not match its shape")
+    return header
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     with archive.open(member) as file:
-        old = npy.read_magic(file) == (1, 0)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, fortran, dtype = read_header(file)
-        if dtype.hasobject:
-            raise InvalidInput(f"field {name} holds pickled objects, which are never loaded")
-        size = math.prod(shape) * dtype.itemsize
-        if size != member.file_size - file.tell() or min(shape, default=0) < 0:
-            raise ValueError(f"field {name} does not match its shape")
-        return np.frombuffer(file.read(size), dtype).reshape(shape, order="F" if fortran else "C")
+        header = read_header(member, file)
+        if header.dtype.hasobject:
+            raise InvalidInput(f"field {brief(member.filename[:-4])} {PICKLED}")
+        return header.parse(file.read(), header.shape)

@@ -170,7 +170,10 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """Immutable: a method that changes nothing returns the same object."""
+    """A dataset's fields, and the rules by which rows add to them and are converted to them.
+
+    Immutable: a method that changes nothing returns the same object.
+    """
 
     fields: dict[str, Field] = dataclasses.field(default_factory=lambda: {"is_first": _IS_FIRST})
     precision: int | None = None

@@ -23,7 +23,10 @@ NO_STEP = -1
 
 @dataclasses.dataclass
 class Update:
-    """Every array has one entry for each step."""
+    """New priorities, or values of mutable fields, for some step ids.
+
+    Every array has one entry for each step.
+    """
 
     step_id: Array
     priority: Array | None

@@ -44,6 +44,8 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass
 class Upload:
+    """Tables of rows, and the runs that say which episode each row belongs to."""
+
     tables: list[Table]
     runs: list[Run]
     # Running episodes that are still alive, though they have no rows here.
@@ -111,7 +113,7 @@ def check_is_first(flags: Array, offset: int, episode: str) -> None:
 
 
 def encode_upload(upload: Upload) -> Frame:
-    """The body of `POST .../append`; docs/http.md describes it."""
+    """The body of `POST .../append`; docs/reference/http.md describes it."""
     arrays: Columns = {}
     tables = []
     for number, table in enumerate(upload.tables):

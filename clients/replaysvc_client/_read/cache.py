@@ -19,7 +19,9 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 class ChunkCache:
-    """Keeps chunks decoded as far as there is room, and the others compressed.
+    """The chunks that a stream has been sent, within a budget of bytes.
+
+    Keeps chunks decoded as far as there is room, and the others compressed.
 
     A store never changes a chunk or reuses its key within one epoch, so nothing here goes stale.
     Chunks of erased or rewritten rows are never asked for again, and so are the first to leave.

@@ -41,7 +41,10 @@ class _Round:
 
 
 class Combiner(Fetcher):
-    """A subclass says which source each sequence has."""
+    """A fetcher that makes each batch from the sequences of several other fetchers.
+
+    A subclass says which source each sequence has.
+    """
 
     def __init__(self, members: list[tuple[str, Fetcher]]) -> None:
         """Each member comes with what error messages call it."""

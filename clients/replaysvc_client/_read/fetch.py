@@ -63,7 +63,7 @@ class Wait:
         self._slice = _WAIT_SLICE if left is None else min(left, _WAIT_SLICE)
 
     def briefly(self) -> Wait:
-        """As patient with a silent server, but it raises at once if the data is not ready."""
+        """A wait that retries a silent server, but raises at once if the data is not ready."""
         brief = Wait(self.left())
         brief._brief = True
         return brief

@@ -93,6 +93,7 @@ class Stream:
             self._cursor = copy.deepcopy(state["online"])
 
     def close(self) -> None:
+        """Stop fetching, and free the cache. After this, `next` raises."""
         self._closed = True
         self._stop()
         self._cache, self._assembler = None, Assembler()
@@ -156,6 +157,8 @@ class _Feed:
 
 @dataclasses.dataclass
 class _Slot:
+    """One batch in the prefetch queue: first a recipe, and then its arrays or an error."""
+
     # None once an assembler has taken it.
     recipe: Recipe | None = None
     result: Columns | Exception | None = None

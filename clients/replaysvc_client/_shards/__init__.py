@@ -1,1 +1,4 @@
-"""Datasets that are spread over several servers. docs/sharding.md says how they behave."""
+"""Datasets that are spread over several servers.
+
+docs/reference/sharding.md says how they behave.
+"""

@@ -100,6 +100,8 @@ class _Optional:
 
 
 class Ring:
+    """A store's shards in order. It maps episodes and step ids to shards, and tracks lost ones."""
+
     def __init__(
         self, transports: list[Transport], allow_lost: bool, retry_seconds: float | None
     ) -> None:

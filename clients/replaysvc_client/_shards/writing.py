@@ -13,7 +13,7 @@ from collections.abc import Callable
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import copy_schema
 from replaysvc_client._write.queue import RowQueue
-from replaysvc_client._write.sender import Episode, Item, Sender
+from replaysvc_client._write.sender import Item, OpenEpisode, Sender
 from replaysvc_client.errors import ReplayError
 
 # A queue whose writer has been dropped ends at most this much later.
@@ -21,7 +21,10 @@ _LOOK_UP_SECONDS = 5.0
 
 
 class ShardedRowQueue(RowQueue):
-    """A lost shard holds up only the episodes that were running on it."""
+    """A row queue for each shard, behind the interface of one.
+
+    A lost shard holds up only the episodes that were running on it.
+    """
 
     def __init__(self, ring: Ring, dataset: str) -> None:
         # Made first, so that at exit they close last.
@@ -54,7 +57,10 @@ class ShardedRowQueue(RowQueue):
 
 
 class _Dealer:
-    """Stands in for a Sender."""
+    """Hands each episode's rows to the queue of its shard.
+
+    Stands in for a Sender.
+    """
 
     allowance = math.inf
     lead = None
@@ -64,7 +70,7 @@ class _Dealer:
         self._dataset = dataset
         self._have_schema: set[int] = set()
         self._lanes = lanes
-        self._placed: dict[Episode, int] = {}
+        self._placed: dict[OpenEpisode, int] = {}
         # Writers that each have few episodes must not all begin with the same shard.
         self._turn = secrets.randbelow(len(ring))
         self.heartbeat_due = 0.0

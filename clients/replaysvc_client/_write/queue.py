@@ -1,4 +1,4 @@
-"""Work that must be done before the process ends."""
+"""Queues that send rows and updates in the background, and flush when the process exits."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from replaysvc_client._core.schema import Schema
 from replaysvc_client._core.store import Store, schema_or_empty
 from replaysvc_client._core.update import Update, join_updates
 from replaysvc_client._write.rows import Row
-from replaysvc_client._write.sender import Episode, Item, Sending
+from replaysvc_client._write.sender import Item, OpenEpisode, Sending
 from replaysvc_client.errors import ReplayError, SchemaError, TooLarge, Unreachable
 
 log = logging.getLogger("replaysvc")
@@ -90,6 +90,8 @@ class SendQueue(abc.ABC, Generic[T]):
 
 
 class RowQueue(SendQueue[Item]):
+    """A writer's rows on their way to the store, with a bound on their memory."""
+
     def __init__(self, sender: Sending, pace: bool) -> None:
         super().__init__("rows")
         self._sender = sender
@@ -141,7 +143,7 @@ class RowQueue(SendQueue[Item]):
             with self._changed:
                 self._raise_stored()
 
-    def put(self, episode: Episode, row: Row | None) -> None:
+    def put(self, episode: OpenEpisode, row: Row | None) -> None:
         """Queue a row, or with None the episode's end."""
         with self._lock:
             size = row.layout.nbytes if row else _END_BYTES
@@ -290,7 +292,10 @@ def _size(item: Item) -> int:
 
 
 class UpdateQueue(SendQueue[Update]):
-    """Its thread runs only while there has lately been something to send."""
+    """A client's updates to one dataset, on their way to the store.
+
+    Its thread runs only while there has lately been something to send.
+    """
 
     def __init__(self, store: Store, dataset: str) -> None:
         super().__init__("updates")

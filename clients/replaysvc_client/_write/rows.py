@@ -28,7 +28,9 @@ _BOOLEANS = (bool, np.bool_)
 
 
 @dataclasses.dataclass(eq=False)
-class Layout:
+class RowLayout:
+    """The names and types that some rows share, and which of their values need checking."""
+
     names: tuple[str, ...]
     untyped: dict[str, str]
     # The dtype and shape of each value that is an array, or the bytes of one.
@@ -41,7 +43,9 @@ class Layout:
 
 
 class Row(NamedTuple):
-    layout: Layout
+    """One checked row: its values, in the order of its layout's names."""
+
+    layout: RowLayout
     values: list[Any]
 
 
@@ -60,7 +64,10 @@ def stack(rows: Sequence[Row]) -> Table:
 
 
 class RowChecker:
-    """The store's schema as it will be once this writer's rows have arrived."""
+    """Copies a writer's rows, and checks them against the schema that they will meet.
+
+    The store's schema as it will be once this writer's rows have arrived.
+    """
 
     def __init__(self, store: Store, dataset: str) -> None:
         self._store = store
@@ -68,7 +75,7 @@ class RowChecker:
         self._schema: Schema | None = None
         # The rows that changed the schema, to be applied again to a fresher one.
         self._examples: list[tuple[Table, bool]] = []
-        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._layouts: dict[tuple[Any, ...], RowLayout] = {}
 
     @property
     def schema(self) -> Schema:
@@ -120,7 +127,7 @@ class RowChecker:
                 self._layouts[tuple(key)] = layout
         return Row(layout, values)
 
-    def _fits(self, layout: Layout, values: list[Any]) -> bool:
+    def _fits(self, layout: RowLayout, values: list[Any]) -> bool:
         for position, low, high in layout.ranges:
             if not low <= values[position] <= high:
                 return False
@@ -175,11 +182,11 @@ class RowChecker:
             return None
 
 
-def _new_layout(row: dict[str, Any], untyped: dict[str, str]) -> Layout:
+def _new_layout(row: dict[str, Any], untyped: dict[str, str]) -> RowLayout:
     plain = {name: _PLAIN[type(value)] for name, value in row.items() if type(value) in _PLAIN}
     arrays = {name: (v.dtype, v.shape) for name, v in row.items() if type(v) is np.ndarray}
     nbytes = sum(np.asarray(value).nbytes + _VALUE_OVERHEAD for value in row.values())
-    return Layout(tuple(row), untyped | plain, arrays, nbytes)
+    return RowLayout(tuple(row), untyped | plain, arrays, nbytes)
 
 
 def _safe_range(source: np.dtype[Any], field: Field) -> tuple[float, float] | None:
@@ -198,9 +205,12 @@ def _safe_range(source: np.dtype[Any], field: Field) -> tuple[float, float] | No
 
 
 class Template:
-    """Made from a row in the middle of an episode that has passed every check."""
+    """A fast path for rows that look like the last one. It saves a third of the time of `add`.
 
-    def __init__(self, row: Mapping[str, Any], layout: Layout) -> None:
+    Made from a row in the middle of an episode that has passed every check.
+    """
+
+    def __init__(self, row: Mapping[str, Any], layout: RowLayout) -> None:
         names = list(row)
         self._layout = layout
         self._outline = [*names, *map(type, row.values())]

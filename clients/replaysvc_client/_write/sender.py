@@ -13,7 +13,7 @@ from typing import Protocol
 
 from replaysvc_client._core.store import Store, schema_or_empty
 from replaysvc_client._core.upload import Run, Upload
-from replaysvc_client._write.rows import Layout, Row, stack
+from replaysvc_client._write.rows import Row, RowLayout, stack
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, ReplayError
 
 log = logging.getLogger("replaysvc")
@@ -22,7 +22,7 @@ log = logging.getLogger("replaysvc")
 _LONGEST_HEARTBEAT = 5.0
 
 
-class Episode:
+class OpenEpisode:
     """An episode as the store knows it. Only the sending thread reads or writes this."""
 
     id = ""
@@ -34,7 +34,7 @@ class Episode:
 
 
 # A row of an episode, or None for its end.
-Item = tuple[Episode, Row | None]
+Item = tuple[OpenEpisode, Row | None]
 
 
 class Sending(Protocol):
@@ -61,11 +61,13 @@ def random_id() -> str:
 
 
 class Sender:
+    """Sends a row queue's rows to one store, and keeps their episodes from timing out."""
+
     def __init__(self, store: Store, dataset: str, new_id: Callable[[], str] = random_id) -> None:
         self._new_id = new_id
         self._store = store
         self._dataset = dataset
-        self._running: set[Episode] = set()
+        self._running: set[OpenEpisode] = set()
         self._heartbeat_every = _LONGEST_HEARTBEAT
         self._touched = time.monotonic()
         # The limiter's lead at the last reply, and this writer's share of the steps it allows.
@@ -169,7 +171,7 @@ class Sender:
                     if name not in ("reward", "discount")
                     and (name not in fields or fields[name].role not in ("action", "log"))
                 }
-                opening = Layout(tuple(kept), layout.untyped, layout.arrays, layout.nbytes)
+                opening = RowLayout(tuple(kept), layout.untyped, layout.arrays, layout.nbytes)
                 openings.append((episode, Row(opening, list(kept.values()))))
             episode.restart()
             self._running.discard(episode)
@@ -177,7 +179,7 @@ class Sender:
 
 
 def _upload(items: list[Item], new_id: Callable[[], str]) -> Upload:
-    by_episode: dict[Episode, list[tuple[int, Row]]] = {}
+    by_episode: dict[OpenEpisode, list[tuple[int, Row]]] = {}
     ending = set()
     tick = 0
     for episode, row in items:
@@ -187,7 +189,7 @@ def _upload(items: list[Item], new_id: Callable[[], str]) -> Upload:
             tick += 1
         else:
             ending.add(episode)
-    numbers: dict[Layout, int] = {}
+    numbers: dict[RowLayout, int] = {}
     tables: list[list[Row]] = []
     runs = []
     for episode, rows in by_episode.items():

@@ -16,7 +16,7 @@ from replaysvc_client._core.schema import guess_role
 from replaysvc_client._core.store import Store
 from replaysvc_client._write.queue import RowQueue
 from replaysvc_client._write.rows import Row, RowChecker, Template
-from replaysvc_client._write.sender import Episode
+from replaysvc_client._write.sender import OpenEpisode
 from replaysvc_client.errors import InvalidInput, ReplayError, SchemaError
 
 
@@ -32,7 +32,7 @@ class Writer:
         self._shifts = shifts_actions
         self._checker = RowChecker(store, dataset)
         self._queue = queue
-        self._episodes: dict[Hashable, Episode] = {}
+        self._episodes: dict[Hashable, OpenEpisode] = {}
         self._template: Template | None = None
         self._actions: dict[Hashable, dict[str, Any]] = {}
         # Protects the two dicts and the checker, so that threads can share a writer.
@@ -43,11 +43,18 @@ class Writer:
         weakref.finalize(self, self._queue.release)
 
     def add(self, row: Mapping[str, Any], env: Hashable = 0) -> None:
-        """Copy one row into the episode of `env`.
+        """Copy one row into the episode of `env`, to be sent within 100 ms.
 
-        A true `is_first` starts a new episode and a true `is_last` ends one. Blocks only while
-        64 MiB wait to be sent, or while a paced writer is ahead. Raises SchemaError for a bad row,
-        or an error that sending met.
+        Blocks only while 64 MiB wait to be sent, or while a paced writer is ahead of the learners.
+
+        Args:
+            row: Numbers, arrays or tensors by field name. A true `is_first` starts a new episode,
+                and a true `is_last` ends one.
+            env: Any key for the environment. Each has one running episode.
+
+        Raises:
+            SchemaError: The row does not fit the dataset's fields, and was not taken.
+            ReplayError: Earlier rows could not be sent.
         """
         self._check_process()
         self._queue.wait_for_capacity()
@@ -102,7 +109,7 @@ class Writer:
         self._queue.flush()
 
     def close(self) -> None:
-        """End this writer's episodes, flush, and stop."""
+        """End this writer's episodes, wait until their rows are on disk, and stop its thread."""
         if self._pid != os.getpid():
             return
         with self._lock:
@@ -153,7 +160,7 @@ class Writer:
     ) -> None:
         if starts:
             self._end(env)
-            self._episodes[env] = Episode()
+            self._episodes[env] = OpenEpisode()
         if actions is not None:
             self._actions[env] = actions
         self._queue.put(self._episodes[env], row)

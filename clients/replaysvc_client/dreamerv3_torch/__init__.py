@@ -251,12 +251,16 @@ class EpisodeCache(collections.OrderedDict[str, Any]):
 
 
 class TrainingCache(EpisodeCache):
+    """Stands in for the trainer's dict of training episodes."""
+
     def __len__(self) -> int:
         """Logged as `train_episodes`, so it counts the dataset's."""
         return self.data.info().episodes
 
 
 class EvaluationCache(EpisodeCache):
+    """Stands in for the trainer's dict of evaluation episodes."""
+
     prefetch = 0
 
     def popitem(self, last: bool = True) -> tuple[str, Any]:

@@ -30,6 +30,8 @@ _MAX_FILE_BYTES = 16 << 30
 
 @dataclasses.dataclass
 class _State:
+    """What a log folder remembers of its datasets."""
+
     train: str
     eval: str
     # Where this was written, which tells a copied folder from a moved one.

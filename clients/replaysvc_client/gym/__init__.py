@@ -69,6 +69,8 @@ def record(env: Any, data: Dataset, *, pace: bool = False) -> Any:
 
 
 class _Recording(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A single environment that writes its episodes as it is stepped."""
+
     def __init__(self, env: gymnasium.Env[Any, Any], data: Dataset, pace: bool) -> None:
         super().__init__(env)
         self._observation = observation_leaves(env.observation_space)
@@ -109,6 +111,8 @@ class _Recording(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _VectorRecording(VectorWrapper):
+    """A vector environment that writes its episodes as it is stepped, in any autoreset mode."""
+
     def __init__(self, env: VectorEnv, data: Dataset, pace: bool) -> None:
         super().__init__(env)
         self._mode = _autoreset_mode(env)
@@ -212,7 +216,10 @@ class _VectorRecording(VectorWrapper):
 
 
 class _KeepFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Same-step mode resets at once, which overwrites `final_obs` if its arrays are reused."""
+    """Copies an episode's last observation.
+
+    Same-step mode resets at once, which overwrites `final_obs` if its arrays are reused.
+    """
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)

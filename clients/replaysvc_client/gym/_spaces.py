@@ -61,11 +61,11 @@ class Leaf:
 
 def observation_leaves(space: Space[Any]) -> list[Leaf]:
     name = "" if isinstance(space, spaces.Dict) else "image" if _is_image(space) else "obs"
-    return list(_leaves(space, name, (), "observation"))
+    return list(space_leaves(space, name, "observation"))
 
 
 def action_leaves(space: Space[Any]) -> list[Leaf]:
-    return list(_leaves(space, "action", (), "action"))
+    return list(space_leaves(space, "action", "action"))
 
 
 def read(leaves: Sequence[Leaf], value: Any) -> Columns:
@@ -118,11 +118,15 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
     data._store.configure(data.name, {"fields": fields})
 
 
-def _leaves(space: Space[Any], name: str, path: tuple[Hashable, ...], role: str) -> Iterator[Leaf]:
+def space_leaves(
+    space: Space[Any], name: str, role: str, path: tuple[Hashable, ...] = (), strict: bool = True
+) -> Iterator[Leaf]:
+    """The arrays in a space. Text, graphs and sequences are refused, or else left out."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, part in parts:
-            yield from _leaves(part, f"{name}/{key}" if name else str(key), (*path, key), role)
+            inner = f"{name}/{key}" if name else str(key)
+            yield from space_leaves(part, inner, role, (*path, key), strict)
         return
     classes: int | tuple[int, ...] | None = None
     if isinstance(space, spaces.Discrete):
@@ -132,6 +136,8 @@ def _leaves(space: Space[Any], name: str, path: tuple[Hashable, ...], role: str)
     elif isinstance(space, spaces.MultiBinary):
         classes = 2
     elif not isinstance(space, spaces.Box):
+        if not strict:
+            return
         raise InvalidInput(
             f"cannot record {name!r}, whose space is {space}: expected Box, Discrete, "
             "MultiDiscrete or MultiBinary, or a Dict or Tuple of those"

@@ -23,7 +23,10 @@ _REST_FACTOR = 8
 
 
 class Collector:
-    """`config.envs` environments and their writer, which `cleanup` closes."""
+    """Steps an actor's environments under a policy, and writes their rows.
+
+    `config.envs` environments and their writer, which `cleanup` closes.
+    """
 
     def __init__(
         self, client: Client, dataset: str, config: Config, index: int, cleanup: ExitStack

@@ -21,7 +21,10 @@ _FRAME_SIDE = 128
 
 
 class Evaluator:
-    """An environment for each episode of an evaluation, which `cleanup` closes."""
+    """Plays evaluation episodes with a published policy, and stores them.
+
+    An environment for each episode of an evaluation, which `cleanup` closes.
+    """
 
     def __init__(self, client: Client, dataset: str, config: Config, cleanup: ExitStack) -> None:
         self._config, own = config, config.evaluation

@@ -20,6 +20,8 @@ _NOTICE = "run/json"
 
 @dataclass(frozen=True)
 class Notice:
+    """What a learner publishes beside its policy: settings, progress, and the dataset in use."""
+
     config: Config
     update: int = 0
     steps: int = 0

@@ -13,8 +13,11 @@ from replaysvc_dreamer._envs.environment import Environment
 from replaysvc_dreamer._supervisor import Processes
 
 
-class Crew:
-    """Nobody: whoever collects or evaluates is started separately."""
+class Workers:
+    """The actors and the evaluator that a learner runs.
+
+    Nobody: whoever collects or evaluates is started separately.
+    """
 
     evaluates = False
 
@@ -25,16 +28,21 @@ class Crew:
         """Called before the learner needs the dataset to have had `steps` steps."""
 
     def published(self) -> None:
-        """Called after each publication."""
+        """Called each time that the learner has published its policy."""
 
 
-class LaunchedCrew(Crew):
-    """A launcher runs an evaluator, which may have begun before the learner did."""
+class LaunchedWorkers(Workers):
+    """Workers that something else, such as Ray, has started.
+
+    A launcher runs an evaluator, which may have begun before the learner did.
+    """
 
     evaluates = True
 
 
-class ProcessCrew(Crew):
+class ProcessWorkers(Workers):
+    """Actors and an evaluator in child processes of the learner."""
+
     def __init__(
         self,
         client: Client,
@@ -66,8 +74,11 @@ class ProcessCrew(Crew):
         print(f"Started {name} (pid {self._processes.start(name, lambda: command)})", flush=True)
 
 
-class LockstepCrew(Crew):
-    """Takes turns with the learner in its process, so that timing decides nothing."""
+class LockstepWorkers(Workers):
+    """An actor and an evaluator for deterministic runs.
+
+    Takes turns with the learner in its process, so that timing decides nothing.
+    """
 
     def __init__(self, client: Client, dataset: str, config: Config) -> None:
         self._client, self._dataset, self._config = client, dataset, config

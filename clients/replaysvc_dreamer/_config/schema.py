@@ -44,6 +44,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
+    """The weights of the world model's KL terms, and their floor."""
+
     dynamics_scale: float = 0.5
     representation_scale: float = 0.1
     free_nats: float = 1.0
@@ -51,6 +53,8 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class BehaviorConfig:
+    """How the actor and the critic learn in imagination."""
+
     horizon: int = _bounded(15, 2)
     discount: float = _bounded(0.997, 0, 1)
     return_lambda: float = _bounded(0.95, 0, 1)
@@ -62,6 +66,8 @@ class BehaviorConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """One optimiser, with its gradient clipping and its learning rate schedule."""
+
     name: Literal["adam", "adamw", "rmsprop", "sgd", "momentum"] = "adam"
     rate: float = 3e-5
     eps: float = 1e-5
@@ -76,6 +82,8 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class ReplayConfig:
+    """How the learner uses its dataset: the replay ratio, the budget and the selectors."""
+
     ratio: float = 512.0
     tolerance_updates: int = _bounded(16, 1)
     prefill: int = _bounded(2500, 1)
@@ -91,7 +99,10 @@ class ReplayConfig:
 
 @dataclass(frozen=True)
 class CuriousConfig:
-    """The defaults are those of Curious Replay's DreamerV3."""
+    """The terms of Curious Replay's priority.
+
+    The defaults are those of Curious Replay's DreamerV3.
+    """
 
     visit_scale: float = _bounded(1e4, 1)
     visit_decay: float = _bounded(0.7, 0, 1)
@@ -100,6 +111,8 @@ class CuriousConfig:
 
 @dataclass(frozen=True)
 class EnvConfig:
+    """How a task is observed, recorded and limited."""
+
     observe: Literal["default", "pixels", "both"] = "default"
     image_size: int = _bounded(64, 8, 4096)
     record: bool = False
@@ -110,6 +123,8 @@ class EnvConfig:
 
 @dataclass(frozen=True)
 class EvaluationConfig:
+    """How often, and on how many episodes, the policy is evaluated."""
+
     episodes: int = 10
     every: int = _bounded(2500, 1)
     time_limit: int = _bounded(30_000, 1)

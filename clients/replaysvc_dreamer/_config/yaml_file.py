@@ -54,7 +54,7 @@ def _reading(source: str) -> Iterator[None]:
         raise InvalidInput(f"{source} is nested too deeply") from None
 
 
-def _refusal(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+def _error_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
@@ -64,13 +64,13 @@ def _is_blank(node: yaml.Node) -> bool:
 
 def _entries(node: yaml.Node, what: str) -> Iterator[tuple[yaml.Node, yaml.Node]]:
     if not isinstance(node, yaml.MappingNode):
-        raise _refusal(node, f"{what} must hold lines of the form `key: value`")
+        raise _error_at(node, f"{what} must hold lines of the form `key: value`")
     seen = set()
     for name, value in node.value:
         if not isinstance(name, yaml.ScalarNode):
-            raise _refusal(name, "a key must be plain text")
+            raise _error_at(name, "a key must be plain text")
         if name.value in seen:
-            raise _refusal(name, f"{name.value!r} is given twice")
+            raise _error_at(name, f"{name.value!r} is given twice")
         seen.add(name.value)
         yield name, value
 
@@ -89,10 +89,10 @@ def _section(node: yaml.Node, prefix: str) -> Settings:
             try:
                 found = _setting(key, value)
             except InvalidInput as error:
-                raise _refusal(name, str(error)) from None
+                raise _error_at(name, str(error)) from None
         # `a.b: 1` and `a: {b: 2}` are one key.
         if twice := own.keys() & found.keys():
-            raise _refusal(name, f"{min(twice)!r} is given twice")
+            raise _error_at(name, f"{min(twice)!r} is given twice")
         own |= found
     return inherited | own
 
@@ -110,7 +110,7 @@ def _setting(key: str, node: yaml.Node) -> Settings:
 def _untyped(node: yaml.Node, depth: int) -> Any:
     """An environment's option, whose type only its spelling can tell."""
     if depth > _MAX_OPTION_DEPTH:
-        raise _refusal(node, f"{_OPTIONS} is nested too deeply")
+        raise _error_at(node, f"{_OPTIONS} is nested too deeply")
     if isinstance(node, yaml.SequenceNode):
         return [_untyped(item, depth + 1) for item in node.value]
     if not isinstance(node, yaml.ScalarNode):

@@ -35,7 +35,11 @@ class ActionHead(nn.Module):
         return action_distribution(self.network(features), self._action, self._config)
 
 
-class Behavior(nn.Module):
+class ActorCritic(nn.Module):
+    """The actor, the critic and its slow copy. `forward` imagines trajectories and gives their
+    losses.
+    """
+
     return_range: Tensor
     """Running averages of a low and a high percentile of the returns."""
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from replaysvc_dreamer._config.schema import Config, ModelConfig
-from replaysvc_dreamer._model.actor_critic import ActionHead, Behavior
+from replaysvc_dreamer._model.actor_critic import ActionHead, ActorCritic
 from replaysvc_dreamer._model.inputs import Batch, Inputs
-from replaysvc_dreamer._model.rssm import Dynamics, State
+from replaysvc_dreamer._model.rssm import RSSM, State
 from replaysvc_dreamer._model.world_model import Encoder, WorldModel
 
 
@@ -33,7 +33,7 @@ class Agent(nn.Module):
     def __init__(self, inputs: Inputs, config: Config, acts: bool) -> None:
         super().__init__()
         self.world = WorldModel(inputs, config)
-        self.behavior = Behavior(inputs, config) if acts else None
+        self.behavior = ActorCritic(inputs, config) if acts else None
 
     def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Outcome]:
         """Scalar metrics, of which those under `loss/` are to be minimised, and the outcome."""
@@ -67,9 +67,9 @@ class Agent(nn.Module):
 
 
 class Policy(nn.Module):
-    def __init__(
-        self, inputs: Inputs, encoder: Encoder, dynamics: Dynamics, actor: ActionHead
-    ) -> None:
+    """What an actor needs to act: the encoder, the RSSM and the actor network."""
+
+    def __init__(self, inputs: Inputs, encoder: Encoder, dynamics: RSSM, actor: ActionHead) -> None:
         super().__init__()
         self._inputs, self._names = inputs, inputs.names
         self.encoder, self.dynamics, self.actor = encoder, dynamics, actor
@@ -77,7 +77,7 @@ class Policy(nn.Module):
     @classmethod
     def untrained(cls, inputs: Inputs, config: ModelConfig) -> Policy:
         encoder = Encoder(inputs, config)
-        dynamics = Dynamics(config, encoder.size, inputs.action_size)
+        dynamics = RSSM(config, encoder.size, inputs.action_size)
         return cls(inputs, encoder, dynamics, ActionHead(inputs, config))
 
     @torch.inference_mode()

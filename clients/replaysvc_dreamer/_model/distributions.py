@@ -32,7 +32,10 @@ def draw_one_hot(probs: Tensor, mode: bool = False) -> Tensor:
 
 
 class Distribution(Protocol):
-    """Over [..., size]. A draw is differentiable, and `action` turns it into what is executed."""
+    """A distribution of actions.
+
+    Over [..., size]. A draw is differentiable, and `action` turns it into what is executed.
+    """
 
     def draw(self, mode: bool = False) -> Tensor: ...
     def action(self, draw: Tensor) -> Tensor: ...

@@ -30,6 +30,8 @@ _MAX_DEPTH_FACTOR = 16
 
 
 class Layers:
+    """Makes layers with the configured width, activation and initialisation."""
+
     def __init__(self, config: ModelConfig) -> None:
         self._config = config
 

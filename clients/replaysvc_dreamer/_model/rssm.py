@@ -12,6 +12,8 @@ from replaysvc_dreamer._model.networks import NORM_EPS, Layers
 
 
 class State(NamedTuple):
+    """The model's state at one row: the GRU's vector, and the sampled categorical latents."""
+
     deterministic: Tensor
     """[..., deterministic]"""
     latents: Tensor
@@ -22,7 +24,11 @@ class State(NamedTuple):
         return torch.cat([self.deterministic, self.latents], -1)
 
 
-class Dynamics(nn.Module):
+class RSSM(nn.Module):
+    """Predicts the next state from an action (`imagine`), or infers it from an observation
+    (`observe`).
+    """
+
     def __init__(self, config: ModelConfig, embedding_size: int, action_size: int) -> None:
         super().__init__()
         self._config = config

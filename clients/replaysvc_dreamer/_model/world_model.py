@@ -17,13 +17,15 @@ from replaysvc_dreamer._model.networks import (
     ScalarHead,
     regression_loss,
 )
-from replaysvc_dreamer._model.rssm import Dynamics, State
+from replaysvc_dreamer._model.rssm import RSSM, State
 from replaysvc_dreamer.losses import continue_loss, kl_loss
 
 _OWN_TERMS = ("reward", "continue", "kl", "actor", "critic")
 
 
 class Output(NamedTuple):
+    """A pass over a batch: the loss terms, the posterior states, and the reconstructed frames."""
+
     terms: dict[str, Tensor]
     """Each term of the loss, [B, T]: one for each observation field, `reward`, `continue`, `kl`."""
     states: State
@@ -62,7 +64,10 @@ class Encoder(nn.Module):
 
 
 class WorldModel(nn.Module):
-    """Has the parts that `inputs` calls for and no others, so every parameter gets a gradient."""
+    """The encoder, the RSSM, and the heads that predict observations, reward and continuation.
+
+    Has the parts that `inputs` calls for and no others, so every parameter gets a gradient.
+    """
 
     def __init__(self, inputs: Inputs, config: Config) -> None:
         super().__init__()
@@ -72,7 +77,7 @@ class WorldModel(nn.Module):
         self._kl_options = dataclasses.asdict(config.loss) | {"unimix": model.unimix}
 
         self.encoder = Encoder(inputs, model)
-        self.dynamics = Dynamics(model, self.encoder.size, inputs.action_size)
+        self.dynamics = RSSM(model, self.encoder.size, inputs.action_size)
         self.image_decoders = nn.ModuleList(
             ImageDecoder(image, model.image_depth, model.state_size, layers)
             for image in inputs.images

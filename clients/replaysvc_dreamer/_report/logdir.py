@@ -29,7 +29,10 @@ Event, SessionLog, Summary = event_pb2.Event, event_pb2.SessionLog, summary_pb2.
 
 
 class Logdir:
-    """Belongs to one learner from `__enter__` to `__exit__`."""
+    """A run's folder: its lock, settings, metrics and pictures.
+
+    Belongs to one learner from `__enter__` to `__exit__`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -128,6 +131,8 @@ def _commit(path: Path) -> str | None:
 
 
 class Board:
+    """Writes scalars and videos for TensorBoard."""
+
     def __init__(self, folder: Path, next_update: int) -> None:
         self._writer = event_file_writer.EventFileWriter(str(folder), flush_secs=10)
         # Tells TensorBoard to forget what an earlier process logged past its checkpoint.

@@ -25,6 +25,8 @@ _MAX_SILENCE_SECONDS = 15.0
 
 
 class Reporter:
+    """Prints and logs a run's metrics and evaluations, and saves its videos and pictures."""
+
     def __init__(
         self,
         client: Client,
@@ -158,7 +160,9 @@ def _length(episode: EpisodeInfo) -> int:
     return episode.first_row + episode.steps
 
 
-class Progress:
+class MetricWindow:
+    """Averages the updates' metrics between two reports, and times them."""
+
     def __init__(self, log_every: int, earlier_seconds: float) -> None:
         self._log_every = log_every
         self._reported = time.monotonic()

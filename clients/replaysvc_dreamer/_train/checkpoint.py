@@ -20,14 +20,16 @@ from torch import Tensor
 from replaysvc_client import Client, InvalidInput, NotFound, ReplayError
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.schema import Config
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.distributed import Ranks
 
 FILE = "checkpoint.npz"
 _RUN = "run/json"
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class TrainerCheckpoint:
+    """All that a run needs to go on: settings, tensors, the stream's position, and its dataset."""
+
     config: Config
     tensors: dict[str, Tensor]
     """The learner's weights, optimisers and counters."""
@@ -50,7 +52,7 @@ class Checkpoint:
         np.savez(file, **arrays)  # type: ignore[arg-type]
 
 
-def read_checkpoint(logdir: Path) -> Checkpoint | None:
+def read_checkpoint(logdir: Path) -> TrainerCheckpoint | None:
     path = logdir / FILE
     if not path.is_file():
         return None
@@ -58,7 +60,9 @@ def read_checkpoint(logdir: Path) -> Checkpoint | None:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             run = json.loads(arrays[_RUN].tobytes())
             tensors = {name: torch.from_numpy(arrays[name]) for name in arrays if name != _RUN}
-        return Checkpoint(**run | {"config": settings.restore(run["config"]), "tensors": tensors})
+        return TrainerCheckpoint(
+            **run | {"config": settings.restore(run["config"]), "tensors": tensors}
+        )
     except (zipfile.BadZipFile, EOFError, ValueError, KeyError, TypeError) as error:
         raise ReplayError(
             f"cannot resume from {path}: remove it to start anew ({type(error).__name__})"
@@ -66,7 +70,7 @@ def read_checkpoint(logdir: Path) -> Checkpoint | None:
 
 
 def choose_dataset(
-    client: Client, home: str, config: Config, saved: Checkpoint | None, team: Team
+    client: Client, home: str, config: Config, saved: TrainerCheckpoint | None, ranks: Ranks
 ) -> str:
     """The dataset to train on, the same on every rank. The leader forks it if need be."""
     if saved is None:
@@ -77,17 +81,20 @@ def choose_dataset(
                 f"the checkpoint goes with a snapshot of the run on dataset {saved.home!r}: give "
                 f"that as --dataset, or set replay.snapshots=false to train on {home!r} as it is"
             )
-        return _fork_name(home, team.total(_fork(client, saved) if team.leads else 0))
+        return _fork_name(home, ranks.total(_fork(client, saved) if ranks.leads else 0))
     dataset = saved.dataset if saved.home == home else home
-    if team.leads and saved.snapshot:
+    if ranks.leads and saved.snapshot:
         print(f"Not forking snapshot {_full_name(saved)!r}, which is kept", flush=True)
-    elif team.leads and config.replay.snapshots:
+    elif ranks.leads and config.replay.snapshots:
         print(f"The checkpoint has no snapshot, so {dataset!r} is used as it is", flush=True)
     return dataset
 
 
-class Snapshots:
-    """One process's snapshots. They share a random prefix, so that it deletes no one else's."""
+class CheckpointSnapshots:
+    """Takes a dataset snapshot for each checkpoint, and deletes the older ones.
+
+    One process's snapshots. They share a random prefix, so that it deletes no one else's.
+    """
 
     def __init__(self, client: Client, dataset: str) -> None:
         self._client, self._dataset = client, dataset
@@ -107,7 +114,7 @@ class Snapshots:
         _delete_superseded(self._client, self._dataset, self._newest)
 
 
-def _fork(client: Client, saved: Checkpoint) -> int:
+def _fork(client: Client, saved: TrainerCheckpoint) -> int:
     """Fork the checkpoint's snapshot, and return the fork's number. The snapshot stays."""
     pattern = re.compile(re.escape(_fork_name(saved.home, "")) + "([0-9]+)")
     forks = filter(None, (pattern.fullmatch(info.name) for info in client.datasets()))
@@ -149,5 +156,5 @@ def _fork_name(home: str, number: int | str) -> str:
     return f"{home}.fork-{number}"
 
 
-def _full_name(saved: Checkpoint) -> str:
+def _full_name(saved: TrainerCheckpoint) -> str:
     return f"{saved.dataset}@{saved.snapshot}"

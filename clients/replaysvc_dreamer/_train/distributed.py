@@ -13,10 +13,12 @@ from torch import Tensor, distributed
 from replaysvc_client import ReplayError
 
 # A rank may wait for its batch for as long as the actors are away.
-_PATIENCE = datetime.timedelta(days=30)
+_VOTE_TIMEOUT = datetime.timedelta(days=30)
 
 
-class Team:
+class Ranks:
+    """This learner's place among the DDP ranks, and the ways to agree and average across them."""
+
     def __init__(self, device: torch.device, votes: distributed.ProcessGroup | None = None) -> None:
         self.device = device
         self._votes = votes
@@ -49,9 +51,9 @@ class Team:
 
 
 @contextmanager
-def join_team(device: torch.device) -> Iterator[Team]:
+def join_ranks(device: torch.device) -> Iterator[Ranks]:
     if os.environ.get("WORLD_SIZE", "1") == "1":
-        yield Team(device)
+        yield Ranks(device)
         return
     if device.type == "cuda":
         if device.index is None:
@@ -67,7 +69,7 @@ def join_team(device: torch.device) -> Iterator[Team]:
         distributed.init_process_group(backend)
     try:
         # Votes go over gloo, which raises when a peer has gone, where NCCL would hang.
-        yield Team(device, distributed.new_group(backend="gloo", timeout=_PATIENCE))
+        yield Ranks(device, distributed.new_group(backend="gloo", timeout=_VOTE_TIMEOUT))
     finally:
         distributed.destroy_process_group()
 

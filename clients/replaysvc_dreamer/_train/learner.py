@@ -15,7 +15,7 @@ from replaysvc_client import ReplayError
 from replaysvc_dreamer._config.schema import Config, OptimizerConfig
 from replaysvc_dreamer._model.agent import Agent, Outcome
 from replaysvc_dreamer._model.inputs import Batch, Inputs
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.distributed import Ranks
 
 # Without a floor, adaptive clipping would hold a tensor that starts at zero there.
 _SMALLEST_NORM = 1e-3
@@ -26,18 +26,22 @@ class BadUpdate(ReplayError):
 
 
 class Learner:
-    def __init__(self, inputs: Inputs, config: Config, team: Team, acts: bool) -> None:
-        self._config, self._team = config, team
+    """An agent with its optimisers. `update` trains it on one batch."""
+
+    def __init__(self, inputs: Inputs, config: Config, ranks: Ranks, acts: bool) -> None:
+        self._config, self._team = config, ranks
         torch.manual_seed(config.seed_for("weights"))
-        self.agent = Agent(inputs, config, acts).to(team.device)
+        self.agent = Agent(inputs, config, acts).to(ranks.device)
         if config.compile:
             self.agent.compile_parts()
-        self._network = DistributedDataParallel(self.agent) if team.size > 1 else self.agent
+        self._network = DistributedDataParallel(self.agent) if ranks.size > 1 else self.agent
         self._optimizers = {
             name: Optimizer(part, getattr(config, f"{name}_optimizer"), config.updates)
             for name, part in self.agent.parts().items()
         }
-        self._scaler = torch.amp.GradScaler(team.device.type, enabled=config.precision == "float16")
+        self._scaler = torch.amp.GradScaler(
+            ranks.device.type, enabled=config.precision == "float16"
+        )
         self.updates = 0
 
     def update(self, batches: Sequence[Batch]) -> tuple[dict[str, float], list[Outcome]]:
@@ -173,6 +177,8 @@ def _likely_cause(batches: Sequence[Batch]) -> str:
 
 
 class Optimizer:
+    """A torch optimiser for one network, with its clipping and its schedule."""
+
     def __init__(self, module: nn.Module, config: OptimizerConfig, run_updates: int) -> None:
         self._config = config
         self._decay_updates = config.decay_updates or run_updates

@@ -10,15 +10,19 @@ from torch import Tensor
 
 from replaysvc_client import Client
 from replaysvc_dreamer._acting.policy_channel import Notice, publish, release_actors
-from replaysvc_dreamer._acting.workers import Crew, LaunchedCrew, LockstepCrew
+from replaysvc_dreamer._acting.workers import LaunchedWorkers, LockstepWorkers, Workers
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch, Inputs
 from replaysvc_dreamer._report.logdir import Logdir
-from replaysvc_dreamer._report.reporter import Progress, Reporter
+from replaysvc_dreamer._report.reporter import MetricWindow, Reporter
 from replaysvc_dreamer._supervisor import Interruption
 from replaysvc_dreamer._train import checkpoint
-from replaysvc_dreamer._train.checkpoint import Checkpoint, Snapshots, choose_dataset
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.checkpoint import (
+    CheckpointSnapshots,
+    TrainerCheckpoint,
+    choose_dataset,
+)
+from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.learner import Learner
 from replaysvc_dreamer._train.replay import Feed, validate
 from replaysvc_dreamer._train.write_back import WriteBack
@@ -36,35 +40,37 @@ class Training:
     config: Config
     acts: bool
     """Whether to learn a policy, or only a world model."""
-    team: Team
-    crew: Crew
+    ranks: Ranks
+    workers: Workers
     logdir: Path
-    saved: Checkpoint | None
+    saved: TrainerCheckpoint | None
     interruption: Interruption
 
     def run(self) -> None:
         """Train up to the config's limits. Whatever ends it, the last good update is saved."""
         self._latest: tuple[Batch, dict[str, Tensor]] | None = None
         with ExitStack() as cleanup:
-            if self.team.leads:
+            if self.ranks.leads:
                 self._folder = cleanup.enter_context(Logdir(self.logdir))
             self._open_data(cleanup)
             self._prepare(cleanup)
             cleanup.callback(self._save)
             with self.interruption.allowed():
-                finished = self.team.leads and self._is_finished(self._steps())
-                while not self.team.agree(finished):
+                finished = self.ranks.leads and self._is_finished(self._steps())
+                while not self.ranks.agree(finished):
                     finished = self._update()
-                if self.team.leads:
+                if self.ranks.leads:
                     self._finish()
 
     def _open_data(self, cleanup: ExitStack) -> None:
         client, config = self.client, self.config
         with self.interruption.allowed():
-            self._dataset = choose_dataset(client, self.home, config, self.saved, self.team)
-        feed = Feed(client, self._dataset, config, self.team, self.acts)
+            self._dataset = choose_dataset(client, self.home, config, self.saved, self.ranks)
+        feed = Feed(client, self._dataset, config, self.ranks, self.acts)
         self._feed = cleanup.enter_context(closing(feed))
-        self._snapshots = Snapshots(client, self._dataset) if config.replay.snapshots else None
+        self._snapshots = (
+            CheckpointSnapshots(client, self._dataset) if config.replay.snapshots else None
+        )
 
     def _prepare(self, cleanup: ExitStack) -> None:
         config, saved, feed = self.config, self.saved, self._feed
@@ -73,28 +79,28 @@ class Training:
             resumes_at_once = saved is not None and not feed.shortage()
             if resumes_at_once:
                 self._build_learner()
-            self._write_back = WriteBack(self.client, self._dataset, config, self.team)
-            if self.team.leads:
+            self._write_back = WriteBack(self.client, self._dataset, config, self.ranks)
+            if self.ranks.leads:
                 self._open_logs(cleanup)
                 self.client.dataset(self._dataset, max_steps=config.replay.max_steps)
-            if self.team.leads and self.acts:
+            if self.ranks.leads and self.acts:
                 # In lockstep the ratio is kept by counting.
-                feed.set_limiter(not isinstance(self.crew, LockstepCrew))
+                feed.set_limiter(not isinstance(self.workers, LockstepWorkers))
                 release_actors(self.client, self.home, self._dataset)
                 self._publish(self._notice() if resumes_at_once else Notice(config))
-        self.crew.start(cleanup)
+        self.workers.start(cleanup)
         if not resumes_at_once:
             with self.interruption.allowed():
-                self.crew.keep_up(feed.steps_due(0))
+                self.workers.keep_up(feed.steps_due(0))
                 self._build_learner()
-        self._progress = Progress(config.log_every, saved.seconds if saved else 0.0)
+        self._progress = MetricWindow(config.log_every, saved.seconds if saved else 0.0)
         self._position, self._saved_at = feed.position, time.monotonic()
-        if self.team.leads:
+        if self.ranks.leads:
             self._announce()
 
     def _build_learner(self) -> None:
         self._inputs = Inputs.from_fields(self._feed.wait_for_fields())
-        self._learner = Learner(self._inputs, self.config, self.team, self.acts)
+        self._learner = Learner(self._inputs, self.config, self.ranks, self.acts)
         if self.saved:
             self._learner.load(self.saved.tensors)
             self._feed.position = self.saved.stream
@@ -105,13 +111,13 @@ class Training:
         asked = time.monotonic()
         batches = self._feed.take(learner.updates, self._inputs.names)
         # A signal waits while the weights change, and no rank starts unless all can.
-        self.team.agree()
+        self.ranks.agree()
         waited = time.monotonic() - asked
         with self.interruption.held():
             metrics, outcomes = learner.update(batches)
             self._position, self._latest = self._feed.position, (batches[-1], outcomes[-1].frames)
             self._write_back.store(batches, outcomes)
-        if not self.team.leads:
+        if not self.ranks.leads:
             return False
         progress.add(learner.updates, metrics, waited)
         publishes = self.acts and learner.updates % config.publish_every == 0
@@ -119,7 +125,7 @@ class Training:
             return True
         if publishes or (self.acts and learner.updates == config.replay.pretrain):
             self._publish(self._notice())
-            self.crew.published()
+            self.workers.published()
         if progress.due:
             self._report()
         if learner.updates % config.evaluation.every == 0:
@@ -127,7 +133,7 @@ class Training:
         if time.monotonic() - self._saved_at >= config.checkpoint_seconds:
             with self.interruption.held():
                 self._save()
-        self.crew.keep_up(self._feed.steps_due(learner.updates + 1))
+        self.workers.keep_up(self._feed.steps_due(learner.updates + 1))
         return False
 
     def _is_finished(self, steps: int) -> bool:
@@ -151,11 +157,11 @@ class Training:
             self._publish(dataclasses.replace(self._notice(), finished=True))
             # Actors that wait for the learner must get to read that it has finished.
             self._feed.set_limiter(False)
-            self.crew.published()
-        if self._latest is None and isinstance(self.crew, LaunchedCrew):
+            self.workers.published()
+        if self._latest is None and isinstance(self.workers, LaunchedWorkers):
             # The run had finished already, and no evaluator scores one update twice.
             self._reporter.recall_evaluation(update, world)
-        while self.crew.evaluates and self._reporter.evaluated_update != update:
+        while self.workers.evaluates and self._reporter.evaluated_update != update:
             time.sleep(_POLL_SECONDS)
             self._reporter.report_evaluations(world)
 
@@ -180,14 +186,14 @@ class Training:
         self._reporter.report(self._progress.report() | valid)
 
     def _save(self) -> None:
-        if not self.team.leads or self._latest is None:
+        if not self.ranks.leads or self._latest is None:
             return
         folder = self._folder
         # If this fails, the last checkpoint and its snapshot stay, as a pair.
         snapshot = self._snapshots.take(self._learner.updates) if self._snapshots else ""
         folder.sync_metrics()
         with folder.replace(checkpoint.FILE) as file:
-            Checkpoint(
+            TrainerCheckpoint(
                 self.config,
                 self._learner.tensors(),
                 self._position,
@@ -207,8 +213,8 @@ class Training:
     def _open_logs(self, cleanup: ExitStack) -> None:
         facts = {
             "dataset": self._dataset,
-            "device": str(self.team.device),
-            "learners": self.team.size,
+            "device": str(self.ranks.device),
+            "learners": self.ranks.size,
             "torch": str(torch.__version__),
         }
         saved, folder = self.saved, self._folder
@@ -224,7 +230,7 @@ class Training:
         size = sum(p.numel() for p in agent.parameters() if p.requires_grad)
         print(
             f"Training {'an agent' if self.acts else 'a world model'} of {size:,} parameters on "
-            f"{self.team.device}, with batches of {config.batch_size} x {config.length} from "
+            f"{self.ranks.device}, with batches of {config.batch_size} x {config.length} from "
             f"{self._dataset!r}"
         )
         groups = {

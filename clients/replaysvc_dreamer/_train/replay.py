@@ -14,7 +14,7 @@ from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch
 from replaysvc_dreamer._model.latents import after_context
 from replaysvc_dreamer._model.world_model import WorldModel
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.learner import casting
 from replaysvc_dreamer._train.write_back import written_fields
 
@@ -26,12 +26,14 @@ _BATCHES = 4
 
 
 class Feed:
+    """A learner's stream of batches, and the dataset's limiter."""
+
     def __init__(
-        self, client: Client, dataset: str, config: Config, team: Team, acts: bool
+        self, client: Client, dataset: str, config: Config, ranks: Ranks, acts: bool
     ) -> None:
-        self._client, self._config, self._team = client, config, team
+        self._client, self._config, self._team = client, config, ranks
         self.data: Dataset = client.dataset(dataset)
-        self._rows = config.batch_size * config.length * config.accumulate * team.size
+        self._rows = config.batch_size * config.length * config.accumulate * ranks.size
         self._min_steps = max(config.min_steps, config.replay.prefill if acts else 1)
         self._free_updates = config.replay.pretrain if acts else 0
         self.position: dict[str, Any] = {"seed": config.seed_for("batches"), "index": 0}

@@ -14,7 +14,7 @@ from replaysvc_dreamer._config.schema import Config, CuriousConfig
 from replaysvc_dreamer._model import latents
 from replaysvc_dreamer._model.agent import Outcome
 from replaysvc_dreamer._model.inputs import Batch
-from replaysvc_dreamer._train.distributed import Team
+from replaysvc_dreamer._train.distributed import Ranks
 
 # Well past the updates that a stream plans ahead, and those that wait to be sent.
 _REMEMBERED_UPDATES = 8
@@ -31,10 +31,13 @@ def written_fields(config: Config) -> list[str]:
 
 
 class WriteBack:
-    """Declares the fields when made. Every rank has one, so none samples before they exist."""
+    """Sends the latent states and priorities of each update back to the dataset.
 
-    def __init__(self, client: Client, dataset: str, config: Config, team: Team) -> None:
-        self._data, self._config, self._team = client.dataset(dataset), config, team
+    Declares the fields when made. Every rank has one, so none samples before they exist.
+    """
+
+    def __init__(self, client: Client, dataset: str, config: Config, ranks: Ranks) -> None:
+        self._data, self._config, self._team = client.dataset(dataset), config, ranks
         # A deterministic run reads what it wrote, and must keep nothing that a resume would lose.
         self._visits = Visits(0 if config.deterministic else _REMEMBERED_UPDATES)
         if config.replay.latents:

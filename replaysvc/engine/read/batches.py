@@ -48,6 +48,8 @@ class Planned:
 
 
 class Planner:
+    """Draws the rows of batches from a catalog, and keeps its selectors between requests."""
+
     def __init__(self, name: str, catalog: Catalog) -> None:
         self._name = name
         self._catalog = catalog

@@ -48,7 +48,10 @@ _POOL = BufferPool()
 
 
 class Reader:
-    """Plans under the dataset's lock, and reads from the disk outside it."""
+    """Serves a dataset's batches, chunks and episode rows.
+
+    Plans under the dataset's lock, and reads from the disk outside it.
+    """
 
     def __init__(self, name: str, catalog: Catalog, values: ValueFiles, limits: Limits) -> None:
         self._name = name

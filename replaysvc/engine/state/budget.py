@@ -9,7 +9,10 @@ from replaysvc.engine.state.placement import Placement
 
 
 class Budget:
-    """Finds the oldest rows without looking at more episodes than it has to."""
+    """Decides which rows to erase, oldest first, when a dataset is over its budget.
+
+    Finds the oldest rows without looking at more episodes than it has to.
+    """
 
     def __init__(self, table: EpisodeTable, placement: Placement, references: References) -> None:
         self._table = table

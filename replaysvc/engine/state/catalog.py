@@ -37,6 +37,8 @@ Orphan = tuple[Entry, Block, Columns]
 
 
 class Catalog:
+    """All that memory holds of one dataset. Journal records change it, under `lock`."""
+
     def __init__(self, settings: StoredSettings, schema: Schema, counters: Counters) -> None:
         # Protects all of the catalog, and is never held during I/O. To change the catalog one must
         # also have the committer's turn, so whoever has that can read it without this.

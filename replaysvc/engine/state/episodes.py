@@ -5,9 +5,9 @@ import hashlib
 import itertools
 
 import numpy as np
-from crc32c import crc32c
 
 from replaysvc.sampling.episodes import PAGE_BITS
+from replaysvc.storage.files import verified, with_checksum
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import Tags
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK
@@ -31,7 +31,10 @@ REMEMBERED = 100_000
 
 
 class EpisodeTable:
-    """An episode's position here is its slot. Slots change in `compact`; ids and serials do not."""
+    """The episodes of a dataset, as one array for each attribute.
+
+    An episode's position here is its slot. Slots change in `compact`; ids and serials do not.
+    """
 
     # A number that no other episode of the dataset ever has.
     serial: Array
@@ -143,7 +146,10 @@ class EpisodeTable:
 
 
 class Tombstones:
-    """For each erased id, kept as a 64-bit hash, the number of rows that it was given."""
+    """The ids of erased episodes, so that a repeated write does not bring one back.
+
+    For each erased id, kept as a 64-bit hash, the number of rows that it was given.
+    """
 
     def __init__(self) -> None:
         self._rows: collections.OrderedDict[int, int] = collections.OrderedDict()
@@ -159,11 +165,11 @@ class Tombstones:
     def to_bytes(self) -> bytes:
         pairs = itertools.chain.from_iterable(self._rows.items())
         data = np.fromiter(pairs, "<u8", 2 * len(self._rows)).tobytes()
-        return data + crc32c(data).to_bytes(4, "little")
+        return b"".join(with_checksum(data))
 
     def load(self, data: bytes) -> bool:
         """Says whether the bytes were sound."""
-        if len(data) % 16 != 4 or crc32c(data[:-4]).to_bytes(4, "little") != data[-4:]:
+        if len(data) % 16 != 4 or verified(data) is None:
             return False
         pairs = np.frombuffer(data[:-4], "<u8")
         self._rows.update(zip(pairs[0::2].tolist(), pairs[1::2].tolist(), strict=True))

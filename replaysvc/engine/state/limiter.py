@@ -11,7 +11,9 @@ from replaysvc_client.errors import InvalidInput
 
 @dataclasses.dataclass
 class Limiter:
-    """Samples go ahead while `lead > -tolerance`, and paced writers while `lead <= tolerance`.
+    """The counts that tie rows sampled to steps written.
+
+    Samples go ahead while `lead > -tolerance`, and paced writers while `lead <= tolerance`.
 
     One of the two always holds, so the two sides never wait for each other.
     """

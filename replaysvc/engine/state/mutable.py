@@ -21,6 +21,8 @@ _UPDATES_KEPT = 256
 
 
 class Priorities:
+    """The priority of every held row."""
+
     def __init__(self, small_fields: SmallFields) -> None:
         self._small_fields = small_fields
         # The greatest priority and how many rows have it. With none, it must be looked for again.
@@ -69,7 +71,10 @@ class Priorities:
 
 
 class References:
-    """A reference of 0 stands for no value."""
+    """For each mutable field and row, where in the value files its value is.
+
+    A reference of 0 stands for no value.
+    """
 
     def __init__(self, small_fields: SmallFields) -> None:
         self._small_fields = small_fields

@@ -21,7 +21,9 @@ class Part(NamedTuple):
 
 
 class Placement:
-    """Most episodes lie whole in one source, which the table's `home` column names.
+    """Which block or segment holds each episode's large fields.
+
+    Most episodes lie whole in one source, which the table's `home` column names.
 
     The others, among them all that are not sealed yet, have a list of parts.
     """

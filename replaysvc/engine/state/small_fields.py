@@ -12,10 +12,11 @@ from replaysvc_client._core.update import ROW_BITS
 
 
 class SmallFields:
-    """Row r of an episode is at `base + r`, and it has space up to row `room - 1`.
+    """The small fields of every held row, in memory, as one array for each field.
 
-    Space is handed out once and starts as zeros, so a field that a row lacks needs no write.
-    Position 0 belongs to no episode and serves as padding.
+    Row r of an episode is at position `base + r`, and the episode table says how far its space
+    reaches. Space is handed out once and starts as zeros, so a field that a row lacks needs no
+    write. Position 0 belongs to no episode and serves as padding.
     """
 
     def __init__(self, table: EpisodeTable) -> None:

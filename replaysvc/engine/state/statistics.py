@@ -34,6 +34,8 @@ class Counted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Totals:
+    """The statistics of all fields at one moment. Immutable."""
+
     rows: int = 0
     fields: dict[str, Counted] = dataclasses.field(default_factory=dict)
 
@@ -69,6 +71,8 @@ class Totals:
 
 
 class RunningStatistics:
+    """Collects new rows, and merges them into the `Totals` in bulk."""
+
     def __init__(self) -> None:
         self.totals = Totals()
         self.noted: list[Rows] = []

@@ -37,6 +37,8 @@ class OutOfTime(Exception):
 
 @dataclasses.dataclass
 class _Draft:
+    """What one new segment will hold, copied from the catalog."""
+
     pieces: list[Piece]
     ids: list[str]
     meta: Columns
@@ -142,7 +144,10 @@ class Checkpointer:
 
 
 class Checkpoint:
-    """Made while the dataset stands still, written while it goes on, and then installed."""
+    """One checkpoint in progress.
+
+    Made while the dataset stands still, written while it goes on, and then installed.
+    """
 
     def __init__(self, catalog: Catalog, choice: Choice, manifest: Manifest) -> None:
         self._fields = catalog.schema.fixed

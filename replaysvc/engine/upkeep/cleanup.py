@@ -15,7 +15,9 @@ Rescue = Callable[[Manifest, Path], bool]
 
 
 class Cleanup:
-    """Knows the last durable manifest, and who still uses files that it does not name.
+    """Deletes a dataset's files once nothing needs them.
+
+    Knows the last durable manifest, and who still uses files that it does not name.
 
     `reads` holds a token for each read in progress.
     """

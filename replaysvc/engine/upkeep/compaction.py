@@ -23,7 +23,10 @@ _REWRITE_LIMIT = 4
 
 
 class Effort(enum.Enum):
-    """The share of erased rows past which any segment is worth rewriting."""
+    """How much compaction a checkpoint does.
+
+    The share of erased rows past which any segment is worth rewriting.
+    """
 
     BUSY = 1.0
     IDLE = 0.25
@@ -48,6 +51,8 @@ class Piece:
 
 @dataclasses.dataclass
 class Choice:
+    """What a checkpoint will do: the new segments' pieces, and the old segments to keep."""
+
     new: list[list[Piece]]
     kept: list[Segment]
     # Whether another checkpoint would find more to rewrite.

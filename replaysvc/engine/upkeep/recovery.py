@@ -25,6 +25,8 @@ from replaysvc_client._core.codecs import BadChunk
 
 @dataclasses.dataclass
 class Recovered:
+    """A dataset's state as read from its directory, and what was found amiss there."""
+
     manifest: Manifest
     catalog: Catalog
     journal: Journal

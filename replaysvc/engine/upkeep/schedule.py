@@ -27,7 +27,10 @@ _REPLACED_BYTES = 16 << 20
 
 
 class Schedule:
-    """Counts what the manifest lacks. The catalog's lock protects it."""
+    """Decides when a dataset is due for a checkpoint.
+
+    Counts what the manifest lacks. The catalog's lock protects it.
+    """
 
     def __init__(self, recovered: Recovered, wake_checkpointer: Callable[[], None]) -> None:
         self._catalog = recovered.catalog

@@ -30,6 +30,8 @@ class UndeclaredFeatures(Exception):
 
 @dataclasses.dataclass
 class _Write:
+    """A caller's write in the queue, and in the end its result or error."""
+
     # Given the records admitted before it in its group: its own record, if any, and its result.
     admit: Callable[[list[Record]], tuple[Record | None, Any]]
     # The episodes that it depends on; None if it depends on the whole dataset.
@@ -40,7 +42,9 @@ class _Write:
 
 
 class Committer:
-    """A change is applied in memory only once it is on disk, so a failure needs no undoing.
+    """The one way to change a dataset: append records to the journal, fsync, then apply them.
+
+    A change is applied in memory only once it is on disk, so a failure needs no undoing.
 
     There is no thread here: whichever caller finds the journal free writes for all who wait.
     """

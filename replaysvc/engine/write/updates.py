@@ -57,6 +57,8 @@ class StagedUpload:
 
 
 class Updater:
+    """Checks updates, stores their values, and commits the records that refer to them."""
+
     def __init__(self, catalog: Catalog, files: ValueFiles, committer: Committer) -> None:
         self._catalog = catalog
         self._files = files

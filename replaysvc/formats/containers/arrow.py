@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.formats.columns import BLOCK_BYTES, TEXT, Column, Cursor, Table, rows_in
+from replaysvc.formats.columns import BLOCK_BYTES, TEXT, Column, ForwardReader, Table, rows_in
 from replaysvc.formats.job import blame, need
 from replaysvc_client._core.arrays import Array
 from replaysvc_client.errors import InvalidInput
@@ -50,7 +50,10 @@ def reshaped(column: Column, shape: list[int]) -> Column:
 
 @dataclasses.dataclass
 class Parquet:
-    """A file that may hold many episodes. Each column streams by itself."""
+    """The columns of one Parquet file.
+
+    A file that may hold many episodes. Each column streams by itself.
+    """
 
     path: Path
     origin: str
@@ -65,7 +68,7 @@ class Parquet:
         with blame(self.origin):
             first = next(self._blocks(name, 1))
         row_bytes = _FILE_BYTES if first.dtype.hasobject else first.nbytes
-        cursor = Cursor(lambda: self._blocks(name, rows_in(BLOCK_BYTES // 4, row_bytes)))
+        cursor = ForwardReader(lambda: self._blocks(name, rows_in(BLOCK_BYTES // 4, row_bytes)))
         return Column(first.dtype, first.shape[1:], self.rows, cursor)
 
     def records(self, names: list[str]) -> Iterator[dict[str, Any]]:

@@ -16,7 +16,10 @@ _SEEK_FRAMES = 64
 
 
 class Video:
-    """Frames are found by their times and never by counting, so a lost one shifts nothing."""
+    """The frames of one video file.
+
+    Frames are found by their times and never by counting, so a lost one shifts nothing.
+    """
 
     def __init__(self, path: Path, origin: str, fps: float) -> None:
         self.path, self._origin, self._period = path, origin, 1 / fps

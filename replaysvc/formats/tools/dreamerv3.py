@@ -21,6 +21,8 @@ _SPARE = re.compile(r"(stepid|id|reset|consec|deter|stoch|(dyn|enc|dec)/.*)")
 
 
 class _Chunk(NamedTuple):
+    """One file of a replay folder, as its name describes it."""
+
     path: Path
     uuid: str
     successor: str | None

@@ -9,7 +9,7 @@ import numpy as np
 from replaysvc.formats.alignment import (
     Chain,
     Stretch,
-    Transitions,
+    TransitionTable,
     name_observations,
     spans,
     subtree,
@@ -143,7 +143,7 @@ def _episode(path: Path, number: int, table: Table, terminal: bool, job: Job) ->
     return Episode(
         f"episode_{number}",
         f"episode {number} of {path.name}",
-        Transitions(name_observations(observations) | states, outcomes, terminals).align(job),
+        TransitionTable(name_observations(observations) | states, outcomes, terminals).align(job),
         tags=source_tags(path.name),
         specs=extras(others),
         spare=frozenset(others),
@@ -165,7 +165,7 @@ def read_ogbench(files: list[Path], job: Job) -> Iterator[Episode]:
             }
             for number, start, stop in spans(ends, rows, job):
                 # The action beside the final observation was never taken.
-                steps = Transitions(
+                steps = TransitionTable(
                     cut_table(observations | table, start, stop),
                     cut_table(outcomes, start, stop - 1),
                 )

@@ -43,6 +43,8 @@ def read(folders: list[Path], job: Job) -> Iterator[Episode]:
 
 
 class _Dataset:
+    """One LeRobot folder: its metadata, and the data and video files that are open."""
+
     def __init__(self, root: Path, job: Job) -> None:
         self._root, self._job = root, job
         self.info = json.loads((root / "meta" / "info.json").read_bytes())

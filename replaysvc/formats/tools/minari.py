@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc.formats.alignment import (
-    Transitions,
+    TransitionTable,
     as_flags,
     name_observations,
     subtree,
@@ -194,7 +194,7 @@ def _episode(name: str, origin: str, arrays: tuple[Table, Json], tags: Json, job
     # An info that reset did not give belongs to the steps.
     outcomes |= {key: column for key, column in infos.items() if column.rows == rows - 1}
     observations |= {key: column for key, column in infos.items() if column.rows == rows}
-    columns = Transitions(observations, outcomes, table["terminations"]).align(job)
+    columns = TransitionTable(observations, outcomes, table["terminations"]).align(job)
     specs |= extras(infos, optional=True)
     return Episode(name, origin, columns, tags=tags, specs=specs, spare=frozenset(infos))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from replaysvc.formats.alignment import (
-    Transitions,
+    TransitionTable,
     apply_done,
     as_flags,
     name_observations,
@@ -74,5 +74,5 @@ def _rows(table: Table, job: Job) -> tuple[Table, set[str]]:
         observations = {n: join([c, reached[n].cut(steps - 1)]) for n, c in observations.items()}
         states = with_final_row(states)
     named = name_observations(observations)
-    columns = Transitions(states | named, outcomes).align(job)
+    columns = TransitionTable(states | named, outcomes).align(job)
     return apply_done(columns, job), spare - named.keys()

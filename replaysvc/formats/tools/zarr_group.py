@@ -3,18 +3,21 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from replaysvc.formats.alignment import align_by_names, spans, with_flags
 from replaysvc.formats.columns import Table, count_rows, cut_table, floats_as_bytes
-from replaysvc.formats.containers.zarr import ArrayWriter, Group, write_group
 from replaysvc.formats.episode import MARK, Episode, extras, restore, source_tags
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job
 from replaysvc.storage.files import file_name
 from replaysvc_client._core.arrays import Array
 from replaysvc_client.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from replaysvc.formats.containers.zarr import Group
 
 
 def read_diffusion_policy(files: list[Path], job: Job) -> Iterator[Episode]:
@@ -38,15 +41,20 @@ def read_diffusion_policy(files: list[Path], job: Job) -> Iterator[Episode]:
                 )
 
 
-def open_group(path: Path, job: Job) -> Group:
-    def note(key: str) -> None:
+def open_group(path: Path, job: Job, *, complete: bool = False) -> "Group":
+    """With `complete`, every chunk was written, and so an absent one is an error."""
+    from replaysvc.formats.containers.zarr import Group
+
+    def on_absent(key: str) -> None:
+        if complete:
+            raise InvalidInput(f"chunk {key} is missing")
         # Writers leave out a chunk that is all zeros, so this cannot be told from a lost file.
         job.note("absent chunks were read as blank; check that the copy is complete", "chunk")
 
-    return Group(path, note)
+    return Group(path, on_absent)
 
 
-def episode_ends(group: Group, table: Table, job: Job) -> Array:
+def episode_ends(group: "Group", table: Table, job: Job) -> Array:
     """The row after each episode's last."""
     ends = group.column("meta/episode_ends").read().astype(np.int64)
     if not ends.size or not ends[-1]:
@@ -66,15 +74,12 @@ def read_export(files: list[Path], job: Job) -> Iterator[Episode]:
     """replaysvc's own export: one plain zarr group, with the stored rows end to end."""
     for path in job.each(files):
         with job.skipping(path.name):
-            marked = MARK in Group(path).attributes()
+            marked = MARK in open_group(path, job).attributes()
             yield from _exported(path, job) if marked else _unmarked(path, job)
 
 
 def _exported(path: Path, job: Job) -> Iterator[Episode]:
-    def refuse(key: str) -> None:
-        raise InvalidInput(f"chunk {key} is missing")
-
-    group = Group(path, refuse)
+    group = open_group(path, job, complete=True)
     specs = group.attributes()[MARK]["fields"]
     table = {name: group.column(spec.pop("path")) for name, spec in specs.items()}
     ids, tags = (group.column(f"meta/episode_{name}") for name in ("ids", "tags"))
@@ -99,20 +104,25 @@ def _unmarked(path: Path, job: Job) -> Iterator[Episode]:
 
 
 def write(outgoing: Outgoing, folder: Path) -> None:
+    from replaysvc.formats.containers.zarr import ArrayWriter, write_group
+
     paths = {name: f"data/{file_name(name)}" for name in outgoing.fields}
     fields = {name: spec | {"path": paths[name]} for name, spec in outgoing.specs.items()}
     alignment = "row t holds observation t, and the action and reward that led to it"
     write_group(folder, {MARK: {"alignment": alignment, "fields": fields}})
     write_group(folder / "data")
     write_group(folder / "meta")
+    rows = sum(summary.rows for summary in outgoing.summaries)
     data = {
-        name: ArrayWriter(folder / paths[name], field.dtype, field.shape)
+        name: ArrayWriter(folder / paths[name], field.dtype, field.shape, rows)
         for name, field in outgoing.fields.items()
     }
     id_length = max(len(summary.id) for summary in outgoing.summaries)
     tags_length = max(len(json.dumps(summary.tags)) for summary in outgoing.summaries)
     meta = [
-        ArrayWriter(folder / "meta" / f"episode_{name}", np.dtype(dtype), ())
+        ArrayWriter(
+            folder / "meta" / f"episode_{name}", np.dtype(dtype), (), len(outgoing.summaries)
+        )
         for name, dtype in (("ends", "i8"), ("ids", f"U{id_length}"), ("tags", f"U{tags_length}"))
     ]
     end = 0

@@ -11,7 +11,7 @@ from replaysvc_client import Dataset, StorageError, connect
 from replaysvc_dreamer._report.reporter import Reporter
 from replaysvc_dreamer._roles import follow
 from replaysvc_dreamer._supervisor import Interruption
-from replaysvc_dreamer._train.checkpoint import Checkpoint, read_checkpoint
+from replaysvc_dreamer._train.checkpoint import TrainerCheckpoint, read_checkpoint
 from support.server import wait_until
 
 BRIEF = ["--device=cpu", "--batch-size=2", "--length=4", "--set=behavior.horizon=2"]
@@ -84,7 +84,7 @@ def test_resumes_from_one_checkpoint_see_none_of_its_future(train, store, episod
     ("owner", "step", "saved", "left"),
     [
         (Dataset, "snapshot", 1, [1]),
-        (Checkpoint, "write", 1, [1, 2]),
+        (TrainerCheckpoint, "write", 1, [1, 2]),
         (Dataset, "delete_snapshot", 2, [2]),
     ],
     ids=["before the snapshot", "before the checkpoint", "before the deletion"],
