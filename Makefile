@@ -5,17 +5,19 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint bench
+.PHONY: help demo test test-thorough lint docs bench
 # Two pips in one environment would overwrite each other's files.
 .NOTPARALLEL:
 # The tests start hundreds of processes, and with this set each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
 help:
-	@echo "make demo    train a CartPole agent through a server"
-	@echo "make test    run the tests"
-	@echo "make lint    run ruff, mypy and import-linter"
-	@echo "make bench   run the benchmarks"
+	@echo "make demo           train a CartPole agent through a server"
+	@echo "make test           run the tests"
+	@echo "make test-thorough  run them with every variant and many more random cases"
+	@echo "make lint           run ruff, mypy and import-linter"
+	@echo "make docs           build the manual into build/site"
+	@echo "make bench          run the benchmarks"
 	@echo 'ARGS="..." goes to the demo, pytest or the benchmarks; PYTHON=... picks the interpreter.'
 
 demo: $(VENV)/.has-train
@@ -24,6 +26,12 @@ demo: $(VENV)/.has-train
 # Many tests wait for a server, so three workers are quicker than two even on two cores.
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+test-thorough:
+	$(MAKE) test ARGS="--thorough $(ARGS)"
+
+docs: $(VENV)/.has-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .

@@ -1,9 +1,9 @@
 """The viewer's files, and the routes that only the viewer uses, with their models."""
 
 import hashlib
-import importlib.resources
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Query, Request
@@ -138,10 +138,11 @@ class Page(BaseModel):
 
 def add_viewer_files(app: FastAPI) -> frozenset[str]:
     """Returns their paths. Each has its own route, so no request ever names a file on disk."""
-    paths = set()
-    for file in (importlib.resources.files("replaysvc") / "viewer").iterdir():
-        if media_type := _TYPES.get(file.name.rpartition(".")[2]):
-            path = "/" if file.name == "index.html" else f"/viewer/{file.name}"
+    paths, folder = set(), Path(__file__).parents[1] / "viewer"
+    for file in folder.rglob("*.*"):
+        if media_type := _TYPES.get(file.suffix[1:]):
+            name = file.relative_to(folder).as_posix()
+            path = "/" if name == "index.html" else f"/viewer/{name}"
             app.add_route(path, _sender(file.read_bytes(), media_type), include_in_schema=False)
             paths.add(path)
     return frozenset(paths)

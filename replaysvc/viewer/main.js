@@ -1,15 +1,15 @@
 // Shows the page that the URL names.
 
-import { current, link } from "./address.js";
-import { batchPage } from "./batch_page.js";
-import { fill, h } from "./dom.js";
-import { episodePage } from "./episode_page.js";
-import { episodesPage } from "./episodes_page.js";
-import { overviewPage } from "./overview_page.js";
-import { storePage } from "./store_page.js";
-import { setUpTheme } from "./theme.js";
-import { adoptToken, askForToken, forgetToken, token } from "./token.js";
-import { View } from "./view.js";
+import { current, link } from "./lib/address.js";
+import { batchPage } from "./pages/batch.js";
+import { fill, h } from "./lib/dom.js";
+import { episodePage } from "./pages/episode.js";
+import { episodesPage } from "./pages/episodes.js";
+import { overviewPage } from "./pages/overview.js";
+import { storePage } from "./pages/store.js";
+import { setUpTheme } from "./lib/theme.js";
+import { adoptToken, askForToken, forgetToken, token } from "./lib/token.js";
+import { View } from "./lib/view.js";
 
 const TABS = new Map([
   ["", { title: "Overview", page: overviewPage }],

@@ -7,8 +7,15 @@ from typing import Any
 
 import torch
 
-from replaysvc_client import Client, Dataset, Field, NotFound, SampleTimeout, Unreachable
-from replaysvc_client.errors import InvalidInput
+from replaysvc_client import (
+    Client,
+    Dataset,
+    Field,
+    InvalidInput,
+    NotFound,
+    SampleTimeout,
+    Unreachable,
+)
 from replaysvc_client.torch import BatchStream
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch

@@ -1,12 +1,12 @@
 // One dataset: its live figures, scores, lengths and schema.
 
-import { link } from "./address.js";
-import { card, fill, h, refill } from "./dom.js";
-import { rowBytes } from "./fields.js";
-import { bytes, count, moment, plural } from "./format.js";
-import { lengthPlot, profileWatcher, scorePlot } from "./profile.js";
-import { datasetPath } from "./server.js";
-import { notices, Rates, vitals } from "./vitals.js";
+import { link } from "../lib/address.js";
+import { card, fill, h, refill } from "../lib/dom.js";
+import { rowBytes } from "../lib/fields.js";
+import { bytes, count, moment, plural } from "../lib/format.js";
+import { lengthPlot, profileWatcher, scorePlot } from "../charts/score_charts.js";
+import { datasetPath } from "../lib/server.js";
+import { notices, Rates, liveStats } from "../charts/live_stats.js";
 import { welcome } from "./welcome.js";
 
 function schemaRow([name, field]) {
@@ -86,7 +86,7 @@ export function overviewPage(view, { name }) {
     const [activity] = status.datasets;
     const { info } = activity;
     const found = notices(activity, status.waits);
-    refill(figures, vitals(info, rates.update(status.clock, activity)));
+    refill(figures, liveStats(info, rates.update(status.clock, activity)));
     refill(alerts, found.length ? found : h("li", null, "Nobody is waiting."));
     refill(totals, lifetime(info));
     refill(schema, schemaTable(info.fields));

@@ -1,8 +1,8 @@
 // The chart of one field of an episode, with the playhead on it. It loads nothing while folded.
 
-import { fill, h, percent } from "./dom.js";
-import { rowBytes } from "./fields.js";
-import { count, fieldType } from "./format.js";
+import { fill, h, percent } from "../lib/dom.js";
+import { rowBytes } from "../lib/fields.js";
+import { count, fieldType } from "../lib/format.js";
 import { plot, ticks } from "./plot.js";
 import { drawSeries } from "./series.js";
 

@@ -1,8 +1,8 @@
 // What an empty store or dataset shows: how to post a first episode to this very server.
 
-import { h } from "./dom.js";
-import { BASE, episodePath } from "./server.js";
-import { token } from "./token.js";
+import { h } from "../lib/dom.js";
+import { BASE, episodePath } from "../lib/server.js";
+import { token } from "../lib/token.js";
 
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 

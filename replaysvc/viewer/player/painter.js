@@ -1,8 +1,8 @@
 // Turns the rows of a picture field into pixels.
 
-import { h } from "./dom.js";
-import { pictureLayout } from "./fields.js";
-import { extent } from "./tensors.js";
+import { h } from "../lib/dom.js";
+import { pictureLayout } from "../lib/fields.js";
+import { extent } from "../lib/tensors.js";
 
 // The ranges that pictures are usually normalised to, narrowest first.
 const USUAL = [

@@ -1,7 +1,7 @@
 // The frame that every plot shares. Marks are placed in shares of it, so it needs no resizing.
 
-import { h, percent, svg } from "./dom.js";
-import { brief } from "./format.js";
+import { h, percent, svg } from "../lib/dom.js";
+import { brief } from "../lib/format.js";
 
 export const SIDE = 1000;
 

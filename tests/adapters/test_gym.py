@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from integrations.environments import (
+from adapters.environments import (
     Awkward,
     Sampled,
     Twin,

@@ -1,9 +1,9 @@
 // Downloading and deleting an episode.
 
-import { link } from "./address.js";
-import { h } from "./dom.js";
-import { count } from "./format.js";
-import { Gif } from "./gif.js";
+import { link } from "../lib/address.js";
+import { h } from "../lib/dom.js";
+import { count } from "../lib/format.js";
+import { Gif } from "../player/gif.js";
 
 const GIF_SIDE = 256;
 

@@ -1,9 +1,9 @@
 // Every dataset of the store, at a glance.
 
-import { link } from "./address.js";
-import { fill, h, refill } from "./dom.js";
-import { profileWatcher, scorePlot } from "./profile.js";
-import { damageNotice, notices, Rates, vitals, waitNotice } from "./vitals.js";
+import { link } from "../lib/address.js";
+import { fill, h, refill } from "../lib/dom.js";
+import { profileWatcher, scorePlot } from "../charts/score_charts.js";
+import { damageNotice, notices, Rates, liveStats, waitNotice } from "../charts/live_stats.js";
 import { welcome } from "./welcome.js";
 
 function datasetCard(view, name) {
@@ -22,7 +22,7 @@ function datasetCard(view, name) {
       fill(score, h("h3", null, "Score"), scorePlot(profile)),
     ),
     update(activity, status) {
-      refill(figures, vitals(activity.info, rates.update(status.clock, activity)));
+      refill(figures, liveStats(activity.info, rates.update(status.clock, activity)));
       refill(alerts, notices(activity, status.waits));
     },
   };

@@ -1,10 +1,10 @@
 // Draws consecutive rows of a field that is no picture: as lines, as classes or as a heat map.
 
-import { h, svg } from "./dom.js";
-import { elements, hotIndex } from "./fields.js";
-import { count, number } from "./format.js";
+import { h, svg } from "../lib/dom.js";
+import { elements, hotIndex } from "../lib/fields.js";
+import { count, number } from "../lib/format.js";
 import { drawing, SIDE, ticks, trace, verticalScale } from "./plot.js";
-import { extent } from "./tensors.js";
+import { extent } from "../lib/tensors.js";
 
 const MAX_LINES = 4;
 const MAX_SHOWN = 8;

@@ -1,7 +1,7 @@
 // A dataset's live figures, and who waits for it.
 
-import { h, percent } from "./dom.js";
-import { bytes, count, duration, number, plural } from "./format.js";
+import { h, percent } from "../lib/dom.js";
+import { bytes, count, duration, number, plural } from "../lib/format.js";
 
 const RATE_SECONDS = 10;
 
@@ -56,7 +56,7 @@ function ratio({ limiter }, rates) {
   return figure("Replay ratio", now, `limit ${number(limiter.ratio)}${overall}`);
 }
 
-export function vitals(info, rates) {
+export function liveStats(info, rates) {
   const { steps, max_steps: maxSteps, stored_bytes: stored, max_bytes: maxBytes } = info;
   const saving = stored ? `${number(info.raw_bytes / stored, 2)}× compression` : "nothing yet";
   const rate = (key) => (rates ? number(rates[key], 3) : "…");

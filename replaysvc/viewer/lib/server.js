@@ -3,7 +3,7 @@
 import { readTensors } from "./tensors.js";
 import { token } from "./token.js";
 
-export const BASE = new URL("..", import.meta.url);
+export const BASE = new URL("../..", import.meta.url);
 
 class ServerError extends Error {
   /** `status` is 0 if no reply came. */

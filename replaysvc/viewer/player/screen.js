@@ -1,7 +1,7 @@
 // Shows one picture field of an episode at the playhead: one camera, with each frame of its stack.
 
-import { fill, h } from "./dom.js";
-import { fieldType, number } from "./format.js";
+import { fill, h } from "../lib/dom.js";
+import { fieldType, number } from "../lib/format.js";
 import { Painter } from "./painter.js";
 
 export class Screen {

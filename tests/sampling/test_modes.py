@@ -1,7 +1,6 @@
 """The laws of the three modes, reproducibility, and waiting."""
 
 import collections
-import json
 import threading
 
 import numpy as np
@@ -37,15 +36,27 @@ def test_successive_batches_and_seeds_are_independent(data):
     assert laws.follows(counts, {(a, b): 1 / 81 for a in pairs for b in pairs})
 
 
-def test_stitch_agrees_with_dreamerv3_torch(data, reference):
-    golden = json.loads((reference / "golden" / "stitch.json").read_text())
-    laws.fill(data, golden["episode_rows"])
-    batch = data.sample(golden["draws"], golden["length"], seed=0, fields=["episode", "row"])
+# How often `sample_episodes` of NM512/dreamerv3-torch, at commit 6ef8646, gave each sequence of
+# four cells (episode:row) in 200,000 draws from episodes of 1, 2, 3 and 7 rows.
+THEIR_COUNTS = {
+    "1:0 1:1 1:0 1:1": 5589, "1:0 1:1 2:0 2:1": 8469, "1:0 1:1 3:0 3:1": 19398,
+    "2:0 2:1 2:2 1:0": 4145, "2:0 2:1 2:2 2:0": 6260, "2:0 2:1 2:2 3:0": 14673,
+    "2:1 2:2 1:0 1:1": 4021, "2:1 2:2 2:0 2:1": 6245, "2:1 2:2 3:0 3:1": 14527,
+    "3:0 3:1 3:2 3:3": 19431, "3:1 3:2 3:3 3:4": 19500, "3:2 3:3 3:4 3:5": 19354,
+    "3:3 3:4 3:5 3:6": 19402, "3:4 3:5 3:6 1:0": 3274, "3:4 3:5 3:6 2:0": 4766,
+    "3:4 3:5 3:6 3:0": 11441, "3:5 3:6 1:0 1:1": 3277, "3:5 3:6 2:0 2:1": 4734,
+    "3:5 3:6 3:0 3:1": 11494,
+}  # fmt: skip
+
+
+def test_stitch_agrees_with_dreamerv3_torch(data):
+    laws.fill(data, (1, 2, 3, 7))
+    batch = data.sample(200_000, 4, seed=0, fields=["episode", "row"])
     ours = {
         " ".join(f"{e}:{r}" for e, r in key): n for key, n in laws.count_sequences(batch).items()
     }
-    assert ours.keys() == golden["counts"].keys()
-    table = [[ours[key], count] for key, count in golden["counts"].items()]
+    assert ours.keys() == THEIR_COUNTS.keys()
+    table = [[ours[key], count] for key, count in THEIR_COUNTS.items()]
     assert stats.chi2_contingency(table).pvalue > laws.SIGNIFICANCE
 
 

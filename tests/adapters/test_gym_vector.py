@@ -9,7 +9,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
-from integrations.environments import Awkward, Twin, assert_stored, awkward_fields, plain_fields
+from adapters.environments import Awkward, Twin, assert_stored, awkward_fields, plain_fields
 from replaysvc_client import InvalidInput, SchemaError
 from replaysvc_client.gym import record
 

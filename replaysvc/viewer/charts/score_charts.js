@@ -1,10 +1,10 @@
 // Score over time, and the histogram of lengths.
 
-import { link } from "./address.js";
-import { h, percent, svg } from "./dom.js";
-import { count, moment, number, period, plural } from "./format.js";
+import { link } from "../lib/address.js";
+import { h, percent, svg } from "../lib/dom.js";
+import { count, moment, number, period, plural } from "../lib/format.js";
 import { drawing, plot, ticks, trace, verticalScale } from "./plot.js";
-import { surveyPath } from "./server.js";
+import { surveyPath } from "../lib/server.js";
 
 const nothing = (text) => h("p.nothing", null, text);
 

@@ -1,7 +1,7 @@
 // The step that an episode's pictures and charts all show, and the controls that move it.
 
-import { h, select } from "./dom.js";
-import { count } from "./format.js";
+import { h, select } from "../lib/dom.js";
+import { count } from "../lib/format.js";
 
 const SPEEDS = [2, 5, 15, 30, 60, 240];
 const DEFAULT_SPEED = 15;

@@ -1,13 +1,13 @@
 // A sampled batch as a film strip, with the joins between its episodes marked.
 
-import { remember, whole } from "./address.js";
-import { fill, h, labelled, percent, select } from "./dom.js";
-import { elements, isFlag, pictureLayout, rowBytes, splitFields } from "./fields.js";
-import { bytes, count, number, plural } from "./format.js";
-import { Painter } from "./painter.js";
-import { plot, ticks } from "./plot.js";
-import { drawSeries } from "./series.js";
-import { datasetPath } from "./server.js";
+import { remember, whole } from "../lib/address.js";
+import { fill, h, labelled, percent, select } from "../lib/dom.js";
+import { elements, isFlag, pictureLayout, rowBytes, splitFields } from "../lib/fields.js";
+import { bytes, count, number, plural } from "../lib/format.js";
+import { Painter } from "../player/painter.js";
+import { plot, ticks } from "../charts/plot.js";
+import { drawSeries } from "../charts/series.js";
+import { datasetPath } from "../lib/server.js";
 
 const MODES = ["stitch", "within", "pad"];
 const [MAX_SEQUENCES, MAX_LENGTH] = [64, 1024];

@@ -10,8 +10,8 @@ import types
 import numpy as np
 import pytest
 
-from integrations.standin import tools as untouched
-from integrations.standin.tools import row
+from adapters.standin import tools as untouched
+from adapters.standin.tools import row
 from replaysvc_client import InvalidInput, connect
 from replaysvc_client.dreamerv3_torch import install
 

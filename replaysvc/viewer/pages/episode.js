@@ -1,16 +1,16 @@
 // One episode: its pictures and charts under one playhead.
 
-import { remember, whole } from "./address.js";
-import { Chart } from "./chart.js";
-import { fill, h, refill } from "./dom.js";
+import { remember, whole } from "../lib/address.js";
+import { Chart } from "../charts/chart.js";
+import { fill, h, refill } from "../lib/dom.js";
 import { deleteButton, gifButton, npzButton } from "./episode_actions.js";
-import { stateBadges, tagLinks } from "./episodes_page.js";
-import { isFlag, rowBytes, splitFields } from "./fields.js";
-import { count, moment, number, plural } from "./format.js";
-import { Playhead } from "./playhead.js";
-import { Screen } from "./screen.js";
-import { datasetPath, episodePath } from "./server.js";
-import { Track } from "./track.js";
+import { stateBadges, tagLinks } from "./episodes.js";
+import { isFlag, rowBytes, splitFields } from "../lib/fields.js";
+import { count, moment, number, plural } from "../lib/format.js";
+import { Playhead } from "../player/playhead.js";
+import { Screen } from "../player/screen.js";
+import { datasetPath, episodePath } from "../lib/server.js";
+import { Track } from "../player/track.js";
 
 // Charts cover this many rows of a longer episode, which is about one for each pixel.
 const SPAN_ROWS = 2000;

@@ -1,6 +1,6 @@
 // One field of one episode, loaded in blocks of rows so that its length does not matter.
 
-import { elements, rowBytes } from "./fields.js";
+import { elements, rowBytes } from "../lib/fields.js";
 
 const BLOCK_BYTES = 1 << 20;
 const MAX_BLOCK_ROWS = 1024;

@@ -1,11 +1,11 @@
 // The table of episodes. The server sorts, filters and pages, so its size does not matter here.
 
-import { link, remember, whole } from "./address.js";
-import { fill, h, labelled, select } from "./dom.js";
-import { rowBytes, splitFields } from "./fields.js";
-import { count, moment, number, tagTexts } from "./format.js";
-import { Painter } from "./painter.js";
-import { episodePath, surveyPath } from "./server.js";
+import { link, remember, whole } from "../lib/address.js";
+import { fill, h, labelled, select } from "../lib/dom.js";
+import { rowBytes, splitFields } from "../lib/fields.js";
+import { count, moment, number, tagTexts } from "../lib/format.js";
+import { Painter } from "../player/painter.js";
+import { episodePath, surveyPath } from "../lib/server.js";
 
 const PAGE = 25;
 const MAX_THUMBNAIL_BYTES = 1 << 19;
