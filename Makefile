@@ -28,7 +28,7 @@ test: $(VENV)/.has-test
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-thorough:
-	$(MAKE) test ARGS="--thorough $(ARGS)"
+	$(MAKE) test ARGS="--hypothesis-profile=thorough $(ARGS)"
 
 docs: $(VENV)/.has-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict

@@ -45,6 +45,8 @@ plugins:
             # Read the source without importing it, so that a build needs neither torch nor Ray.
             allow_inspection: false
             docstring_style: google
+            # `sample` documents each of its **options, and a test checks that list.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
             inherited_members: true
             filters: ["!^_"]

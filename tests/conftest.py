@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import replaysvc
 from replaysvc_client import connect
+from support.effort import thorough
 from support.server import Server
 
 settings.register_profile(
@@ -15,11 +16,18 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-# For a long run: pytest --hypothesis-profile=thorough
+# That of `make test-thorough`. Tests that have a longer form ask `support.effort.thorough()`.
 settings.register_profile(
     "thorough", settings.get_profile("seeded"), max_examples=2000, derandomize=False
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not thorough():
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    # The longest start first, so that no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.path.name not in ("test_run.py", "test_processes.py"))
 
 
 def pytest_collection_finish():

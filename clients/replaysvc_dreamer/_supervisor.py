@@ -73,8 +73,10 @@ def stop_children(processes: Sequence[subprocess.Popen[bytes]], seconds: float) 
 def reap(process: subprocess.Popen[bytes]) -> int:
     """Wait for a child to end, close its pipe, and return its status."""
     assert process.stdin is not None
-    with process.stdin:
+    try:
         return process.wait()
+    finally:
+        process.stdin.close()
 
 
 def last_line(log: Path) -> str:

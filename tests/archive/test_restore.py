@@ -140,13 +140,13 @@ def test_writers_go_on_in_new_episodes(site):
 
 
 class Address:
-    """A transport to whichever node has the server's address now."""
+    """The store of whichever node has the server's address now."""
 
     def __init__(self, node):
         self.node = node
 
-    def call(self, *arguments, **keywords):
-        return self.node.transport.call(*arguments, **keywords)
+    def __getattr__(self, operation):
+        return getattr(self.node.client._store, operation)
 
     def close(self):
         pass

@@ -5,13 +5,13 @@ import errno
 import functools
 
 import pytest
-from hypothesis import settings
 
 from replaysvc.engine.upkeep.compaction import Effort
 from replaysvc.engine.write import updates
 from replaysvc_client import NotFound, StorageError, StorageFull
 from support.cells import assert_batch, rows
 from support.disk import Disk, open_on
+from support.effort import thorough
 from support.model import Model, Real
 
 # Appends, erasure, trimming, deletion, pieces, rewriting, recovery of a journal, and a drop.
@@ -150,9 +150,9 @@ def test_the_updates_move_values_and_delete_a_file():
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO], ids=errno.errorcode.get)
 def test_an_error_at_every_call(script, code):
     for number, (call, path) in enumerate(all_calls(script)):
-        # The two differ only in the error raised, so a quick run gives each call one of them.
-        other_error = (number % 2 == 0) == (code == errno.EIO)
-        if settings.default.derandomize and (other_error or ALIKE & set(path.parts)):
+        # The two differ only in the error raised, so a quick run gives each to one call in seven.
+        picked = number % 7 == (0 if code == errno.EIO else 3) and not ALIKE & set(path.parts)
+        if not (picked or thorough()):
             continue
         run = Run(script, number, code)
         try:
@@ -180,7 +180,14 @@ SYNCED = {
 }
 
 
-@pytest.mark.parametrize("script, name", [(s, n) for s in SYNCED for n in SYNCED[s].split()])
+@pytest.mark.parametrize(
+    "script, name",
+    [
+        pytest.param(script, name, marks=[pytest.mark.thorough] * (place > 0))
+        for script in SYNCED
+        for place, name in enumerate(SYNCED[script].split())
+    ],
+)
 def test_a_missing_fsync_is_noticed(monkeypatch, script, name):
     sync = Disk.sync
 

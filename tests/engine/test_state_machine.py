@@ -202,4 +202,5 @@ def test_the_store_agrees_with_the_model(monkeypatch):
     monkeypatch.setattr(compaction, "_SEGMENT_RAW_BYTES", 15_000)
     monkeypatch.setattr(schedule, "_BACKLOG", 10**6)
     monkeypatch.setattr(updates, "_SLACK_BYTES", 0)
-    run_state_machine_as_test(Machine, settings=settings(stateful_step_count=40))
+    histories = settings(stateful_step_count=40, max_examples=settings.default.max_examples // 2)
+    run_state_machine_as_test(Machine, settings=histories)

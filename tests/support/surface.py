@@ -17,6 +17,7 @@ from unittest import mock
 
 from replaysvc.api.access import Access
 from replaysvc.api.app import create_app
+from replaysvc.api.workers import ThreadPools
 from replaysvc.cli import main
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
@@ -24,7 +25,6 @@ from replaysvc.engine.store import open_store
 from replaysvc_client._core.options import PassKeywords, SampleKeywords
 from replaysvc_dreamer import __main__ as trainer
 from replaysvc_dreamer import actor
-from replaysvc_dreamer._acting.workers import Workers
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.schema import PRESETS
 
@@ -131,7 +131,7 @@ def routes_and_metrics():
     with tempfile.TemporaryDirectory() as directory:
         store = open_store(Path(directory), Limits())
         try:
-            app = create_app(Workers(Service(store)), Access())
+            app = create_app(ThreadPools(Service(store)), Access())
             spec = app.openapi()
             (metrics,) = (m.kwargs["metrics"] for m in app.user_middleware if "metrics" in m.kwargs)
             yield from (
