@@ -213,7 +213,7 @@ def many_episodes(bench: Bench, name: str, episodes: list[Episode]) -> None:
         # Many episodes to a request, as a writer sends them, without a call for each row.
         for data in [small] + [large] * (many // few):
             runs = [Run(uuid.uuid4().hex, 0, 0, 25, True) for _ in range(few)]
-            data._store.append(data.name, Upload([table], runs))
+            data._store.append(data._ref, Upload([table], runs))
         time.sleep(SETTLE_SECONDS)
         streams = {"few": small.stream(BATCH, LENGTH), f"{OURS}, many": large.stream(BATCH, LENGTH)}
         contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import logging
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
-from replaysvc.engine.store import open_store
+from replaysvc.engine.store import OpenStore, open_store
 from replaysvc_client import Client
+from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.batches import BatchReply, BatchRequest
-from replaysvc_client._core.update import Update, UpdateReply
+from replaysvc_client._core.identity import DatasetRef
+from replaysvc_client._core.store import Store
 from replaysvc_client._core.upload import AppendReply, Upload, encode_upload
+from replaysvc_client._threads import Runner
 from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
 
 log = logging.getLogger("replaysvc")
@@ -49,9 +53,18 @@ def open(directory: str | os.PathLike[str], *, limits: Limits | None = None) -> 
 
 
 class EmbeddedStore(Service):
-    """The service as a `Store`. It adds the waiting and retrying that HTTP would have done."""
+    """The service as a `Store`. It adds the waiting and retrying that HTTP would have done.
+
+    Ctrl-C lands in the main thread, so that thread's operations run on another, and are never left
+    half done. They get copies of the caller's arrays.
+    """
 
     _retry_seconds: float | None = None
+
+    def __init__(self, store: OpenStore) -> None:
+        super().__init__(store)
+        self._runner = Runner()
+        self._memory = _Memory(self.limits.max_decoded_bytes)
 
     def __repr__(self) -> str:
         return str(self.store.directory)
@@ -61,8 +74,8 @@ class EmbeddedStore(Service):
 
     def close(self) -> None:
         if self.store.pid == os.getpid():
+            self._runner.run(self.store.close)
             atexit.unregister(self.close)
-            self.store.close()
 
     def retrying_for(self, seconds: float | None) -> EmbeddedStore:
         if seconds is None:
@@ -71,62 +84,77 @@ class EmbeddedStore(Service):
         vars(view).update(vars(self), _retry_seconds=seconds)
         return view
 
-    def append(self, name: str, upload: Upload) -> AppendReply:
+    def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
         # Through a frame, so that it is compressed and checked just as a server's would be.
-        return self.append_frame(name, encode_upload(upload))
+        frame = encode_upload(upload)
+        frame.arrays |= {key: a.copy() for key, a in frame.arrays.items() if "/rows/" in key}
+        size = sum(column.nbytes for table in upload.tables for column in table.columns.values())
 
-    def update(self, name: str, update: Update) -> UpdateReply:
-        self.limits.check("max_request_bytes", update.nbytes, "the size of the update in bytes")
-        return super().update(name, update)
+        def store(service: Service) -> AppendReply:
+            with self._memory.hold(size):
+                return service.append_frame(ref, frame)
 
-    def batches(self, name: str, request: BatchRequest, timeout: float = 0) -> BatchReply:
-        attempt = functools.partial(super().batches, name, request)
-        if (dataset := self.store.find(name)) and dataset.catalog.limiter:
-            # The limiter's charge is a write.
-            attempt = functools.partial(self.run_write, attempt)
+        return self._run(store)
+
+    def put_weights(self, ref: DatasetRef, id: str, arrays: Columns) -> int:
+        return self._run(Service.put_weights, ref, id, {k: a.copy() for k, a in arrays.items()})
+
+    def batches(self, ref: DatasetRef, request: BatchRequest, timeout: float = 0) -> BatchReply:
         if not timeout:
-            return attempt()
-        changed, deadline = threading.Event(), time.monotonic() + timeout
-        with self.store.watching(changed.set):
+            return self._run(Service.batches, ref, request)
+        changes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        deadline = time.monotonic() + timeout
+        with self.store.watching(ref.name, lambda: changes.put(None) if changes.empty() else None):
             while True:
-                changed.clear()
                 try:
-                    return attempt()
+                    return self._run(Service.batches, ref, request)
                 except SampleTimeout:
-                    if (left := deadline - time.monotonic()) <= 0 or not changed.wait(left):
+                    if (left := deadline - time.monotonic()) <= 0:
                         raise
+                with contextlib.suppress(queue.Empty):
+                    changes.get(timeout=left)
 
-    def run_write(self, write: Callable[[], T]) -> T:
+    def _run(self, operation: Callable[..., T], *arguments: Any) -> T:
         """Ask a store that is only busy again, as a client asks a server."""
         if self.store.pid != os.getpid():
             raise self.store.wrong_process()
-        in_main_thread = threading.current_thread() is threading.main_thread()
         seconds = _RETRY_SECONDS if self._retry_seconds is None else self._retry_seconds
         deadline = time.monotonic() + seconds
         while True:
             try:
-                return _uninterrupted(write) if in_main_thread else write()
+                return self._runner.run(functools.partial(operation, self, *arguments))
             except Unreachable as error:
                 if self.store.closed or time.monotonic() >= deadline:
                     raise
                 log.warning("%s; still trying", error)
 
 
-def _uninterrupted(write: Callable[[], T]) -> T:
-    """Ctrl-C lands in the main thread. A write runs elsewhere, so it is never left half done."""
-    outcomes: queue.SimpleQueue[T | BaseException] = queue.SimpleQueue()
+# Every other operation is the service's own, by way of `_run`.
+for _name in vars(Store).keys() & vars(Service).keys() - vars(EmbeddedStore).keys():
+    if not _name.startswith("_"):
+        setattr(
+            EmbeddedStore, _name, functools.partialmethod(EmbeddedStore._run, vars(Service)[_name])
+        )
 
-    def run() -> None:
+
+class _Memory:
+    """A semaphore of bytes, which bounds the memory of the uploads that threads decode at once."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._all = self._free = nbytes
+        # Protects `_free`.
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def hold(self, nbytes: int) -> Iterator[None]:
+        """Waits until this much is free. Asking for more than there is takes all of it."""
+        nbytes = min(nbytes, self._all)
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= nbytes)
+            self._free -= nbytes
         try:
-            outcomes.put(write())
-        except BaseException as error:
-            outcomes.put(error)
-
-    threading.Thread(target=run, name="replaysvc-write").start()
-    if not isinstance(outcome := outcomes.get(), BaseException):
-        return outcome
-    try:
-        raise outcome
-    finally:
-        # Its traceback leads back here, and that cycle would hold the dataset.
-        del outcome
+            yield
+        finally:
+            with self._changed:
+                self._free += nbytes
+                self._changed.notify_all()

@@ -1,4 +1,5 @@
 import gc
+import uuid
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,12 @@ def client(request, tmp_path):
 @pytest.fixture
 def data(client):
     return client.dataset("train")
+
+
+@pytest.fixture
+def unused_name():
+    """For a test that counts on serials from 0, which a name that has been deleted may not have."""
+    return f"train-{uuid.uuid4().hex}"
 
 
 class Restartable:

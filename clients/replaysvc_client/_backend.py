@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.assemble import only_batch
 from replaysvc_client._core.batches import BatchReply, BatchRequest, Cursor
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.store import Store
@@ -19,7 +20,7 @@ from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import DatasetFetcher, Fetcher, StoreChunks
 from replaysvc_client._write.queue import RowQueue, UpdateQueue
 from replaysvc_client._write.sender import Sender, random_id
-from replaysvc_client.errors import InvalidInput, Unreachable
+from replaysvc_client.errors import InvalidInput, ReplayError, Unreachable
 
 
 class _Closable(Protocol):
@@ -38,6 +39,11 @@ class Backend:
         self.store = store
         self.handles: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._update_queues: dict[tuple[int, str], UpdateQueue] = {}
+        # Each with its process, and how many were left when the finished ones were last taken out.
+        self._row_queues: dict[RowQueue, int] = {}
+        self._kept_before = 0
+        # The identities of the datasets that this client has deleted.
+        self.deleted: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.store,)
@@ -45,42 +51,69 @@ class Backend:
     def update_queue(self, name: str) -> UpdateQueue:
         """The one queue for all of this process's updates to a dataset, which keeps their order."""
         key = os.getpid(), name
-        if key not in self._update_queues:
-            self.handles.add(self._update_queues.setdefault(key, UpdateQueue(self.store, name)))
-        return self._update_queues[key]
+        return self._update_queues.get(key) or self._update_queues.setdefault(
+            key, UpdateQueue(self.store)
+        )
 
-    def row_queue(self, name: str, pace: bool) -> RowQueue:
+    def forget_schema(self, name: str) -> None:
+        if queue := self._update_queues.get((os.getpid(), name)):
+            queue.forget_schema()
+
+    def keep(self, queue: RowQueue) -> RowQueue:
+        """Have `close` wait for a queue and report its errors, even once its writer is dropped."""
+        if len(self._row_queues) > 2 * self._kept_before:
+            for old in [old for old in list(self._row_queues) if old.is_finished]:
+                self._row_queues.pop(old, None)
+            self._kept_before = len(self._row_queues)
+        self._row_queues[queue] = os.getpid()
+        return queue
+
+    def close(self) -> None:
+        """Close everything and then the store, and raise the first error. Ctrl-C leaves it open."""
+        pid, errors = os.getpid(), []
+        queues: list[_Closable] = [
+            queue for queue, own in list(self._row_queues.items()) if own == pid
+        ]
+        for part in (*list(self.handles), *queues, *list(self._update_queues.values()), self.store):
+            try:
+                part.close()
+            except ReplayError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def row_queue(self, ref: DatasetRef, pace: bool) -> RowQueue:
         """A new queue, for one writer."""
-        return RowQueue(Sender(self.store, name), pace)
+        return RowQueue(Sender(self.store, ref), pace)
 
     def new_episode_id(self) -> str:
         return random_id()
 
-    def fetcher(self, name: str, cache: ChunkCache | None, cursor: Any) -> Fetcher:
+    def fetcher(self, ref: DatasetRef, cache: ChunkCache | None, cursor: Any) -> Fetcher:
         """A new fetcher, for one sample or stream. `cursor` is from a stream's state, if online."""
         if cursor and not (isinstance(cursor, dict) and cursor.keys() == set(Cursor._fields)):
             raise InvalidInput("this state is not that of an online stream over one dataset")
-        return DatasetFetcher(self.store, name, cache, cursor, StoreChunks(self.store, name))
+        return DatasetFetcher(self.store, ref, cache, cursor, StoreChunks(self.store, ref))
 
-    def cursor(self, name: str) -> Any:
+    def cursor(self, ref: DatasetRef) -> Any:
         """Where the dataset ends now, in the form that a stream's state keeps."""
         try:
-            return self.store.retrying_for(0).cursor(name)._asdict()
+            return self.store.retrying_for(0).cursor(ref)._asdict()
         except Unreachable:
             # A learner may start before its server. Then whatever it finds is fresh.
             return Cursor(0, [])._asdict()
 
-    def episodes(self, name: str, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
+    def episodes(self, ref: DatasetRef, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
         """The episodes on all of a query's pages."""
         while True:
-            page = self.store.list_episodes(name, query)
+            page = self.store.list_episodes(ref, query)
             yield from page.episodes
             if page.next is None:
                 return
             query = dataclasses.replace(query, cursor=page.next)
 
-    def one_pass(self, name: str, options: SampleOptions) -> Iterator[Columns]:
-        return pass_batches(functools.partial(self.store.batches, name), options)
+    def one_pass(self, ref: DatasetRef, options: SampleOptions) -> Iterator[Columns]:
+        return pass_batches(functools.partial(self.store.batches, ref), options)
 
 
 def pass_batches(

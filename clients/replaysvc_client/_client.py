@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any, Literal
 
 from replaysvc_client._backend import Backend
 from replaysvc_client._core.checks import brief, check_count, check_name, check_seconds, is_number
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import DatasetInfo, DatasetSettings
 from replaysvc_client._core.schema import field_to_json, parse_field
 from replaysvc_client._core.store import RemoteStore, Store, Transport
@@ -61,7 +61,7 @@ class Client:
             shrink: Allow a budget below the current size, which erases data.
         """
         check_name(name, "a dataset's name")
-        settings = DatasetSettings()
+        ref, settings = DatasetRef(name), DatasetSettings()
         if max_steps is not None:
             settings["max_steps"] = check_count(max_steps, "max_steps")
         if max_bytes is not None:
@@ -75,25 +75,33 @@ class Client:
         if limiter is not None:
             settings["limiter"] = _limiter(limiter)
         if settings:
-            self._store.configure(name, settings | {"shrink": bool(shrink)})
-            self._backend.update_queue(name).forget_schema()
-        return Dataset(self._backend, name)
+            self._store.configure(ref, settings | {"shrink": bool(shrink)})
+            self._backend.forget_schema(name)
+        ref.settings = settings
+        return Dataset(self._backend, ref)
 
     def datasets(self) -> list[DatasetInfo]:
         """List the size and settings of every dataset, sorted by name."""
         return self._store.list_datasets()
 
     def delete_dataset(self, name: str) -> None:
-        """Erase a dataset with all that it holds. Raises NotFound if it does not exist."""
-        self._store.drop(check_name(name, "a dataset's name"))
-        self._backend.update_queue(name).forget_schema()
+        """Erase a dataset with all that it holds. Raises NotFound if it does not exist.
+
+        Its handles, writers and streams raise NotFound from then on, even if the name is used
+        again.
+        """
+        ref = DatasetRef(check_name(name, "a dataset's name"))
+        self._store.drop(ref)
+        self._backend.deleted.update(ref.identities())
 
     def close(self) -> None:
-        """Close this client's writers and streams, then its connection or its store."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._store.close)
-            for handle in list(self._backend.handles):
-                stack.callback(handle.close)
+        """Store all rows and updates that are still queued, and then close the connection or the
+        store.
+
+        This closes the client's writers and streams. If any rows cannot be stored, it raises and
+        says how many.
+        """
+        self._backend.close()
 
     def __enter__(self) -> Client:
         return self

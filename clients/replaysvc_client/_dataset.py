@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from replaysvc_client._core.checks import (
     check_seconds,
     check_tags,
 )
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import (
     DatasetInfo,
     EpisodeInfo,
@@ -46,7 +48,7 @@ from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.stream import Stream
 from replaysvc_client._write.sender import random_id
 from replaysvc_client._write.writer import Writer
-from replaysvc_client.errors import InvalidInput, SchemaError, TooLarge
+from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, SchemaError, TooLarge
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -56,8 +58,8 @@ log = logging.getLogger("replaysvc")
 
 # An online stream plans this far ahead, so that its fresh windows are still fresh when used.
 _ONLINE_PREFETCH = 2
-# Past this an upload is split without first finding out whether the store would take it whole.
-_MAX_UPLOAD_BYTES = 256 << 20
+# Past this an episode is split without first finding out whether the store would take it whole.
+_MAX_UPLOAD_BYTES = 1 << 30
 
 
 class Source(abc.ABC):
@@ -183,12 +185,17 @@ class Source(abc.ABC):
 
 
 class Dataset(Source):
-    """A named set of episodes with one schema and one budget. Get one from `Client.dataset`."""
+    """A named set of episodes with one schema and one budget. Get one from `Client.dataset`.
 
-    def __init__(self, backend: Backend, name: str) -> None:
+    A handle stands for the first dataset that it meets under its name. Once that is deleted, calls
+    raise NotFound and updates are passed over, even if the name is used again.
+    """
+
+    def __init__(self, backend: Backend, ref: DatasetRef) -> None:
         self._backend = backend
         self._store = backend.store
-        self.name = name
+        self._ref = ref
+        self.name = ref.name
 
     def __repr__(self) -> str:
         return f"<replaysvc Dataset {self.name!r} of {self._store}>"
@@ -204,8 +211,9 @@ class Dataset(Source):
         """
         if action not in ("to", "from"):
             raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
-        queue = self._backend.row_queue(self.name, pace)
-        writer = Writer(self._store, self.name, queue, shifts_actions=action == "from")
+        self._renew()
+        queue = self._backend.keep(self._backend.row_queue(self._ref, pace))
+        writer = Writer(self._store, self._ref, queue, shifts_actions=action == "from")
         self._backend.handles.add(writer)
         return writer
 
@@ -240,6 +248,7 @@ class Dataset(Source):
             raise SchemaError("an episode needs at least one row")
         run = Run(episode, 0, 0, table.rows, True, tags=None if tags is None else check_tags(tags))
         size = sum(column.nbytes for column in table.columns.values())
+        self._renew()
         if size <= _MAX_UPLOAD_BYTES:
             try:
                 self._append(table, run, limited)
@@ -247,12 +256,19 @@ class Dataset(Source):
             except TooLarge as error:
                 if "max_bytes" not in error.details:
                     raise
-        self._append_in_parts(table, run, _MAX_UPLOAD_BYTES * table.rows // size // 2, limited)
+        try:
+            self._append_in_parts(table, run, _MAX_UPLOAD_BYTES * table.rows // size // 4, limited)
+        except BaseException:
+            # With an id of the caller's, the same call can finish it. With ours, nothing could.
+            if id is None:
+                with contextlib.suppress(ReplayError):
+                    self._store.retrying_for(0).delete_episode(self._ref, episode)
+            raise
         return episode
 
     def info(self) -> DatasetInfo:
         """The dataset's size, settings and fields. Raises NotFound if it does not exist."""
-        return self._store.info(self.name)
+        return self._store.info(self._ref)
 
     def episodes(self, *, since: float | None = None) -> Iterator[EpisodeInfo]:
         """Every episode's summary, oldest first.
@@ -261,7 +277,7 @@ class Dataset(Source):
         """
         if since is not None:
             since = check_number(since, "since", 0, 1e18)
-        return self._backend.episodes(self.name, EpisodeQuery(limit=1000, since=since))
+        return self._backend.episodes(self._ref, EpisodeQuery(limit=1000, since=since))
 
     def episode(
         self,
@@ -291,13 +307,13 @@ class Dataset(Source):
             for key, row in (("start", start), ("stop", stop))
         )
         try:
-            return self._store.read_rows(self.name, id, start, stop, names)
+            return self._store.read_rows(self._ref, id, start, stop, names)
         except TooLarge as error:
             if not error.details.get("max_rows"):
                 raise
             first, end, step = (error.details[key] for key in ("start", "stop", "max_rows"))
         pages = [
-            self._store.read_rows(self.name, id, row, min(row + step, end), names)
+            self._store.read_rows(self._ref, id, row, min(row + step, end), names)
             for row in range(first, end, step)
         ]
         return {name: np.concatenate([page[name] for page in pages]) for name in pages[0]}
@@ -306,7 +322,7 @@ class Dataset(Source):
         """Erase an episode now, whatever the budget. Raises NotFound if the dataset does not hold
         it.
         """
-        self._store.delete_episode(self.name, check_name(episode_id, "an episode's id"))
+        self._store.delete_episode(self._ref, check_name(episode_id, "an episode's id"))
 
     @listing_options(PassKeywords)
     def one_pass(
@@ -320,7 +336,7 @@ class Dataset(Source):
             known = ", ".join(PassKeywords.__annotations__)
             raise InvalidInput(f"a pass draws nothing, and takes no {key}: it takes {known}")
         checked = sample_options(batch_size, length, seed=0, mode="pad", **options)
-        return self._backend.one_pass(self.name, checked)
+        return self._backend.one_pass(self._ref, checked)
 
     def update(
         self, step_id: Any, *, priority: Any = None, fields: Mapping[str, Any] | None = None
@@ -340,7 +356,7 @@ class Dataset(Source):
             InvalidInput: A value or a shape is wrong.
             ReplayError: An earlier update could not be stored.
         """
-        self._backend.update_queue(self.name).put(make_update(step_id, priority, fields))
+        self._backend.update_queue(self.name).put(self._ref, make_update(step_id, priority, fields))
 
     def flush(self) -> None:
         """Block until this client's updates so far are on disk, or raise what prevented it."""
@@ -351,7 +367,7 @@ class Dataset(Source):
 
         They cover all rows ever written, erased or not. `Normalizer` takes one.
         """
-        return self._store.statistics(self.name)
+        return self._store.statistics(self._ref)
 
     def snapshot(self, name: str) -> Dataset:
         """Keep the dataset as it is now, and return that: a read-only dataset called `NAME@name`.
@@ -360,12 +376,12 @@ class Dataset(Source):
         """
         check_name(name, "a snapshot's name")
         self.flush()
-        self._store.snapshot(self.name, name, random_id())
-        return Dataset(self._backend, f"{self.name}@{name}")
+        self._store.snapshot(self._ref, name, random_id())
+        return Dataset(self._backend, DatasetRef(f"{self.name}@{name}"))
 
     def snapshots(self) -> list[SnapshotInfo]:
         """List the dataset's snapshots, oldest first. Each opens as the dataset `NAME@snapshot`."""
-        return self._store.list_snapshots(self.name)
+        return self._store.list_snapshots(self._ref)
 
     def delete_snapshot(self, name: str) -> None:
         """Delete a snapshot, and free the files that nothing else uses.
@@ -373,49 +389,58 @@ class Dataset(Source):
         Datasets that were forked from it keep their rows. Raises NotFound if there is no such
         snapshot.
         """
-        self._store.delete_snapshot(self.name, check_name(name, "a snapshot's name"))
+        self._store.delete_snapshot(self._ref, check_name(name, "a snapshot's name"))
 
     def fork(self, name: str) -> Dataset:
         """A new dataset that starts as this snapshot or dataset, without copying its rows."""
         check_name(name, "a dataset's name")
         self.flush()
-        self._store.fork(self.name, name, random_id())
-        return Dataset(self._backend, name)
+        self._store.fork(self._ref, name, random_id())
+        return Dataset(self._backend, DatasetRef(name))
 
     def put_weights(self, arrays: Mapping[str, Any], name: str = "policy") -> int:
         """Store arrays or tensors as the next version of these weights, and return its number."""
         flat = {
             key: to_array(check_field_name(key), value)[0] for key, value in flatten(arrays).items()
         }
-        return self._store.put_weights(self.name, check_name(name, "the name of weights"), flat)
+        self._renew()
+        return self._store.put_weights(self._ref, check_name(name, "the name of weights"), flat)
 
     def get_weights(self, name: str = "policy", newer_than: int = 0) -> tuple[int, Columns] | None:
         """The newest version's number and arrays, or None if there is none past `newer_than`."""
         version = check_count(newer_than, "newer_than", 0, 2**62)
-        return self._store.get_weights(self.name, check_name(name, "the name of weights"), version)
+        return self._store.get_weights(self._ref, check_name(name, "the name of weights"), version)
 
     def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher:
-        return self._backend.fetcher(self.name, cache, cursor)
+        return self._backend.fetcher(self._ref, cache, cursor)
 
     def _cursor(self) -> Any:
-        return self._backend.cursor(self.name)
+        return self._backend.cursor(self._ref)
 
     def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
         self.sample(1, 1, fields=[], limited=False, **waiting)
-        return [set(schema_or_empty(self._store, self.name).fields)]
+        return [set(schema_or_empty(self._store, self._ref).fields)]
 
     def _backends(self) -> list[Backend]:
         return [self._backend]
 
+    def _renew(self) -> None:
+        """A client that has deleted a dataset may create it again by a write to the same handle."""
+        if not self._backend.deleted.isdisjoint(self._ref.identities()):
+            try:
+                self._store.schema(DatasetRef(self.name))
+            except NotFound:
+                self._ref = DatasetRef(self.name)
+
     def _append(self, table: Table, run: Run, limited: bool) -> None:
-        reply = self._store.append(self.name, Upload([table], [run], limited=bool(limited)))
+        reply = self._store.append(self._ref, Upload([table], [run], limited=bool(limited)))
         if reply.erased and run.end:
             log.warning("episode %r was stored and erased before, and stays erased", run.episode)
 
     def _append_in_parts(self, table: Table, run: Run, step: int, limited: bool) -> None:
         # The whole is checked first, so that a fault in a late row stores no early ones.
         later = table.rows > 1
-        schema = schema_or_empty(self._store, self.name).absorb([(table, later)])
+        schema = schema_or_empty(self._store, self._ref).absorb([(table, later)])
         columns = schema.conform(table, later)
         if "is_first" in columns:
             check_is_first(columns["is_first"], 0, run.episode)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import http.client
 import json
 import logging
 import math
 import os
+import random
+import secrets
 import select
 import socket
 import ssl
@@ -16,13 +19,22 @@ import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from replaysvc_client._core.arrays import BufferPool
-from replaysvc_client._core.frames import Buffer, Frame, coalesce, decode_frame, encode_frame
-from replaysvc_client._core.store import HttpRequest
+from replaysvc_client._core.frames import (
+    Buffer,
+    Frame,
+    coalesce,
+    decode_frame,
+    encode_frame,
+    pieces,
+)
+from replaysvc_client._core.identity import DATASET_HEADER, IDENTITY, REQUEST_HEADER, request_ids
+from replaysvc_client._core.store import PARTS_HEADER, HttpRequest
 from replaysvc_client.errors import (
+    Conflict,
     InvalidInput,
     NotFound,
     ReplayError,
@@ -40,7 +52,16 @@ _SHORTEST_SILENCE = 2.0
 _FIRST_SILENCE = 15.0
 _LONGEST_SILENCE = 60.0
 _LOG_AFTER = 2.0
+_RESTARTS = 10
+# A socket's timeout bounds the sending of this much, so it must be little on a slow link.
+_PIECE_BYTES = 1 << 16
+# A body up to this size goes in one request, unless that is refused or fails.
+_WHOLE_BYTES = 64 << 20
+# The sizes of parts to try in turn. The second passes nginx's default limit.
+_PART_BYTES = (4 << 20, 960 << 10, 60 << 10, 4 << 10)
 _LOG_EVERY = 30.0
+# Not the module's generator, whose sequence a seeded program relies on.
+_JITTER = random.SystemRandom()
 
 
 @dataclasses.dataclass
@@ -50,6 +71,20 @@ class Reply:
     status: int
     content_type: str
     body: Buffer
+    identity: str
+    # Whether its head gave its length. If not, it may have been cut off anywhere.
+    framed: bool
+
+
+class _Message(NamedTuple):
+    """A request as it is sent. It is tried for `limit` seconds, and may be held for `wait`."""
+
+    method: str
+    path: str
+    headers: dict[str, str]
+    body: list[Buffer]
+    limit: float
+    wait: float = 0
 
 
 def parse_url(url: str) -> urllib.parse.SplitResult:
@@ -98,11 +133,16 @@ class Connections:
             headers |= self._proxy_headers()
         connection = self._take(timeout)
         try:
-            connection.request(method, path, body[0] if len(body) == 1 else body, headers)
+            if connection.sock is None:
+                connection.connect()
+                _limit_unsent(connection)
+            # A server that refuses a body may hang up before it is all sent, and still answer.
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                connection.request(method, path, pieces(body, _PIECE_BYTES), headers)
             response = connection.getresponse()
-            reply = Reply(
-                response.status, response.getheader("Content-Type", ""), self._read(response)
-            )
+            framed = response.length is not None or response.chunked
+            kind, identity = (response.getheader(k, "") for k in ("Content-Type", DATASET_HEADER))
+            reply = Reply(response.status, kind, self._read(response), identity, framed)
         except BaseException:
             connection.close()
             raise
@@ -165,6 +205,13 @@ class Connections:
         return {"Proxy-Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
 
 
+def _limit_unsent(connection: http.client.HTTPConnection) -> None:
+    """Have sending wait for the peer's progress, which megabytes of kernel buffer would hide."""
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        with contextlib.suppress(OSError):
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 18)
+
+
 def _closed_by_peer(sock: socket.socket) -> bool:
     if not hasattr(select, "poll"):
         return bool(select.select([sock], [], [], 0)[0])
@@ -193,6 +240,8 @@ class HttpTransport:
         self._reach = (ca_file, trust_env)
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._connections = Connections(url, *self._reach) if url else None
+        # The largest body that is not known to be refused, and whether the server takes parts.
+        self._whole_bytes, self._takes_parts = _WHOLE_BYTES, True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HttpTransport, self._settings
@@ -207,22 +256,92 @@ class HttpTransport:
             self._connections.close()
 
     def send(self, request: HttpRequest, retry_seconds: float | None) -> Frame:
-        method, (path, content_type, body) = request.method, _encode(request)
-        headers = self._headers | {"Content-Type": content_type}
+        path, content_type, body = _encode(request)
+        headers = {"Content-Type": content_type}
+        if request.dataset and request.dataset.identity:
+            headers[DATASET_HEADER] = request.dataset.identity
         limit = min(self._retry_seconds, math.inf if retry_seconds is None else retry_seconds)
-        started, next_log, pause = time.monotonic(), _LOG_AFTER, 0.02
+        with request_ids().new() if request.identified else contextlib.nullcontext() as id:
+            if id:
+                headers[REQUEST_HEADER] = id.to_text()
+            message = _Message(request.method, path, headers, body, limit, request.wait)
+            frame, identity = self._deliver(message)
+        if request.dataset and IDENTITY.fullmatch(identity):
+            request.dataset.identity = identity
+        return frame
+
+    def _deliver(self, message: _Message) -> tuple[Frame, str]:
+        """In one request if that works, and otherwise in parts."""
+        size, tries = sum(map(len, message.body)), 0
+        if size <= self._whole_bytes or not self._takes_parts:
+            # Sending a large body again from its start may never get further.
+            once = self._takes_parts and size > _PART_BYTES[0]
+            try:
+                return self._retrying(message, once)
+            except TooLarge as error:
+                self._note_refusal(error, size)
+            except Unreachable as error:
+                if not once or error.details.get("waited", math.inf) >= message.limit:
+                    raise
+        while True:
+            try:
+                return self._in_parts(message, size)
+            except Conflict as error:
+                # The server has restarted, or has given up on parts that were long in coming.
+                if not error.details.get("parts_missing"):
+                    raise
+                if (tries := tries + 1) > _RESTARTS:
+                    raise Unreachable(f"cannot send a large request to {self}: {error}") from None
+
+    def _note_refusal(self, error: TooLarge, size: int) -> None:
+        """Raise the error again, unless smaller requests may get the body through."""
+        # A proxy names no limit.
+        about_body = error.details.get("limit", "max_request_bytes") == "max_request_bytes"
+        if not (about_body and self._takes_parts and size > _PART_BYTES[-1]):
+            raise error
+        self._whole_bytes = next(part for part in _PART_BYTES if part < size)
+
+    def _in_parts(self, message: _Message, size: int) -> tuple[Frame, str]:
+        id, offset = secrets.token_hex(16), 0
+        path, headers = f"/v1/parts/{id}", {"Content-Type": "application/octet-stream"}
+        try:
+            while offset < size:
+                count = min(self._whole_bytes, _PART_BYTES[0], size - offset)
+                query, part = f"?offset={offset}&size={size}", _between(message.body, offset, count)
+                try:
+                    self._retrying(_Message("PUT", path + query, headers, part, message.limit))
+                    offset += count
+                except TooLarge as error:
+                    self._note_refusal(error, count)
+                except NotFound:
+                    # The first release has no such route.
+                    self._takes_parts = False
+                    return self._retrying(message)
+            whole = message._replace(headers=message.headers | {PARTS_HEADER: id}, body=[])
+            return self._retrying(whole)
+        finally:
+            if offset:
+                with contextlib.suppress(ReplayError):
+                    self._retrying(_Message("DELETE", path, {}, [], 0))
+
+    def _retrying(self, message: _Message, once: bool = False) -> tuple[Frame, str]:
+        """The reply, and the identity of the dataset that gave it."""
+        method, path, headers, body, limit, wait = message
+        headers = self._headers | headers
+        started, next_log, pause = None, _LOG_AFTER, 0.02
         waited, maybe_done = 0.0, False
         while True:
             silence = min(
                 max(limit - waited, _SHORTEST_SILENCE), _FIRST_SILENCE + waited, _LONGEST_SILENCE
             )
-            silence += request.wait
             try:
-                connections = self._locate(again=waited > 0)
-                return self._interpret(connections.exchange(method, path, headers, body, silence))
+                connections = self._locate(again=started is not None)
+                reply = connections.exchange(method, path, headers, body, silence + wait)
+                return self._interpret(reply), reply.identity
             except NotFound:
+                # The first release does not know a deletion's copy for what it is.
                 if method == "DELETE" and maybe_done:
-                    return Frame()
+                    return Frame(), ""
                 raise
             except ssl.SSLCertVerificationError as error:
                 raise Unreachable(
@@ -232,13 +351,18 @@ class HttpTransport:
             except (OSError, http.client.HTTPException, Unreachable) as error:
                 cause = str(error) or type(error).__name__
                 maybe_done |= not isinstance(error, (ConnectionRefusedError, Unreachable))
+                if started is None:
+                    # The time in which bytes were flowing, however long, is no part of the limit.
+                    started = time.monotonic() - (silence + wait) * isinstance(error, TimeoutError)
             waited = time.monotonic() - started
-            if waited >= limit:
-                raise Unreachable(f"cannot reach {self} after {waited:.1f} s: {cause}")
+            if once or waited >= limit:
+                raise Unreachable(
+                    f"cannot reach {self} after {waited:.1f} s: {cause}", waited=waited
+                )
             if waited >= next_log:
                 log.warning("cannot reach %s (%s); still trying", self, cause)
                 next_log = waited + _LOG_EVERY
-            time.sleep(min(pause, limit - waited))
+            time.sleep(min(pause * _JITTER.uniform(0.5, 1), limit - waited))
             pause = min(pause * 2, 0.5)
             waited = time.monotonic() - started
 
@@ -259,14 +383,16 @@ class HttpTransport:
     def _interpret(self, reply: Reply) -> Frame:
         if reply.status == 204:
             return Frame()
-        if reply.status < 300 and reply.content_type == "application/octet-stream":
-            return decode_frame(reply.body)
         try:
+            if reply.status < 300 and reply.content_type == "application/octet-stream":
+                return decode_frame(reply.body)
             body = json.loads(bytes(reply.body))
             if reply.status < 300:
                 return Frame(body)
             error = error_from_json(body)
         except (ValueError, KeyError, TypeError):
+            if not reply.framed and reply.status != 413 and "html" not in reply.content_type:
+                raise Unreachable(f"a reply with status {reply.status} was cut off") from None
             # Not our server's words: a proxy's, or another program's on that port.
             kinds = {413: TooLarge, 429: Unreachable, **dict.fromkeys((502, 503, 504), Unreachable)}
             error = kinds.get(reply.status, ReplayError)(
@@ -286,3 +412,13 @@ def _encode(request: HttpRequest) -> tuple[str, str, list[Buffer]]:
     given = {key: value for key, value in content.items() if value is not None}
     query = urlencode(given, doseq=True, errors="replace")
     return f"{path}?{query}" if query else path, "application/json", [b""]
+
+
+def _between(parts: list[Buffer], offset: int, count: int) -> list[Buffer]:
+    """`count` bytes of the parts, from `offset` on."""
+    found: list[Buffer] = []
+    for part in parts:
+        if offset < len(part) and offset + count > 0:
+            found.append(memoryview(part)[max(0, offset) : offset + count])
+        offset -= len(part)
+    return found

@@ -44,6 +44,12 @@ class NotFound(ReplayError, LookupError):
     status = 404
 
 
+class DatasetGone(NotFound):
+    """The dataset that a handle stood for is no more, though another may have its name."""
+
+    code = "dataset_gone"
+
+
 class Conflict(ReplayError):
     """The write disagrees with what is stored."""
 

@@ -12,6 +12,7 @@ import numpy as np
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.assemble import Assembler, Gather
 from replaysvc_client._core.batches import ZEROS
+from replaysvc_client._core.checks import check_count
 from replaysvc_client._core.info import FieldStatistics
 from replaysvc_client._dataset import Source
 from replaysvc_client._read.stream import Stream
@@ -26,6 +27,7 @@ except ModuleNotFoundError as error:
 __all__ = ["BatchStream", "Normalizer"]
 
 Batch = dict[str, torch.Tensor]
+_MAX_WORKERS = 1024
 
 
 class BatchStream(IterableDataset[Batch]):
@@ -33,7 +35,8 @@ class BatchStream(IterableDataset[Batch]):
 
     Each DDP rank and DataLoader worker gets its own sequence, derived from the seed. Rank 0
     without workers gets exactly the batches of `data.stream(..., seed=seed)`. Iterating again
-    goes on where the last loop stopped. Pixels stay uint8.
+    goes on where the last loop stopped; with workers, each loop has sequences of its own, which
+    the seed and the loop's number fix. Pixels stay uint8.
 
     With `cache_device`, the stream's decoded chunks are kept there, within `cache_bytes`, and
     batches are gathered there, so that a cached frame is copied to the device only once.
@@ -59,34 +62,52 @@ class BatchStream(IterableDataset[Batch]):
             self._state = stream.state_dict()
         self._stream: Stream | None = None
         self._rank: int | None = None
+        # How many loops each DataLoader worker has begun, in memory that all of them share.
+        self._epochs = _shared(torch.zeros(_MAX_WORKERS, dtype=torch.int64))
+        self._epoch, self._in_worker = 0, False
 
     def __iter__(self) -> Iterator[Batch]:
-        if get_worker_info() is not None:
-            self._stream = None
+        if (worker := get_worker_info()) is not None:
+            # A loop's workers are copies, and this count is all that reaches the next loop's.
+            self._epoch = int(self._epochs[worker.id % _MAX_WORKERS])
+            self._epochs[worker.id % _MAX_WORKERS] += 1
+            if self._in_worker:
+                self.close()
+            self._stream, self._in_worker = None, True
+        elif self._stream and self._stream.state_dict()["index"] != self._state["index"]:
+            # Ctrl-C came between taking a batch and handing it out.
+            self.close()
+        return self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
         on_cuda = self._device.type == "cuda"
         side = torch.cuda.Stream(self._device) if on_cuda else None  # type: ignore[no-untyped-call]
         while True:
             batch = self._next(side)
             assert self._stream is not None
-            self._state = self._stream.state_dict() | {"seed": self._state["seed"]}
+            if not self._in_worker:
+                self._state = self._stream.state_dict() | {"seed": self._state["seed"]}
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. It is the same on every rank."""
-        return dict(self._state)
+        epoch = int(self._epochs[0])
+        return self._state | ({"epoch": epoch} if epoch else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a position that `state_dict` gave, on any rank."""
         with self._data.stream(*self._shape, **self._options) as stream:
             stream.load_state_dict(state)
+            epoch = check_count(state.get("epoch", 0), "a stream's epoch")
+            self.close()
             self._state = stream.state_dict()
-        self.close()
+        self._epochs.fill_(epoch)
 
     def close(self) -> None:
         """Stop fetching. Iterating again starts anew from the same position."""
-        if self._stream is not None:
-            self._stream.close()
-        self._stream = None
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
 
     def __enter__(self) -> BatchStream:
         return self
@@ -98,12 +119,18 @@ class BatchStream(IterableDataset[Batch]):
         # A spawned worker is outside the process group, so it is told its parent's rank.
         return self.__dict__ | {"_stream": None, "_rank": self._own_rank()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # A copy that is not a worker's has counts of its own, which its workers must share in turn.
+        _shared(self._epochs)
+
     def _next(self, side: torch.cuda.Stream | None) -> Batch:
         if self._stream is None:
-            self._stream = self._data.stream(*self._shape, **self._options)
-            self._stream.load_state_dict(self._state | {"seed": self._own_seed()})
+            stream = self._data.stream(*self._shape, **self._options)
+            stream.load_state_dict(self._state | {"seed": self._own_seed()})
             if self._cache_device is not None:
-                self._stream._assembler = _DeviceAssembler(self._cache_device)
+                stream._assembler = _DeviceAssembler(self._cache_device)
+            self._stream = stream
         batch = {name: torch.as_tensor(array) for name, array in next(self._stream).items()}
         if side is None:
             return {name: tensor.to(self._device) for name, tensor in batch.items()}
@@ -129,11 +156,17 @@ class BatchStream(IterableDataset[Batch]):
 
     def _own_seed(self) -> int:
         worker = get_worker_info()
-        identity = (self._own_rank(), worker.id if worker else 0)
+        identity: tuple[int, ...] = (self._own_rank(), worker.id if worker else 0)
+        identity += (self._epoch,) if self._epoch else ()
         if identity == (0, 0):
             return int(self._state["seed"])
         digest = hashlib.blake2b(repr((self._state["seed"], identity)).encode(), digest_size=8)
         return int.from_bytes(digest.digest(), "little")
+
+
+def _shared(tensor: torch.Tensor) -> torch.Tensor:
+    tensor.share_memory_()  # type: ignore[no-untyped-call]
+    return tensor
 
 
 class Normalizer(torch.nn.Module):

@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+import asyncio
 import importlib.metadata
 import logging
 import re
@@ -17,10 +18,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from replaysvc.api import models, routes
 from replaysvc.api.access import Access, Guard
 from replaysvc.api.bodies import invalid, json_response
+from replaysvc.api.flow import Paced
 from replaysvc.api.metrics import Measure, Metrics
-from replaysvc.api.routes import add_replay_routes
 from replaysvc.api.viewer import add_viewer_files, add_viewer_routes
-from replaysvc.api.workers import ThreadPools
+from replaysvc.api.workers import Call, ThreadPools
 from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, StorageError, error_to_json
 
@@ -58,7 +59,8 @@ def create_app(workers: ThreadPools, access: Access) -> FastAPI:
     routes.add_dataset_routes(app, workers)
     routes.add_episode_routes(app, workers)
     routes.add_weights_routes(app, workers)
-    add_replay_routes(app, workers)
+    routes.add_replay_routes(app, workers)
+    routes.add_parts_routes(app, workers)
     for kind in (ReplayError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     metrics = Metrics(workers)
@@ -68,6 +70,7 @@ def create_app(workers: ThreadPools, access: Access) -> FastAPI:
     app.add_middleware(Shortcut, api=app, on_error=_error_response)
     app.add_middleware(Guard, access=access, pages=pages)
     app.add_middleware(Measure, metrics=metrics)
+    app.add_middleware(Paced, flow=workers.flow)
     return app
 
 
@@ -101,17 +104,21 @@ class Shortcut:
         on_error: Callable[[Request, Exception], Awaitable[Response]],
     ) -> None:
         self._app = app
+        self._describe = api.openapi
         self._routes = {route.name: route for route in api.routes if isinstance(route, APIRoute)}
         self._on_error = on_error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         match = _BUSY.fullmatch(scope["path"]) if scope.get("method") == "POST" else None
         if match is None:
+            if scope["path"] == "/openapi.json":
+                # FastAPI would make it on the event loop, and keeps it once made.
+                await asyncio.to_thread(self._describe)
             return await self._app(scope, receive, send)
         route = scope["route"] = self._routes[match[2]]
         request = Request(scope, receive)
         try:
-            response = await route.endpoint(match[1], request)
+            response = await route.endpoint(Call(request, match[1]))
         except (ReplayError, ClientDisconnect) as error:
             response = await self._on_error(request, error)
         await response(scope, receive, send)

@@ -56,12 +56,16 @@ def json_response(
     return Response(json.dumps(content, allow_nan=False), status, headers, "application/json")
 
 
-def arrays_response(columns: Columns, format: str, limits: Limits) -> Response:
+def arrays_response(
+    columns: Columns, format: str, limits: Limits, reserve: Callable[[int], None]
+) -> Response:
     if format == "json":
         size = _JSON_NUMBER_BYTES * sum(array.size for array in columns.values())
         limits.check("max_batch_bytes", size, "the memory in bytes that this needs as JSON")
+        reserve(size)
         return json_response({name: array_to_json(array) for name, array in columns.items()})
     if format == "npz":
+        reserve(2 * sum(array.nbytes for array in columns.values()))
         return Response(write_npz(columns), media_type="application/zip")
     return FrameResponse(Frame({}, columns))
 

@@ -9,6 +9,7 @@ from replaysvc.engine.service import Service
 from replaysvc_client._core.arrays import convert, flatten
 from replaysvc_client._core.checks import brief, check_tags
 from replaysvc_client._core.frames import Json
+from replaysvc_client._core.identity import REQUEST_HEADER, DatasetRef
 from replaysvc_client._core.schema import Table
 from replaysvc_client._core.upload import Run, Upload
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, SchemaError
@@ -19,7 +20,7 @@ _FLAGS = ("terminated", "truncated")
 
 def post_rows(
     service: Service,
-    name: str,
+    ref: DatasetRef,
     episode: str,
     tables: list[Table],
     offset: int | None,
@@ -36,20 +37,22 @@ def post_rows(
         runs.append(Run(episode, offset, number, rows, tags=checked_tags))
         offset = None if offset is None else offset + rows
     runs[-1] = runs[-1]._replace(end=end)
-    receipt = service.store_upload(name, Upload(tables, runs))
+    if ref.request and offset is None:
+        raise InvalidInput(f"a post is made safe to repeat by `offset`, not by {REQUEST_HEADER}")
+    receipt = service.store_upload(ref, Upload(tables, runs))
     return {
         "id": episode,
         "rows": receipt.rows[episode],
         "stored": receipt.stored,
         "running": receipt.running[episode],
         "erased": bool(receipt.erased),
-        "lead": service.store.get(name).rate_limit.lead,
+        "lead": service.store.require(ref).rate_limit.lead,
     }
 
 
 def post_transitions(
     service: Service,
-    name: str,
+    ref: DatasetRef,
     episode: str,
     transitions: list[Any],
     offset: int | None,
@@ -67,18 +70,18 @@ def post_transitions(
             )
         if transitions[number]["obs"] != transitions[number - 1]["next_obs"]:
             raise InvalidInput(f"the obs of transition {number} is not the next_obs before it")
-    stored = _stored_rows(service, name, episode)
+    stored = _stored_rows(service, ref, episode)
     if offset is None:
         offset = max(0, stored.stop - 1)
     start = _observation(transitions[0]["obs"])
-    schema = service.current_schema(name)
+    schema = service.current_schema(ref)
     if offset == 0:
         rows.insert(0, start | {"is_terminal": False, "is_last": False})
     elif offset in stored:
-        _check_joins(service, name, episode, offset, tables_from_rows([start], schema)[0])
+        _check_joins(service, ref, episode, offset, tables_from_rows([start], schema)[0])
     tables = tables_from_rows(rows, schema)
     return post_rows(
-        service, name, episode, tables, offset and offset + 1, rows[-1]["is_last"], tags
+        service, ref, episode, tables, offset and offset + 1, rows[-1]["is_last"], tags
     )
 
 
@@ -114,18 +117,18 @@ def _observation(value: Any) -> dict[str, Any]:
     return flatten(value) if isinstance(value, dict) else {"obs": value}
 
 
-def _stored_rows(service: Service, name: str, episode: str) -> range:
+def _stored_rows(service: Service, ref: DatasetRef, episode: str) -> range:
     try:
-        summary = service.episode(name, episode)
+        summary = service.episode(ref, episode)
     except NotFound:
         return range(0)
     return range(summary.first_row, summary.first_row + summary.rows)
 
 
-def _check_joins(service: Service, name: str, episode: str, row: int, start: Table) -> None:
+def _check_joins(service: Service, ref: DatasetRef, episode: str, row: int, start: Table) -> None:
     """The first `obs` is not stored, so this is the only chance to see that it fits."""
     try:
-        stored = service.read_rows(name, episode, row, row + 1, list(start.columns))
+        stored = service.read_rows(ref, episode, row, row + 1, list(start.columns))
     except SchemaError:
         raise
     except (NotFound, InvalidInput):
@@ -133,7 +136,7 @@ def _check_joins(service: Service, name: str, episode: str, row: int, start: Tab
     for field, column in start.columns.items():
         given = convert(field, column, stored[field].dtype)
         if not np.array_equal(given, stored[field], equal_nan=True):
-            rows = _stored_rows(service, name, episode).stop
+            rows = _stored_rows(service, ref, episode).stop
             raise Conflict(
                 f"episode {brief(episode)} has {rows} rows, and the first obs here is not the "
                 f"next_obs of its transition {row - 1}",

@@ -80,6 +80,35 @@ class LimiterState(BaseModel):
     written_steps: int
 
 
+class Sharing(Strict):
+    """What a client notes on each shard once all have the dataset, to restore one that loses it."""
+
+    count: Count
+    max_steps: Count
+    max_bytes: Count
+
+
+class SharingReply(BaseModel):
+    """Null unless the dataset is known to be on all of some shards."""
+
+    model_config = example({"sharing": {"count": 2, "max_steps": 2000, "max_bytes": 0}})
+    sharing: Sharing | None
+
+
+class PartQuery(Strict):
+    """Where a part belongs."""
+
+    offset: int = Field(ge=0, le=2**62, description="of the part's first byte in the body")
+    size: int = Field(ge=1, le=2**62, description="of the whole body")
+
+
+class Received(BaseModel):
+    """How many of a body's bytes have come."""
+
+    model_config = example({"received": 524288})
+    received: int
+
+
 class Settings(BaseModel):
     """A dataset's settings. Those left out stay as they are."""
 
@@ -91,6 +120,8 @@ class Settings(BaseModel):
     fields: dict[str, FieldSpec] | None = None
     limiter: LimiterSettings | Literal[False] | None = Field(None, description="false turns it off")
     shrink: bool = Field(False, description="allow a budget below the current size")
+    sharing: Sharing | None = None
+    lost: bool = Field(False, description="if this creates the dataset, report its rows as lost")
 
 
 class Rows(BaseModel):

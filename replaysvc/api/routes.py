@@ -1,6 +1,8 @@
 """The routes. Each hands its request to the service and its result to a reply."""
 
+import math
 import secrets
+from collections.abc import Callable
 from typing import Annotated, Any, cast
 
 from fastapi import FastAPI, Path, Query, Request
@@ -21,10 +23,11 @@ from replaysvc.api.bodies import (
 from replaysvc.api.episode_posts import post_rows, post_transitions
 from replaysvc.api.json_rows import arrays_from_json
 from replaysvc.api.metrics import Metrics
-from replaysvc.api.workers import ThreadPools
+from replaysvc.api.workers import Call, Ref, ThreadPools
 from replaysvc_client._core.assemble import only_batch
 from replaysvc_client._core.batches import BatchRequest, chunks_to_arrays
 from replaysvc_client._core.frames import Buffer, Frame, decode_frame
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import (
     DatasetSettings,
     EpisodeQuery,
@@ -32,13 +35,13 @@ from replaysvc_client._core.info import (
     episode_to_json,
     statistics_to_json,
 )
-from replaysvc_client._core.update import make_update, update_from_arrays
+from replaysvc_client._core.update import Update, make_update, update_from_arrays
 
 D = "/v1/datasets/{name}"
 E = D + "/episodes/{id}"
-Name = Annotated[str, Path(description="the dataset", examples=["train"])]
 Id = Annotated[str, Path(description="the episode, as its writer named it", examples=["run-1"])]
 WeightsName = Annotated[str, Path(description="which weights", examples=["policy"])]
+PartsId = Annotated[str, Path(description="any new text", max_length=64, examples=["7f3a"])]
 REFERENCE = "#/components/schemas/{model}"
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _FRAME: dict[int | str, dict[str, Any]] = {
@@ -76,63 +79,68 @@ def body_of(model: type[BaseModel] | None, *binary: str) -> dict[str, Any]:
 def add_sampling_routes(app: FastAPI, workers: ThreadPools) -> None:
     service, limits = workers.service, workers.limits
 
-    async def options(model: type[BaseModel], request: Request) -> dict[str, Any]:
-        async with workers.body(request) as body:
-            return parse_model(model, body, limits).model_dump(exclude_unset=True)
+    async def options(model: type[BaseModel], ref: Call) -> dict[str, Any]:
+        return await workers.parsed(
+            ref, lambda body: parse_model(model, body, limits).model_dump(exclude_unset=True)
+        )
 
     @app.post(D + "/batches", responses=_FRAME, openapi_extra=body_of(models.Batches))
-    async def batches(name: Name, request: Request) -> Response:
+    async def batches(ref: Ref) -> Response:
         """Several batches, with large fields as their stored chunks. The Python client's route."""
-        given = await options(models.Batches, request)
+        given = await options(models.Batches, ref)
         timeout = given.pop("timeout", None)
         wanted = BatchRequest.from_json(given)
+
+        def weigh() -> Response:
+            return FrameResponse(Frame(service.sampling_weight(ref, wanted.options).to_json()))
+
         if wanted.only == []:
             # This is how the wire spells the operation `sampling_weight`.
-            weight = await workers.read(service.sampling_weight, name, wanted.options)
-            return FrameResponse(Frame(weight.to_json()))
+            return await workers.read(ref, weigh, "sample")
         return await workers.when_ready(
-            request, timeout, lambda: FrameResponse(service.batches(name, wanted).to_frame())
+            ref, timeout, lambda: FrameResponse(service.batches(ref, wanted).to_frame())
         )
 
     @app.get(D + "/cursor", response_model=models.Cursor)
-    async def cursor(name: Name) -> Response:
+    async def cursor(ref: Ref) -> Response:
         """Where the dataset ends now. Pass it to /batches as `online`, to get what comes after."""
-        return json_response((await workers.read(service.cursor, name))._asdict())
+        return await workers.read(ref, lambda: json_response(service.cursor(ref)._asdict()))
 
     @app.post(D + "/chunks", responses=_FRAME, openapi_extra=body_of(models.Chunks))
-    async def chunks(name: Name, request: Request) -> Response:
+    async def chunks(ref: Ref) -> Response:
         """The chunks that a client's cache lacks. A 404 means that it must plan again."""
-        given = await options(models.Chunks, request)
-        found = await workers.read(service.chunks, name, given["epoch"], given["keys"])
-        return FrameResponse(Frame({}, chunks_to_arrays(found)))
+        given = await options(models.Chunks, ref)
+
+        def read() -> Response:
+            found = service.chunks(ref, given["epoch"], given["keys"])
+            return FrameResponse(Frame({}, chunks_to_arrays(found)))
+
+        return await workers.read(ref, read, "sample")
 
     @app.post(D + "/sample", responses=_ARRAYS, openapi_extra=body_of(models.Sample))
-    async def sample(
-        name: Name, query: Annotated[models.FormatQuery, Query()], request: Request
-    ) -> Response:
+    async def sample(ref: Ref, query: Annotated[models.FormatQuery, Query()]) -> Response:
         """One batch of arrays shaped [batch_size, length, ...], once the dataset is ready."""
-        given = await options(models.Sample, request)
+        given = await options(models.Sample, ref)
         timeout = given.pop("timeout", None)
         wanted = BatchRequest.from_json(given)
-        return await workers.when_ready(
-            request,
-            timeout,
-            lambda: arrays_response(
-                only_batch(service.batches(name, wanted)), query.format, limits
-            ),
-        )
+
+        def draw() -> Response:
+            reply = service.batches(ref, wanted)
+            ref.reserve(sum(p.dtype.itemsize * math.prod(p.shape) for p in reply.plans.values()))
+            return arrays_response(only_batch(reply), query.format, limits, ref.reserve)
+
+        return await workers.when_ready(ref, timeout, draw)
 
 
 def add_writing_routes(app: FastAPI, workers: ThreadPools) -> None:
     service, limits = workers.service, workers.limits
 
     @app.post(D + "/append", response_model=models.Appended, openapi_extra=body_of(None, BINARY))
-    async def append(name: Name, request: Request) -> Response:
+    async def append(ref: Ref) -> Response:
         """Rows for many episodes in one request. The Python client's route."""
-        reply = await workers.write(
-            request, lambda body: service.append_frame(name, decode_frame(body))
+        return await workers.write(
+            ref, lambda body: json_response(service.append_frame(ref, decode_frame(body)).to_json())
         )
-        return json_response(reply.to_json())
 
     @app.post(
         E + "/rows",
@@ -140,32 +148,31 @@ def add_writing_routes(app: FastAPI, workers: ThreadPools) -> None:
         openapi_extra=body_of(models.Rows, BINARY, "application/zip"),
     )
     async def append_rows(
-        name: Name, id: Id, query: Annotated[models.RowsQuery, Query()], request: Request
+        ref: Ref, id: Id, query: Annotated[models.RowsQuery, Query()]
     ) -> Response:
         """Append rows as JSON, or columns as safetensors or npz. A 200 means they are on disk."""
 
-        def store(body: Buffer) -> Any:
-            with service.decoding() as reserve:
-                tables = parse_rows(body, service.current_schema(name), limits, reserve)
-                return post_rows(service, name, id, tables, query.offset, query.end, query.tag)
+        def store(body: Buffer) -> Response:
+            tables = parse_rows(body, service.current_schema(ref), limits, ref.reserve)
+            posted = post_rows(service, ref, id, tables, query.offset, query.end, query.tag)
+            return json_response(posted)
 
-        return json_response(await workers.write(request, store))
+        return await workers.write(ref, store)
 
     @app.post(
         E + "/transitions", response_model=models.Posted, openapi_extra=body_of(models.Transitions)
     )
     async def append_transitions(
-        name: Name, id: Id, query: Annotated[models.PostQuery, Query()], request: Request
+        ref: Ref, id: Id, query: Annotated[models.PostQuery, Query()]
     ) -> Response:
         """Append transitions, aligned into rows. `offset` counts transitions."""
 
-        def store(body: Buffer) -> Any:
-            with service.decoding() as reserve:
-                reserve(JSON_GROWTH * len(body))
-                transitions = parse_model(models.Transitions, body, limits).transitions
-                return post_transitions(service, name, id, transitions, query.offset, query.tag)
+        def store(body: Buffer) -> Response:
+            ref.reserve(JSON_GROWTH * len(body))
+            given = parse_model(models.Transitions, body, limits).transitions
+            return json_response(post_transitions(service, ref, id, given, query.offset, query.tag))
 
-        return json_response(await workers.write(request, store))
+        return await workers.write(ref, store)
 
 
 def add_dataset_routes(app: FastAPI, workers: ThreadPools) -> None:
@@ -177,114 +184,126 @@ def add_dataset_routes(app: FastAPI, workers: ThreadPools) -> None:
         return json_response({"status": "ok"})
 
     @app.get("/v1/datasets", response_model=models.Datasets)
-    async def list_datasets() -> Response:
+    async def list_datasets(request: Request) -> Response:
         """Every dataset's info."""
-        infos = await workers.read(service.list_datasets)
-        return json_response({"datasets": list(map(dataset_to_json, infos))})
+        return await workers.read(
+            Call(request),
+            lambda: json_response({"datasets": [*map(dataset_to_json, service.list_datasets())]}),
+        )
 
     @app.put(D, response_model=models.DatasetInfo, openapi_extra=body_of(models.Settings))
-    async def configure(name: Name, request: Request) -> Response:
+    async def configure(ref: Ref) -> Response:
         """Create the dataset, or change the settings given."""
 
-        def apply(body: Buffer) -> Any:
+        def apply(body: Buffer) -> Response:
+            ref.reserve(JSON_GROWTH * len(body))
             settings = parse_model(models.Settings, body, workers.limits)
             given = settings.model_dump(exclude_unset=True, exclude_none=True)
-            service.configure(name, cast(DatasetSettings, given))
-            return dataset_to_json(service.info(name))
+            service.configure(ref, cast(DatasetSettings, given))
+            return json_response(dataset_to_json(service.info(ref)))
 
-        return json_response(await workers.write(request, apply))
+        return await workers.write(ref, apply)
 
     @app.get(D, response_model=models.DatasetInfo)
-    async def info(name: Name) -> Response:
+    async def info(ref: Ref) -> Response:
         """The dataset's size, settings and fields."""
-        return json_response(dataset_to_json(await workers.read(service.info, name)))
+        return await workers.read(ref, lambda: json_response(dataset_to_json(service.info(ref))))
 
     @app.delete(D, response_model=models.Deleted)
-    async def drop(name: Name, request: Request) -> Response:
+    async def drop(ref: Ref) -> Response:
         """Erase the dataset with all that it holds."""
-        await workers.write(request, lambda _: service.drop(name))
-        return json_response({"deleted": name})
+        return await _deleting(workers, ref, ref.name, lambda: service.drop(ref))
 
     @app.get(D + "/schema", response_model=models.SchemaState)
-    async def schema(name: Name) -> Response:
+    async def schema(ref: Ref) -> Response:
         """The schema and how far its inference has come, for a writer that checks its rows."""
-        return json_response((await workers.read(service.schema, name)).to_json())
+        return await workers.read(ref, lambda: json_response(service.schema(ref).to_json()))
+
+    @app.get(D + "/sharing", response_model=models.SharingReply)
+    async def sharing(ref: Ref) -> Response:
+        """What this shard knows of the dataset on the others."""
+        return await workers.read(ref, lambda: json_response({"sharing": service.sharing(ref)}))
 
 
 def add_episode_routes(app: FastAPI, workers: ThreadPools) -> None:
     service = workers.service
 
     @app.get(D + "/episodes", response_model=models.Episodes)
-    async def list_episodes(
-        name: Name, query: Annotated[models.EpisodesQuery, Query()]
-    ) -> Response:
+    async def list_episodes(ref: Ref, query: Annotated[models.EpisodesQuery, Query()]) -> Response:
         """A page of episode summaries. Pass `next` as `cursor` for the one after."""
         given = EpisodeQuery(cursor=query.cursor or None, **query.model_dump(exclude={"cursor"}))
-        return json_response(
-            await workers.read(lambda: service.list_episodes(name, given).to_json())
+        return await workers.read(
+            ref, lambda: json_response(service.list_episodes(ref, given).to_json())
         )
 
     @app.get(E, response_model=models.Summary)
-    async def episode(name: Name, id: Id) -> Response:
+    async def episode(ref: Ref, id: Id) -> Response:
         """One episode's summary."""
-        return json_response(episode_to_json(await workers.read(service.episode, name, id)))
+        return await workers.read(
+            ref, lambda: json_response(episode_to_json(service.episode(ref, id)))
+        )
 
     @app.delete(E, response_model=models.Deleted)
-    async def delete_episode(name: Name, id: Id, request: Request) -> Response:
+    async def delete_episode(ref: Ref, id: Id) -> Response:
         """Erase one episode."""
-        await workers.write(request, lambda _: service.delete_episode(name, id))
-        return json_response({"deleted": id})
+        return await _deleting(workers, ref, id, lambda: service.delete_episode(ref, id))
 
     @app.get(E + "/rows", responses=_ARRAYS)
-    async def read_rows(
-        name: Name, id: Id, query: Annotated[models.ReadQuery, Query()]
-    ) -> Response:
+    async def read_rows(ref: Ref, id: Id, query: Annotated[models.ReadQuery, Query()]) -> Response:
         """The episode's rows from number `start` up to `stop`."""
 
         def read() -> Response:
-            known = service.current_schema(name).fields
+            known = service.current_schema(ref).fields
             # A comma separates names unless it is part of one.
             lists = ([text] if text in known else text.split(",") for text in query.fields or ())
             fields = [field for names in lists for field in names if field] or None
-            arrays = service.read_rows(name, id, query.start, query.stop, fields)
-            return arrays_response(arrays, query.format, workers.limits)
+            arrays = service.read_rows(ref, id, query.start, query.stop, fields)
+            return arrays_response(arrays, query.format, workers.limits, ref.reserve)
 
-        return await workers.read(read)
+        return await workers.read(ref, read, "bulk")
 
 
 def add_weights_routes(app: FastAPI, workers: ThreadPools) -> None:
     service, path = workers.service, D + "/weights/{id}"
 
     @app.put(path, response_model=models.Version, openapi_extra=body_of(None, BINARY))
-    async def put_weights(name: Name, id: WeightsName, request: Request) -> Response:
+    async def put_weights(ref: Ref, id: WeightsName) -> Response:
         """Store a safetensors file as the next version of these weights."""
-        version = await workers.write(
-            request, lambda body: service.put_weights(name, id, decode_frame(body).arrays)
-        )
-        return json_response({"version": version})
+
+        def store(body: Buffer) -> Response:
+            version = service.put_weights(ref, id, decode_frame(body).arrays)
+            return json_response({"version": version})
+
+        return await workers.write(ref, store)
 
     @app.get(path, responses=_FRAME | {204: {"description": "there is no newer version"}})
     async def get_weights(
-        name: Name, id: WeightsName, query: Annotated[models.WeightsQuery, Query()]
+        ref: Ref, id: WeightsName, query: Annotated[models.WeightsQuery, Query()]
     ) -> Response:
         """The newest version as a safetensors file, with its number in the ETag."""
-        found = await workers.read(service.get_weights, name, id, query.newer_than)
-        if found is None:
-            return Response(status_code=204)
-        version, arrays = found
-        response = FrameResponse(Frame({"version": version}, arrays))
-        response.headers["ETag"] = f'"{version}"'
-        return response
+
+        def read() -> Response:
+            found = service.get_weights(ref, id, query.newer_than)
+            if found is None:
+                return Response(status_code=204)
+            version, arrays = found
+            response = FrameResponse(Frame({"version": version}, arrays))
+            response.headers["ETag"] = f'"{version}"'
+            return response
+
+        return await workers.read(ref, read, "bulk")
 
 
 def add_metrics_route(app: FastAPI, workers: ThreadPools, metrics: Metrics) -> None:
     example = {"text/plain": {"example": 'replaysvc_steps{dataset="train"} 145.0'}}
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": example}})
-    async def scrape() -> Response:
+    async def scrape(request: Request) -> Response:
         """Prometheus metrics."""
-        text = await workers.read(generate_latest, metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return await workers.read(
+            Call(request),
+            lambda: Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST),
+        )
 
 
 def add_replay_routes(app: FastAPI, workers: ThreadPools) -> None:
@@ -293,58 +312,89 @@ def add_replay_routes(app: FastAPI, workers: ThreadPools) -> None:
     @app.post(
         D + "/update", response_model=models.Updated, openapi_extra=body_of(models.Update, BINARY)
     )
-    async def update(name: Name, request: Request) -> Response:
+    async def update(ref: Ref) -> Response:
         """Set priorities or mutable fields, as JSON or safetensors. A 200 means it is on disk."""
 
-        def store(body: Buffer) -> Any:
+        def parse(body: Buffer) -> Update:
             if body[4:8] == bytes(4):
-                return service.update(name, update_from_arrays(decode_frame(body).arrays))
-            with service.decoding() as reserve:
-                reserve(JSON_GROWTH * len(body))
-                given = parse_model(models.Update, body, limits)
-                fields = arrays_from_json(given.fields or {}, service.current_schema(name))
-                numbers = arrays_from_json(given.model_dump(exclude={"fields"}, exclude_none=True))
-            checked = make_update(numbers.get("step_id"), numbers.get("priority"), fields)
-            return service.update(name, checked)
+                return update_from_arrays(decode_frame(body).arrays)
+            ref.reserve(JSON_GROWTH * len(body))
+            given = parse_model(models.Update, body, limits)
+            fields = arrays_from_json(given.fields or {}, service.current_schema(ref))
+            numbers = arrays_from_json(given.model_dump(exclude={"fields"}, exclude_none=True))
+            return make_update(numbers.get("step_id"), numbers.get("priority"), fields)
 
-        return json_response(await workers.write(request, store))
+        return await workers.write(
+            ref, lambda body: json_response(service.update(ref, parse(body)))
+        )
 
     @app.get(D + "/statistics", response_model=models.Statistics)
-    async def statistics(name: Name) -> Response:
+    async def statistics(ref: Ref) -> Response:
         """For each numeric vector field, over all rows ever written."""
-        return json_response(
-            await workers.read(lambda: statistics_to_json(service.statistics(name)))
+        return await workers.read(
+            ref, lambda: json_response(statistics_to_json(service.statistics(ref)))
         )
 
     @app.get(D + "/snapshots", response_model=models.Snapshots)
-    async def list_snapshots(name: Name) -> Response:
+    async def list_snapshots(ref: Ref) -> Response:
         """Oldest first. Snapshot S of dataset D is read as the dataset D@S."""
-        snapshots = await workers.read(service.list_snapshots, name)
-        return json_response({"snapshots": list(map(vars, snapshots))})
+        return await workers.read(
+            ref, lambda: json_response({"snapshots": [*map(vars, service.list_snapshots(ref))]})
+        )
 
     @app.put(S, response_model=models.Snapshot, openapi_extra=body_of(models.NewSnapshot))
-    async def snapshot(name: Name, id: SnapshotName, request: Request) -> Response:
+    async def snapshot(ref: Ref, id: SnapshotName) -> Response:
         """Keep the dataset as it is now, without stopping its writers."""
 
-        def make(body: Buffer) -> Any:
+        def make(body: Buffer) -> Response:
             key = parse_model(models.NewSnapshot, body, limits).key
-            return vars(service.snapshot(name, id, key or secrets.token_hex(16)))
+            return json_response(vars(service.snapshot(ref, id, key or secrets.token_hex(16))))
 
-        return json_response(await workers.write(request, make))
+        return await workers.write(ref, make)
 
     @app.delete(S, response_model=models.Deleted)
-    async def delete_snapshot(name: Name, id: SnapshotName, request: Request) -> Response:
+    async def delete_snapshot(ref: Ref, id: SnapshotName) -> Response:
         """Delete a snapshot. Its forks stay."""
-        await workers.write(request, lambda _: service.delete_snapshot(name, id))
-        return json_response({"deleted": id})
+        return await _deleting(workers, ref, id, lambda: service.delete_snapshot(ref, id))
 
     @app.post(D + "/fork", response_model=models.DatasetInfo, openapi_extra=body_of(models.Fork))
-    async def fork(name: Name, request: Request) -> Response:
+    async def fork(ref: Ref) -> Response:
         """Make a new dataset that starts as this snapshot or dataset."""
 
-        def make(body: Buffer) -> Any:
+        def make(body: Buffer) -> Response:
             given = parse_model(models.Fork, body, limits)
-            service.fork(name, given.to, given.key or secrets.token_hex(16))
-            return dataset_to_json(service.info(given.to))
+            service.fork(ref, given.to, given.key or secrets.token_hex(16))
+            return json_response(dataset_to_json(service.info(DatasetRef(given.to))))
 
-        return json_response(await workers.write(request, make))
+        return await workers.write(ref, make)
+
+
+def add_parts_routes(app: FastAPI, workers: ThreadPools) -> None:
+    parts, path = workers.parts, "/v1/parts/{id}"
+
+    @app.put(path, response_model=models.Received, openapi_extra=body_of(None, BINARY))
+    async def put_part(
+        id: PartsId, query: Annotated[models.PartQuery, Query()], request: Request
+    ) -> Response:
+        """Part of a large body. A request with the header `Replaysvc-Parts: ID` takes the whole."""
+        part = await workers.body(Call(request))
+        count = await workers.run(
+            "write", "", lambda: parts.add(id, query.offset, query.size, part)
+        )
+        return json_response({"received": count})
+
+    @app.delete(path, response_model=models.Deleted)
+    async def delete_parts(id: PartsId) -> Response:
+        """Free a body's parts. Otherwise they go after two minutes without use."""
+        await workers.run("write", "", lambda: parts.discard(id))
+        return json_response({"deleted": id})
+
+
+async def _deleting(
+    workers: ThreadPools, ref: Call, what: str, delete: Callable[[], None]
+) -> Response:
+    def run(_: Buffer) -> Response:
+        delete()
+        return json_response({"deleted": what})
+
+    return await workers.write(ref, run)

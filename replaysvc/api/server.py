@@ -1,12 +1,16 @@
 """Runs the application under uvicorn, and stops it promptly."""
 
+import asyncio
+import contextlib
 import ctypes
 import gc
 import logging
 import platform
+import resource
 import signal
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -15,13 +19,15 @@ import uvicorn
 
 from replaysvc.api.access import Access
 from replaysvc.api.app import create_app
+from replaysvc.api.flow import KEEP_ALIVE_SECONDS
 from replaysvc.api.workers import ThreadPools
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore
 from replaysvc_client.errors import InvalidInput, ReplayError
 
-# Longer than a client's pauses, so that it rarely finds its connection closed.
-_KEEP_ALIVE_SECONDS = 75
+# How long a busy thread keeps the interpreter from the others. A request waits for it a dozen
+# times.
+_SWITCH_SECONDS = 0.001
 _DRAIN_SECONDS = 1
 _M_ARENA_MAX = -8
 
@@ -41,6 +47,13 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         self._ready()
 
+    async def on_tick(self, counter: int) -> bool:
+        workers = self._workers
+        workers.flow.tick(self.server_state.connections)
+        if workers.parts and counter % 100 == 0:
+            asyncio.get_running_loop().run_in_executor(None, workers.parts.expire)
+        return await super().on_tick(counter)
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.signalled_at = self.signalled_at or time.monotonic()
         self._workers.stop()
@@ -55,6 +68,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise ReplayError(f"cannot listen on {host} port {port}: {error}") from None
     # Accepted sockets inherit this. Without it, a reply's last bytes can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # So that a reader's progress shows, which megabytes of kernel buffer would hide.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 19)
     return listener
 
 
@@ -62,6 +77,13 @@ def _share_heaps() -> None:
     """glibc gives each thread a heap that keeps its own peak, so memory would creep up for long."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+
+
+def _allow_connections() -> None:
+    """The usual soft limit of 1,024 descriptors would let a few idle peers shut out the rest."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def serve(
@@ -76,6 +98,8 @@ def serve(
     `tls` is a certificate file and its key file.
     """
     _share_heaps()
+    _allow_connections()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     workers = ThreadPools(Service(store))
     certificate, key = tls or (None, None)
     config = uvicorn.Config(
@@ -86,7 +110,7 @@ def serve(
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
         ssl_certfile=certificate,
         ssl_keyfile=key,

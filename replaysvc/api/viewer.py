@@ -13,8 +13,7 @@ from starlette.responses import Response
 from replaysvc.api.access import may_write
 from replaysvc.api.bodies import json_response
 from replaysvc.api.models import _INFO, _SUMMARY, DatasetInfo, RowNumber, Strict, Summary, example
-from replaysvc.api.routes import Name
-from replaysvc.api.workers import ThreadPools
+from replaysvc.api.workers import Call, Ref, ThreadPools
 from replaysvc.engine.read import listing
 from replaysvc_client._core.info import EpisodeQuery, dataset_to_json
 
@@ -167,7 +166,7 @@ def add_viewer_routes(app: FastAPI, workers: ThreadPools) -> None:
         return [
             {
                 "info": dataset_to_json(dataset.info()),
-                "rows_sampled": dataset.activity()["rows_sampled"],
+                "rows_sampled": dataset.reader.sampled_rows,
                 "room": dataset.rate_limit.allowance,
                 "snapshot": dataset.is_snapshot,
             }
@@ -177,27 +176,35 @@ def add_viewer_routes(app: FastAPI, workers: ThreadPools) -> None:
     @app.get("/viewer/api/status", response_model=Status, **internal)
     async def viewer_status(request: Request, query: Annotated[StatusQuery, Query()]) -> Response:
         """Each dataset's info and counters, and who is waiting."""
-        return json_response(
-            {
-                "may_write": may_write(request.scope),
-                "datasets": await workers.read(activities, query.dataset),
-                "clock": time.monotonic(),
-                "waits": workers.waits.current(),
-                "broken": list(store.broken.copy().values()),
-            }
-        )
+        waits = workers.waits.current()
+
+        def status() -> Response:
+            return json_response(
+                {
+                    "may_write": may_write(request.scope),
+                    "datasets": activities(query.dataset),
+                    "clock": time.monotonic(),
+                    "waits": waits,
+                    "broken": list(store.broken.copy().values()),
+                }
+            )
+
+        return await workers.read(Call(request, query.dataset or ""), status, "viewer")
 
     @app.get(dataset_path + "/profile", response_model=Profile, **internal)
-    async def viewer_profile(name: Name) -> Response:
+    async def viewer_profile(ref: Ref) -> Response:
         """The ended episodes' scores over time, and a histogram of their lengths."""
-        return json_response(await workers.read(listing.profile, store.get(name).catalog))
+        return await workers.read(
+            ref, lambda: json_response(listing.profile(store.require(ref).catalog)), "viewer"
+        )
 
     @app.get(dataset_path + "/episodes", response_model=Page, **internal)
-    async def viewer_episodes(name: Name, query: Annotated[BrowseQuery, Query()]) -> Response:
+    async def viewer_episodes(ref: Ref, query: Annotated[BrowseQuery, Query()]) -> Response:
         """Any page of the episodes that match, with their number."""
         filters = EpisodeQuery(**query.model_dump(exclude={"offset", "text"}))
-        return json_response(
-            await workers.read(
-                listing.browse, store.get(name).catalog, filters, query.offset, query.text
-            )
-        )
+
+        def page() -> Response:
+            catalog = store.require(ref).catalog
+            return json_response(listing.browse(catalog, filters, query.offset, query.text))
+
+        return await workers.read(ref, page, "viewer")

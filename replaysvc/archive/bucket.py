@@ -1,9 +1,11 @@
 """The one layer through which an archive reaches its bucket: retries, and errors fit to log."""
 
 import asyncio
+import datetime
 import itertools
 import logging
 import os
+import random
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,6 +18,7 @@ from replaysvc_client.errors import InvalidInput, StorageError
 
 if TYPE_CHECKING:
     from obstore import PutMode
+    from obstore.store import BackoffConfig
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
@@ -26,6 +29,12 @@ _REQUEST_SECONDS = 120
 _SMALL_REQUEST_SECONDS = 15
 _ATTEMPTS_AT_START = 3
 _LONGEST_PAUSE = 2.0
+_STEP_RETRIES = 8
+_BACKOFF: "BackoffConfig" = {
+    "init_backoff": datetime.timedelta(seconds=0.05),
+    "max_backoff": datetime.timedelta(seconds=_LONGEST_PAUSE),
+    "base": 3,
+}
 _REMINDER_SECONDS = 60.0
 _DELETED_AT_ONCE = 1000
 _URL = re.compile(r"s3://([\w.-]+)((?:/[\w.=+,!*'()-]+)*)/?")
@@ -56,12 +65,16 @@ class Bucket:
         self.failing = 0
         self._failing_since = self._next_warning = 0.0
         try:
-            self._store = S3Store(
-                match[1],
-                prefix=match[2][1:] or None,
-                client_options={"allow_http": _plain_http(), "timeout": f"{_REQUEST_SECONDS}s"},
-                # Its retries would hide an outage, and that a conditional write was repeated.
-                retry_config={"max_retries": 0},
+            # obstore's retries would hide an outage, and that a conditional write was repeated. So
+            # only the parts of an upload and the pages of a listing have them, with its jitter.
+            self._store, self._in_steps = (
+                S3Store(
+                    match[1],
+                    prefix=match[2][1:] or None,
+                    client_options={"allow_http": _plain_http(), "timeout": f"{_REQUEST_SECONDS}s"},
+                    retry_config={"max_retries": retries, "backoff": _BACKOFF},
+                )
+                for retries in (0, _STEP_RETRIES)
             )
         except (BaseError, ValueError) as error:
             raise InvalidInput(f"cannot use the archive {self.url}: {describe(error)}") from None
@@ -97,7 +110,7 @@ class Bucket:
 
         async def attempt() -> None:
             content = b"".join(parts()) if size <= PART_BYTES else iter(parts())
-            await self._store.put_async(
+            await (self._in_steps if size > PART_BYTES else self._store).put_async(
                 key,
                 content,
                 use_multipart=size > PART_BYTES,
@@ -127,7 +140,7 @@ class Bucket:
         """Every object in a folder, at any depth."""
 
         async def attempt() -> dict[str, int]:
-            pages = self._store.list(folder, chunk_size=1000)
+            pages = self._in_steps.list(folder, chunk_size=1000)
             return {item["path"]: item["size"] async for page in pages for item in page}
 
         return await self._request(attempt)
@@ -155,7 +168,9 @@ class Bucket:
                     failed = True
                 elif number >= _ATTEMPTS_AT_START:
                     raise StorageError(f"cannot reach the archive {self.url}: {problem}")
-                await asyncio.sleep(min(0.05 * 2 ** min(number, 10), _LONGEST_PAUSE))
+                await asyncio.sleep(
+                    min(0.05 * 2 ** min(number, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+                )
         finally:
             self.failing -= failed
         if failed and not self.failing:

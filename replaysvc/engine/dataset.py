@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, cast
 
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.rate_limit import RateLimit
@@ -20,20 +20,31 @@ from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.compaction import Effort
 from replaysvc.engine.upkeep.damage import save_orphans, set_aside
 from replaysvc.engine.upkeep.recovery import recover
-from replaysvc.engine.upkeep.schedule import Schedule
+from replaysvc.engine.upkeep.schedule import Schedule, Urgency
 from replaysvc.engine.write.admit import Receipt, admit_settings
 from replaysvc.engine.write.commit import Committer, UndeclaredFeatures
 from replaysvc.engine.write.updates import Updater
+from replaysvc.storage.answers import replay
 from replaysvc.storage.files import Files, storage_error
-from replaysvc.storage.manifest import Manifest
-from replaysvc.storage.records import Append, ClearDamage, DeleteEpisodes, Entry, Record
+from replaysvc.storage.manifest import COPIES, Manifest, identity_of, read_manifest
+from replaysvc.storage.records import Answered, Append, ClearDamage, DeleteEpisodes, Entry, Record
 from replaysvc.storage.row_source import Damaged
+from replaysvc.storage.space import Space
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
 from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.info import DatasetInfo, DatasetSettings, FieldStatistics
+from replaysvc_client._core.identity import RequestId
+from replaysvc_client._core.info import LOST_FILE, DatasetInfo, DatasetSettings, FieldStatistics
+from replaysvc_client._core.schema import Table
 from replaysvc_client._core.upload import Upload
-from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError
+from replaysvc_client.errors import (
+    Conflict,
+    NotFound,
+    ReplayError,
+    StorageError,
+    StorageFull,
+    error_to_json,
+)
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
@@ -44,11 +55,13 @@ _CLEANING_SECONDS = 1.0
 
 @dataclasses.dataclass
 class Hooks:
-    """What a dataset tells its store."""
+    """What a dataset tells its store, and what it shares with the others there."""
 
-    changed: Callable[[], None]
+    # Is given the dataset's name.
+    changed: Callable[[str], None]
     needs_sealing: Callable[[], None]
     synced: Callable[[float], None]
+    space: Space
 
 
 class OpenDataset:
@@ -61,6 +74,12 @@ class OpenDataset:
         self._limits = limits
         self._journal = recovered.journal
         self.name = recovered.manifest.name
+        self.identity = identity_of(recovered.manifest.uid)
+        self._space, self._changed = hooks.space, functools.partial(hooks.changed, self.name)
+        # How many segments a checkpoint may rewrite, while the disk is nearly full.
+        self._rewrites: int | None = None
+        # No episode can be idle for this timeout before this time.
+        self._none_idle = 0.0, 0.0
         catalog = self.catalog = recovered.catalog
         # Held for a whole checkpoint or sweep.
         self._upkeep = threading.RLock()
@@ -70,7 +89,12 @@ class OpenDataset:
         values = self._values = ValueFiles(files, directory, catalog.references.next_file)
         self.schedule = Schedule(recovered, hooks.needs_sealing)
         committer = self._committer = Committer(
-            recovered.journal, catalog, self.schedule.note, hooks.synced, hooks.changed
+            recovered.journal,
+            catalog,
+            self.schedule.note,
+            hooks.synced,
+            self._changed,
+            functools.partial(_make_room, files, directory, hooks.space),
         )
         self.reader = Reader(self.name, catalog, values, limits)
         self.updater = Updater(catalog, values, committer)
@@ -99,29 +123,64 @@ class OpenDataset:
     def read_only(self) -> Conflict:
         return Conflict(f"{self.name!r} is a snapshot, which never changes: fork it to write to it")
 
-    def append(self, upload: Upload) -> Receipt:
+    def append(self, upload: Upload, request: RequestId | None = None) -> Receipt:
         """Store an upload and return once it is on disk."""
         episodes = {run.episode for run in upload.runs}
         self.catalog.touch(episodes.union(upload.touch))
         if not upload.runs:
             return Receipt()
         self.schedule.wait_for_sealing(self._committer)
+        # Twice, since the rows are written again when they are sealed.
+        self.require_space(2 * sum(map(_stored_bytes, upload.tables)))
         with self.updater.staged(upload) as staged:
             admit = functools.partial(staged.admit, self.catalog, self._limits, self._read_rows)
-            return self.retrying(self._committer.commit, admit, episodes)
+            return self.retrying(self._committer.commit, admit, episodes, request, repeatable=True)
 
-    def configure(self, settings: DatasetSettings) -> None:
+    def configure(self, settings: DatasetSettings, request: RequestId | None = None) -> None:
         def admit(_: list[Record]) -> tuple[Record | None, None]:
             return admit_settings(self.catalog, settings, self._limits), None
 
-        self.retrying(self._committer.commit, admit, None)
+        self.retrying(self._committer.commit, admit, None, request)
 
-    def delete_episode(self, episode: str) -> None:
+    def delete_episode(self, episode: str, request: RequestId | None = None) -> None:
         def admit(_: list[Record]) -> tuple[Record, None]:
             self.reader.slot(episode)
             return DeleteEpisodes([episode]), None
 
-        self._committer.commit(admit, {episode})
+        self._committer.commit(admit, {episode}, request)
+
+    def once(self, request: RequestId | None, call: Callable[[], T]) -> T:
+        """Run `call`, which gives JSON, unless the request has had its answer.
+
+        This is for work outside the journal, so the caller must keep two copies from overlapping.
+        """
+        if answer := self.catalog.answers.find(request):
+            return cast(T, replay(answer))
+        if request is None:
+            return call()
+        try:
+            answer = {"result": call()}
+        except (Conflict, NotFound) as error:
+            answer = error_to_json(error)
+        with self._committer.exclusive():
+            if not self._committer.fatal_error:
+                self._committer.force(Answered(request, answer))
+        return cast(T, replay(answer))
+
+    def require_space(self, nbytes: int) -> None:
+        """Raise StorageFull if a write this large would leave no room for a checkpoint.
+
+        That must be able to seal the journal's rows, rewrite one segment, and write the state file.
+        """
+        catalog = self.catalog
+        unsealed = min(1, self.schedule.unsealed_rows / max(1, catalog.rows)) * catalog.stored_bytes
+        state = 8 * catalog.rows * len(catalog.small_fields.mutable)
+        self._space.require(nbytes, int(unsealed) + self.checkpointer.largest_bytes + state)
+
+    @property
+    def was_lost(self) -> bool:
+        """Whether it stands in for a dataset that its store came back without."""
+        return any(report["file"] == LOST_FILE for report in self.catalog.damage)
 
     def clear_damage(self) -> None:
         """Forget the reports, once the damaged files have been moved out."""
@@ -212,6 +271,32 @@ class OpenDataset:
             "episodes_erased": self.catalog.erased_episodes,
         }
 
+    def urgency(self, now: float) -> Urgency | None:
+        """How soon `maintain` should run; None if it would do nothing. Quick, and does no I/O."""
+        mutable = bool(self.catalog.schema.mutable)
+        urgency = self.schedule.urgency(now, self.cleanup.replaced_bytes() if mutable else 0)
+        if mutable and self.updater.wasteful_files():
+            return Urgency.WRITERS
+        if self._idle(now):
+            return max(Urgency.USERS, urgency or Urgency.NOBODY)
+        return Urgency.NOBODY if urgency is None and self.cleanup.untidy else urgency
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it will need no upkeep until it changes."""
+        unsealed = self.schedule.unsealed_since is not None
+        return not (unsealed or self.catalog.touched or self.cleanup.untidy)
+
+    @property
+    def has_open_files(self) -> bool:
+        return self._journal.is_open
+
+    def close_files(self) -> None:
+        """Give back the descriptors. The next write begins new files."""
+        self._values.rotate()
+        with self._committer.exclusive():
+            self._journal.rotate()
+
     def maintain(self, now: float, late: Callable[[], bool] = lambda: False) -> None:
         """End idle episodes, checkpoint if that is due, and delete unneeded files."""
         with self._upkeep:
@@ -219,7 +304,7 @@ class OpenDataset:
                 return
             try:
                 if effort := self.schedule.due(now, self.cleanup.replaced_bytes()):
-                    self._checkpoint(effort, late)
+                    self._checkpoint_or_make_room(effort, late)
                 if self._idle(now):
                     self._committer.commit(lambda _: (self._end_idle(now), None), None)
                 if self.catalog.schema.mutable:
@@ -248,6 +333,7 @@ class OpenDataset:
                 yield self.manifest
             finally:
                 self._sweep()
+                self._changed()
 
     def close(self, fatal_error: ReplayError, late: Callable[[], bool] | None) -> None:
         """Refuse further writes, and seal everything unless `late` is None."""
@@ -259,7 +345,7 @@ class OpenDataset:
         self.weights.close()
         with self._upkeep:
             try:
-                if late is not None and not self._closed:
+                if late is not None and not self._closed and not late():
                     # Only the first round is needed to empty the journal. Others tidy up.
                     enough = time.monotonic() + _CLOSING_SECONDS
                     more = self.schedule.changed_since_opening
@@ -274,8 +360,25 @@ class OpenDataset:
                     self._closed = True
                     self._journal.rotate()
 
-    def _checkpoint(self, effort: Effort, late: Callable[[], bool]) -> bool:
-        return self.retrying(self.checkpointer.run, effort, late)
+    def _checkpoint(
+        self, effort: Effort, late: Callable[[], bool], rewrites: int | None = None
+    ) -> bool:
+        return self.retrying(self.checkpointer.run, effort, late, rewrites)
+
+    def _checkpoint_or_make_room(self, effort: Effort, late: Callable[[], bool]) -> None:
+        """On a full disk, free what erased rows hold, and try again with less to write."""
+        while True:
+            try:
+                if not self._checkpoint(effort, late, self._rewrites):
+                    self._rewrites = None
+                return
+            except StorageFull:
+                self._sweep()
+                freed = self.retrying(self.cleanup.free_erased, self.checkpointer.segments)
+                if self._rewrites == 0 and not freed:
+                    self._rewrites = 1
+                    raise
+                self._rewrites = 1 if self._rewrites is None or freed else 0
 
     def _sweep(self) -> None:
         try:
@@ -288,8 +391,12 @@ class OpenDataset:
 
     def _idle(self, now: float) -> list[str]:
         timeout = self.catalog.settings.idle_timeout
+        if not timeout or (self._none_idle[0] == timeout and now < self._none_idle[1]):
+            return []
         with self.catalog.lock:
-            return [e for e, at in self.catalog.touched.items() if 0 < timeout <= now - at]
+            touched = self.catalog.touched.copy()
+        self._none_idle = timeout, min([time.monotonic(), *touched.values()]) + timeout
+        return [episode for episode, at in touched.items() if now - at >= timeout]
 
     def _end_idle(self, now: float) -> Append | None:
         table = self.catalog.table
@@ -302,3 +409,22 @@ class OpenDataset:
             for episode, slot in slots.items()
         ]
         return Append(time.time(), [], entries)
+
+
+def _stored_bytes(table: Table) -> int:
+    return sum(
+        (table.chunks[name].data if name in table.chunks else column).nbytes
+        for name, column in table.columns.items()
+    )
+
+
+def _make_room(files: Files, directory: Path, space: Space) -> bool:
+    """Free a little of a full disk, for a record that will free more. Says whether it could."""
+    if space.free_reserve():
+        return True
+    # The disk was full at the start already. The next checkpoint writes this copy again.
+    with contextlib.suppress(OSError):
+        if read_manifest(files, directory)[2]:
+            files.remove(directory / COPIES[1])
+            return True
+    return False

@@ -1,9 +1,6 @@
 """The limits that keep one request from exhausting a store."""
 
-import contextlib
 import dataclasses
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 from replaysvc_client._core.checks import brief, check_count, check_name
@@ -24,7 +21,10 @@ class Limits:
 
     max_request_bytes: int = _limit(256 << 20, "size of a request's body")
     max_json_bytes: int = _limit(64 << 20, "size of a JSON body")
-    max_decoded_bytes: int = _limit(1 << 30, "size of a request's arrays once decompressed")
+    max_decoded_bytes: int = _limit(
+        1 << 30,
+        "size of a request's arrays once decompressed, and of all requests and replies in memory",
+    )
     max_batch_bytes: int = _limit(2 << 30, "size of the arrays in one reply")
     max_fields: int = _limit(1024, "fields in a dataset")
     max_name_bytes: int = _limit(
@@ -65,26 +65,3 @@ class Limits:
             self.check("max_fields", len(schema.fields), "the number of fields")
             for name in new:
                 self.check_length(name, "field name")
-
-
-class MemoryBudget:
-    """A semaphore of bytes, which bounds the memory of all requests in progress."""
-
-    def __init__(self, nbytes: int) -> None:
-        self._all = self._free = nbytes
-        # Protects `_free`.
-        self._changed = threading.Condition()
-
-    @contextlib.contextmanager
-    def hold(self, nbytes: int) -> Iterator[None]:
-        """Waits until this much is free. Asking for more than there is takes all of it."""
-        nbytes = min(nbytes, self._all)
-        with self._changed:
-            self._changed.wait_for(lambda: self._free >= nbytes)
-            self._free -= nbytes
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._free += nbytes
-                self._changed.notify_all()

@@ -7,8 +7,9 @@ from replaysvc.engine.read.batches import not_ready
 from replaysvc.engine.read.reader import Reader
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.write.commit import Committer
-from replaysvc.storage.records import Sampled
+from replaysvc.storage.records import Answered, Sampled
 from replaysvc_client._core.batches import BatchRequest
+from replaysvc_client._core.identity import RequestId
 from replaysvc_client.errors import SampleTimeout, StorageError, TooLarge
 
 # Longer than the pause between a waiting sample's attempts.
@@ -33,8 +34,11 @@ class RateLimit:
         self._committer = committer
         self._starved_until = 0.0
 
-    def admit(self, request: BatchRequest) -> int:
-        """Charge for some of the batches, and return how many. Raises SampleTimeout for none."""
+    def admit(self, request: BatchRequest, id: RequestId | None = None) -> int:
+        """Charge for some of the batches, and return how many. Raises SampleTimeout for none.
+
+        A request that is repeated, because its reply was lost, is not charged again.
+        """
         options = request.options
         if not (options.limited and self._catalog.limiter and not request.ordered):
             return request.count
@@ -50,11 +54,12 @@ class RateLimit:
         self._starved_until, rows = 0.0, request.sequences * options.length
         # Charges are journalled, so that a restart hands out no credit a second time.
         with contextlib.suppress(StorageError):
-            return self._committer.commit(lambda _: self._charge(rows, count), _CHARGES)
+            return self._committer.commit(lambda _: self._charge(rows, count), _CHARGES, id)
         # A full disk must not stop samples.
         with self._committer.exclusive():
             record, count = self._charge(rows, count)
-            self._committer.apply([record] if record else [])
+            answered = [Answered(id, {"result": count})] if id else []
+            self._committer.apply([record, *answered] if record else [])
             return count
 
     @property

@@ -3,13 +3,8 @@
 The HTTP routes call these, and `EmbeddedStore` gives them to a client in the same process.
 """
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
 
-from replaysvc.engine.limits import MemoryBudget
 from replaysvc.engine.read.batches import not_ready
 from replaysvc.engine.read.listing import list_episodes, summaries
 from replaysvc.engine.read.reader import batch_bytes
@@ -29,6 +24,7 @@ from replaysvc_client._core.batches import (
     SamplingWeight,
 )
 from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import (
     DatasetInfo,
     DatasetSettings,
@@ -36,26 +32,14 @@ from replaysvc_client._core.info import (
     EpisodePage,
     EpisodeQuery,
     FieldStatistics,
+    Sharing,
     SnapshotInfo,
 )
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._core.update import Update, UpdateReply
 from replaysvc_client._core.upload import AppendReply, Upload, decode_upload
-from replaysvc_client.errors import InvalidInput, NotFound
-
-T = TypeVar("T")
-W = TypeVar("W", bound=Callable[..., Any])
-
-
-def writes(method: W) -> W:
-    """Mark an operation as one that changes the store, so that it goes through `run_write`."""
-
-    @functools.wraps(method)
-    def run(service: "Service", /, *args: Any, **kwargs: Any) -> Any:
-        return service.run_write(functools.partial(method, service, *args, **kwargs))
-
-    return cast(W, run)
+from replaysvc_client.errors import DatasetGone, InvalidInput, NotFound
 
 
 class Service:
@@ -69,61 +53,49 @@ class Service:
     def __init__(self, store: OpenStore) -> None:
         self.store = store
         self.limits = store.limits
-        self._memory = MemoryBudget(self.limits.max_decoded_bytes)
-
-    def run_write(self, write: Callable[[], T]) -> T:
-        """Carry out a write. A subclass may do that on another thread, or more than once."""
-        return write()
-
-    @contextlib.contextmanager
-    def decoding(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function, to be called once, that reserves memory until the block ends."""
-        with contextlib.ExitStack() as stack:
-            yield lambda nbytes: stack.enter_context(self._memory.hold(nbytes))
 
     def list_datasets(self) -> list[DatasetInfo]:
         return [dataset.info() for dataset in self.store.datasets()]
 
-    @writes
-    def configure(self, name: str, settings: DatasetSettings) -> None:
-        dataset = self.store.find(name)
+    def configure(self, ref: DatasetRef, settings: DatasetSettings) -> None:
+        dataset = self.store.resolve(ref)
         if dataset is None:
             catalog = _empty_catalog()
             if record := admit_settings(catalog, settings, self.limits):
                 catalog.apply(record)
-            dataset = self.store.create(name, catalog)
-        dataset.configure(settings)
+            dataset = self.store.create(ref, catalog, bool(ref.identity or settings.get("lost")))
+        dataset.configure(settings, ref.request)
 
-    def info(self, name: str) -> DatasetInfo:
-        return self.store.get(name).info()
+    def info(self, ref: DatasetRef) -> DatasetInfo:
+        return self.store.require(ref).info()
 
-    @writes
-    def drop(self, name: str) -> None:
-        self.store.drop(name)
+    def drop(self, ref: DatasetRef) -> None:
+        self.store.drop(ref)
 
-    def schema(self, name: str) -> Schema:
-        return self.store.get(name).catalog.schema
+    def schema(self, ref: DatasetRef) -> Schema:
+        return self.store.require(ref).catalog.schema
 
-    def current_schema(self, name: str) -> Schema:
+    def sharing(self, ref: DatasetRef) -> Sharing | None:
+        return self.store.require(ref).catalog.sharing
+
+    def current_schema(self, ref: DatasetRef) -> Schema:
         """The dataset's schema, or the one that it would start with."""
-        dataset = self.store.find(name)
+        dataset = self.store.resolve(ref)
         return dataset.catalog.schema if dataset else Schema()
 
-    @writes
-    def append_frame(self, name: str, frame: Frame) -> AppendReply:
+    def append_frame(self, ref: DatasetRef, frame: Frame) -> AppendReply:
         """`Store.append`, for an upload as `encode_upload` gives it."""
         limits = self.limits
-        with self.decoding() as reserve:
 
-            def check_size(size: int) -> None:
-                limits.check("max_decoded_bytes", size, "the decoded size of the upload in bytes")
-                reserve(size)
+        def check_size(size: int) -> None:
+            limits.check("max_decoded_bytes", size, "the decoded size of the upload in bytes")
+            ref.reserve(size)
 
-            upload = decode_upload(
-                frame, check_size, lambda id: limits.check_name(id, "an episode's id")
-            )
-            receipt = self.store_upload(name, upload)
-        dataset = self.store.get(name)
+        upload = decode_upload(
+            frame, check_size, lambda id: limits.check_name(id, "an episode's id")
+        )
+        receipt = self.store_upload(ref, upload)
+        dataset = self.store.require(ref)
         return AppendReply(
             receipt.stored,
             receipt.erased,
@@ -133,114 +105,121 @@ class Service:
             dataset.rate_limit.allowance,
         )
 
-    def store_upload(self, name: str, upload: Upload) -> Receipt:
+    def store_upload(self, ref: DatasetRef, upload: Upload) -> Receipt:
         """Store an upload that has been decoded, and create the dataset if need be."""
-        dataset = self.store.find(name)
+        dataset = self.store.resolve(ref)
         if dataset is None:
             # A first write that is refused must not leave an empty dataset behind.
             catalog = _empty_catalog()
             record, _ = admit_upload(catalog, upload, self.limits, 0, lambda *_: {})
-            dataset = self.store.create(name, catalog) if record else self.store.get(name)
-        return dataset.append(upload)
+            dataset = self.store.create(ref, catalog) if record else self.store.require(ref)
+        return dataset.append(upload, ref.request)
 
-    def list_episodes(self, name: str, query: EpisodeQuery) -> EpisodePage:
-        return list_episodes(self.store.get(name).catalog, query)
+    def list_episodes(self, ref: DatasetRef, query: EpisodeQuery) -> EpisodePage:
+        return list_episodes(self.store.require(ref).catalog, query)
 
-    def episode(self, name: str, id: str) -> EpisodeInfo:
-        dataset = self.store.get(name)
+    def episode(self, ref: DatasetRef, id: str) -> EpisodeInfo:
+        dataset = self.store.require(ref)
         with dataset.catalog.lock:
             return summaries(dataset.catalog, [dataset.reader.slot(id)])[0]
 
-    @writes
-    def delete_episode(self, name: str, id: str) -> None:
-        self.store.get(name).delete_episode(id)
+    def delete_episode(self, ref: DatasetRef, id: str) -> None:
+        self.store.require(ref).delete_episode(id, ref.request)
 
     def read_rows(
-        self, name: str, id: str, start: int | None, stop: int | None, fields: list[str] | None
+        self,
+        ref: DatasetRef,
+        id: str,
+        start: int | None,
+        stop: int | None,
+        fields: list[str] | None,
     ) -> Columns:
-        dataset = self.store.get(name)
-        return dataset.retrying(dataset.reader.rows, id, start, stop, fields)
+        dataset = self.store.require(ref)
+        return dataset.retrying(dataset.reader.rows, id, start, stop, fields, ref.reserve)
 
-    def batches(self, name: str, request: BatchRequest) -> BatchReply:
+    def batches(self, ref: DatasetRef, request: BatchRequest) -> BatchReply:
         """Raises SampleTimeout at once if the dataset is not ready."""
         batch_bytes(self.limits, request, 0)
         try:
-            dataset = self.store.get(name)
-            count = dataset.rate_limit.admit(request)
+            dataset = self.store.require(ref)
+            count = dataset.rate_limit.admit(request, ref.request)
             if request.only is None and count != request.count:
                 request = dataclasses.replace(request, count=count)
-            return dataset.retrying(dataset.reader.batches, request)
+            return dataset.retrying(dataset.reader.batches, request, ref.reserve)
         except NotFound as error:
-            if request.ordered:
+            if request.ordered or isinstance(error, DatasetGone):
                 raise
             raise not_ready(str(error)) from None
 
-    def chunks(self, name: str, epoch: str, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
-        dataset = self.store.get(name)
-        return dataset.retrying(dataset.reader.chunks, epoch, keys)
+    def chunks(
+        self, ref: DatasetRef, epoch: str, keys: dict[str, list[int]]
+    ) -> dict[str, KeyedChunks]:
+        dataset = self.store.require(ref)
+        return dataset.retrying(dataset.reader.chunks, epoch, keys, ref.reserve)
 
-    def sampling_weight(self, name: str, options: SampleOptions) -> SamplingWeight:
+    def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight:
         try:
-            dataset = self.store.get(name)
+            dataset = self.store.require(ref)
             return dataset.retrying(dataset.reader.sampling_weight, options)
+        except DatasetGone:
+            raise
         except NotFound as error:
             return SamplingWeight(0, 0, reason=str(error))
 
-    def cursor(self, name: str) -> Cursor:
-        if (dataset := self.store.find(name)) is None:
+    def cursor(self, ref: DatasetRef) -> Cursor:
+        if (dataset := self.store.resolve(ref)) is None:
             # All of a dataset that is still to come is fresh.
             return Cursor(0, [])
         with dataset.catalog.lock:
             return cursor_at_end(dataset.catalog.table, dataset.catalog.counters.next_serial)
 
-    @writes
-    def update(self, name: str, update: Update) -> UpdateReply:
-        dataset = self.store.writable(name)
+    def update(self, ref: DatasetRef, update: Update) -> UpdateReply:
+        dataset = self.store.writable(ref)
         fields = dataset.catalog.schema.mutable
         row_bytes = sum(fields[key].row_bytes for key in update.fields if key in fields)
         size = len(update.step_id) * row_bytes
         self.limits.check("max_decoded_bytes", size, "the size of the values in bytes")
-        with self._memory.hold(size):
-            return dataset.updater.update(update)
+        ref.reserve(size)
+        dataset.require_space(size + update.step_id.nbytes)
+        return dataset.updater.update(update, ref.request)
 
-    def statistics(self, name: str) -> dict[str, FieldStatistics]:
-        return self.store.get(name).statistics()
+    def statistics(self, ref: DatasetRef) -> dict[str, FieldStatistics]:
+        return self.store.require(ref).statistics()
 
-    @writes
-    def snapshot(self, name: str, id: str, key: str) -> SnapshotInfo:
-        return self.store.snapshot(name, self.limits.check_name(id, "a snapshot's name"), key)
+    def snapshot(self, ref: DatasetRef, id: str, key: str) -> SnapshotInfo:
+        return self.store.snapshot(ref, self.limits.check_name(id, "a snapshot's name"), key)
 
-    def list_snapshots(self, name: str) -> list[SnapshotInfo]:
-        return self.store.snapshots.describe(self.store.get(name))
+    def list_snapshots(self, ref: DatasetRef) -> list[SnapshotInfo]:
+        return self.store.snapshots.describe(self.store.require(ref))
 
-    @writes
-    def delete_snapshot(self, name: str, id: str) -> None:
-        self.store.delete_snapshot(name, self.limits.check_name(id, "a snapshot's name"))
+    def delete_snapshot(self, ref: DatasetRef, id: str) -> None:
+        self.store.delete_snapshot(ref, self.limits.check_name(id, "a snapshot's name"))
 
-    @writes
-    def fork(self, name: str, to: str, key: str) -> None:
-        self.store.fork(name, to, key)
+    def fork(self, ref: DatasetRef, to: str, key: str) -> None:
+        self.store.fork(ref, to, key)
 
-    @writes
-    def put_weights(self, name: str, id: str, arrays: Columns) -> int:
+    def put_weights(self, ref: DatasetRef, id: str, arrays: Columns) -> int:
         self.limits.check_name(id, "the name of weights")
         size = sum(array.nbytes for array in arrays.values())
-        self.limits.check("max_request_bytes", size, "the size of the weights in bytes")
+        self.limits.check("max_decoded_bytes", size, "the size of the weights in bytes")
         if not arrays:
             raise InvalidInput("the weights hold no arrays")
-        dataset = self.store.find(name) or self.store.create(name, _empty_catalog())
+        dataset = self.store.resolve(ref) or self.store.create(ref, _empty_catalog())
         if dataset.is_snapshot:
             raise dataset.read_only()
+        dataset.require_space(size)
         try:
-            return dataset.weights.put(id, arrays)
+            return dataset.weights.put(id, arrays, ref.request)
         except OSError as error:
             raise storage_error(error, f"store weights {id!r}") from error
 
-    def get_weights(self, name: str, id: str, newer_than: int) -> tuple[int, Columns] | None:
+    def get_weights(self, ref: DatasetRef, id: str, newer_than: int) -> tuple[int, Columns] | None:
         self.limits.check_name(id, "the name of weights")
         # An actor may ask before the dataset exists.
-        dataset = self.store.find(name)
-        return dataset.retrying(dataset.weights.get, id, newer_than) if dataset else None
+        dataset = self.store.resolve(ref)
+        return (
+            dataset.retrying(dataset.weights.get, id, newer_than, ref.reserve) if dataset else None
+        )
 
 
 def _empty_catalog() -> Catalog:

@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 import secrets
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from replaysvc.engine.dataset import OpenDataset
+from replaysvc.engine.locks import NamedLocks
 from replaysvc.storage.files import Files, file_name, storage_error
 from replaysvc.storage.journal import Position
 from replaysvc.storage.manifest import Manifest, NoManifest, clone_dataset, read_manifest
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.info import SnapshotInfo
-from replaysvc_client.errors import Conflict, InvalidInput, NotFound, StorageError
+from replaysvc_client.errors import Conflict, DatasetGone, InvalidInput, NotFound, StorageError
 
 # Directories on their way in or out. No dataset's directory starts with a dot.
 TEMPORARY = ".temporary-"
@@ -24,39 +24,55 @@ SEPARATOR = "@"
 _IDLE_SECONDS = 60.0
 
 
+@dataclasses.dataclass
+class _Opened:
+    """An open snapshot, and when it was last asked for."""
+
+    snapshot: OpenDataset
+    used: float
+
+
 class SnapshotManager:
     """Creates, opens and deletes the snapshots of datasets.
 
-    The store makes sure that only one thread at a time creates or deletes any.
+    The store makes sure that only one thread at a time creates or deletes a dataset's.
     """
 
     def __init__(self, files: Files, root: Path, load: Callable[[Path], OpenDataset]) -> None:
         self._files = files
         self._root = root
         self._load = load
-        # Held while a snapshot is opened or closed. It protects `_open`, which has when each
-        # was last used.
-        self._lock = threading.Lock()
-        self._open: dict[Path, tuple[OpenDataset, float]] = {}
+        # A snapshot's is held while it is opened or closed.
+        self._locks = NamedLocks()
+        # By the identity of its dataset, and its own name.
+        self._open: dict[tuple[str, str], _Opened] = {}
 
     def find(self, dataset: OpenDataset, name: str) -> OpenDataset | None:
-        path = _path(dataset, name)
-        with self._lock:
-            if path in self._open:
-                snapshot = self._open[path][0]
-            elif name and self._files.exists(path):
+        key, path = (dataset.identity, name), _path(dataset, name)
+        with self._locks.hold(str(path)):
+            if (opened := self._open.get(key)) is None:
+                if not (name and self._files.exists(path)):
+                    return None
                 with _reporting(f"open snapshot {name!r}"):
-                    snapshot = self._load(path)
-            else:
-                return None
-            self._open[path] = snapshot, time.monotonic()
-            return snapshot
+                    opened = self._open[key] = _Opened(self._load(path), time.monotonic())
+            opened.used = time.monotonic()
+            return opened.snapshot
 
     def describe(self, dataset: OpenDataset) -> list[SnapshotInfo]:
-        with _reporting("list snapshots"), self._lock:
-            paths = snapshot_directories(self._files, dataset.directory)
-            found = [read_manifest(self._files, path)[0].snapshot for path in paths]
+        found = []
+        with _reporting("list snapshots"):
+            for path in snapshot_directories(self._files, dataset.directory):
+                with self._locks.hold(str(path)):
+                    if self._files.exists(path):
+                        found.append(read_manifest(self._files, path)[0].snapshot)
         return sorted(filter(None, found), key=lambda about: about.created)
+
+    def uid(self, dataset: OpenDataset, name: str) -> str | None:
+        """None if there is no such snapshot, and "" if its manifest cannot be read."""
+        path = _path(dataset, name)
+        with _reporting(f"find snapshot {name!r}"), contextlib.suppress(NoManifest):
+            return read_manifest(self._files, path)[0].uid if self._files.exists(path) else None
+        return ""
 
     def create(self, dataset: OpenDataset, name: str, uid: str) -> SnapshotInfo:
         """Repeating a call with the same `uid` gives the snapshot that the first one made."""
@@ -78,42 +94,54 @@ class SnapshotManager:
                 self._files.sync_path(directory)
         return manifest.snapshot
 
-    def fork(self, dataset: OpenDataset, name: str, uid: str, path: Path) -> None:
-        """The caller syncs the parent of `path`."""
-        with _reporting(f"fork dataset {dataset.name!r}"), dataset.pinned() as manifest:
-            self._clone(
-                dataset, dataclasses.replace(manifest, name=name, uid=uid, snapshot=None), path
-            )
+    def fork(
+        self, dataset: OpenDataset, name: str, uid: str, path: Path, first_serial: int
+    ) -> None:
+        """New episodes get serials from `first_serial` or later.
 
-    def delete(self, dataset: OpenDataset, name: str) -> None:
+        The caller syncs `path`'s parent.
+        """
+        with _reporting(f"fork dataset {dataset.name!r}"), dataset.pinned() as manifest:
+            serial = max(first_serial, manifest.counters.next_serial)
+            counters = dataclasses.replace(manifest.counters, next_serial=serial)
+            own = dataclasses.replace(
+                manifest, name=name, uid=uid, counters=counters, snapshot=None
+            )
+            self._clone(dataset, own, path)
+
+    def delete(self, dataset: OpenDataset, name: str, uid: str | None) -> None:
+        """Delete the snapshot that had this `uid`, unless that has been done.
+
+        None raises NotFound.
+        """
         path, trash = _path(dataset, name), self._temporary()
         with _reporting(f"delete snapshot {name!r}"):
-            with self._lock:
-                if not self._files.exists(path):
-                    if self._files.exists(path.parent):
-                        # An earlier attempt may have failed after its rename.
-                        self._files.sync_path(path.parent)
-                    raise NotFound(f"dataset {dataset.name!r} has no snapshot {brief(name)}")
-                self._close([path])
-                self._files.rename(path, trash)
-            # Protects the rename: a half-deleted snapshot must never come back.
-            self._files.sync_path(path.parent)
-            self._files.remove_tree(trash)
+            with self._locks.hold(str(path)):
+                if there := uid is not None and uid == self.uid(dataset, name):
+                    self._close(dataset, name)
+                    self._files.rename(path, trash)
+            # Protects the rename, be it an earlier attempt's: a half-deleted snapshot must never
+            # come back.
+            if self._files.exists(path.parent):
+                self._files.sync_path(path.parent)
+            if there:
+                self._files.remove_tree(trash)
+        if uid is None:
+            raise NotFound(f"dataset {dataset.name!r} has no snapshot {brief(name)}")
 
     def close_all(self, dataset: OpenDataset) -> None:
-        with self._lock:
-            self._close([path for path in self._open if dataset.directory in path.parents])
+        for identity, name in list(self._open):
+            if identity == dataset.identity:
+                self._close(dataset, name)
 
     def release_idle(self, now: float) -> None:
-        # One that is being opened can wait for the next round.
-        if self._open and self._lock.acquire(blocking=False):
-            self._open = {p: e for p, e in self._open.items() if now - e[1] < _IDLE_SECONDS}
-            self._lock.release()
+        for key, opened in list(self._open.items()):
+            if now - opened.used >= _IDLE_SECONDS:
+                self._open.pop(key, None)
 
-    def _close(self, paths: list[Path]) -> None:
-        for path in paths:
-            if entry := self._open.pop(path, None):
-                entry[0].close(NotFound(f"snapshot {entry[0].name!r} has been deleted"), None)
+    def _close(self, dataset: OpenDataset, name: str) -> None:
+        if opened := self._open.pop((dataset.identity, name), None):
+            opened.snapshot.close(DatasetGone(f"snapshot {name!r} has been deleted"), None)
 
     def _clone(self, dataset: OpenDataset, manifest: Manifest, path: Path) -> None:
         staging = self._temporary()

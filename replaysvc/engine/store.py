@@ -1,6 +1,7 @@
-"""A store: a directory of datasets, and the thread that looks after them."""
+"""A store: a directory of datasets, and the threads that look after them."""
 
 import contextlib
+import heapq
 import logging
 import math
 import os
@@ -12,25 +13,48 @@ from pathlib import Path
 
 from replaysvc.engine.dataset import Hooks, OpenDataset
 from replaysvc.engine.limits import Limits
+from replaysvc.engine.locks import NamedLocks
+from replaysvc.engine.maintenance import Maintenance
 from replaysvc.engine.snapshots import SEPARATOR, TEMPORARY, SnapshotManager
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.upkeep.checkpoint import OutOfTime, manifest_of
+from replaysvc.engine.upkeep.checkpoint import manifest_of
 from replaysvc.engine.upkeep.cleanup import Rescue
+from replaysvc.storage.answers import replay
+from replaysvc.storage.deleted import DeletedDatasets
 from replaysvc.storage.files import Files, file_name, storage_error
 from replaysvc.storage.lock import DirectoryLock
-from replaysvc.storage.manifest import COPIES, NoManifest, publish_manifest, stage_manifest
+from replaysvc.storage.manifest import (
+    COPIES,
+    NoManifest,
+    identity_of,
+    publish_manifest,
+    stage_manifest,
+)
+from replaysvc.storage.records import damage_report
+from replaysvc.storage.space import Space
 from replaysvc_client._core.checks import brief
-from replaysvc_client._core.info import SnapshotInfo
-from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError, Unreachable
+from replaysvc_client._core.identity import DatasetRef, RequestId
+from replaysvc_client._core.info import LOST_FILE, LOST_PROBLEM, SnapshotInfo
+from replaysvc_client.errors import (
+    Conflict,
+    DatasetGone,
+    NotFound,
+    ReplayError,
+    StorageError,
+    Unreachable,
+    error_to_json,
+)
 
 log = logging.getLogger("replaysvc")
-_TICK_SECONDS = 0.2
+# A dataset that stands in for a lost one takes its serials from somewhere in this range, so that
+# it is unlikely to share a step id with that one.
+_SERIALS_AFTER_LOSS = range(1 << 20, 1 << 24)
 
 
 class OpenStore:
     """A directory's datasets by name, and the upkeep that they share.
 
-    Recovers every dataset when made. `open_store` adds the lock and the thread.
+    Recovers every dataset when made. `open_store` adds the lock and the threads.
     """
 
     def __init__(
@@ -44,17 +68,21 @@ class OpenStore:
         self.on_sync: Callable[[float], None] = lambda seconds: None
         # Figures for monitoring, from the archive if the store has one.
         self.archive_figures: Callable[[], dict[str, float]] = dict
-        self._files = files
+        self.files = files
         self._rescue = rescue
         self._root = directory / "datasets"
         self._datasets: dict[str, OpenDataset] = {}
-        # Held while a dataset or a snapshot is created or dropped, and while the store closes.
-        self._naming = threading.Lock()
-        self._watchers: set[Callable[[], None]] = set()
-        self._wake = threading.Event()
-        self._hooks = Hooks(self.notify, self._wake.set, lambda seconds: self.on_sync(seconds))
+        # A dataset's is held while it, or one of its snapshots, is created or dropped.
+        self._naming = NamedLocks()
+        # Each callback, with the name of the dataset that it watches.
+        self._watchers: dict[Callable[[], object], str] = {}
+        self._maintenance = Maintenance(self._datasets, self._late, self._tick)
+        self.space = Space(files, directory)
+        self._hooks = Hooks(
+            self.notify, self._maintenance.hurry, lambda seconds: self.on_sync(seconds), self.space
+        )
         self.snapshots = SnapshotManager(files, self._root, self._open)
-        self._thread: threading.Thread | None = None
+        self._closing = threading.Lock()
         self.closed = False
         self.pid = os.getpid()
         self._deadline = math.inf
@@ -68,10 +96,11 @@ class OpenStore:
             if name.startswith(TEMPORARY):
                 with contextlib.suppress(OSError):
                     files.remove_tree(self._root / name)
+        self._deleted = DeletedDatasets(files, directory)
         for path in dataset_directories(files, directory):
             self.load(path)
 
-    def load(self, directory: Path) -> None:
+    def load(self, directory: Path, new: bool = False) -> None:
         try:
             dataset = self._open(directory)
         except NoManifest as error:
@@ -82,7 +111,9 @@ class OpenStore:
             twin = self._datasets[dataset.name].directory
             raise StorageError(f"{twin} and {directory} both hold dataset {dataset.name!r}")
         self.broken.pop(directory.name, None)
+        dataset.reader.may_have_given_ids = not new
         self._datasets[dataset.name] = dataset
+        self.notify(dataset.name)
 
     def datasets(self) -> list[OpenDataset]:
         self._check_open()
@@ -105,28 +136,62 @@ class OpenStore:
         return dataset
 
     def get(self, name: str) -> OpenDataset:
-        dataset = self.find(name)
+        return self.require(DatasetRef(name))
+
+    def resolve(self, ref: DatasetRef) -> OpenDataset | None:
+        """The dataset that `ref` means, whose identity it then has; None if there is none yet.
+
+        Raises DatasetGone if it means one that has been deleted or replaced.
+        """
+        dataset = self.find(ref.name)
+        if dataset and dataset.identity == ref.identity:
+            return dataset
+        if ref.identity is None:
+            # A copy of a request that a deleted dataset has answered was meant for that one.
+            gone = self._deleted.answer(ref.request) is not None
+        else:
+            is_lost = dataset.was_lost if dataset else SEPARATOR not in ref.name
+            gone = ref.identity in self._deleted or not is_lost
+        if gone:
+            raise _gone(ref.name, replaced=dataset is not None)
+        if dataset:
+            ref.identity = dataset.identity
+        return dataset
+
+    def require(self, ref: DatasetRef) -> OpenDataset:
+        dataset = self.resolve(ref)
         if dataset is None:
-            known = sorted(self._datasets.copy())
-            if parent := self._datasets.get(name.rpartition(SEPARATOR)[0]):
+            known = heapq.nsmallest(50, self._datasets.copy())
+            if parent := self._datasets.get(ref.name.rpartition(SEPARATOR)[0]):
                 snapshots = self.snapshots.describe(parent)
                 known[:0] = (f"{parent.name}{SEPARATOR}{about.name}" for about in snapshots)
             names = ", ".join(map(repr, known[:50])) or "none"
-            raise NotFound(f"there is no dataset {brief(name)}; the store has: {names}")
+            raise NotFound(f"there is no dataset {brief(ref.name)}; the store has: {names}")
         return dataset
 
-    def writable(self, name: str) -> OpenDataset:
-        dataset = self.get(name)
+    def writable(self, ref: DatasetRef) -> OpenDataset:
+        dataset = self.require(ref)
         if dataset.is_snapshot:
             raise dataset.read_only()
         return dataset
 
-    def create(self, name: str, catalog: Catalog) -> OpenDataset:
-        """A dataset with this empty catalog's settings, or the one that has the name by now."""
-        directory, files = self._root / file_name(name), self._files
-        with self._naming:
-            if dataset := self.find(name):
+    def create(self, ref: DatasetRef, catalog: Catalog, lost: bool = False) -> OpenDataset:
+        """A dataset with this empty catalog's settings, or the one that has the name by now.
+
+        With `lost`, it stands in for one that the store came back without, and reports that.
+        """
+        name, files = ref.name, self.files
+        directory = self._root / file_name(name)
+        with self._holding(name):
+            if dataset := self.resolve(ref):
                 return dataset
+            if ref.identity and not lost:
+                # Only the client can say what its settings were.
+                raise DatasetGone(f"the store has come back without dataset {name!r}", lost=True)
+            catalog.counters.next_serial = self._deleted.first_serial(name)
+            if lost:
+                catalog.counters.next_serial += secrets.choice(_SERIALS_AFTER_LOSS)
+                catalog.report(damage_report(LOST_FILE, LOST_PROBLEM))
             staging = self._root / f"{TEMPORARY}{secrets.token_hex(8)}"
             try:
                 # An earlier attempt may have failed after its rename.
@@ -140,93 +205,141 @@ class OpenStore:
                     files.rename(staging, directory)
                 # Protects the dataset's name, before any write to it is acknowledged.
                 files.sync_path(self._root)
-                self.load(directory)
+                self.load(directory, new=True)
             except OSError as error:
                 with contextlib.suppress(OSError):
                     files.remove_tree(staging)
                 raise storage_error(error, f"create dataset {name!r}") from error
             log.info("created dataset %r", name)
-            return self.get(name)
+            return self.require(ref)
 
-    def snapshot(self, name: str, snapshot: str, uid: str) -> SnapshotInfo:
-        full_name = self.limits.check_name(f"{name}{SEPARATOR}{snapshot}", "a snapshot's full name")
-        with self._naming:
+    def snapshot(self, ref: DatasetRef, snapshot: str, uid: str) -> SnapshotInfo:
+        full_name = f"{ref.name}{SEPARATOR}{snapshot}"
+        self.limits.check_name(full_name, "a snapshot's full name")
+        with self._holding(ref.name):
             if full_name in self._datasets:
                 raise Conflict(f"{full_name!r} would be the snapshot's name, but is a dataset's")
-            return self.snapshots.create(self.writable(name), snapshot, uid)
+            dataset = self.writable(ref)
+            # Its step ids are the dataset's.
+            dataset.reader.may_have_given_ids = True
+            made = dataset.once(
+                ref.request, lambda: vars(self.snapshots.create(dataset, snapshot, uid))
+            )
+        self.notify(full_name)
+        return SnapshotInfo(**made)
 
-    def delete_snapshot(self, name: str, snapshot: str) -> None:
-        with self._naming:
-            self.snapshots.delete(self.writable(name), snapshot)
+    def delete_snapshot(self, ref: DatasetRef, snapshot: str) -> None:
+        with self._holding(ref.name):
+            dataset = self.writable(ref)
+            # Which one is meant is stored first, so that a copy can never take a later namesake.
+            uid = dataset.once(ref.request, lambda: self.snapshots.uid(dataset, snapshot))
+            self.snapshots.delete(dataset, snapshot, uid)
 
-    def fork(self, source: str, name: str, uid: str) -> OpenDataset:
+    def fork(self, source: DatasetRef, name: str, uid: str) -> OpenDataset:
         """Repeating a call with the same `uid` gives the dataset that the first one made."""
-        with self._naming:
+        with self._holding(source.name, name):
             if self.find(name) is None:
+                if identity_of(uid) in self._deleted:
+                    raise Conflict(f"this fork was made as {name!r}, and has been deleted since")
                 directory = self._root / file_name(name)
                 try:
                     # An earlier attempt may have failed after its rename.
-                    if not self._files.exists(directory):
-                        self.snapshots.fork(self.get(source), name, uid, directory)
+                    if not self.files.exists(directory):
+                        serial = self._deleted.first_serial(name)
+                        self.snapshots.fork(self.require(source), name, uid, directory, serial)
                     # Protects the dataset's name, before any write to it is acknowledged.
-                    self._files.sync_path(self._root)
+                    self.files.sync_path(self._root)
                     self.load(directory)
                 except OSError as error:
                     raise storage_error(error, f"create dataset {name!r}") from error
-                log.info("forked %r as dataset %r", source, name)
+                log.info("forked %r as dataset %r", source.name, name)
             dataset = self.get(name)
         if dataset.manifest.uid != uid:
             raise Conflict(f"there is a dataset {name!r} already: a fork needs a new name")
-        self.notify()
         return dataset
 
-    def drop(self, name: str) -> None:
-        trash = self._root / f"{TEMPORARY}{secrets.token_hex(8)}"
-        with self._naming:
-            dataset = self.writable(name)
-            dataset.close(NotFound(f"dataset {name!r} has been deleted"), None)
-            del self._datasets[name]
-            self.snapshots.close_all(dataset)
+    def drop(self, ref: DatasetRef) -> None:
+        """Delete the dataset that has this name, and fill in its identity."""
+        name, deleted = ref.name, self._deleted
+        with self._holding(name):
+            dataset = self.find(name)
+            if answer := deleted.answer(ref.request):
+                # The answer is stored first, so the deletion itself may be still to do.
+                ref.identity = replay(answer)
+                if not dataset or dataset.identity != ref.identity:
+                    return
             try:
-                try:
-                    self._files.rename(dataset.directory, trash)
-                except OSError:
-                    self.load(dataset.directory)
-                    raise
-                # Protects the rename: a half-deleted dataset must never come back.
-                self._files.sync_path(self._root)
-                self._files.remove_tree(trash)
+                dataset = self.writable(ref)
+                dataset.catalog.answers.find(ref.request)
+            except NotFound as error:
+                if ref.request:
+                    deleted.note(ref.request, error_to_json(error))
+                    with contextlib.suppress(OSError):
+                        deleted.save()
+                raise
+            try:
+                self._remove(dataset, ref.request)
             except OSError as error:
                 raise storage_error(error, f"delete dataset {name!r}") from error
         log.info("deleted dataset %r", name)
 
+    def _remove(self, dataset: OpenDataset, request: RequestId | None) -> None:
+        name, catalog, deleted = dataset.name, dataset.catalog, self._deleted
+        trash = self._root / f"{TEMPORARY}{secrets.token_hex(8)}"
+        dataset.close(_gone(name, replaced=False), None)
+        self.snapshots.close_all(dataset)
+        try:
+            answers = catalog.answers, dataset.weights.answers()
+            serial = catalog.counters.next_serial if dataset.reader.may_have_given_ids else 0
+            deleted.add(name, dataset.identity, serial, *answers)
+            if request:
+                deleted.note(request, {"result": dataset.identity})
+            deleted.save()
+            self.files.rename(dataset.directory, trash)
+        except OSError:
+            del self._datasets[name]
+            self.load(dataset.directory)
+            raise
+        del self._datasets[name]
+        self.notify(name)
+        # Protects the rename: a half-deleted dataset must never come back.
+        self.files.sync_path(self._root)
+        self.files.remove_tree(trash)
+        if deleted.unsaved:
+            deleted.save()
+
     @contextlib.contextmanager
-    def watching(self, callback: Callable[[], None]) -> Iterator[None]:
-        """Have `callback` called, from any thread, after each change to any dataset."""
-        self._watchers.add(callback)
+    def watching(self, name: str, callback: Callable[[], object]) -> Iterator[None]:
+        """Have `callback` called, from any thread, after each change to a dataset."""
+        self._watchers[callback] = name
         try:
             yield
         finally:
-            self._watchers.discard(callback)
+            del self._watchers[callback]
 
-    def notify(self) -> None:
-        for callback in self._watchers.copy():
-            callback()
+    def notify(self, name: str | None = None) -> None:
+        """Note a change to a dataset. Without a name, this wakes every watcher."""
+        if name:
+            self._maintenance.changed(name)
+        for callback, watched in self._watchers.copy().items():
+            if name in (None, watched):
+                callback()
 
     def start(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="replaysvc-store", daemon=True)
-        self._thread.start()
+        self.space.keep_reserve()
+        self._maintenance.start()
 
     def close(self, seconds: float = math.inf, then: Callable[[], None] | None = None) -> None:
         """Seal everything. What is not sealed within `seconds` stays safe in the journal.
 
         `then` is called after that, while the directory is still locked.
         """
-        with self._naming:
+        with self._closing:
             if self.closed:
                 return
             self.closed, self._deadline = True, time.monotonic() + seconds
-        self._wake.set()
+        self._maintenance.stop()
+        self._naming.wait_for_all()
         self.notify()
         with contextlib.ExitStack() as stack:
             # A closed store may be referred to for long, and should hold no rows meanwhile.
@@ -234,11 +347,12 @@ class OpenStore:
             stack.callback(self.snapshots.release_idle, math.inf)
             if self.lock:
                 stack.callback(self.lock.release)
+            stack.callback(self.space.free_reserve)
             if then:
                 stack.callback(then)
-            if self._thread:
-                stack.callback(self._thread.join)
-            for dataset in self._datasets.values():
+            stack.callback(self._maintenance.join)
+            # The longest journals are sealed first, since they would slow the next start most.
+            for dataset in sorted(self.loaded(), key=lambda d: d.schedule.unsealed_rows):
                 stack.callback(dataset.close, self._closed_error(), self._late)
 
     def wrong_process(self) -> ReplayError:
@@ -248,8 +362,15 @@ class OpenStore:
             f"run `replaysvc serve --store {self.directory}` and connect to that"
         )
 
+    def _holding(self, *names: str) -> contextlib.AbstractContextManager[None]:
+        return self._naming.hold(*{name.partition(SEPARATOR)[0] for name in names})
+
+    def _tick(self) -> None:
+        self.snapshots.release_idle(time.monotonic())
+        self.space.keep_reserve()
+
     def _open(self, directory: Path) -> OpenDataset:
-        dataset = OpenDataset(self._files, directory, self.limits, self._hooks)
+        dataset = OpenDataset(self.files, directory, self.limits, self._hooks)
         dataset.cleanup.rescue = self._rescue
         return dataset
 
@@ -265,25 +386,12 @@ class OpenStore:
     def _late(self) -> bool:
         return time.monotonic() > self._deadline
 
-    def _run(self) -> None:
-        reported: dict[str, str] = {}
-        while not self.closed:
-            self._wake.wait(_TICK_SECONDS)
-            self._wake.clear()
-            self.snapshots.release_idle(time.monotonic())
-            self._maintain(reported)
 
-    def _maintain(self, reported: dict[str, str]) -> None:
-        for name, dataset in self._datasets.copy().items():
-            try:
-                dataset.maintain(time.monotonic(), self._late)
-            except (OutOfTime, NotFound, Unreachable):
-                pass  # The dataset is closing.
-            except Exception as error:
-                # The thread must outlive a full disk, and say so once rather than every tick.
-                if reported.get(name) != repr(error):
-                    reported[name] = repr(error)
-                    log.error("%s", error, exc_info=not isinstance(error, ReplayError))
+def _gone(name: str, replaced: bool) -> DatasetGone:
+    since = ", and another has its name now" if replaced else ""
+    return DatasetGone(
+        f"dataset {name!r} has been deleted{since}: call client.dataset again to use that name"
+    )
 
 
 def dataset_directories(files: Files, directory: Path) -> list[Path]:

@@ -13,6 +13,7 @@ from replaysvc.formats.job import Job, Options, Stop, Unreadable, matches
 from replaysvc_client import Client, Conflict, NotFound, TooLarge
 from replaysvc_client._core.arrays import DTYPES, raw_bytes
 from replaysvc_client._core.checks import brief, check_field_name
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import FLAGS, Table, guess_role, narrowed
 from replaysvc_client._core.store import schema_or_empty
 from replaysvc_client._core.upload import AppendReply, Run, Upload, table_from_columns
@@ -101,7 +102,7 @@ class Sink:
     def __init__(self, client: Client, dataset: str, job: Job, tick: Callable[[], None]) -> None:
         self.tally = Tally()
         self._client, self._name, self._job, self._tick = client, dataset, job, tick
-        self._target = client._store
+        self._target, self._ref = client._store, DatasetRef(dataset)
         self._batch: list[Episode] = []
         self._batch_bytes = 0
         self._layout: object = None
@@ -152,7 +153,7 @@ class Sink:
 
     def _declare(self, episode: Episode) -> str | None:
         """Declare what inference would miss. Says why if the fields do not fit the dataset."""
-        schema = schema_or_empty(self._target, self._name)
+        schema = schema_or_empty(self._target, self._ref)
         specs = {}
         for name, spec in episode.specs.items():
             column = episode.columns[name]
@@ -262,7 +263,7 @@ class Sink:
             self._part_bytes = rows // 2 * episode.row_bytes
 
     def _append(self, tables: list[Table], runs: list[Run]) -> AppendReply:
-        return self._target.append(self._name, Upload(tables, runs, limited=False))
+        return self._target.append(self._ref, Upload(tables, runs, limited=False))
 
     def _lifetime_episodes(self) -> int:
         try:

@@ -7,13 +7,16 @@ and to forget what was never synced.
 import errno
 import fcntl
 import hashlib
+import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+import numpy as np
 from crc32c import crc32c
 
 from replaysvc_client._core.frames import Buffer, Frame, decode_frame, encode_frame
@@ -82,6 +85,11 @@ class Files:
     def size(self, path: Path) -> int:
         return path.stat().st_size
 
+    def free(self, path: Path) -> float:
+        """The bytes that can still be written. Some network file systems report no size at all."""
+        usage = shutil.disk_usage(path)
+        return usage.free if usage.total else math.inf
+
     # Built on the calls above.
 
     def write_all(self, descriptor: int, parts: Iterable[Buffer]) -> None:
@@ -100,6 +108,15 @@ class Files:
         while buffer and (count := self.read_into(descriptor, offset, buffer)):
             offset, buffer = offset + count, buffer[count:]
         buffer[:] = bytes(len(buffer))
+
+    def read_writable(self, path: Path) -> memoryview:
+        """A file that never changes, in memory that arrays can use without another copy."""
+        content, descriptor = np.empty(self.size(path), np.uint8).data, self.open(path)
+        try:
+            self.fill(descriptor, 0, content)
+        finally:
+            self.close(descriptor)
+        return content
 
     def write_file(self, path: Path, parts: Iterable[Buffer]) -> None:
         """A new file whose bytes are durable. Its name is not until the directory is synced."""
@@ -131,10 +148,14 @@ class Files:
         self.remove(path)
 
 
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def storage_error(error: OSError, doing: str) -> StorageError:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    cause = "the disk is full" if full else error.strerror or str(error)
-    return (StorageFull if full else StorageError)(f"cannot {doing}: {cause}")
+    if is_full(error):
+        return StorageFull(f"cannot {doing}: the disk is full")
+    return StorageError(f"cannot {doing}: {error.strerror or error}")
 
 
 def with_checksum(*parts: Buffer) -> list[Buffer]:
@@ -145,7 +166,7 @@ def with_checksum(*parts: Buffer) -> list[Buffer]:
     return [*parts, checksum.to_bytes(4, "little")]
 
 
-def verified(data: bytes) -> memoryview | None:
+def verified(data: Buffer) -> memoryview | None:
     """What `with_checksum` was given, or None if the bytes are damaged."""
     content = memoryview(data)[:-4]
     return content if with_checksum(content)[-1] == data[-4:] else None
@@ -156,10 +177,12 @@ def checked_parts(frame: Frame) -> list[Buffer]:
     return with_checksum(*encode_frame(frame))
 
 
-def read_checked(data: bytes) -> Frame | None:
+def read_checked(data: Buffer) -> Frame | None:
     """The frame, with writable arrays; None if the file is damaged."""
     content = verified(data)
-    return decode_frame(bytearray(content)) if content else None
+    if not content:
+        return None
+    return decode_frame(bytearray(content) if content.readonly else content)
 
 
 def file_name(name: str) -> str:

@@ -112,6 +112,10 @@ class Journal:
             self._files.close(descriptor)
         return Position(self._next_file, self._sequence)
 
+    @property
+    def is_open(self) -> bool:
+        return self._descriptor is not None
+
     def files_before(self, position: Position) -> list[Path]:
         return [
             self._directory / name for number, _, name in self._list() if number < position.file

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from replaysvc.storage.segment import SegmentEntry
 from replaysvc.storage.values import value_file
 from replaysvc_client._core.codecs import CODECS, codec_features
 from replaysvc_client._core.frames import Json
-from replaysvc_client._core.info import SnapshotInfo
+from replaysvc_client._core.info import Sharing, SnapshotInfo
 from replaysvc_client._core.schema import Schema
 from replaysvc_client.errors import StorageError
 
@@ -72,6 +73,7 @@ class Manifest:
     schema: Schema
     counters: Counters
     limiter: Json | None = None
+    sharing: Sharing | None = None
     # The held episodes' serials, as ranges; the first held row of those that have lost some, as
     # pairs of serial and row; and the serials of those that have not ended.
     live: list[list[int]]
@@ -120,6 +122,11 @@ _NESTED: dict[str, type[Any]] = {
     "values": ValueFileNumbers,
     "snapshot": SnapshotInfo,
 }
+
+
+def identity_of(uid: str) -> str:
+    """What clients know a dataset by. A uid itself may be any text that a caller chose."""
+    return hashlib.blake2b(uid.encode(errors="replace"), digest_size=16).hexdigest()
 
 
 def check_readable(data: Json, where: object) -> None:

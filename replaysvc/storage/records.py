@@ -17,7 +17,8 @@ from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import Tags
 from replaysvc_client._core.codecs import PackedChunks
 from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.info import DEFAULT_MAX_STEPS
+from replaysvc_client._core.identity import RequestId
+from replaysvc_client._core.info import DEFAULT_MAX_STEPS, Sharing
 from replaysvc_client._core.schema import Schema
 from replaysvc_client.errors import StorageError
 
@@ -158,11 +159,12 @@ class Configure(Record):
     """All of a dataset's settings after a change to some. `limiter` is None if there is none."""
 
     required_keys: ClassVar = {"settings", "schema"}
-    optional_keys: ClassVar = {"limiter"}
+    optional_keys: ClassVar = {"limiter", "sharing"}
 
     settings: StoredSettings
     schema: Schema
     limiter: Json | None
+    sharing: Sharing | None = None
 
     @property
     def features(self) -> frozenset[str]:
@@ -170,7 +172,8 @@ class Configure(Record):
 
     def to_frame(self) -> Frame:
         settings, schema = vars(self.settings), self.schema.to_json()
-        return Frame({"settings": settings, "schema": schema, "limiter": self.limiter})
+        header = {"settings": settings, "schema": schema, "limiter": self.limiter}
+        return Frame(header | ({"sharing": self.sharing} if self.sharing else {}))
 
     @classmethod
     def from_frame(cls, frame: Frame) -> Configure:
@@ -179,6 +182,7 @@ class Configure(Record):
             StoredSettings(**header["settings"]),
             Schema.from_json(header["schema"]),
             header.get("limiter"),
+            header.get("sharing"),
         )
 
 
@@ -301,6 +305,26 @@ class ClearDamage(Record):
         return cls()
 
 
+@dataclasses.dataclass
+class Answered(Record):
+    """A request's answer, which shares a write to the journal with what the request changed.
+
+    It needs no feature: the first release passes over it, and then holds the same data.
+    """
+
+    required_keys: ClassVar = {"request", "answer"}
+
+    request: RequestId
+    answer: Json
+
+    def to_frame(self) -> Frame:
+        return Frame({"request": self.request.to_text(), "answer": self.answer})
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> Answered:
+        return cls(RequestId.from_text(frame.header["request"]), frame.header["answer"])
+
+
 RECORDS: list[type[Record]] = [
     Append,
     Configure,
@@ -310,6 +334,7 @@ RECORDS: list[type[Record]] = [
     DeleteEpisodes,
     SetAside,
     ClearDamage,
+    Answered,
 ]
 
 

@@ -2,14 +2,18 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
+from replaysvc.storage.answers import Answers
 from replaysvc.storage.files import Files, checked_parts, file_name, read_checked
 from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.identity import RequestId
 from replaysvc_client.errors import NotFound, StorageError
 
 _PARTIAL = ".partial"
+_SENDERS = 256
 
 
 class WeightFiles:
@@ -21,49 +25,99 @@ class WeightFiles:
     def __init__(self, files: Files, dataset: Path) -> None:
         self._files = files
         self._root = dataset / "weights"
-        # Protects the files: one version replaces another, and the dataset may be dropped.
-        self._lock = threading.Lock()
+        # Held while a version is written. Readers need none, since a version never changes.
+        self._lock = threading.RLock()
         self._closed = False
+        self._answers: Answers | None = None
+        # The version, by name, that is being written and may not be served yet.
+        self._unsynced: dict[str, int] = {}
 
-    def put(self, name: str, arrays: Columns) -> int:
+    def put(self, name: str, arrays: Columns, request: RequestId | None = None) -> int:
+        """Store the next version and return its number; for a request's copy, the earlier one's."""
         files, directory = self._files, self._root / file_name(name)
         with self._lock:
             if self._closed:
                 raise NotFound("the dataset has been closed or deleted")
             files.ensure_directory(directory)
-            old = self._versions(directory)
-            version = max(old, default=0) + 1
-            parts = checked_parts(Frame({"version": version}, arrays))
-            files.write_file(directory / _PARTIAL, parts)
-            files.rename(directory / _PARTIAL, directory / str(version))
+            old, answers = self._versions(directory), self.answers()
+            answer = answers.find(request)
+            # They are read from the files again, unless this goes well.
+            self._answers = None
+            if answer:
+                version: int = answer["result"]
+            else:
+                version = self._unsynced[name] = max(old, default=0) + 1
+                if request:
+                    answers.note(request, {"result": version})
+                header = {"version": version, "answers": answers.to_json()}
+                self._write(directory / _PARTIAL, Frame(header, arrays))
+                files.rename(directory / _PARTIAL, directory / str(version))
             # Protects the new version's whole path, before the old one goes.
             for path in (directory, self._root, self._root.parent):
                 files.sync_path(path)
+            self._answers = answers
+            self._unsynced.pop(name, None)
             with contextlib.suppress(OSError):
                 for number in old:
-                    files.remove(directory / str(number))
+                    if number < version:
+                        files.remove(directory / str(number))
             return version
 
-    def get(self, name: str, newer_than: int) -> tuple[int, Columns] | None:
+    def get(
+        self, name: str, newer_than: int, reserve: Callable[[int], None]
+    ) -> tuple[int, Columns] | None:
         """The newest version's number and arrays, or None if there is none past `newer_than`."""
-        directory = self._root / file_name(name)
-        with self._lock:
-            version = max(self._versions(directory), default=0)
+        directory, data = self._root / file_name(name), None
+        while data is None:
+            versions = self._versions(directory)
+            version = max(set(versions) - {self._unsynced.get(name, 0)}, default=0)
             if version <= newer_than:
                 return None
-            data = self._files.read(directory / str(version))
+            # A newer one may replace it at any time.
+            with contextlib.suppress(FileNotFoundError):
+                reserve(self._files.size(directory / str(version)))
+                data = self._files.read_writable(directory / str(version))
+        if self._closed:
+            # By now the directory may be that of a new dataset.
+            raise NotFound("the dataset has been closed or deleted")
         if (frame := read_checked(data)) is None:
             raise StorageError(f"version {version} of weights {name!r} is damaged: put them again")
         return frame.header["version"], frame.arrays
 
+    def answers(self) -> Answers:
+        """Each file has those of the requests up to its own, so they reach the disk with it."""
+        with self._lock:
+            if self._answers is None:
+                answers = Answers(_SENDERS)
+                for path in self._paths():
+                    answers.load(self._header(path).get("answers", {}))
+                self._answers = answers
+            return self._answers
+
     def damaged(self) -> list[Path]:
-        names = self._files.names(self._root) if self._files.exists(self._root) else []
-        paths = [self._root / n / str(v) for n in names for v in self._versions(self._root / n)]
-        return [path for path in paths if not read_checked(self._files.read(path))]
+        return [path for path in self._paths() if not read_checked(self._files.read(path))]
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
+
+    def _write(self, path: Path, frame: Frame) -> None:
+        try:
+            self._files.write_file(path, checked_parts(frame))
+        except OSError:
+            # What was written of it may be what has filled the disk.
+            with contextlib.suppress(OSError):
+                self._files.remove(path)
+            raise
+
+    def _header(self, path: Path) -> Json:
+        """Empty if the file is damaged, which `get` reports."""
+        frame = read_checked(self._files.read_writable(path))
+        return frame.header if frame else {}
+
+    def _paths(self) -> list[Path]:
+        names = self._files.names(self._root) if self._files.exists(self._root) else []
+        return [self._root / n / str(v) for n in names for v in self._versions(self._root / n)]
 
     def _versions(self, directory: Path) -> list[int]:
         if not self._files.is_directory(directory):

@@ -11,6 +11,11 @@ from support.laws import follows
 LENGTHS = [2, 3, 12, 1, 7]
 
 
+@pytest.fixture
+def data(client, unused_name):
+    return client.dataset(unused_name)
+
+
 def episode(number, with_flags):
     count = LENGTHS[number]
     arrays = rows(number, count) | {"action": 10 * number + np.arange(count)}

@@ -176,7 +176,7 @@ def test_metrics_count_what_happened(tmp_path):
     expected = {"steps": 20, "episodes": 2, "rows_written_total": 33, "rows_sampled_total": 32}
     expected |= {"rows_erased_total": 11, "episodes_erased_total": 1}
     assert {key: found[f"replaysvc_{key}", name] for key in expected} == expected
-    assert found["replaysvc_fsync_seconds_count",] == 3
+    assert found["replaysvc_fsync_seconds_count",] == 4
     assert found["replaysvc_request_seconds_count", "append", "200"] == 3
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-D = "/v1/datasets/train"
+D = "/v1/datasets/routes"
 
 
 @pytest.fixture

@@ -97,9 +97,9 @@ def test_a_restarted_server_cannot_be_answered_from_the_old_ones_chunks(tmp_path
         with data.stream(4, 16, prefetch=0) as stream:
             # Each time, the new process gives its first chunk the same key.
             for number in range(2):
-                data.add_episode(rows(number, 100))
+                episode = data.add_episode(rows(number, 100))
                 assert_batch(next(stream))
-                client.delete_dataset("train")
+                data.delete_episode(episode)
                 server.stop()
                 server.start()
 

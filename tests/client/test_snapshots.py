@@ -34,8 +34,10 @@ def test_a_snapshot_and_its_fork_keep_the_past(store):
     assert_same(look(snapshot), past)
     fork = snapshot.fork("resumed")
     data.delete_snapshot("Step 1é")
-    with pytest.raises(NotFound, match="the store has: 'resumed', 'train'"):
+    with pytest.raises(NotFound, match="has been deleted"):
         snapshot.info()
+    with pytest.raises(NotFound, match="the store has: 'resumed', 'train'"):
+        client.dataset(snapshot.name).info()
     client.delete_dataset("train")
     assert_same(look(fork), past)
     assert np.array_equal(fork.statistics()["obs"].mean, mean)

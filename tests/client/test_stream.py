@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from replaysvc_client import InvalidInput, ReplayError, SampleTimeout
-from replaysvc_client._read import stream as stream_module
+from replaysvc_client._read import prefetch
 from support.cells import assert_batch, assert_episode, assert_same, one_row, rows
 from support.server import wait_until
 
@@ -105,7 +105,7 @@ def test_the_depth_grows_for_a_fast_caller_and_shrinks_for_a_slow_one(filled, mo
         wait_until(lambda: [next(stream) for _ in range(200)] and stream._prefetcher._depth > 8)
         # From here on, each batch seems to take the caller a minute.
         clock = itertools.count(time.monotonic(), 60 * 200)
-        monkeypatch.setattr(stream_module, "time", types.SimpleNamespace(monotonic=clock.__next__))
+        monkeypatch.setattr(prefetch, "time", types.SimpleNamespace(monotonic=clock.__next__))
         for _ in range(200):
             next(stream)
         assert stream._prefetcher._depth <= 4

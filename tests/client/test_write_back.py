@@ -23,8 +23,8 @@ def stored(data, episode):
 
 
 @pytest.fixture
-def data(client):
-    return client.dataset("train", fields=LATENT)
+def data(client, unused_name):
+    return client.dataset(unused_name, fields=LATENT)
 
 
 def test_values_come_back_with_a_mask(data):
@@ -68,7 +68,7 @@ def test_values_count_toward_max_bytes_and_go_with_their_episode(client, data):
     for number in range(4):
         data.add_episode(rows(number, 10, image=None), id=str(number))
     before, each = data.info().stored_bytes, 10 * (SIZE * 4 + 4)
-    client.dataset("train", max_bytes=before + 2 * each + each // 2)
+    client.dataset(data.name, max_bytes=before + 2 * each + each // 2)
     for number, left in ((0, 4), (2, 4), (3, 3)):
         ids = number * 2**32 + np.arange(10)
         data.update(ids, fields={"latent": latents(ids, 0)})
@@ -112,7 +112,9 @@ def test_bad_values_are_refused_by_name(client, data):
     with pytest.raises(SchemaError, match="'latent' has the wrong shape"):
         data.add_episode(rows(1, 4) | {"latent": np.zeros((4, 2))})
     with pytest.raises(Conflict, match="stored as not mutable"):
-        client.dataset("train", fields={"obs": {"dtype": "float32", "shape": [3], "mutable": True}})
+        client.dataset(
+            data.name, fields={"obs": {"dtype": "float32", "shape": [3], "mutable": True}}
+        )
     for name, role in (("reward", None), ("x", "log")):
         with pytest.raises(SchemaError, match="cannot be mutable"):
             spec = {"dtype": "float32", "mutable": True, "role": role}
@@ -153,7 +155,7 @@ def child():
     writer = data.writer()
     writer.add({{"x": 5}})
 
-data = connect({server.url!r}).dataset("train")
+data = connect({server.url!r}).dataset("child")
 data.add_episode({{"x": [0, 1]}}, id="0")
 process = multiprocessing.get_context("fork").Process(target=child)
 process.start()

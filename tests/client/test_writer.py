@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from replaysvc_client import Conflict, InvalidInput, ReplayError, SchemaError
+from replaysvc_client import InvalidInput, ReplayError, SchemaError
+from replaysvc_client.errors import NotFound
 from support.cells import assert_episode, one_row, values
 from support.server import wait_until
 
@@ -199,15 +200,14 @@ def test_a_writer_whose_episode_timed_out_goes_on_in_a_new_one(client, data):
 
 
 def test_a_writer_reports_that_its_dataset_was_deleted(client, data):
-    with data.writer() as writer:
-        writer.add({"x": 0})
-        writer.add({"x": 1})
-        writer.flush()
-        client.delete_dataset("train")
-        writer.add({"x": 2})
-        with pytest.raises(Conflict, match="goes on in a new episode"):
-            writer.flush()
-    assert column(data, "x") == [[1, 2]]
+    writer = data.writer()
+    writer.add({"x": 0})
+    writer.flush()
+    client.delete_dataset("train")
+    writer.add({"x": 1})
+    with pytest.raises(NotFound, match=r"has been deleted.*with 1 rows not stored"):
+        writer.close()
+    assert client.datasets() == []
 
 
 def test_an_actor_that_starts_anew_never_continues_the_old_episode(data):

@@ -25,6 +25,7 @@ from replaysvc.storage.files import Files
 from replaysvc.storage.manifest import Counters
 from replaysvc.storage.records import Append, DeleteEpisodes, Entry, StoredSettings, StoredTable
 from replaysvc_client import Client, Conflict, ReplayError, Unreachable, connect
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._write import queue
@@ -207,7 +208,7 @@ def test_a_write_in_process_waits_for_a_busy_store_as_one_over_http_does(monkeyp
     caplog.clear()
     client.close()
     with pytest.raises(Unreachable, match="closed"):
-        EmbeddedStore(store).drop("train")
+        EmbeddedStore(store).drop(DatasetRef("train"))
     assert "still trying" not in caplog.text
 
 

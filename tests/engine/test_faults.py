@@ -10,7 +10,7 @@ from replaysvc.engine.upkeep.compaction import Effort
 from replaysvc.engine.write import updates
 from replaysvc_client import NotFound, StorageError, StorageFull
 from support.cells import assert_batch, rows
-from support.disk import Disk, open_on
+from support.disk import ROOT, Disk, open_on
 from support.effort import thorough
 from support.model import Model, Real
 
@@ -158,7 +158,9 @@ def test_an_error_at_every_call(script, code):
         try:
             run.play()
             # Only deleting what is no longer needed may fail without a word.
-            assert call in ("remove", "names"), (call, path)
+            # A full disk must not stop a deletion, so its note is written afterwards instead.
+            noting = code == errno.ENOSPC and (path.stem == "deleted" or path == ROOT)
+            assert call in ("remove", "names") or noting, (call, path)
         except (StorageError, OSError) as error:
             assert run.real is None or isinstance(error, StorageFull) == (code == errno.ENOSPC)
             assert run.after_power_loss() in run.allowed

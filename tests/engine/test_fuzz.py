@@ -18,6 +18,7 @@ from replaysvc.storage.zarr_array import ArrayLayout, ZarrArray, chunk_checksums
 from replaysvc_client import Conflict, InvalidInput, NotFound
 from replaysvc_client._core.arrays import DTYPES
 from replaysvc_client._core.frames import Frame, decode_frame, encode_frame
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.npz import read_npz
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._core.upload import Run, Upload, encode_upload, table_from_columns
@@ -163,7 +164,7 @@ def test_upload_header(header):
     disk = Disk()
     store, client = open_on(disk)
     try:
-        Service(store).append_frame("train", Frame(header, UPLOAD.arrays))
+        Service(store).append_frame(DatasetRef("train"), Frame(header, UPLOAD.arrays))
     except (InvalidInput, Conflict, NotFound):
         assert client.datasets() == []
     else:

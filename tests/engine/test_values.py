@@ -45,7 +45,7 @@ def test_replaced_erased_and_refused_values_give_their_disk_back(monkeypatch):
     assert np.array_equal(data.episode("0")["latent"], latents(expected))
     data.delete_episode("0")
     reopened[0].get("train").maintain(time.monotonic())
-    assert reopened[0]._files.names(ROOT / "datasets/train/values") == []
+    assert reopened[0].files.names(ROOT / "datasets/train/values") == []
 
 
 @pytest.fixture

@@ -14,6 +14,11 @@ LENGTHS = [5, 1, 70, 2, 9]
 LENGTH = 4
 
 
+@pytest.fixture
+def data(client, unused_name):
+    return client.dataset(unused_name)
+
+
 def step(episode, row):
     return episode * 2**32 + row
 

@@ -13,6 +13,11 @@ from support.cells import assert_batch, assert_cells, assert_same, one_row, rows
 from support.laws import count_sequences, fill, follows, stitch_law
 
 
+@pytest.fixture
+def data(client, unused_name):
+    return client.dataset(unused_name)
+
+
 def fresh(batch):
     marked = np.asarray(batch["sample/online"])
     cells = (np.asarray(batch[name])[marked, 0].tolist() for name in ("episode", "row"))

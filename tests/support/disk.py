@@ -6,6 +6,7 @@ A file's bytes are durable once the file is synced. A name is durable once its d
 import errno
 import functools
 import itertools
+import math
 import os
 import random
 from pathlib import Path
@@ -206,6 +207,9 @@ class Disk(Files):
     def size(self, path):
         self._enter("size", path)
         return len(self._find(path).content)
+
+    def free(self, path):
+        return math.inf
 
 
 def open_on(disk):

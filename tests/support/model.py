@@ -8,6 +8,7 @@ import numpy as np
 from replaysvc.api.episode_posts import post_rows
 from replaysvc.engine.service import Service
 from replaysvc_client import NotFound
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.update import make_update
 from replaysvc_client._core.upload import table_from_columns
 
@@ -129,17 +130,25 @@ class Model:
         return held, self.steps(), self.max_steps, totals, *more
 
 
+def train():
+    return DatasetRef("train")
+
+
 class Real:
     """A store's dataset behind the model's methods."""
 
     def __init__(self, store, client):
-        self.store, self.client, self.data = store, client, client.dataset("train")
+        self.store, self.client = store, client
+
+    @property
+    def data(self):
+        return self.client.dataset("train")
 
     def post(self, number, offset, stop, end):
         columns, service = rows(number, stop, offset), Service(self.store)
-        if number % 2 and service.current_schema("train").mutable:
+        if number % 2 and service.current_schema(train()).mutable:
             columns["latent"] = np.repeat(columns["row"][:, None] + 1, 40, axis=1)
-        post_rows(service, "train", str(number), [table_from_columns(columns)], offset, end, None)
+        post_rows(service, train(), str(number), [table_from_columns(columns)], offset, end, None)
 
     def declare(self):
         self.client.dataset("train", fields=LATENT)
@@ -150,13 +159,13 @@ class Real:
         priorities = None if priority is None else priority * (numbers % 3)
         fields = latent and {"latent": np.repeat(numbers[:, None] + latent, 40, axis=1)}
         update = make_update(serials << 32 | numbers, priorities, fields)
-        Service(self.store).update("train", update)
+        Service(self.store).update(train(), update)
 
     def snapshot(self, name):
-        Service(self.store).snapshot("train", name, key=name)
+        Service(self.store).snapshot(train(), name, key=name)
 
     def fork(self, snapshot, name):
-        Service(self.store).fork(f"train@{snapshot}", name, key=name)
+        Service(self.store).fork(DatasetRef(f"train@{snapshot}"), name, key=name)
 
     def delete_snapshot(self, name):
         self.data.delete_snapshot(name)

@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import json
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,13 @@ def encode_frame(frame: Frame) -> list[Buffer]:
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
     return [len(text).to_bytes(8, "little") + text, *parts]
+
+
+def pieces(parts: Iterable[Buffer], size: int) -> Iterator[memoryview]:
+    """The same bytes, as views of at most `size` each."""
+    for part in parts:
+        view = memoryview(part)
+        yield from (view[start : start + size] for start in range(0, len(view), size))
 
 
 def coalesce(parts: list[Buffer]) -> list[Buffer]:

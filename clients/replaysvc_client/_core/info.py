@@ -20,11 +20,22 @@ from replaysvc_client._core.schema import Field, field_to_json, parse_field
 from replaysvc_client.errors import SchemaError
 
 DEFAULT_MAX_STEPS = 1_000_000
+# The file and the problem in the damage report of a store that has lost a whole dataset.
+LOST_FILE = "every file"
+LOST_PROBLEM = "the store came back without this dataset, so the rows that it had are lost"
 BUDGETS: tuple[Literal["max_steps"], Literal["max_bytes"]] = ("max_steps", "max_bytes")
 _SUMMED = (
     *("steps", "rows", "episodes", "running_episodes", "total_steps", "total_episodes"),
     *("stored_bytes", "raw_bytes", "skipped_updates"),
 )
+
+
+class Sharing(TypedDict):
+    """What each shard notes once all have a dataset: how many they are, and the whole budgets."""
+
+    count: int
+    max_steps: int
+    max_bytes: int
 
 
 class DatasetSettings(TypedDict, total=False):
@@ -37,6 +48,9 @@ class DatasetSettings(TypedDict, total=False):
     fields: dict[str, Json]
     limiter: dict[str, float] | Literal[False]
     shrink: bool
+    sharing: Sharing
+    # If this creates the dataset, it stands in for one that the store has lost.
+    lost: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
@@ -17,12 +18,14 @@ from replaysvc_client._core.batches import (
     chunks_from_arrays,
 )
 from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.identity import DatasetRef, request_ids
 from replaysvc_client._core.info import (
     DatasetInfo,
     DatasetSettings,
     EpisodePage,
     EpisodeQuery,
     FieldStatistics,
+    Sharing,
     SnapshotInfo,
     dataset_from_json,
     merge_dataset,
@@ -36,15 +39,18 @@ from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._core.update import Update, UpdateReply
 from replaysvc_client._core.upload import AppendReply, Upload, encode_upload
-from replaysvc_client.errors import NotFound
+from replaysvc_client.errors import DatasetGone, NotFound
 
+log = logging.getLogger("replaysvc")
 T = TypeVar("T")
+# Names a body that has been sent in parts, in place of the request's own.
+PARTS_HEADER = "replaysvc-parts"
 
 
 class Store(Protocol):
     """All that a client can ask of a store, be it a server, several shards or a local directory.
 
-    `name` is always a dataset's. A write returns once it is on disk. Errors are ReplayErrors.
+    A write returns once it is on disk, and takes effect once. Errors are ReplayErrors.
     """
 
     def close(self) -> None: ...
@@ -54,60 +60,72 @@ class Store(Protocol):
 
     def list_datasets(self) -> list[DatasetInfo]: ...
 
-    def configure(self, name: str, settings: DatasetSettings) -> None:
+    def configure(self, ref: DatasetRef, settings: DatasetSettings) -> None:
         """Create the dataset, or change the settings given."""
 
-    def info(self, name: str) -> DatasetInfo: ...
+    def info(self, ref: DatasetRef) -> DatasetInfo: ...
 
-    def drop(self, name: str) -> None: ...
+    def drop(self, ref: DatasetRef) -> None: ...
 
-    def schema(self, name: str) -> Schema: ...
+    def schema(self, ref: DatasetRef) -> Schema: ...
 
-    def append(self, name: str, upload: Upload) -> AppendReply:
+    def sharing(self, ref: DatasetRef) -> Sharing | None:
+        """What one shard knows of the dataset on the others."""
+
+    def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
         """Store the rows that are new, and create the dataset if need be. Safe to repeat."""
 
-    def list_episodes(self, name: str, query: EpisodeQuery) -> EpisodePage: ...
+    def list_episodes(self, ref: DatasetRef, query: EpisodeQuery) -> EpisodePage: ...
 
-    def delete_episode(self, name: str, id: str) -> None: ...
+    def delete_episode(self, ref: DatasetRef, id: str) -> None: ...
 
     def read_rows(
-        self, name: str, id: str, start: int | None, stop: int | None, fields: list[str] | None
+        self,
+        ref: DatasetRef,
+        id: str,
+        start: int | None,
+        stop: int | None,
+        fields: list[str] | None,
     ) -> Columns: ...
 
-    def batches(self, name: str, request: BatchRequest, timeout: float = 0) -> BatchReply:
+    def batches(self, ref: DatasetRef, request: BatchRequest, timeout: float = 0) -> BatchReply:
         """Plan batches. Raises SampleTimeout if the dataset is not ready within `timeout`."""
 
-    def chunks(self, name: str, epoch: str, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
+    def chunks(
+        self, ref: DatasetRef, epoch: str, keys: dict[str, list[int]]
+    ) -> dict[str, KeyedChunks]:
         """Chunks that a plan named, by field. Raises NotFound if any has gone since."""
 
-    def sampling_weight(self, name: str, options: SampleOptions) -> SamplingWeight: ...
+    def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight: ...
 
-    def cursor(self, name: str) -> Cursor:
+    def cursor(self, ref: DatasetRef) -> Cursor:
         """Where an online stream that opens now begins."""
 
-    def update(self, name: str, update: Update) -> UpdateReply: ...
+    def update(self, ref: DatasetRef, update: Update) -> UpdateReply: ...
 
-    def statistics(self, name: str) -> dict[str, FieldStatistics]: ...
+    def statistics(self, ref: DatasetRef) -> dict[str, FieldStatistics]: ...
 
-    def snapshot(self, name: str, id: str, key: str) -> SnapshotInfo:
+    def snapshot(self, ref: DatasetRef, id: str, key: str) -> SnapshotInfo:
         """Make a snapshot called `id`. Repeating the call with the same `key` makes no other."""
 
-    def list_snapshots(self, name: str) -> list[SnapshotInfo]: ...
+    def list_snapshots(self, ref: DatasetRef) -> list[SnapshotInfo]: ...
 
-    def delete_snapshot(self, name: str, id: str) -> None: ...
+    def delete_snapshot(self, ref: DatasetRef, id: str) -> None: ...
 
-    def fork(self, name: str, to: str, key: str) -> None:
+    def fork(self, ref: DatasetRef, to: str, key: str) -> None:
         """Make a dataset called `to`. Repeating the call with the same `key` makes no other."""
 
-    def put_weights(self, name: str, id: str, arrays: Columns) -> int: ...
+    def put_weights(self, ref: DatasetRef, id: str, arrays: Columns) -> int: ...
 
-    def get_weights(self, name: str, id: str, newer_than: int) -> tuple[int, Columns] | None: ...
+    def get_weights(
+        self, ref: DatasetRef, id: str, newer_than: int
+    ) -> tuple[int, Columns] | None: ...
 
 
-def schema_or_empty(store: Store, name: str) -> Schema:
+def schema_or_empty(store: Store, ref: DatasetRef) -> Schema:
     """The dataset's schema, or the one that it would start with if it does not exist."""
     try:
-        return store.schema(name)
+        return store.schema(ref)
     except NotFound:
         return Schema()
 
@@ -119,9 +137,11 @@ class HttpRequest(NamedTuple):
     path: str
     content: Json | Frame
     # The dataset that it concerns, if any.
-    dataset: str = ""
+    dataset: DatasetRef | None = None
     # For how many seconds the server may rightly hold it before answering.
     wait: float = 0
+    # Whether it may change something, and so needs an id by which the server knows its copies.
+    identified: bool = False
 
 
 class Transport(Protocol):
@@ -136,7 +156,7 @@ class Transport(Protocol):
 class RemoteStore:
     """A `Store` over HTTP.
 
-    Each operation sends its request through the one of the last five methods that says which
+    Each operation sends its request through the one of the last methods that says which
     shards it concerns. For a single server they all come to the same; `ShardedStore` replaces them.
     """
 
@@ -164,90 +184,135 @@ class RemoteStore:
             merge_datasets,
         )
 
-    def configure(self, name: str, settings: DatasetSettings) -> None:
-        self.send(_request("PUT", name, content=dict(settings)))
+    def configure(self, ref: DatasetRef, settings: DatasetSettings) -> None:
+        self.send(_request("PUT", ref, content=dict(settings)))
 
-    def info(self, name: str) -> DatasetInfo:
-        return self._ask_all(_request("GET", name), dataset_from_json, merge_dataset)
+    def info(self, ref: DatasetRef) -> DatasetInfo:
+        return self._ask_all(_request("GET", ref), dataset_from_json, merge_dataset)
 
-    def drop(self, name: str) -> None:
-        self._send_to_all(_request("DELETE", name))
+    def drop(self, ref: DatasetRef) -> None:
+        self._send_to_all(_request("DELETE", ref))
 
-    def schema(self, name: str) -> Schema:
-        return Schema.from_json(self.send(_request("GET", name, "schema")).header)
+    def schema(self, ref: DatasetRef) -> Schema:
+        return Schema.from_json(self.send(_request("GET", ref, "schema")).header)
 
-    def append(self, name: str, upload: Upload) -> AppendReply:
-        request = _request("POST", name, "append", content=encode_upload(upload))
-        return AppendReply.from_json(self.send(request).header)
+    def sharing(self, ref: DatasetRef) -> Sharing | None:
+        found: Sharing | None = self.send(_request("GET", ref, "sharing")).header["sharing"]
+        return found
 
-    def list_episodes(self, name: str, query: EpisodeQuery) -> EpisodePage:
-        request = _request("GET", name, "episodes", content=vars(query))
+    def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
+        # Offsets make it safe to repeat. An id is needed only to keep it from a dataset's
+        # successor, or to put it after a request that was given up.
+        identified = not self._own(ref).identity or request_ids().gave_up
+        frame = encode_upload(upload)
+        request = _request("POST", ref, "append", content=frame, identified=identified)
+        return AppendReply.from_json(self._creating(ref, lambda: self.send(request)).header)
+
+    def list_episodes(self, ref: DatasetRef, query: EpisodeQuery) -> EpisodePage:
+        request = _request("GET", ref, "episodes", content=vars(query))
         return EpisodePage.from_json(self.send(request).header)
 
-    def delete_episode(self, name: str, id: str) -> None:
-        self._send_to_episode(id, _request("DELETE", name, "episodes", id))
+    def delete_episode(self, ref: DatasetRef, id: str) -> None:
+        self._send_to_episode(id, _request("DELETE", ref, "episodes", id))
 
     def read_rows(
-        self, name: str, id: str, start: int | None, stop: int | None, fields: list[str] | None
+        self,
+        ref: DatasetRef,
+        id: str,
+        start: int | None,
+        stop: int | None,
+        fields: list[str] | None,
     ) -> Columns:
         query = {"start": start, "stop": stop, "fields": fields}
-        return self.send(_request("GET", name, "episodes", id, "rows", content=query)).arrays
+        return self.send(_request("GET", ref, "episodes", id, "rows", content=query)).arrays
 
-    def batches(self, name: str, request: BatchRequest, timeout: float = 0) -> BatchReply:
+    def batches(self, ref: DatasetRef, request: BatchRequest, timeout: float = 0) -> BatchReply:
         body = request.to_json() | {"timeout": timeout}
-        reply = self.send(_request("POST", name, "batches", content=body, wait=timeout))
+        reply = self.send(
+            _request(
+                "POST",
+                ref,
+                "batches",
+                content=body,
+                wait=timeout,
+                identified=request.options.limited,
+            )
+        )
         return BatchReply.from_frame(reply)
 
-    def chunks(self, name: str, epoch: str, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
-        request = _request("POST", name, "chunks", content={"epoch": epoch, "keys": keys})
+    def chunks(
+        self, ref: DatasetRef, epoch: str, keys: dict[str, list[int]]
+    ) -> dict[str, KeyedChunks]:
+        request = _request(
+            "POST", ref, "chunks", content={"epoch": epoch, "keys": keys}, identified=False
+        )
         return chunks_from_arrays(self.send(request).arrays)
 
-    def sampling_weight(self, name: str, options: SampleOptions) -> SamplingWeight:
+    def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight:
         body = options.to_json() | {"only": [], "timeout": 0}
-        reply = self.send(_request("POST", name, "batches", content=body))
+        reply = self.send(_request("POST", ref, "batches", content=body, identified=False))
         return SamplingWeight.from_json(reply.header)
 
-    def cursor(self, name: str) -> Cursor:
-        reply = self.send(_request("GET", name, "cursor")).header
+    def cursor(self, ref: DatasetRef) -> Cursor:
+        reply = self.send(_request("GET", ref, "cursor")).header
         return Cursor(reply["serial"], reply["steps"])
 
-    def update(self, name: str, update: Update) -> UpdateReply:
-        reply = self.send(_request("POST", name, "update", content=update.to_frame())).header
+    def update(self, ref: DatasetRef, update: Update) -> UpdateReply:
+        reply = self.send(_request("POST", ref, "update", content=update.to_frame())).header
         return UpdateReply(updated=reply["updated"], skipped=reply["skipped"])
 
-    def statistics(self, name: str) -> dict[str, FieldStatistics]:
-        request = _request("GET", name, "statistics")
+    def statistics(self, ref: DatasetRef) -> dict[str, FieldStatistics]:
+        request = _request("GET", ref, "statistics")
         return self._ask_all(request, statistics_from_json, merge_statistics)
 
-    def snapshot(self, name: str, id: str, key: str) -> SnapshotInfo:
-        request = _request("PUT", name, "snapshots", id, content={"key": key})
+    def snapshot(self, ref: DatasetRef, id: str, key: str) -> SnapshotInfo:
+        request = _request("PUT", ref, "snapshots", id, content={"key": key})
         return snapshot_from_json(self.send(request).header)
 
-    def list_snapshots(self, name: str) -> list[SnapshotInfo]:
+    def list_snapshots(self, ref: DatasetRef) -> list[SnapshotInfo]:
         return self._ask_all(
-            _request("GET", name, "snapshots"),
+            _request("GET", ref, "snapshots"),
             lambda reply: list(map(snapshot_from_json, reply["snapshots"])),
             merge_snapshots,
         )
 
-    def delete_snapshot(self, name: str, id: str) -> None:
-        self._send_to_all(_request("DELETE", name, "snapshots", id))
+    def delete_snapshot(self, ref: DatasetRef, id: str) -> None:
+        self._send_to_all(_request("DELETE", ref, "snapshots", id))
 
-    def fork(self, name: str, to: str, key: str) -> None:
-        self.send(_request("POST", name, "fork", content={"to": to, "key": key}))
+    def fork(self, ref: DatasetRef, to: str, key: str) -> None:
+        self.send(_request("POST", ref, "fork", content={"to": to, "key": key}))
 
-    def put_weights(self, name: str, id: str, arrays: Columns) -> int:
-        request = _request("PUT", name, "weights", id, content=Frame({}, arrays))
-        return int(self._send_to_first(request).header["version"])
+    def put_weights(self, ref: DatasetRef, id: str, arrays: Columns) -> int:
+        request = _request("PUT", ref, "weights", id, content=Frame({}, arrays))
+        return int(self._creating(ref, lambda: self._send_to_first(request)).header["version"])
 
-    def get_weights(self, name: str, id: str, newer_than: int) -> tuple[int, Columns] | None:
-        request = _request("GET", name, "weights", id, content={"newer_than": newer_than})
+    def get_weights(self, ref: DatasetRef, id: str, newer_than: int) -> tuple[int, Columns] | None:
+        request = _request("GET", ref, "weights", id, content={"newer_than": newer_than})
         reply = self._send_to_first(request)
         return (reply.header["version"], reply.arrays) if reply.header else None
 
     def send(self, request: HttpRequest) -> Frame:
         """Send a request that only a single server can answer."""
-        return self._transport.send(request, self._retry_seconds)
+        own = request._replace(dataset=request.dataset and self._own(request.dataset))
+        return self._transport.send(own, self._retry_seconds)
+
+    def _own(self, ref: DatasetRef) -> DatasetRef:
+        """What this server has of a dataset."""
+        return ref
+
+    def _creating(self, ref: DatasetRef, write: Callable[[], T]) -> T:
+        """Make a write that may create the dataset, first restoring one that has been lost."""
+        try:
+            return write()
+        except DatasetGone as error:
+            if not error.details.get("lost"):
+                raise
+            log.warning("%s: %s; it is made anew, and its earlier rows are lost", self, error)
+        self._restore(ref)
+        return write()
+
+    def _restore(self, ref: DatasetRef) -> None:
+        self.configure(ref, ref.settings | {"lost": True})
 
     def _send_to_first(self, request: HttpRequest) -> Frame:
         """Send a request about something that the first shard keeps for all."""
@@ -272,7 +337,13 @@ class RemoteStore:
 
 
 def _request(
-    method: str, dataset: str, *parts: str, content: Json | Frame | None = None, wait: float = 0
+    method: str,
+    ref: DatasetRef,
+    *parts: str,
+    content: Json | Frame | None = None,
+    wait: float = 0,
+    identified: bool | None = None,
 ) -> HttpRequest:
-    path = "/".join(quote(part, safe="") for part in (dataset, *parts))
-    return HttpRequest(method, f"/v1/datasets/{path}", content or {}, dataset, wait)
+    path = "/".join(quote(part, safe="") for part in (ref.name, *parts))
+    identified = method != "GET" if identified is None else identified
+    return HttpRequest(method, f"/v1/datasets/{path}", content or {}, ref, wait, identified)

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +18,8 @@ from replaysvc_client._core.batches import ZEROS, BatchRequest
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import describe
 from replaysvc_client._read.fetch import Fetcher, Wait
+from replaysvc_client._threads import in_parallel
 from replaysvc_client.errors import InvalidInput, SchemaError, TooLarge
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -156,37 +153,6 @@ def member_cursors(cursor: Any, members: int) -> list[Any]:
     if cursor and not (isinstance(cursor, list) and len(cursor) == members):
         raise InvalidInput(f"this state is not that of an online stream over {members} sources")
     return cursor or [None] * members
-
-
-def in_parallel(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """The results in order, or the first error once all calls have ended."""
-    results: list[Any] = [None] * len(items)
-    errors: dict[int, Exception] = {}
-
-    def run(place: int) -> None:
-        try:
-            results[place] = call(items[place])
-        except Exception as error:
-            errors[place] = error
-
-    # Not an executor's, which would keep a process alive while they retry a dead server.
-    threads = [
-        threading.Thread(target=run, args=[place], name="replaysvc-request", daemon=True)
-        for place in range(1, len(items))
-    ]
-    for thread in threads:
-        try:
-            thread.start()
-        except RuntimeError:
-            # From Python 3.12 on, no thread can start while the process exits.
-            thread.run()
-    if items:
-        run(0)
-    for thread in filter(threading.Thread.is_alive, threads):
-        thread.join()
-    if errors:
-        raise errors[min(errors)]
-    return results
 
 
 def _merge_gathers(parts: list[tuple[Array, Gather]]) -> Gather:

@@ -18,6 +18,7 @@ from replaysvc_client._core.batches import (
     SamplingWeight,
 )
 from replaysvc_client._core.codecs import CODECS
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.store import Store
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client.errors import NotFound, SampleTimeout, TooLarge
@@ -41,7 +42,9 @@ class Wait:
         self._slice = 0.0
         self._brief = False
 
-    def attempt(self, store: Store, dataset: str, request: BatchRequest) -> BatchReply | None:
+    def attempt(
+        self, store: Store, dataset: DatasetRef, request: BatchRequest
+    ) -> BatchReply | None:
         """The reply, or None to be called again. Raises SampleTimeout when the time is up."""
         try:
             return store.retrying_for(self.left()).batches(dataset, request, self._slice)
@@ -85,7 +88,7 @@ class StoreChunks(NamedTuple):
     """The chunk source that asks the store which made the plan."""
 
     store: Store
-    dataset: str
+    dataset: DatasetRef
 
     def read(self, reply: BatchReply, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
         return self.store.chunks(self.dataset, reply.epoch, keys)
@@ -138,7 +141,12 @@ class DatasetFetcher(Fetcher):
     """Fetches from one dataset of one store. Without a cache, chunks come with their plans."""
 
     def __init__(
-        self, store: Store, dataset: str, cache: ChunkCache | None, cursor: Any, chunks: ChunkSource
+        self,
+        store: Store,
+        dataset: DatasetRef,
+        cache: ChunkCache | None,
+        cursor: Any,
+        chunks: ChunkSource,
     ) -> None:
         super().__init__()
         self._store = store
@@ -175,7 +183,7 @@ class DatasetFetcher(Fetcher):
         """The chunks that the reply's plans name, from the cache as far as it has them."""
         if not reply.plans:
             return {}
-        cache.fit((id(self._store), self._dataset), reply.raw_bytes, reply.stored_bytes)
+        cache.fit((id(self._store), self._dataset.name), reply.raw_bytes, reply.stored_bytes)
         chunks, missing = {}, {}
         for name, plan in reply.plans.items():
             keys = set(plan.copies[:, 0].tolist()) - {ZEROS}

@@ -13,16 +13,17 @@ from typing import Any
 from replaysvc_client._backend import Backend, pass_batches
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.batches import BatchReply, BatchRequest
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.store import RemoteStore
 from replaysvc_client._read.cache import ChunkCache
-from replaysvc_client._read.combine import in_parallel
 from replaysvc_client._read.fetch import Fetcher
 from replaysvc_client._shards.drawing import ShardCombiner
 from replaysvc_client._shards.schemas import all_fields, asking_for, filled
 from replaysvc_client._shards.store import ShardedStore
 from replaysvc_client._shards.writing import ShardedRowQueue
+from replaysvc_client._threads import in_parallel
 from replaysvc_client._write.queue import RowQueue
 from replaysvc_client.errors import Unreachable
 
@@ -37,33 +38,33 @@ class ShardedBackend(Backend):
         self._sharded = store
         self._ring = store.ring
 
-    def row_queue(self, name: str, pace: bool) -> RowQueue:
-        return ShardedRowQueue(self._ring, name)
+    def row_queue(self, ref: DatasetRef, pace: bool) -> RowQueue:
+        return ShardedRowQueue(self._ring, ref)
 
     def new_episode_id(self) -> str:
         return self._ring.new_id(self._ring.live(secrets.randbelow(len(self._ring)), set()))
 
-    def fetcher(self, name: str, cache: ChunkCache | None, cursor: Any) -> Fetcher:
-        return ShardCombiner(self._ring, name, cache, cursor)
+    def fetcher(self, ref: DatasetRef, cache: ChunkCache | None, cursor: Any) -> Fetcher:
+        return ShardCombiner(self._ring, ref, cache, cursor)
 
-    def cursor(self, name: str) -> list[Any]:
-        return in_parallel(lambda shard: Backend(shard).cursor(name), self._ring.writers)
+    def cursor(self, ref: DatasetRef) -> list[Any]:
+        return in_parallel(lambda shard: Backend(shard).cursor(ref), self._ring.writers)
 
-    def episodes(self, name: str, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
+    def episodes(self, ref: DatasetRef, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
         def begin(reader: RemoteStore) -> Iterator[EpisodeInfo]:
             # The first page is read here, where the ring deals with a shard that is lost.
-            episodes = Backend(reader).episodes(name, query)
+            episodes = Backend(reader).episodes(ref, query)
             return itertools.chain(list(itertools.islice(episodes, 1)), episodes)
 
         self._sharded.forget_fields()
-        listings = self._ring.read(name, begin)[0].values()
+        listings = self._ring.read(ref, begin)[0].values()
         yield from heapq.merge(*listings, key=lambda episode: episode.started)
 
-    def one_pass(self, name: str, options: SampleOptions) -> Iterator[Columns]:
+    def one_pass(self, ref: DatasetRef, options: SampleOptions) -> Iterator[Columns]:
         """Passes over one shard after another."""
         ring = self._ring
-        fields = all_fields(ring, name)
-        ends = ring.read(name, lambda reader: reader.cursor(name).serial)[0]
+        fields = all_fields(ring, ref)
+        ends = ring.read(ref, lambda reader: reader.cursor(ref).serial)[0]
         names = options.fields
         if names is None:
             names = [key for key, field in fields.items() if field.role != "log"]
@@ -71,7 +72,7 @@ class ShardedBackend(Backend):
 
         def ask(reader: RemoteStore, request: BatchRequest) -> BatchReply:
             def call(some: list[str]) -> BatchReply:
-                return reader.batches(name, request.with_options(fields=some))
+                return reader.batches(ref, request.with_options(fields=some))
 
             return asking_for(names, lambda: fields, call)[0]
 

@@ -13,6 +13,7 @@ from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.assemble import Gather, Recipe
 from replaysvc_client._core.batches import ZEROS, BatchRequest, SamplingWeight
 from replaysvc_client._core.draws import choose, fractions, sequence_keys
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import Field
 from replaysvc_client._core.store import RemoteStore
@@ -31,7 +32,9 @@ _POLL_SECONDS = 0.05
 class ShardCombiner(Combiner):
     """Fetches a dataset's batches from all of its shards, each in proportion to what it holds."""
 
-    def __init__(self, ring: Ring, dataset: str, cache: ChunkCache | None, cursor: Any) -> None:
+    def __init__(
+        self, ring: Ring, dataset: DatasetRef, cache: ChunkCache | None, cursor: Any
+    ) -> None:
         shards = zip(ring.shards, ring.readers, member_cursors(cursor, len(ring)), strict=True)
         super().__init__(
             [
@@ -60,7 +63,7 @@ class ShardCombiner(Combiner):
             return choose(weights, fractions(keys, b"shard", 1)[:, 0])
         fullest = max(reports, key=lambda number: reports[number].steps)
         if 0 < steps < needed:
-            reason = f"dataset {self._dataset!r} has {steps} steps, and min_steps is {needed}"
+            reason = f"dataset {self._dataset.name!r} has {steps} steps, and min_steps is {needed}"
         else:
             reason = f"on {self._names[fullest]}, the fullest, {reports[fullest].reason}"
         self._reports = {}

@@ -17,10 +17,12 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.store import HttpRequest, RemoteStore, Transport
 from replaysvc_client._core.update import MAX_SERIALS, NO_STEP, ROW_BITS
-from replaysvc_client._read.combine import in_parallel
-from replaysvc_client.errors import Conflict, NotFound, ReplayError, Unreachable
+from replaysvc_client._shards.parts import shard_stores
+from replaysvc_client._threads import Runner, in_parallel
+from replaysvc_client.errors import Conflict, DatasetGone, NotFound, ReplayError, Unreachable
 
 log = logging.getLogger("replaysvc")
 
@@ -49,8 +51,8 @@ class Shard:
         lost = False
         try:
             return self._transport.send(request, retry_seconds)
-        except Unreachable:
-            lost = True
+        except (Unreachable, KeyboardInterrupt) as error:
+            lost = self._lost or isinstance(error, Unreachable)
             raise
         finally:
             if lost != self._lost:
@@ -109,8 +111,10 @@ class Ring:
         self.allow_lost = allow_lost
         self._retry_seconds = math.inf if retry_seconds is None else retry_seconds
         # Each shard as a store: for writes, which wait for it, and for reads, which may not.
-        self.writers = [RemoteStore(shard) for shard in self.shards]
-        self.readers = [RemoteStore(_Optional(s) if allow_lost else s) for s in self.shards]
+        self.writers = shard_stores(self.shards)
+        self.readers = shard_stores([_Optional(s) if allow_lost else s for s in self.shards])
+        # For work on all shards that Ctrl-C must not leave half done.
+        self.runner = Runner()
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -142,7 +146,10 @@ class Ring:
         return self._until_one_answers(attempt)
 
     def read(
-        self, dataset: str, call: Callable[[RemoteStore], T], retry_seconds: float | None = None
+        self,
+        dataset: DatasetRef,
+        call: Callable[[RemoteStore], T],
+        retry_seconds: float | None = None,
     ) -> tuple[dict[int, T], list[str]]:
         """Each shard's result, and the shards that are lost. Raises NotFound if all of them do."""
 
@@ -163,19 +170,25 @@ class Ring:
         if not found:
             # What was asked for may be on a lost shard.
             errors = [r for r in results if isinstance(r, ReplayError)]
-            raise max(errors, key=lambda error: isinstance(error, Unreachable))
+            raise max(errors, key=lambda error: isinstance(error, (Unreachable, DatasetGone)))
         lacking = [s for s, r in zip(self.shards, results, strict=True) if isinstance(r, NotFound)]
         self.check_whole(dataset, min(found), lacking)
+        for result in results:
+            if isinstance(result, DatasetGone):
+                raise result
         lost = [repr(self.shards[n]) for n, r in enumerate(results) if isinstance(r, Unreachable)]
         return found, lost
 
-    def check_whole(self, dataset: str, holder: int, lacking: list[Shard]) -> None:
+    def check_whole(self, dataset: DatasetRef, holder: int, lacking: list[Shard]) -> None:
         """A shard may not have had a dataset's first write yet, but it must have a snapshot."""
-        owner, _, name = dataset.rpartition("@")
+        owner, _, name = dataset.name.rpartition("@")
         if owner and lacking:
             with contextlib.suppress(NotFound):
-                if any(about.name == name for about in self.writers[holder].list_snapshots(owner)):
-                    raise Conflict(f"snapshot {dataset!r} is not whole: {lacking} lack it")
+                if any(
+                    about.name == name
+                    for about in self.writers[holder].list_snapshots(DatasetRef(owner))
+                ):
+                    raise Conflict(f"snapshot {dataset.name!r} is not whole: {lacking} lack it")
 
     def global_ids(self, steps: Array, number: int) -> Array:
         """Shards count their serials apart, so each gets every Nth of the client's."""

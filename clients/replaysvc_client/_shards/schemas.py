@@ -10,23 +10,23 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Field, Schema, describe, field_to_json
-from replaysvc_client._core.store import RemoteStore, schema_or_empty
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client.errors import Conflict, NotFound, SchemaError, Unreachable
 
 T = TypeVar("T")
 
 
-def first_settled(ring: Ring, dataset: str) -> Schema:
+def first_settled(ring: Ring, dataset: DatasetRef) -> Schema:
     """Or else a provisional one. Writers ask this, so it waits for no shard."""
     schemas: list[Schema] = []
     errors: list[Exception] = []
-    for shard in sorted(ring.shards, key=lambda shard: shard.is_lost()):
+    for number, shard in sorted(enumerate(ring.shards), key=lambda entry: entry[1].is_lost()):
         if shard.is_lost() and (schemas or any(isinstance(e, NotFound) for e in errors)):
             break
         try:
-            schemas.append(RemoteStore(shard).retrying_for(0).schema(dataset))
+            schemas.append(ring.writers[number].retrying_for(0).schema(dataset))
             if not schemas[-1].provisional:
                 return schemas[-1]
         except (NotFound, Unreachable) as error:
@@ -36,12 +36,16 @@ def first_settled(ring: Ring, dataset: str) -> Schema:
     return schemas[0]
 
 
-def copy_schema(ring: Ring, number: int, dataset: str) -> bool:
+def copy_schema(ring: Ring, number: int, dataset: DatasetRef) -> bool:
     """Give a shard the schema that another has settled on. Says whether it has one now."""
     shard = ring.writers[number].retrying_for(0)
     with contextlib.suppress(NotFound, Unreachable, Conflict):
-        if not schema_or_empty(shard, dataset).provisional:
-            return True
+        try:
+            if not shard.schema(dataset).provisional:
+                return True
+        except NotFound:
+            # The write will give it the others' settings, and their fields with those.
+            return False
         if not (schema := first_settled(ring, dataset)).provisional:
             fields = {name: field_to_json(field) for name, field in schema.fields.items()}
             shard.configure(dataset, {"fields": fields})
@@ -49,7 +53,7 @@ def copy_schema(ring: Ring, number: int, dataset: str) -> bool:
     return False
 
 
-def all_fields(ring: Ring, dataset: str) -> dict[str, Field]:
+def all_fields(ring: Ring, dataset: DatasetRef) -> dict[str, Field]:
     """Those of every shard. A log field may have reached only some, and so may a row 1."""
     schemas = ring.read(dataset, lambda reader: reader.schema(dataset))[0]
     settled = {number: s.fields for number, s in schemas.items() if not s.provisional}

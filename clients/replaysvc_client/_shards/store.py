@@ -13,12 +13,22 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.info import BUDGETS, DatasetSettings, SnapshotInfo, merge_snapshot
+from replaysvc_client._core.identity import DatasetRef
+from replaysvc_client._core.info import (
+    BUDGETS,
+    LOST_FILE,
+    LOST_PROBLEM,
+    DatasetInfo,
+    DatasetSettings,
+    SnapshotInfo,
+    merge_dataset,
+    merge_snapshot,
+)
 from replaysvc_client._core.schema import Field, Schema, Table
 from replaysvc_client._core.store import HttpRequest, RemoteStore
 from replaysvc_client._core.update import Update, UpdateReply
 from replaysvc_client._core.upload import AppendReply, Upload
-from replaysvc_client._read.combine import in_parallel
+from replaysvc_client._shards.parts import record_whole, share_of, whole_on
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import (
     all_fields,
@@ -27,6 +37,7 @@ from replaysvc_client._shards.schemas import (
     filled,
     first_settled,
 )
+from replaysvc_client._threads import in_parallel
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, ReplayError, Unreachable
 
 log = logging.getLogger("replaysvc")
@@ -48,7 +59,7 @@ class ShardedStore(RemoteStore):
         super().__init__(ring.shards[0])
         self.ring = ring
         # Each dataset's fields on all shards, and when they were asked for.
-        self._fields: dict[str, tuple[dict[str, Field], float]] = {}
+        self._fields: dict[DatasetRef, tuple[dict[str, Field], float]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fields": {}}
@@ -64,7 +75,7 @@ class ShardedStore(RemoteStore):
         """Have the next read of rows ask for the fields anew, since there may be more by now."""
         self._fields.clear()
 
-    def configure(self, name: str, settings: DatasetSettings) -> None:
+    def configure(self, ref: DatasetRef, settings: DatasetSettings) -> None:
         """Each shard gets an equal share of the budgets."""
         count = len(self.ring)
         if settings.get("limiter"):
@@ -73,53 +84,87 @@ class ShardedStore(RemoteStore):
                 "while actors wait for another",
                 shards=count,
             )
-        shares = [settings.copy() for _ in range(count)]
+        shares = [share_of(settings, number, count) for number in range(count)]
         for key in BUDGETS:
             if 0 < settings.get(key, 0) < count:
                 raise InvalidInput(
                     f"{key} is divided among the shards, so it must be {count} or more"
                 )
-            for number, share in enumerate(shares if key in settings else ()):
-                share[key] = (settings[key] + number) // count
         if any(key in settings for key in BUDGETS) and not settings.get("shrink"):
-            self._check_nothing_is_erased(name, settings, shares)
+            self._check_nothing_is_erased(ref, settings, shares)
         self.forget_fields()
-        in_parallel(lambda n: self.ring.writers[n].configure(name, shares[n]), range(count))
+        shards = self.ring.writers
 
-    def schema(self, name: str) -> Schema:
+        def apply() -> None:
+            # A shard that has lost the dataset first gets the settings that this call leaves out.
+            in_parallel(lambda shard: shard.prepare(ref, again=True), shards)
+            in_parallel(lambda number: shards[number].configure(ref, shares[number]), range(count))
+            record_whole(shards, ref)
+
+        self.ring.runner.run(apply)
+
+    def info(self, ref: DatasetRef) -> DatasetInfo:
+        """A shard that has come back without the dataset is reported as damage."""
+        ring = self.ring
+        self.forget_fields()
+        found, lost = ring.read(ref, lambda reader: reader.info(ref))
+        info = merge_dataset({repr(ring.shards[n]): own for n, own in found.items()}, lost)
+        lacking = [s for n, s in enumerate(ring.shards) if n not in found and repr(s) not in lost]
+        if not (lacking and (sharing := whole_on(ring.readers[min(found)], ref, len(ring)))):
+            return info
+        reports = [
+            {"file": f"{LOST_FILE} on {shard}", "problem": LOST_PROBLEM, "episodes": []}
+            for shard in lacking
+        ]
+        return dataclasses.replace(
+            info,
+            max_steps=sharing["max_steps"],
+            max_bytes=sharing["max_bytes"],
+            damage=[*info.damage, *reports],
+        )
+
+    def put_weights(self, ref: DatasetRef, id: str, arrays: Columns) -> int:
+        return self.ring.writers[0].put_weights(ref, id, arrays)
+
+    def schema(self, ref: DatasetRef) -> Schema:
         if self._retry_seconds != 0:
             self.ring.live(0, set())
-        return first_settled(self.ring, name)
+        return first_settled(self.ring, ref)
 
-    def append(self, name: str, upload: Upload) -> AppendReply:
+    def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
         """Each episode's rows are stored whole or not at all, but one shard may fail alone."""
         homes = [self.ring.home(run.episode) for run in upload.runs]
         self.forget_fields()
 
         def post(number: int) -> AppendReply:
-            copy_schema(self.ring, number, name)
+            copy_schema(self.ring, number, ref)
             own = _with_runs(upload, [home == number for home in homes])
-            return self.ring.writers[number].append(name, own)
+            return self.ring.writers[number].append(ref, own)
 
         replies = in_parallel(post, sorted(set(homes)))
         erased = [episode for reply in replies for episode in reply.erased]
         return AppendReply(sum(reply.stored for reply in replies), erased)
 
     def read_rows(
-        self, name: str, id: str, start: int | None, stop: int | None, fields: list[str] | None
+        self,
+        ref: DatasetRef,
+        id: str,
+        start: int | None,
+        stop: int | None,
+        fields: list[str] | None,
     ) -> Columns:
         """Fields that only other shards have read as zeros."""
-        known, when = self._fields.get(name, ({}, 0.0))
+        known, when = self._fields.get(ref, ({}, 0.0))
         if not known or time.monotonic() - when > _FIELDS_SECONDS:
-            known = all_fields(self.ring, name)
-            self._fields[name] = known, time.monotonic()
+            known = all_fields(self.ring, ref)
+            self._fields = {ref: (known, time.monotonic())}
 
         def read(some: list[str]) -> tuple[int, Columns]:
             names = fields and ["is_first", *some]
-            return self._at_episode(id, lambda shard: shard.read_rows(name, id, start, stop, names))
+            return self._at_episode(id, lambda shard: shard.read_rows(ref, id, start, stop, names))
 
         (number, arrays), lacking = asking_for(
-            fields or [], lambda: all_fields(self.ring, name), read
+            fields or [], lambda: all_fields(self.ring, ref), read
         )
         wanted = {key: field for key, field in known.items() if not fields or key in fields}
         arrays = filled(arrays, wanted | lacking, arrays["is_first"].shape)
@@ -127,14 +172,14 @@ class ShardedStore(RemoteStore):
             arrays["sample/step_id"] = self.ring.global_ids(arrays["sample/step_id"], number)
         return {key: arrays[key] for key in fields or arrays}
 
-    def update(self, name: str, update: Update) -> UpdateReply:
+    def update(self, ref: DatasetRef, update: Update) -> UpdateReply:
         numbers, steps = self.ring.local_ids(update.step_id)
         update = dataclasses.replace(update, step_id=steps)
 
         def post(number: int) -> UpdateReply:
             own = update.take(numbers == number)
             try:
-                return self.ring.readers[number].update(name, own)
+                return self.ring.readers[number].update(ref, own)
             except Unreachable as error:
                 if not self.ring.allow_lost:
                     raise
@@ -147,27 +192,27 @@ class ShardedStore(RemoteStore):
             skipped=sum(reply["skipped"] for reply in replies),
         )
 
-    def snapshot(self, name: str, id: str, key: str) -> SnapshotInfo:
+    def snapshot(self, ref: DatasetRef, id: str, key: str) -> SnapshotInfo:
         parts = self._on_all_or_none(
-            name,
-            lambda shard: shard.snapshot(name, id, key),
-            lambda shard: shard.delete_snapshot(name, id),
+            ref,
+            lambda shard: shard.snapshot(ref, id, key),
+            lambda shard: shard.delete_snapshot(ref, id),
         )
         return merge_snapshot(parts)
 
-    def fork(self, name: str, to: str, key: str) -> None:
+    def fork(self, ref: DatasetRef, to: str, key: str) -> None:
         self._on_all_or_none(
-            name, lambda shard: shard.fork(name, to, key), lambda shard: shard.drop(to)
+            ref, lambda shard: shard.fork(ref, to, key), lambda shard: shard.drop(DatasetRef(to))
         )
 
     def send(self, request: HttpRequest) -> Frame:
         raise ReplayError(f"{request.method} {request.path} can be asked of one shard only")
 
     def _send_to_first(self, request: HttpRequest) -> Frame:
-        return super().send(request)
+        return self.ring.writers[0].send(request)
 
     def _send_to_all(self, request: HttpRequest) -> None:
-        self._wherever_it_is(lambda shard: shard.send(request))
+        self.ring.runner.run(lambda: self._wherever_it_is(lambda shard: shard.send(request)))
 
     def _send_to_episode(self, id: str, request: HttpRequest) -> Frame:
         return self._at_episode(id, lambda shard: shard.send(request))[1]
@@ -179,16 +224,18 @@ class ShardedStore(RemoteStore):
         merge: Callable[[Mapping[str, T], list[str]], T],
     ) -> T:
         self.forget_fields()
-        answers, lost = self.ring.read(request.dataset, lambda s: parse(s.send(request).header))
+        answers, lost = self.ring.read(
+            request.dataset or DatasetRef(""), lambda s: parse(s.send(request).header)
+        )
         return merge({repr(self.ring.shards[n]): answer for n, answer in answers.items()}, lost)
 
     def _check_nothing_is_erased(
-        self, name: str, settings: DatasetSettings, shares: list[DatasetSettings]
+        self, ref: DatasetRef, settings: DatasetSettings, shares: list[DatasetSettings]
     ) -> None:
         """Each shard would refuse too, but only after the others had taken their new budgets."""
         for shard, share in zip(self.ring.writers, shares, strict=True):
             with contextlib.suppress(NotFound):
-                info = shard.info(name)
+                info = shard.info(ref)
                 for key in BUDGETS:
                     size = info.steps if key == "max_steps" else info.stored_bytes
                     if 0 < share.get(key, 0) < size and share[key] != getattr(info, key):
@@ -199,30 +246,34 @@ class ShardedStore(RemoteStore):
                         )
 
     def _on_all_or_none(
-        self, name: str, make: Callable[[RemoteStore], T], undo: Callable[[RemoteStore], None]
+        self, ref: DatasetRef, make: Callable[[RemoteStore], T], undo: Callable[[RemoteStore], None]
     ) -> list[T]:
         """Copy a dataset on every shard or, as far as they can be reached, on none."""
         ring = self.ring
-        holders = self._wherever_it_is(lambda shard: shard.info(name))
+        holders = self._wherever_it_is(lambda shard: shard.info(ref))
         lacking = [shard for number, shard in enumerate(ring.shards) if number not in holders]
-        ring.check_whole(name, holders[0], lacking)
+        ring.check_whole(ref, holders[0], lacking)
         made: list[RemoteStore] = []
 
         def attempt(number: int) -> T:
             shard = ring.writers[number]
             if number not in holders:
-                shard.configure(name, {})
+                shard.prepare(ref, again=True)
+                shard.configure(ref, {})
             result = make(shard)
             made.append(shard)
             return result
 
-        try:
-            return in_parallel(attempt, range(len(ring)))
-        except ReplayError:
-            for shard in made:
-                with contextlib.suppress(ReplayError):
-                    undo(shard)
-            raise
+        def everywhere() -> list[T]:
+            try:
+                return in_parallel(attempt, range(len(ring)))
+            except ReplayError:
+                for shard in made:
+                    with contextlib.suppress(ReplayError):
+                        undo(shard)
+                raise
+
+        return ring.runner.run(everywhere)
 
     def _wherever_it_is(self, call: Callable[[RemoteStore], object]) -> list[int]:
         """Call every shard, and return those that did not raise NotFound. At least one must not."""

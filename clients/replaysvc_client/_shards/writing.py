@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import secrets
@@ -10,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import copy_schema
 from replaysvc_client._write.queue import RowQueue
@@ -26,7 +26,7 @@ class ShardedRowQueue(RowQueue):
     A lost shard holds up only the episodes that were running on it.
     """
 
-    def __init__(self, ring: Ring, dataset: str) -> None:
+    def __init__(self, ring: Ring, dataset: DatasetRef) -> None:
         # Made first, so that at exit they close last.
         self._lanes = [
             RowQueue(Sender(shard, dataset, functools.partial(ring.new_id, number)), pace=False)
@@ -48,12 +48,21 @@ class ShardedRowQueue(RowQueue):
             lane.flush()
 
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            for lane in self._lanes:
-                stack.callback(lane.close)
-            stack.callback(self._close_queue)
-            if not self._closed:
-                super().flush()
+        errors = []
+        steps = [] if self._closed else [super().flush]
+        for step in (*steps, *(lane.close for lane in self._lanes)):
+            try:
+                step()
+            except ReplayError as error:
+                errors.append(error)
+        self._close_queue()
+        if errors:
+            raise errors[0]
+
+    @property
+    def is_finished(self) -> bool:
+        sent = self._closed or all(not (lane._entries or lane._fatal_error) for lane in self._lanes)
+        return super().is_finished and sent
 
 
 class _Dealer:
@@ -65,7 +74,7 @@ class _Dealer:
     allowance = math.inf
     lead = None
 
-    def __init__(self, ring: Ring, dataset: str, lanes: list[RowQueue]) -> None:
+    def __init__(self, ring: Ring, dataset: DatasetRef, lanes: list[RowQueue]) -> None:
         self._ring = ring
         self._dataset = dataset
         self._have_schema: set[int] = set()
@@ -96,9 +105,11 @@ class _Dealer:
         lanes = [self._lanes[number] for number in {self._placed[episode] for episode, _ in items}]
         for lane in lanes:
             lane.wait_while_full()
+        dealt: dict[int, list[Item]] = {}
         for episode, row in parts.pop():
-            self._lanes[self._placed[episode] if row else self._placed.pop(episode)].put(
-                episode, row
-            )
+            number = self._placed[episode] if row else self._placed.pop(episode)
+            dealt.setdefault(number, []).append((episode, row))
+        for number, own in dealt.items():
+            self._lanes[number].put(own)
         for lane in lanes:
             lane.hurry()

@@ -1,31 +1,43 @@
-"""Queues that send rows and updates in the background, and flush when the process exits."""
+"""Queues that send rows and updates in the background, and flush when the process exits.
+
+A caller's thread only appends to a deque and waits on a `Signal`, so Ctrl-C cannot harm a queue.
+"""
 
 from __future__ import annotations
 
 import abc
 import atexit
 import collections
+import contextlib
+import functools
 import logging
 import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Generic, TypeVar
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Schema
-from replaysvc_client._core.store import Store, schema_or_empty
+from replaysvc_client._core.store import Store
 from replaysvc_client._core.update import Update, join_updates
-from replaysvc_client._write.rows import Row
-from replaysvc_client._write.sender import Item, OpenEpisode, Sending
-from replaysvc_client.errors import ReplayError, SchemaError, TooLarge, Unreachable
+from replaysvc_client._threads import OnDemand, Signal
+from replaysvc_client._write.sender import Item, Sending
+from replaysvc_client.errors import (
+    DatasetGone,
+    NotFound,
+    ReplayError,
+    SchemaError,
+    TooLarge,
+    Unreachable,
+)
 
 log = logging.getLogger("replaysvc")
-
-
 T = TypeVar("T")
 
 _LINGER = 0.085
@@ -33,32 +45,44 @@ _REQUEST_BYTES = 4 << 20
 _QUEUE_BYTES = 64 << 20
 _RETRY_PAUSE = 0.5
 _END_BYTES = 100
-
 _LOG_EVERY = 30.0
 # The bounds on the pause before a paced writer that has to wait asks again.
 _ASK_SOONEST, _ASK_LATEST = 0.02, 0.25
-
 _UPDATE_REQUEST_BYTES = 32 << 20
 _UPDATE_QUEUE_BYTES = 256 << 20
 _IDLE_SECONDS = 5.0
 
 
 class SendQueue(abc.ABC, Generic[T]):
-    """Items that a background thread sends in order, and that are flushed if the process exits."""
+    """Items that a background thread sends in order, and that are flushed if the process exits.
+
+    One thread at a time may add to it.
+    """
 
     def __init__(self, noun: str) -> None:
         self._noun = noun
-        # Protects all of the queue's state, and wakes both the thread and whoever waits for it.
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._items: collections.deque[T] = collections.deque()
-        # The size of the items that are not done, those being sent included.
-        self._bytes = 0
-        # How many items have ever been queued, and how many of them are done.
-        self._queued = self._done = 0
+        # Each call's items, with the count and the bytes of all items up to them. An entry stays
+        # here until it is done. Only the sending thread takes any out.
+        self._entries: collections.deque[tuple[list[T], int, int]] = collections.deque()
+        self._queued = self._queued_bytes = self._done = self._done_bytes = 0
+        # The first wakes the sending thread, and the second those who wait for it.
+        self._added, self._progress = Signal(), Signal()
+        self._thread = OnDemand(f"replaysvc-{noun}")
         # Items were lost to this. It stays until a caller has seen it.
         self._fatal_error: ReplayError | None = None
         self._pid = os.getpid()
+        # The thread keeps the queue alive for as long as it has anything to send.
+        cancel = _at_exit(functools.partial(_close_at_exit, weakref.ref(self)))
+        weakref.finalize(self, cancel).atexit = False
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it has nothing left to send or to report."""
+        return not (self._entries or self._fatal_error)
+
+    @property
+    def _bytes(self) -> int:
+        return self._queued_bytes - self._done_bytes
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -66,27 +90,49 @@ class SendQueue(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     def _run(self) -> None:
-        """The thread's work. It calls `_cancel_exit` when it ends."""
+        """The thread's work. It returns once it has nothing to do."""
 
-    def _start(self, name: str) -> None:
-        self._cancel_exit = _at_exit(self._close_at_exit)
-        threading.Thread(target=self._run, name=name, daemon=True).start()
+    def _add(self, items: list[T], size: int) -> None:
+        # Ctrl-C between these lines leaves the totals a little low, which does no harm.
+        count, size = self._queued + len(items), self._queued_bytes + size
+        self._entries.append((items, count, size))
+        self._queued, self._queued_bytes = count, size
 
-    def _close_at_exit(self) -> None:
-        if self._pid == os.getpid():
-            try:
-                self.close()
-            except ReplayError as error:
-                log.error("%s that were unsent at exit failed: %s", self._noun, error)
+    def _wake(self) -> None:
+        self._added.notify()
+        if self._entries:
+            self._thread.ensure(self._run, self._entries.__len__)
 
-    def _wait_for_change(self, why: str) -> None:
-        if not self._changed.wait(_LOG_EVERY):
+    def _finish(self, entries: int) -> None:
+        """Mark the oldest entries as done, by emptying their lists."""
+        for _ in range(entries):
+            items, self._done, self._done_bytes = self._entries[0]
+            items.clear()
+            self._entries.popleft()
+        self._progress.notify()
+
+    def _last_items(self) -> list[T]:
+        """A list that is empty once all that has been added so far is done."""
+        try:
+            return self._entries[-1][0]
+        except IndexError:
+            return []
+
+    def _wait_for(self, ready: Callable[[], object], why: str) -> None:
+        self._wake()
+        while not self._progress.wait_for(ready, _LOG_EVERY):
             log.warning("%s: %d %s are not stored yet", why, self._queued - self._done, self._noun)
+
+    def _report(self, error: ReplayError) -> None:
+        log.error("%s", error)
+        self._fatal_error = self._fatal_error or error
 
     def _raise_stored(self) -> None:
         if self._fatal_error:
-            error, self._fatal_error = self._fatal_error, None
-            raise error
+            try:
+                raise self._fatal_error
+            finally:
+                self._fatal_error = None
 
 
 class RowQueue(SendQueue[Item]):
@@ -96,9 +142,11 @@ class RowQueue(SendQueue[Item]):
         super().__init__("rows")
         self._sender = sender
         self._pace = pace
-        # Items up to this number are sent without waiting for more.
-        self._wanted = 0
+        # Until these are done, items are sent without waiting for more.
+        self._wanted: list[Item] = []
         self._due = 0.0
+        # The newest items when the last request was put together.
+        self._last_taken: list[Item] = []
         # A paced writer may queue items until `_queued` reaches this.
         self._allowed = 1 if pace else math.inf
         self._held_since: float | None = None
@@ -107,280 +155,295 @@ class RowQueue(SendQueue[Item]):
         # Whether the last attempt failed, even if a caller has seen its error.
         self.held_up = False
         self._closed = self._released = False
-        self._start("replaysvc-writer")
 
     def wait_for_capacity(self) -> None:
-        has_capacity = self._bytes < _QUEUE_BYTES and self._queued < self._allowed
+        has_capacity = (
+            self._queued_bytes - self._done_bytes < _QUEUE_BYTES and self._queued < self._allowed
+        )
         if has_capacity and not (self._retryable_error or self._fatal_error or self._closed):
             return
-        with self._changed:
-            self._raise_stored()
-            while self._bytes >= _QUEUE_BYTES:
-                self._wait("the writer's queue is full")
+        self._raise_stored()
+        self._wait(lambda: self._bytes < _QUEUE_BYTES, "the writer's queue is full")
+        if self._queued >= self._allowed:
             try:
-                while self._queued >= self._allowed:
-                    self._wait_for_learners()
+                self._held_since = time.monotonic()
+                self.hurry()
+                self._wait_for_learners()
             finally:
                 self._held_since = None
 
     def wait_while_full(self) -> None:
         """Unlike `wait_for_capacity`, this raises only what keeps a full queue full."""
-        with self._changed:
-            while self._bytes >= _QUEUE_BYTES:
-                self._wait("the writer's queue is full", fatal=False)
+        self._wait(lambda: self._bytes < _QUEUE_BYTES, "the writer's queue is full", fatal=False)
 
     def hurry(self) -> None:
         """Send what is queued now."""
-        with self._changed:
-            self._wanted = self._queued
-            self._changed.notify_all()
+        self._wanted = self._last_items()
+        self._wake()
 
     def raise_unless_silent(self) -> None:
         """Raise a stored error, unless it says only that the server does not answer."""
-        if self._fatal_error or (
-            self._retryable_error and not isinstance(self._retryable_error, Unreachable)
-        ):
-            with self._changed:
-                self._raise_stored()
+        if self._fatal_error or not isinstance(self._retryable_error, Unreachable | None):
+            self._raise_stored()
 
-    def put(self, episode: OpenEpisode, row: Row | None) -> None:
-        """Queue a row, or with None the episode's end."""
-        with self._lock:
-            size = row.layout.nbytes if row else _END_BYTES
-            if not self._items:
+    def put(self, items: list[Item]) -> None:
+        """Queue rows and episodes' ends, all or none. Putting the same list again adds nothing."""
+        # In this order: a list that has left the queue is empty by then.
+        if not (self._entries and self._last_items() is items) and items:
+            size, first = 0, not self._entries
+            for _, row in items:
+                size += row.layout.nbytes if row else _END_BYTES
+            if first:
                 self._due = time.monotonic() + _LINGER
-                self._changed.notify_all()
-            elif self._bytes < _REQUEST_BYTES <= self._bytes + size:
-                self._changed.notify_all()
-            # With no call between these, Ctrl-C cannot leave the counts ahead of the queue.
-            self._bytes += size
-            self._queued += 1
-            self._items.append((episode, row))
+            self._add(items, size)
+            waiting = self._queued_bytes - self._done_bytes
+            if len(self._entries) <= 1 or waiting - size < _REQUEST_BYTES <= waiting:
+                self._wake()
+        if self._closed:
+            raise ReplayError("this writer is closed")
 
     def flush(self) -> None:
-        with self._changed:
-            target = self._wanted = self._queued
-            # An old error may have gone, so only an attempt that ends from now on counts.
-            self._retryable_error = None
-            self._changed.notify_all()
-            while self._done < target:
-                self._wait("flush is waiting", fatal=False)
-            if self._fatal_error:
-                self._raise_stored()
+        # An old error may have gone, so only an attempt that ends from now on counts.
+        self._retryable_error = None
+        items = self._wanted = self._last_items()
+        self._wait(lambda: not items, "flush is waiting", fatal=False)
+        if self._fatal_error:
+            self._raise_stored()
 
     def close(self) -> None:
+        """After Ctrl-C it is still open. After an error, what it could not store is given up."""
         if self._closed:
             return
         try:
             self.flush()
-        finally:
+        except ReplayError as error:
+            if unsent := sum(bool(row) for items, *_ in self._entries.copy() for _, row in items):
+                error.args = (f"{error}; the writer is closed, with {unsent} rows not stored",)
+                log.error("%s", error)
             self._close_queue()
+            raise
+        self._close_queue()
 
     def release(self) -> None:
-        """Let the thread end once the queue is empty. Safe in a finalizer: it takes no lock."""
+        """Let the thread end once the queue is empty. Safe in a finalizer."""
         self._released = True
+        self._added.notify()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._closed or (self._released and super().is_finished)
 
     def _close_queue(self) -> None:
-        with self._changed:
-            if not self._closed and self._done < self._queued:
-                log.error("a writer closed with %d rows unsent", self._queued - self._done)
-            self._closed = True
-            self._changed.notify_all()
+        self._closed = True
+        self._added.notify()
+        self._progress.notify()
 
     def _wait_for_learners(self) -> None:
-        if self._held_since is None:
-            self._held_since = time.monotonic()
-            self._wanted = self._queued
-            self._changed.notify_all()
-        before = (time.monotonic() - self._held_since) // _LOG_EVERY
-        started = self._held_since
-        self._changed.wait(_LOG_EVERY)
-        if (time.monotonic() - started) // _LOG_EVERY > before:
+        def ready() -> object:
+            return self._queued < self._allowed or self._has_error(fatal=True)
+
+        while not self._progress.wait_for(ready, _LOG_EVERY):
             log.warning("a paced writer is waiting: learners are %s rows behind", self._sender.lead)
         self._raise_stored()
 
-    def _wait(self, why: str, *, fatal: bool = True) -> None:
-        self._wait_for_change(why)
-        if self._retryable_error or self._closed or fatal:
-            self._raise_stored()
+    def _wait(self, ready: Callable[[], bool], why: str, *, fatal: bool = True) -> None:
+        while not ready():
+            self._wait_for(lambda: ready() or self._has_error(fatal), why)
+            if not ready() and self._has_error(fatal):
+                self._raise_stored()
+
+    def _has_error(self, fatal: bool) -> object:
+        return self._retryable_error or self._closed or (fatal and self._fatal_error)
 
     def _raise_stored(self) -> None:
         super()._raise_stored()
-        if self._retryable_error:
-            error, self._retryable_error = self._retryable_error, None
+        if error := self._retryable_error:
+            self._retryable_error = None
             raise error
         if self._closed:
             raise ReplayError("this writer is closed")
 
     def _run(self) -> None:
+        """It stays while the writer is open, to keep quiet episodes alive."""
         try:
-            while (items := self._next_request()) is not None:
-                self._deliver(items)
+            while (entries := self._next_request()) is not None:
+                self._deliver(entries)
         except Exception as error:
             log.exception("a writer's thread failed")
-            with self._changed:
-                self._fatal_error = ReplayError(f"the writer's thread failed: {error!r}")
-                self._closed = True
-                self._changed.notify_all()
-        finally:
-            self._cancel_exit()
+            self._fatal_error = ReplayError(f"the writer's thread failed: {error!r}")
+            self._close_queue()
+        if self._closed:
+            self._entries.clear()
 
-    def _next_request(self) -> list[Item] | None:
+    def _next_request(self) -> list[list[Item]] | None:
         """Wait for the next items to send.
 
         Returns an empty list when only a keep-alive or a question to the limiter is due, and None
         once closed.
         """
-        with self._changed:
-            last_reply = time.monotonic()
-            while True:
-                if self._closed or (self._released and not self._items):
-                    return None
-                urgent = self._wanted > self._done or self._bytes >= _REQUEST_BYTES
-                due = (0.0 if urgent else self._due) if self._items else self._sender.heartbeat_due
-                if self._held_since is not None and self._queued >= self._allowed:
-                    pause = min(max((last_reply - self._held_since) / 4, _ASK_SOONEST), _ASK_LATEST)
-                    due = min(due, last_reply + pause)
-                if (delay := due - time.monotonic()) <= 0:
-                    break
-                self._changed.wait(delay)
-            items, size = [], 0
-            while self._items and size < _REQUEST_BYTES:
-                items.append(self._items.popleft())
-                size += _size(items[-1])
-            return items
+        last_reply = time.monotonic()
 
-    def _deliver(self, items: list[Item]) -> None:
-        if not items and self._held_since is None:
+        def due() -> float:
+            if self._closed or (self._released and not self._entries):
+                return 0.0
+            if self._entries:
+                return 0.0 if self._wanted or self._bytes >= _REQUEST_BYTES else self._due
+            if (held := self._held_since) is not None and self._queued >= self._allowed:
+                return last_reply + min(max((last_reply - held) / 4, _ASK_SOONEST), _ASK_LATEST)
+            return self._sender.heartbeat_due
+
+        while (delay := (at := due()) - time.monotonic()) > 0:
+            self._added.wait_for(lambda: due() < at, delay)
+        if self._closed or (self._released and not self._entries):
+            return None
+        entries, waiting = [], self._entries.copy()
+        self._last_taken = waiting[-1][0] if waiting else []
+        for items, _, size in waiting:
+            entries.append(items)
+            if size - self._done_bytes >= _REQUEST_BYTES:
+                break
+        return entries
+
+    def _deliver(self, entries: list[list[Item]]) -> None:
+        if not entries and self._held_since is None:
             self._sender.heartbeat()
             return
+        began = time.monotonic()
         # The sender takes each part off this list once it is done with it.
-        parts = [items]
+        parts = [[item for items in entries for item in items]]
         while not self._closed:
             try:
-                if items:
+                if entries:
                     self._sender.send(parts, self._report)
                 else:
                     self._sender.ask_limiter()
             except ReplayError as error:
-                with self._changed:
-                    self._retryable_error, self.held_up = error, True
-                    self._changed.notify_all()
-                time.sleep(_RETRY_PAUSE)
+                self._retryable_error, self.held_up = error, True
+                self._progress.notify()
+                self._added.wait_for(lambda: self._closed, _RETRY_PAUSE)
                 continue
-            with self._changed:
-                self._retryable_error, self.held_up = None, False
-                self._done += len(items)
-                if self._pace:
-                    allowance = self._sender.allowance
-                    if allowance != math.inf:
-                        # Writers that start together would each take the whole allowance, before
-                        # the store knows of the others.
-                        allowance = min(allowance, 1 + self._done // 2)
-                    self._allowed = self._done + allowance
-                self._bytes -= sum(map(_size, items))
-                self._changed.notify_all()
+            self._retryable_error, self.held_up = None, False
+            if entries and entries[-1] is self._last_taken:
+                # All that is left came while this was on its way.
+                self._due = began + _LINGER
+            self._finish(len(entries))
+            if self._pace:
+                allowance = self._sender.allowance
+                if allowance != math.inf:
+                    # Writers that start together would each take the whole allowance, before
+                    # the store knows of the others.
+                    allowance = min(allowance, 1 + self._done // 2)
+                self._allowed = self._done + allowance
+                self._progress.notify()
             return
 
-    def _report(self, error: ReplayError) -> None:
-        with self._changed:
-            self._fatal_error = self._fatal_error or error
+
+class _Queued(NamedTuple):
+    """An update, and the dataset whose step ids it has."""
+
+    ref: DatasetRef
+    update: Update
 
 
-def _size(item: Item) -> int:
-    return item[1].layout.nbytes if item[1] else _END_BYTES
-
-
-class UpdateQueue(SendQueue[Update]):
-    """A client's updates to one dataset, on their way to the store.
+class UpdateQueue(SendQueue[_Queued]):
+    """A client's updates to the datasets of one name, on their way to the store.
 
     Its thread runs only while there has lately been something to send.
     """
 
-    def __init__(self, store: Store, dataset: str) -> None:
+    def __init__(self, store: Store) -> None:
         super().__init__("updates")
         self._store = store
-        self._dataset = dataset
-        self._schema = Schema()
-        self._running = False
+        self._schemas = weakref.WeakKeyDictionary[DatasetRef, Schema]()
+        # Among callers only: the sending thread never takes it.
+        self._adding = threading.RLock()
+        self._gone = weakref.WeakSet[DatasetRef]()
 
     def forget_schema(self) -> None:
-        self._schema = Schema()
+        self._schemas.clear()
 
-    def _checked(self, update: Update) -> Update:
-        """A private copy in the schema's types, so that a bad value raises in its own call."""
-        if update.fields:
-            try:
-                update = update.conformed(self._schema)
-            except SchemaError:
-                self._schema = schema_or_empty(self._store, self._dataset)
-                update = update.conformed(self._schema)
-        return update.take(np.arange(len(update.step_id)))
-
-    def put(self, update: Update) -> None:
-        update = self._checked(update)
-        with self._changed:
+    def put(self, ref: DatasetRef, update: Update) -> None:
+        with self._unless_gone(ref):
+            update = self._checked(ref, update)
             self._raise_stored()
-            while self._bytes >= _UPDATE_QUEUE_BYTES:
-                self._wait_for_change("the queue of updates is full")
-            if not len(update.step_id):
-                return
-            self._bytes += update.nbytes
-            self._queued += 1
-            self._items.append(update)
-            self._changed.notify_all()
-            if not self._running:
-                self._running = True
-                self._start("replaysvc-updater")
+            if self._bytes >= _UPDATE_QUEUE_BYTES:
+                self._wait_for(lambda: self._bytes < _UPDATE_QUEUE_BYTES, "the queue is full")
+            if len(update.step_id):
+                with self._adding:
+                    self._add([_Queued(ref, update)], update.nbytes)
+                self._wake()
 
     def flush(self) -> None:
-        with self._changed:
-            target = self._queued
-            while self._done < target:
-                self._wait_for_change("flush is waiting")
-            self._raise_stored()
+        items = self._last_items()
+        self._wait_for(lambda: not items, "flush is waiting")
+        self._raise_stored()
 
     def close(self) -> None:
         if self._pid == os.getpid():
             self.flush()
 
-    def _run(self) -> None:
-        while updates := self._next_request():
-            failure = None
-            try:
-                self._send(updates)
-            except Exception as error:
-                kind = type(error) if isinstance(error, ReplayError) else ReplayError
-                details = getattr(error, "details", {})
-                failure = kind(f"an earlier update was not stored: {error}", **details)
-            with self._changed:
-                if failure and failure.status >= 500:
-                    # Each of those that wait would only fail as slowly.
-                    updates += self._items
-                    self._items.clear()
-                self._fatal_error = self._fatal_error or failure
-                self._bytes -= sum(update.nbytes for update in updates)
-                self._done += len(updates)
-                self._changed.notify_all()
-
-    def _next_request(self) -> list[Update]:
-        """Neighbours that set the same things; none if the thread should end."""
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._items, _IDLE_SECONDS):
-                self._running = False
-                self._cancel_exit()
-                return []
-            updates = [self._items.popleft()]
-            size, sets = updates[0].nbytes, updates[0].to_frame().arrays.keys()
-            while self._items and self._items[0].to_frame().arrays.keys() == sets:
-                if (size := size + self._items[0].nbytes) > _UPDATE_REQUEST_BYTES:
-                    break
-                updates.append(self._items.popleft())
-            return updates
-
-    def _send(self, updates: list[Update]) -> None:
+    @contextlib.contextmanager
+    def _unless_gone(self, ref: DatasetRef) -> Iterator[None]:
+        """A deleted dataset's steps are erased ones, and so are passed over."""
         try:
-            self._post(join_updates(updates))
+            yield
+        except DatasetGone as error:
+            if ref not in self._gone:
+                self._gone.add(ref)
+                log.warning("updates are passed over: %s", error)
+
+    def _checked(self, ref: DatasetRef, update: Update) -> Update:
+        """A private copy in the schema's types, so that a bad value raises in its own call."""
+        if update.fields:
+            try:
+                update = update.conformed(self._schemas.get(ref) or Schema())
+            except SchemaError:
+                try:
+                    schema = self._schemas[ref] = self._store.schema(ref)
+                except DatasetGone:
+                    raise
+                except NotFound:
+                    schema = Schema()
+                update = update.conformed(schema)
+        return update.take(np.arange(len(update.step_id)))
+
+    def _run(self) -> None:
+        idle = 0.0 if threading.current_thread() is threading.main_thread() else _IDLE_SECONDS
+        while self._added.wait_for(self._entries.__len__, idle):
+            self._send_next()
+
+    def _send_next(self) -> None:
+        ref, updates = self._next_request()
+        count = len(updates)
+        try:
+            with self._unless_gone(ref):
+                self._send(ref, updates)
+        except Exception as error:
+            kind = type(error) if isinstance(error, ReplayError) else ReplayError
+            details = getattr(error, "details", {})
+            self._report(kind(f"an earlier update was not stored: {error}", **details))
+            if kind.status >= 500:
+                # Each of those that wait would only fail as slowly.
+                count = len(self._entries)
+        self._finish(count)
+
+    def _next_request(self) -> tuple[DatasetRef, list[Update]]:
+        """The oldest update, with the neighbours that set the same things."""
+        (ref, first), *others = (items[0] for items, *_ in self._entries.copy())
+        updates, size, sets = [first], first.nbytes, first.to_frame().arrays.keys()
+        for own, update in others:
+            size += update.nbytes
+            if size > _UPDATE_REQUEST_BYTES or (own, update.to_frame().arrays.keys()) != (
+                ref,
+                sets,
+            ):
+                break
+            updates.append(update)
+        return ref, updates
+
+    def _send(self, ref: DatasetRef, updates: list[Update]) -> None:
+        try:
+            self._post(ref, join_updates(updates))
         except ReplayError as error:
             if len(updates) == 1 or error.status != 400:
                 raise
@@ -388,23 +451,29 @@ class UpdateQueue(SendQueue[Update]):
             errors = []
             for update in updates:
                 try:
-                    self._post(update)
+                    self._post(ref, update)
                 except ReplayError as own:
                     errors.append(own)
             if errors:
                 raise errors[0] from None
 
-    def _post(self, update: Update) -> None:
-        half = len(update.step_id) // 2
-        if not half or update.nbytes <= 2 * _UPDATE_REQUEST_BYTES:
-            try:
-                self._store.update(self._dataset, update)
-                return
-            except TooLarge:
-                if not half:
-                    raise
-        self._post(update.take(slice(half)))
-        self._post(update.take(slice(half, None)))
+    def _post(self, ref: DatasetRef, update: Update) -> None:
+        try:
+            self._store.update(ref, update)
+        except TooLarge:
+            if not (half := len(update.step_id) // 2):
+                raise
+            self._post(ref, update.take(slice(half)))
+            self._post(ref, update.take(slice(half, None)))
+
+
+def _close_at_exit(reference: Callable[[], SendQueue[Any] | None]) -> None:
+    queue = reference()
+    if queue and queue._pid == os.getpid():
+        try:
+            queue.close()
+        except ReplayError as error:
+            log.error("%s that were unsent at exit failed: %s", queue._noun, error)
 
 
 def _at_exit(call: Callable[[], None]) -> Callable[[], None]:

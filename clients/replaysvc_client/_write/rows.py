@@ -14,6 +14,7 @@ import numpy as np
 
 from replaysvc_client._core.arrays import DTYPES, NATIVE, flatten, to_array
 from replaysvc_client._core.checks import check_field_name
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Field, Schema, Table
 from replaysvc_client._core.store import Store, schema_or_empty
 from replaysvc_client._core.upload import untyped_dtype
@@ -69,7 +70,7 @@ class RowChecker:
     The store's schema as it will be once this writer's rows have arrived.
     """
 
-    def __init__(self, store: Store, dataset: str) -> None:
+    def __init__(self, store: Store, dataset: DatasetRef) -> None:
         self._store = store
         self._dataset = dataset
         self._schema: Schema | None = None
@@ -88,9 +89,9 @@ class RowChecker:
 
     def undo(self, mark: tuple[Schema, int]) -> None:
         """Forget the rows checked since `mark`, which will not be sent after all."""
+        self._layouts.clear()
         self._schema, count = mark
         del self._examples[count:]
-        self._layouts.clear()
 
     def take(self, row: Mapping[str, Any], later: bool) -> Row:
         """A private, checked copy of a row. `later` is false for an episode's row 0."""
@@ -161,18 +162,19 @@ class RowChecker:
         if schema is not base:
             self._examples.append((table, later))
         if schema is not self._schema:
-            self._schema = schema
             self._layouts.clear()
+            self._schema = schema
         layout = row.layout
-        layout.ranges, layout.inspect = [], []
+        ranges, inspect = [], []
         for position, (name, column) in enumerate(table.columns.items()):
             field = schema.fields[name]
             if (column.dtype, column.shape[1:], None) == (field.dtype, field.shape, field.classes):
                 continue
             if column.ndim == 1 and (safe := _safe_range(column.dtype, field)):
-                layout.ranges.append((position, *safe))
+                ranges.append((position, *safe))
             else:
-                layout.inspect.append(name)
+                inspect.append(name)
+        layout.ranges, layout.inspect = ranges, inspect
 
     def _fetch(self) -> Schema | None:
         try:

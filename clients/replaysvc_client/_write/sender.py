@@ -11,10 +11,11 @@ import uuid
 from collections.abc import Callable
 from typing import Protocol
 
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.store import Store, schema_or_empty
 from replaysvc_client._core.upload import Run, Upload
 from replaysvc_client._write.rows import Row, RowLayout, stack
-from replaysvc_client.errors import Conflict, InvalidInput, NotFound, ReplayError
+from replaysvc_client.errors import Conflict, DatasetGone, InvalidInput, NotFound, ReplayError
 
 log = logging.getLogger("replaysvc")
 
@@ -63,7 +64,9 @@ def random_id() -> str:
 class Sender:
     """Sends a row queue's rows to one store, and keeps their episodes from timing out."""
 
-    def __init__(self, store: Store, dataset: str, new_id: Callable[[], str] = random_id) -> None:
+    def __init__(
+        self, store: Store, dataset: DatasetRef, new_id: Callable[[], str] = random_id
+    ) -> None:
         self._new_id = new_id
         self._store = store
         self._dataset = dataset
@@ -88,6 +91,8 @@ class Sender:
     def ask_limiter(self) -> None:
         try:
             self._call(Upload([], [], [episode.id for episode in self._running]), None)
+        except DatasetGone:
+            raise
         except NotFound:
             self.allowance = 1
 

@@ -6,28 +6,38 @@ import os
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaysvc_client._core.arrays import flatten, to_array
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import guess_role
 from replaysvc_client._core.store import Store
 from replaysvc_client._write.queue import RowQueue
 from replaysvc_client._write.rows import Row, RowChecker, Template
-from replaysvc_client._write.sender import OpenEpisode
+from replaysvc_client._write.sender import Item, OpenEpisode
 from replaysvc_client.errors import InvalidInput, ReplayError, SchemaError
+
+
+class _Change(NamedTuple):
+    """What one call does: its items, and each environment's episode and actions afterwards."""
+
+    items: list[Item]
+    episodes: dict[Hashable, OpenEpisode | None]
+    actions: dict[Hashable, dict[str, Any]]
 
 
 class Writer:
     """Collects rows from any number of environments and sends them within 100 ms.
 
-    A call that raises has taken none of its rows. Get one from `Dataset.writer`.
+    A call that raises an error has taken none of its rows, and one that Ctrl-C stops has taken
+    all or none. Get one from `Dataset.writer`.
     """
 
     def __init__(
-        self, store: Store, dataset: str, queue: RowQueue, *, shifts_actions: bool
+        self, store: Store, dataset: DatasetRef, queue: RowQueue, *, shifts_actions: bool
     ) -> None:
         self._shifts = shifts_actions
         self._checker = RowChecker(store, dataset)
@@ -35,10 +45,13 @@ class Writer:
         self._episodes: dict[Hashable, OpenEpisode] = {}
         self._template: Template | None = None
         self._actions: dict[Hashable, dict[str, Any]] = {}
+        # A call takes effect by setting this. If Ctrl-C then stops it, the next call carries it
+        # out.
+        self._change: _Change | None = None
         # Protects the two dicts and the checker, so that threads can share a writer.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._dataset = dataset
+        self._dataset = dataset.name
         # Rows of a writer that is dropped, or still open at exit, are sent all the same.
         weakref.finalize(self, self._queue.release)
 
@@ -59,12 +72,16 @@ class Writer:
         self._check_process()
         self._queue.wait_for_capacity()
         with self._lock:
+            if self._change:
+                self._apply(self._change)
             episode = self._episodes.get(env)
             if episode and self._template and (taken := self._template.take(row)):
-                self._queue.put(episode, taken)
+                self._queue.put([(episode, taken)])
                 return
             taken, starts, ends, actions = self._prepare(row, env)
-            self._put(env, taken, starts, ends, actions)
+            change = _Change([], {}, {})
+            self._plan(change, env, taken, starts, ends, actions)
+            self._apply(change)
             if not (starts or self._shifts) and Template.suits(row, taken):
                 self._template = Template(row, taken.layout)
 
@@ -88,24 +105,29 @@ class Writer:
             raise InvalidInput(f"mask must have shape [{len(rows)}], got {list(wanted.shape)}")
         self._queue.wait_for_capacity()
         with self._lock:
+            self._apply(self._change)
             mark = self._checker.mark()
             try:
                 ready = [(keys[i], self._prepare(rows[i], keys[i])) for i in wanted.nonzero()[0]]
-            except ReplayError:
+            except BaseException:
                 self._checker.undo(mark)
                 raise
+            change = _Change([], {}, {})
             for env, prepared in ready:
-                self._put(env, *prepared)
+                self._plan(change, env, *prepared)
+            self._apply(change)
 
     def end_episode(self, env: Hashable = 0) -> None:
         """End the running episode of `env`, if it has one."""
         self._check_process()
         with self._lock:
-            self._end(env)
+            self._end([env])
 
     def flush(self) -> None:
         """Block until every row added so far is on disk, or raise the error that prevents it."""
         self._check_process()
+        with self._lock:
+            self._apply(self._change)
         self._queue.flush()
 
     def close(self) -> None:
@@ -113,9 +135,10 @@ class Writer:
         if self._pid != os.getpid():
             return
         with self._lock:
-            for env in list(self._episodes):
-                self._end(env)
-        self._queue.close()
+            if not self._queue.is_finished:
+                self._apply(self._change)
+                self._end(list(self._episodes))
+            self._queue.close()
 
     def __enter__(self) -> Writer:
         return self
@@ -155,22 +178,47 @@ class Writer:
         previous = {} if starts else self._actions[env]
         return self._checker.take(fields | previous, not starts), starts, ends, actions
 
-    def _put(
-        self, env: Hashable, row: Row, starts: bool, ends: bool, actions: dict[str, Any] | None
+    def _plan(
+        self,
+        change: _Change,
+        env: Hashable,
+        row: Row,
+        starts: bool,
+        ends: bool,
+        actions: dict[str, Any] | None,
     ) -> None:
-        if starts:
-            self._end(env)
-            self._episodes[env] = OpenEpisode()
-        if actions is not None:
-            self._actions[env] = actions
-        self._queue.put(self._episodes[env], row)
+        episode = self._episodes.get(env)
+        if starts or episode is None:
+            if episode:
+                change.items.append((episode, None))
+            episode = OpenEpisode()
+        change.items.append((episode, row))
         if ends:
-            self._end(env)
+            change.items.append((episode, None))
+        change.episodes[env] = None if ends else episode
+        if actions is not None:
+            change.actions[env] = actions
 
-    def _end(self, env: Hashable) -> None:
-        if env in self._episodes:
-            self._queue.put(self._episodes.pop(env), None)
-            self._actions.pop(env, None)
+    def _end(self, envs: list[Hashable]) -> None:
+        self._apply(self._change)
+        running = {env: self._episodes[env] for env in envs if env in self._episodes}
+        if running:
+            items: list[Item] = [(episode, None) for episode in running.values()]
+            self._apply(_Change(items, dict.fromkeys(running), {}))
+
+    def _apply(self, change: _Change | None) -> None:
+        """Doing this twice is the same as doing it once."""
+        if change:
+            self._change = change
+            self._actions.update(change.actions)
+            for env, episode in change.episodes.items():
+                if episode:
+                    self._episodes[env] = episode
+                else:
+                    self._episodes.pop(env, None)
+                    self._actions.pop(env, None)
+            self._queue.put(change.items)
+            self._change = None
 
     def _check_process(self) -> None:
         if self._pid != os.getpid():

@@ -98,7 +98,7 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
             f"cannot record the keys {clashes}: other fields have those names. Rename or drop "
             "them in a wrapper, such as gymnasium.wrappers.FilterObservation"
         )
-    schema = schema_or_empty(data._store, data.name)
+    schema = schema_or_empty(data._store, data._ref)
     fields = {}
     for leaf in leaves:
         new, old = leaf.field, schema.fields.get(leaf.name)
@@ -115,7 +115,7 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
                 f"and this environment needs {new.classes}: use another dataset"
             )
         fields[leaf.name] = field_to_json(new)
-    data._store.configure(data.name, {"fields": fields})
+    data._store.configure(data._ref, {"fields": fields})
 
 
 def space_leaves(

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -45,6 +45,8 @@ from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
 _PLAN_BYTES = 64
 _PRIORITY = "sample/priority"
 _POOL = BufferPool()
+# Is given the bytes that a read is about to allocate, and may wait for them. No lock is held.
+Reserve = Callable[[int], None]
 
 
 class Reader:
@@ -65,15 +67,21 @@ class Reader:
         # One token for each read in progress. A retired segment stays until those are gone.
         self.in_progress: set[object] = set()
         self.sampled_rows = 0
+        # If so, a later dataset of this name must not use the same step ids.
+        self.may_have_given_ids = True
 
-    def batches(self, request: BatchRequest) -> BatchReply:
+    def batches(self, request: BatchRequest, reserve: Reserve) -> BatchReply:
         """Some or all of the batches. Raises SampleTimeout at once if the dataset is not ready."""
         catalog = self._catalog
+        fields, count = self._batch_fields(request)
+        row_bytes = sum(field.row_bytes for field in fields.values() if field.storage != "chunks")
+        reserve(count * batch_bytes(self._limits, request, row_bytes))
         with self._reading():
             with self._lock:
                 fields, count = self._batch_fields(request)
                 if request.only is None and count != request.count:
                     request = dataclasses.replace(request, count=count)
+                self.may_have_given_ids |= request.options.ids
                 planned = self._planner.plan(request)
                 reply, shape = planned.reply, planned.shape
                 reply.rows, refs, steps = small_arrays(catalog, planned, fields, request)
@@ -92,7 +100,7 @@ class Reader:
                 )
                 if request.chunks:
                     keys = set(copies[:, 0].tolist()) - {ZEROS}
-                    reply.chunks[name] = self._read_chunks(name, keys, sources)
+                    reply.chunks[name] = self._read_chunks(name, keys, sources, reserve)
             return reply
 
     def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
@@ -106,7 +114,9 @@ class Reader:
             self._planner.ready(request.options)
             return count
 
-    def chunks(self, epoch: str, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
+    def chunks(
+        self, epoch: str, keys: dict[str, list[int]], reserve: Reserve
+    ) -> dict[str, KeyedChunks]:
         """The chunks that an earlier plan named, if they are all still here."""
         sources = {}
         with self._reading():
@@ -122,10 +132,18 @@ class Reader:
                                 f"chunk {key} of field {brief(name)} is gone: plan again"
                             )
                         sources[source.number] = source
-            return {name: self._read_chunks(name, set(own), sources) for name, own in keys.items()}
+            return {
+                name: self._read_chunks(name, set(own), sources, reserve)
+                for name, own in keys.items()
+            }
 
     def rows(
-        self, episode: str, start: int | None, stop: int | None, names: list[str] | None
+        self,
+        episode: str,
+        start: int | None,
+        stop: int | None,
+        names: list[str] | None,
+        reserve: Reserve = lambda nbytes: None,
     ) -> Columns:
         catalog = self._catalog
         with self._reading():
@@ -134,6 +152,7 @@ class Reader:
                 names = list(catalog.schema.fields) if names is None else names
                 made = {STEP_ID, _PRIORITY, *(SET + name for name in catalog.schema.mutable)}
                 fields = self._select([name for name in names if name not in made])
+                self.may_have_given_ids |= STEP_ID in names
                 start, stop = self._range(slot, start, stop)
                 row_bytes = sum(field.row_bytes for field in fields.values())
                 self._limits.check(
@@ -151,6 +170,7 @@ class Reader:
                 columns |= {SET + name: column != 0 for name, column in refs.items()}
                 columns |= {STEP_ID: steps, _PRIORITY: catalog.priorities.at(positions)}
                 parts = catalog.placement.parts(slot, start, stop) if start < stop else []
+            reserve((stop - start) * row_bytes)
             for name, field in fields.items():
                 if field.mutable:
                     columns[name] = read_values(self._values, name, field, steps, refs[name])
@@ -219,7 +239,7 @@ class Reader:
         return fields, min(count, self._limits.max_batch_bytes // size)
 
     def _read_chunks(
-        self, name: str, wanted_keys: set[int], sources: dict[int, RowSource]
+        self, name: str, wanted_keys: set[int], sources: dict[int, RowSource], reserve: Reserve
     ) -> KeyedChunks:
         keys = sorted(wanted_keys)
         numbers: dict[int, list[int]] = {}
@@ -228,6 +248,7 @@ class Reader:
         sizes = [sources[n].chunk_sizes(name, wanted) for n, wanted in numbers.items()]
         total = sum(map(sum, sizes))
         self._limits.check("max_batch_bytes", total, "the size of the batch's chunks in bytes")
+        reserve(total)
         # From the page cache straight into the reply.
         data = _POOL.lease(total)
         out = data.data

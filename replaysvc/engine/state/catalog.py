@@ -11,8 +11,10 @@ from replaysvc.engine.state.mutable import Priorities, References
 from replaysvc.engine.state.placement import Part, Placement
 from replaysvc.engine.state.small_fields import SmallFields
 from replaysvc.engine.state.statistics import RunningStatistics
+from replaysvc.storage.answers import Answers
 from replaysvc.storage.manifest import Counters
 from replaysvc.storage.records import (
+    Answered,
     Append,
     ClearDamage,
     Configure,
@@ -30,6 +32,7 @@ from replaysvc.storage.records import (
 from replaysvc.storage.row_source import Block
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.codecs import PackedChunks
+from replaysvc_client._core.info import Sharing
 from replaysvc_client._core.schema import Schema
 
 # Rows from the journal that follow a lost record: their entry, large fields and small fields.
@@ -55,6 +58,8 @@ class Catalog:
         self.budget = Budget(self.table, self.placement, self.references)
         self.rows = 0
         self.limiter: Limiter | None = None
+        self.sharing: Sharing | None = None
+        self.answers = Answers()
         # For each running episode, when it was last heard of, by this process's clock.
         self.touched: dict[str, float] = {}
         self.damage: list[DamageReport] = []
@@ -91,9 +96,12 @@ class Catalog:
         match record:
             case Append():
                 orphans = self._append(record)
-            case Configure(settings, schema, limiter):
+            case Answered(request, answer):
+                self.answers.note(request, answer)
+                return []
+            case Configure(settings, schema, limiter, sharing):
                 self.set_schema(schema)
-                self.settings = settings
+                self.settings, self.sharing = settings, sharing
                 # A change of its settings keeps what has been written and sampled so far.
                 kept = vars(self.limiter) if self.limiter else {}
                 self.limiter = Limiter(**kept | limiter) if limiter else None

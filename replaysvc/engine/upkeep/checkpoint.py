@@ -61,6 +61,7 @@ def manifest_of(catalog: Catalog, name: str, uid: str) -> Manifest:
         schema=catalog.schema,
         counters=dataclasses.replace(catalog.counters),
         limiter=dataclasses.asdict(catalog.limiter) if catalog.limiter else None,
+        sharing=catalog.sharing,
         live=np.array([starts, stops]).T.tolist(),
         trimmed=np.array([table.serial[trimmed], table.first[trimmed]]).T.tolist(),
         running=serials[table.running[live]].tolist(),
@@ -92,21 +93,23 @@ class Checkpointer:
         self._cleanup = cleanup
         self._generation = recovered.manifest.generation
         self.segments = recovered.segments
+        self.largest_bytes = max((segment.nbytes for segment in self.segments), default=0)
         # What the next manifest is to list. A feature is never taken off again.
         self.features = committer.features = recovered.manifest.features
 
-    def run(self, effort: Effort, late: Callable[[], bool]) -> bool:
+    def run(self, effort: Effort, late: Callable[[], bool], rewrites: int | None = None) -> bool:
         """Checkpoint, and say whether another would find more to do.
 
-        Raises OutOfTime once `late` returns true.
+        Raises OutOfTime once `late` returns true. `rewrites` is as for `choose`.
         """
         catalog, cleanup, started = self._catalog, self._cleanup, time.perf_counter()
         name = cleanup.manifest.name
         self._values.rotate()
-        with self._committer.exclusive(), catalog.lock:
+        # The turn keeps the catalog as it is, and samples go on meanwhile.
+        with self._committer.exclusive():
             if isinstance(self._committer.fatal_error, StorageError):
                 raise self._committer.fatal_error
-            choice = choose(catalog, self.segments, effort, cleanup.damaged("segments"))
+            choice = choose(catalog, self.segments, effort, cleanup.damaged("segments"), rewrites)
             # Each attempt has its own number, so it never overwrites a failed one's files.
             self._generation += 1
             position, (sizes, busy, next_file) = self._journal.rotate(), self._values.sizes()
@@ -128,19 +131,26 @@ class Checkpointer:
         except OSError as error:
             self._schedule.failed(failure := storage_error(error, f"seal dataset {name!r}"))
             raise copy.copy(failure) from error
-        with self._committer.exclusive(), catalog.lock:
+        with self._committer.exclusive():
             old, self.segments = self.segments, checkpoint.install(catalog)
-            erased = catalog.erased_rows
-            catalog.enforce_budget()
-            retired = [f"segments/{s.entry.name}" for s in set(old) - set(self.segments)]
-            retired += map(value_file, sizes.keys() - {*values.held, *busy})
-            cleanup.published(manifest, retired)
-            self._committer.features = manifest.features
-            more_to_do = choice.unfinished or catalog.erased_rows != erased
+            more_to_do = self._finish(manifest, old, sizes.keys() - {*values.held, *busy})
+            more_to_do |= choice.unfinished
             self._schedule.finished(manifest, changes, more_to_do)
         seconds = time.perf_counter() - started
         log.debug("%s: wrote %d segments in %.2f s", name, len(choice.new), seconds)
         return more_to_do
+
+    def _finish(self, manifest: Manifest, old: list[Segment], unused_values: set[int]) -> bool:
+        """Retire the files that a new manifest leaves out. Says whether the budget erased more."""
+        catalog = self._catalog
+        retired = [f"segments/{segment.entry.name}" for segment in set(old) - set(self.segments)]
+        self.largest_bytes = max((segment.nbytes for segment in self.segments), default=0)
+        self._committer.features = manifest.features
+        with catalog.lock:
+            erased = catalog.erased_rows
+            catalog.enforce_budget()
+            self._cleanup.published(manifest, [*retired, *map(value_file, unused_values)])
+            return catalog.erased_rows != erased
 
 
 class Checkpoint:
@@ -155,7 +165,8 @@ class Checkpoint:
         self._kept = choice.kept
         self._drafts = [_draft(catalog, pieces) for pieces in choice.new]
         self._tombstones = catalog.tombstones.to_bytes()
-        self._mutable = capture_mutable(catalog)
+        self._state = capture_mutable(catalog)
+        self._answers = catalog.answers.to_json()
         self._totals, self._noted = catalog.statistics.totals, list(catalog.statistics.noted)
         self._written: list[Segment] = []
         self._manifest = manifest
@@ -185,7 +196,9 @@ class Checkpoint:
     def stage_manifest(self, files: Files, directory: Path) -> Manifest:
         """Write the other files that the manifest names, and then the manifest, unpublished."""
         self._totals = self._totals.with_rows(self._noted, self._fields)
-        contents = {"state": checked_parts(with_statistics(self._mutable, self._totals))}
+        state = with_statistics(self._state, self._totals)
+        state.header["answers"] = self._answers
+        contents = {"state": checked_parts(state)}
         if len(self._tombstones) > 4:
             contents["erased"] = [self._tombstones]
         names = {key: f"{key}-{self._manifest.generation:08d}.bin" for key in contents}
@@ -203,7 +216,8 @@ class Checkpoint:
     def install(self, catalog: Catalog) -> list[Segment]:
         """Point the rows that are still held at their new segments. Returns all segments."""
         table = catalog.table
-        catalog.statistics.settle(self._totals, len(self._noted))
+        with catalog.lock:
+            catalog.statistics.settle(self._totals, len(self._noted))
         for draft, segment in zip(self._drafts, self._written, strict=True):
             serials, ends = draft.meta["counts"][:, 0].tolist(), draft.meta["episode_ends"].tolist()
             for piece, episode, serial, end in zip(
@@ -212,7 +226,9 @@ class Checkpoint:
                 slot = table.slots.get(episode)
                 if slot is not None and table.serial[slot] == serial:
                     part = Part(piece.first, piece.stop, segment, end - piece.stop)
-                    catalog.placement.replace(slot, part)
+                    # For each piece, so that no sample waits for all of them.
+                    with catalog.lock:
+                        catalog.placement.replace(slot, part)
         return [*self._kept, *self._written]
 
 

@@ -1,12 +1,14 @@
 """Deletes a dataset's files once no manifest, no read and no borrower needs them."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from replaysvc.engine.upkeep.recovery import Recovered
 from replaysvc.storage.files import Files
 from replaysvc.storage.manifest import Manifest, ValueFileNumbers
+from replaysvc.storage.segment import Segment
 from replaysvc.storage.values import ValueFiles, value_file
 
 # Given a dataset's manifest and a segment that is about to be deleted, it may move the segment
@@ -103,6 +105,34 @@ class Cleanup:
             elif not self._rescued(path):
                 files.remove_tree(path)
         self.untidy = bool(self._retired or lent)
+
+    def free_erased(self, segments: list[Segment]) -> bool:
+        """Delete the data that only erased rows use, with no new manifest. Says if there was any.
+
+        This is for a disk too full for a checkpoint. A segment keeps its episodes' summaries, so
+        that a recovery comes by way of the journal to the same erasures.
+        """
+        files, catalog = self._files, self._catalog
+        # First, since a file that is busy may gain references at any time.
+        sizes, busy, _ = self._values.sizes()
+        with self._lock:
+            reads = set(self._reads)
+            lent = {name for names in self._lent.values() for name in names.copy()}
+            erased = [s for s in segments if not catalog.placement.live.get(s.number)]
+            numbers = sizes.keys() - catalog.references.live.keys() - busy
+        folders = [s.path / "data" for s in erased if f"segments/{s.entry.name}" not in lent]
+        folders = list(filter(files.exists, folders))
+        numbers = {number for number in numbers if value_file(number) not in lent}
+        if not (folders or numbers):
+            return False
+        # A read that was planned before the erasure may still use them.
+        while reads & self._reads:
+            time.sleep(0.01)
+        for folder in folders:
+            files.remove_tree(folder)
+        for number in numbers:
+            self._values.remove(number)
+        return True
 
     def _rescued(self, path: Path) -> bool:
         whole_segment = path.parent.name == "segments" and not path.name.startswith(".")

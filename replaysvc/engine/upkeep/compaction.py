@@ -72,11 +72,20 @@ def segment_rows(catalog: Catalog) -> int:
     return max(1, min(max(rows, smallest), _SEGMENT_RAW_BYTES // row_bytes))
 
 
-def choose(catalog: Catalog, segments: list[Segment], effort: Effort, suspect: set[str]) -> Choice:
+def choose(
+    catalog: Catalog,
+    segments: list[Segment],
+    effort: Effort,
+    suspect: set[str],
+    rewrites: int | None = None,
+) -> Choice:
     """Every unsealed row, and the sealed ones that are better off elsewhere.
 
     Rows of running episodes are sealed too, as pieces in segments of their own, so that the
     whole journal can go. Once such an episode has ended it is written again, whole.
+
+    When the disk is nearly full, `rewrites` is the most segments to rewrite, and only to free
+    space.
     """
     table, placement, target = catalog.table, catalog.placement, segment_rows(catalog)
     allowance, unfinished = _REWRITE_LIMIT * target, False
@@ -87,6 +96,8 @@ def choose(catalog: Catalog, segments: list[Segment], effort: Effort, suspect: s
         if table.running[slot] or table.first[slot] or table.stop[slot] > 2 * target:
             continue
         sealed = [part for part in parts if isinstance(part.source, Segment)]
+        if sealed and rewrites is not None:
+            continue
         if sealed and allowance <= 0:
             unfinished = True
             continue
@@ -99,9 +110,10 @@ def choose(catalog: Catalog, segments: list[Segment], effort: Effort, suspect: s
     held = [segment for segment in segments if live[segment.number]]
     moving |= {segment.number for segment in held if segment.entry.name in suspect}
     allowance = max(allowance, target)
-    for segment in (*_wasteful(held, live, effort), *_tiny(held, live, unsealed, target)):
-        if allowance <= 0:
-            unfinished = True
+    tiny = _tiny(held, live, unsealed, target) if rewrites is None else ()
+    for count, segment in enumerate((*_wasteful(held, live, effort), *tiny)):
+        if allowance <= 0 or count == rewrites:
+            unfinished = rewrites != 0
             break
         moving.add(segment.number)
         allowance -= live[segment.number]

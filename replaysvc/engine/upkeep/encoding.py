@@ -98,6 +98,7 @@ def restore(catalog: Catalog, state: Frame) -> None:
         for name, (given, rows) in header["counts"].items()
     }
     catalog.statistics.totals = Totals(header["rows"], fields)
+    catalog.answers.load(header.get("answers", {}))
     if "steps" not in arrays:
         return
     held, slots, rows = catalog.table.locate(spread(arrays["steps"], arrays["rows"]))

@@ -52,7 +52,7 @@ def recover(files: Files, directory: Path) -> Recovered:
         files.ensure_directory(directory / name)
     catalog = Catalog(manifest.settings, manifest.schema, dataclasses.replace(manifest.counters))
     catalog.limiter = Limiter(**manifest.limiter) if manifest.limiter else None
-    catalog.damage = list(manifest.damage)
+    catalog.damage, catalog.sharing = list(manifest.damage), manifest.sharing
     journal = Journal(files, directory / "journal", manifest.journal)
     result = Recovered(manifest, catalog, journal, stale=not copies_agree)
     for name in bad_copies:
@@ -89,6 +89,8 @@ def recover(files: Files, directory: Path) -> Recovered:
             catalog.report(damage_report(f"journal/{change.file}", change.problem))
         else:
             result.orphans += catalog.apply(record_from_frame(change, directory / "journal"))
+    # On a full disk, the data of a segment whose rows are all erased goes before the manifest does.
+    result.damaged = [d for d in result.damaged if catalog.placement.live.get(d.source.number)]
     result.stale |= catalog.damage != manifest.damage
     return result
 

@@ -1,6 +1,7 @@
 """When a checkpoint is due, and when writers must wait for one."""
 
 import copy
+import enum
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from replaysvc.engine.upkeep.compaction import Effort, segment_rows
 from replaysvc.engine.upkeep.recovery import Recovered
 from replaysvc.engine.write.commit import Committer
 from replaysvc.storage.manifest import Manifest
-from replaysvc.storage.records import Append, MoveValues, Record, Sampled, UpdateSteps
+from replaysvc.storage.records import Answered, Append, MoveValues, Record, Sampled, UpdateSteps
 from replaysvc_client.errors import StorageError, Unreachable
 
 _QUIET_SECONDS = 5.0
@@ -24,6 +25,17 @@ _BACKLOG_WAIT = 10.0
 # Files of replaced values go at a checkpoint, so one is due when they take this much and a
 # quarter of the live values.
 _REPLACED_BYTES = 16 << 20
+_ROUTINE = (Append, Sampled, UpdateSteps, MoveValues, Answered)
+
+
+class Urgency(enum.IntEnum):
+    """Who is waiting for a dataset's upkeep."""
+
+    NOBODY = 0
+    # For an idle episode's end, or for the space that a deletion frees.
+    USERS = 1
+    # They will be held up, or fill the disk, unless it is done.
+    WRITERS = 2
 
 
 class Schedule:
@@ -38,7 +50,7 @@ class Schedule:
         self._sealed = threading.Condition(recovered.catalog.lock)
         self._sealed_clock = recovered.manifest.counters.clock
         # The records since the last checkpoint, and when the first and the last of them came.
-        self._changes = int(recovered.stale)
+        self._changes, self._captured = int(recovered.stale), 0
         self._first_change = self._last_change = time.monotonic()
         # Whether one of them is worth a checkpoint soon, even if writes go on.
         self._prompt = recovered.stale
@@ -60,6 +72,8 @@ class Schedule:
     def note(self, records: list[Record]) -> None:
         """Count records that have been applied. Call it under the catalog's lock."""
         for record in records:
+            if isinstance(record, Answered) and self._changes > self._captured:
+                continue
             self._last_change = time.monotonic()
             if not self._changes:
                 self._first_change = self._last_change
@@ -68,7 +82,7 @@ class Schedule:
             if isinstance(record, Append):
                 self.written_rows += sum(entry.rows for entry in record.entries)
             # After a deletion or a new budget, people look for the disk space that it freed.
-            self._prompt |= not isinstance(record, (Append, Sampled, UpdateSteps, MoveValues))
+            self._prompt |= not isinstance(record, _ROUTINE)
         if self._is_full():
             self._wake_checkpointer()
 
@@ -94,7 +108,7 @@ class Schedule:
         """How hard to tidy up if a checkpoint is due. It would free `replaced_bytes` of values."""
         if now < self._not_before:
             return None
-        if replaced_bytes > _REPLACED_BYTES + self._catalog.references.nbytes // 4:
+        if self._wastes(replaced_bytes):
             return Effort.BUSY
         if not self._changes:
             return None
@@ -106,10 +120,24 @@ class Schedule:
             return Effort.IDLE
         return None
 
+    def urgency(self, now: float, replaced_bytes: int) -> Urgency | None:
+        """None if no checkpoint is due."""
+        if self.due(now, replaced_bytes) is None:
+            return None
+        if self._is_full() or self._wastes(replaced_bytes):
+            return Urgency.WRITERS
+        return Urgency.USERS if self._prompt or self._failure else Urgency.NOBODY
+
+    def is_quiet(self, now: float) -> bool:
+        return now - self._last_change >= _PROMPT_SECONDS
+
     def began(self) -> int:
         """Note that a checkpoint has captured the catalog. Pass the result to `finished`."""
-        self._prompt = False
-        return self._changes
+        with self._sealed:
+            self._prompt = False
+            # An answer that comes during the checkpoint must count, or it would be left unsealed.
+            self._captured = self._changes
+            return self._changes
 
     def failed(self, error: StorageError) -> None:
         with self._sealed:
@@ -119,10 +147,13 @@ class Schedule:
     def finished(self, manifest: Manifest, changes: int, more_to_do: bool) -> None:
         with self._sealed:
             self._sealed_clock, self._failure = manifest.counters.clock, None
-            self._changes += more_to_do - changes
+            self._changes, self._captured = self._changes + more_to_do - changes, 0
             self._prompt |= more_to_do
             self._first_change = time.monotonic()
             self._sealed.notify_all()
 
     def _is_full(self) -> bool:
         return self.unsealed_rows >= segment_rows(self._catalog) or self._changes >= _MAX_CHANGES
+
+    def _wastes(self, replaced_bytes: int) -> bool:
+        return replaced_bytes > _REPLACED_BYTES + self._catalog.references.nbytes // 4

@@ -241,6 +241,8 @@ def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> 
     limiter = old = catalog.limiter.settings() if catalog.limiter else None
     if "limiter" in given:
         limiter = check_limiter(given["limiter"], catalog.limiter)
-    if settings == catalog.settings and schema is catalog.schema and limiter == old:
+    sharing = given.get("sharing", catalog.sharing)
+    same = (settings, limiter, sharing) == (catalog.settings, old, catalog.sharing)
+    if same and schema is catalog.schema:
         return None
-    return Configure(settings, schema, limiter)
+    return Configure(settings, schema, limiter, sharing)

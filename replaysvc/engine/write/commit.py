@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.storage.files import storage_error
+from replaysvc.storage.answers import replay
+from replaysvc.storage.files import is_full, storage_error
 from replaysvc.storage.journal import Journal
-from replaysvc.storage.records import Append, Record
+from replaysvc.storage.records import Answered, Append, Configure, DeleteEpisodes, Record
 from replaysvc_client._core.frames import Frame
-from replaysvc_client.errors import ReplayError, StorageError
+from replaysvc_client._core.identity import RequestId
+from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError, error_to_json
 
 T = TypeVar("T")
 _MAX_GROUP_BYTES = 64 << 20
@@ -36,6 +38,8 @@ class _Write:
     admit: Callable[[list[Record]], tuple[Record | None, Any]]
     # The episodes that it depends on; None if it depends on the whole dataset.
     episodes: set[str] | None
+    request: RequestId | None
+    repeatable: bool
     result: Any = None
     error: Exception | None = None
     done: bool = False
@@ -56,8 +60,13 @@ class Committer:
         on_applied: Callable[[list[Record]], None],
         on_sync: Callable[[float], None],
         on_change: Callable[[], None],
+        make_room: Callable[[], bool],
     ) -> None:
-        """`on_applied` runs under the catalog's lock, and `on_change` once that is released."""
+        """`on_applied` runs under the catalog's lock, and `on_change` once that is released.
+
+        `make_room` frees a little of a full disk if it can, and says whether it did.
+        """
+        self._make_room = make_room
         self._journal = journal
         self._catalog = catalog
         self._on_applied = on_applied
@@ -85,13 +94,24 @@ class Committer:
         self._fatal_error = error
 
     def commit(
-        self, admit: Callable[[list[Record]], tuple[Record | None, T]], episodes: set[str] | None
+        self,
+        admit: Callable[[list[Record]], tuple[Record | None, T]],
+        episodes: set[str] | None,
+        request: RequestId | None = None,
+        *,
+        repeatable: bool = False,
     ) -> T:
         """Run `admit` in the turn, store its record, and return its result.
 
         `episodes` are those whose state `admit` looks at; None stands for the whole dataset.
+
+        With a `request`, the result must be JSON. It is stored with the record, and a copy of the
+        request gets it without running `admit`. If `admit` is `repeatable`, a copy runs it again.
         """
-        write = _Write(admit, episodes)
+        if request and episodes is not None:
+            # A sender's requests are judged one after another. No episode's id has a slash.
+            episodes = episodes | {f"/{request.sender}"}
+        write = _Write(admit, episodes, request, repeatable)
         with self._turn:
             self._queue.append(write)
         while not write.done:
@@ -158,34 +178,65 @@ class Committer:
             if records and (write.episodes is None or not claimed.isdisjoint(write.episodes)):
                 break
             self._queue.popleft()
-            record = None
             try:
-                if self.fatal_error:
-                    raise self.fatal_error
-                record, write.result = write.admit(records)
-                if record and not record.features <= self.features:
-                    raise UndeclaredFeatures(record.features)
+                own = self._admit(write, records)
             except Exception as error:
-                record, write.error = None, error
-            if record is None:
+                own, write.error = [], error
+            if not own:
                 write.done = True
                 continue
             group.append(write)
-            records.append(record)
-            frames.append(record.to_frame())
-            size += sum(array.nbytes for array in frames[-1].arrays.values())
-            if write.episodes is None or (isinstance(record, Append) and record.schema):
+            records += own
+            frames += (record.to_frame() for record in own)
+            size += sum(array.nbytes for array in frames[-len(own)].arrays.values())
+            if write.episodes is None or (isinstance(own[0], Append) and own[0].schema):
                 break
             claimed |= write.episodes
         if records:
             self._write(group, records, frames)
+
+    def _admit(self, write: _Write, group: list[Record]) -> list[Record]:
+        """A write's records: its change if it has one, and its request's answer."""
+        if self.fatal_error:
+            raise self.fatal_error
+        answer = self._catalog.answers.find(write.request)
+        if answer and ("error" in answer or not write.repeatable):
+            write.result = replay(answer)
+            return []
+        try:
+            record, write.result = write.admit(group)
+        except (Conflict, NotFound) as error:
+            if not write.request:
+                raise
+            # A late copy might find the dataset changed, and do what its sender was told had
+            # failed.
+            write.error = error
+            return [Answered(write.request, error_to_json(error))]
+        if record and not record.features <= self.features:
+            raise UndeclaredFeatures(record.features)
+        records = [record] if record else []
+        if write.request and not answer:
+            result = None if write.repeatable else write.result
+            records.append(Answered(write.request, {"result": result}))
+        return records
+
+    def _append(self, records: list[Record], frames: list[Frame]) -> None:
+        try:
+            self._journal.append(frames)
+        except OSError as error:
+            frees = all(
+                isinstance(record, (Configure, DeleteEpisodes, Answered)) for record in records
+            )
+            if not (frees and is_full(error) and self._make_room()):
+                raise
+            self._journal.append(frames)
 
     def _write(self, group: list[_Write], records: list[Record], frames: list[Frame]) -> None:
         failure: ReplayError | None = None
         try:
             started = time.perf_counter()
             try:
-                self._journal.append(frames)
+                self._append(records, frames)
             except OSError as error:
                 failure = storage_error(error, "write the journal")
                 return
@@ -200,4 +251,4 @@ class Committer:
             raise
         finally:
             for write in group:
-                write.error, write.done = failure, True
+                write.error, write.done = failure or write.error, True

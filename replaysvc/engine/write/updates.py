@@ -20,6 +20,7 @@ from replaysvc.storage.records import Append, MoveValues, Record, UpdateSteps
 from replaysvc.storage.values import ValueFiles
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.identity import RequestId
 from replaysvc_client._core.schema import Field, Table
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK, Update, UpdateReply
 from replaysvc_client._core.upload import Upload
@@ -65,7 +66,7 @@ class Updater:
         self._committer = committer
         self._lock = catalog.lock
 
-    def update(self, update: Update) -> UpdateReply:
+    def update(self, update: Update, request: RequestId | None = None) -> UpdateReply:
         """Store an update, and return once it is on disk."""
         catalog, schema = self._catalog, self._catalog.schema
         update = update.conformed(schema).last_of_each()
@@ -76,10 +77,9 @@ class Updater:
         update = update.take(held) if skipped else update
         with self._files.holding() as files:
             references = self._write(update.fields if len(update.step_id) else {}, files)
-            self._committer.commit_record(
-                UpdateSteps(update.step_id, update.priority, references, skipped)
-            )
-        return UpdateReply(updated=len(update.step_id), skipped=skipped)
+            record = UpdateSteps(update.step_id, update.priority, references, skipped)
+            reply = UpdateReply(updated=len(update.step_id), skipped=skipped)
+            return self._committer.commit(lambda _: (record, reply), set(), request)
 
     @contextlib.contextmanager
     def staged(self, upload: Upload) -> Iterator[StagedUpload]:
@@ -98,8 +98,8 @@ class Updater:
                 dataclasses.replace(upload, tables=tables), schema.mutable, references
             )
 
-    def clean(self, stop_at: float) -> None:
-        """Move values out of the files that are mostly replaced, so that those can go."""
+    def wasteful_files(self) -> list[int]:
+        """The value files that are worth cleaning now."""
         sizes, busy, _ = self._files.sizes()
         with self._lock:
             live, allowed = dict(self._catalog.references.live), self._catalog.references.nbytes
@@ -111,6 +111,11 @@ class Updater:
                 break
             chosen.append(number)
             excess, moved = excess - (sizes[number] - live[number]), moved + live[number]
+        return chosen
+
+    def clean(self, stop_at: float) -> None:
+        """Move values out of the files that are mostly replaced, so that those can go."""
+        chosen = self.wasteful_files()
         with self._lock:
             found = held_references(self._catalog) if chosen else {}
         for name, field, steps, refs in in_file_order(found, chosen):

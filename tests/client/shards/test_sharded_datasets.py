@@ -14,8 +14,10 @@ from replaysvc_client import (
     SchemaError,
     connect,
 )
+from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import EpisodeQuery
 from replaysvc_client._core.upload import Run, Upload, table_from_columns
+from replaysvc_client._dataset import Dataset
 from support.cells import assert_batch, assert_episode, assert_same, held, one_row, rows
 from support.laws import first_picks, follows
 from support.server import run_cli, wait_until
@@ -90,7 +92,7 @@ def test_queries_are_merged(client, unequal, urls):
     assert (info.rows, info.episodes, info.steps) == (84, 8, 76)
     assert client.datasets() == [info] and info.lost_shards == [] and "image" in info.fields
     assert list(held(unequal)) == list("01234567")
-    paged = list(unequal._backend.episodes("train", EpisodeQuery(limit=1)))
+    paged = list(unequal._backend.episodes(unequal._ref, EpisodeQuery(limit=1)))
     assert [episode.id for episode in paged] == list("01234567")
     assert list(unequal.episodes(since=paged[5].started)) == paged[5:]
     for number, length in enumerate(LENGTHS):
@@ -131,7 +133,7 @@ def test_an_upload_of_many_episodes_is_dealt_out(data, parts):
     episodes = [rows(number, 2 + number) for number in range(20)]
     table = table_from_columns({n: np.concatenate([e[n] for e in episodes]) for n in episodes[0]})
     upload = Upload([table], [Run(str(n), 0, 0, 2 + n, True) for n in range(20)])
-    assert [data._store.append("train", upload).stored for _ in range(2)] == [table.rows, 0]
+    assert [data._store.append(data._ref, upload).stored for _ in range(2)] == [table.rows, 0]
     assert all(part.info().episodes for part in parts)
     for number in range(20):
         assert_episode(data.episode(str(number)), number, 2 + number)
@@ -217,17 +219,21 @@ def test_fields_that_only_some_shards_have_seen_read_as_zeros(data, parts, urls,
 
 
 def test_empty_shards_take_the_settled_schema_and_disagreement_is_refused(client, data, parts):
+    def delete():
+        client.delete_dataset("train")
+        return [Dataset(part._backend, DatasetRef("train")) for part in parts]
+
     parts[0].add_episode({"obs": np.zeros((3, 2), np.float32)})
     for number in range(20):
         with pytest.raises(SchemaError, match="wrong shape"):
             data.add_episode({"obs": np.zeros((3, 5))}, id=str(number))
-    client.delete_dataset("train")
+    parts = delete()
     parts[0].add_episode({"obs": np.zeros((3, 2), np.float32)})
-    with data.writer() as writer:
+    with client.dataset("train").writer() as writer:
         for env in list(range(3)) * 2:
             writer.add({"obs": np.zeros(2, np.float64)}, env=env)
     assert [part.info().fields["obs"].dtype for part in parts] == [np.float32] * 3
-    client.delete_dataset("train")
+    parts, data = delete(), client.dataset("train")
     for size, part in enumerate(parts, 1):
         part.add_episode({"obs": np.zeros((3, size))})
     for read in (lambda: data.sample(1, 2), lambda: next(data.one_pass(1, 2))):
