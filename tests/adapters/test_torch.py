@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -89,3 +90,20 @@ def test_an_embedded_client_in_another_process_says_to_serve(tmp_path):
         process.join()
         assert receiver.poll()
         assert "replaysvc serve" in receiver.recv()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loaders_epochs_differ_and_follow_from_the_seed(server, persistent):
+    def epochs(stream, count):
+        loader = DataLoader(stream, None, num_workers=1, persistent_workers=persistent)
+        return [[b["x"][0, 0].item() for b in itertools.islice(loader, 3)] for _ in range(count)]
+
+    with connect(server.url) as client:
+        data = client.dataset("train")
+        data.add_episode({"x": np.arange(100_000)})
+        first, second, resumed = (BatchStream(data, 1, 2, seed=0) for _ in range(3))
+        expected = epochs(first, 3)
+        assert len({x for epoch in expected for x in epoch}) == 9
+        assert epochs(second, 2) == expected[:2]
+        resumed.load_state_dict(second.state_dict())
+        assert epochs(resumed, 1) == expected[2:]

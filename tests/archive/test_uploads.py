@@ -1,6 +1,8 @@
 """What reaches the bucket and what leaves it, also when the bucket is slow or away."""
 
+import asyncio
 import collections
+import re
 
 import numpy as np
 import pytest
@@ -223,3 +225,31 @@ def test_the_backlog_leaves_the_disk_to_the_writers(site, monkeypatch, caplog):
     assert caplog.text.count("without reaching the archive") == 1
     proxy.heal()
     wait_until(lambda: "answers again" in caplog.text)
+
+
+def test_a_part_or_a_page_that_is_told_to_slow_down_is_retried_alone(site, monkeypatch):
+    from replaysvc.archive.bucket import PART_BYTES, Bucket
+
+    proxy, refused = site.proxy(), set()
+
+    def rule(request):
+        step = re.search("partNumber=2|continuation-token", request.path)
+        if step and step[0] not in refused:
+            refused.add(step[0])
+            return 503, {}, b"<Error><Code>SlowDown</Code></Error>"
+        # The first page says that there is another, which is empty.
+        reply = request.forward()
+        if "list-type" in request.path and not step:
+            more = (
+                b"<IsTruncated>true</IsTruncated><NextContinuationToken>z</NextContinuationToken>"
+            )
+            return *reply[:2], reply[2].replace(b"<IsTruncated>false</IsTruncated>", more)
+        return reply
+
+    proxy.rule = rule
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    bucket, size = Bucket(site.url), 2 * PART_BYTES + 1
+    asyncio.run(bucket.write("big/file", size, lambda: [bytes(size)]))
+    assert asyncio.run(bucket.sizes("big")) == {"big/file": size}
+    steps = ("partNumber=1", "partNumber=2", "list-type", "continuation-token")
+    assert [sum(step in path for _, path in proxy.requests) for step in steps] == [1, 2, 3, 2]
