@@ -10,12 +10,12 @@ import platform
 from pathlib import Path
 
 CASES = ("sampling", "million", "writing", "crowded", "many-episodes", "short-episodes")
-CASES += ("priorities", "write-back", "shards", "costs", "imports", "viewer")
+CASES += ("priorities", "write-back", "shards", "costs", "imports", "viewer", "neighbours")
 
 
 def main() -> None:
     # Imported here because each actor process imports this module again.
-    from . import cases, episodes, inspection_cases, peers, replay_cases
+    from . import cases, episodes, inspection_cases, neighbours, peers, replay_cases
     from .report import Report
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -67,6 +67,8 @@ def main() -> None:
         cases.short_episodes(bench)
     if "viewer" in args.only:
         inspection_cases.viewer(bench)
+    if "neighbours" in args.only:
+        neighbours.neighbours(bench)
     bench.report.save(args.out)
     print(f"\nThe figures and the chart are in {args.out}")
 

@@ -1,5 +1,7 @@
 """Kills a busy server again and again, and checks every row that it acknowledged or served.
 
+The clients reach it through a proxy that delays, repeats, reorders and cuts.
+
 python -m benchmarks.soak [--kills 100] [--calm 120]
 """
 
@@ -19,6 +21,7 @@ import numpy as np
 import psutil
 
 from replaysvc_client import Dataset, NotFound, connect
+from tests.support.proxy import Chaos, Proxy
 
 from .server import Server
 from .soak_clients import (
@@ -40,6 +43,7 @@ from .soak_clients import (
 
 # A measure counts as flat if its last third is at most this many times its middle third.
 FLAT = 1.15
+FAULTY_SHARE = 0.1
 AUDITED = ["episode", "row", "obs", "image", "reward", "note", "sample/priority"]
 
 
@@ -90,15 +94,19 @@ def report_trend(title: str, samples: list[dict[str, float]]) -> bool:
     return flat
 
 
-def soak(server: Server, kills: int, calm: int) -> bool:
+def soak(server: Server, proxy: Proxy, kills: int, calm: int) -> bool:
     context, chance = multiprocessing.get_context("spawn"), random.Random(0)
-    stop, address = context.Event(), server.address_file
+    stop, address = context.Event(), server.address_file.with_name("proxy")
+    address.write_text(proxy.url)
+    proxy.rule = chaos = Chaos(proxy, seed=0, share=FAULTY_SHARE)
     progress = [context.Array("q", 4) for _ in range(WRITERS)]
     readers = {job: context.Array("q", 3) for job in (learn, write_back, keep_snapshots)}
     jobs = [(write, (n, address, progress[n], stop)) for n in range(WRITERS)]
     jobs += [(job, (address, counts, stop)) for job, counts in readers.items()]
     clients = [context.Process(target=job, args=arguments, daemon=True) for job, arguments in jobs]
-    data = connect(address_file=address).dataset("soak", max_steps=BUDGET, fields={"note": NOTE})
+    data = connect(address_file=server.address_file).dataset(
+        "soak", max_steps=BUDGET, fields={"note": NOTE}
+    )
     for client in clients[:WRITERS]:
         client.start()
     data.sample(1, 1, min_steps=BUDGET // 2, timeout=120)
@@ -126,6 +134,7 @@ def soak(server: Server, kills: int, calm: int) -> bool:
     stop.set()
     for client in clients:
         client.join(120)
+    chaos.deliver()
     info = data.info()
     written = sum(entry[ALL_ROWS] for entry in progress)
     # Erased rows can no longer be read, but the lifetime totals count each one.
@@ -136,6 +145,7 @@ def soak(server: Server, kills: int, calm: int) -> bool:
     failed += info.total_episodes != sum(entry[ALL_EPISODES] for entry in progress)
     failed += len(info.damage) + server.log.read_text().count("Traceback")
     print(f"{kills} kills under load and {tally['extra kills']} more during start-up")
+    print(f"{chaos.faults:,} requests delayed, repeated, held back or cut")
     print(f"{written:,} rows written in {info.total_episodes:,} episodes; budget {BUDGET:,}")
     updates, snapshots = (readers[job][CHANGES] for job in (write_back, keep_snapshots))
     print(f"{updates:,} updates of priorities and values, and {snapshots:,} snapshots and forks")
@@ -153,8 +163,12 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--calm", type=int, default=120, help="seconds without kills, at the end")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as directory, Server(Path(directory)) as server:
-        passed = soak(server, args.kills, args.calm)
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Server(Path(directory)) as server,
+        Proxy(server.address_file) as proxy,
+    ):
+        passed = soak(server, proxy, args.kills, args.calm)
     print("passed" if passed else "FAILED")
     return not passed
 

@@ -51,6 +51,7 @@ T = TypeVar("T")
 P = ParamSpec("P")
 _CLOSING_SECONDS = 1.0
 _CLEANING_SECONDS = 1.0
+_NEARLY_FULL = 0.75
 
 
 @dataclasses.dataclass
@@ -168,14 +169,29 @@ class OpenDataset:
         return cast(T, replay(answer))
 
     def require_space(self, nbytes: int) -> None:
-        """Raise StorageFull if a write this large would leave no room for a checkpoint.
+        """Raise StorageFull if a write this large would leave no room for a checkpoint."""
+        try:
+            self._space.require(nbytes, self._headroom())
+        except StorageFull:
+            # A checkpoint frees the journal and the erased rows, and that may be enough.
+            with self._upkeep:
+                if not self._closed and self.schedule.may_free_space(time.monotonic()):
+                    try:
+                        self._checkpoint_or_make_room(Effort.IDLE, lambda: False)
+                    finally:
+                        self._sweep()
+            self._space.require(nbytes, self._headroom())
 
-        That must be able to seal the journal's rows, rewrite one segment, and write the state file.
-        """
-        catalog = self.catalog
+    def _headroom(self) -> int:
+        """Enough to seal the journal's rows, write the state file, and rewrite one segment."""
+        catalog, settings = self.catalog, self.catalog.settings
         unsealed = min(1, self.schedule.unsealed_rows / max(1, catalog.rows)) * catalog.stored_bytes
         state = 8 * catalog.rows * len(catalog.small_fields.mutable)
-        self._space.require(nbytes, int(unsealed) + self.checkpointer.largest_bytes + state)
+        sizes = (catalog.steps, settings.max_steps), (catalog.stored_bytes, settings.max_bytes)
+        if any(0 < _NEARLY_FULL * budget <= size for size, budget in sizes):
+            # The budget frees whole segments as rows come, so none needs rewriting.
+            return int(unsealed) + state
+        return int(unsealed) + state + min(self.checkpointer.largest_bytes, catalog.stored_bytes)
 
     @property
     def was_lost(self) -> bool:

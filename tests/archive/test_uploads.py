@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import re
+import types
 
 import numpy as np
 import pytest
@@ -218,7 +219,8 @@ def test_the_backlog_leaves_the_disk_to_the_writers(site, monkeypatch, caplog):
     churn(node, range(3))
     held = node.figure("backlog_bytes")
     usage = collections.namedtuple("usage", "free")(3 * held)
-    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
+    disk = types.SimpleNamespace(disk_usage=lambda path: usage)
+    monkeypatch.setattr("replaysvc.archive.pending.shutil", disk)
     churn(node, range(3, 6))
     assert node.figure("backlog_bytes") == held > 0
     assert node.figure("skipped_segments_total") >= 2

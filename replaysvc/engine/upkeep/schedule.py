@@ -131,6 +131,10 @@ class Schedule:
     def is_quiet(self, now: float) -> bool:
         return now - self._last_change >= _PROMPT_SECONDS
 
+    def may_free_space(self, now: float) -> bool:
+        """Whether anything has changed since the last checkpoint, and none has just failed."""
+        return bool(self._changes) and now >= self._not_before
+
     def began(self) -> int:
         """Note that a checkpoint has captured the catalog. Pass the result to `finished`."""
         with self._sealed:
