@@ -1,8 +1,6 @@
 """A dataset's episodes as columns, and the ids of those that were erased lately."""
 
-import collections
 import hashlib
-import itertools
 
 import numpy as np
 
@@ -148,32 +146,45 @@ class EpisodeTable:
 class Tombstones:
     """The ids of erased episodes, so that a repeated write does not bring one back.
 
-    For each erased id, kept as a 64-bit hash, the number of rows that it was given.
+    For each erased id, kept as a 64-bit hash, the number of rows that it was given. All but the
+    newest are in arrays, which take a sixth of a dict's memory.
     """
 
     def __init__(self) -> None:
-        self._rows: collections.OrderedDict[int, int] = collections.OrderedDict()
+        self._newest: dict[int, int] = {}
+        self._settle(np.zeros((0, 2), "<u8"))
 
     def add(self, episode: str, rows: int) -> None:
-        self._rows[_hash(episode)] = rows
-        if len(self._rows) > REMEMBERED:
-            self._rows.popitem(last=False)
+        self._newest[_hash(episode)] = rows
+        if len(self._newest) > REMEMBERED // 32:
+            self._settle(self._all())
 
     def get(self, episode: str) -> int | None:
-        return self._rows.get(_hash(episode))
+        key = _hash(episode)
+        if key in self._newest or not len(self._pairs):
+            return self._newest.get(key)
+        place = self._hashes.searchsorted(np.uint64(key), "right") - 1
+        found, rows = self._pairs[self._order[place]].tolist()
+        return int(rows) if found == key else None
 
     def to_bytes(self) -> bytes:
-        pairs = itertools.chain.from_iterable(self._rows.items())
-        data = np.fromiter(pairs, "<u8", 2 * len(self._rows)).tobytes()
-        return b"".join(with_checksum(data))
+        return b"".join(with_checksum(self._all().tobytes()))
 
     def load(self, data: bytes) -> bool:
         """Says whether the bytes were sound."""
         if len(data) % 16 != 4 or verified(data) is None:
             return False
-        pairs = np.frombuffer(data[:-4], "<u8")
-        self._rows.update(zip(pairs[0::2].tolist(), pairs[1::2].tolist(), strict=True))
+        self._settle(np.frombuffer(data[:-4], "<u8").reshape(-1, 2))
         return True
+
+    def _all(self) -> Array:
+        newest = np.array(list(self._newest.items()), "<u8").reshape(-1, 2)
+        return np.concatenate([self._pairs, newest])[-REMEMBERED:]
+
+    def _settle(self, pairs: Array) -> None:
+        """`pairs` of hash and rows are oldest first. `_hashes` are theirs, sorted by `_order`."""
+        self._pairs, self._order = pairs, pairs[:, 0].argsort(kind="stable").astype(np.int32)
+        self._hashes, self._newest = pairs[self._order, 0], {}
 
 
 def _hash(episode: str) -> int:
