@@ -158,9 +158,9 @@ def test_an_error_at_every_call(script, code):
         try:
             run.play()
             # Only deleting what is no longer needed may fail without a word.
-            # A full disk must not stop a deletion, so its note is written afterwards instead.
-            noting = code == errno.ENOSPC and (path.stem == "deleted" or path == ROOT)
-            assert call in ("remove", "names") or noting, (call, path)
+            # And a full disk does not stop a deletion, whose record is written at a second try.
+            recorded = path.stem == "deleted" or path == ROOT or "journal" in path.parts
+            assert call in ("remove", "names") or (recorded and code == errno.ENOSPC), (call, path)
         except (StorageError, OSError) as error:
             assert run.real is None or isinstance(error, StorageFull) == (code == errno.ENOSPC)
             assert run.after_power_loss() in run.allowed

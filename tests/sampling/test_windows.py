@@ -87,8 +87,8 @@ def test_an_online_state_counts_what_was_consumed_and_outlasts_a_restart(store):
 
 
 @pytest.mark.parametrize("mode", ["stitch", "within", "pad"])
-def test_context_adds_the_rows_before_and_changes_no_pick(client, mode):
-    data = client.dataset("train", max_steps=40)
+def test_context_adds_the_rows_before_and_changes_no_pick(client, unused_name, mode):
+    data = client.dataset(unused_name, max_steps=40)
     data.add_episode(rows(0, 41 + 9))
     for number, length in ((1, 3), (2, 9), (3, 6)):
         data.add_episode(rows(number, length))
