@@ -96,7 +96,8 @@ class Restartable:
         return self.client
 
 
-@pytest.fixture(params=["http", "embedded"])
+# The engine is the same in both, and tests/api/test_restarts.py has restarts of a server.
+@pytest.fixture(params=[pytest.param("http", marks=pytest.mark.thorough), "embedded"])
 def store(request, tmp_path):
     own = Restartable(tmp_path, request.param == "http")
     own.start()

@@ -272,47 +272,55 @@ class HttpTransport:
 
     def _deliver(self, message: _Message) -> tuple[Frame, str]:
         """In one request if that works, and otherwise in parts."""
-        size, tries = sum(map(len, message.body)), 0
+        size, restarts = sum(map(len, message.body)), 0
         if size <= self._whole_bytes or not self._takes_parts:
-            # Sending a large body again from its start may never get further.
-            once = self._takes_parts and size > _PART_BYTES[0]
-            try:
-                return self._retrying(message, once)
-            except TooLarge as error:
-                self._note_refusal(error, size)
-            except Unreachable as error:
-                if not once or error.details.get("waited", math.inf) >= message.limit:
-                    raise
+            if reply := self._unless_too_large(message):
+                return reply
+            part_bytes = _PART_BYTES[1]
+        else:
+            part_bytes = _PART_BYTES[0]
         while True:
             try:
-                return self._in_parts(message, size)
+                return self._in_parts(message, size, part_bytes)
             except Conflict as error:
                 # The server has restarted, or has given up on parts that were long in coming.
                 if not error.details.get("parts_missing"):
                     raise
-                if (tries := tries + 1) > _RESTARTS:
+                if (restarts := restarts + 1) > _RESTARTS:
                     raise Unreachable(f"cannot send a large request to {self}: {error}") from None
 
-    def _note_refusal(self, error: TooLarge, size: int) -> None:
-        """Raise the error again, unless smaller requests may get the body through."""
-        # A proxy names no limit.
-        about_body = error.details.get("limit", "max_request_bytes") == "max_request_bytes"
-        if not (about_body and self._takes_parts and size > _PART_BYTES[-1]):
-            raise error
-        self._whole_bytes = next(part for part in _PART_BYTES if part < size)
+    def _unless_too_large(self, message: _Message) -> tuple[Frame, str] | None:
+        """The reply; or None if smaller requests may get the body through, as this did not."""
+        size = sum(map(len, message.body))
+        # A large body that is sent again from its start may never get further.
+        once = self._takes_parts and size > _PART_BYTES[1]
+        try:
+            return self._retrying(message, once)
+        except TooLarge as error:
+            # A proxy names no limit.
+            about_body = error.details.get("limit", "max_request_bytes") == "max_request_bytes"
+            if not (about_body and self._takes_parts and size > _PART_BYTES[-1]):
+                raise
+            self._whole_bytes = next(part for part in _PART_BYTES if part < size)
+        except Unreachable as error:
+            if not once or error.details.get("waited", math.inf) >= message.limit:
+                raise
+        return None
 
-    def _in_parts(self, message: _Message, size: int) -> tuple[Frame, str]:
+    def _in_parts(self, message: _Message, size: int, part_bytes: int) -> tuple[Frame, str]:
         id, offset = secrets.token_hex(16), 0
         path, headers = f"/v1/parts/{id}", {"Content-Type": "application/octet-stream"}
         try:
             while offset < size:
-                count = min(self._whole_bytes, _PART_BYTES[0], size - offset)
+                count = min(self._whole_bytes, part_bytes, size - offset)
                 query, part = f"?offset={offset}&size={size}", _between(message.body, offset, count)
                 try:
-                    self._retrying(_Message("PUT", path + query, headers, part, message.limit))
-                    offset += count
-                except TooLarge as error:
-                    self._note_refusal(error, count)
+                    if self._unless_too_large(
+                        _Message("PUT", path + query, headers, part, message.limit)
+                    ):
+                        offset += count
+                    else:
+                        part_bytes = _PART_BYTES[1]
                 except NotFound:
                     # The first release has no such route.
                     self._takes_parts = False

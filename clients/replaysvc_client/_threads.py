@@ -52,8 +52,11 @@ class Signal:
 class OnDemand:
     """A thread that is started whenever there is work and none is running."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, ends: bool = False) -> None:
+        """If the work `ends` once there is none, the caller does it when no thread can start."""
         self._name = name
+        self._start: Callable[[threading.Thread], None]
+        self._start = start_thread if ends else threading.Thread.start
         # Only the thread takes it, so a start that is interrupted or repeated does no harm.
         self._running = threading.Lock()
 
@@ -68,7 +71,7 @@ class OnDemand:
                     self._running.release()
 
         if not self._running.locked():
-            start_thread(threading.Thread(target=main, name=self._name, daemon=True))
+            self._start(threading.Thread(target=main, name=self._name, daemon=True))
 
 
 class Runner:
@@ -88,7 +91,7 @@ class Runner:
             return call()
         if self._pid != os.getpid():
             self._jobs: collections.deque[Any] = collections.deque()
-            self._added, self._thread = Signal(), OnDemand("replaysvc-call")
+            self._added, self._thread = Signal(), OnDemand("replaysvc-call", ends=True)
             self._pid = os.getpid()
         outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
         self._jobs.append((call, outcomes))

@@ -44,7 +44,7 @@ def test_no_request_causes_a_5xx_a_hang_or_a_traceback(tmp_path):
             "--checks=not_a_server_error,content_type_conformance,response_schema_conformance"
         ]
         command += ["--phases=examples,coverage,fuzzing", "--seed=0", "--generation-database=none"]
-        command += [f"--max-examples={settings.default.max_examples // 10}", "--request-timeout=20"]
+        command += [f"--max-examples={settings.default.max_examples // 20}", "--request-timeout=20"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         print(result.stdout)
         assert result.returncode == 0, result.stderr

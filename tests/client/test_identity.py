@@ -20,6 +20,7 @@ def make(client, number):
     return data
 
 
+@pytest.mark.parametrize("store", ["http", "embedded"], indirect=True)
 def test_nothing_of_a_deleted_dataset_touches_its_successor(store):
     client = store.client
     old = make(client, 0)

@@ -97,7 +97,9 @@ def test_a_server_reports_a_bad_shard_and_serves_the_rest(folder, tmp_path, harm
 
 
 @pytest.mark.parametrize(
-    "harm", [flip, truncate, lambda path: path.unlink()], ids=["flip", "cut", "gone"]
+    "harm",
+    [flip, pytest.param(truncate, marks=pytest.mark.thorough), lambda path: path.unlink()],
+    ids=["flip", "cut", "gone"],
 )
 def test_damage_to_any_file_is_found_by_check_and_never_served(original, folder, harm):
     store = folder.parents[1]

@@ -73,12 +73,14 @@ class RequestIds:
             self._unfinished.pop(token, None)
 
 
-_by_process: dict[int, RequestIds] = {}
+_current = [RequestIds()]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _current.append(RequestIds()))
 
 
 def request_ids() -> RequestIds:
     """This process's. A forked child is a sender of its own."""
-    return _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), RequestIds())
+    return _current[-1]
 
 
 @dataclasses.dataclass(eq=False)

@@ -59,7 +59,7 @@ class SendQueue(abc.ABC, Generic[T]):
     One thread at a time may add to it.
     """
 
-    def __init__(self, noun: str) -> None:
+    def __init__(self, noun: str, thread: OnDemand) -> None:
         self._noun = noun
         # Each call's items, with the count and the bytes of all items up to them. An entry stays
         # here until it is done. Only the sending thread takes any out.
@@ -67,7 +67,7 @@ class SendQueue(abc.ABC, Generic[T]):
         self._queued = self._queued_bytes = self._done = self._done_bytes = 0
         # The first wakes the sending thread, and the second those who wait for it.
         self._added, self._progress = Signal(), Signal()
-        self._thread = OnDemand(f"replaysvc-{noun}")
+        self._thread = thread
         # Items were lost to this. It stays until a caller has seen it.
         self._fatal_error: ReplayError | None = None
         self._pid = os.getpid()
@@ -139,7 +139,7 @@ class RowQueue(SendQueue[Item]):
     """A writer's rows on their way to the store, with a bound on their memory."""
 
     def __init__(self, sender: Sending, pace: bool) -> None:
-        super().__init__("rows")
+        super().__init__("rows", OnDemand("replaysvc-writer"))
         self._sender = sender
         self._pace = pace
         # Until these are done, items are sent without waiting for more.
@@ -199,6 +199,8 @@ class RowQueue(SendQueue[Item]):
             waiting = self._queued_bytes - self._done_bytes
             if len(self._entries) <= 1 or waiting - size < _REQUEST_BYTES <= waiting:
                 self._wake()
+        else:
+            self._wake()
         if self._closed:
             raise ReplayError("this writer is closed")
 
@@ -352,7 +354,7 @@ class UpdateQueue(SendQueue[_Queued]):
     """
 
     def __init__(self, store: Store) -> None:
-        super().__init__("updates")
+        super().__init__("updates", OnDemand("replaysvc-updater", ends=True))
         self._store = store
         self._schemas = weakref.WeakKeyDictionary[DatasetRef, Schema]()
         # Among callers only: the sending thread never takes it.
