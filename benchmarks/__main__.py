@@ -11,11 +11,12 @@ from pathlib import Path
 
 CASES = ("sampling", "million", "writing", "crowded", "many-episodes", "short-episodes")
 CASES += ("priorities", "write-back", "shards", "costs", "imports", "viewer", "neighbours")
+CASES += ("environments", "large")
 
 
 def main() -> None:
     # Imported here because each actor process imports this module again.
-    from . import cases, episodes, inspection_cases, neighbours, peers, replay_cases
+    from . import cases, episodes, inspection_cases, neighbours, peers, replay_cases, scale_cases
     from .report import Report
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -65,6 +66,10 @@ def main() -> None:
             run(bench, name, workloads[name])
     if "short-episodes" in args.only:
         cases.short_episodes(bench)
+    if "environments" in args.only:
+        scale_cases.environments(bench)
+    if "large" in args.only:
+        scale_cases.large(bench)
     if "viewer" in args.only:
         inspection_cases.viewer(bench)
     if "neighbours" in args.only:

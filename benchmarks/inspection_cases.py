@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Run, Upload
+from replaysvc_client._core.upload import Run, Runs, Upload
 
 from .cases import SETTLE_SECONDS, Bench, serving
 from .episodes import Episode
@@ -76,7 +76,9 @@ def viewer(bench: Bench) -> None:
                 for n, rows in enumerate(random.integers(2, 20, at_once).tolist())
             ]
             rewards = random.random(sum(run.rows for run in runs), np.float32)
-            data._store.append(data._ref, Upload([Table(len(rewards), {"reward": rewards})], runs))
+            data._store.append(
+                data._ref, Upload([Table(len(rewards), {"reward": rewards})], Runs.of(runs))
+            )
         time.sleep(SETTLE_SECONDS)
         for page in (page.format(middle=count // 2) for page in _PAGES):
             path = f"/viewer/api/datasets/{data.name}/{page}"

@@ -57,7 +57,9 @@ class Server:
         return sum(psutil.Process(self.process.pid).cpu_times()[:2])
 
     def memory(self) -> int:
-        return psutil.Process(self.process.pid).memory_info().rss
+        """Without the pages of mapped files, which belong to the page cache."""
+        info = psutil.Process(self.process.pid).memory_info()
+        return info.rss - getattr(info, "shared", 0)
 
     def peak_memory(self) -> int:
         return peak_memory(self.process.pid)

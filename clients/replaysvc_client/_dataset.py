@@ -42,7 +42,7 @@ from replaysvc_client._core.options import (
 from replaysvc_client._core.schema import Table
 from replaysvc_client._core.store import schema_or_empty
 from replaysvc_client._core.update import make_update
-from replaysvc_client._core.upload import Run, Upload, check_is_first, table_from_columns
+from replaysvc_client._core.upload import Run, Runs, Upload, check_is_first, table_from_columns
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.stream import Stream
@@ -433,7 +433,9 @@ class Dataset(Source):
                 self._ref = DatasetRef(self.name)
 
     def _append(self, table: Table, run: Run, limited: bool) -> None:
-        reply = self._store.append(self._ref, Upload([table], [run], limited=bool(limited)))
+        reply = self._store.append(
+            self._ref, Upload([table], Runs.of([run]), limited=bool(limited))
+        )
         if reply.erased and run.end:
             log.warning("episode %r was stored and erased before, and stays erased", run.episode)
 

@@ -11,7 +11,7 @@ from replaysvc_client._core.checks import brief, check_tags
 from replaysvc_client._core.frames import Json
 from replaysvc_client._core.identity import REQUEST_HEADER, DatasetRef
 from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Run, Upload
+from replaysvc_client._core.upload import Run, Runs, Upload
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, SchemaError
 
 _REQUIRED = ("obs", "action", "reward", "next_obs")
@@ -39,12 +39,12 @@ def post_rows(
     runs[-1] = runs[-1]._replace(end=end)
     if ref.request and offset is None:
         raise InvalidInput(f"a post is made safe to repeat by `offset`, not by {REQUEST_HEADER}")
-    receipt = service.store_upload(ref, Upload(tables, runs))
+    receipt = service.store_upload(ref, Upload(tables, Runs.of(runs)))
     return {
         "id": episode,
-        "rows": receipt.rows[episode],
+        "rows": receipt.rows.item(0),
         "stored": receipt.stored,
-        "running": receipt.running[episode],
+        "running": receipt.running.item(0),
         "erased": bool(receipt.erased),
         "lead": service.store.require(ref).rate_limit.lead,
     }

@@ -52,7 +52,7 @@ def check_dataset(files: Files, directory: Path) -> Verdict:
     catalog = recovered.catalog
     problems = [f"{report['file']}: {report['problem']}" for report in catalog.damage]
     for segment in recovered.segments:
-        if catalog.placement.live.get(segment.number) and (damage := _find_damage(segment)):
+        if catalog.sources.live_rows(segment) and (damage := _find_damage(segment)):
             problems.append(f"segments/{segment.entry.name}: {damage}")
     for bad in _find_bad_values(files, directory, catalog):
         problems.append(f"{bad.file}: {bad}")

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ParamSpec, TypeVar, cast
 
+import numpy as np
+
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.rate_limit import RateLimit
 from replaysvc.engine.read.reader import Reader
@@ -21,18 +23,19 @@ from replaysvc.engine.upkeep.compaction import Effort
 from replaysvc.engine.upkeep.damage import save_orphans, set_aside
 from replaysvc.engine.upkeep.recovery import recover
 from replaysvc.engine.upkeep.schedule import Schedule, Urgency
-from replaysvc.engine.write.admit import Receipt, admit_settings
+from replaysvc.engine.write.admit import admit_settings
 from replaysvc.engine.write.commit import Committer, UndeclaredFeatures
+from replaysvc.engine.write.runs import Receipt
 from replaysvc.engine.write.updates import Updater
 from replaysvc.storage.answers import replay
 from replaysvc.storage.files import Files, storage_error
 from replaysvc.storage.manifest import COPIES, Manifest, identity_of, read_manifest
-from replaysvc.storage.records import Answered, Append, ClearDamage, DeleteEpisodes, Entry, Record
+from replaysvc.storage.records import Answered, Append, ClearDamage, DeleteEpisodes, Entries, Record
 from replaysvc.storage.row_source import Damaged
 from replaysvc.storage.space import Space
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
-from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.identity import RequestId
 from replaysvc_client._core.info import LOST_FILE, DatasetInfo, DatasetSettings, FieldStatistics
 from replaysvc_client._core.schema import Table
@@ -126,8 +129,8 @@ class OpenDataset:
 
     def append(self, upload: Upload, request: RequestId | None = None) -> Receipt:
         """Store an upload and return once it is on disk."""
-        episodes = {run.episode for run in upload.runs}
-        self.catalog.touch(episodes.union(upload.touch))
+        episodes = set(upload.runs.ids)
+        self.catalog.touch([*upload.runs.ids, *upload.touch])
         if not upload.runs:
             return Receipt()
         self.schedule.wait_for_sealing(self._committer)
@@ -186,7 +189,7 @@ class OpenDataset:
         """Enough to seal the journal's rows, write the state file, and rewrite one segment."""
         catalog, settings = self.catalog, self.catalog.settings
         unsealed = min(1, self.schedule.unsealed_rows / max(1, catalog.rows)) * catalog.stored_bytes
-        state = 8 * catalog.rows * len(catalog.small_fields.mutable)
+        state = 8 * catalog.rows * len(catalog.marks.columns)
         sizes = (catalog.steps, settings.max_steps), (catalog.stored_bytes, settings.max_bytes)
         if any(0 < _NEARLY_FULL * budget <= size for size, budget in sizes):
             # The budget frees whole segments as rows come, so none needs rewriting.
@@ -255,7 +258,7 @@ class OpenDataset:
                 steps=catalog.steps,
                 rows=catalog.rows,
                 episodes=len(catalog.table.slots),
-                running_episodes=len(catalog.touched),
+                running_episodes=catalog.running,
                 total_steps=catalog.counters.total_steps,
                 total_episodes=catalog.counters.total_episodes,
                 **vars(catalog.settings),
@@ -293,7 +296,7 @@ class OpenDataset:
         urgency = self.schedule.urgency(now, self.cleanup.replaced_bytes() if mutable else 0)
         if mutable and self.updater.wasteful_files():
             return Urgency.WRITERS
-        if self._idle(now):
+        if len(self._idle(now)):
             return max(Urgency.USERS, urgency or Urgency.NOBODY)
         return Urgency.NOBODY if urgency is None and self.cleanup.untidy else urgency
 
@@ -301,7 +304,7 @@ class OpenDataset:
     def is_settled(self) -> bool:
         """Whether it will need no upkeep until it changes."""
         unsealed = self.schedule.unsealed_since is not None
-        return not (unsealed or self.catalog.touched or self.cleanup.untidy)
+        return not (unsealed or self.catalog.running or self.cleanup.untidy)
 
     @property
     def has_open_files(self) -> bool:
@@ -321,8 +324,10 @@ class OpenDataset:
             try:
                 if effort := self.schedule.due(now, self.cleanup.replaced_bytes()):
                     self._checkpoint_or_make_room(effort, late)
-                if self._idle(now):
-                    self._committer.commit(lambda _: (self._end_idle(now), None), None)
+                if len(self._idle(now)):
+                    self.retrying(
+                        self._committer.commit, lambda _: (self._end_idle(now), None), None
+                    )
                 if self.catalog.schema.mutable:
                     self.clean()
             finally:
@@ -405,26 +410,23 @@ class OpenDataset:
     def _read_rows(self, episode: str, start: int, stop: int) -> Columns:
         return self.reader.rows(episode, start, stop, list(self.catalog.schema.fixed))
 
-    def _idle(self, now: float) -> list[str]:
-        timeout = self.catalog.settings.idle_timeout
+    def _idle(self, now: float) -> Array:
+        """The slots of the running episodes whose writers have been silent for too long."""
+        timeout, table = self.catalog.settings.idle_timeout, self.catalog.table
         if not timeout or (self._none_idle[0] == timeout and now < self._none_idle[1]):
-            return []
+            return np.zeros(0, np.int64)
         with self.catalog.lock:
-            touched = self.catalog.touched.copy()
-        self._none_idle = timeout, min([time.monotonic(), *touched.values()]) + timeout
-        return [episode for episode, at in touched.items() if now - at >= timeout]
+            slots = np.flatnonzero(table.running)
+            heard = table.heard[slots]
+        self._none_idle = timeout, heard.min(initial=time.monotonic()) + timeout
+        return np.asarray(slots[now - heard >= timeout])
 
     def _end_idle(self, now: float) -> Append | None:
-        table = self.catalog.table
-        slots = {episode: table.slots[episode] for episode in self._idle(now)}
-        if not slots:
+        table, slots = self.catalog.table, self._idle(now)
+        if not len(slots):
             return None
         log.info("dataset %r: ending %d idle episodes as truncated", self.name, len(slots))
-        entries = [
-            Entry(episode, table.serial.item(slot), table.stop.item(slot), 0, 0, 0, True)
-            for episode, slot in slots.items()
-        ]
-        return Append(time.time(), [], entries)
+        return Append(time.time(), [], Entries.ending(table.serial[slots], table.stop[slots]))
 
 
 def _stored_bytes(table: Table) -> int:

@@ -10,7 +10,9 @@ from replaysvc.engine.read.listing import list_episodes, summaries
 from replaysvc.engine.read.reader import batch_bytes
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.store import OpenStore
-from replaysvc.engine.write.admit import Receipt, admit_settings, admit_upload
+from replaysvc.engine.upkeep.compaction import request_bytes
+from replaysvc.engine.write.admit import admit_settings, admit_upload
+from replaysvc.engine.write.runs import Receipt
 from replaysvc.sampling.windows import cursor_at_end
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.manifest import Counters
@@ -91,18 +93,16 @@ class Service:
             limits.check("max_decoded_bytes", size, "the decoded size of the upload in bytes")
             ref.reserve(size)
 
-        upload = decode_upload(
-            frame, check_size, lambda id: limits.check_name(id, "an episode's id")
-        )
-        receipt = self.store_upload(ref, upload)
+        receipt = self.store_upload(ref, decode_upload(frame, check_size))
         dataset = self.store.require(ref)
         return AppendReply(
             receipt.stored,
             receipt.erased,
             dataset.catalog.settings.idle_timeout,
-            len(dataset.catalog.touched),
+            dataset.catalog.running,
             dataset.rate_limit.lead,
             dataset.rate_limit.allowance,
+            request_bytes(dataset.catalog),
         )
 
     def store_upload(self, ref: DatasetRef, upload: Upload) -> Receipt:

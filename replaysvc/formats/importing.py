@@ -16,7 +16,7 @@ from replaysvc_client._core.checks import brief, check_field_name
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import FLAGS, Table, guess_role, narrowed
 from replaysvc_client._core.store import schema_or_empty
-from replaysvc_client._core.upload import AppendReply, Run, Upload, table_from_columns
+from replaysvc_client._core.upload import AppendReply, Run, Runs, Upload, table_from_columns
 from replaysvc_client.errors import InvalidInput
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
@@ -263,7 +263,7 @@ class Sink:
             self._part_bytes = rows // 2 * episode.row_bytes
 
     def _append(self, tables: list[Table], runs: list[Run]) -> AppendReply:
-        return self._target.append(self._ref, Upload(tables, runs, limited=False))
+        return self._target.append(self._ref, Upload(tables, Runs.of(runs), limited=False))
 
     def _lifetime_episodes(self) -> int:
         try:

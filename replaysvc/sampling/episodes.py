@@ -4,9 +4,9 @@ from typing import Protocol
 
 import numpy as np
 
-from replaysvc.sampling.ranges import spread
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import Tags
+from replaysvc_client._core.ranges import spread
 
 # Episodes are kept in pages, so that a change makes only one page's sums out of date.
 PAGE_BITS = 10
@@ -22,6 +22,8 @@ class EpisodeColumns(Protocol):
     serial: Array
     score: Array
     running: Array
+    # The value of `changes` when it was added, or its tags were last set.
+    labelled: Array
     # An episode holds rows `first` to `stop - 1`.
     first: Array
     stop: Array

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.sampling.episodes import PAGE, EpisodeColumns, maybe_changed
-from replaysvc.sampling.ranges import grown
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import MAX_TAG_LENGTH, Tags
 from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.ranges import grown
 
 # Page p's sums are stored plus p times this, so that one binary search serves all pages.
 _PAGE_STRIDE = 1 << 42
@@ -77,37 +77,35 @@ def is_valid(episode: str, fraction: float) -> bool:
 
 
 class Matches:
-    """Which episodes pass a filter.
-
-    For each slot, whether its episode passes. Only those that have grown are looked at again.
-    """
+    """Which episodes pass a filter. Tags and ids are looked at only when they are new."""
 
     def __init__(self, wanted: Filter) -> None:
         self._filter = wanted
         self._layout = self._seen = -1
-        self._stop = np.zeros(0, np.int64)
+        # For each slot: whether its tags and split pass, and whether its score does too.
+        self._named = np.zeros(0, bool)
         self._mask = np.zeros(0, bool)
 
     def refresh(self, episodes: EpisodeColumns) -> Array:
         if self._layout != episodes.layout:
             self._layout, self._seen = episodes.layout, -1
-            self._stop[:] = 0
         if self._seen != episodes.changes:
-            self._stop = grown(self._stop, len(episodes.stop))
+            self._named = grown(self._named, len(episodes.stop))
             self._mask = grown(self._mask, len(episodes.stop))
             slots = maybe_changed(episodes, self._seen)
-            slots = slots[self._stop[slots] != episodes.stop[slots]]
-            self._mask[slots] = False
-            self._mask[self._passing(episodes, slots)] = True
-            self._stop[slots], self._seen = episodes.stop[slots], episodes.changes
+            relabelled = slots[episodes.labelled[slots] > self._seen]
+            self._named[relabelled] = False
+            self._named[self._passing(episodes, relabelled)] = True
+            passes, (_, low, high, _, _) = self._named[slots], self._filter
+            if low is not None:
+                passes &= episodes.score[slots] >= low
+            if high is not None:
+                passes &= episodes.score[slots] <= high
+            self._mask[slots], self._seen = passes, episodes.changes
         return self._mask
 
     def _passing(self, episodes: EpisodeColumns, slots: Array) -> list[int]:
-        tags, low, high, split, fraction = self._filter
-        if low is not None:
-            slots = slots[episodes.score[slots] >= low]
-        if high is not None:
-            slots = slots[episodes.score[slots] <= high]
+        tags, _, _, split, fraction = self._filter
         kept: list[int] = slots.tolist()
         for has_tag in map(tag_test, tags):
             kept = [slot for slot in kept if has_tag(episodes.tags[slot])]

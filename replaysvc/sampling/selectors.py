@@ -7,9 +7,9 @@ import numpy as np
 
 from replaysvc.sampling.episodes import arrival, maybe_changed, pace
 from replaysvc.sampling.pool import Pool
-from replaysvc.sampling.ranges import distinct, grown, spread
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.draws import choose, points_between
+from replaysvc_client._core.ranges import distinct, grown, spread
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 
 BLOCK_BITS = 6

@@ -7,9 +7,9 @@ import numpy as np
 
 from replaysvc.sampling.episodes import EpisodeColumns, arrival
 from replaysvc.sampling.pool import Pool
-from replaysvc.sampling.ranges import spread
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.batches import Cursor
+from replaysvc_client._core.ranges import spread
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 
 # Of more fresh windows than this, the oldest are passed over.

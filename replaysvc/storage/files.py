@@ -19,7 +19,9 @@ from urllib.parse import quote, unquote
 import numpy as np
 from crc32c import crc32c
 
+from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.frames import Buffer, Frame, decode_frame, encode_frame
+from replaysvc_client._core.mapping import map_file
 from replaysvc_client.errors import StorageError, StorageFull
 
 _MAX_BUFFERS = 512
@@ -28,6 +30,8 @@ _MAX_LENGTH = 120
 
 class Files:
     """The file system calls of a store. Tests replace the basic ones to inject faults."""
+
+    read_only = False
 
     def create(self, path: Path) -> int:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
@@ -43,6 +47,10 @@ class Files:
     def read_into(self, descriptor: int, offset: int, buffer: memoryview) -> int:
         """Fill some of the buffer, and return the number of bytes read: 0 at the file's end."""
         return os.preadv(descriptor, [buffer], offset)
+
+    def map(self, descriptor: int) -> Array:
+        """The bytes of a file that never changes, read from the disk as they are touched."""
+        return map_file(descriptor, random=True)
 
     def sync(self, descriptor: int) -> None:
         if sys.platform == "darwin":
@@ -146,6 +154,41 @@ class Files:
             for name in self.names(path):
                 self.remove_tree(path / name)
         self.remove(path)
+
+
+class ReadOnlyFiles(Files):
+    """Changes nothing on the disk: it skips syncs, and refuses writes."""
+
+    read_only = True
+
+    def create(self, path: Path) -> int:
+        raise _refused(path)
+
+    def make_directory(self, path: Path) -> None:
+        raise _refused(path)
+
+    def rename(self, source: Path, target: Path) -> None:
+        raise _refused(target)
+
+    def link(self, source: Path, target: Path) -> None:
+        raise _refused(target)
+
+    def remove(self, path: Path) -> None:
+        raise _refused(path)
+
+    def names(self, directory: Path) -> list[str]:
+        """Some ways of copying a store drop empty directories."""
+        return super().names(directory) if directory.exists() else []
+
+    def sync_path(self, path: Path) -> None:
+        pass
+
+    def ensure_directory(self, path: Path) -> None:
+        pass
+
+
+def _refused(path: Path) -> OSError:
+    return OSError(errno.EROFS, "the store was opened read-only", str(path))
 
 
 def is_full(error: OSError) -> bool:

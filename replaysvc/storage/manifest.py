@@ -25,7 +25,7 @@ from replaysvc_client._core.info import Sharing, SnapshotInfo
 from replaysvc_client._core.schema import Schema
 from replaysvc_client.errors import StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COPIES = ("manifest.json", "manifest.copy.json")
 _NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
@@ -62,6 +62,7 @@ class Manifest:
     """All that recovery needs, apart from the files named here and the journal after `journal`."""
 
     # What a release must support to open the dataset.
+    format_version: int = FORMAT_VERSION
     features: frozenset[str] = frozenset()
     name: str
     # Tells the dataset from an earlier one of the same name.
@@ -83,9 +84,11 @@ class Manifest:
     # The numbers of steps and episodes held.
     size: dict[str, int] | None = None
     values: ValueFileNumbers | None = None
-    # The file of priorities, references and statistics, and the file of erased ids.
+    # The file of statistics and answers, and the file of erased ids.
     state: str | None = None
     erased: str | None = None
+    # The files of priorities and references, oldest first. Version 1 has them in the state file.
+    marks: list[str] | None = None
     segments: list[SegmentEntry] = dataclasses.field(default_factory=list)
     snapshot: SnapshotInfo | None = None
 
@@ -94,10 +97,10 @@ class Manifest:
         """The files and segments, within the dataset's directory, that hold its data."""
         names = [f"segments/{entry.name}" for entry in self.segments]
         names += map(value_file, self.values.held if self.values else ())
-        return names + [name for name in (self.erased, self.state) if name]
+        return names + [name for name in (self.erased, self.state, *(self.marks or ())) if name]
 
     def to_json(self) -> Json:
-        data = {"format_version": FORMAT_VERSION, **vars(self)}
+        data = dict(vars(self))
         data |= {"features": sorted(self.features), "schema": self.schema.to_json()}
         for key in _NESTED:
             data[key] = data[key] and dict(vars(data[key]))
@@ -133,10 +136,10 @@ def check_readable(data: Json, where: object) -> None:
     """Raise StorageError if a manifest is from a later release, which this one would misread."""
     known = codec_features(CODECS) | {kind.feature for kind in RECORDS if kind.feature}
     version, features = data["format_version"], set(data["features"])
-    if version != FORMAT_VERSION or not features <= known:
+    if version not in range(1, FORMAT_VERSION + 1) or not features <= known:
         raise StorageError(
             f"{where} has format version {version!r} and needs the features "
-            f"{data['features']}; this release reads version {FORMAT_VERSION} with the "
+            f"{data['features']}; this release reads up to version {FORMAT_VERSION}, with the "
             f"features {sorted(known)}. Upgrade replaysvc"
         )
 

@@ -11,7 +11,9 @@ import abc
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, NamedTuple, TypedDict
+from typing import Any, ClassVar, TypedDict
+
+import numpy as np
 
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import Tags
@@ -25,6 +27,7 @@ from replaysvc_client.errors import StorageError
 # Arrays of references to a mutable field's values are named by this and the field.
 REFERENCES = "values/"
 _REPLACED = "was/"
+_LOGS = "logs/"
 _LISTED_IDS = 100
 
 
@@ -56,6 +59,8 @@ class Record(abc.ABC):
     optional_keys: ClassVar[set[str]] = set()
     # What a manifest must list before this kind is written. The first release's kinds need none.
     feature: ClassVar[str | None] = None
+    # And the format version that it must have reached.
+    version: ClassVar[int] = 1
 
     @property
     def features(self) -> frozenset[str]:
@@ -70,23 +75,72 @@ class Record(abc.ABC):
     def from_frame(cls, frame: Frame) -> Record: ...
 
 
-class Entry(NamedTuple):
-    """New rows of one episode: `rows` of them from row `start` of table number `table`."""
+@dataclasses.dataclass
+class Entries:
+    """The stretches of new rows in one record, as columns.
 
-    episode: str
-    serial: int
+    Entry i is `rows[i]` rows of one episode, from row `start[i]` of table number `table[i]`.
+    Entries are in the order of their serials, and those of one episode follow each other.
+    """
+
+    serial: Array
     # The number, in the episode, of the first of them.
-    offset: int
-    table: int
-    start: int
-    rows: int
-    end: bool
+    offset: Array
+    table: Array
+    start: Array
+    rows: Array
+    # 1 if the episode ends with them.
+    end: Array
     # Where the first and the last of them stood among the record's rows, as they were produced.
-    first_tick: int = 0
-    last_tick: int = 0
-    score: float = 0.0
-    logs: dict[str, float] | None = None
-    tags: Tags | None = None
+    first_tick: Array
+    last_tick: Array
+    # The sums of their rewards, and of each log field.
+    score: Array
+    logs: Columns
+    # The ids of the episodes that start here, in order.
+    ids: list[str]
+    # By serial.
+    tags: dict[int, Tags]
+
+    def matrix(self) -> Array:
+        """The columns of whole numbers."""
+        where = self.serial, self.offset, self.table, self.start, self.rows
+        return np.array((*where, self.end, self.first_tick, self.last_tick), np.int64)
+
+    def take(self, which: Array) -> Entries:
+        """Some of the entries. The ids and tags stay as they are."""
+        logs = {name: sums[which] for name, sums in self.logs.items()}
+        return self.from_matrix(
+            self.matrix()[:, which], self.score[which], logs, self.ids, self.tags
+        )
+
+    @classmethod
+    def from_matrix(
+        cls, matrix: Array, score: Array, logs: Columns, ids: list[str], tags: dict[int, Tags]
+    ) -> Entries:
+        serial, offset, table, start, rows, end, first, last = matrix
+        return cls(serial, offset, table, start, rows, end, first, last, score, logs, ids, tags)
+
+    @classmethod
+    def ending(cls, serials: Array, rows: Array) -> Entries:
+        """Entries that end episodes which have had this many rows."""
+        entries = cls.from_matrix(
+            np.zeros((8, len(rows)), np.int64), np.zeros(len(rows)), {}, [], {}
+        )
+        return dataclasses.replace(entries, serial=serials, offset=rows, end=np.ones_like(rows))
+
+    @classmethod
+    def from_version_1(cls, listed: list[list[Any]]) -> Entries:
+        """There each is a list: the id, the eight whole numbers, the score, log sums and tags."""
+        listed = sorted(listed, key=lambda entry: entry[1])
+        names = {name: None for entry in listed for name in entry[10] or ()}
+        return cls.from_matrix(
+            np.array([entry[1:9] for entry in listed], np.int64).T,
+            np.array([entry[9] for entry in listed], float),
+            {name: np.array([(e[10] or {}).get(name, 0.0) for e in listed]) for name in names},
+            [entry[0] for entry in listed if entry[2] == 0],
+            {entry[1]: entry[11] for entry in listed if entry[11] and entry[5]},
+        )
 
 
 @dataclasses.dataclass
@@ -105,19 +159,26 @@ class StoredTable:
 class Append(Record):
     """New rows for any number of episodes, and the ends of episodes."""
 
-    required_keys: ClassVar = {"time", "tables", "entries"}
-    optional_keys: ClassVar = {"limited", "schema"}
+    required_keys: ClassVar = {"time", "tables"}
+    optional_keys: ClassVar = {"ids", "tags", "entries", "limited", "schema"}
+    version: ClassVar = 2
 
     time: float
     tables: list[StoredTable]
-    entries: list[Entry]
+    entries: Entries
     # Whether the steps earn credit with the limiter.
     limited: bool = True
     # The new schema, if the rows changed it.
     schema: Schema | None = None
 
     def to_frame(self) -> Frame:
-        frame = Frame({"time": self.time, "tables": [], "entries": self.entries})
+        entries = self.entries
+        frame = Frame(
+            {"time": self.time, "tables": [], "ids": entries.ids},
+            {"entries": entries.matrix(), "scores": entries.score} | _prefixed(_LOGS, entries.logs),
+        )
+        if entries.tags:
+            frame.header["tags"] = list(entries.tags.items())
         for number, table in enumerate(self.tables):
             small = [name for name in table.columns if name not in table.chunk_rows]
             about = {"rows": table.rows, "small": small, "chunk_rows": table.chunk_rows}
@@ -149,7 +210,11 @@ class Append(Record):
                     arrays[f"{number}/chunks/{name}"], arrays[f"{number}/sizes/{name}"]
                 )
             tables.append(table)
-        entries = list(map(Entry._make, header["entries"]))
+        if "entries" in header:
+            entries = Entries.from_version_1(header["entries"])
+        else:
+            sums, tags = (arrays["scores"], _under(_LOGS, arrays)), dict(header.get("tags", ()))
+            entries = Entries.from_matrix(arrays["entries"], *sums, header["ids"], tags)
         schema = Schema.from_json(header["schema"]) if "schema" in header else None
         return cls(header["time"], tables, entries, header.get("limited", True), schema)
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.codecs import CODECS, BadChunk
+from replaysvc.storage.records import StoredTable
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.codecs import CODECS, BadChunk, PackedChunks
 from replaysvc_client._core.schema import Field
 
 _numbers = itertools.count()
@@ -23,7 +24,7 @@ class Damaged(Exception):
 
 
 class RowSource:
-    """Immutable rows. Only large fields are read from here; small ones are kept in memory."""
+    """Immutable rows: large fields as compressed chunks, and small ones as arrays."""
 
     def __init__(self, rows: int, nbytes: int, chunk_rows: dict[str, int]) -> None:
         # Unique in this process, so it can name a chunk in a client's cache.
@@ -32,6 +33,17 @@ class RowSource:
         self.nbytes = nbytes
         # Rows per chunk for each large field that is here. The others read as zeros.
         self.chunk_rows = chunk_rows
+
+    def small_columns(self) -> Columns:
+        """The small fields that are here, mapped or in memory. `check_small` vouches for rows."""
+        return {}
+
+    def check_small(self, starts: Array, counts: Array) -> bool:
+        """Raise Damaged unless these stretches of the small fields are sound.
+
+        Returns whether all rows are now known to be, so that no further check is needed.
+        """
+        return True
 
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
         """The stored sizes of these chunks of a large field. Raises Damaged."""
@@ -45,26 +57,28 @@ class RowSource:
         """For each row, whether all of it can be read."""
         return np.ones(self.rows, bool)
 
-    def read_rows(self, name: str, field: Field, start: int, stop: int) -> Iterator[Array]:
-        """Decoded rows of a large field, a chunk at a time."""
-        step, codec = self.chunk_rows.get(name), CODECS[field.codec]
-        if step is None:
-            yield np.broadcast_to(np.zeros((), field.dtype), (stop - start, *field.shape))
-            return
-        numbers = range(start // step, (stop - 1) // step + 1)
+    def decode(self, name: str, field: Field, numbers: Sequence[int]) -> Iterator[Array]:
+        """The rows of each of these chunks of a large field. Raises Damaged."""
+        codec = CODECS[field.codec]
         for at in range(0, len(numbers), _CHUNKS_PER_READ):
             some = numbers[at : at + _CHUNKS_PER_READ]
             sizes = self.chunk_sizes(name, some)
             data = np.empty(sum(sizes), np.uint8).data
             self.read_chunks(name, some, data)
-            for number, size in zip(some, sizes, strict=True):
+            for size in sizes:
                 chunk, data = data[:size], data[size:]
-                rows = np.empty(
-                    (codec.decoded_size(chunk) // field.row_bytes, *field.shape), field.dtype
-                )
+                count = codec.decoded_size(chunk) // field.row_bytes
+                rows = np.empty((count, *field.shape), field.dtype)
                 with self._reporting(name):
                     codec.decode_into(chunk, rows)
-                yield rows[max(0, start - number * step) : stop - number * step]
+                yield rows
+
+    def read_rows(self, name: str, field: Field, start: int, stop: int) -> Iterator[Array]:
+        """Consecutive rows of a large field that is here, a chunk at a time."""
+        step = self.chunk_rows[name]
+        numbers = range(start // step, (stop - 1) // step + 1)
+        for number, rows in zip(numbers, self.decode(name, field, numbers), strict=True):
+            yield rows[max(0, start - number * step) : stop - number * step]
 
     @contextlib.contextmanager
     def _reporting(self, name: str) -> Iterator[None]:
@@ -77,15 +91,21 @@ class RowSource:
 class Block(RowSource):
     """The rows of one table of one append, until they are sealed."""
 
-    def __init__(
-        self,
-        rows: int,
-        nbytes: int,
-        chunk_rows: dict[str, int],
-        chunks: dict[str, list[memoryview]],
-    ) -> None:
-        super().__init__(rows, nbytes, chunk_rows)
-        self._chunks = chunks
+    def __init__(self, table: StoredTable) -> None:
+        self.small: Columns = {}
+        self._chunks: dict[str, list[memoryview]] = {}
+        nbytes = table.rows
+        for name, column in table.columns.items():
+            if isinstance(column, PackedChunks):
+                self._chunks[name] = column.unpack()
+                nbytes += column.data.nbytes
+            else:
+                self.small[name] = column
+                nbytes += column.nbytes
+        super().__init__(table.rows, nbytes, table.chunk_rows)
+
+    def small_columns(self) -> Columns:
+        return self.small
 
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
         return [len(self._chunks[name][number]) for number in numbers]

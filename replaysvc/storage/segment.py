@@ -1,7 +1,7 @@
 """A segment: episodes, or pieces of them, end to end in one immutable zarr v3 group."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,17 +9,22 @@ import numpy as np
 from crc32c import crc32c
 
 from replaysvc.storage.files import Files, file_name
-from replaysvc.storage.row_source import RowSource
+from replaysvc.storage.row_source import Damaged, RowSource
 from replaysvc.storage.zarr_array import (
+    BLOCK_ROWS,
     ArrayLayout,
+    RawArray,
     ZarrArray,
-    chunk_checksums,
-    encode_shard,
+    encode_array,
     zarr_json,
 )
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.codecs import BadChunk, rows_per_chunk
+from replaysvc_client._core.ranges import spread
 from replaysvc_client._core.schema import Field, field_to_json, parse_field
+
+# Once this share of a segment has been read, the rest is checked too, to be done with checking.
+_CHECK_ALL_FROM = 0.25
 
 
 class SegmentEntry(NamedTuple):
@@ -48,21 +53,31 @@ class Segment(RowSource):
         self.log_names: list[str] = about["logs"]
         self.fields: dict[str, Field] = {}
         self._data: dict[str, ZarrArray] = {}
+        self._raw: dict[str, RawArray] = {}
 
         def shard(layout: ArrayLayout) -> ZarrArray:
             return ZarrArray(files, self.path, layout, about["checksums"][layout.path])
 
         for name, spec in about["fields"].items():
-            path, step = spec.pop("path"), spec.pop("chunk_rows")
+            path, step, raw = spec.pop("path"), spec.pop("chunk_rows"), spec.pop("raw", False)
             field = self.fields[name] = parse_field(name, spec)
-            self._data[name] = shard(
-                ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, field.codec)
-            )
+            codec = None if raw else field.codec
+            layout = ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, codec)
+            if raw:
+                self._raw[name] = RawArray(files, self.path, layout, about["checksums"][path])
+            else:
+                self._data[name] = shard(layout)
         self._meta = {
             name: shard(ArrayLayout(f"meta/{name}", **spec)) for name, spec in about["meta"].items()
         }
         large = [name for name, field in self.fields.items() if field.storage == "chunks"]
         super().__init__(rows, about["bytes"], {n: self._data[n].layout.chunk_rows for n in large})
+        # The small fields that must be decoded into memory to be read, and their size there.
+        self.compressed = self._data.keys() - large
+        self.decoded_bytes = rows * sum(self.fields[name].row_bytes for name in self.compressed)
+        # The blocks of the raw arrays that have not been checked, and the rows found damaged.
+        self._unchecked = np.full(-(-rows // BLOCK_ROWS), bool(self._raw))
+        self._bad: dict[str, Array] = {}
 
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
         with self._reporting(name):
@@ -82,26 +97,43 @@ class Segment(RowSource):
                 raise BadChunk(f"meta/{name} cannot be read")
         return meta
 
-    def read_small(self) -> tuple[Columns, list[str]]:
-        """The small fields, and the names of all fields in which a quick look found damage."""
-        columns, damaged = {}, []
-        for name, shard in self._data.items():
-            if name in self.chunk_rows:
-                whole = shard.is_complete()
-            else:
-                columns[name], sound = shard.read()
-                whole = bool(sound.all())
-            if not whole:
-                damaged.append(name)
-        return columns, damaged
+    def small_columns(self) -> Columns:
+        columns = {name: array.map() for name, array in self._raw.items()}
+        for name in self.compressed:
+            columns[name], sound = self._data[name].read()
+            if not sound.all():
+                self._bad[name] = ~sound
+        return columns
+
+    def check_small(self, starts: Array, counts: Array) -> bool:
+        low = starts // BLOCK_ROWS
+        wanted = np.zeros(len(self._unchecked), bool)
+        wanted[spread(low, (starts + counts - 1) // BLOCK_ROWS + 1 - low)] = True
+        if np.count_nonzero(wanted | ~self._unchecked) >= _CHECK_ALL_FROM * len(wanted):
+            wanted[:] = True
+        if len(numbers := np.flatnonzero(wanted & self._unchecked)):
+            for name, array in self._raw.items():
+                if not array.sound_blocks(numbers.tolist()).all():
+                    self._bad[name] = ~array.verify()
+            self._unchecked[numbers] = False
+        # In this order, since another thread may be checking too.
+        checked, bad = not self._unchecked.any(), self._bad.copy()
+        for name, rows in bad.items():
+            if rows[spread(starts, counts)].any():
+                raise Damaged(self, f"field {name!r} is cut off or corrupt")
+        return checked and not bad
+
+    def incomplete(self) -> list[str]:
+        """The fields in which a quick look finds damage."""
+        return [name for name, array in self._arrays().items() if not array.is_complete()]
 
     def verify(self) -> Array:
-        return np.asarray(np.all([shard.verify() for shard in self._data.values()], axis=0))
+        return np.asarray(np.all([shard.verify() for shard in self._arrays().values()], axis=0))
 
     def wrong_metadata(self) -> list[str]:
         """The files, needed only by other zarr readers, that are not what was written."""
         expected = {f"{group}/zarr.json": zarr_json("group") for group in ("data", "meta")}
-        for shard in (*self._data.values(), *self._meta.values()):
+        for shard in (*self._arrays().values(), *self._meta.values()):
             expected[f"{shard.layout.path}/zarr.json"] = shard.layout.metadata()
         return [
             path
@@ -110,18 +142,24 @@ class Segment(RowSource):
             or self._files.read(self.path / path) != text
         ]
 
+    def _arrays(self) -> dict[str, ZarrArray | RawArray]:
+        return {**self._data, **self._raw}
+
 
 def write_segment(
     files: Files,
     directory: Path,
     name: str,
-    rows: int,
     fields: Mapping[str, tuple[Field, Iterable[Array]]],
+    raw: Collection[str],
     meta: Columns,
     log_names: list[str],
 ) -> Segment:
-    """Write a segment under a staging name and rename it. The caller syncs `directory`."""
-    staging = directory / f".{name}"
+    """Write a segment under a staging name and rename it. The caller syncs `directory`.
+
+    The fields named in `raw` are not compressed, and must come as one stretch.
+    """
+    staging, rows = directory / f".{name}", int(meta["episode_ends"][-1])
     files.make_directory(staging)
     for group in ("data", "meta"):
         files.make_directory(staging / group)
@@ -130,20 +168,23 @@ def write_segment(
     about["checksums"] = {}
 
     def write_array(layout: ArrayLayout, stretches: Iterable[Array]) -> None:
-        parts = encode_shard(layout, stretches)
+        parts, checksums = encode_array(layout, stretches)
         files.make_directory(staging / layout.path)
         files.write_file(staging / layout.path / "zarr.json", [layout.metadata()])
         files.write_file(staging / layout.shard, parts)
         files.sync_path(staging / layout.path)
         about["bytes"] += sum(map(len, parts))
-        about["checksums"][layout.path] = chunk_checksums(parts)
+        about["checksums"][layout.path] = checksums
 
     for field_name, (field, stretches) in fields.items():
-        step = min(rows, rows_per_chunk(field.row_bytes))
+        codec = None if field_name in raw else field.codec
+        step = min(rows, rows_per_chunk(field.row_bytes)) if codec else rows
         path = f"data/{file_name(field_name)}"
-        layout = ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, field.codec)
-        write_array(layout, stretches)
-        about["fields"][field_name] = field_to_json(field) | {"path": path, "chunk_rows": step}
+        write_array(
+            ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, codec), stretches
+        )
+        where = {"path": path, "chunk_rows": step} | ({} if codec else {"raw": True})
+        about["fields"][field_name] = field_to_json(field) | where
     for meta_name, column in meta.items():
         step = min(len(column), rows_per_chunk(column[:1].nbytes))
         layout = ArrayLayout(f"meta/{meta_name}", column.dtype.name, column.shape, step)

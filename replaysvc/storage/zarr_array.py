@@ -1,6 +1,7 @@
-"""One zarr v3 array as a single shard file of small chunks, and the metadata that describes it."""
+"""One zarr v3 array as a single file: a shard of small compressed chunks, or the raw rows."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,11 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc.storage.files import Files, verified, with_checksum
-from replaysvc_client._core.arrays import DTYPES, Array
-from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, BadChunk, check_chunk
+from replaysvc_client._core.arrays import DTYPES, Array, raw_bytes
+from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, BadChunk, Codec, check_chunk
+from replaysvc_client._core.frames import Buffer, Json, pieces
+from replaysvc_client._core.ranges import grown
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
+# A raw array has a checksum for each block of this many rows.
+BLOCK_ROWS = 1024
 
 
 class ArrayLayout(NamedTuple):
@@ -22,7 +27,8 @@ class ArrayLayout(NamedTuple):
     dtype: str
     shape: Sequence[int]
     chunk_rows: int
-    codec: str = DEFAULT_CODEC
+    # None for a raw array, which is one chunk.
+    codec: str | None = DEFAULT_CODEC
 
     @property
     def chunks(self) -> int:
@@ -32,15 +38,21 @@ class ArrayLayout(NamedTuple):
     def shard(self) -> str:
         return f"{self.path}/c" + ".0" * len(self.shape)
 
+    @property
+    def row_bytes(self) -> int:
+        return DTYPES[self.dtype].itemsize * math.prod(self.shape[1:])
+
     def metadata(self) -> bytes:
-        codec = CODECS[self.codec].zarr_metadata(DTYPES[self.dtype])
-        sharding = {
-            "chunk_shape": [self.chunk_rows, *self.shape[1:]],
-            "codecs": [_LITTLE_ENDIAN, codec, _CRC],
-            "index_codecs": [_LITTLE_ENDIAN, _CRC],
-            # At the start, so that a truncated file loses only its last chunks.
-            "index_location": "start",
-        }
+        codecs: list[Json] = [_LITTLE_ENDIAN]
+        if self.codec:
+            sharding = {
+                "chunk_shape": [self.chunk_rows, *self.shape[1:]],
+                "codecs": [*codecs, CODECS[self.codec].zarr_metadata(DTYPES[self.dtype]), _CRC],
+                "index_codecs": [_LITTLE_ENDIAN, _CRC],
+                # At the start, so that a truncated file loses only its last chunks.
+                "index_location": "start",
+            }
+            codecs = [{"name": "sharding_indexed", "configuration": sharding}]
         grid = {"chunk_shape": [self.chunks * self.chunk_rows, *self.shape[1:]]}
         return zarr_json(
             "array",
@@ -49,7 +61,7 @@ class ArrayLayout(NamedTuple):
             chunk_grid={"name": "regular", "configuration": grid},
             chunk_key_encoding={"name": "default", "configuration": {"separator": "."}},
             fill_value=False if self.dtype == "bool" else 0,
-            codecs=[{"name": "sharding_indexed", "configuration": sharding}],
+            codecs=codecs,
         )
 
 
@@ -57,13 +69,34 @@ def zarr_json(node_type: str, **entries: Any) -> bytes:
     return json.dumps({"zarr_format": 3, "node_type": node_type, **entries}).encode()
 
 
-def encode_shard(layout: ArrayLayout, stretches: Iterable[Array]) -> list[bytes]:
-    """The shard file's parts, from the array's rows in stretches of any length."""
+def encode_array(layout: ArrayLayout, stretches: Iterable[Array]) -> tuple[list[Buffer], str]:
+    """The file's parts, from the array's rows in stretches of any length.
+
+    With them come the checksums of its chunks or blocks, in hex, to be kept apart from the file.
+    """
+    if layout.codec:
+        chunks = _encode_chunks(layout, CODECS[layout.codec], stretches)
+        sizes = np.array([len(chunk) for chunk in chunks], "<u8")
+        offsets = _index_bytes(len(chunks)) + np.cumsum(sizes) - sizes
+        index = np.stack([offsets, sizes], axis=1).astype("<u8").tobytes()
+        return [b"".join(with_checksum(index)), *chunks], b"".join(
+            chunk[-4:] for chunk in chunks
+        ).hex()
+    (rows,) = stretches
+    blocks = pieces([data := raw_bytes(rows)], BLOCK_ROWS * layout.row_bytes)
+    return [data], b"".join(with_checksum(block)[-1] for block in blocks).hex()
+
+
+def _encode_chunks(layout: ArrayLayout, codec: Codec, stretches: Iterable[Array]) -> list[bytes]:
     buffer = np.zeros((layout.chunk_rows, *layout.shape[1:]), layout.dtype)
-    codec, chunks, filled = CODECS[layout.codec], [], 0
+    chunks, filled = [], 0
     for rows in stretches:
         while len(rows):
             count = min(len(rows), len(buffer) - filled)
+            if count == len(buffer):
+                chunks.append(codec.encode(rows[:count], sealed=True))
+                rows = rows[count:]
+                continue
             buffer[filled : filled + count] = rows[:count]
             rows, filled = rows[count:], filled + count
             if filled == len(buffer):
@@ -75,15 +108,7 @@ def encode_shard(layout: ArrayLayout, stretches: Iterable[Array]) -> list[bytes]
         # zarr stores an edge chunk at full size.
         buffer[filled:] = 0
         chunks.append(codec.encode(buffer, sealed=True))
-    sizes = np.array([len(chunk) for chunk in chunks], "<u8")
-    offsets = _index_bytes(len(chunks)) + np.cumsum(sizes) - sizes
-    index = np.stack([offsets, sizes], axis=1).astype("<u8").tobytes()
-    return [b"".join(with_checksum(index)), *chunks]
-
-
-def chunk_checksums(parts: list[bytes]) -> str:
-    """The checksums of an encoded shard's chunks, in order, to be kept apart from it."""
-    return b"".join(chunk[-4:] for chunk in parts[1:]).hex()
+    return chunks
 
 
 def _index_bytes(chunks: int) -> int:
@@ -103,7 +128,7 @@ def parse_index(data: bytes, chunks: int) -> list[int]:
 
 
 class ZarrArray:
-    """Reads one array. It keeps no descriptor open, so any number of shards can be in use."""
+    """Reads a compressed array. It keeps no descriptor open, so any number can be in use."""
 
     def __init__(self, files: Files, directory: Path, layout: ArrayLayout, checksums: str) -> None:
         self._files = files
@@ -160,7 +185,8 @@ class ZarrArray:
             return False
 
     def _scan(self, array: Array | None) -> Array:
-        step = self.layout.chunk_rows
+        assert self.layout.codec
+        step, codec = self.layout.chunk_rows, CODECS[self.layout.codec]
         sound = np.zeros(self.layout.shape[0], bool)
         scratch = np.empty((step, *self.layout.shape[1:]), self.layout.dtype)
         try:
@@ -172,9 +198,7 @@ class ZarrArray:
             rows = slice(number * step, (number + 1) * step)
             try:
                 self.check(number, chunk)
-                CODECS[self.layout.codec].decode_into(
-                    chunk, scratch if array is None else array[rows]
-                )
+                codec.decode_into(chunk, scratch if array is None else array[rows])
             except BadChunk:
                 continue
             sound[rows] = True
@@ -196,3 +220,62 @@ class ZarrArray:
             return self._files.open(self._path)
         except FileNotFoundError:
             raise BadChunk("the shard is missing") from None
+
+
+class RawArray:
+    """Reads an uncompressed array, which can be mapped."""
+
+    def __init__(self, files: Files, directory: Path, layout: ArrayLayout, checksums: str) -> None:
+        self._files = files
+        self._checksums = bytes.fromhex(checksums)
+        self._path = directory / layout.shard
+        self.layout = layout
+        self._size = layout.shape[0] * layout.row_bytes
+
+    def map(self) -> Array:
+        """All rows, unverified. What a damaged file lacks reads as zeros."""
+        try:
+            descriptor = self._files.open(self._path)
+        except FileNotFoundError:
+            data = np.zeros(0, np.uint8)
+        else:
+            try:
+                data = self._files.map(descriptor)
+            finally:
+                self._files.close(descriptor)
+        whole = grown(data, self._size)[: self._size]
+        return whole.view(self.layout.dtype).reshape(self.layout.shape)
+
+    def sound_blocks(self, numbers: Sequence[int]) -> Array:
+        """Whether each of these blocks passes its checksum.
+
+        They are read with plain calls, so that a failing disk gives an error and not a signal.
+        """
+        sound, step = np.zeros(len(numbers), bool), BLOCK_ROWS * self.layout.row_bytes
+        try:
+            descriptor = self._files.open(self._path)
+        except FileNotFoundError:
+            return sound
+        try:
+            buffer, size = (
+                np.empty(min(step, self._size), np.uint8).data,
+                self._files.size(self._path),
+            )
+            for at, number in enumerate(numbers):
+                block = buffer[: self._size - number * step]
+                if number * step + len(block) <= size:
+                    self._files.fill(descriptor, number * step, block)
+                    stated = self._checksums[4 * number : 4 * number + 4]
+                    sound[at] = with_checksum(block)[-1] == stated
+        finally:
+            self._files.close(descriptor)
+        return sound
+
+    def verify(self) -> Array:
+        """For each row, whether it can be read."""
+        sound = self.sound_blocks(range(len(self._checksums) // 4))
+        return sound.repeat(BLOCK_ROWS)[: self.layout.shape[0]]
+
+    def is_complete(self) -> bool:
+        """A quick check that reads only the size."""
+        return self._files.exists(self._path) and self._files.size(self._path) >= self._size

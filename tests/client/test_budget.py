@@ -79,8 +79,9 @@ def test_endings_keep_their_share_when_running_episodes_fill_the_budget(client):
         for step in range(300):
             columns = values(np.arange(envs), step % length, image=None)
             writer.add_batch(columns | {"is_last": np.full(envs, step % length == length - 1)})
-            if step >= 100 and step % 5 == 2:
+            if step % 5 == 2:
                 writer.flush()
+            if step >= 100 and step % 5 == 2:
                 summaries = list(data.episodes())
                 assert budget - envs <= sum(summary.steps for summary in summaries) <= budget
                 shares.append(sum(not summary.running for summary in summaries) / data.info().rows)

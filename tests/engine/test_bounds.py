@@ -23,24 +23,21 @@ from replaysvc.engine.upkeep import compaction, schedule
 from replaysvc.sampling.pool import Pool
 from replaysvc.storage.files import Files
 from replaysvc.storage.manifest import Counters
-from replaysvc.storage.records import Append, DeleteEpisodes, Entry, StoredSettings, StoredTable
+from replaysvc.storage.records import DeleteEpisodes, StoredSettings
 from replaysvc_client import Client, Conflict, ReplayError, Unreachable, connect
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._write import queue
+from support.catalogs import append
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.disk import Disk, open_on
 from support.server import Server, wait_until
 
 
 def add_episodes(catalog, lengths):
-    serial, starts = catalog.counters.next_serial, (np.cumsum(lengths) - lengths).tolist()
-    entries = [
-        Entry(str(serial + i), serial + i, 0, 0, start, n, True, start, start + n - 1)
-        for i, (start, n) in enumerate(zip(starts, lengths.tolist(), strict=True))
-    ]
-    catalog.apply(Append(0.0, [StoredTable(int(lengths.sum()), {}, {})], entries))
+    serial = catalog.counters.next_serial
+    append(catalog, [str(serial + number) for number in range(len(lengths))], lengths, True)
 
 
 def test_weights_equal_a_recount_after_many_adds_and_erasures():
@@ -61,8 +58,8 @@ def test_weights_equal_a_recount_after_many_adds_and_erasures():
             assert np.array_equal(np.bincount(every_draw, minlength=table.count), expected)
     assert catalog.counters.total_episodes > 20 * len(table.slots)
     assert table.count < 3 * len(table.slots)
-    assert len(catalog.small_fields.columns["is_first"]) < 3 * catalog.rows
-    assert sum(catalog.placement.live.values()) == catalog.rows
+    assert len(catalog.placement._keys) < 4 * len(table.slots)
+    assert catalog.sources.live.sum() == catalog.rows
 
 
 def test_a_write_among_many_episodes_dirties_only_its_own_pages():
@@ -121,7 +118,9 @@ def test_a_dataset_that_is_let_go_frees_its_memory_at_once(tmp_path, no_collecto
         with contextlib.suppress(Conflict):
             used.add_episode(rows(1, 5))
         catalog = store.get(used.name).catalog
-        held = [weakref.ref(part) for part in (catalog.table, catalog.small_fields.columns["obs"])]
+        held = [
+            weakref.ref(part) for part in (catalog.table, catalog.marks.columns.get("priority"))
+        ]
         del catalog
         if how == "deleted":
             client.delete_dataset("train")

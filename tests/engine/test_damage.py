@@ -160,7 +160,7 @@ def test_with_both_manifests_lost_the_rest_of_the_store_works_and_repair_rebuild
         assert served(client.dataset("train")) == list("0123456")
 
 
-@pytest.mark.parametrize("change", [{"format_version": 2}, {"features": ["teleport"]}])
+@pytest.mark.parametrize("change", [{"format_version": 3}, {"features": ["teleport"]}])
 def test_an_unknown_format_is_refused_and_left_alone(folder, change):
     path = folder / "manifest.json"
     text = json.dumps(json.loads(path.read_text()) | change)

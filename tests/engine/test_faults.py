@@ -28,6 +28,7 @@ ROWS = [
     ("delete", 3),
     ("post", 2, 25, 90, True),
     ("post", 5, 0, 8, False),
+    ("step", [(5, 8, 10, False), (6, 0, 3, True), (7, 0, 1, False)]),
     ("seal",),
     ("resize", 30),
     ("drop",),

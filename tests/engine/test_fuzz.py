@@ -14,14 +14,14 @@ from replaysvc.api.bodies import parse_rows
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
 from replaysvc.storage.journal import Gap, Journal, Position
-from replaysvc.storage.zarr_array import ArrayLayout, ZarrArray, chunk_checksums, encode_shard
+from replaysvc.storage.zarr_array import ArrayLayout, ZarrArray, encode_array
 from replaysvc_client import Conflict, InvalidInput, NotFound
 from replaysvc_client._core.arrays import DTYPES
 from replaysvc_client._core.frames import Frame, decode_frame, encode_frame
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.npz import read_npz
 from replaysvc_client._core.schema import Schema
-from replaysvc_client._core.upload import Run, Upload, encode_upload, table_from_columns
+from replaysvc_client._core.upload import Run, Runs, Upload, encode_upload, table_from_columns
 from support.cells import assert_same, rows
 from support.disk import ROOT, Disk, open_on
 
@@ -83,10 +83,12 @@ LAYOUT, COLUMN = (
     ArrayLayout("x", "int32", (70, 3), 16),
     np.arange(210, dtype=np.int32).reshape(70, 3),
 )
-PARTS = encode_shard(LAYOUT, [COLUMN])
-SHARD, CHECKSUMS = b"".join(PARTS), chunk_checksums(PARTS)
+PARTS, CHECKSUMS = encode_array(LAYOUT, [COLUMN])
+SHARD = b"".join(PARTS)
 UPLOAD = encode_upload(
-    Upload([table_from_columns(rows(1, 3))], [Run("e", 0, 0, 3, True, (0, 2), ["t"])], ["f"])
+    Upload(
+        [table_from_columns(rows(1, 3))], Runs.of([Run("e", 0, 0, 3, True, (0, 2), ["t"])]), ["f"]
+    )
 )
 
 
@@ -117,7 +119,7 @@ def test_every_flipped_bit_in_a_journal_is_reported_and_no_cut_is():
 @many
 @given(mangled(SHARD))
 @example(b"".join([PARTS[0], PARTS[3], PARTS[2], PARTS[1], *PARTS[4:]]))
-@example(b"".join(encode_shard(LAYOUT, [COLUMN + 1])))
+@example(b"".join(encode_array(LAYOUT, [COLUMN + 1])[0]))
 def test_shard(content):
     disk = Disk()
     disk.ensure_directory(ROOT / "x")

@@ -56,6 +56,18 @@ class Machine(RuleBasedStateMachine):
         have = self.model.written[number]
         self.post(number, max(0, have - overlap), have + rows, end or not rows + overlap)
 
+    @rule(seed=PICKS, envs=st.integers(1, 40), uploads=st.integers(1, 6))
+    def step_side_by_side(self, seed, envs, uploads):
+        chance = random.Random(seed)
+        for _ in range(uploads):
+            numbers, new = self.running()[:envs], len(self.model.written)
+            runs = []
+            for number in (*numbers, *range(new, new + envs - len(numbers))):
+                have = self.model.written.get(number, 0)
+                runs.append((number, have, have + chance.randint(1, 2), chance.random() < 0.1))
+            self.posts += runs
+            self.both("step", runs)
+
     @precondition(lambda self: self.posts)
     @rule(pick=PICKS)
     def retry(self, pick):
@@ -200,6 +212,8 @@ class Machine(RuleBasedStateMachine):
 def test_the_store_agrees_with_the_model(monkeypatch):
     # Segments of a dozen rows bring pieces, merging and rewriting into short histories.
     monkeypatch.setattr(compaction, "_SEGMENT_RAW_BYTES", 15_000)
+    # And with this, some small fields are compressed and others are raw.
+    monkeypatch.setattr(compaction, "_DECODED_BYTES", 600)
     monkeypatch.setattr(schedule, "_BACKLOG", 10**6)
     monkeypatch.setattr(updates, "_SLACK_BYTES", 0)
     histories = settings(stateful_step_count=40, max_examples=settings.default.max_examples // 2)

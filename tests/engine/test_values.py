@@ -69,7 +69,7 @@ def swap(data):
         ("values/*", lambda data: data[:-1500], [8, 9]),
         ("values/*", swap, [0, 1]),
         ("values/*", None, range(10)),
-        ("state-*", lambda data: data[:-1], range(10)),
+        ("marks-*", lambda data: data[:-1], range(10)),
     ],
 )
 def test_a_damaged_value_becomes_unset_and_is_reported(folder, file, harm, lost, repair):

@@ -7,16 +7,9 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.sampling.pool import Pool
 from replaysvc.sampling.selectors import Prioritised
 from replaysvc.storage.manifest import Counters
-from replaysvc.storage.records import Append, Entry, StoredSettings, StoredTable, UpdateSteps
+from replaysvc.storage.records import StoredSettings, UpdateSteps
 from replaysvc_client._core.schema import Schema
-
-
-def append(catalog, episode, rows, end):
-    slot = catalog.table.slots.get(episode)
-    serial = catalog.counters.next_serial if slot is None else catalog.table.serial.item(slot)
-    offset = 0 if slot is None else catalog.table.stop.item(slot)
-    entry = Entry(episode, serial, offset, 0, 0, rows, end, 0, rows - 1)
-    catalog.apply(Append(0.0, [StoredTable(rows, {}, {})], [entry]))
+from support.catalogs import append
 
 
 @pytest.mark.parametrize("window", [None, 70])
@@ -24,21 +17,22 @@ def test_through_growth_trimming_erasure_and_missed_updates(window):
     random = np.random.default_rng(0)
     catalog = Catalog(StoredSettings(max_steps=20_000), Schema(), Counters())
     table, pool = catalog.table, Pool(catalog.table, window, None)
+    catalog.priorities.column()
     selector = Prioritised(pool, catalog.priorities, 0.7, None)
     for turn in range(150):
         for number in range(3):
-            append(catalog, f"endless-{number}", int(random.integers(1, 150)), False)
+            append(catalog, [f"endless-{number}"], random.integers(1, 150, 1), False)
         for number in range(random.integers(60)):
             append(
-                catalog, f"{turn}-{number}", int(random.choice([1, 2, 5, 9, 130], p=_SIZES)), True
+                catalog, [f"{turn}-{number}"], random.choice([1, 2, 5, 9, 130], 1, p=_SIZES), True
             )
         for _ in range(300 if turn % 50 == 49 else turn % 3):
-            steps = random.choice(catalog.small_fields.held()[0], 200, replace=False)
+            steps = random.choice(catalog.marks.held()[0], 200, replace=False)
             values = (random.random(200) < 0.7) * 10 ** random.uniform(-6, 6, 200)
             catalog.apply(UpdateSteps(steps, values.astype("f4"), {}, 0))
         pool.refresh()
         selector.refresh()
-        steps, positions = catalog.small_fields.held()
+        steps, positions = catalog.marks.held()
         _, slots, rows = table.locate(steps)
         priorities = catalog.priorities.at(positions).astype(float)
         weights = priorities**0.7 * (rows <= table.stop[slots] - (window or 2))

@@ -11,6 +11,8 @@ import os
 import random
 from pathlib import Path
 
+import numpy as np
+
 from replaysvc.embedded import EmbeddedStore
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.store import OpenStore
@@ -152,6 +154,11 @@ class Disk(Files):
         data = node.content[offset : offset + min(len(buffer), 20_000)]
         buffer[: len(data)] = data
         return len(data)
+
+    def map(self, descriptor):
+        node, path = self.descriptors[descriptor]
+        self._enter("map", path)
+        return np.frombuffer(bytes(node.content), np.uint8)
 
     def sync(self, descriptor):
         node, path = self.descriptors[descriptor]

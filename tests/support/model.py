@@ -10,7 +10,7 @@ from replaysvc.engine.service import Service
 from replaysvc_client import NotFound
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.update import make_update
-from replaysvc_client._core.upload import table_from_columns
+from replaysvc_client._core.upload import Run, Runs, Upload, encode_upload, table_from_columns
 
 from .cells import assert_episode, rows
 
@@ -52,21 +52,36 @@ class Model:
 
     def post(self, number, offset, stop, end):
         self.exists = True
-        have = self.written.get(number, 0)
-        if not have:
-            self.episodes[number] = Episode(self.clock, serial=len(self.written))
-        episode = self.episodes.get(number)
-        if episode and episode.running and (stop > have or end):
-            if stop > have:
-                episode.last = self.clock + stop - offset - 1
-            top = max((e.priority[r] for e in self.episodes.values() for r in e.held()), default=0)
-            for row in range(have, stop):
-                episode.priority[row] = top or 1
-                episode.latent[row] = (row + 1) * (self.has_latent and number % 2)
-            self.written[number] = episode.stop = stop
-            episode.running = not end
+        if self._store(number, stop, end, self.clock, self.clock + stop - offset - 1, self._top()):
             self.clock += stop - offset
             self._enforce()
+
+    def step(self, runs):
+        """One upload, in which each (number, offset, stop, end) gains rows side by side."""
+        self.exists, top = True, self._top()
+        for (number, _, stop, end), (first, last) in zip(runs, ticks(runs), strict=True):
+            assert self._store(number, stop, end, self.clock + first, self.clock + last, top)
+        self.clock += sum(stop - offset for _, offset, stop, _ in runs)
+        self._enforce()
+
+    def _top(self):
+        return max((e.priority[r] for e in self.episodes.values() for r in e.held()), default=0)
+
+    def _store(self, number, stop, end, first_tick, last_tick, top):
+        have = self.written.get(number, 0)
+        if not have:
+            self.episodes[number] = Episode(first_tick, serial=len(self.written))
+        episode = self.episodes.get(number)
+        if not (episode and episode.running and (stop > have or end)):
+            return False
+        if stop > have:
+            episode.last = last_tick
+        for row in range(have, stop):
+            episode.priority[row] = top or 1
+            episode.latent[row] = (row + 1) * (self.has_latent and number % 2)
+        self.written[number] = episode.stop = stop
+        episode.running = not end
+        return True
 
     def delete(self, number):
         self.episodes.pop(number, None)
@@ -130,6 +145,15 @@ class Model:
         return held, self.steps(), self.max_steps, totals, *more
 
 
+def ticks(runs):
+    """Where each run's first and last row come, if all runs take turns at adding one."""
+    turns = sorted(
+        (row, at) for at, (_, low, high, _) in enumerate(runs) for row in range(high - low)
+    )
+    places = {turn: place for place, turn in enumerate(turns)}
+    return [(at, places[high - low - 1, at]) for at, (_, low, high, _) in enumerate(runs)]
+
+
 def train():
     return DatasetRef("train")
 
@@ -149,6 +173,24 @@ class Real:
         if number % 2 and service.current_schema(train()).mutable:
             columns["latent"] = np.repeat(columns["row"][:, None] + 1, 40, axis=1)
         post_rows(service, train(), str(number), [table_from_columns(columns)], offset, end, None)
+
+    def step(self, runs):
+        service, columns = Service(self.store), {0: [], 1: []}
+        has_latent, listed = bool(service.current_schema(train()).mutable), []
+        for (number, offset, stop, end), own in zip(runs, ticks(runs), strict=True):
+            columns[number % 2].append(part := rows(number, stop, offset))
+            if number % 2 and has_latent:
+                part["latent"] = np.repeat(part["row"][:, None] + 1, 40, axis=1)
+            table = number % 2 * any(run[0] % 2 == 0 for run in runs)
+            listed.append(Run(str(number), offset, table, stop - offset, end, own))
+        tables = [
+            table_from_columns(
+                {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
+            )
+            for parts in columns.values()
+            if parts
+        ]
+        service.append_frame(train(), encode_upload(Upload(tables, Runs.of(listed))))
 
     def declare(self):
         self.client.dataset("train", fields=LATENT)

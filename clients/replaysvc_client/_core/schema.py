@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal
 
@@ -59,7 +59,7 @@ class Field:
 
     @cached_property
     def storage(self) -> Literal["memory", "chunks", "values"]:
-        """Where a store reads it from: memory, compressed chunks, or files of mutable values."""
+        """Where a store reads it from: mapped memory, compressed chunks, or files of values."""
         if self.mutable:
             return "values"
         return "chunks" if self.row_bytes >= LARGE_ROW_BYTES else "memory"
@@ -166,6 +166,20 @@ class Table:
     untyped: dict[str, str] = dataclasses.field(default_factory=dict)
     # Large columns as they arrived, compressed, so that the store need not compress them again.
     chunks: dict[str, PackedChunks] = dataclasses.field(default_factory=dict)
+
+    def take(self, rows: Array) -> Table:
+        """A copy of the rows with these numbers."""
+        columns = {name: column.take(rows, axis=0) for name, column in self.columns.items()}
+        return Table(len(rows), columns, self.untyped)
+
+    def only(self, names: Collection[str]) -> Table:
+        """The same rows, with those of their fields that are named."""
+        columns = {name: column for name, column in self.columns.items() if name in names}
+        return Table(self.rows, columns, {n: t for n, t in self.untyped.items() if n in names})
+
+    def beside(self, other: Table) -> Table:
+        """The same rows, with another table's fields as well."""
+        return Table(self.rows, self.columns | other.columns, self.untyped | other.untyped)
 
 
 @dataclasses.dataclass(frozen=True)

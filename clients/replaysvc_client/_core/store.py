@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import weakref
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
@@ -39,12 +40,15 @@ from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._core.update import Update, UpdateReply
 from replaysvc_client._core.upload import AppendReply, Upload, encode_upload
-from replaysvc_client.errors import DatasetGone, NotFound
+from replaysvc_client.errors import DatasetGone, InvalidInput, NotFound
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
 # Names a body that has been sent in parts, in place of the request's own.
 PARTS_HEADER = "replaysvc-parts"
+# What a server of the first release says to runs that come as arrays, and those that have said it.
+_NO_JSON_RUNS = "not a valid upload: KeyError: 'runs'"
+_FIRST_RELEASE: weakref.WeakSet[Transport] = weakref.WeakSet()
 
 
 class Store(Protocol):
@@ -204,9 +208,20 @@ class RemoteStore:
         # Offsets make it safe to repeat. An id is needed only to keep it from a dataset's
         # successor, or to put it after a request that was given up.
         identified = not self._own(ref).identity or request_ids().gave_up
-        frame = encode_upload(upload)
-        request = _request("POST", ref, "append", content=frame, identified=identified)
-        return AppendReply.from_json(self._creating(ref, lambda: self.send(request)).header)
+
+        def post(runs_as_json: bool) -> AppendReply:
+            frame = encode_upload(upload, runs_as_json=runs_as_json)
+            request = _request("POST", ref, "append", content=frame, identified=identified)
+            return AppendReply.from_json(self._creating(ref, lambda: self.send(request)).header)
+
+        if self._transport not in _FIRST_RELEASE:
+            try:
+                return post(runs_as_json=False)
+            except InvalidInput as error:
+                if str(error) != _NO_JSON_RUNS:
+                    raise
+                _FIRST_RELEASE.add(self._transport)
+        return post(runs_as_json=True)
 
     def list_episodes(self, ref: DatasetRef, query: EpisodeQuery) -> EpisodePage:
         request = _request("GET", ref, "episodes", content=vars(query))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaysvc_client._core.arrays import DTYPES, Array, Columns, flatten, to_array
-from replaysvc_client._core.checks import Tags, brief, check_count, check_tags
+from replaysvc_client._core.checks import Tags, brief, check_count, check_name, check_tags
 from replaysvc_client._core.codecs import (
     CODECS,
     DEFAULT_CODEC,
@@ -26,6 +26,11 @@ from replaysvc_client.errors import InvalidInput, SchemaError
 _ROW_BYTES = 16
 
 _REPLY_KEYS = {"allowance": "room"}
+_RUN_COLUMNS = 6
+# Far past any episode's end, and far from overflowing.
+_MAX_OFFSET = 2**62
+# How much a writer puts into one request, until a store has said what suits it.
+UPLOAD_BYTES = 4 << 20
 
 
 class Run(NamedTuple):
@@ -43,11 +48,57 @@ class Run(NamedTuple):
 
 
 @dataclasses.dataclass
+class Runs:
+    """Any number of runs, as a column for each attribute of `Run`. An offset of -1 is None."""
+
+    ids: list[str]
+    offset: Array
+    table: Array
+    rows: Array
+    end: Array
+    first_tick: Array
+    last_tick: Array
+    # By the run's number.
+    tags: dict[int, Tags] = dataclasses.field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> Runs:
+        numbers, tick = [], 0
+        for run in runs:
+            offset = -1 if run.offset is None else run.offset
+            ticks = run.ticks or (tick, tick + max(0, run.rows - 1))
+            numbers.append((offset, run.table, run.rows, run.end, *ticks))
+            tick += run.rows
+        tags = {number: run.tags for number, run in enumerate(runs) if run.tags}
+        matrix = np.array(numbers, np.int64).reshape(-1, _RUN_COLUMNS).T
+        return cls.from_matrix([run.episode for run in runs], matrix, tags)
+
+    @classmethod
+    def from_matrix(cls, ids: list[str], matrix: Array, tags: dict[int, Tags]) -> Runs:
+        offset, table, rows, end, first_tick, last_tick = matrix
+        return cls(ids, offset, table, rows, end != 0, first_tick, last_tick, tags)
+
+    def matrix(self) -> Array:
+        columns = self.offset, self.table, self.rows, self.end, self.first_tick, self.last_tick
+        return np.array(columns, np.int64)
+
+    def to_list(self) -> list[Run]:
+        runs = []
+        for number, (offset, table, rows, end, *ticks) in enumerate(self.matrix().T.tolist()):
+            where = None if offset < 0 else offset, table, rows, bool(end)
+            runs.append(Run(self.ids[number], *where, tuple(ticks), self.tags.get(number)))
+        return runs
+
+
+@dataclasses.dataclass
 class Upload:
     """Tables of rows, and the runs that say which episode each row belongs to."""
 
     tables: list[Table]
-    runs: list[Run]
+    runs: Runs
     # Running episodes that are still alive, though they have no rows here.
     touch: list[str] = dataclasses.field(default_factory=list)
     # Whether its steps earn credit with the dataset's limiter.
@@ -67,13 +118,18 @@ class AppendReply:
     # With a limiter: the rows that learners are owed, and the steps that paced writers may add.
     lead: float | None = None
     allowance: int | None = None
+    # How many bytes of rows one upload should hold, when that many are waiting.
+    request_bytes: int = UPLOAD_BYTES
 
     def to_json(self) -> Json:
         return {_REPLY_KEYS.get(key, key): value for key, value in vars(self).items()}
 
     @classmethod
     def from_json(cls, data: Json) -> AppendReply:
-        return cls(*(data[_REPLY_KEYS.get(f.name, f.name)] for f in dataclasses.fields(cls)))
+        keys = {
+            field.name: _REPLY_KEYS.get(field.name, field.name) for field in dataclasses.fields(cls)
+        }
+        return cls(**{name: data[key] for name, key in keys.items() if key in data})
 
 
 def untyped_dtype(array: Array) -> str:
@@ -112,8 +168,11 @@ def check_is_first(flags: Array, offset: int, episode: str) -> None:
         )
 
 
-def encode_upload(upload: Upload) -> Frame:
-    """The body of `POST .../append`; docs/reference/http.md describes it."""
+def encode_upload(upload: Upload, *, runs_as_json: bool = False) -> Frame:
+    """The body of `POST .../append`; docs/reference/http.md describes it.
+
+    A server of the first release takes only `runs_as_json`.
+    """
     arrays: Columns = {}
     tables = []
     for number, table in enumerate(upload.tables):
@@ -133,35 +192,39 @@ def encode_upload(upload: Upload) -> Frame:
                 "compressed": compressed,
             }
         )
-    header = {"tables": tables, "runs": upload.runs, "touch": upload.touch}
-    return Frame(header | {"limited": upload.limited}, arrays)
+    runs = upload.runs
+    header: Json = {"tables": tables, "touch": upload.touch, "limited": upload.limited}
+    if runs_as_json or not runs:
+        return Frame(header | {"runs": runs.to_list()}, arrays)
+    if runs.tags:
+        header["tags"] = list(runs.tags.items())
+    ids = np.frombuffer("/".join(runs.ids).encode(), np.uint8)
+    return Frame(header, arrays | {"runs": runs.matrix(), "ids": ids})
 
 
-def decode_upload(
-    frame: Frame, reserve: Callable[[int], None], check_id: Callable[[object], str]
-) -> Upload:
-    """The reverse of `encode_upload`, trusting nothing in the frame. Raises InvalidInput.
+def decode_upload(frame: Frame, reserve: Callable[[int], None]) -> Upload:
+    """The reverse of `encode_upload`. Raises InvalidInput.
 
-    `reserve` is given the decoded size before that much is allocated, and `check_id` each episode
-    id. Either may raise.
+    It trusts nothing in the frame, but leaves the store to check the ids of new episodes.
+    `reserve` is given the decoded size before that much is allocated, and may raise.
     """
     try:
         specs = frame.header["tables"]
         size = sum(array.nbytes for array in frame.arrays.values()) + sum(map(_decoded_size, specs))
         reserve(size)
         tables = [_table(frame, number, spec) for number, spec in enumerate(specs)]
-        total = sum(table.rows for table in tables)
-        runs = [_run(Run(*run), len(tables), total, check_id) for run in frame.header["runs"]]
-        touch = [check_id(name) for name in frame.header.get("touch", ())]
+        if "runs" in frame.header:
+            runs = Runs.of([_run(Run(*run)) for run in frame.header["runs"]])
+        else:
+            runs = _runs(frame)
+        _check_runs(runs, [table.rows for table in tables] or [0])
+        touch = list(frame.header.get("touch", ()))
+        if not set(map(type, touch)) <= {str}:
+            raise TypeError("touch must list episodes' ids")
     except InvalidInput:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError, BadChunk) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, BadChunk) as error:
         raise InvalidInput(f"not a valid upload: {type(error).__name__}: {error}") from None
-    covered = [0] * max(1, len(tables))
-    for run in runs:
-        covered[run.table] += run.rows
-    if covered != ([table.rows for table in tables] or [0]):
-        raise InvalidInput("not a valid upload: the runs do not add up to the tables' rows")
     return Upload(tables, runs, touch, frame.header.get("limited") is not False)
 
 
@@ -201,19 +264,48 @@ def _decompress(packed: PackedChunks, column: Array) -> None:
         CODECS[DEFAULT_CODEC].decode_into(chunk, column[number * step : (number + 1) * step])
 
 
-def _run(run: Run, tables: int, total: int, check_id: Callable[[object], str]) -> Run:
+def _run(run: Run) -> Run:
+    """A run as JSON gave it, with its types checked."""
     ticks = None
     if run.ticks is not None:
-        first, last = (check_count(tick, "a tick", 0, total) for tick in run.ticks)
+        first, last = (check_count(tick, "a tick") for tick in run.ticks)
         ticks = first, last
     if not isinstance(run.end, bool):
         raise TypeError("a run's end must be true or false")
     return Run(
-        check_id(run.episode),
-        None if run.offset is None else check_count(run.offset, "offset"),
-        check_count(run.table, "a run's table", 0, max(0, tables - 1)),
+        check_name(run.episode, "an episode's id"),
+        None if run.offset is None else min(check_count(run.offset, "offset"), _MAX_OFFSET),
+        check_count(run.table, "a run's table"),
         check_count(run.rows, "a run's rows"),
         run.end,
         ticks,
         None if run.tags is None else check_tags(run.tags),
     )
+
+
+def _runs(frame: Frame) -> Runs:
+    text, matrix = frame.arrays["ids"].tobytes(), frame.arrays["runs"]
+    count = text.count(b"/") + 1
+    if matrix.dtype != np.int64 or matrix.shape != (_RUN_COLUMNS, count):
+        raise ValueError(f"runs must be int64 [{_RUN_COLUMNS}, {count}], a column for each id")
+    tags = {
+        check_count(number, "a run with tags", 0, count - 1): check_tags(own)
+        for number, own in frame.header.get("tags", ())
+    }
+    return Runs.from_matrix(text.decode().split("/"), matrix, tags)
+
+
+def _check_runs(runs: Runs, sizes: list[int]) -> None:
+    """`sizes` are the tables' numbers of rows."""
+    total, matrix = sum(sizes), runs.matrix()
+    ranges = {
+        "offset": (-1, _MAX_OFFSET),
+        "table": (0, len(sizes) - 1),
+        **dict.fromkeys(("rows", "end", "first tick", "last tick"), (0, max(1, total))),
+    }
+    found = zip(matrix.min(1, initial=0).tolist(), matrix.max(1, initial=0).tolist(), strict=True)
+    for (name, (low, high)), (least, most) in zip(ranges.items(), found, strict=True):
+        if least < low or most > high:
+            raise ValueError(f"a run's {name} must be from {low} to {high}")
+    if np.bincount(runs.table, runs.rows, len(sizes)).tolist() != sizes:
+        raise InvalidInput("not a valid upload: the runs do not add up to the tables' rows")

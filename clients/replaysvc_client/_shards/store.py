@@ -27,7 +27,7 @@ from replaysvc_client._core.info import (
 from replaysvc_client._core.schema import Field, Schema, Table
 from replaysvc_client._core.store import HttpRequest, RemoteStore
 from replaysvc_client._core.update import Update, UpdateReply
-from replaysvc_client._core.upload import AppendReply, Upload
+from replaysvc_client._core.upload import AppendReply, Runs, Upload
 from replaysvc_client._shards.parts import record_whole, share_of, whole_on
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import (
@@ -133,7 +133,7 @@ class ShardedStore(RemoteStore):
 
     def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
         """Each episode's rows are stored whole or not at all, but one shard may fail alone."""
-        homes = [self.ring.home(run.episode) for run in upload.runs]
+        homes = list(map(self.ring.home, upload.runs.ids))
         self.forget_fields()
 
         def post(number: int) -> AppendReply:
@@ -312,14 +312,12 @@ def _with_runs(upload: Upload, wanted: list[bool]) -> Upload:
     if all(wanted):
         return upload
     tables: list[Table] = []
-    runs = []
+    runs, given = [], list(zip(upload.runs.to_list(), wanted, strict=True))
     for number, table in enumerate(upload.tables):
-        own = [
-            (run, on) for run, on in zip(upload.runs, wanted, strict=True) if run.table == number
-        ]
+        own = [(run._replace(ticks=None), on) for run, on in given if run.table == number]
         rows = np.repeat([on for _, on in own], [run.rows for run, _ in own])
         runs += [run._replace(table=len(tables) if rows.any() else 0) for run, on in own if on]
         if rows.any():
             columns = {name: column[rows] for name, column in table.columns.items()}
             tables.append(Table(int(rows.sum()), columns, table.untyped))
-    return dataclasses.replace(upload, tables=tables, runs=runs)
+    return dataclasses.replace(upload, tables=tables, runs=Runs.of(runs))

@@ -9,11 +9,16 @@ import time
 import weakref
 from collections.abc import Callable
 
+import numpy as np
+
 from replaysvc_client._core.identity import DatasetRef
+from replaysvc_client._core.ranges import distinct
+from replaysvc_client._core.upload import UPLOAD_BYTES
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import copy_schema
+from replaysvc_client._write.pending import Pending
 from replaysvc_client._write.queue import RowQueue
-from replaysvc_client._write.sender import Item, OpenEpisode, Sender
+from replaysvc_client._write.sender import Sender
 from replaysvc_client.errors import ReplayError
 
 # A queue whose writer has been dropped ends at most this much later.
@@ -73,13 +78,14 @@ class _Dealer:
 
     allowance = math.inf
     lead = None
+    request_bytes = UPLOAD_BYTES
 
     def __init__(self, ring: Ring, dataset: DatasetRef, lanes: list[RowQueue]) -> None:
         self._ring = ring
         self._dataset = dataset
         self._have_schema: set[int] = set()
         self._lanes = lanes
-        self._placed: dict[OpenEpisode, int] = {}
+        self._placed: dict[int, int] = {}
         # Writers that each have few episodes must not all begin with the same shard.
         self._turn = secrets.randbelow(len(ring))
         self.heartbeat_due = 0.0
@@ -91,25 +97,26 @@ class _Dealer:
     def ask_limiter(self) -> None:
         """There is none."""
 
-    def send(self, parts: list[list[Item]], report: Callable[[ReplayError], None]) -> None:
-        (items,) = parts
+    def send(self, parts: list[Pending], report: Callable[[ReplayError], None]) -> None:
+        (pending,), placed = parts, self._placed
         checked: set[int] = set()
         held_up = {number for number, lane in enumerate(self._lanes) if lane.held_up}
-        for episode, _ in items:
-            if episode not in self._placed:
-                self._placed[episode] = self._ring.live(self._turn, checked, held_up)
-                self._turn = self._placed[episode] + 1
+        episodes = np.concatenate([pending.episode, pending.ended]).tolist()
+        for episode in sorted(set(episodes) - placed.keys()):
+            placed[episode] = self._ring.live(self._turn, checked, held_up)
+            self._turn = placed[episode] + 1
         self._have_schema |= {
             n for n in checked - self._have_schema if copy_schema(self._ring, n, self._dataset)
         }
-        lanes = [self._lanes[number] for number in {self._placed[episode] for episode, _ in items}]
-        for lane in lanes:
+        homes = np.array(list(map(placed.__getitem__, episodes)))
+        lanes = {number: self._lanes[number] for number in distinct(homes).tolist()}
+        for lane in lanes.values():
             lane.wait_while_full()
-        dealt: dict[int, list[Item]] = {}
-        for episode, row in parts.pop():
-            number = self._placed[episode] if row else self._placed.pop(episode)
-            dealt.setdefault(number, []).append((episode, row))
-        for number, own in dealt.items():
-            self._lanes[number].put(own)
-        for lane in lanes:
+        parts.pop()
+        for episode in pending.ended.tolist():
+            del placed[episode]
+        for number, lane in lanes.items():
+            own = homes == number
+            lane.put([pending.select(own[: len(pending.episode)], own[len(pending.episode) :])])
+        for lane in lanes.values():
             lane.hurry()

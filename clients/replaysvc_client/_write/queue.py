@@ -26,8 +26,10 @@ from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._core.store import Store
 from replaysvc_client._core.update import Update, join_updates
+from replaysvc_client._core.upload import UPLOAD_BYTES
 from replaysvc_client._threads import OnDemand, Signal
-from replaysvc_client._write.sender import Item, Sending
+from replaysvc_client._write.pending import Item, Pending
+from replaysvc_client._write.sender import Sending
 from replaysvc_client.errors import (
     DatasetGone,
     NotFound,
@@ -41,10 +43,8 @@ log = logging.getLogger("replaysvc")
 T = TypeVar("T")
 
 _LINGER = 0.085
-_REQUEST_BYTES = 4 << 20
 _QUEUE_BYTES = 64 << 20
 _RETRY_PAUSE = 0.5
-_END_BYTES = 100
 _LOG_EVERY = 30.0
 # The bounds on the pause before a paced writer that has to wait asks again.
 _ASK_SOONEST, _ASK_LATEST = 0.02, 0.25
@@ -92,9 +92,9 @@ class SendQueue(abc.ABC, Generic[T]):
     def _run(self) -> None:
         """The thread's work. It returns once it has nothing to do."""
 
-    def _add(self, items: list[T], size: int) -> None:
+    def _add(self, items: list[T], count: int, size: int) -> None:
         # Ctrl-C between these lines leaves the totals a little low, which does no harm.
-        count, size = self._queued + len(items), self._queued_bytes + size
+        count, size = self._queued + count, self._queued_bytes + size
         self._entries.append((items, count, size))
         self._queued, self._queued_bytes = count, size
 
@@ -190,14 +190,17 @@ class RowQueue(SendQueue[Item]):
         """Queue rows and episodes' ends, all or none. Putting the same list again adds nothing."""
         # In this order: a list that has left the queue is empty by then.
         if not (self._entries and self._last_items() is items) and items:
-            size, first = 0, not self._entries
-            for _, row in items:
-                size += row.layout.nbytes if row else _END_BYTES
-            if first:
+            count = size = 0
+            for item in items:
+                if isinstance(item, tuple):
+                    count, size = count + 1, size + item[1].layout.nbytes
+                else:
+                    count, size = count + len(item), size + item.nbytes
+            if not self._entries:
                 self._due = time.monotonic() + _LINGER
-            self._add(items, size)
+            self._add(items, count, size)
             waiting = self._queued_bytes - self._done_bytes
-            if len(self._entries) <= 1 or waiting - size < _REQUEST_BYTES <= waiting:
+            if len(self._entries) <= 1 or waiting - size < UPLOAD_BYTES <= waiting:
                 self._wake()
         else:
             self._wake()
@@ -219,7 +222,8 @@ class RowQueue(SendQueue[Item]):
         try:
             self.flush()
         except ReplayError as error:
-            if unsent := sum(bool(row) for items, *_ in self._entries.copy() for _, row in items):
+            items = [item for own, *_ in self._entries.copy() for item in own]
+            if unsent := sum(1 if isinstance(i, tuple) else len(i.episode) for i in items):
                 error.args = (f"{error}; the writer is closed, with {unsent} rows not stored",)
                 log.error("%s", error)
             self._close_queue()
@@ -289,7 +293,7 @@ class RowQueue(SendQueue[Item]):
             if self._closed or (self._released and not self._entries):
                 return 0.0
             if self._entries:
-                return 0.0 if self._wanted or self._bytes >= _REQUEST_BYTES else self._due
+                return 0.0 if self._wanted or self._bytes >= UPLOAD_BYTES else self._due
             if (held := self._held_since) is not None and self._queued >= self._allowed:
                 return last_reply + min(max((last_reply - held) / 4, _ASK_SOONEST), _ASK_LATEST)
             return self._sender.heartbeat_due
@@ -302,7 +306,7 @@ class RowQueue(SendQueue[Item]):
         self._last_taken = waiting[-1][0] if waiting else []
         for items, _, size in waiting:
             entries.append(items)
-            if size - self._done_bytes >= _REQUEST_BYTES:
+            if size - self._done_bytes >= self._sender.request_bytes:
                 break
         return entries
 
@@ -312,7 +316,7 @@ class RowQueue(SendQueue[Item]):
             return
         began = time.monotonic()
         # The sender takes each part off this list once it is done with it.
-        parts = [[item for items in entries for item in items]]
+        parts = [Pending.join([item for items in entries for item in items])] if entries else []
         while not self._closed:
             try:
                 if entries:
@@ -372,7 +376,7 @@ class UpdateQueue(SendQueue[_Queued]):
                 self._wait_for(lambda: self._bytes < _UPDATE_QUEUE_BYTES, "the queue is full")
             if len(update.step_id):
                 with self._adding:
-                    self._add([_Queued(ref, update)], update.nbytes)
+                    self._add([_Queued(ref, update)], 1, update.nbytes)
                 self._wake()
 
     def flush(self) -> None:

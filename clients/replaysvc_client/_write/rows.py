@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_client._core.arrays import DTYPES, NATIVE, flatten, to_array
+from replaysvc_client._core.arrays import DTYPES, NATIVE, Array, flatten, to_array
 from replaysvc_client._core.checks import check_field_name
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Field, Schema, Table
@@ -141,12 +141,20 @@ class RowChecker:
                 return False
         return True
 
-    def _check(self, row: Row, later: bool) -> None:
-        if not row.values:
+    def check_table(self, table: Table, later: Array) -> None:
+        """Check many rows at once. `later` says of each whether it is past its episode's row 0."""
+        if later.all() or not self.schema.provisional:
+            self._check_table(table, bool(later.any()))
+            return
+        self._check_table(table.take(np.flatnonzero(~later)), False)
+        if later.any():
+            self._check_table(table.take(np.flatnonzero(later)), True)
+
+    def _check_table(self, table: Table, later: bool) -> Schema:
+        if not table.columns:
             raise SchemaError("a row needs at least one field")
-        for name in row.layout.names:
+        for name in table.columns:
             check_field_name(name)
-        table = stack([row])
         try:
             base = self.schema
             schema = base.absorb([(table, later)])
@@ -164,7 +172,11 @@ class RowChecker:
         if schema is not self._schema:
             self._layouts.clear()
             self._schema = schema
-        layout = row.layout
+        return schema
+
+    def _check(self, row: Row, later: bool) -> None:
+        table, layout = stack([row]), row.layout
+        schema = self._check_table(table, later)
         ranges, inspect = [], []
         for position, (name, column) in enumerate(table.columns.items()):
             field = schema.fields[name]

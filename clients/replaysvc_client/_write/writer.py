@@ -5,28 +5,34 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_client._core.arrays import flatten, to_array
+from replaysvc_client._core.arrays import Array, flatten, to_array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import guess_role
+from replaysvc_client._core.schema import Table, guess_role
 from replaysvc_client._core.store import Store
+from replaysvc_client._core.upload import untyped_dtype
+from replaysvc_client._write.environments import NO_EPISODE, Environments
+from replaysvc_client._write.episodes import by_object
+from replaysvc_client._write.pending import Item, Pending
 from replaysvc_client._write.queue import RowQueue
 from replaysvc_client._write.rows import Row, RowChecker, Template
-from replaysvc_client._write.sender import Item, OpenEpisode
 from replaysvc_client.errors import InvalidInput, ReplayError, SchemaError
 
 
 class _Change(NamedTuple):
-    """What one call does: its items, and each environment's episode and actions afterwards."""
+    """What one call does: its items, and its environments' episodes and actions afterwards."""
 
     items: list[Item]
-    episodes: dict[Hashable, OpenEpisode | None]
-    actions: dict[Hashable, dict[str, Any]]
+    lanes: Array | int
+    episodes: Array | int
+    # The number of the next episode to start.
+    next_episode: int
+    actions: Table | dict[str, Any] | None = None
 
 
 class Writer:
@@ -42,13 +48,12 @@ class Writer:
         self._shifts = shifts_actions
         self._checker = RowChecker(store, dataset)
         self._queue = queue
-        self._episodes: dict[Hashable, OpenEpisode] = {}
+        self._envs, self._next_episode = Environments(), 0
         self._template: Template | None = None
-        self._actions: dict[Hashable, dict[str, Any]] = {}
         # A call takes effect by setting this. If Ctrl-C then stops it, the next call carries it
         # out.
         self._change: _Change | None = None
-        # Protects the two dicts and the checker, so that threads can share a writer.
+        # Protects the environments and the checker, so that threads can share a writer.
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._dataset = dataset.name
@@ -74,14 +79,21 @@ class Writer:
         with self._lock:
             if self._change:
                 self._apply(self._change)
-            episode = self._episodes.get(env)
-            if episode and self._template and (taken := self._template.take(row)):
-                self._queue.put([(episode, taken)])
+            lane = self._envs.lanes.get(env)
+            old = NO_EPISODE if lane is None else self._envs.episode.item(lane)
+            if old != NO_EPISODE and self._template and (taken := self._template.take(row)):
+                self._queue.put([(old, taken)])
                 return
-            taken, starts, ends, actions = self._prepare(row, env)
-            change = _Change([], {}, {})
-            self._plan(change, env, taken, starts, ends, actions)
-            self._apply(change)
+            self._envs = self._envs.tidied()
+            lane = self._envs.lane(env)
+            taken, starts, ends, actions = self._prepare(row, lane)
+            episode = self._next_episode if starts else old
+            ended = [old] * (starts and old != NO_EPISODE) + [episode] * ends
+            items: list[Item] = [(episode, taken)]
+            if ended:
+                items.append(Pending.ending(np.array(ended, np.int64)))
+            after = NO_EPISODE if ends else episode
+            self._apply(_Change(items, lane, after, self._next_episode + starts, actions))
             if not (starts or self._shifts) and Template.suits(row, taken):
                 self._template = Template(row, taken.layout)
 
@@ -93,35 +105,42 @@ class Writer:
     ) -> None:
         """Add one row from each of N environments, given as `{field: [N, ...]}`.
 
-        `envs` are their keys, by default 0 to N - 1. Rows where `mask` is false are left out.
+        It copies each column whole, so thousands of environments cost little more than one.
+
+        Args:
+            columns: Arrays, tensors or lists by field name, as the rows of `add` would be stacked.
+            envs: The environments' keys, by default 0 to N - 1.
+            mask: N booleans. Rows where it is false are left out.
         """
         self._check_process()
-        rows = _split(columns)
-        keys = list(range(len(rows)) if envs is None else _plain(envs))
-        wanted = np.ones(len(rows), bool) if mask is None else to_array("mask", mask)[0]
-        if len(keys) != len(rows) or len(set(keys)) != len(rows):
-            raise InvalidInput(f"envs must be {len(rows)} different keys, got {brief(keys)}")
-        if wanted.shape != (len(rows),):
-            raise InvalidInput(f"mask must have shape [{len(rows)}], got {list(wanted.shape)}")
+        given = _table(columns)
+        count = given.rows
+        keys = range(count) if envs is None else list(_plain(envs))
+        wanted = np.ones(count, bool) if mask is None else to_array("mask", mask)[0]
+        if len(keys) != count:
+            raise InvalidInput(f"envs must be {count} different keys, got {brief(keys)}")
+        if wanted.shape != (count,):
+            raise InvalidInput(f"mask must have shape [{count}], got {list(wanted.shape)}")
         self._queue.wait_for_capacity()
         with self._lock:
             self._apply(self._change)
-            mark = self._checker.mark()
-            try:
-                ready = [(keys[i], self._prepare(rows[i], keys[i])) for i in wanted.nonzero()[0]]
-            except BaseException:
-                self._checker.undo(mark)
-                raise
-            change = _Change([], {}, {})
-            for env, prepared in ready:
-                self._plan(change, env, *prepared)
-            self._apply(change)
+            self._envs, (rows,) = self._envs.tidied(), wanted.nonzero()
+            lanes = self._envs.lanes_of(keys)[rows]
+            if len(rows):
+                mark = self._checker.mark()
+                try:
+                    change = self._prepare_batch(given.take(rows), lanes)
+                except BaseException:
+                    self._checker.undo(mark)
+                    raise
+                self._apply(change)
 
     def end_episode(self, env: Hashable = 0) -> None:
         """End the running episode of `env`, if it has one."""
         self._check_process()
         with self._lock:
-            self._end([env])
+            if (lane := self._envs.lanes.get(env)) is not None:
+                self._end(np.array([lane]))
 
     def flush(self) -> None:
         """Block until every row added so far is on disk, or raise the error that prevents it."""
@@ -137,7 +156,7 @@ class Writer:
         with self._lock:
             if not self._queue.is_finished:
                 self._apply(self._change)
-                self._end(list(self._episodes))
+                self._end(self._envs.running())
             self._queue.close()
 
     def __enter__(self) -> Writer:
@@ -147,26 +166,23 @@ class Writer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<replaysvc Writer to {self._dataset!r}, {len(self._episodes)} running episodes>"
+        running = len(self._envs.running())
+        return f"<replaysvc Writer to {self._dataset!r}, {running} running episodes>"
 
     def _prepare(
-        self, row: Mapping[str, Any], env: Hashable
+        self, row: Mapping[str, Any], lane: int
     ) -> tuple[Row, bool, bool, dict[str, Any] | None]:
         """Check a row and change nothing: (copy, starts, ends, actions for the next row)."""
         fields = dict(row) if type(row) is dict and not self._shifts else flatten(row)
         # The store supplies is_first, which stays right if this episode has to be restarted.
-        starts = _flag("is_first", fields.pop("is_first", False)) or env not in self._episodes
+        starts = _flag("is_first", fields.pop("is_first", False))
+        starts |= self._envs.episode.item(lane) == NO_EPISODE
         ends = _flag("is_last", fields.get("is_last", False))
         if not self._shifts:
             return self._checker.take(fields, not starts), starts, ends, None
-        schema = self._checker.schema.fields
-        roles = {name: schema[name].role if name in schema else guess_role(name) for name in fields}
-        actions = {name: fields.pop(name) for name, role in roles.items() if role == "action"}
-        if starts and not actions and not ends:
-            raise SchemaError(
-                "action='from' found no action in this row: name it 'action', or declare its "
-                "field with role='action'"
-            )
+        actions = {
+            name: fields.pop(name) for name in self._action_names(fields, starts and not ends)
+        }
         if actions and not ends:
             # Checked now, as the next row will hold them: later it would be too late to refuse.
             checked = self._checker.take(fields | actions, later=not starts)
@@ -175,48 +191,80 @@ class Writer:
                 name: copies[name].tolist() if isinstance(value, (list, tuple)) else copies[name]
                 for name, value in actions.items()
             }
-        previous = {} if starts else self._actions[env]
+        previous = {} if starts else self._envs.actions[lane]
+        if isinstance(previous, Table):
+            previous = _row_of(previous, self._envs.action_row[lane])
         return self._checker.take(fields | previous, not starts), starts, ends, actions
 
-    def _plan(
-        self,
-        change: _Change,
-        env: Hashable,
-        row: Row,
-        starts: bool,
-        ends: bool,
-        actions: dict[str, Any] | None,
-    ) -> None:
-        episode = self._episodes.get(env)
-        if starts or episode is None:
-            if episode:
-                change.items.append((episode, None))
-            episode = OpenEpisode()
-        change.items.append((episode, row))
-        if ends:
-            change.items.append((episode, None))
-        change.episodes[env] = None if ends else episode
-        if actions is not None:
-            change.actions[env] = actions
+    def _prepare_batch(self, table: Table, lanes: Array) -> _Change:
+        """Check a private copy of a batch, and work out what it does."""
+        old = self._envs.episode[lanes]
+        starts, ends = _flags("is_first", table) | (old == NO_EPISODE), _flags("is_last", table)
+        table = table.only(table.columns.keys() - {"is_first"})
+        parts, actions = [(table, np.arange(table.rows))], None
+        if self._shifts:
+            parts, actions = self._shift(table, lanes, starts, ends)
+        episodes, following = old.copy(), self._next_episode + int(np.count_nonzero(starts))
+        episodes[starts] = np.arange(self._next_episode, following)
+        items: list[Item] = []
+        for part, rows in parts:
+            self._checker.check_table(part, ~starts[rows])
+            items.append(Pending.of(part, episodes[rows]))
+        if len(ended := np.concatenate([old[starts & (old != NO_EPISODE)], episodes[ends]])):
+            items.append(Pending.ending(ended))
+        return _Change(items, lanes, np.where(ends, NO_EPISODE, episodes), following, actions)
 
-    def _end(self, envs: list[Hashable]) -> None:
+    def _shift(
+        self, table: Table, lanes: Array, starts: Array, ends: Array
+    ) -> tuple[list[tuple[Table, Array]], Table]:
+        """The rows with the actions that led to them, and the actions for the next rows.
+
+        The rows come as tables, each with the numbers that they have in the batch.
+        """
+        names = self._action_names(table.columns, bool((starts & ~ends).any()))
+        if names and len(going := np.flatnonzero(~ends)):
+            # Checked now, as the next rows will hold them: later it would be too late to refuse.
+            self._checker.check_table(table.take(going), ~starts[going])
+        rest, (first,), (later,) = (
+            table.only(table.columns.keys() - names),
+            starts.nonzero(),
+            (~starts).nonzero(),
+        )
+        parts = [(rest.take(first), first)] if len(first) else []
+        for previous, own in by_object(self._envs.actions[lanes[later]]):
+            rows = later[own]
+            if isinstance(previous, Table):
+                actions = previous.take(self._envs.action_row[lanes[rows]])
+            else:
+                actions = _table({name: [value] for name, value in previous.items()})
+            parts.append((rest.take(rows).beside(actions), rows))
+        return parts, table.only(names)
+
+    def _action_names(self, names: Iterable[str], needed: bool) -> list[str]:
+        schema = self._checker.schema.fields
+        found = [n for n in names if (schema[n].role if n in schema else guess_role(n)) == "action"]
+        if needed and not found:
+            raise SchemaError(
+                "action='from' found no action in this row: name it 'action', or declare its "
+                "field with role='action'"
+            )
+        return found
+
+    def _end(self, lanes: Array) -> None:
         self._apply(self._change)
-        running = {env: self._episodes[env] for env in envs if env in self._episodes}
-        if running:
-            items: list[Item] = [(episode, None) for episode in running.values()]
-            self._apply(_Change(items, dict.fromkeys(running), {}))
+        episodes = self._envs.episode[lanes]
+        if len(running := episodes[episodes != NO_EPISODE]):
+            self._apply(_Change([Pending.ending(running)], lanes, NO_EPISODE, self._next_episode))
 
     def _apply(self, change: _Change | None) -> None:
         """Doing this twice is the same as doing it once."""
         if change:
-            self._change = change
-            self._actions.update(change.actions)
-            for env, episode in change.episodes.items():
-                if episode:
-                    self._episodes[env] = episode
-                else:
-                    self._episodes.pop(env, None)
-                    self._actions.pop(env, None)
+            self._change, envs = change, self._envs
+            envs.episode[change.lanes], self._next_episode = change.episodes, change.next_episode
+            if self._shifts:
+                envs.actions[change.lanes] = change.actions
+                if isinstance(change.actions, Table):
+                    envs.action_row[change.lanes] = np.arange(change.actions.rows)
             self._queue.put(change.items)
             self._change = None
 
@@ -239,17 +287,35 @@ def _plain(keys: Any) -> Any:
     return keys.tolist() if hasattr(keys, "tolist") else keys
 
 
-def _split(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
-    flat = flatten(columns)
-    rows: list[dict[str, Any]] = []
-    for name, value in flat.items():
+def _flags(name: str, table: Table) -> Array:
+    """A column of a batch as booleans, which are false if it is not there."""
+    column = table.columns.get(name)
+    if column is None:
+        return np.zeros(table.rows, bool)
+    flags = column.astype(bool)
+    if column.shape[1:] not in ((), (1,)) or (flags != column).any():
+        for value in column:
+            _flag(name, value)
+    return flags.reshape(-1)
+
+
+def _table(columns: Mapping[str, Any]) -> Table:
+    """The columns as arrays, which may share the caller's memory."""
+    table = Table(0, {})
+    for name, value in flatten(columns).items():
         column, untyped = to_array(name, value)
-        if not column.ndim or (rows and len(column) != len(rows)):
+        if not column.ndim or (table.columns and len(column) != table.rows):
             raise SchemaError(
-                f"field {brief(name)} needs one entry for each of the {len(rows) or 'N'} "
+                f"field {brief(name)} needs one entry for each of the {table.rows or 'N'} "
                 f"environments, got shape {list(column.shape)}"
             )
-        rows = rows or [{} for _ in range(len(column))]
-        for row, item in zip(rows, column.tolist() if untyped else column, strict=True):
-            row[name] = item
-    return rows
+        table.rows, table.columns[name] = len(column), column
+        if untyped:
+            table.untyped[name] = untyped_dtype(column)
+    return table
+
+
+def _row_of(table: Table, row: int) -> dict[str, Any]:
+    """One row's values, as Python numbers where they were given so."""
+    values = {name: column[row] for name, column in table.columns.items()}
+    return {name: v.tolist() if name in table.untyped else v for name, v in values.items()}

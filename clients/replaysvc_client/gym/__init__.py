@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, overload
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Columns, raw_bytes
+from replaysvc_client._core.arrays import Array, Columns, raw_bytes
 from replaysvc_client._core.checks import brief
 from replaysvc_client._dataset import Dataset
-from replaysvc_client._write.writer import Writer
 from replaysvc_client.errors import InvalidInput
 from replaysvc_client.gym._spaces import (
     action_leaves,
@@ -42,6 +41,8 @@ except ImportError as error:
 
 __all__ = ["record"]
 _SUSPICIOUS_ENDINGS = 4
+# An environment needs a reset; is in an episode; or will ignore its next action and return row 0.
+_IDLE, _RUNNING, _RESETTING = range(3)
 
 
 @overload
@@ -78,29 +79,36 @@ class _Recording(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._autoresets = _has_autoreset(env)
         declare(data, self._observation + self._action)
         self.writer = data.writer(pace=pace)
-        self._recorder = Recorder(self.writer)
+        self._state = _IDLE
+        # Row 0 waits for the first step, so that a reset which nothing follows stores nothing.
+        self._unwritten: Columns | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        with self._recorder.unbroken():
-            result = self.env.reset(seed=seed, options=options)
-            self._recorder.start(0, read(self._observation, result[0]))
+        self._stop()
+        result = self.env.reset(seed=seed, options=options)
+        self._unwritten, self._state = read(self._observation, result[0]), _RUNNING
         return result
 
     def step(self, action: Any) -> Any:
-        recorder = self._recorder
-        recorder.check_ready([0])
+        if self._state == _IDLE:
+            raise _not_reset([0])
         # Copied first, since the environment may change the action in place.
-        taken = None if recorder.resetting else read(self._action, action)
-        with recorder.unbroken():
+        taken = read(self._action, action) if self._state == _RUNNING else None
+        with _unbroken(self._stop):
             result = self.env.step(action)
             observation, reward, terminated, truncated, _ = result
-            seen = read(self._observation, observation)
+            seen, done = read(self._observation, observation), bool(terminated or truncated)
             if taken is None:
-                recorder.start(0, seen)
+                self._unwritten, self._state = seen, _RUNNING
             else:
-                recorder.step(0, seen, taken, reward, bool(terminated), bool(truncated))
-            if self._autoresets and (terminated or truncated):
-                recorder.resetting.add(0)
+                if self._unwritten is not None:
+                    flags = {"is_first": True, "is_last": False, "is_terminal": False}
+                    self.writer.add({**self._unwritten, "reward": 0.0, **flags})
+                    self._unwritten = None
+                flags = {"is_last": done, "is_terminal": bool(terminated)}
+                self.writer.add({**seen, **taken, "reward": _plain(reward), **flags})
+            if done and (self._autoresets or taken is not None):
+                self._state = _RESETTING if self._autoresets else _IDLE
         return result
 
     def close(self) -> None:
@@ -108,6 +116,10 @@ class _Recording(gymnasium.Wrapper[Any, Any, Any, Any]):
             self.writer.close()
         finally:
             self.env.close()
+
+    def _stop(self) -> None:
+        self._state = _IDLE
+        self.writer.end_episode()
 
 
 class _VectorRecording(VectorWrapper):
@@ -118,10 +130,14 @@ class _VectorRecording(VectorWrapper):
         self._mode = _autoreset_mode(env)
         self._observation = observation_leaves(env.single_observation_space)
         self._action = action_leaves(env.single_action_space)
-        self._all = range(env.num_envs)
+        self._all = np.ones(env.num_envs, bool)
         declare(data, self._observation + self._action)
         self.writer = data.writer(pace=pace)
-        self._recorder = Recorder(self.writer)
+        self._state = np.full(env.num_envs, _IDLE)
+        # Row 0 waits for the first step, so that a reset which nothing follows stores nothing.
+        self._unwritten = np.zeros(env.num_envs, bool)
+        # The latest observations.
+        self._current: Columns = {}
         base = env.unwrapped
         # Arrays that the environment may be reusing, with the endings at which it looked so.
         self._suspects = {leaf.name: 0 for leaf in self._observation if leaf.field.shape}
@@ -130,46 +146,63 @@ class _VectorRecording(VectorWrapper):
             self._suspects.clear()
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        recorder, base = self._recorder, self.env.unwrapped
+        base, state = self.env.unwrapped, self._state
         # Read first, since the environment takes the mask out of the options.
         mask = (options or {}).get("reset_mask")
-        # Without shared memory, the workers keep an autoreset that was due before this reset.
-        forgets = not isinstance(base, AsyncVectorEnv) or base.shared_memory
-        obeys_mask = isinstance(base, (SyncVectorEnv, AsyncVectorEnv))
-        with recorder.unbroken():
+        with _unbroken(self._stop):
             result = self.env.reset(seed=seed, options=options)
-            for env, seen in self._read(result[0]).items():
-                if mask is None or mask[env]:
-                    if forgets or env not in recorder.resetting:
-                        recorder.start(env, seen)
-                elif not obeys_mask and env in recorder.current:
-                    # Some, such as Gymnasium's own vector CartPole, reset all whatever the mask.
-                    before = recorder.current[env]
-                    if not all(_same(name, seen, before) for name in seen):
-                        recorder.start(env, seen)
+            seen = read_batch(self._observation, result[0], self._all)
+            asked = self._all if mask is None else np.asarray(mask, bool)
+            starts = asked.copy()
+            # Without shared memory, the workers keep an autoreset that was due before this reset.
+            if isinstance(base, AsyncVectorEnv) and not base.shared_memory:
+                starts &= state != _RESETTING
+            if not isinstance(base, (SyncVectorEnv, AsyncVectorEnv)):
+                # Some, such as Gymnasium's own vector CartPole, reset all whatever the mask.
+                for name, before in self._current.items():
+                    old, new = (c.reshape(len(c), -1).view(np.uint8) for c in (before, seen[name]))
+                    starts |= (state == _RUNNING) & (old != new).any(axis=1)
+            self._end(starts)
+            for name, before in self._current.items():
+                seen[name][~starts] = before[~starts]
+            self._current, state[starts], self._unwritten[starts] = seen, _RUNNING, True
         return result
 
     def step(self, actions: Any) -> Any:
-        recorder = self._recorder
-        recorder.check_ready(self._all)
+        state = self._state
+        if (state == _IDLE).any():
+            raise _not_reset(np.flatnonzero(state == _IDLE).tolist())
+        stepping = state == _RUNNING
         # Copied first, since the environment may change the actions in place.
-        taken = read_batch(self._action, actions, self.num_envs, list(recorder.current))
-        with recorder.unbroken():
+        taken = read_batch(self._action, actions, stepping)
+        with _unbroken(self._stop):
             result = self.env.step(actions)
             observations, rewards, terminations, truncations, infos = result
-            for env, seen in self._read(observations).items():
-                flags = bool(terminations[env]), bool(truncations[env])
-                if env not in taken:
-                    if not any(flags):
-                        recorder.start(env, seen)
-                elif any(flags) and self._mode is AutoresetMode.SAME_STEP:
-                    final = self._final(infos, env, seen)
-                    recorder.step(env, final, taken[env], rewards[env], *flags)
-                    recorder.start(env, seen)
-                else:
-                    recorder.step(env, seen, taken[env], rewards[env], *flags)
-                    if any(flags) and self._mode is AutoresetMode.NEXT_STEP:
-                        recorder.resetting.add(env)
+            last = seen = read_batch(self._observation, observations, self._all)
+            terminated, truncated = (
+                np.array(_plain(f), bool).reshape(-1) for f in (terminations, truncations)
+            )
+            done = terminated | truncated
+            ended, starts = stepping & done, ~stepping & ~done
+            if self._mode is AutoresetMode.SAME_STEP and ended.any():
+                last, starts = (
+                    {name: column.copy() for name, column in seen.items()},
+                    starts | ended,
+                )
+                for env in np.flatnonzero(ended).tolist():
+                    for name, value in self._final(infos, env, _row(seen, env)).items():
+                        last[name][env] = value
+            if len(new := np.flatnonzero(self._unwritten & stepping)):
+                first = {name: column[new] for name, column in self._current.items()}
+                no = np.zeros(len(new), bool)
+                flags = {"is_first": ~no, "is_last": no, "is_terminal": no}
+                self.writer.add_batch({**first, "reward": [0.0] * len(new), **flags}, new.tolist())
+            flags = {"is_last": done, "is_terminal": terminated}
+            self.writer.add_batch(
+                {**last, **taken, "reward": _plain(rewards), **flags}, mask=stepping
+            )
+            state[ended] = _RESETTING if self._mode is AutoresetMode.NEXT_STEP else _IDLE
+            self._current, self._unwritten, state[starts] = seen, starts, _RUNNING
         return result
 
     def close(self, **kwargs: Any) -> None:
@@ -178,8 +211,13 @@ class _VectorRecording(VectorWrapper):
         finally:
             self.env.close(**kwargs)
 
-    def _read(self, observations: Any) -> dict[int, Columns]:
-        return read_batch(self._observation, observations, self.num_envs, self._all)
+    def _stop(self) -> None:
+        self._end(self._all)
+        self._state[:] = _IDLE
+
+    def _end(self, envs: Array) -> None:
+        for env in np.flatnonzero(envs & (self._state == _RUNNING)).tolist():
+            self.writer.end_episode(env)
 
     def _final(self, infos: Any, env: int, after_reset: Columns) -> Columns:
         try:
@@ -195,7 +233,7 @@ class _VectorRecording(VectorWrapper):
                 "not hold its last observation"
             )
         final = read(self._observation, value)
-        self._warn_if_overwritten(self._recorder.current[env], final, after_reset)
+        self._warn_if_overwritten(_row(self._current, env), final, after_reset)
         return final
 
     def _warn_if_overwritten(self, before: Columns, final: Columns, after_reset: Columns) -> None:
@@ -252,66 +290,27 @@ def _same(name: str, one: Columns, other: Columns) -> bool:
     return bool(np.array_equal(raw_bytes(one[name]), raw_bytes(other[name])))
 
 
-class Recorder:
-    """Follows the episodes of numbered environments. It keeps the arrays that it is given."""
-
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
-        # The latest observation of each environment whose episode can take another step.
-        self.current: dict[int, Columns] = {}
-        # Environments whose next step ignores its action and returns row 0.
-        self.resetting: set[int] = set()
-        # Row 0 waits for the first step, so that a reset which nothing follows stores nothing.
-        self._unwritten: set[int] = set()
-
-    def check_ready(self, envs: Iterable[int]) -> None:
-        if idle := [env for env in envs if env not in self.current and env not in self.resetting]:
-            raise InvalidInput(
-                f"reset environments {idle} before stepping them: they have not been reset since "
-                "they were wrapped, since their episode ended, or since a call failed"
-            )
-
-    @contextlib.contextmanager
-    def unbroken(self) -> Iterator[None]:
-        """End every episode if the block fails: a step may be missing, and none may follow it."""
-        try:
-            yield
-        except BaseException:
-            for env in list(self.current):
-                self.end(env)
-            self.resetting.clear()
-            raise
-
-    def start(self, env: int, observation: Columns) -> None:
-        self.end(env)
-        self.resetting.discard(env)
-        self.current[env] = observation
-        self._unwritten.add(env)
-
-    def step(
-        self,
-        env: int,
-        observation: Columns,
-        action: Columns,
-        reward: Any,
-        terminated: bool,
-        truncated: bool,
-    ) -> None:
-        if env in self._unwritten:
-            flags = {"is_first": True, "is_last": False, "is_terminal": False}
-            self._writer.add({**self.current[env], "reward": 0.0, **flags}, env)
-            self._unwritten.remove(env)
-        flags = {"is_last": terminated or truncated, "is_terminal": terminated}
-        self._writer.add({**observation, **action, "reward": _as_float(reward), **flags}, env)
-        self.current[env] = observation
-        if flags["is_last"]:
-            self.end(env)
-
-    def end(self, env: int) -> None:
-        self.current.pop(env, None)
-        self._writer.end_episode(env)
+def _row(columns: Columns, env: int) -> Columns:
+    return {name: column[env, ...] for name, column in columns.items()}
 
 
-def _as_float(reward: Any) -> Any:
-    """A Python number, stored as float32 by default. A reward that is a vector stays one."""
-    return reward.tolist() if hasattr(reward, "tolist") else reward
+def _plain(values: Any) -> Any:
+    """Python numbers, which are stored as float32 unless the dataset says otherwise."""
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
+def _not_reset(envs: list[int]) -> InvalidInput:
+    return InvalidInput(
+        f"reset environments {envs} before stepping them: they have not been reset since "
+        "they were wrapped, since their episode ended, or since a call failed"
+    )
+
+
+@contextlib.contextmanager
+def _unbroken(stop: Callable[[], None]) -> Iterator[None]:
+    """End every episode if the block fails: a step may be missing, and none may follow it."""
+    try:
+        yield
+    except BaseException:
+        stop()
+        raise

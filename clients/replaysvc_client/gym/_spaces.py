@@ -45,15 +45,16 @@ class Leaf:
             raise SchemaError(f"field {brief(self.name)} is missing from {brief(value)}") from None
         return to_array(self.name, value)[0]
 
-    def copy(self, array: Array) -> Array:
-        """One environment's value as it is stored, in memory of its own."""
+    def copy(self, array: Array, *, batched: bool = False) -> Array:
+        """One environment's value as it is stored, or a batch of them, in memory of its own."""
         dtype, shape = self.field.dtype, self.field.shape
-        if array.shape != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
+        batch, given = array.shape[:batched], array.shape[batched:]
+        if given != shape and [n for n in given if n != 1] != [n for n in shape if n != 1]:
             raise SchemaError(
                 f"field {brief(self.name)} does not fit its space: expected "
-                f"{describe(dtype, shape)}, got {describe(array.dtype, array.shape)}"
+                f"{describe(dtype, shape)}, got {describe(array.dtype, given)}"
             )
-        array = array.reshape(shape)
+        array = array.reshape(batch + shape)
         if self.start is not None:
             array = np.asarray(convert(self.name, array, DTYPES["int64"]) - self.start)
         return convert(self.name, array, dtype).copy()
@@ -73,21 +74,23 @@ def read(leaves: Sequence[Leaf], value: Any) -> Columns:
     return {leaf.name: leaf.copy(leaf.find(value)) for leaf in leaves}
 
 
-def read_batch(
-    leaves: Sequence[Leaf], value: Any, count: int, wanted: Sequence[int]
-) -> dict[int, Columns]:
-    """Copies for the `wanted` of `count` environments."""
-    rows: dict[int, Columns] = {index: {} for index in wanted}
+def read_batch(leaves: Sequence[Leaf], value: Any, wanted: Array) -> Columns:
+    """A copy for all environments. Only the values of the `wanted` ones need make sense."""
+    columns = {}
     for leaf in leaves:
         column = leaf.find(value)
-        if column.shape[:1] != (count,):
+        if column.shape[:1] != wanted.shape:
             raise SchemaError(
-                f"field {brief(leaf.name)} needs one entry for each of the {count} environments, "
-                f"got shape {list(column.shape)}"
+                f"field {brief(leaf.name)} needs one entry for each of the {len(wanted)} "
+                f"environments, got shape {list(column.shape)}"
             )
-        for index, row in rows.items():
-            row[leaf.name] = leaf.copy(column[index, ...])
-    return rows
+        if wanted.all():
+            columns[leaf.name] = leaf.copy(column, batched=True)
+        else:
+            columns[leaf.name] = np.zeros((len(wanted), *leaf.field.shape), leaf.field.dtype)
+            if wanted.any():
+                columns[leaf.name][wanted] = leaf.copy(column[wanted], batched=True)
+    return columns
 
 
 def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:

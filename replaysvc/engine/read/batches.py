@@ -5,34 +5,33 @@ Everything here needs the catalog's lock, and nothing reads the disk.
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from replaysvc.engine.read.located import LocatedRows
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.placement import Part
+from replaysvc.engine.state.episodes import Ranges
+from replaysvc.engine.state.sources import PADDING
 from replaysvc.sampling.plan import Plan, Selector, make_plan, selected_starts, uniform_starts
 from replaysvc.sampling.pool import Pool, filter_of
-from replaysvc.sampling.ranges import spread
 from replaysvc.sampling.selectors import Prioritised, Recent
 from replaysvc.sampling.windows import fresh_windows, next_windows
-from replaysvc.storage.row_source import RowSource
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.batches import ZEROS, BatchReply, BatchRequest, Cursor, SamplingWeight
+from replaysvc_client._core.batches import BatchReply, BatchRequest, Cursor, SamplingWeight
 from replaysvc_client._core.draws import sequence_keys
 from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.ranges import distinct, spread
 from replaysvc_client._core.schema import Field
 from replaysvc_client._core.update import NO_STEP, ROW_BITS
 from replaysvc_client.errors import SampleTimeout
 
 T = TypeVar("T")
+# Pools and selectors are kept up to about this much memory, but never fewer than `_KEPT`.
+_KEPT_BYTES = 128 << 20
 _KEPT = 16
-# A chunk's key is its source's number and, in these low bits, its own.
-CHUNK_BITS = 22
-CHUNK_MASK = (1 << CHUNK_BITS) - 1
 STEP_ID, SET = "sample/step_id", "sample/set/"
-_PADDING = RowSource(0, 0, {})
 
 
 @dataclasses.dataclass
@@ -55,6 +54,7 @@ class Planner:
         self._catalog = catalog
         # The sums for the options that were used last. Each is brought up to date when used.
         self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self._has_priority_sums = False
 
     def plan(self, request: BatchRequest) -> Planned:
         """Raises SampleTimeout at once if the dataset is not ready."""
@@ -135,7 +135,7 @@ class Planner:
         else:
             anywhere_in = options.length if options.priority_anchor == "any" else None
             law = options.priority_exponent, anywhere_in
-            priorities = self._catalog.priorities
+            priorities, self._has_priority_sums = self._catalog.priorities, True
             selector = self._keep((pool, law), lambda: Prioritised(pool, priorities, *law))
         selector.refresh()
         return selector
@@ -155,7 +155,9 @@ class Planner:
     def _keep(self, key: Hashable, make: Callable[[], T]) -> T:
         kept: T = self._kept.get(key) or self._kept.setdefault(key, make())
         self._kept.move_to_end(key)
-        if len(self._kept) > _KEPT:
+        each = 20_000 + 24 * self._catalog.table.count
+        each += self._catalog.rows // 2 if self._has_priority_sums else 0
+        while len(self._kept) > max(_KEPT, _KEPT_BYTES // each):
             self._kept.popitem(last=False)
         return kept
 
@@ -164,10 +166,10 @@ def not_ready(reason: str) -> SampleTimeout:
     return SampleTimeout(f"no batch in time: {reason}", reason=reason)
 
 
-def small_arrays(
+def made_arrays(
     catalog: Catalog, planned: Planned, fields: dict[str, Field], request: BatchRequest
 ) -> tuple[Columns, Columns, Array]:
-    """The batches' arrays that are in memory, the mutable fields' references, and step ids."""
+    """The batches' arrays that are not stored, the mutable fields' references, and step ids."""
     table, options = catalog.table, request.options
     plan, shape = planned.plan, planned.shape
     made = {"is_first": np.zeros(shape, bool)}
@@ -185,60 +187,34 @@ def small_arrays(
         result.reshape(-1)[cells] = numbers
         return result
 
-    positions = steps = counted_from(table.base[plan.episode], 0)
-    refs = {n: catalog.references.at(n, positions) for n, f in fields.items() if f.mutable}
+    refs: Columns = {}
+    steps: Array = np.zeros(0, np.int64)
+    if mutable := [name for name, field in fields.items() if field.mutable]:
+        positions = counted_from(table.base[plan.episode], 0)
+        refs = {name: catalog.references.at(name, positions) for name in mutable}
     made |= {SET + name: column != 0 for name, column in refs.items()}
     if options.ids or refs:
         steps = counted_from(table.serial[plan.episode] << ROW_BITS, NO_STEP)
     if options.ids:
         made[STEP_ID] = steps
     if options.mode == "pad":
-        mask = made["sample/mask"] = positions != 0
+        mask = made["sample/mask"] = np.zeros(shape, bool)
+        mask.reshape(-1)[cells] = True
         made["sample/lengths"] = mask[..., options.context :].sum(axis=-1)
-    names = [name for name in small_names(fields) if name != "is_first"]
-    return catalog.small_fields.take(names, positions) | made, refs, steps
+    return made, refs, steps
 
 
-def parts_by_batch(catalog: Catalog, plan: Plan, shape: tuple[int, int, int]) -> list[list[Part]]:
-    """For each batch, the parts that fill it, in order. None runs on into another sequence."""
-    batches: list[list[Part]] = [[] for _ in range(shape[0])]
-    parts, length, filled = catalog.placement.parts, shape[2], 0
-    cells = shape[1] * length
-
-    def pad(stop: int) -> None:
-        edge = min(stop, -(-filled // length) * length)
-        for low, high in ((filled, edge), (edge, stop)):
-            if low < high:
-                batches[low // cells].append(Part(0, high - low, _PADDING, 0))
-
-    for slot, row, rows, cell in zip(*(column.tolist() for column in plan), strict=True):
-        if cell > filled:
-            pad(cell)
-        batches[cell // cells] += parts(slot, row, row + rows)
-        filled = cell + rows
-    pad(shape[0] * cells)
-    return batches
-
-
-def small_names(fields: dict[str, Field]) -> list[str]:
-    return [name for name, field in fields.items() if field.storage == "memory"]
-
-
-def chunk_copies(batches: list[list[Part]], name: str) -> tuple[Array, Array]:
-    """Each part as stretches of single chunks, and the index at which each batch's end."""
-    copies: list[Any] = []
-    ends = []
-    for parts in batches:
-        for first, stop, source, base in parts:
-            step = source.chunk_rows.get(name)
-            if step is None:
-                copies += (ZEROS, 0, stop - first)
-                continue
-            chunk, row = divmod(base + first, step)
-            key, left = source.number << CHUNK_BITS | chunk, stop - first
-            while row + left > step:
-                copies += (key, row, step - row)
-                key, left, row = key + 1, left - (step - row), 0
-            copies += (key, row, left)
-        ends.append(len(copies) // 3)
-    return np.array(copies, np.int64).reshape(-1, 3), np.array(ends, np.int64)
+def locate_cells(catalog: Catalog, planned: Planned, names: Iterable[str]) -> LocatedRows:
+    """All cells of the batches, in order. No stretch runs on into another sequence."""
+    plan, (count, size, length) = planned.plan, planned.shape
+    found = catalog.placement.find(Ranges(plan.episode, plan.row, plan.row + plan.rows))
+    _, index, start, rows = found
+    if rows.sum() < count * size * length:
+        cells = rows.cumsum() - rows + (plan.cell - (plan.rows.cumsum() - plan.rows))[found.owner]
+        edges = distinct(
+            np.concatenate([cells, cells + rows, np.arange(count * size + 1) * length])
+        )
+        rows, places = np.diff(edges), edges.searchsorted(cells)
+        index, start = np.full(len(rows), PADDING), np.zeros(len(rows), np.int64)
+        index[places], start[places] = found.source, found.start
+    return LocatedRows(catalog, index, start, rows, names)

@@ -9,23 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.read.batches import (
-    CHUNK_BITS,
-    CHUNK_MASK,
-    SET,
-    STEP_ID,
-    Planner,
-    chunk_copies,
-    parts_by_batch,
-    small_arrays,
-    small_names,
-)
+from replaysvc.engine.read.batches import SET, STEP_ID, Planner, locate_cells, made_arrays
+from replaysvc.engine.read.located import CHUNK_BITS, CHUNK_MASK, LocatedRows
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.placement import Part
+from replaysvc.engine.state.episodes import Ranges
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.values import ValueFiles
-from replaysvc_client._core.arrays import Array, BufferPool, Columns
+from replaysvc_client._core.arrays import BufferPool, Columns
 from replaysvc_client._core.batches import (
     ZEROS,
     BatchReply,
@@ -84,17 +75,20 @@ class Reader:
                 self.may_have_given_ids |= request.options.ids
                 planned = self._planner.plan(request)
                 reply, shape = planned.reply, planned.shape
-                reply.rows, refs, steps = small_arrays(catalog, planned, fields, request)
+                made, refs, steps = made_arrays(catalog, planned, fields, request)
                 large = {name: field for name, field in fields.items() if field.storage == "chunks"}
-                stretches = parts_by_batch(catalog, planned.plan, shape) if large else []
-                reply.epoch, reply.stored_bytes = self._epoch, catalog.placement.nbytes
+                small = small_names(fields)
+                cells = locate_cells(catalog, planned, small)
+                reply.epoch, reply.stored_bytes = self._epoch, catalog.sources.nbytes
                 reply.raw_bytes = catalog.rows * sum(field.row_bytes for field in large.values())
                 self.sampled_rows += shape[0] * shape[1] * request.options.length
+            reply.rows = {n: cells.small(n).reshape(*shape, *fields[n].shape) for n in small} | made
             for name, column in refs.items():
                 reply.rows[name] = read_values(self._values, name, fields[name], steps, column)
-            sources = {p.source.number: p.source for batch in stretches for p in batch}
             for name, field in large.items():
-                copies, ends = chunk_copies(stretches, name)
+                copies, sources = cells.chunk_copies(name)
+                borders = np.arange(1, shape[0] + 1) * shape[1] * shape[2]
+                ends = copies[:, 2].cumsum().searchsorted(borders, "right")
                 reply.plans[name] = FieldPlan(
                     field.dtype, (*shape[1:], *field.shape), field.codec, copies, ends
                 )
@@ -123,7 +117,7 @@ class Reader:
             with self._lock:
                 for name, wanted in keys.items():
                     for key in wanted:
-                        source = self._catalog.placement.sources.get(key >> CHUNK_BITS)
+                        source = self._catalog.sources.by_number(key >> CHUNK_BITS)
                         step = source.chunk_rows.get(name) if source else None
                         if epoch != self._epoch or not (
                             source and step and (key & CHUNK_MASK) * step < source.rows
@@ -164,20 +158,23 @@ class Reader:
                     max_rows=self._limits.max_batch_bytes // max(1, row_bytes),
                 )
                 positions = np.arange(start, stop) + catalog.table.base[slot]
-                columns = catalog.small_fields.take(small_names(fields), positions)
+                columns = {"is_first": np.arange(start, stop) == 0}
                 steps = np.arange(start, stop) + (catalog.table.serial[slot] << ROW_BITS)
                 refs = {n: catalog.references.at(n, positions) for n in catalog.schema.mutable}
                 columns |= {SET + name: column != 0 for name, column in refs.items()}
                 columns |= {STEP_ID: steps, _PRIORITY: catalog.priorities.at(positions)}
-                parts = catalog.placement.parts(slot, start, stop) if start < stop else []
+                ranges, small = Ranges.one(slot, start, stop), small_names(fields)
+                located = LocatedRows.of(catalog, ranges.take(ranges.rows > 0), small)
             reserve((stop - start) * row_bytes)
             for name, field in fields.items():
                 if field.mutable:
                     columns[name] = read_values(self._values, name, field, steps, refs[name])
+                elif name in small:
+                    columns[name] = located.small(name)
                 elif field.storage == "chunks":
                     columns[name] = np.empty((stop - start, *field.shape), field.dtype)
                     filled = 0
-                    for rows in read_parts(parts, name, field):
+                    for rows in located.large(name, field):
                         columns[name][filled : filled + len(rows)] = rows
                         filled += len(rows)
             return {name: columns[name] for name in names}
@@ -267,6 +264,6 @@ def batch_bytes(limits: Limits, request: BatchRequest, row_bytes: int) -> int:
     return size
 
 
-def read_parts(parts: Iterable[Part], name: str, field: Field) -> Iterator[Array]:
-    for part in parts:
-        yield from part.source.read_rows(name, field, part.base + part.first, part.base + part.stop)
+def small_names(fields: dict[str, Field]) -> list[str]:
+    """Those that are gathered. `is_first` follows from the rows' numbers."""
+    return [n for n, field in fields.items() if field.storage == "memory" and n != "is_first"]

@@ -49,7 +49,7 @@ def held_references(catalog: Catalog) -> dict[str, tuple[Field, Array, Array]]:
     """For each mutable field, every held row's step id and reference."""
     if not catalog.schema.mutable:
         return {}
-    steps, positions = catalog.small_fields.held()
+    steps, positions = catalog.marks.held()
     fields = catalog.schema.mutable.items()
     return {name: (field, steps, catalog.references.at(name, positions)) for name, field in fields}
 

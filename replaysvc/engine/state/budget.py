@@ -1,101 +1,128 @@
-"""FIFO erasure: which rows must go for a dataset to fit its budget."""
+"""FIFO erasure: which rows must go for a dataset to fit its budget.
 
-import heapq
-import math
+Rows go in the order in which they arrived, which is interpolated inside an episode. An ended
+episode that is whole, and would fit the budget, goes at once when its row 0 is the oldest. A
+running one keeps its last row.
+"""
 
-from replaysvc.engine.state.episodes import EpisodeTable
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from replaysvc.engine.state.episodes import EpisodeTable, Ranges
 from replaysvc.engine.state.mutable import References
 from replaysvc.engine.state.placement import Placement
+from replaysvc.engine.state.sources import Sources
+from replaysvc.sampling.episodes import arrival, pace
+from replaysvc.storage.records import StoredSettings
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.ranges import spread
+
+# The most erasures that are put in order at one time.
+_AT_ONCE = 1 << 16
+
+
+class _Due(NamedTuple):
+    """The episodes that hold the oldest rows."""
+
+    slots: Array
+    # Whether each goes whole, and otherwise how many of its rows may go one by one.
+    whole: Array
+    counts: Array
+    # The rows that all of that comes to.
+    rows: int
 
 
 class Budget:
-    """Decides which rows to erase, oldest first, when a dataset is over its budget.
+    """Decides which rows to erase, oldest first, when a dataset is over its budget."""
 
-    Finds the oldest rows without looking at more episodes than it has to.
-    """
-
-    def __init__(self, table: EpisodeTable, placement: Placement, references: References) -> None:
+    def __init__(
+        self, table: EpisodeTable, placement: Placement, sources: Sources, references: References
+    ) -> None:
         self._table = table
         self._placement = placement
+        self._sources = sources
         self._references = references
-        self.reset()
+        # In this layout of the table, the episodes before slot `_low` are all erased.
+        self._layout, self._low = table.layout, 0
 
-    def reset(self) -> None:
-        """Call when the table's slots have changed."""
-        # Episodes from `_head` on began no earlier than that one. Live ones before it are `_front`.
-        self._head = 0
-        self._front: list[int] = []
+    def update(self, slots: Array) -> None:
+        """Call it after these episodes have gained or lost rows, or have ended."""
+        table, first = self._table, self._table.first[slots]
+        erasable = table.stop[slots] - first > table.running[slots]
+        table.oldest[slots] = np.where(erasable, arrival(table, slots, first), np.inf)
 
-    def choose(self, steps: int, max_steps: int, max_bytes: int) -> dict[int, int]:
-        """New first rows by slot; `stop` erases the episode. Call again after applying them."""
-        table = self._table
-        excess_steps = steps - max_steps if max_steps else 0
-        stored = self._placement.nbytes + self._references.nbytes
-        excess_bytes: float = stored - max_bytes if max_bytes else 0
-        trims: dict[int, int] = {}
+    def choose(self, steps: int, rows: int, clock: int, settings: StoredSettings) -> Ranges | None:
+        """Rows to erase, if any. Call it again once they have been."""
+        table, stored = self._table, self._sources.nbytes + self._references.nbytes
+        excess_steps = steps - settings.max_steps if settings.max_steps else 0
+        excess_bytes = stored - settings.max_bytes if settings.max_bytes else 0
         if excess_steps <= 0 and excess_bytes <= 0:
-            return trims
-        self._front = [slot for slot in self._front if table.stop[slot] > table.first[slot]]
-        heap = [entry for slot in self._front if (entry := self._entry(slot))]
-        heapq.heapify(heap)
-        while excess_steps > 0 or excess_bytes > 0:
-            next_born = self._advance(heap)
-            if not heap:
-                break
-            _, slot, first, stop, born, pace = heapq.heappop(heap)
-            running = table.running.item(slot)
-            fits = (not max_steps or stop - 1 <= max_steps) and (
-                not max_bytes or self._bytes(slot, first, stop) <= max_bytes
-            )
-            if not running and (first == stop - 1 or (first == 0 and fits)):
-                count = stop - first
-            else:
-                # Take rows until another episode has an older one, or enough are gone.
-                rival = min(heap[0][0] if heap else math.inf, next_born)
-                older = (rival - born) / pace - first if pace else math.inf
-                needed: float = excess_steps
-                if excess_bytes > 0:
-                    part = self._placement.parts(slot, first, first + 1)[0]
-                    # Half, since the rows that follow may be larger than this one.
-                    size = part.source.nbytes / part.source.rows
-                    size += sum(self._references.record_bytes.values())
-                    needed = max(needed, excess_bytes / size / 2)
-                count = max(1, math.ceil(min(older, needed, stop - first - 1)))
-                # An ended episode's last row is of no use alone. A running one keeps it.
-                count += not running and first + count == stop - 1
-            trims[slot] = first + count
-            excess_steps -= min(count, stop - first - 1)
-            if max_bytes:
-                excess_bytes -= self._bytes(slot, first, first + count)
-            if first + count < stop - 1:
-                first += count
-                heapq.heappush(heap, (born + pace * first, slot, first, stop, born, pace))
-        return trims
-
-    def _advance(self, heap: list[tuple[float, int, int, int, int, float]]) -> float:
-        """Add to the heap every episode that may hold the oldest row. Returns the next's birth."""
-        table = self._table
-        while self._head < table.count:
-            born: int = table.born.item(self._head)
-            if heap and born > heap[0][0]:
-                return born
-            if table.stop[self._head] > table.first[self._head]:
-                self._front.append(self._head)
-                if entry := self._entry(self._head):
-                    heapq.heappush(heap, entry)
-            self._head += 1
-        return math.inf
-
-    def _entry(self, slot: int) -> tuple[float, int, int, int, int, float] | None:
-        """An episode by the age of its first held row, which is interpolated."""
-        table = self._table
-        first, stop, born = table.first.item(slot), table.stop.item(slot), table.born.item(slot)
-        if first == stop - 1 and table.running[slot]:
             return None
-        pace = (table.last.item(slot) - born) / max(1, stop - 1)
-        return born + pace * first, slot, first, stop, born, pace
+        wanted = min(_AT_ONCE, max(excess_steps, -(-excess_bytes * rows // max(1, stored))))
+        if (found := self._oldest(wanted, clock, settings)) is None:
+            return None
+        (slots, whole, counts, _), until = found
 
-    def _bytes(self, slot: int, first: int, stop: int) -> float:
-        parts, base = self._placement.parts(slot, first, stop), self._table.base.item(slot)
-        values = self._references.nbytes_at(slice(base + first, base + stop))
-        return values + sum((p.stop - p.first) * p.source.nbytes / p.source.rows for p in parts)
+        # One erasure for each whole episode, and for each row of the others.
+        first, stop = table.first[slots], table.stop[slots]
+        owner, row = np.arange(len(slots)).repeat(counts), spread(first, counts)
+        ages = arrival(table, slots[owner], row)
+        order = ages.argsort(kind="stable")[: min(wanted, np.count_nonzero(ages <= until))]
+        owner, row = owner[order], row[order]
+        erased = Ranges(slots[owner], row, np.where(whole[owner], stop[owner], row + 1))
+        enough = (erased.rows - whole[owner]).cumsum() >= excess_steps
+        if excess_bytes > 0:
+            enough &= self._bytes(erased).cumsum() >= excess_bytes
+        taken = np.bincount(owner[: len(owner) - np.count_nonzero(enough) + 1], None, len(slots))
+        # An ended episode's last row is of no use alone.
+        whole |= ~table.running[slots] & (first + taken == stop - 1)
+        return Ranges(slots, first, np.where(whole, stop, first + taken)).take(taken > 0)
+
+    def _oldest(
+        self, wanted: int, clock: int, settings: StoredSettings
+    ) -> tuple[_Due, float] | None:
+        """Those with rows that came by a certain time, which makes them about `wanted` rows."""
+        table = self._table
+        if self._layout != table.layout:
+            self._layout, self._low = table.layout, 0
+        while self._low < table.count and table.first[self._low] == table.stop[self._low]:
+            self._low += 1
+        oldest = self._ages(min(table.oldest[self._low], clock)).min(initial=np.inf)
+        if oldest == np.inf:
+            return None
+        # A row arrives at every tick, but some have been erased out of turn.
+        span, due = wanted, self._due(oldest + wanted, wanted, settings)
+        while due.rows < wanted and oldest + span < clock:
+            more = self._due(oldest + 4 * span, wanted, settings)
+            if more.counts.sum() > 8 * wanted + 2 * len(more.slots):
+                break
+            span, due = 4 * span, more
+        return due, oldest + span
+
+    def _ages(self, until: float) -> Array:
+        """The `oldest` column from `_low` on, as far as episodes began by this time."""
+        table = self._table
+        return table.oldest[self._low : table.born[: table.count].searchsorted(int(until), "right")]
+
+    def _due(self, until: float, most: int, settings: StoredSettings) -> _Due:
+        table = self._table
+        slots = self._low + (self._ages(until) <= until).nonzero()[0]
+        first, stop, ended = table.first[slots], table.stop[slots], ~table.running[slots]
+        whole = ended & (first == 0) & (stop - 1 <= (settings.max_steps or np.inf))
+        if settings.max_bytes and whole.any():
+            whole[whole] = self._bytes(table.held(slots[whole])) <= settings.max_bytes
+        whole |= ended & (first == stop - 1)
+        # With one to spare, against rounding.
+        came = (until - table.born[slots]) / np.maximum(pace(table, slots), 1e-12) + 2
+        counts = np.minimum(np.minimum(came, stop - 1) - first, most).astype(np.int64)
+        counts = np.where(whole, 1, np.maximum(counts, 1))
+        return _Due(slots, whole, counts, int(np.where(whole, stop - first, counts).sum()))
+
+    def _bytes(self, ranges: Ranges) -> Array:
+        """What each of these ranges takes of the byte budget."""
+        found, sources = self._placement.find(ranges), self._sources
+        sizes = found.rows * (sources.size[found.source] / sources.rows[found.source])
+        return np.asarray(np.bincount(found.owner, sizes) + self._references.nbytes_in(ranges))

@@ -2,14 +2,18 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
 
 from replaysvc.engine.state.budget import Budget
-from replaysvc.engine.state.episodes import EpisodeTable, Tombstones
+from replaysvc.engine.state.episodes import EpisodeTable, Ranges, Tombstones
 from replaysvc.engine.state.limiter import Limiter
+from replaysvc.engine.state.marks import Marks, in_portions
 from replaysvc.engine.state.mutable import Priorities, References
-from replaysvc.engine.state.placement import Part, Placement
-from replaysvc.engine.state.small_fields import SmallFields
+from replaysvc.engine.state.placement import Placement
+from replaysvc.engine.state.sources import Sources
 from replaysvc.engine.state.statistics import RunningStatistics
 from replaysvc.storage.answers import Answers
 from replaysvc.storage.manifest import Counters
@@ -20,23 +24,30 @@ from replaysvc.storage.records import (
     Configure,
     DamageReport,
     DeleteEpisodes,
-    Entry,
+    Entries,
     MoveValues,
     Record,
     Sampled,
     SetAside,
     StoredSettings,
-    StoredTable,
     UpdateSteps,
 )
 from replaysvc.storage.row_source import Block
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.codecs import PackedChunks
+from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.info import Sharing
+from replaysvc_client._core.ranges import heads, spread, tails
 from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.update import ROW_BITS
 
-# Rows from the journal that follow a lost record: their entry, large fields and small fields.
-Orphan = tuple[Entry, Block, Columns]
+
+class Orphan(NamedTuple):
+    """Rows from the journal that follow a lost record, and so no longer join their episode."""
+
+    serial: int
+    offset: int
+    block: Block
+    start: int
+    rows: int
 
 
 class Catalog:
@@ -49,19 +60,19 @@ class Catalog:
         self.settings = settings
         self.counters = counters
         self.table = EpisodeTable()
-        self.small_fields = SmallFields(self.table)
-        self.placement = Placement(self.table)
+        self.sources = Sources()
+        self.placement = Placement(self.table, self.sources)
+        self.marks = Marks(self.table)
         self.tombstones = Tombstones()
-        self.priorities = Priorities(self.small_fields)
-        self.references = References(self.small_fields)
+        self.priorities = Priorities(self.marks)
+        self.references = References(self.marks)
         self.statistics = RunningStatistics()
-        self.budget = Budget(self.table, self.placement, self.references)
-        self.rows = 0
+        self.budget = Budget(self.table, self.placement, self.sources, self.references)
+        # The rows that are held, and the episodes that are running.
+        self.rows = self.running = 0
         self.limiter: Limiter | None = None
         self.sharing: Sharing | None = None
         self.answers = Answers()
-        # For each running episode, when it was last heard of, by this process's clock.
-        self.touched: dict[str, float] = {}
         self.damage: list[DamageReport] = []
         self.erased_rows = self.erased_episodes = 0
         self.set_schema(schema)
@@ -72,23 +83,23 @@ class Catalog:
 
     @property
     def stored_bytes(self) -> int:
-        return self.placement.nbytes + self.references.nbytes
+        return self.sources.nbytes + self.references.nbytes
 
     def set_schema(self, schema: Schema) -> None:
         self.schema = schema
         self.row_bytes = sum(field.row_bytes for field in schema.fixed.values())
-        had_discount = "discount" in self.small_fields.columns
-        self.small_fields.set_fields(schema.fixed)
+        self.sources.small_fields.set_fields(schema.fixed)
+        self.small_row_bytes = sum(f.row_bytes for f in self.sources.small_fields.fields.values())
         self.references.set_fields(schema.mutable)
-        if not had_discount and self.fills_discount():
-            # A required field can be new only while every episode has nothing but its row 0.
-            self.small_fields.columns["discount"][self.table.base[self.table.live()]] = 1
 
-    def fills_discount(self) -> bool:
-        """Whether rows that came without a discount are row 0s, where it reads as 1."""
-        return (
-            "discount" in self.small_fields.columns and not self.schema.fields["discount"].optional
-        )
+    def loaded(self) -> None:
+        """Work out the rest from a table that has just been loaded, whose rows are all sealed."""
+        table = self.table
+        self.rows, self.running = int((table.stop - table.first).sum()), int(table.running.sum())
+        table.sealed[:] = table.stop
+        self.budget.update(np.arange(table.count))
+        if self.marks.columns:
+            self.marks.lay_out()
 
     def apply(self, record: Record) -> list[Orphan]:
         """Apply one record, then the budget. Returns the rows that follow a gap in the journal."""
@@ -113,13 +124,10 @@ class Catalog:
                 if self.limiter:
                     self.limiter.sampled(rows)
             case DeleteEpisodes(ids):
-                for episode in filter(self.table.slots.__contains__, ids):
-                    self.erase(self.table.slots[episode])
+                self._erase_named(ids)
             case SetAside(episodes, damage):
-                for episode, serial, first in episodes:
-                    slot = self.table.slots.get(episode)
-                    if slot is not None and self.table.serial[slot] == serial:
-                        self.trim(slot, max(first, self.table.first.item(slot)), remember=False)
+                serials, first = np.array([e[1:] for e in episodes], np.int64).reshape(-1, 2).T
+                self.erase(self.table.clip(serials, 0 * first, first)[1], remember=False)
                 self.report(damage)
             case ClearDamage():
                 self.damage = []
@@ -128,10 +136,11 @@ class Catalog:
         self.enforce_budget()
         return orphans
 
-    def touch(self, episodes: Iterable[str]) -> None:
+    def touch(self, episodes: Collection[str]) -> None:
         """Note that these episodes' writers are alive. That is not stored, and needs no record."""
         with self.lock:
-            self.touched.update(dict.fromkeys(self.touched.keys() & episodes, time.monotonic()))
+            # An id that is not held marks the last slot, which is always spare.
+            self.table.heard[self.table.by_id(episodes)] = time.monotonic()
 
     def report(self, damage: DamageReport) -> None:
         # Until a checkpoint has rewritten a damaged file, each start finds it again.
@@ -140,114 +149,144 @@ class Catalog:
             self.damage.append(damage)
 
     def enforce_budget(self) -> None:
-        while trims := self.budget.choose(
-            self.steps, self.settings.max_steps, self.settings.max_bytes
+        while ranges := self.budget.choose(
+            self.steps, self.rows, self.counters.clock, self.settings
         ):
-            for slot, first in trims.items():
-                self.trim(slot, first)
+            self.erase(ranges)
         if self.table.compact():
-            self.budget.reset()
+            self.placement.compact()
+        if self.marks.columns:
+            self.marks.shrink(self.rows, self.running)
 
-    def erase(self, slot: int) -> None:
-        self.trim(slot, self.table.stop.item(slot))
-
-    def trim(self, slot: int, first: int, *, remember: bool = True) -> None:
-        """Erase the rows before `first`, and the episode if that is all of them."""
-        table = self.table
-        count = first - table.first.item(slot)
-        self.placement.trim(slot, first)
-        if self.small_fields.mutable:
-            end = table.base.item(slot) + first
-            self.priorities.forget(slice(end - count, end))
-            self.references.forget(slice(end - count, end))
+    def erase(self, ranges: Ranges, *, remember: bool = True) -> None:
+        """Erase some episodes' first rows, and those episodes that have no others."""
+        table, (slots, _, stop) = self.table, ranges
+        self.placement.release(ranges)
+        for some in in_portions(ranges) if self.marks.columns else ():
+            positions = self.marks.positions(ranges.take(some))
+            self.priorities.forget(positions)
+            self.references.forget(positions)
+        count = int(ranges.rows.sum())
         self.rows -= count
         self.erased_rows += count
-        table.first[slot] = first
-        table.changed(slot)
-        if first == table.stop[slot]:
-            if remember:
-                self.tombstones.add(table.ids[slot], first)
-            self.touched.pop(table.ids[slot], None)
-            self.erased_episodes += 1
-            table.remove(slot)
+        table.first[slots] = stop
+        if len(gone := slots[stop == table.stop[slots]]):
+            for slot in gone.tolist() if remember else ():
+                self.tombstones.add(table.ids[slot], table.stop.item(slot))
+            self.erased_episodes += len(gone)
+            self.running -= int(np.count_nonzero(table.running[gone]))
+            table.remove(gone)
+        table.changed(slots)
+        self.budget.update(slots)
+
+    def _erase_named(self, ids: list[str]) -> None:
+        if held := self.table.slots.keys() & ids:
+            self.erase(self.table.held(np.sort(self.table.by_id(held))))
 
     def _append(self, record: Append) -> list[Orphan]:
         if record.schema:
             self.set_schema(record.schema)
         table, counters, steps_before = self.table, self.counters, self.counters.total_steps
-        tables = list(map(_split, record.tables))
-        now, orphans = time.monotonic(), []
-        for entry in record.entries:
-            slot = table.slots.get(entry.episode)
-            if entry.offset == 0:
-                if slot is not None:
-                    # Live, a byte budget erased it; this replay counted bytes a little differently.
-                    self.erase(slot)
-                slot = table.add(entry.episode, entry.serial)
-                table.born[slot] = counters.clock + entry.first_tick
-                table.started[slot] = record.time
-                counters.total_episodes += 1
-                counters.total_steps -= 1
-            counters.next_serial = max(counters.next_serial, entry.serial + 1)
-            if slot is None or (table.serial[slot], table.stop[slot]) != (
-                entry.serial,
-                entry.offset,
-            ):
-                if entry.rows:
-                    orphans.append((entry, *tables[entry.table]))
-                continue
-            if entry.rows:
-                self._add_rows(slot, entry, *tables[entry.table])
-                if self.small_fields.mutable:
-                    self._add_mutable(slot, entry, record.tables[entry.table].references)
-                table.updated[slot] = record.time
-            table.running[slot] = not entry.end
-            if entry.end:
-                self.touched.pop(entry.episode, None)
-            else:
-                self.touched[entry.episode] = now
-        counters.clock += sum(block.rows for block, _ in tables)
+        entries, blocks = record.entries, list(map(Block, record.tables))
+        new = self._start_episodes(record) if entries.ids else table.count
+        counters.next_serial = max(counters.next_serial, entries.serial.item(-1) + 1)
+        slots, leading = table.by_serial(entries.serial), heads(entries.serial)
+        stop, exists = table.stop[slots], slots < table.count
+        fits = (stop == entries.offset) & exists & ((table.first[slots] < stop) | (slots >= new))
+        orphans = []
+        if not fits[leading].all():
+            fits = fits[leading][leading.cumsum() - 1]
+            orphans = [
+                Orphan(serial, offset, blocks[number], start, rows)
+                for serial, offset, number, start, rows in entries.matrix()[:5, ~fits].T.tolist()
+                if rows
+            ]
+            entries, slots = entries.take(fits), slots[fits]
+
+        last = tails(slots)
+        own, running = slots[last], entries.end[last] == 0
+        self.running += int(np.count_nonzero(running) - np.count_nonzero(table.running[own]))
+        table.running[own], table.heard[own] = running, time.monotonic()
+        if not entries.rows.all():
+            slots, entries = slots[entries.rows > 0], entries.take(entries.rows > 0)
+        if len(slots):
+            self._add_rows(slots, entries, blocks, record)
+        self.budget.update(own)
+        counters.clock += sum(block.rows for block in blocks)
         if self.limiter and record.limited:
             self.limiter.wrote(counters.total_steps - steps_before, counters.total_steps)
         return orphans
 
-    def _add_rows(self, slot: int, entry: Entry, block: Block, small: Columns) -> None:
-        table, stop = self.table, entry.offset + entry.rows
-        base = self.small_fields.reserve(slot, stop, entry.end)
-        rows = slice(entry.start, entry.start + entry.rows)
-        self.small_fields.write(slice(base + entry.offset, base + stop), small, rows)
-        if entry.offset == 0:
-            self.small_fields.columns["is_first"][base] = True
-        self.placement.append(slot, Part(entry.offset, stop, block, entry.start - entry.offset))
-        table.stop[slot] = stop
-        table.last[slot] = self.counters.clock + entry.last_tick
-        table.score[slot] = table.score.item(slot) + entry.score
-        for name, total in (entry.logs or {}).items():
-            table.add_log(slot, name, total)
-        if entry.tags:
-            table.tags[slot] = entry.tags
-        table.changed(slot)
-        self.rows += entry.rows
-        self.counters.total_steps += entry.rows
-        self.statistics.note(block, small, rows.start, rows.stop)
+    def _start_episodes(self, record: Append) -> int:
+        """Add the record's new episodes, and return the slot of the first."""
+        table, counters, entries = self.table, self.counters, record.entries
+        (starts,) = (entries.offset == 0).nonzero()
+        # Only after a manifest has been rebuilt may the journal start an episode a second time.
+        known = int(np.count_nonzero(entries.serial[starts] < counters.next_serial))
+        ids, starts = entries.ids[known:], starts[known:]
+        # Live, a byte budget erased any namesake. A replay may count bytes a little differently.
+        self._erase_named(ids)
+        slots = table.add(ids, entries.serial[starts])
+        table.born[slots] = counters.clock + entries.first_tick[starts]
+        table.started[slots] = record.time
+        counters.total_episodes += len(ids)
+        counters.total_steps -= len(ids)
+        return int(slots.start)
 
-    def _add_mutable(self, slot: int, entry: Entry, references: Columns) -> None:
-        start = self.table.base.item(slot) + entry.offset
-        positions = slice(start, start + entry.rows)
+    def _add_rows(
+        self, slots: Array, entries: Entries, blocks: list[Block], record: Append
+    ) -> None:
+        """`entries` are those of the record that have rows and join their episodes."""
+        table, ranges = self.table, Ranges(slots, entries.offset, entries.offset + entries.rows)
+        last = tails(slots)
+        own, stop = slots[last], ranges.stop[last]
+        self.placement.append(ranges, self.sources.add_used(blocks, entries.table), entries.start)
+        if self.marks.columns:
+            self.marks.reserve(own, stop)
+            self._add_marks(ranges, entries, record)
+        table.stop[own], table.updated[own] = stop, record.time
+        table.last[own] = self.counters.clock + entries.last_tick[last]
+        with np.errstate(all="ignore"):
+            np.add.at(table.score, slots, entries.score)
+            table.add_logs(slots, entries.logs)
+        if entries.tags:
+            tagged = table.by_serial(np.array(list(entries.tags)))
+            for slot, tags in zip(tagged.tolist(), entries.tags.values(), strict=True):
+                if slot < table.count and table.ids[slot]:
+                    table.set_tags(slot, tags)
+        table.changed(own)
+        rows = int(entries.rows.sum())
+        self.rows += rows
+        self.counters.total_steps += rows
+        if rows == sum(block.rows for block in blocks):
+            self.statistics.noted += [(block, 0, block.rows) for block in blocks]
+        else:
+            where = entries.matrix()[2:5].T.tolist()
+            self.statistics.noted += [
+                (blocks[n], start, start + count) for n, start, count in where
+            ]
+
+    def _add_marks(self, ranges: Ranges, entries: Entries, record: Append) -> None:
+        positions = self.marks.positions(ranges)
         self.priorities.admit(positions)
-        for name in self.schema.mutable:
-            if (refs := references.get(name)) is not None:
-                self.references.put(name, positions, refs[entry.start : entry.start + entry.rows])
+        self.marks.note(spread(entries.serial << ROW_BITS | entries.offset, entries.rows))
+        for number, table in enumerate(record.tables):
+            for name in table.references.keys() & self.schema.mutable:
+                own = entries.table == number
+                refs = table.references[name][spread(entries.start[own], entries.rows[own])]
+                self.references.put(name, positions[own.repeat(entries.rows)], refs)
 
     def _update(self, record: UpdateSteps) -> None:
         held, slots, rows = self.table.locate(record.step_id)
-        positions = self.table.base[slots] + rows
         self.counters.skipped_updates += record.skipped + len(held) - len(rows)
-        if record.priority is not None and len(rows):
-            self.priorities.set(slots, rows, positions, record.priority[held])
+        if not len(rows):
+            return
+        if record.priority is not None:
+            self.priorities.set(slots, rows, record.priority[held])
         for name, refs in record.references.items():
             if name in self.schema.mutable:
-                self.references.put(name, positions, refs[held])
+                self.references.put(name, self.table.base[slots] + rows, refs[held])
+        self.marks.note(record.step_id)
 
     def _move_values(self, record: MoveValues) -> None:
         if record.field in self.schema.mutable:
@@ -255,21 +294,9 @@ class Catalog:
             positions = self.table.base[slots] + rows
             same = self.references.at(record.field, positions) == record.old[held]
             self.references.put(record.field, positions[same], record.new[held][same])
+            self.marks.note(record.step_id)
         if record.damage:
             self.report(record.damage)
-
-
-def _split(table: StoredTable) -> tuple[Block, Columns]:
-    """A table's large fields, as a block that batches can be read from, and its small ones."""
-    small, chunks, nbytes = {}, {}, table.rows
-    for name, column in table.columns.items():
-        if isinstance(column, PackedChunks):
-            chunks[name] = column.unpack()
-            nbytes += column.data.nbytes
-        else:
-            small[name] = column
-            nbytes += column.nbytes
-    return Block(table.rows, nbytes, table.chunk_rows, chunks), small
 
 
 def is_summed(name: str, schema: Schema) -> bool:

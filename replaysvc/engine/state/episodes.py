@@ -1,6 +1,9 @@
 """A dataset's episodes as columns, and the ids of those that were erased lately."""
 
 import hashlib
+import itertools
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +23,49 @@ _COLUMNS = {
     "started": np.float64,
     "updated": np.float64,
     "running": np.bool_,
+    "heard": np.float64,
+    "labelled": np.int64,
+    "oldest": np.float64,
     "base": np.int64,
     "limit": np.int64,
-    "home": np.int64,
-    "home_base": np.int64,
+    "sealed": np.int64,
+    "parts_at": np.int64,
+    "parts": np.int32,
+    "parts_room": np.int32,
 }
 REMEMBERED = 100_000
+# A slot shifted by this, plus a first row or a stop, is a key that sorts ranges.
+KEY_BITS = ROW_BITS + 1
+
+
+class Ranges(NamedTuple):
+    """Rows `first[i]` to `stop[i] - 1` of the episode in `slots[i]`, for each i. None is empty."""
+
+    slots: Array
+    first: Array
+    stop: Array
+
+    @property
+    def rows(self) -> Array:
+        return np.asarray(self.stop - self.first)
+
+    def take(self, which: Array | slice) -> "Ranges":
+        return Ranges(self.slots[which], self.first[which], self.stop[which])
+
+    @classmethod
+    def one(cls, slot: int, first: int, stop: int) -> "Ranges":
+        return cls(*np.array([[slot], [first], [stop]]))
+
+    @classmethod
+    def union(cls, *some: "Ranges") -> "Ranges":
+        """The same rows in order, with ranges that meet or overlap made one."""
+        slots, first, stop = map(np.concatenate, zip(*some, strict=True))
+        order = (slots << KEY_BITS | first).argsort(kind="stable")
+        slots, first = slots[order], first[order]
+        reach = np.maximum.accumulate(slots << KEY_BITS | stop[order])
+        apart = np.ones(len(slots) + 1, bool)
+        apart[1:-1] = (slots << KEY_BITS | first)[1:] > reach[:-1]
+        return cls(slots[apart[:-1]], first[apart[:-1]], reach[apart[1:]] & (1 << KEY_BITS) - 1)
 
 
 class EpisodeTable:
@@ -47,12 +87,20 @@ class EpisodeTable:
     started: Array
     updated: Array
     running: Array
-    # Owned by SmallFields.
+    # When its writer was last heard of, by this process's clock.
+    heard: Array
+    # The value of `changes` when it was added or its tags were last set.
+    labelled: Array
+    # Owned by Budget.
+    oldest: Array
+    # Owned by Marks.
     base: Array
     limit: Array
     # Owned by Placement.
-    home: Array
-    home_base: Array
+    sealed: Array
+    parts_at: Array
+    parts: Array
+    parts_room: Array
 
     def __init__(self) -> None:
         self.count = 0
@@ -73,45 +121,73 @@ class EpisodeTable:
             setattr(self, name, columns.get(name, np.zeros(len(ids), dtype)))
         self._rebuild(np.arange(len(ids)))
 
-    def add(self, episode: str, serial: int) -> int:
-        if self.count == len(self.serial):
-            self._resize(np.arange(self.count))
-        slot = self.slots[episode] = self.count
-        self.count += 1
-        self.ids.append(episode)
-        self.tags.append(None)
-        self.serial[slot] = serial
-        self.home[slot] = -1
-        return slot
+    def add(self, ids: list[str], serials: Array) -> slice:
+        """Add episodes that hold no rows yet, and return their slots."""
+        if self.count + len(ids) >= len(self.serial):
+            self._resize(np.arange(self.count), len(ids))
+        slots = slice(self.count, self.count + len(ids))
+        self.slots.update(zip(ids, itertools.count(self.count)))
+        self.count += len(ids)
+        self.ids += ids
+        self.tags += [None] * len(ids)
+        self.serial[slots] = serials
+        self.labelled[slots] = self.changes = self.changes + 1
+        return slots
 
-    def remove(self, slot: int) -> None:
-        del self.slots[self.ids[slot]]
-        self.ids[slot], self.tags[slot] = "", None
-        self.first[slot] = self.stop[slot]
-        self.running[slot] = False
-        self.changed(slot)
+    def set_tags(self, slot: int, tags: Tags) -> None:
+        if tags != self.tags[slot]:
+            self.tags[slot] = tags
+            self.changed(slot)
+            self.labelled[slot] = self.changes
 
-    def changed(self, slot: int) -> None:
-        """Note that the episode's rows have changed, for those who keep sums over them."""
+    def remove(self, slots: Array) -> None:
+        """Forget episodes that hold no rows any more. Their slots stay until `compact`."""
+        for slot in slots.tolist():
+            del self.slots[self.ids[slot]]
+            self.ids[slot], self.tags[slot] = "", None
+        self.running[slots] = False
+
+    def changed(self, slots: Array | int) -> None:
+        """Note that these episodes have changed, for those who keep sums over them."""
         self.changes += 1
-        self.page_changes[slot >> PAGE_BITS] = self.changes
+        self.page_changes[slots >> PAGE_BITS] = self.changes
 
     def live(self) -> Array:
         return np.flatnonzero(self.stop[: self.count] > self.first[: self.count])
 
+    def by_id(self, ids: Collection[str]) -> Array:
+        """The slot of each of these episodes, or -1."""
+        return np.fromiter(map(self.slots.get, ids, itertools.repeat(-1)), np.int64, len(ids))
+
+    def by_serial(self, serials: Array) -> Array:
+        """The slot of each of these episodes, or one that holds no rows and never has."""
+        slots = self.serial[: self.count].searchsorted(serials)
+        # There is always a slot after the last.
+        slots[self.serial[slots] != serials] = self.count
+        return slots
+
     def locate(self, steps: Array) -> tuple[Array, Array, Array]:
         """Which of these step ids are held, and the slots and row numbers of those."""
-        serials, rows = steps >> ROW_BITS, steps & ROW_MASK
-        # The slot after the last, if there is one, holds no rows.
-        slots = np.minimum(self.serial[: self.count].searchsorted(serials), len(self.serial) - 1)
-        held = self.serial[slots] == serials
-        held &= (self.first[slots] <= rows) & (rows < self.stop[slots])
+        slots, rows = self.by_serial(steps >> ROW_BITS), steps & ROW_MASK
+        held = (self.first[slots] <= rows) & (rows < self.stop[slots])
         return held, slots[held], rows[held]
 
-    def add_log(self, slot: int, name: str, total: float) -> None:
-        if name not in self.logs:
-            self.logs[name] = np.zeros(len(self.serial))
-        self.logs[name][slot] = float(self.logs[name][slot]) + total
+    def clip(self, serials: Array, first: Array, stop: Array) -> tuple[Array, Ranges]:
+        """Which of these ranges of rows are at least partly held, and those parts."""
+        slots = self.by_serial(serials)
+        first, stop = np.maximum(first, self.first[slots]), np.minimum(stop, self.stop[slots])
+        held = first < stop
+        return held, Ranges(slots[held], first[held], stop[held])
+
+    def held(self, slots: Array) -> Ranges:
+        """All the rows that these episodes hold."""
+        return Ranges(slots, self.first[slots], self.stop[slots])
+
+    def add_logs(self, slots: Array, logs: Columns) -> None:
+        for name, sums in logs.items():
+            if name not in self.logs:
+                self.logs[name] = np.zeros(len(self.serial))
+            np.add.at(self.logs[name], slots, sums)
 
     def compact(self) -> bool:
         """Drop erased episodes' slots once they are the majority. Says whether slots changed."""
@@ -126,10 +202,10 @@ class EpisodeTable:
         self.slots = {episode: slot for slot, episode in enumerate(self.ids)}
         self.count = len(kept)
         self.layout += 1
-        self._resize(kept)
+        self._resize(kept, 0)
 
-    def _resize(self, kept: Array) -> None:
-        capacity = len(kept) * 5 // 4 + 64
+    def _resize(self, kept: Array, extra: int) -> None:
+        capacity = (len(kept) + extra) * 5 // 4 + 64
 
         def moved(column: Array) -> Array:
             new = np.zeros(capacity, column.dtype)

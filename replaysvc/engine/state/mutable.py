@@ -1,37 +1,40 @@
 """What can change after a row is stored: its priority, and where its mutable fields' values are."""
 
+from __future__ import annotations
+
 import collections
 import itertools
 from collections.abc import Mapping
 
 import numpy as np
 
-from replaysvc.engine.state.small_fields import SmallFields
-from replaysvc.sampling.ranges import distinct
+from replaysvc.engine.state.episodes import Ranges
+from replaysvc.engine.state.marks import PAGE_BITS, Marks
 from replaysvc.sampling.selectors import BLOCK_BITS
 from replaysvc.storage.records import REFERENCES
 from replaysvc.storage.values import CHECKSUM_BYTES, RECORD_BITS
 from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.ranges import distinct
 from replaysvc_client._core.schema import Field
 from replaysvc_client._core.update import ROW_BITS
 
 COLUMN = "priority"
-# A selector that has missed more updates than this works out all its sums again.
+# The blocks of at least this many updates are remembered for selectors that have missed them.
 _UPDATES_KEPT = 256
 
 
 class Priorities:
     """The priority of every held row."""
 
-    def __init__(self, small_fields: SmallFields) -> None:
-        self._small_fields = small_fields
-        # The greatest priority and how many rows have it. With none, it must be looked for again.
-        self._top, self._ties = 0.0, 0
-        self._log: collections.deque[Array] = collections.deque(maxlen=_UPDATES_KEPT)
-        self.updates = 0
+    def __init__(self, marks: Marks) -> None:
+        self._marks = marks
+        # The greatest priority in each page of positions, unless the page is stale.
+        self._greatest = np.zeros(0, np.float32)
+        self._log: collections.deque[Array] = collections.deque()
+        self._logged = self.updates = 0
 
     def at(self, positions: Array) -> Array:
-        column = self._small_fields.mutable.get(COLUMN)
+        column = self._marks.columns.get(COLUMN)
         return np.ones(positions.shape, np.float32) if column is None else column[positions]
 
     def blocks_updated_since(self, updates: int) -> list[Array] | None:
@@ -40,34 +43,44 @@ class Priorities:
             return None
         return list(itertools.islice(reversed(self._log), missed))
 
-    def set(self, slots: Array, rows: Array, positions: Array, values: Array) -> None:
+    def column(self) -> Array:
+        """Until this is first called, every priority is 1 and none is stored."""
+        marks = self._marks
+        if COLUMN not in marks.columns:
+            column = marks.add_column(COLUMN, np.float32)
+            for positions in marks.held_positions():
+                column[positions] = 1
+            marks.stale[:] = True
+        return marks.columns[COLUMN]
+
+    def set(self, slots: Array, rows: Array, values: Array) -> None:
         """No row is given twice."""
-        if COLUMN not in self._small_fields.mutable:
-            self._small_fields.add_mutable(COLUMN, np.float32)[self._small_fields.held()[1]] = 1
-        self.forget(positions)
-        self._put(positions, values)
+        column = self.column()
+        positions = self._marks.table.base[slots] + rows
+        column[positions] = values
+        self._marks.stale[positions >> PAGE_BITS] = True
         self._log.append(distinct(slots << ROW_BITS | rows >> BLOCK_BITS))
+        self._logged += len(self._log[-1]) + 16
         self.updates += 1
+        # A selector that has missed more blocks than there are does as well to sum them all.
+        while len(self._log) > _UPDATES_KEPT and self._logged > len(column) >> BLOCK_BITS:
+            self._logged -= len(self._log.popleft()) + 16
 
-    def admit(self, positions: slice) -> None:
+    def admit(self, positions: Array) -> None:
         """New rows get the greatest priority that any held row has, or 1 if that is 0."""
-        if (column := self._small_fields.mutable.get(COLUMN)) is not None:
-            if not self._ties:
-                self._top = float(column.max())
-                self._ties = int(np.count_nonzero(column == self._top)) if self._top else 0
-            self._put(positions, np.full(positions.stop - positions.start, self._top or 1))
+        if (column := self._marks.columns.get(COLUMN)) is not None:
+            stale = self._marks.stale
+            if len(self._greatest) != len(stale) or stale.all():
+                self._greatest = column.reshape(len(stale), -1).max(axis=1)
+            else:
+                self._greatest[stale] = column.reshape(len(stale), -1)[stale].max(axis=1)
+            stale[:] = False
+            column[positions] = self._greatest[positions >> PAGE_BITS] = self._greatest.max() or 1
 
-    def forget(self, positions: Array | slice) -> None:
-        if (column := self._small_fields.mutable.get(COLUMN)) is not None:
-            if self._ties:
-                self._ties -= int(np.count_nonzero(column[positions] == self._top))
+    def forget(self, positions: Array) -> None:
+        if (column := self._marks.columns.get(COLUMN)) is not None:
             column[positions] = 0
-
-    def _put(self, positions: Array | slice, values: Array) -> None:
-        self._small_fields.mutable[COLUMN][positions] = values
-        if self._ties and (top := float(values.max(initial=0))) >= self._top:
-            self._ties = self._ties * (top == self._top) + int(np.count_nonzero(values == top))
-            self._top = top
+            self._marks.stale[positions >> PAGE_BITS] = True
 
 
 class References:
@@ -76,8 +89,8 @@ class References:
     A reference of 0 stands for no value.
     """
 
-    def __init__(self, small_fields: SmallFields) -> None:
-        self._small_fields = small_fields
+    def __init__(self, marks: Marks) -> None:
+        self._marks = marks
         self.record_bytes: dict[str, int] = {}
         # The bytes that are referred to, by file and in all.
         self.live: collections.Counter[int] = collections.Counter()
@@ -88,26 +101,30 @@ class References:
     def set_fields(self, fields: Mapping[str, Field]) -> None:
         self.record_bytes = {name: f.row_bytes + CHECKSUM_BYTES for name, f in fields.items()}
         for name in fields:
-            if REFERENCES + name not in self._small_fields.mutable:
-                self._small_fields.add_mutable(REFERENCES + name, np.int64)
+            if REFERENCES + name not in self._marks.columns:
+                self._marks.add_column(REFERENCES + name, np.int64)
 
-    def at(self, name: str, positions: Array | slice) -> Array:
-        return self._small_fields.mutable[REFERENCES + name][positions]
+    def at(self, name: str, positions: Array) -> Array:
+        return self._marks.columns[REFERENCES + name][positions]
 
-    def put(self, name: str, positions: Array | slice, refs: Array) -> None:
+    def put(self, name: str, positions: Array, refs: Array) -> None:
         self._count(name, self.at(name, positions), -1)
-        self._small_fields.mutable[REFERENCES + name][positions] = refs
+        self._marks.columns[REFERENCES + name][positions] = refs
         self._count(name, refs, 1)
         self.next_file = max(self.next_file, (int(refs.max(initial=0)) >> RECORD_BITS) + 1)
 
-    def forget(self, positions: slice) -> None:
+    def forget(self, positions: Array) -> None:
         for name in self.record_bytes:
             self._count(name, self.at(name, positions), -1)
-            self._small_fields.mutable[REFERENCES + name][positions] = 0
+            self._marks.columns[REFERENCES + name][positions] = 0
 
-    def nbytes_at(self, positions: slice) -> int:
-        sizes = self.record_bytes.items()
-        return sum(size * int(np.count_nonzero(self.at(name, positions))) for name, size in sizes)
+    def nbytes_in(self, ranges: Ranges) -> Array | int:
+        """The size of the values in each of these ranges."""
+        if not self.record_bytes:
+            return 0
+        positions, rows = self._marks.positions(ranges), ranges.rows
+        sizes = [size * (self.at(name, positions) != 0) for name, size in self.record_bytes.items()]
+        return np.add.reduceat(np.sum(sizes, axis=0), rows.cumsum() - rows)
 
     def _count(self, name: str, refs: Array, sign: int) -> None:
         numbers, counts = np.unique(refs[refs != 0] >> RECORD_BITS, return_counts=True)

@@ -1,123 +1,182 @@
-"""Which source holds which rows of each episode, and how much of each source is still held."""
+"""Which source holds which rows of each episode.
 
-import bisect
-from operator import itemgetter
+An episode is a list of parts, each a stretch of one source. All lists lie in the same few arrays,
+so that any number of episodes are looked up, extended or trimmed at once. A part's key is its
+list's position and its own last row. The keys rise through all lists, so one search finds any row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from replaysvc.engine.state.episodes import EpisodeTable
+import numpy as np
+
+from replaysvc.engine.state.episodes import EpisodeTable, Ranges
+from replaysvc.engine.state.sources import PADDING, Sources
 from replaysvc.storage.row_source import RowSource
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.ranges import heads, spread, tails
+from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 
 
-class Part(NamedTuple):
-    """Rows `first` to `stop - 1` of an episode. Row r is row `base + r` of the source."""
+class Stretches(NamedTuple):
+    """Where some ranges of rows are. A range that crosses sources has several stretches."""
 
-    first: int
-    stop: int
-    source: RowSource
-    base: int
-
-    def clip(self, first: int, stop: int) -> "Part":
-        return Part(max(self.first, first), min(self.stop, stop), self.source, self.base)
+    # The range that it belongs to.
+    owner: Array
+    # The index of its source, its first row there, and its number of rows.
+    source: Array
+    start: Array
+    rows: Array
 
 
 class Placement:
-    """Which block or segment holds each episode's large fields.
+    """The lists of parts.
 
-    Most episodes lie whole in one source, which the table's `home` column names.
-
-    The others, among them all that are not sealed yet, have a list of parts.
+    The episode table has each list's position, length and room, and the row up to which the
+    episode is sealed. Parts that have been trimmed away stay in a list until it moves.
     """
 
-    def __init__(self, table: EpisodeTable) -> None:
+    _keys: Array
+    # The lists reach up to here.
+    _top: int
+
+    def __init__(self, table: EpisodeTable, sources: Sources) -> None:
         self._table = table
-        self.scattered: dict[str, list[Part]] = {}
-        # Sources that hold live rows, and how many, by number.
-        self.sources: dict[int, RowSource] = {}
-        self.live: dict[int, int] = {}
-        # Each source's size, in proportion to its live rows.
-        self.nbytes = 0
+        self._sources = sources
+        self._allocate(0)
 
-    def parts(self, slot: int, first: int, stop: int) -> list[Part]:
-        """The parts that make up these held rows, in order."""
+    def find(self, ranges: Ranges) -> Stretches:
+        """The stretches that make up these held rows, in order."""
+        slots, first, stop = ranges
+        lists = self._table.parts_at[slots] << ROW_BITS
+        parts, owner = self._search(lists | first), np.arange(len(slots))
+        (longer,) = (self._keys[parts] < lists + stop - 1).nonzero()
+        if len(longer):
+            counts = np.ones(len(slots), np.int64)
+            counts[longer] += self._search((lists + stop - 1)[longer]) - parts[longer]
+            parts, owner = spread(parts, counts), owner.repeat(counts)
+            stop = np.minimum((self._keys[parts] & ROW_MASK) + 1, stop[owner])
+            first, starts = np.roll(stop, 1), first
+            first[counts.cumsum() - counts] = starts
+        return Stretches(owner, self._source[parts], self._base[parts] + first, stop - first)
+
+    def unsealed(self) -> Ranges:
+        """The held rows that are still in blocks."""
         table = self._table
-        home = table.home.item(slot)
-        if home >= 0:
-            return [Part(first, stop, self.sources[home], table.home_base.item(slot))]
-        parts = self.scattered[table.ids[slot]]
-        low = bisect.bisect_right(parts, first, key=itemgetter(1))
-        high = bisect.bisect_left(parts, stop, key=itemgetter(0))
-        return [part.clip(first, stop) for part in parts[low:high]]
+        first = np.maximum(table.first[: table.count], table.sealed[: table.count])
+        (slots,) = (first < table.stop[: table.count]).nonzero()
+        return Ranges(slots, first[slots], table.stop[slots])
 
-    def all_parts(self, slot: int) -> list[Part]:
-        return self.parts(slot, self._table.first.item(slot), self._table.stop.item(slot))
+    def held_in(self, sources: Iterable[RowSource]) -> Ranges:
+        """The held rows that are in these sources."""
+        table, wanted = self._table, np.zeros(len(self._sources.rows), bool)
+        wanted[list(map(self._sources.index, sources))] = True
+        wanted[PADDING] = False
+        (parts,) = wanted[self._source[: self._top * wanted.any()]].nonzero()
+        slots, keys = table.by_serial(self._serial[parts].astype(np.int64)), self._keys[parts]
+        at, stop = table.parts_at[slots], (keys & ROW_MASK) + 1
+        first = np.where(parts > at, (self._keys[parts - 1] & ROW_MASK) + 1, 0)
+        first = np.maximum(first, table.first[slots])
+        current = (at <= parts) & (parts < at + table.parts[slots]) & (first < stop)
+        return Ranges(slots, first, stop).take(current)
 
-    def slots_in(self, numbers: set[int]) -> list[int]:
-        """The episodes that have live rows in any of these sources."""
+    def append(self, ranges: Ranges, source: Array, start: Array) -> None:
+        """Add parts after their episodes' last ones. The ranges are in order."""
+        table, slots = self._table, ranges.slots
+        (leading,) = heads(slots).nonzero()
+        own, counts = slots[leading], np.diff(leading, append=len(slots))
+        self._reserve(own, counts)
+        self._write(spread(table.parts_at[own] + table.parts[own], counts), ranges, source, start)
+        table.parts[own] += counts
+
+    def release(self, ranges: Ranges) -> None:
+        """Let go of rows that are being erased or moved."""
+        found = self.find(ranges)
+        self._sources.hold(found.source, -found.rows)
+
+    def replace(self, ranges: Ranges, source: Array, start: Array) -> None:
+        """Move held rows into segments.
+
+        The ranges are in order, and each begins where a part, or the range before it, does.
+        """
+        table, (slots, first, stop) = self._table, ranges
+        leading, last = heads(slots), tails(slots)
+        own = slots[leading]
+        self._reserve(own, np.diff(leading.nonzero()[0], append=len(slots)))
+        self.release(ranges)
+        at = table.parts_at[slots]
+        low, high = self._search(at << ROW_BITS | first), self._search((at << ROW_BITS) + stop)
+        # After each new part come the old ones up to the next new part, or to the list's end.
+        end = at + table.parts[slots]
+        kept = np.maximum(np.where(last, end, np.roll(low, -1)) - high, 0)
+        before = (kept + 1).cumsum() - (kept + 1)
+        places = before + (low - before)[leading][leading.cumsum() - 1]
+        old, new = spread(high, kept), spread(places + 1, kept)
+        for column in self._columns():
+            column[new] = column[old]
+        self._write(places, ranges, source, start)
+        new_end = (places + 1 + kept)[last]
+        spare = np.maximum(end[last] - new_end, 0)
+        self._keys[spread(new_end, spare)] = (at[last] << ROW_BITS | ROW_MASK).repeat(spare)
+        table.parts[own] = new_end - at[last]
+        table.sealed[own] = np.maximum(table.sealed[own], stop[last])
+
+    def compact(self, extra: int = 0) -> None:
+        """Keep only the lists of held episodes, with space for `extra` more parts."""
+        table, live = self._table, self._table.live()
+        low, counts = self._held(live)
+        room = np.where(table.running[live], table.parts_room[live], counts)
+        old = self._columns()
+        self._allocate((int(room.sum()) + extra) * 3 // 2)
+        self._move(live, low, counts, room, old)
+
+    def _search(self, keys: Array) -> Array:
+        return self._keys[: self._top].searchsorted(keys)
+
+    def _write(self, places: Array, ranges: Ranges, source: Array, start: Array) -> None:
+        slots, first, stop = ranges
+        self._keys[places] = (self._table.parts_at[slots] << ROW_BITS) + (stop - 1)
+        self._source[places], self._base[places] = source, start - first
+        self._serial[places] = self._table.serial[slots]
+        self._sources.hold(source, stop - first)
+
+    def _reserve(self, slots: Array, extra: Array) -> None:
+        """Make room for more parts in these episodes' lists."""
         table = self._table
-        slots = [
-            table.slots[episode]
-            for episode, parts in self.scattered.items()
-            if any(part.source.number in numbers for part in parts)
-        ]
-        for number in numbers:
-            slots += (table.home[: table.count] == number).nonzero()[0].tolist()
-        return sorted(slots)
+        # Compacting takes spare room away, even from lists that had enough.
+        while (short := table.parts[slots] + extra > table.parts_room[slots]).any():
+            own = slots[short]
+            low, counts = self._held(own)
+            room = (counts + extra[short]) * (1 + table.running[own])
+            if self._top + room.sum() <= len(self._keys):
+                self._move(own, low, counts, room, self._columns())
+                return
+            self.compact(2 * int((self._held(slots)[1] + extra).sum()))
 
-    def append(self, slot: int, part: Part) -> None:
-        """Add rows after the episode's last. Call it before the table's `stop` moves."""
-        self._scatter(slot).append(part)
-        self.count(part.source, part.stop - part.first)
+    def _held(self, slots: Array) -> tuple[Array, Array]:
+        """The position of each episode's first part with held rows, and the parts from there on."""
+        at, parts = self._table.parts_at[slots], self._table.parts[slots]
+        low = self._search(at << ROW_BITS | self._table.first[slots])
+        return low, (at + parts - low) * (parts > 0)
 
-    def replace(self, slot: int, new: Part) -> None:
-        """Move rows to another source, as far as they are still held."""
-        table = self._table
-        new = new.clip(table.first.item(slot), table.stop.item(slot))
-        if new.first >= new.stop:
-            return
-        parts = self._scatter(slot)
-        self.count(new.source, new.stop - new.first)
-        before = [part.clip(0, new.first) for part in parts if part.first < new.first]
-        after = [part.clip(new.stop, part.stop) for part in parts if part.stop > new.stop]
-        self._release(parts, new.first, new.stop)
-        parts[:] = [*before, new, *after]
-        if (new.first, new.stop) == (table.first[slot], table.stop[slot]):
-            del self.scattered[table.ids[slot]]
-            table.home[slot], table.home_base[slot] = new.source.number, new.base
+    def _move(self, slots: Array, low: Array, counts: Array, room: Array, old: list[Array]) -> None:
+        """Copy parts out of the `old` columns into new lists."""
+        table, at = self._table, self._top + room.cumsum() - room
+        top, self._top = self._top, self._top + int(room.sum())
+        self._keys[top : self._top] = (at << ROW_BITS | ROW_MASK).repeat(room)
+        sources, targets = spread(low, counts), spread(at, counts)
+        self._keys[targets] = (at << ROW_BITS).repeat(counts) | old[0][sources] & ROW_MASK
+        for column, was in zip(self._columns()[1:], old[1:], strict=True):
+            column[targets] = was[sources]
+        table.parts_at[slots], table.parts[slots], table.parts_room[slots] = at, counts, room
 
-    def trim(self, slot: int, first: int) -> None:
-        """Let go of the rows before `first`. Call it before the table's `first` moves."""
-        table = self._table
-        home, gone = table.home.item(slot), first == table.stop[slot]
-        if home >= 0:
-            self.count(self.sources[home], table.first.item(slot) - first)
-            table.home[slot] = -1 if gone else home
-            return
-        parts = self.scattered[table.ids[slot]]
-        touched = bisect.bisect_left(parts, first, key=itemgetter(0))
-        self._release(parts[:touched], 0, first)
-        parts[:touched] = [p.clip(first, p.stop) for p in parts[:touched] if p.stop > first]
-        if gone:
-            del self.scattered[table.ids[slot]]
+    def _columns(self) -> list[Array]:
+        return [self._keys, self._source, self._base, self._serial]
 
-    def count(self, source: RowSource, rows: int) -> None:
-        """Change the number of live rows in a source."""
-        old = self.live.get(source.number, 0)
-        new = old + rows
-        self.nbytes += source.nbytes * new // source.rows - source.nbytes * old // source.rows
-        if new:
-            self.live[source.number], self.sources[source.number] = new, source
-        elif old:
-            del self.live[source.number], self.sources[source.number]
-
-    def _release(self, parts: list[Part], first: int, stop: int) -> None:
-        for part in parts:
-            overlap = min(part.stop, stop) - max(part.first, first)
-            if overlap > 0:
-                self.count(part.source, -overlap)
-
-    def _scatter(self, slot: int) -> list[Part]:
-        table = self._table
-        if table.home[slot] >= 0:
-            self.scattered[table.ids[slot]] = self.all_parts(slot)
-            table.home[slot] = -1
-        return self.scattered.setdefault(table.ids[slot], [])
+    def _allocate(self, capacity: int) -> None:
+        self._top = 0
+        # Row r of a part is row `base + r` of its source. Spare room has the greatest key.
+        self._keys, self._base = (np.zeros(capacity + 64, np.int64) for _ in range(2))
+        self._source, self._serial = (np.zeros(capacity + 64, np.int32) for _ in range(2))

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.storage.row_source import Block
-from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.info import FieldStatistics, Moments
 from replaysvc_client._core.schema import Field
 
 _MAX_ELEMENTS = 4096
 _ELEMENTS_AT_ONCE = 1 << 18
 
-# Rows `start` to `stop - 1` of an appended table: its large fields, small fields, start and stop.
-Rows = tuple[Block, Columns, int, int]
+# A block, and the start and the stop of some rows in it.
+Rows = tuple[Block, int, int]
 
 
 class Counted(NamedTuple):
@@ -48,7 +48,7 @@ class Totals:
                     for column in _batched(_columns(noted, name, field)):
                         counted = counted.merged(_counted(column))
                 sums[name] = counted
-        return Totals(self.rows + sum(stop - start for _, _, start, stop in noted), sums)
+        return Totals(self.rows + sum(stop - start for _, start, stop in noted), sums)
 
     def summary(self, fields: Mapping[str, Field]) -> dict[str, FieldStatistics]:
         summaries = {}
@@ -77,11 +77,6 @@ class RunningStatistics:
         self.totals = Totals()
         self.noted: list[Rows] = []
 
-    def note(self, block: Block, small: Columns, start: int, stop: int) -> None:
-        if self.noted and self.noted[-1][0] is block and self.noted[-1][3] == start:
-            start = self.noted.pop()[2]
-        self.noted.append((block, small, start, stop))
-
     def settle(self, totals: Totals, count: int) -> None:
         """Take totals that include the first `count` notes."""
         self.totals = totals
@@ -94,10 +89,10 @@ def _is_vector(field: Field) -> bool:
 
 
 def _columns(noted: list[Rows], name: str, field: Field) -> Iterator[Array]:
-    for block, small, start, stop in noted:
+    for block, start, stop in noted:
         if name in block.chunk_rows:
             yield from block.read_rows(name, field, start, stop)
-        elif (column := small.get(name)) is not None and column.shape[1:] == field.shape:
+        elif (column := block.small.get(name)) is not None and column.shape[1:] == field.shape:
             yield column[start:stop]
 
 

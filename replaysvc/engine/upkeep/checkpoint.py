@@ -10,21 +10,27 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc.engine.read.reader import read_parts
+from replaysvc.engine.read.located import LocatedRows
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.placement import Part
 from replaysvc.engine.upkeep.cleanup import Cleanup
-from replaysvc.engine.upkeep.compaction import Choice, Effort, Piece, choose
-from replaysvc.engine.upkeep.encoding import build_meta, capture_mutable, with_statistics
+from replaysvc.engine.upkeep.compaction import Choice, Compression, Effort, choose
+from replaysvc.engine.upkeep.encoding import build_meta, build_state, read_pieces
 from replaysvc.engine.upkeep.recovery import Recovered
 from replaysvc.engine.upkeep.schedule import Schedule
 from replaysvc.engine.write.commit import Committer
-from replaysvc.sampling.ranges import spread
 from replaysvc.storage.files import Files, checked_parts, storage_error
-from replaysvc.storage.manifest import Manifest, ValueFileNumbers, publish_manifest, stage_manifest
+from replaysvc.storage.manifest import (
+    FORMAT_VERSION,
+    Manifest,
+    ValueFileNumbers,
+    publish_manifest,
+    stage_manifest,
+)
 from replaysvc.storage.segment import Segment, write_segment
 from replaysvc.storage.values import ValueFiles, value_file
 from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.ranges import heads, tails
 from replaysvc_client._core.schema import Field
 from replaysvc_client.errors import StorageError
 
@@ -37,12 +43,10 @@ class OutOfTime(Exception):
 
 @dataclasses.dataclass
 class _Draft:
-    """What one new segment will hold, copied from the catalog."""
+    """What one new segment will hold."""
 
-    pieces: list[Piece]
-    ids: list[str]
     meta: Columns
-    small: Columns
+    rows: LocatedRows
 
 
 def manifest_of(catalog: Catalog, name: str, uid: str) -> Manifest:
@@ -50,8 +54,8 @@ def manifest_of(catalog: Catalog, name: str, uid: str) -> Manifest:
     table = catalog.table
     live = table.live()
     serials = table.serial[live]
-    breaks = np.flatnonzero(np.diff(serials) != 1)
-    starts, stops = [*serials[:1], *serials[breaks + 1]], [*serials[breaks] + 1, *serials[-1:] + 1]
+    stretch = serials - np.arange(len(serials))
+    starts, stops = serials[heads(stretch)], serials[tails(stretch)] + 1
     trimmed = live[table.first[live] > 0]
     return Manifest(
         features=catalog.schema.features,
@@ -92,10 +96,12 @@ class Checkpointer:
         self._schedule = schedule
         self._cleanup = cleanup
         self._generation = recovered.manifest.generation
+        self._marks = recovered.marks
         self.segments = recovered.segments
         self.largest_bytes = max((segment.nbytes for segment in self.segments), default=0)
         # What the next manifest is to list. A feature is never taken off again.
         self.features = committer.features = recovered.manifest.features
+        committer.version = recovered.manifest.format_version
 
     def run(self, effort: Effort, late: Callable[[], bool], rewrites: int | None = None) -> bool:
         """Checkpoint, and say whether another would find more to do.
@@ -114,14 +120,17 @@ class Checkpointer:
             self._generation += 1
             position, (sizes, busy, next_file) = self._journal.rotate(), self._values.sizes()
             values = ValueFileNumbers(sorted(catalog.references.live), sorted(busy), next_file)
+            marks, new_marks = self._marks.capture(f"marks-{self._generation:08d}.bin")
             manifest = dataclasses.replace(
                 manifest_of(catalog, name, cleanup.manifest.uid),
                 features=self.features | catalog.schema.features,
                 generation=self._generation,
                 journal=position,
                 values=values,
+                marks=marks or None,
             )
-            checkpoint, changes = Checkpoint(catalog, choice, manifest), self._schedule.began()
+            checkpoint = Checkpoint(catalog, choice, manifest, new_marks)
+            changes = self._schedule.began()
         cleanup.untidy = True
         try:
             checkpoint.write_segments(self._files, self._directory, late)
@@ -145,7 +154,8 @@ class Checkpointer:
         catalog = self._catalog
         retired = [f"segments/{segment.entry.name}" for segment in set(old) - set(self.segments)]
         self.largest_bytes = max((segment.nbytes for segment in self.segments), default=0)
-        self._committer.features = manifest.features
+        self._committer.features, self._committer.version = manifest.features, FORMAT_VERSION
+        self._marks.published()
         with catalog.lock:
             erased = catalog.erased_rows
             catalog.enforce_budget()
@@ -159,13 +169,19 @@ class Checkpoint:
     Made while the dataset stands still, written while it goes on, and then installed.
     """
 
-    def __init__(self, catalog: Catalog, choice: Choice, manifest: Manifest) -> None:
+    def __init__(
+        self, catalog: Catalog, choice: Choice, manifest: Manifest, marks: Frame | None
+    ) -> None:
         self._fields = catalog.schema.fixed
         self._log_names = list(catalog.table.logs)
         self._kept = choice.kept
-        self._drafts = [_draft(catalog, pieces) for pieces in choice.new]
+        self._drafts = [
+            _Draft(build_meta(catalog.table, pieces), LocatedRows.of(catalog, pieces, self._fields))
+            for pieces in choice.new
+        ]
+        self._compression = Compression(catalog, choice.kept)
         self._tombstones = catalog.tombstones.to_bytes()
-        self._state = capture_mutable(catalog)
+        self._marks = marks
         self._answers = catalog.answers.to_json()
         self._totals, self._noted = catalog.statistics.totals, list(catalog.statistics.noted)
         self._written: list[Segment] = []
@@ -173,22 +189,16 @@ class Checkpoint:
 
     def write_segments(self, files: Files, directory: Path, late: Callable[[], bool]) -> None:
         for draft in self._drafts:
-            name = f"{self._manifest.generation:08d}-{secrets.token_hex(8)}"
-            parts = [part for piece in draft.pieces for part in piece.parts]
-            fields: dict[str, tuple[Field, Iterable[Array]]] = {}
-            for key, field in self._fields.items():
-                if field.storage == "memory":
-                    fields[key] = field, [draft.small[key]]
-                elif not field.optional or any(key in part.source.chunk_rows for part in parts):
-                    fields[key] = field, _in_time(read_parts(parts, key, field), late)
-            rows = int(draft.meta["episode_ends"][-1])
             if late():
                 raise OutOfTime
+            name = f"{self._manifest.generation:08d}-{secrets.token_hex(8)}"
+            fields, raw = self._arrays(draft, late)
             self._written.append(
                 write_segment(
-                    files, directory / "segments", name, rows, fields, draft.meta, self._log_names
+                    files, directory / "segments", name, fields, raw, draft.meta, self._log_names
                 )
             )
+            del fields
         if self._written:
             # Protects the segments' names, before a manifest relies on them.
             files.sync_path(directory / "segments")
@@ -196,9 +206,9 @@ class Checkpoint:
     def stage_manifest(self, files: Files, directory: Path) -> Manifest:
         """Write the other files that the manifest names, and then the manifest, unpublished."""
         self._totals = self._totals.with_rows(self._noted, self._fields)
-        state = with_statistics(self._state, self._totals)
-        state.header["answers"] = self._answers
-        contents = {"state": checked_parts(state)}
+        contents = {"state": checked_parts(build_state(self._totals, self._answers))}
+        if self._marks:
+            contents["marks"] = checked_parts(self._marks)
         if len(self._tombstones) > 4:
             contents["erased"] = [self._tombstones]
         names = {key: f"{key}-{self._manifest.generation:08d}.bin" for key in contents}
@@ -215,33 +225,42 @@ class Checkpoint:
 
     def install(self, catalog: Catalog) -> list[Segment]:
         """Point the rows that are still held at their new segments. Returns all segments."""
-        table = catalog.table
         with catalog.lock:
             catalog.statistics.settle(self._totals, len(self._noted))
-        for draft, segment in zip(self._drafts, self._written, strict=True):
-            serials, ends = draft.meta["counts"][:, 0].tolist(), draft.meta["episode_ends"].tolist()
-            for piece, episode, serial, end in zip(
-                draft.pieces, draft.ids, serials, ends, strict=True
-            ):
-                slot = table.slots.get(episode)
-                if slot is not None and table.serial[slot] == serial:
-                    part = Part(piece.first, piece.stop, segment, end - piece.stop)
-                    # For each piece, so that no sample waits for all of them.
-                    with catalog.lock:
-                        catalog.placement.replace(slot, part)
+        if self._drafts:
+            found = [read_pieces(draft.meta) for draft in self._drafts]
+            serials, first, stop, start = map(np.concatenate, zip(*found, strict=True))
+            segment = np.arange(len(found)).repeat([len(pieces[0]) for pieces in found])
+            order = np.lexsort((first, serials))
+            held, ranges = catalog.table.clip(serials[order], first[order], stop[order])
+            start = (start - first)[order[held]] + ranges.first
+            with catalog.lock:
+                indices = catalog.sources.add_used(self._written, segment[order[held]])
+                catalog.placement.replace(ranges, indices, start)
         return [*self._kept, *self._written]
 
+    def _arrays(
+        self, draft: _Draft, late: Callable[[], bool]
+    ) -> tuple[dict[str, tuple[Field, Iterable[Array]]], list[str]]:
+        """A segment's fields with their rows, and the names of those that are to stay raw."""
+        fields: dict[str, tuple[Field, Iterable[Array]]] = {}
+        raw, rows, sources = [], draft.rows, [source for source, _ in draft.rows.sources()]
+        for name, field in self._fields.items():
+            if field.storage == "memory":
+                column = _is_first(draft.meta) if name == "is_first" else rows.small(name)
+                fields[name] = field, [column]
+                if self._compression.stays_raw(name, field, column, rows):
+                    raw.append(name)
+            elif not field.optional or any(name in source.chunk_rows for source in sources):
+                fields[name] = field, _in_time(rows.large(name, field), late)
+        return fields, raw
 
-def _draft(catalog: Catalog, pieces: list[Piece]) -> _Draft:
-    table = catalog.table
-    slots, first, stop = np.array([(p.slot, p.first, p.stop) for p in pieces]).T
-    positions = spread(table.base[slots] + first, stop - first)
-    return _Draft(
-        pieces,
-        [table.ids[piece.slot] for piece in pieces],
-        build_meta(table, slots, first, stop),
-        catalog.small_fields.take(list(catalog.small_fields.columns), positions),
-    )
+
+def _is_first(meta: Columns) -> Array:
+    _, first, _, start = read_pieces(meta)
+    flags = np.zeros(meta["episode_ends"][-1], bool)
+    flags[start[first == 0]] = True
+    return flags
 
 
 def _in_time(stretches: Iterable[Array], late: Callable[[], bool]) -> Iterator[Array]:

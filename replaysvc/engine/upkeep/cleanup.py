@@ -91,7 +91,11 @@ class Cleanup:
         needed |= lent
         unneeded = self._journal.files_before(self.manifest.journal)
         names = [f"segments/{name}" for name in files.names(directory / "segments")]
-        names += [name for name in files.names(directory) if name.startswith(("erased-", "state-"))]
+        names += [
+            name
+            for name in files.names(directory)
+            if name.startswith(("erased-", "state-", "marks-"))
+        ]
         unneeded += [directory / name for name in names if name not in needed]
         # The journal may refer to any value file that is newer than the manifest.
         newer = self.manifest.values.next if self.manifest.values else 0
@@ -118,7 +122,7 @@ class Cleanup:
         with self._lock:
             reads = set(self._reads)
             lent = {name for names in self._lent.values() for name in names.copy()}
-            erased = [s for s in segments if not catalog.placement.live.get(s.number)]
+            erased = [s for s in segments if not catalog.sources.live_rows(s)]
             numbers = sizes.keys() - catalog.references.live.keys() - busy
         folders = [s.path / "data" for s in erased if f"segments/{s.entry.name}" not in lent]
         folders = list(filter(files.exists, folders))

@@ -4,6 +4,7 @@ They leave the dataset, so that no batch is ever wrong. Whatever can still be re
 saved under `damaged/` as .npz files, which `replaysvc import` takes.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog, Orphan
-from replaysvc.engine.state.placement import Part
 from replaysvc.storage.files import Files
 from replaysvc.storage.records import SetAside, damage_report
 from replaysvc.storage.row_source import Damaged, RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.npz import write_npz
+from replaysvc_client._core.ranges import distinct
 
 log = logging.getLogger("replaysvc")
 
@@ -30,6 +31,9 @@ class LostSegment(RowSource):
     def __init__(self, rows: int) -> None:
         super().__init__(rows, 0, {})
 
+    def verify(self) -> Array:
+        return np.zeros(self.rows, bool)
+
 
 def set_aside(
     files: Files,
@@ -40,24 +44,19 @@ def set_aside(
 ) -> SetAside:
     """Save what is readable, and return the record that takes the damaged episodes out."""
     table, source = catalog.table, damage.source
-    verified: dict[int, Array] = {}
-
-    def sound(part: Part) -> Array:
-        if isinstance(part.source, LostSegment):
-            return np.zeros(part.stop - part.first, bool)
-        if part.source.number not in verified:
-            verified[part.source.number] = part.source.verify()
-        return verified[part.source.number][part.base + part.first : part.base + part.stop]
-
+    verify = functools.cache(lambda source: source.verify())
     removals = []
     step = max(2, _SALVAGE_BYTES // catalog.row_bytes)
-    for slot in catalog.placement.slots_in({source.number}):
-        parts = catalog.placement.all_parts(slot)
-        if all(sound(part).all() for part in parts if part.source is source):
+    for slot in distinct(catalog.placement.held_in([source]).slots).tolist():
+        found = catalog.placement.find(table.held(np.array([slot])))
+        parts = list(
+            zip(catalog.sources.objects[found.source], found.start, found.rows, strict=True)
+        )
+        if all(verify(own)[at : at + rows].all() for own, at, rows in parts if own is source):
             continue
         episode, serial, first = table.ids[slot], table.serial.item(slot), table.first.item(slot)
-        good = np.concatenate([sound(part) for part in parts])
-        # A long or running episode stays from after its last bad row. Any other goes whole.
+        good = np.concatenate([verify(own)[at : at + rows] for own, at, rows in parts])
+        # A running episode, or one in pieces, stays from after its last bad row. Others go whole.
         stays = len(parts) > 1 or table.running[slot]
         cut = int(np.flatnonzero(~good)[-1]) + 1 if stays else len(good)
         for low, high in _stretches(good[:cut]):
@@ -74,9 +73,9 @@ def save_orphans(files: Files, directory: Path, catalog: Catalog, orphans: list[
     """Save journal rows that no longer join their episode, as long stretches."""
     stretch: list[Columns] = []
     name, expected = "", None
-    for entry, block, small in sorted(orphans, key=lambda o: (o[0].serial, o[0].offset)):
-        start, stop = entry.start, entry.start + entry.rows
-        rows = {key: column[start:stop] for key, column in small.items()}
+    for entry in sorted(orphans, key=lambda orphan: (orphan.serial, orphan.offset)):
+        block, start, stop = entry.block, entry.start, entry.start + entry.rows
+        rows = {key: column[start:stop] for key, column in block.small.items()}
         for key, field in catalog.schema.fixed.items():
             if field.storage == "chunks" and key in block.chunk_rows:
                 rows[key] = np.concatenate(list(block.read_rows(key, field, start, stop)))
@@ -100,6 +99,8 @@ def _stretches(good: Array) -> Iterator[list[int]]:
 
 
 def _save(files: Files, directory: Path, name: str, rows: Columns) -> None:
+    if files.read_only:
+        return
     try:
         files.ensure_directory(directory / "damaged")
         files.write_file(directory / "damaged" / f"episode-{name}.npz", [write_npz(rows)])

@@ -5,36 +5,40 @@ import json
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.episodes import EpisodeTable
-from replaysvc.engine.state.mutable import COLUMN
+from replaysvc.engine.state.episodes import EpisodeTable, Ranges
 from replaysvc.engine.state.statistics import Counted, Totals
-from replaysvc.sampling.ranges import spread
-from replaysvc.storage.records import REFERENCES
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import Tags
-from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.frames import Frame, Json
 from replaysvc_client._core.info import Moments
-from replaysvc_client._core.update import ROW_BITS
 
 
-def build_meta(table: EpisodeTable, slots: Array, first: Array, stop: Array) -> Columns:
+def build_meta(table: EpisodeTable, pieces: Ranges) -> Columns:
     """Each entry carries its whole episode's summary as of now, so the newest one counts."""
+    slots, listed = pieces.slots, pieces.slots.tolist()
     meta = {
-        "episode_ends": (stop - first).cumsum(),
-        "episode_ids": _pack_text([table.ids[slot] for slot in slots.tolist()]),
-        "first_rows": first,
+        "episode_ends": pieces.rows.cumsum(),
+        "episode_ids": _pack_text(list(map(table.ids.__getitem__, listed))),
+        "first_rows": pieces.first,
         "counts": np.stack(
             [c[slots] for c in (table.serial, table.stop, table.born, table.last)], 1
         ),
         "scores": table.score[slots],
         "times": np.stack([table.started[slots], table.updated[slots]], 1),
     }
-    tags = [table.tags[slot] for slot in slots.tolist()]
+    tags = list(map(table.tags.__getitem__, listed))
     if any(tags):
         meta["tags"] = _pack_text([json.dumps(entry) if entry else "" for entry in tags])
     if table.logs:
         meta["logs"] = np.stack([sums[slots] for sums in table.logs.values()], 1)
     return meta
+
+
+def read_pieces(meta: Columns) -> tuple[Array, Array, Array, Array]:
+    """For each entry: its serial, its first row and stop, and where it starts in the segment."""
+    ends, first = meta["episode_ends"], meta["first_rows"]
+    rows = np.diff(ends, prepend=0)
+    return meta["counts"][:, 0], first, first + rows, ends - rows
 
 
 def table_columns(meta: Columns) -> Columns:
@@ -65,33 +69,20 @@ def read_tags(meta: Columns) -> list[Tags | None]:
 
 def _pack_text(texts: list[str]) -> Array:
     """UTF-8 padded with zeros, since zarr has no string type that every reader knows."""
-    return np.array([text.encode() for text in texts], "S").view(np.uint8).reshape(len(texts), -1)
+    return np.array(list(map(str.encode, texts)), "S").view(np.uint8).reshape(len(texts), -1)
 
 
 def _unpack_text(column: Array) -> list[str]:
     return [text.decode() for text in column.view(f"S{column.shape[1]}").ravel().tolist()]
 
 
-def capture_mutable(catalog: Catalog) -> Frame:
-    """Copies, so that the dataset can go on while they are written."""
-    table, mutable = catalog.table, catalog.small_fields.mutable
-    if not mutable:
-        return Frame()
-    live = table.live()
-    first, counts = table.first[live], table.stop[live] - table.first[live]
-    positions = spread(table.base[live] + first, counts)
-    arrays = {f"marks/{name}": column[positions] for name, column in mutable.items()}
-    return Frame({}, arrays | {"steps": table.serial[live] << ROW_BITS | first, "rows": counts})
-
-
-def with_statistics(mutable: Frame, totals: Totals) -> Frame:
+def build_state(totals: Totals, answers: Json) -> Frame:
     counts = {name: (own.given, own.moments.rows) for name, own in totals.fields.items()}
     arrays = {f"statistics/{name}": own.moments.values for name, own in totals.fields.items()}
-    return Frame({"rows": totals.rows, "counts": counts}, mutable.arrays | arrays)
+    return Frame({"rows": totals.rows, "counts": counts, "answers": answers}, arrays)
 
 
-def restore(catalog: Catalog, state: Frame) -> None:
-    """Into a catalog that has its episodes. Damage may have cost it some that the state has."""
+def restore_state(catalog: Catalog, state: Frame) -> None:
     header, arrays = state.header, state.arrays
     fields = {
         name: Counted(given, Moments(rows, np.array(arrays[f"statistics/{name}"])))
@@ -99,11 +90,3 @@ def restore(catalog: Catalog, state: Frame) -> None:
     }
     catalog.statistics.totals = Totals(header["rows"], fields)
     catalog.answers.load(header.get("answers", {}))
-    if "steps" not in arrays:
-        return
-    held, slots, rows = catalog.table.locate(spread(arrays["steps"], arrays["rows"]))
-    positions = catalog.table.base[slots] + rows
-    if (priorities := arrays.get(f"marks/{COLUMN}")) is not None:
-        catalog.priorities.set(slots, rows, positions, priorities[held])
-    for name in catalog.schema.mutable:
-        catalog.references.put(name, positions, arrays[f"marks/{REFERENCES}{name}"][held])

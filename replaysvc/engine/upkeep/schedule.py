@@ -80,7 +80,7 @@ class Schedule:
             self._changes += 1
             self.changed_since_opening = True
             if isinstance(record, Append):
-                self.written_rows += sum(entry.rows for entry in record.entries)
+                self.written_rows += int(record.entries.rows.sum())
             # After a deletion or a new budget, people look for the disk space that it freed.
             self._prompt |= not isinstance(record, _ROUTINE)
         if self._is_full():

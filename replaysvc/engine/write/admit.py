@@ -10,41 +10,27 @@ import numpy as np
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.limiter import check_limiter
-from replaysvc.storage.records import Append, Configure, Entry, StoredTable
-from replaysvc_client._core.arrays import Columns, raw_bytes
+from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat
+from replaysvc.storage.records import Append, Configure, Entries, StoredTable
+from replaysvc_client._core.arrays import Array, Columns, raw_bytes
 from replaysvc_client._core.checks import brief, check_count, check_seconds
 from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, rows_per_chunk
 from replaysvc_client._core.info import BUDGETS, DatasetSettings
 from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.update import MAX_SERIALS, ROW_BITS
-from replaysvc_client._core.upload import Upload, check_is_first
-from replaysvc_client.errors import Conflict, InvalidInput, NotFound
+from replaysvc_client._core.upload import Upload
+from replaysvc_client.errors import Conflict, InvalidInput
 
 # Reads all fields of an episode's rows: (id, start, stop).
 ReadRows = Callable[[str, int, int], Columns]
-_MAX_ROWS = 1 << ROW_BITS
-
-
-@dataclasses.dataclass
-class Receipt:
-    """What an upload did. `rows` is each episode's row count afterwards."""
-
-    rows: dict[str, int] = dataclasses.field(default_factory=dict)
-    running: dict[str, bool] = dataclasses.field(default_factory=dict)
-    erased: list[str] = dataclasses.field(default_factory=list)
-    stored: int = 0
 
 
 def admit_upload(
     catalog: Catalog, upload: Upload, limits: Limits, next_serial: int, read_rows: ReadRows
 ) -> tuple[Append | None, Receipt]:
     """The record that stores what is new in the upload; None if it is all a repeat."""
-    entries, repeats, receipt = _locate(catalog, upload, next_serial)
-    later = [False] * len(upload.tables)
-    for entry in (*entries, *repeats):
-        if entry.rows and entry.offset + entry.rows > 1:
-            later[entry.table] = True
-    pairs = list(zip(upload.tables, later, strict=True))
+    runs = LocatedRuns(catalog, upload.runs, limits, next_serial)
+    later = np.bincount(runs.table, (runs.rows > 0) & (runs.stop > 1), len(upload.tables)) > 0
+    pairs = list(zip(upload.tables, later.tolist(), strict=False))
     for table in upload.tables:
         limits.check("max_fields", len(table.columns), "the number of fields")
     schema = catalog.schema.absorb(pairs)
@@ -61,103 +47,25 @@ def admit_upload(
     for number, columns in enumerate(tables):
         flags = columns.pop("is_first", None)
         if flags is not None and flags.any():
-            for entry in (*repeats, *entries):
-                if entry.table == number:
-                    rows = flags[entry.start : entry.start + entry.rows]
-                    check_is_first(rows, entry.offset, entry.episode)
-    for entry in repeats:
-        _compare(catalog, entry, tables[entry.table], read_rows)
-    if not entries:
+            runs.check_is_first(number, flags)
+    for repeat in runs.repeats():
+        _compare(catalog, repeat, tables[repeat.table], read_rows)
+    entries, receipt = runs.entries(), runs.receipt
+    if not len(entries.serial):
         return None, receipt
-    opened = sum(receipt.running[entry.episode] for entry in entries if entry.offset == 0)
-    if opened:
-        running = len(catalog.touched) + opened
+    if entries.ids and (opened := int(np.count_nonzero(receipt.running[-len(entries.ids) :]))):
+        running = catalog.running + opened
         limits.check("max_running_episodes", running, "the number of running episodes")
     stored = [
         _stored(table, columns, schema)
         for table, columns in zip(upload.tables, tables, strict=True)
     ]
     changed = None if schema is catalog.schema else schema
-    return Append(
-        time.time(), stored, _summed(entries, tables, schema), upload.limited, changed
-    ), receipt
+    _add_sums(entries, tables, schema)
+    return Append(time.time(), stored, entries, upload.limited, changed), receipt
 
 
-def _locate(
-    catalog: Catalog, upload: Upload, next_serial: int
-) -> tuple[list[Entry], list[Entry], Receipt]:
-    """Split the runs into new rows and rows that repeat stored ones."""
-    table, receipt = catalog.table, Receipt()
-    serials: dict[str, int] = {}
-    reached: dict[str, int] = {}
-    ended: dict[str, int] = {}
-    entries, repeats = [], []
-    starts, tick, born = [0] * max(1, len(upload.tables)), 0, 0
-    for run in upload.runs:
-        episode = run.episode
-        if episode not in serials:
-            if (slot := table.slots.get(episode)) is not None:
-                state = table.serial.item(slot), table.stop.item(slot), table.running.item(slot)
-            elif (rows := catalog.tombstones.get(episode)) is not None:
-                state = -1, rows, False
-                receipt.erased.append(episode)
-            elif next_serial >= MAX_SERIALS:
-                raise InvalidInput(
-                    f"a dataset takes {MAX_SERIALS} episodes in its life; use another"
-                )
-            else:
-                state = next_serial, 0, True
-                next_serial += 1
-            serials[episode], receipt.rows[episode], receipt.running[episode] = state
-        have = receipt.rows[episode]
-        offset = reached.get(episode, have) if run.offset is None else run.offset
-        if offset != reached.get(episode, offset):
-            raise InvalidInput(f"the runs of episode {brief(episode)} do not follow each other")
-        stop = reached[episode] = offset + run.rows
-        start = starts[run.table]
-        starts[run.table] += run.rows
-        first_tick, last_tick = run.ticks or (tick, tick + run.rows - 1)
-        tick += run.rows
-        if stop > have and not receipt.running[episode]:
-            ended[episode] = have
-            continue
-        if offset > have or (run.end and stop < have):
-            doing = f"start at row {offset}" if offset > have else f"end after {stop}"
-            raise Conflict(
-                f"episode {brief(episode)} has {have} rows, so this write cannot {doing}",
-                episode=episode,
-                rows=have,
-            )
-        if not stop and not have:
-            raise NotFound(f"there is no episode {brief(episode)}, and no rows were given for it")
-        if stop > _MAX_ROWS:
-            raise InvalidInput(f"an episode takes at most {_MAX_ROWS} rows; start another")
-        repeated = min(have, stop) - offset
-        if repeated:
-            repeats.append(
-                Entry(episode, serials[episode], offset, run.table, start, repeated, False)
-            )
-        if stop > have or (run.end and receipt.running[episode]):
-            if not have:
-                # Erasure relies on episodes being born in the order of their serials.
-                first_tick = born = max(born, first_tick)
-            where = (have, run.table, start + repeated, stop - have, run.end)
-            ticks = first_tick, max(last_tick, first_tick)
-            entries.append(Entry(episode, serials[episode], *where, *ticks, tags=run.tags))
-            receipt.rows[episode], receipt.running[episode] = stop, not run.end
-            receipt.stored += stop - have
-    if ended:
-        episode, rows = next(iter(ended.items()))
-        raise Conflict(
-            f"episode {brief(episode)} has ended with {rows} rows and takes no more",
-            episode=episode,
-            rows=rows,
-            ended=ended,
-        )
-    return entries, repeats, receipt
-
-
-def _compare(catalog: Catalog, entry: Entry, columns: Columns, read_rows: ReadRows) -> None:
+def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadRows) -> None:
     """A repeat must equal what is stored, bit for bit, as far as that is still held."""
     slot = catalog.table.slots.get(entry.episode)
     if slot is None:
@@ -197,20 +105,31 @@ def _stored(given: Table, columns: Columns, schema: Schema) -> StoredTable:
     return table
 
 
-def _summed(entries: list[Entry], tables: list[Columns], schema: Schema) -> list[Entry]:
-    """The entries, each with the sums of its rows' rewards and logs."""
-    logs, summed = [name for name in schema.fields if is_summed(name, schema)], []
-    with np.errstate(all="ignore"):
-        for entry in entries:
-            columns = tables[entry.table] if entry.rows else {}
-            rows = slice(entry.start, entry.start + entry.rows)
-            sums = {
-                name: float(columns[name][rows].sum(dtype=np.float64))
-                for name in ("reward", *logs)
-                if name in columns
-            }
-            summed.append(entry._replace(score=sums.pop("reward", 0.0), logs=sums or None))
-    return summed
+def _add_sums(entries: Entries, tables: list[Columns], schema: Schema) -> None:
+    """Fill in the sums of each entry's rewards and logs."""
+    names = ["reward", *(name for name in schema.fields if is_summed(name, schema))]
+    for number, columns in enumerate(tables):
+        (own,) = ((entries.table == number) & (entries.rows > 0)).nonzero()
+        bounds = entries.start[own].repeat(2)
+        bounds[1::2] += entries.rows[own]
+        for name in filter(columns.__contains__, names) if len(own) else ():
+            # With a row to spare, since a bound must be a row.
+            values = np.zeros(len(columns[name]) + 1)
+            with np.errstate(all="ignore"):
+                columns[name].reshape(len(values) - 1, -1).sum(1, np.float64, values[:-1])
+                sums = _sums_between(values, bounds)
+            if name == "reward":
+                entries.score[own] = sums
+            else:
+                entries.logs.setdefault(name, np.zeros(len(entries.rows)))[own] = sums
+
+
+def _sums_between(values: Array, bounds: Array) -> Array:
+    """The sum from each even bound to the next. In order, the gaps between cost little."""
+    order = bounds[::2].argsort(kind="stable")
+    sums = np.empty(len(order))
+    sums[order] = np.add.reduceat(values, bounds.reshape(-1, 2)[order].ravel())[::2]
+    return sums
 
 
 def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> Configure | None:

@@ -13,8 +13,9 @@ import numpy as np
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.read.values import held_references, in_file_order, read_values
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.write.admit import ReadRows, Receipt, admit_upload
+from replaysvc.engine.write.admit import ReadRows, admit_upload
 from replaysvc.engine.write.commit import Committer
+from replaysvc.engine.write.runs import Receipt
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.records import Append, MoveValues, Record, UpdateSteps
 from replaysvc.storage.values import ValueFiles
@@ -45,7 +46,7 @@ class StagedUpload:
         self, catalog: Catalog, limits: Limits, read_rows: ReadRows, group: list[Record]
     ) -> tuple[Append | None, Receipt]:
         """The record that stores it after those in `group`. Call it in the committer's turn."""
-        serials = [e.serial + 1 for r in group if isinstance(r, Append) for e in r.entries]
+        serials = [r.entries.serial.item(-1) + 1 for r in group if isinstance(r, Append)]
         next_serial = max([catalog.counters.next_serial, *serials])
         record, receipt = admit_upload(catalog, self.upload, limits, next_serial, read_rows)
         if catalog.schema.mutable != self.mutable:

@@ -16,7 +16,7 @@ from replaysvc_client import (
 )
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import EpisodeQuery
-from replaysvc_client._core.upload import Run, Upload, table_from_columns
+from replaysvc_client._core.upload import Run, Runs, Upload, table_from_columns
 from replaysvc_client._dataset import Dataset
 from support.cells import assert_batch, assert_episode, assert_same, held, one_row, rows
 from support.laws import first_picks, follows
@@ -132,7 +132,7 @@ def test_episodes_are_spread_whole_under_a_divided_budget(client, parts):
 def test_an_upload_of_many_episodes_is_dealt_out(data, parts):
     episodes = [rows(number, 2 + number) for number in range(20)]
     table = table_from_columns({n: np.concatenate([e[n] for e in episodes]) for n in episodes[0]})
-    upload = Upload([table], [Run(str(n), 0, 0, 2 + n, True) for n in range(20)])
+    upload = Upload([table], Runs.of([Run(str(n), 0, 0, 2 + n, True) for n in range(20)]))
     assert [data._store.append(data._ref, upload).stored for _ in range(2)] == [table.rows, 0]
     assert all(part.info().episodes for part in parts)
     for number in range(20):

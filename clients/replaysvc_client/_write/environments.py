@@ -1,0 +1,68 @@
+"""What a writer remembers of each environment: its running episode, and the actions that wait."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.ranges import distinct, grown
+from replaysvc_client.errors import InvalidInput
+
+NO_EPISODE = -1
+
+
+class Environments:
+    """Columns with an entry for each environment's key. That entry's position is its lane."""
+
+    def __init__(self) -> None:
+        self.lanes: dict[Hashable, int] = {}
+        # The number of its running episode.
+        self.episode = np.zeros(0, np.int64)
+        # With action="from", the actions that go into its next row: a dict, or a table and a row.
+        self.actions, self.action_row = np.zeros(0, object), np.zeros(0, np.int64)
+        # The keys of the last batch, and their lanes.
+        self._last: tuple[Sequence[Hashable], Array] = range(0), np.zeros(0, np.int64)
+        self._kept = 0
+
+    def lane(self, key: Hashable) -> int:
+        """The key gets one if it is new."""
+        if key not in self.lanes:
+            if (count := len(self.lanes)) >= len(self.episode):
+                size = 2 * count + 16
+                self.actions, self.action_row = (
+                    grown(self.actions, size),
+                    grown(self.action_row, size),
+                )
+                self.episode = np.concatenate([self.episode, np.full(size - count, NO_EPISODE)])
+            self.lanes[key] = count
+        return self.lanes[key]
+
+    def lanes_of(self, keys: Sequence[Hashable]) -> Array:
+        """Raises InvalidInput if a key is given twice."""
+        if keys != self._last[0]:
+            lanes = np.fromiter(
+                map(self.lanes.get, keys, itertools.repeat(-1)), np.int64, len(keys)
+            )
+            for at in np.flatnonzero(lanes < 0).tolist():
+                lanes[at] = self.lane(keys[at])
+            if len(distinct(lanes)) < len(keys):
+                raise InvalidInput(f"envs must be {len(keys)} different keys, got {brief(keys)}")
+            self._last = keys, lanes
+        return self._last[1]
+
+    def running(self) -> Array:
+        return np.flatnonzero(self.episode != NO_EPISODE)
+
+    def tidied(self) -> Environments:
+        """The same; or, if many keys have come since the last time, only those that are running."""
+        if len(self.lanes) < 2 * self._kept + 1024:
+            return self
+        new, kept, keys = Environments(), self.running(), list(self.lanes)
+        new.lanes = {keys[lane]: place for place, lane in enumerate(kept.tolist())}
+        new.episode, new.actions = self.episode[kept], self.actions[kept]
+        new.action_row, new._kept = self.action_row[kept], len(kept)
+        return new

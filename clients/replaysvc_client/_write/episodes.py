@@ -1,0 +1,137 @@
+"""A writer's episodes as the store knows them, and the uploads that extend them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.ranges import groups, heads, spread, tails
+from replaysvc_client._core.schema import Table
+from replaysvc_client._core.upload import Runs, Upload
+from replaysvc_client._write.pending import Pending
+
+
+class OpenEpisodes:
+    """The episodes that a writer has begun to send and has not ended, as columns.
+
+    Only the sending thread uses it.
+    """
+
+    def __init__(self, new_id: Callable[[], str]) -> None:
+        self._new_id = new_id
+        # In the order of the writer's numbers for them: the id, and the rows that are stored.
+        self._numbers, self._ids = np.zeros(0, np.int64), np.zeros(0, object)
+        self._stored = np.zeros(0, np.int64)
+        # The last stored row, as a table and a row of it.
+        self._last_table, self._last_row = np.zeros(0, object), np.zeros(0, np.int64)
+
+    @property
+    def count(self) -> int:
+        return int(np.count_nonzero(self._stored))
+
+    def running(self) -> list[str]:
+        """The ids of those that the store has."""
+        ids: list[str] = self._ids[self._stored > 0].tolist()
+        return ids
+
+    def numbers(self, ids: Iterable[str]) -> Array:
+        wanted = set(ids)
+        return np.asarray(self._numbers[np.fromiter(map(wanted.__contains__, self._ids), bool)])
+
+    def restart(self, numbers: Array) -> list[tuple[Table, Array]]:
+        """Have these episodes go on under new ids. Returns their last rows, with their numbers."""
+        places = self._numbers.searchsorted(numbers)
+        stored = places[self._stored[places] > 0]
+        last = [
+            (table.take(self._last_row[stored[own]]), self._numbers[stored[own]])
+            for table, own in by_object(self._last_table[stored])
+        ]
+        self._drop(places)
+        return last
+
+    def upload(self, pending: Pending) -> tuple[Upload, Callable[[], None]]:
+        """The upload that stores these rows and ends, and a function to call once it has."""
+        order = pending.episode.argsort(kind="stable")
+        episode, table = pending.episode[order], pending.table[order]
+        (starts,) = heads(episode).nonzero()
+        places = self._places(episode[starts])
+        counts, stored = _sizes(starts, len(order)), self._stored[places]
+        if not stored.all():
+            # Rows 0 get tables of their own, since they may lack fields and settle no types.
+            table[starts[stored == 0]] += len(pending.tables)
+        (firsts,) = (heads(episode) | heads(table)).nonzero()
+        owner, rows = starts.searchsorted(firsts, "right") - 1, _sizes(firsts, len(order))
+        run_places, number = places[owner], table[firsts]
+
+        tables: list[Table] = []
+        row, position = pending.row[order], np.empty(len(order), np.int64)
+        for own in groups(number):
+            members = spread(firsts[own], rows[own])
+            position[members] = np.arange(len(members))
+            tables.append(pending.tables[number[own[0]] % len(pending.tables)].take(row[members]))
+            number[own] = len(tables) - 1
+        matrix = np.zeros((6, len(firsts)), np.int64)
+        matrix[:3] = stored[owner] + firsts - starts[owner], number, rows
+        matrix[4:] = order[firsts], order[firsts + rows - 1]
+        last_runs = tails(owner)
+        ending = (
+            np.flatnonzero(np.isin(self._numbers, pending.ended))
+            if len(pending.ended)
+            else places[:0]
+        )
+        if len(ending):
+            matrix[3] = last_runs & np.isin(run_places, ending)
+            quiet = ending[~np.isin(ending, places) & (self._stored[ending] > 0)]
+            more = np.zeros((6, len(quiet)), np.int64)
+            more[0], more[3] = self._stored[quiet], 1
+            matrix, run_places = np.hstack([matrix, more]), np.concatenate([run_places, quiet])
+
+        def note_stored() -> None:
+            self._stored[places] += counts
+            last = position[starts + counts - 1]
+            for own in groups(number[last_runs]):
+                # A copy, so that an episode which goes quiet keeps little memory.
+                self._last_table[places[own]] = tables[number[last_runs][own[0]]].take(last[own])
+                self._last_row[places[own]] = np.arange(len(own))
+            if len(ending):
+                self._drop(ending)
+
+        return Upload(
+            tables, Runs.from_matrix(self._ids[run_places].tolist(), matrix, {})
+        ), note_stored
+
+    def _places(self, numbers: Array) -> Array:
+        """Where these episodes are in the columns, which they join if they are new."""
+        places = self._numbers.searchsorted(numbers)
+        new = self._numbers.searchsorted(numbers, "right") == places
+        if new.any():
+            ids = np.array([self._new_id() for _ in range(np.count_nonzero(new))], object)
+            added: list[Any] = [numbers[new], ids, 0, None, 0]
+            pairs = zip(self._columns(), added, strict=True)
+            self._set(np.insert(column, places[new], values) for column, values in pairs)
+            places = self._numbers.searchsorted(numbers)
+        return places
+
+    def _drop(self, places: Array) -> None:
+        kept = np.ones(len(self._numbers), bool)
+        kept[places] = False
+        self._set(column[kept] for column in self._columns())
+
+    def _columns(self) -> list[Array]:
+        return [self._numbers, self._ids, self._stored, self._last_table, self._last_row]
+
+    def _set(self, columns: Iterable[Array]) -> None:
+        self._numbers, self._ids, self._stored, self._last_table, self._last_row = columns
+
+
+def by_object(objects: Array) -> list[tuple[Any, Array]]:
+    """Each object in an array of them, with the indices at which it is."""
+    found = groups(np.fromiter(map(id, objects), np.uint64, len(objects)))
+    return [(objects[own[0]], own) for own in sorted(found, key=lambda own: own.item(0))]
+
+
+def _sizes(starts: Array, total: int) -> Array:
+    return np.asarray(np.concatenate([starts[1:], [total]])[: len(starts)] - starts)

@@ -1,0 +1,130 @@
+"""Rows on their way to a store, as columns, with the episode that each belongs to."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.ranges import groups
+from replaysvc_client._core.schema import Table
+from replaysvc_client._write.rows import Row, RowLayout, stack
+
+_NONE = np.zeros(0, np.int64)
+# What is kept for each row, or for an episode's end, apart from its data.
+_OVERHEAD = 24
+
+
+@dataclasses.dataclass(eq=False)
+class Pending:
+    """Rows in the order in which they were added, and the episodes that end after their last.
+
+    A writer numbers its episodes as they start, and gives them ids only when it sends them.
+    """
+
+    tables: list[Table]
+    # For each row: its episode, its table, and its number in that.
+    episode: Array
+    table: Array
+    row: Array
+    ended: Array
+
+    def __len__(self) -> int:
+        return len(self.episode) + len(self.ended)
+
+    @property
+    def nbytes(self) -> int:
+        data = sum(column.nbytes for table in self.tables for column in table.columns.values())
+        return data + _OVERHEAD * len(self)
+
+    @classmethod
+    def of(cls, table: Table, episodes: Array) -> Pending:
+        """A table with a row for each of these episodes."""
+        return cls([table], episodes, np.zeros(table.rows, np.int64), np.arange(table.rows), _NONE)
+
+    @classmethod
+    def ending(cls, episodes: Array) -> Pending:
+        return cls([], _NONE, _NONE, _NONE, episodes)
+
+    @classmethod
+    def join(cls, items: Sequence[Item]) -> Pending:
+        """The items one after another, with one table for each kind of row."""
+        parts: list[Pending] = []
+        for single, some in itertools.groupby(items, lambda item: isinstance(item, tuple)):
+            members: list[Any] = list(some)
+            parts += [_stacked(members)] if single else members
+        if len(parts) == 1:
+            return parts[0]
+        kinds: dict[Hashable, list[Table]] = {}
+        # For each table of each part: the number of its kind, and where it starts in that.
+        numbers: dict[Hashable, int] = {}
+        sizes, places = collections.Counter[Hashable](), []
+        for table in (table for part in parts for table in part.tables):
+            kind = _kind(table)
+            kinds.setdefault(kind, []).append(table)
+            places.append((numbers.setdefault(kind, len(numbers)), sizes[kind]))
+            sizes[kind] += table.rows
+        episode, old, row, ended = (
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("episode", "table", "row", "ended")
+        )
+        counts = np.array([(len(part.tables), len(part.episode)) for part in parts]).T
+        old += (counts[0].cumsum() - counts[0]).repeat(counts[1])
+        new, shift = np.array(places, np.int64).reshape(-1, 2).T
+        return cls(
+            list(map(_concatenated, kinds.values())), episode, new[old], row + shift[old], ended
+        )
+
+    def select(self, rows: Array, ended: Array) -> Pending:
+        """The rows and ends for which these masks are true, in memory of their own."""
+        number, old = self.table[rows], self.row[rows]
+        tables: list[Table] = []
+        table, row = np.zeros((2, len(old)), np.int64)
+        for own in groups(number):
+            table[own], row[own] = len(tables), np.arange(len(own))
+            tables.append(self.tables[number[own[0]]].take(old[own]))
+        return Pending(tables, self.episode[rows], table, row, self.ended[ended])
+
+    def halves(self) -> tuple[Pending, Pending]:
+        """Neither is empty, if there are at least two rows or ends."""
+        rows, ends = len(self.episode), len(self.ended)
+        early = np.arange(rows) < max(1, rows // 2)
+        if rows > 1:
+            ending = ~np.isin(self.ended, self.episode[~early])
+        else:
+            ending = np.arange(ends) < (0 if rows else ends // 2)
+        return self.select(early, ending), self.select(~early, ~ending)
+
+
+# What a writer queues: one row of an episode, or many rows and ends.
+Item = tuple[int, Row] | Pending
+
+
+def _stacked(items: Iterable[tuple[int, Row]]) -> Pending:
+    kinds: dict[RowLayout, tuple[int, list[Row]]] = {}
+    places: list[int] = []
+    for episode, row in items:
+        number, rows = kinds.get(row.layout) or kinds.setdefault(row.layout, (len(kinds), []))
+        places += episode, number, len(rows)
+        rows.append(row)
+    episodes, table, row_numbers = np.array(places, np.int64).reshape(-1, 3).T
+    return Pending([stack(rows) for _, rows in kinds.values()], episodes, table, row_numbers, _NONE)
+
+
+def _kind(table: Table) -> Hashable:
+    columns = [(name, c.dtype, c.shape[1:]) for name, c in table.columns.items()]
+    return *columns, *table.untyped.items()
+
+
+def _concatenated(tables: list[Table]) -> Table:
+    if len(tables) == 1:
+        return tables[0]
+    columns = {
+        name: np.concatenate([t.columns[name] for t in tables]) for name in tables[0].columns
+    }
+    return Table(sum(table.rows for table in tables), columns, tables[0].untyped)

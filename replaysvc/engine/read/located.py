@@ -1,0 +1,134 @@
+"""Rows whose sources are known and held on to, so that they can be read without the lock."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.state.episodes import Ranges
+from replaysvc.engine.state.small_fields import gather, view_of
+from replaysvc.engine.state.sources import PADDING
+from replaysvc.storage.row_source import RowSource
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.batches import ZEROS
+from replaysvc_client._core.mapping import may_keep_maps
+from replaysvc_client._core.ranges import distinct, groups, spread
+from replaysvc_client._core.schema import Field
+
+# A chunk's key is its source's number and, in these low bits, its own.
+CHUNK_BITS = 22
+CHUNK_MASK = (1 << CHUNK_BITS) - 1
+_WINDOW_BYTES = 8 << 20
+
+
+class LocatedRows:
+    """Stretches of sources' rows, which read as one array for each field.
+
+    Make it under the catalog's lock, or in the committer's turn. Reading may raise Damaged.
+    """
+
+    def __init__(
+        self, catalog: Catalog, index: Array, start: Array, rows: Array, names: Iterable[str]
+    ) -> None:
+        """`index` has each stretch's source, and `names` the small fields that may be read."""
+        sources, small = catalog.sources, catalog.sources.small_fields
+        # Small fields are copied by address, so a stretch past its source's end would go unseen.
+        if (((start < 0) | (start + rows > sources.rows[index])) & (index != PADDING)).any():
+            raise AssertionError("a stretch lies outside its source")
+        self._catalog, self._index, self._start, self.rows = catalog, index, start, rows
+        self._sources = sources.objects[index]
+        with catalog.lock:
+            self._fields, wanted = small.fields, set(names)
+            self._places = {name: at for at, name in enumerate(small.fields) if name in wanted}
+            self._views, self._checked = small.views[index], small.checked[index]
+            self._layouts = {n: small.layouts[at].take(index, 0) for n, at in self._places.items()}
+
+    @classmethod
+    def of(cls, catalog: Catalog, ranges: Ranges, names: Iterable[str]) -> LocatedRows:
+        return cls(catalog, *catalog.placement.find(ranges)[1:], names)
+
+    def sources(self) -> list[tuple[RowSource, int]]:
+        """Each source, with the number of rows that come from it."""
+        return [(self._sources[own[0]], int(self.rows[own].sum())) for own in groups(self._index)]
+
+    def small(self, name: str) -> Array:
+        if not self._checked.all():
+            self._load()
+        return gather(self._fields[name], self._layouts[name], self._start, self.rows)
+
+    def large(self, name: str, field: Field) -> Iterator[Array]:
+        """A large field's rows, in consecutive arrays."""
+        copies, sources = self.chunk_copies(name)
+        window = max(1, _WINDOW_BYTES // field.row_bytes)
+        if len(copies) > 2 * len(distinct(copies[:, 0])):
+            # Episodes are interleaved in the chunks, so every window would decode most of them.
+            window = 2**62
+        ends = copies[:, 2].cumsum()
+        for own in groups((ends - 1) // window):
+            yield _decode(copies[own], sources, name, field)
+
+    def chunk_copies(self, name: str) -> tuple[Array, dict[int, RowSource]]:
+        """A large field as stretches of single chunks, and the sources by number.
+
+        Each stretch is its chunk's key, its first row there, and its length.
+        """
+        _, examples, which = np.unique(self._index, return_index=True, return_inverse=True)
+        sources = self._sources[examples].tolist()
+        about = np.array([(s.number, s.chunk_rows.get(name, 0)) for s in sources], np.int64)
+        number, step = about.reshape(-1, 2)[which].T
+        absent, start, stop = step == 0, self._start, self._start + self.rows
+        step = np.where(absent, 2**40, step)
+        low = start // step
+        counts = (stop - 1) // step + 1 - low
+        chunk, owner = spread(low, counts), np.arange(len(low)).repeat(counts)
+        step, absent, origin = step[owner], absent[owner], chunk * step[owner]
+        first = np.maximum(start[owner] - origin, 0)
+        rows = np.minimum(stop[owner] - origin, step) - first
+        keys = np.where(absent, ZEROS, number[owner] << CHUNK_BITS | chunk)
+        return np.stack([keys, first * ~absent, rows], 1), {s.number: s for s in sources}
+
+    def _load(self) -> None:
+        """Map or decode the sources that have not been, and check the rows that are needed."""
+        catalog, (unchecked,) = self._catalog, (~self._checked).nonzero()
+        for group in groups(self._index[unchecked]):
+            own = unchecked[group]
+            index, source, view = (c[own[0]] for c in (self._index, self._sources, self._views))
+            keep = view is not None or may_keep_maps()
+            if view is None:
+                view = self._views[own] = view_of(source.small_columns(), self._fields)
+                for name, at in self._places.items():
+                    self._layouts[name][own] = view.layout[at]
+            checked = source.check_small(self._start[own], self.rows[own])
+            with catalog.lock:
+                small = catalog.sources.small_fields
+                if (
+                    keep
+                    and catalog.sources.objects[index] is source
+                    and small.fields is self._fields
+                ):
+                    small.remember(index, view, checked)
+        self._checked[:] = True
+
+
+def _decode(copies: Array, sources: dict[int, RowSource], name: str, field: Field) -> Array:
+    """The rows of these stretches of chunks. Each chunk is decoded once."""
+    keys, first, rows = copies.T
+    places = rows.cumsum() - rows
+    out = np.empty((rows.sum(), *field.shape), field.dtype)
+    by_chunk = {keys.item(own[0]): own for own in groups(keys)}
+    if (own := by_chunk.pop(ZEROS, None)) is not None:
+        out[spread(places[own], rows[own])] = 0
+    for number, some in itertools.groupby(by_chunk, lambda key: key >> CHUNK_BITS):
+        wanted = list(some)
+        chunks = sources[number].decode(name, field, [key & CHUNK_MASK for key in wanted])
+        for key, chunk in zip(wanted, chunks, strict=True):
+            own = by_chunk[key]
+            if len(own) == 1:
+                place, low, count = (column.item(own[0]) for column in (places, first, rows))
+                out[place : place + count] = chunk[low : low + count]
+            else:
+                out[spread(places[own], rows[own])] = chunk[spread(first[own], rows[own])]
+    return out

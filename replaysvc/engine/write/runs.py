@@ -1,0 +1,196 @@
+"""Where an upload's runs fall in their episodes: which rows are new, and which are repeats.
+
+It works on all runs at once. Only episodes that are not held, and repeats, are looked at singly.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from replaysvc.engine.limits import Limits
+from replaysvc.engine.state.catalog import Catalog
+from replaysvc.storage.records import Entries
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.ranges import groups, heads, tails
+from replaysvc_client._core.update import MAX_SERIALS, ROW_BITS
+from replaysvc_client._core.upload import Runs, check_is_first
+from replaysvc_client.errors import Conflict, InvalidInput, NotFound
+
+_MAX_ROWS = 1 << ROW_BITS
+
+
+@dataclasses.dataclass
+class Receipt:
+    """What an upload did."""
+
+    # For each of its episodes: the rows that it has had by now, and whether it is running.
+    rows: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+    running: Array = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
+    erased: list[str] = dataclasses.field(default_factory=list)
+    stored: int = 0
+
+
+class Repeat(NamedTuple):
+    """Rows that an episode has had before: `rows` of them, from row `start` of a table."""
+
+    episode: str
+    offset: int
+    table: int
+    start: int
+    rows: int
+
+
+class LocatedRuns:
+    """An upload's runs in the order of their episodes' serials, with their offsets worked out.
+
+    Raises Conflict, NotFound or InvalidInput if any run cannot be taken.
+    """
+
+    def __init__(self, catalog: Catalog, runs: Runs, limits: Limits, next_serial: int) -> None:
+        self.receipt = Receipt()
+        serial, had, running = self._episodes(catalog, runs.ids, limits, next_serial)
+        order = self._order = serial.argsort(kind="stable")
+        self._runs, self._serial = runs, serial[order]
+        had, running = had[order], running[order]
+        given, self.table, self.rows, self._end = runs.matrix()[:4, order]
+        self._start = _starts(runs)[order]
+
+        leading = heads(self._serial)
+        (firsts,), episode = leading.nonzero(), leading.cumsum() - 1
+        origin = np.where(given < 0, had, given)
+        # For each run, the rows and the ends that its episode has earlier in the upload.
+        before = np.cumsum((self.rows, self._end), axis=1) - (self.rows, self._end)
+        rows_before, ends_before = before - before[:, firsts[episode]]
+        self._offset = origin[firsts[episode]] + rows_before
+        self.stop = self._offset + self.rows
+        self._open = running & (ends_before == 0)
+        final = np.maximum.reduceat(np.where(self._open, np.maximum(self.stop, had), had), firsts)
+        # The rows that its episode has by the time that each run is stored.
+        self._have = np.where(leading, had, np.maximum(had, self._offset))
+        self._have = np.where(self._open, self._have, final[episode])
+        if not (
+            self._open
+            & (given == self._have)
+            & (given == self._offset)
+            & (self.rows > 0)
+            & (self.stop <= _MAX_ROWS)
+        ).all():
+            self._check(given)
+        self.receipt.rows, self.receipt.stored = final, int((final - had[firsts]).sum())
+        self.receipt.running = (self._open & (self._end == 0))[tails(self._serial)]
+
+    def entries(self) -> Entries:
+        """What is new. Its sums are still zero."""
+        runs, have = self._runs, self._have
+        first_tick, last_tick = runs.first_tick[self._order], runs.last_tick[self._order]
+        (new,) = (self._open & ((self.stop > have) | (self._end > 0))).nonzero()
+        # Erasure relies on episodes being born in the order of their serials.
+        (starts,) = (self._open & (have == 0)).nonzero()
+        first_tick[starts] = np.maximum.accumulate(first_tick[starts])
+        where = self._serial, have, self.table, self._start + have - self._offset, self.stop - have
+        matrix = np.array((*where, self._end, first_tick, np.maximum(first_tick, last_tick)))
+        ids = list(map(runs.ids.__getitem__, self._order[starts].tolist()))
+        tags = {}
+        if runs.tags:
+            grown = new[self.stop[new] > have[new]]
+            pairs = zip(self._serial[grown].tolist(), self._order[grown].tolist(), strict=True)
+            tags = {serial: runs.tags[run] for serial, run in pairs if runs.tags.get(run)}
+        return Entries.from_matrix(matrix[:, new], np.zeros(len(new)), {}, ids, tags)
+
+    def repeats(self) -> Iterator[Repeat]:
+        counts = np.minimum(self._have, self.stop) - self._offset
+        for at in counts.nonzero()[0].tolist():
+            where = (column.item(at) for column in (self._offset, self.table, self._start, counts))
+            yield Repeat(self._id(at), *where)
+
+    def check_is_first(self, table: int, flags: Array) -> None:
+        """Refuse a table's `is_first` column if it is true past any episode's row 0."""
+        own = (self.table == table) & (self.rows > 0)
+        if np.count_nonzero(flags) > np.count_nonzero(
+            flags[self._start[own & (self._offset == 0)]]
+        ):
+            for at in own.nonzero()[0].tolist():
+                rows = flags[self._start[at] : self._start[at] + self.rows[at]]
+                check_is_first(rows, self._offset.item(at), self._id(at))
+
+    def _episodes(
+        self, catalog: Catalog, ids: list[str], limits: Limits, next_serial: int
+    ) -> tuple[Array, Array, Array]:
+        """For each run: its episode's serial, the rows that it has had, and whether it is running.
+
+        An erased episode gets a negative serial.
+        """
+        table, slots = catalog.table, catalog.table.by_id(ids)
+        serial, had, running = table.serial[slots], table.stop[slots], table.running[slots]
+        (absent,) = (slots < 0).nonzero()
+        if len(absent):
+            names = list(map(ids.__getitem__, absent.tolist()))
+            states = dict.fromkeys(names, (0, 0, False))
+            for episode in states:
+                limits.check_name(episode, "an episode's id")
+                if (rows := catalog.tombstones.get(episode)) is not None:
+                    self.receipt.erased.append(episode)
+                    states[episode] = -len(self.receipt.erased), rows, False
+                else:
+                    states[episode] = next_serial, 0, True
+                    next_serial += 1
+            if next_serial > MAX_SERIALS:
+                raise InvalidInput(
+                    f"a dataset takes {MAX_SERIALS} episodes in its life; use another"
+                )
+            found = np.array(list(map(states.__getitem__, names)))
+            serial[absent], had[absent], running[absent] = found.T
+        return serial, had, running
+
+    def _check(self, given: Array) -> None:
+        have, offset, stop = self._have, self._offset, self.stop
+        late = ~self._open & (stop > have)
+        if (at := self._first((given >= 0) & (given != offset))) is not None:
+            raise InvalidInput(
+                f"the runs of episode {brief(self._id(at))} do not follow each other"
+            )
+        if (
+            at := self._first(~late & ((offset > have) | (self._end > 0) & (stop < have)))
+        ) is not None:
+            doing = (
+                f"start at row {offset[at]}" if offset[at] > have[at] else f"end after {stop[at]}"
+            )
+            raise Conflict(
+                f"episode {brief(self._id(at))} has {have[at]} rows, so this write cannot {doing}",
+                episode=self._id(at),
+                rows=have.item(at),
+            )
+        if (at := self._first((stop == 0) & (have == 0))) is not None:
+            raise NotFound(
+                f"there is no episode {brief(self._id(at))}, and no rows were given for it"
+            )
+        if (~late & (stop > _MAX_ROWS)).any():
+            raise InvalidInput(f"an episode takes at most {_MAX_ROWS} rows; start another")
+        if (at := self._first(late)) is not None:
+            raise Conflict(
+                f"episode {brief(self._id(at))} has ended with {have[at]} rows and takes no more",
+                episode=self._id(at),
+                rows=have.item(at),
+                ended={self._id(other): have.item(other) for other in late.nonzero()[0].tolist()},
+            )
+
+    def _first(self, faulty: Array) -> int | None:
+        """The one of these runs that the upload gave first."""
+        (found,) = faulty.nonzero()
+        return int(found[self._order[found].argmin()]) if len(found) else None
+
+    def _id(self, at: int) -> str:
+        return self._runs.ids[self._order.item(at)]
+
+
+def _starts(runs: Runs) -> Array:
+    """The row of its table at which each run begins."""
+    starts = runs.rows.cumsum() - runs.rows
+    for own in groups(runs.table) if runs.table.any() else ():
+        starts[own] = runs.rows[own].cumsum() - runs.rows[own]
+    return np.asarray(starts)
