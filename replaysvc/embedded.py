@@ -6,15 +6,18 @@ import atexit
 import contextlib
 import functools
 import logging
+import math
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from replaysvc.engine.limits import Limits
+from replaysvc.engine.locks import NamedLocks
+from replaysvc.engine.read_only import ReadOnlyStore
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore, open_store
 from replaysvc_client import Client
@@ -29,27 +32,57 @@ from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
 _RETRY_SECONDS = 60.0
+# Those that own a directory and have not been closed.
+_handles: set[EmbeddedStore] = set()
+_opening = NamedLocks()
 
 
-def open(directory: str | os.PathLike[str], *, limits: Limits | None = None) -> Client:
+def open(
+    directory: str | os.PathLike[str], *, limits: Limits | None = None, read_only: bool = False
+) -> Client:
     """Open the store in a directory, in this process, and return a client of it.
 
-    This process owns the directory until the client is closed. To share a store between
+    This process owns the directory until the client is closed. To write to a store from several
     processes, run `replaysvc serve` and use `replaysvc_client.connect`.
 
     Args:
         directory: Where the store is. It is created if it is missing.
         limits: The bounds on one request, if the defaults do not suit.
+        read_only: Take no lock and write nothing. This works on a read-only mount, in any number
+            of processes, and in DataLoader workers. Writes raise Conflict, and no limiter applies.
+            Beside a live owner it shows the store as it was when opened, or at some later time.
 
     Raises:
         StoreLocked: Another process owns the directory.
+        NotFound: With `read_only`, there is no store in the directory.
         StorageError: The directory cannot be read, or a later release wrote it.
     """
     if "://" in os.fspath(directory):
         raise InvalidInput(f"{directory} is a URL: reach it with replaysvc_client.connect")
-    store = EmbeddedStore(open_store(Path(directory), limits or Limits()))
-    atexit.register(store.close)
-    return Client(store)
+    if read_only:
+        return Client(_read_only(Path(directory), limits or Limits()))
+    return Client(EmbeddedStore(open_store(Path(directory), limits or Limits())).registered())
+
+
+def shared_store(directory: str, retry_seconds: float | None) -> EmbeddedStore:
+    """For `connect`: the store that this process has open there, or else a newly opened one.
+
+    It stays open until all of its clients are closed.
+    """
+    path = Path(directory).resolve()
+    with _opening.hold(f"{os.getpid()}:{path}"):
+        here = [
+            h.store
+            for h in _handles.copy()
+            if h.store.directory == path and h.store.pid == os.getpid()
+        ]
+        handle = EmbeddedStore(here[0] if here else open_store(path, Limits())).registered()
+    handle._retry_seconds = math.inf if retry_seconds is None else retry_seconds
+    return handle
+
+
+def _read_only(directory: Path, limits: Limits) -> EmbeddedStore:
+    return EmbeddedStore(ReadOnlyStore(directory, limits))
 
 
 class EmbeddedStore(Service):
@@ -69,12 +102,26 @@ class EmbeddedStore(Service):
     def __repr__(self) -> str:
         return str(self.store.directory)
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.store.files.read_only:
+            return _read_only, (self.store.directory, self.limits)
         raise self.store.wrong_process()
 
+    def registered(self) -> EmbeddedStore:
+        """Have it closed at exit, and its store shared with those who connect to the directory."""
+        _handles.add(self)
+        atexit.register(self.close)
+        return self
+
     def close(self) -> None:
+        def close_if_last() -> None:
+            with _opening.hold(f"{os.getpid()}:{self.store.directory}"):
+                _handles.discard(self)
+                if all(handle.store is not self.store for handle in _handles.copy()):
+                    self.store.close()
+
         if self.store.pid == os.getpid():
-            self._runner.run(self.store.close)
+            self._runner.run(close_if_last)
             atexit.unregister(self.close)
 
     def retrying_for(self, seconds: float | None) -> EmbeddedStore:
@@ -116,8 +163,7 @@ class EmbeddedStore(Service):
 
     def _run(self, operation: Callable[..., T], *arguments: Any) -> T:
         """Ask a store that is only busy again, as a client asks a server."""
-        if self.store.pid != os.getpid():
-            raise self.store.wrong_process()
+        self.store.check_process()
         seconds = _RETRY_SECONDS if self._retry_seconds is None else self._retry_seconds
         deadline = time.monotonic() + seconds
         while True:
@@ -126,7 +172,8 @@ class EmbeddedStore(Service):
             except Unreachable as error:
                 if self.store.closed or time.monotonic() >= deadline:
                     raise
-                log.warning("%s; still trying", error)
+                if not error.details.get("reloaded"):
+                    log.warning("%s; still trying", error)
 
 
 # Every other operation is the service's own, by way of `_run`.

@@ -17,7 +17,7 @@ from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.store import Store
 from replaysvc_client._read.cache import ChunkCache
-from replaysvc_client._read.fetch import DatasetFetcher, Fetcher, StoreChunks
+from replaysvc_client._read.fetch import DatasetFetcher, Fetcher
 from replaysvc_client._write.queue import RowQueue, UpdateQueue
 from replaysvc_client._write.sender import Sender, random_id
 from replaysvc_client.errors import InvalidInput, ReplayError, Unreachable
@@ -93,7 +93,7 @@ class Backend:
         """A new fetcher, for one sample or stream. `cursor` is from a stream's state, if online."""
         if cursor and not (isinstance(cursor, dict) and cursor.keys() == set(Cursor._fields)):
             raise InvalidInput("this state is not that of an online stream over one dataset")
-        return DatasetFetcher(self.store, ref, cache, cursor, StoreChunks(self.store, ref))
+        return DatasetFetcher(self.store, ref, cache, cursor)
 
     def cursor(self, ref: DatasetRef) -> Any:
         """Where the dataset ends now, in the form that a stream's state keeps."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from replaysvc_client._backend import Backend
 from replaysvc_client._core.checks import brief, check_count, check_name, check_seconds, is_number
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import DatasetInfo, DatasetSettings
+from replaysvc_client._core.owner import server_of
 from replaysvc_client._core.schema import field_to_json, parse_field
 from replaysvc_client._core.store import RemoteStore, Store, Transport
 from replaysvc_client._dataset import Dataset
@@ -18,7 +20,7 @@ from replaysvc_client._http import HttpTransport
 from replaysvc_client._shards.backend import ShardedBackend
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.store import ShardedStore
-from replaysvc_client.errors import InvalidInput
+from replaysvc_client.errors import InvalidInput, ReplayError
 
 _Path = str | os.PathLike[str]
 
@@ -114,7 +116,7 @@ class Client:
 
 
 def connect(
-    url: str | Sequence[str] | None = None,
+    url: _Path | Sequence[str] | None = None,
     token: str | None = None,
     *,
     address_file: _Path | Sequence[_Path] | None = None,
@@ -123,12 +125,13 @@ def connect(
     trust_env: bool = False,
     allow_lost_shards: bool = False,
 ) -> Client:
-    """Make a client of a server, or of several that are the shards of one store.
+    """Make a client of a server, of several that are the shards of one store, or of a directory.
 
     Nothing is sent until the first call, so the server may start later.
 
     Args:
         url: The server's URL. Several are shards, which every client must list in the same order.
+            A directory gives the server that owns it, or else opens the store in this process.
         token: The bearer token, if the server needs one.
         address_file: In place of `url`, the file or files to which servers write their URLs.
         retry_seconds: How long each call retries a silent server before it raises Unreachable. None
@@ -140,11 +143,16 @@ def connect(
     """
     if bool(url) == bool(address_file):
         raise InvalidInput("connect needs either a url or an address_file")
+    seconds = check_seconds(retry_seconds, "retry_seconds")
+    if isinstance(url, os.PathLike) or (isinstance(url, str) and _is_directory(url)):
+        directory = os.path.expanduser(url)
+        if server_of(directory) is None:
+            return _open_in_process(directory, seconds)
+        url, address_file = None, directory
     if isinstance(url, str):
         url = re.split(r"\s*,\s*(?=[A-Za-z]+://)", url.strip().removesuffix(","))
     if isinstance(address_file, (str, os.PathLike)):
         address_file = [address_file]
-    seconds = check_seconds(retry_seconds, "retry_seconds")
     token, ca_file = token.strip() if token else None, os.path.abspath(ca_file) if ca_file else None
     addresses: list[tuple[str | None, str | None]] = [(one, None) for one in url or ()]
     addresses += [(None, os.path.abspath(path)) for path in address_file or ()]
@@ -157,6 +165,23 @@ def connect(
         return Client(RemoteStore(transports[0]))
     store = ShardedStore(Ring(transports, bool(allow_lost_shards), seconds))
     return Client(store, ShardedBackend(store))
+
+
+def _is_directory(text: str) -> bool:
+    """A URL that lacks or misspells its scheme is a mistake, and not a directory to create."""
+    mistaken = re.match(r"\s*(https?:|localhost\s*$|[\d.]{7,}\s*$|[^/]*:\d+(/|,|\s*$))", text, re.I)
+    return "://" not in text and bool(text.strip()) and (not mistaken or os.path.isdir(text))
+
+
+def _open_in_process(directory: str, retry_seconds: float | None) -> Client:
+    try:
+        embedded = importlib.import_module("replaysvc.embedded")
+    except ModuleNotFoundError as error:
+        raise ReplayError(
+            f"no server owns {directory}, and opening it in this process needs the package "
+            "replaysvc: install that, or run `replaysvc serve` on the directory"
+        ) from error
+    return Client(embedded.shared_store(directory, retry_seconds))
 
 
 def _declarations(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from replaysvc_client._core.frames import (
     pieces,
 )
 from replaysvc_client._core.identity import DATASET_HEADER, IDENTITY, REQUEST_HEADER, request_ids
+from replaysvc_client._core.owner import server_of
 from replaysvc_client._core.store import PARTS_HEADER, HttpRequest
 from replaysvc_client.errors import (
     Conflict,
@@ -94,10 +95,7 @@ def parse_url(url: str) -> urllib.parse.SplitResult:
             return parts
     except (ValueError, AttributeError):
         pass
-    raise InvalidInput(
-        f"{url!r} is not a server's URL, such as http://127.0.0.1:8765; "
-        "a directory is opened with replaysvc.open"
-    )
+    raise InvalidInput(f"{url!r} is not a server's URL, such as http://127.0.0.1:8765")
 
 
 class Connections:
@@ -379,6 +377,8 @@ class HttpTransport:
         if self._address_file and (again or not self._connections):
             try:
                 url = Path(self._address_file).read_text(encoding="utf-8-sig").strip()
+            except IsADirectoryError:
+                url = server_of(self._address_file) or ""
             except FileNotFoundError:
                 url = ""
             if not url:

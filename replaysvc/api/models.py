@@ -176,7 +176,10 @@ class _Batches(_Sample):
     count: Positive = Field(
         1, description="batches wanted, from `index` on; the reply may hold fewer"
     )
-    chunks: bool = Field(True, description="whether to send the chunks that the plans name")
+    chunks: bool | Literal["unsealed"] = Field(
+        True,
+        description="whether to send the chunks that the plans name, or only those with no file",
+    )
 
 
 def _as_json(hint: Any) -> Any:
@@ -215,6 +218,23 @@ class Chunks(BaseModel):
     model_config = example({"epoch": "5f0c2a9e41d7b368", "keys": {"image": [4194304, 4194305]}})
     epoch: str = Field(description="from the reply whose plans named the keys")
     keys: dict[str, list[Annotated[int, Field(ge=0, lt=2**63)]]]
+
+
+class FilesWanted(BaseModel):
+    """A request for the files of some segments, for each field."""
+
+    model_config = example(
+        {"epoch": "5f0c2a9e41d7b368", "machine": "9a41", "segments": {"image": [1]}}
+    )
+    epoch: str = Field(max_length=64, description="from the reply whose plans named the segments")
+    machine: str = Field(description="shows that the reader is on the server's machine")
+    segments: dict[str, list[int]]
+
+
+class FilesFound(BaseModel):
+    """By field and segment: the file's `path`, its chunks' `bounds`, and their `checksums`."""
+
+    files: dict[str, dict[str, dict[str, Any]]]
 
 
 class PostQuery(Strict):

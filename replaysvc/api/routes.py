@@ -117,6 +117,24 @@ def add_sampling_routes(app: FastAPI, workers: ThreadPools) -> None:
 
         return await workers.read(ref, read, "sample")
 
+    @app.post(
+        D + "/chunk-files",
+        response_model=models.FilesFound,
+        openapi_extra=body_of(models.FilesWanted),
+    )
+    async def chunk_files(ref: Ref) -> Response:
+        """The files that hold sealed chunks, for a client on this machine to read them itself."""
+        given = await options(models.FilesWanted, ref)
+
+        def read() -> Response:
+            found = service.chunk_files(ref, given["epoch"], given["machine"], given["segments"])
+            files = {
+                name: {n: file._asdict() for n, file in own.items()} for name, own in found.items()
+            }
+            return json_response({"files": files})
+
+        return await workers.read(ref, read, "sample")
+
     @app.post(D + "/sample", responses=_ARRAYS, openapi_extra=body_of(models.Sample))
     async def sample(ref: Ref, query: Annotated[models.FormatQuery, Query()]) -> Response:
         """One batch of arrays shaped [batch_size, length, ...], once the dataset is ready."""

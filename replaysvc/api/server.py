@@ -30,6 +30,9 @@ from replaysvc_client.errors import InvalidInput, ReplayError
 _SWITCH_SECONDS = 0.001
 _DRAIN_SECONDS = 1
 _M_ARENA_MAX = -8
+# Every two seconds, if the server has used this much processor time, freed memory is given back.
+_TRIM_TICKS = 20
+_BUSY_SECONDS = 0.02
 
 
 class _Server(uvicorn.Server):
@@ -41,6 +44,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._workers = workers
         self._ready = ready
+        self._trimmed_at = 0.0
         self.signalled_at: float | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -52,6 +56,9 @@ class _Server(uvicorn.Server):
         workers.flow.tick(self.server_state.connections)
         if workers.parts and counter % 100 == 0:
             asyncio.get_running_loop().run_in_executor(None, workers.parts.expire)
+        if counter % _TRIM_TICKS == 0 and time.process_time() - self._trimmed_at > _BUSY_SECONDS:
+            self._trimmed_at = time.process_time()
+            asyncio.get_running_loop().run_in_executor(None, _trim_heaps)
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -77,6 +84,12 @@ def _share_heaps() -> None:
     """glibc gives each thread a heap that keeps its own peak, so memory would creep up for long."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+
+
+def _trim_heaps() -> None:
+    """glibc keeps freed memory that lies below any block in use, unless it is told otherwise."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _allow_connections() -> None:

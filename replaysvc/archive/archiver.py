@@ -52,7 +52,7 @@ class Archiver:
     def open_store(self, directory: Path, limits: Limits) -> OpenStore:
         """Restores it first, if it is empty. Pass `close` to the store's own as `then`."""
         try:
-            store = open_store(directory, limits, self._prepare, self._rescue)
+            store = open_store(directory, limits, self._prepare, self._rescue, serving=True)
         except BaseException:
             self._stop(time.monotonic() + _RELEASE_SECONDS)
             raise

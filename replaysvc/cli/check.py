@@ -10,8 +10,9 @@ from replaysvc.engine.check import Verdict, check_dataset, repair
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.snapshots import SEPARATOR, snapshot_directories
 from replaysvc.engine.store import OpenStore, dataset_directories
-from replaysvc.storage.files import Files
+from replaysvc.storage.files import Files, ReadOnlyFiles
 from replaysvc.storage.lock import DirectoryLock
+from replaysvc_client._core.owner import LOCK_FILE
 from replaysvc_client.errors import InvalidInput, StorageError
 
 
@@ -28,9 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if "://" in args.store:
         raise InvalidInput("check needs a directory for --store, and its server stopped")
-    directory, files = existing_store(args.store), Files()
+    directory, files = existing_store(args.store), Files() if args.repair else ReadOnlyFiles()
     with contextlib.ExitStack() as stack:
-        stack.callback(DirectoryLock(directory).release)
+        if args.repair or (directory / LOCK_FILE).exists():
+            stack.callback(DirectoryLock(directory, read_only=not args.repair).release)
         # What the store would log is printed below.
         log = logging.getLogger("replaysvc")
         stack.callback(log.setLevel, log.level)

@@ -108,7 +108,7 @@ def _import(
             raise InvalidInput(f"{args.source} holds no episodes")
         _summarize(args.dataset, Tally(), job)
         return
-    with open_client(args, create=True) as client:
+    with open_client(args, writes=True) as client:
         client.dataset(args.dataset, max_steps=args.max_steps)
         erased, warned = _erased_steps(client, args.dataset), False
 

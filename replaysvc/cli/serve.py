@@ -51,6 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--tls-cert", metavar="FILE", help="serve https with this PEM certificate")
     add("--tls-key", metavar="FILE", help="its private key, if that is in another file")
+    add(
+        "--no-direct-reads",
+        action="store_true",
+        help="send frames to learners on this machine too, which otherwise map the store's files",
+    )
     add("--verbose", action="store_true", help="also log each checkpoint and each refused request")
     add = parser.add_argument_group("archive").add_argument
     add(
@@ -96,7 +101,11 @@ def run(args: argparse.Namespace) -> int:
         if archive:
             # A container's first process would ignore SIGTERM during a restore.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-        store = (archive.open_store if archive else open_store)(Path(args.store), limits)
+        path = Path(args.store)
+        store = (
+            archive.open_store(path, limits) if archive else open_store(path, limits, serving=True)
+        )
+        store.offers_files = not args.no_direct_reads
 
         def finish_uploads() -> None:
             if archive:

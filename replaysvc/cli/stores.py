@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 import replaysvc
-from replaysvc_client import Client, NotFound, StoreLocked, connect
+from replaysvc_client import Client, NotFound, connect
+from replaysvc_client._core.owner import server_of
 
 
 def add_store_arguments(
@@ -24,19 +25,16 @@ def add_store_arguments(
 
 
 def open_client(
-    args: argparse.Namespace, *, create: bool = False, retry_seconds: float = 60
+    args: argparse.Namespace, *, writes: bool = False, retry_seconds: float = 60
 ) -> Client:
     """A directory that a server owns is reached through that server."""
-    url = args.store
-    if "://" not in url:
-        try:
-            return replaysvc.open(args.store if create else existing_store(args.store))
-        except StoreLocked as error:
-            url = error.details.get("url")
-            if not url:
-                raise
+    store = args.store
+    if "://" not in store:
+        store = Path(store).expanduser()
+        if not writes and not server_of(store):
+            return replaysvc.open(existing_store(args.store), read_only=True)
     ca_file = os.environ.get("REPLAYSVC_CA_FILE")
-    return connect(url, args.token, retry_seconds=retry_seconds, ca_file=ca_file)
+    return connect(store, args.token, retry_seconds=retry_seconds, ca_file=ca_file)
 
 
 def existing_store(directory: str) -> Path:

@@ -21,7 +21,7 @@ from replaysvc.engine.upkeep.checkpoint import Checkpointer, OutOfTime
 from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.compaction import Effort
 from replaysvc.engine.upkeep.damage import save_orphans, set_aside
-from replaysvc.engine.upkeep.recovery import recover
+from replaysvc.engine.upkeep.recovery import is_superseded, recover
 from replaysvc.engine.upkeep.schedule import Schedule, Urgency
 from replaysvc.engine.write.admit import admit_settings
 from replaysvc.engine.write.commit import Committer, UndeclaredFeatures
@@ -46,6 +46,7 @@ from replaysvc_client.errors import (
     ReplayError,
     StorageError,
     StorageFull,
+    Unreachable,
     error_to_json,
 )
 
@@ -109,8 +110,13 @@ class OpenDataset:
         )
         self.weights = WeightFiles(files, directory)
         self.is_snapshot = recovered.manifest.snapshot is not None
+        self.is_read_only = self.is_snapshot or files.read_only
+        # Whether its owner, which is another process, has deleted files that it needs.
+        self.is_superseded = False
         if self.is_snapshot:
             catalog.limiter = None
+        if self.is_read_only:
+            self.rate_limit.applies = False
             committer.fatal_error = self.read_only()
         catalog.erased_rows = catalog.erased_episodes = 0
         save_orphans(files, directory, catalog, recovered.orphans)
@@ -125,10 +131,14 @@ class OpenDataset:
         return self.cleanup.manifest
 
     def read_only(self) -> Conflict:
+        if not self.is_snapshot:
+            return opened_read_only()
         return Conflict(f"{self.name!r} is a snapshot, which never changes: fork it to write to it")
 
     def append(self, upload: Upload, request: RequestId | None = None) -> Receipt:
         """Store an upload and return once it is on disk."""
+        if self.is_read_only:
+            raise self.read_only()
         episodes = set(upload.runs.ids)
         self.catalog.touch([*upload.runs.ids, *upload.touch])
         if not upload.runs:
@@ -222,15 +232,18 @@ class OpenDataset:
                     self.checkpointer.features |= undeclared.features
                     self.seal()
             except Damaged as damage:
+                self._check_current()
                 if damage.source.number in seen:
                     raise StorageError(f"dataset {self.name!r} cannot be read: {damage}") from None
                 seen.add(damage.source.number)
                 self.set_aside(damage)
             except BadValues as bad:
+                self._check_current()
                 if self._closed:
                     raise StorageError(f"dataset {self.name!r} cannot be read: {bad}") from None
                 self.unset(bad)
             except OSError as error:
+                self._check_current()
                 raise storage_error(error, f"read dataset {self.name!r}") from error
 
     def set_aside(self, damage: Damaged) -> None:
@@ -366,7 +379,7 @@ class OpenDataset:
         self.weights.close()
         with self._upkeep:
             try:
-                if late is not None and not self._closed and not late():
+                if late is not None and not (self._closed or self.is_read_only or late()):
                     # Only the first round is needed to empty the journal. Others tidy up.
                     enough = time.monotonic() + _CLOSING_SECONDS
                     more = self.schedule.changed_since_opening
@@ -380,6 +393,16 @@ class OpenDataset:
                 with self._committer.exclusive():
                     self._closed = True
                     self._journal.rotate()
+
+    def _check_current(self) -> None:
+        """Without the store's lock, a missing file may be its owner's doing, and no damage."""
+        if is_superseded(self._files, self.directory, self.manifest):
+            self.is_superseded = True
+            raise Unreachable(
+                f"the owner of dataset {self.name!r} replaces its files faster than they can "
+                "be read; connect to its server",
+                reloaded=True,
+            )
 
     def _checkpoint(
         self, effort: Effort, late: Callable[[], bool], rewrites: int | None = None
@@ -427,6 +450,10 @@ class OpenDataset:
             return None
         log.info("dataset %r: ending %d idle episodes as truncated", self.name, len(slots))
         return Append(time.time(), [], Entries.ending(table.serial[slots], table.stop[slots]))
+
+
+def opened_read_only() -> Conflict:
+    return Conflict("this store was opened with read_only=True, so nothing in it can be changed")
 
 
 def _stored_bytes(table: Table) -> int:

@@ -33,6 +33,8 @@ class RateLimit:
         self._reader = reader
         self._committer = committer
         self._starved_until = 0.0
+        # False where no charge could be stored.
+        self.applies = True
 
     def admit(self, request: BatchRequest, id: RequestId | None = None) -> int:
         """Charge for some of the batches, and return how many. Raises SampleTimeout for none.
@@ -40,7 +42,7 @@ class RateLimit:
         A request that is repeated, because its reply was lost, is not charged again.
         """
         options = request.options
-        if not (options.limited and self._catalog.limiter and not request.ordered):
+        if not (self.applies and options.limited and self._catalog.limiter and not request.ordered):
             return request.count
         if request.only and request.count > 1:
             # They would be charged as one batch, and so could overdraw by many.

@@ -21,9 +21,11 @@ from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.batches import (
     BatchReply,
     BatchRequest,
+    ChunkFiles,
     Cursor,
     KeyedChunks,
     SamplingWeight,
+    machine_digest,
 )
 from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.identity import DatasetRef
@@ -145,7 +147,10 @@ class Service:
             count = dataset.rate_limit.admit(request, ref.request)
             if request.only is None and count != request.count:
                 request = dataclasses.replace(request, count=count)
-            return dataset.retrying(dataset.reader.batches, request, ref.reserve)
+            reply = dataset.retrying(dataset.reader.batches, request, ref.reserve)
+            if reply.plans and self.store.offers_files:
+                reply.machine = machine_digest(reply.epoch, "store")
+            return reply
         except NotFound as error:
             if request.ordered or isinstance(error, DatasetGone):
                 raise
@@ -156,6 +161,14 @@ class Service:
     ) -> dict[str, KeyedChunks]:
         dataset = self.store.require(ref)
         return dataset.retrying(dataset.reader.chunks, epoch, keys, ref.reserve)
+
+    def chunk_files(
+        self, ref: DatasetRef, epoch: str, machine: str, numbers: dict[str, list[int]]
+    ) -> ChunkFiles:
+        dataset = self.store.require(ref)
+        if not (self.store.offers_files and machine == machine_digest(epoch, "reader")):
+            return {}
+        return dataset.retrying(dataset.reader.chunk_files, epoch, numbers)
 
     def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight:
         try:
@@ -205,7 +218,7 @@ class Service:
         if not arrays:
             raise InvalidInput("the weights hold no arrays")
         dataset = self.store.resolve(ref) or self.store.create(ref, _empty_catalog())
-        if dataset.is_snapshot:
+        if dataset.is_read_only:
             raise dataset.read_only()
         dataset.require_space(size)
         try:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from replaysvc.engine.dataset import Hooks, OpenDataset
+from replaysvc.engine.dataset import Hooks, OpenDataset, opened_read_only
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.locks import NamedLocks
 from replaysvc.engine.maintenance import Maintenance
@@ -68,6 +68,8 @@ class OpenStore:
         self.on_sync: Callable[[float], None] = lambda seconds: None
         # Figures for monitoring, from the archive if the store has one.
         self.archive_figures: Callable[[], dict[str, float]] = dict
+        # Whether readers on this machine are told where the sealed chunks are.
+        self.offers_files = True
         self.files = files
         self._rescue = rescue
         self._root = directory / "datasets"
@@ -171,7 +173,7 @@ class OpenStore:
 
     def writable(self, ref: DatasetRef) -> OpenDataset:
         dataset = self.require(ref)
-        if dataset.is_snapshot:
+        if dataset.is_read_only:
             raise dataset.read_only()
         return dataset
 
@@ -355,14 +357,22 @@ class OpenStore:
             for dataset in sorted(self.loaded(), key=lambda d: d.schedule.unsealed_rows):
                 stack.callback(dataset.close, self._closed_error(), self._late)
 
+    def check_process(self) -> None:
+        if self.pid != os.getpid():
+            raise self.wrong_process()
+
     def wrong_process(self) -> ReplayError:
         """The error for any use of this store in a child process."""
         return ReplayError(
             f"a store opened with replaysvc.open works only in process {self.pid}; to share it, "
-            f"run `replaysvc serve --store {self.directory}` and connect to that"
+            f"run `replaysvc serve --store {self.directory}` and connect to that, or open it "
+            "with read_only=True"
         )
 
     def _holding(self, *names: str) -> contextlib.AbstractContextManager[None]:
+        """The locks under which datasets and snapshots of these names are created or dropped."""
+        if self.files.read_only:
+            raise opened_read_only()
         return self._naming.hold(*{name.partition(SEPARATOR)[0] for name in names})
 
     def _tick(self) -> None:
@@ -375,8 +385,7 @@ class OpenStore:
         return dataset
 
     def _check_open(self) -> None:
-        if self.pid != os.getpid():
-            raise self.wrong_process()
+        self.check_process()
         if self.closed:
             raise self._closed_error()
 
@@ -406,14 +415,19 @@ def open_store(
     limits: Limits,
     prepare: Callable[[Path], None] | None = None,
     rescue: Rescue | None = None,
+    *,
+    serving: bool = False,
 ) -> OpenStore:
-    """`prepare` is given the directory once it is locked, before anything in it is read."""
+    """`prepare` is given the directory once it is locked, before anything in it is read.
+
+    With `serving`, those who connect to the directory wait for the URL that will be announced.
+    """
     files = Files()
     directory = directory.expanduser().resolve()
     with contextlib.ExitStack() as undo:
         try:
             files.ensure_directory(directory)
-            lock = DirectoryLock(directory)
+            lock = DirectoryLock(directory, serving=serving)
             undo.callback(lock.release)
             if prepare:
                 prepare(directory)

@@ -5,10 +5,11 @@ import fcntl
 import json
 import os
 import socket
+import time
 import weakref
 from pathlib import Path
-from typing import Any
 
+from replaysvc_client._core.owner import LOCK_FILE, read_owner
 from replaysvc_client.errors import StoreLocked
 
 _held: "weakref.WeakSet[DirectoryLock]" = weakref.WeakSet()
@@ -17,12 +18,14 @@ _held: "weakref.WeakSet[DirectoryLock]" = weakref.WeakSet()
 class DirectoryLock:
     """The lock file of a store, which also says who holds it."""
 
-    def __init__(self, directory: Path) -> None:
-        self._descriptor = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+    def __init__(self, directory: Path, *, serving: bool = False, read_only: bool = False) -> None:
+        """A `read_only` lock writes nothing, and keeps out only those that would."""
+        flags = os.O_RDONLY if read_only else os.O_RDWR | os.O_CREAT
+        self._descriptor = os.open(directory / LOCK_FILE, flags, 0o666)
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._take(fcntl.LOCK_SH if read_only else fcntl.LOCK_EX)
         except BlockingIOError:
-            owner = self._owner()
+            owner = read_owner(self._descriptor)
             self.release()
             way_in = f"connect to it at {owner['url']}" if owner.get("url") else None
             raise StoreLocked(
@@ -34,7 +37,8 @@ class DirectoryLock:
             self.release()
             raise
         _held.add(self)
-        self.announce(None)
+        if not read_only:
+            self.announce("" if serving else None)
 
     def announce(self, url: str | None) -> None:
         """Say who owns the store and where it answers. A full disk must not stop a start."""
@@ -49,12 +53,13 @@ class DirectoryLock:
         if descriptor >= 0:
             os.close(descriptor)
 
-    def _owner(self) -> dict[str, Any]:
-        try:
-            owner = json.loads(os.pread(self._descriptor, 4096, 0))
-            return {key: owner[key] for key in ("host", "pid", "url")}
-        except (OSError, ValueError, KeyError, TypeError):
-            return {}
+    def _take(self, kind: int) -> None:
+        # Whoever asks who the owner is holds the lock for a moment.
+        for _ in range(5):
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._descriptor, kind | fcntl.LOCK_NB)
+            time.sleep(0.01)
+        fcntl.flock(self._descriptor, kind | fcntl.LOCK_NB)
 
 
 def _release_in_child() -> None:

@@ -26,9 +26,11 @@ class Damaged(Exception):
 class RowSource:
     """Immutable rows: large fields as compressed chunks, and small ones as arrays."""
 
+    is_sealed = False
+
     def __init__(self, rows: int, nbytes: int, chunk_rows: dict[str, int]) -> None:
         # Unique in this process, so it can name a chunk in a client's cache.
-        self.number = next(_numbers)
+        self.number = 2 * next(_numbers) + self.is_sealed
         self.rows = rows
         self.nbytes = nbytes
         # Rows per chunk for each large field that is here. The others read as zeros.

@@ -19,6 +19,7 @@ from replaysvc.storage.zarr_array import (
     zarr_json,
 )
 from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.batches import ChunkFile
 from replaysvc_client._core.codecs import BadChunk, rows_per_chunk
 from replaysvc_client._core.ranges import spread
 from replaysvc_client._core.schema import Field, field_to_json, parse_field
@@ -36,6 +37,8 @@ class SegmentEntry(NamedTuple):
 
 class Segment(RowSource):
     """Reads one segment's arrays, and checks them against their checksums."""
+
+    is_sealed = True
 
     def __init__(self, files: Files, directory: Path, entry: SegmentEntry) -> None:
         """Open a segment. Raises BadChunk if even its description cannot be read."""
@@ -88,6 +91,11 @@ class Segment(RowSource):
             shard = self._data[name]
             for number, chunk in zip(numbers, shard.read_into(numbers, out), strict=True):
                 shard.check(number, chunk)
+
+    def chunk_file(self, name: str) -> ChunkFile:
+        """What a reader needs to take a large field's chunks from their file. Raises Damaged."""
+        with self._reporting(name):
+            return self._data[name].chunk_file()
 
     def read_meta(self) -> Columns:
         meta = {}

@@ -10,6 +10,7 @@ import numpy as np
 
 from replaysvc.storage.files import Files, verified, with_checksum
 from replaysvc_client._core.arrays import DTYPES, Array, raw_bytes
+from replaysvc_client._core.batches import ChunkFile
 from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, BadChunk, Codec, check_chunk
 from replaysvc_client._core.frames import Buffer, Json, pieces
 from replaysvc_client._core.ranges import grown
@@ -140,6 +141,9 @@ class ZarrArray:
     def sizes(self, numbers: Sequence[int]) -> list[int]:
         bounds = self._index()
         return [bounds[number + 1] - bounds[number] for number in numbers]
+
+    def chunk_file(self) -> ChunkFile:
+        return ChunkFile(str(self._path), self._index(), self._checksums.hex())
 
     def read_into(self, numbers: Sequence[int], out: memoryview) -> list[memoryview]:
         """Put these chunks end to end, unverified. Neighbours are read in one call."""

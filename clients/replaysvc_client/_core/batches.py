@@ -7,8 +7,12 @@ which chunks make up the batch, so that a client can cache chunks and decode the
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
+import platform
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +26,10 @@ from replaysvc_client.errors import InvalidInput, ReplayError
 
 # The key of the chunk that rows without a value come from.
 ZEROS = -1
+# Any other key is its source's number and, in these low bits, its own. A segment's number is odd.
+CHUNK_BITS = 22
+CHUNK_MASK = (1 << CHUNK_BITS) - 1
+SEALED = 1 << CHUNK_BITS
 _MAX_BATCHES = 256
 
 
@@ -47,8 +55,8 @@ class BatchRequest:
     online: Cursor | None = None
     # For an ordered pass: the step id to go on from, and the serial to stop before.
     ordered: tuple[int, int] | None = None
-    # Whether the reply is to carry the chunks that its plans name.
-    chunks: bool = True
+    # Whether the reply is to carry the chunks that its plans name, or those that have no file yet.
+    chunks: bool | Literal["unsealed"] = True
 
     @property
     def sequences(self) -> int:
@@ -132,6 +140,30 @@ class KeyedChunks(NamedTuple):
     packed: PackedChunks
 
 
+class ChunkFile(NamedTuple):
+    """The file in which a segment has one field's chunks."""
+
+    path: str
+    # Where each chunk starts, and where the last ends.
+    bounds: list[int]
+    # The last four bytes of each chunk, in hex.
+    checksums: str
+
+
+# By field, and by the segment's number.
+ChunkFiles = dict[str, dict[int, ChunkFile]]
+
+
+@functools.lru_cache(256)
+def machine_digest(epoch: str, speaker: Literal["store", "reader"]) -> str:
+    """What a store and a reader each send, to show that they run under the same kernel."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    machine = boot.read_text() if boot.exists() else platform.node()
+    return hashlib.blake2b(
+        f"{speaker}/{epoch}/{machine}".encode(errors="replace"), digest_size=16
+    ).hexdigest()
+
+
 def chunks_to_arrays(fields: Mapping[str, KeyedChunks]) -> Columns:
     return {
         f"{part}/{name}": array
@@ -161,6 +193,8 @@ class BatchReply:
     chunks: dict[str, KeyedChunks] = dataclasses.field(default_factory=dict)
     # A chunk's key means something only together with this, which changes when a store restarts.
     epoch: str = ""
+    # If the store offers its files to readers on its machine, `machine_digest` of its epoch.
+    machine: str = ""
     # The size of the dataset's large fields, decoded and compressed, for a cache to fit itself to.
     raw_bytes: int = 0
     stored_bytes: int = 0
@@ -183,6 +217,8 @@ class BatchReply:
             header |= self.weight.to_json()
         if self.limiter:
             header["limiter"] = True
+        if self.machine:
+            header["machine"] = self.machine
         if self.online:
             header["online"] = self.online._asdict()
         if self.ordered or self.last:
@@ -204,7 +240,7 @@ class BatchReply:
                 DTYPES[spec["dtype"]], tuple(spec["shape"]), codec, *where
             )
         reply.weight = SamplingWeight.from_json(header) if "weight" in header else None
-        reply.limiter = "limiter" in header
+        reply.limiter, reply.machine = "limiter" in header, header.get("machine", "")
         reply.online = Cursor(**header["online"]) if "online" in header else None
         if place := header.get("ordered"):
             reply.ordered = place[0], place[1]

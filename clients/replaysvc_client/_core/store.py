@@ -13,6 +13,8 @@ from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.batches import (
     BatchReply,
     BatchRequest,
+    ChunkFile,
+    ChunkFiles,
     Cursor,
     KeyedChunks,
     SamplingWeight,
@@ -99,6 +101,11 @@ class Store(Protocol):
         self, ref: DatasetRef, epoch: str, keys: dict[str, list[int]]
     ) -> dict[str, KeyedChunks]:
         """Chunks that a plan named, by field. Raises NotFound if any has gone since."""
+
+    def chunk_files(
+        self, ref: DatasetRef, epoch: str, machine: str, numbers: dict[str, list[int]]
+    ) -> ChunkFiles:
+        """The files of these segments' fields, for a reader that is on the same machine."""
 
     def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight: ...
 
@@ -262,6 +269,16 @@ class RemoteStore:
             "POST", ref, "chunks", content={"epoch": epoch, "keys": keys}, identified=False
         )
         return chunks_from_arrays(self.send(request).arrays)
+
+    def chunk_files(
+        self, ref: DatasetRef, epoch: str, machine: str, numbers: dict[str, list[int]]
+    ) -> ChunkFiles:
+        body = {"epoch": epoch, "machine": machine, "segments": numbers}
+        reply = self.send(_request("POST", ref, "chunk-files", content=body, identified=False))
+        return {
+            name: {int(number): ChunkFile(**file) for number, file in files.items()}
+            for name, files in reply.header["files"].items()
+        }
 
     def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight:
         body = options.to_json() | {"only": [], "timeout": 0}

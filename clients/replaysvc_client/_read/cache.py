@@ -63,8 +63,15 @@ class ChunkCache:
         return found
 
     def add(
-        self, epoch: str, name: str, codec: Codec, fetched: Mapping[int, Buffer]
+        self,
+        epoch: str,
+        name: str,
+        codec: Codec,
+        fetched: Mapping[int, Buffer],
+        *,
+        only_decoded: bool = False,
     ) -> dict[int, Chunk]:
+        """With `only_decoded`, chunks that would be kept compressed are handed back as they are."""
         added = {}
         with self._lock:
             for key, data in fetched.items():
@@ -73,6 +80,9 @@ class ChunkCache:
                     decode = (key * _GOLDEN_RATIO >> 32) % 2**32 < self._decoded_share * 2**32
                     # Among few chunks, the hash may choose more than their share.
                     decode &= self._decoded_bytes + codec.decoded_size(data) <= self._max_decoded
+                    if only_decoded and not decode:
+                        added[key] = Chunk(data, codec)
+                        continue
                     size = _ENTRY_BYTES + (codec.decoded_size(data) if decode else len(data))
                     # A copy, since a view would keep the whole reply alive.
                     entry = self._entries[epoch, name, key] = (

@@ -6,21 +6,22 @@ import abc
 import dataclasses
 import logging
 import time
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal
 
-from replaysvc_client._core.assemble import Chunk, Recipe, inline_chunks, recipes_of, unpack_chunks
+from replaysvc_client._core.assemble import Chunk, Recipe, recipes_of, unpack_chunks
 from replaysvc_client._core.batches import (
     ZEROS,
     BatchReply,
     BatchRequest,
     Cursor,
-    KeyedChunks,
     SamplingWeight,
 )
 from replaysvc_client._core.codecs import CODECS
+from replaysvc_client._core.frames import Buffer
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.store import Store
 from replaysvc_client._read.cache import ChunkCache
+from replaysvc_client._read.direct import FILES, HeldChunks
 from replaysvc_client.errors import NotFound, SampleTimeout, TooLarge
 
 log = logging.getLogger("replaysvc")
@@ -28,6 +29,7 @@ log = logging.getLogger("replaysvc")
 
 # About this much a request: less pays for round trips, more delays the first batch in it.
 REQUEST_BYTES = 8 << 20
+_MAPPED_DISCOUNT = 4
 _WAIT_SLICE = 1.0
 _LOG_EVERY = 30.0
 
@@ -77,23 +79,6 @@ class Wait:
         return max(0.0, self._started + self._timeout - time.monotonic())
 
 
-class ChunkSource(Protocol):
-    """Where a fetcher gets the chunks that its cache lacks."""
-
-    def read(self, reply: BatchReply, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
-        """These chunks of a reply's plans, by field. Raises NotFound if any has gone since."""
-
-
-class StoreChunks(NamedTuple):
-    """The chunk source that asks the store which made the plan."""
-
-    store: Store
-    dataset: DatasetRef
-
-    def read(self, reply: BatchReply, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
-        return self.store.chunks(self.dataset, reply.epoch, keys)
-
-
 class Fetcher(abc.ABC):
     """Gets batches, as recipes, for one sample or stream.
 
@@ -138,66 +123,81 @@ class Fetcher(abc.ABC):
 
 
 class DatasetFetcher(Fetcher):
-    """Fetches from one dataset of one store. Without a cache, chunks come with their plans."""
+    """Fetches from one dataset of one store.
+
+    A chunk comes from the cache, or else from its file, or else from the store. Without a cache,
+    the chunks that the store must send come with their plans.
+    """
 
     def __init__(
-        self,
-        store: Store,
-        dataset: DatasetRef,
-        cache: ChunkCache | None,
-        cursor: Any,
-        chunks: ChunkSource,
+        self, store: Store, dataset: DatasetRef, cache: ChunkCache | None, cursor: Any
     ) -> None:
         super().__init__()
         self._store = store
         self._dataset = dataset
         self._cache = cache
-        self._chunks = chunks
-        self._inline = cache is None
+        # Whether the last plan named a chunk that was gone before it could be read.
+        self._lost_race = False
         self.cursor = cursor
 
     def request(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
-        online = Cursor(**self.cursor) if self.cursor else None
-        request = dataclasses.replace(request, online=online, chunks=self._inline)
-        if self._inline and self._cache:
+        chunks: bool | Literal["unsealed"] = self._lost_race or not self._cache
+        if self._lost_race:
             # The limiter has been paid for these batches already.
             request = request.with_options(limited=False)
+        elif chunks and FILES.can_read(self._store):
+            chunks = "unsealed"
+        online = Cursor(**self.cursor) if self.cursor else None
+        request = dataclasses.replace(request, online=online, chunks=chunks)
         self.received, self.limited = 0, False
         reply = wait.attempt(self._store, self._dataset, request)
         if reply is None:
             return []
         self.limited, self.weight = reply.limiter, reply.weight
         try:
-            chunks = self._through(self._cache, reply) if self._cache else inline_chunks(reply)
+            found = self._chunks(reply) if reply.plans else {}
         except NotFound:
-            # A chunk has gone since the plan was made. A plan sent with its chunks cannot fail so.
-            self._inline, self._affordable = True, reply.count
+            # A plan that is sent with all its chunks cannot fail so.
+            self._lost_race, self._affordable = True, reply.count
             return []
         self.received += sum(array.nbytes for array in reply.rows.values())
         self.received += sum(plan.copies.nbytes for plan in reply.plans.values())
-        self._count(reply.chunks)
-        self._inline, self.cursor = self._cache is None, reply.online and reply.online._asdict()
-        return recipes_of(reply, chunks)
+        self._lost_race, self.cursor = False, reply.online and reply.online._asdict()
+        return recipes_of(reply, found)
 
-    def _through(self, cache: ChunkCache, reply: BatchReply) -> dict[str, dict[int, Chunk]]:
-        """The chunks that the reply's plans name, from the cache as far as it has them."""
-        if not reply.plans:
-            return {}
-        cache.fit((id(self._store), self._dataset.name), reply.raw_bytes, reply.stored_bytes)
-        chunks, missing = {}, {}
+    def _chunks(self, reply: BatchReply) -> dict[str, dict[int, Chunk]]:
+        """The chunks that the reply's plans name. Raises NotFound if any has gone since."""
+        store = self._store
+        FILES.note(store, reply)
+        cache, direct = self._cache, FILES.can_read(store)
+        if cache:
+            # The page cache has the compressed chunks of a store whose files can be read.
+            stored = 0 if direct else reply.stored_bytes
+            cache.fit((id(self._store), self._dataset.name), reply.raw_bytes, stored)
+        found: dict[str, dict[int, Chunk]] = {}
+        missing = {}
         for name, plan in reply.plans.items():
             keys = set(plan.copies[:, 0].tolist()) - {ZEROS}
-            chunks[name] = cache.find(reply.epoch, name, keys)
-            if lacking := keys - chunks[name].keys():
+            held = found[name] = HeldChunks(cache.find(reply.epoch, name, keys) if cache else {})
+            if name in reply.chunks:
+                held |= self._keep(reply, name, unpack_chunks(reply.chunks[name], name))
+            if direct and (lacking := keys - held.keys()):
+                mapped = FILES.read(store, self._dataset, reply.epoch, name, lacking, held)
+                held |= self._keep(reply, name, mapped, mapped=True)
+            if lacking := keys - held.keys():
                 missing[name] = list(lacking)
-        fetched = reply.chunks
-        if missing and not self._inline:
-            fetched = self._chunks.read(reply, missing)
-            self._count(fetched)
-        for name in missing:
-            codec = CODECS[reply.plans[name].codec]
-            chunks[name] |= cache.add(reply.epoch, name, codec, unpack_chunks(fetched[name], name))
-        return chunks
+        for name, sent in (
+            store.chunks(self._dataset, reply.epoch, missing).items() if missing else ()
+        ):
+            found[name] |= self._keep(reply, name, unpack_chunks(sent, name))
+        return found
 
-    def _count(self, chunks: dict[str, KeyedChunks]) -> None:
-        self.received += sum(own.packed.data.nbytes for own in chunks.values())
+    def _keep(
+        self, reply: BatchReply, name: str, data: dict[int, Buffer], mapped: bool = False
+    ) -> dict[int, Chunk]:
+        codec = CODECS[reply.plans[name].codec]
+        # Mapped chunks cost a request only their checksums.
+        self.received += sum(map(len, data.values())) // (_MAPPED_DISCOUNT if mapped else 1)
+        if self._cache:
+            return self._cache.add(reply.epoch, name, codec, data, only_decoded=mapped)
+        return {key: Chunk(content, codec) for key, content in data.items()}

@@ -19,7 +19,7 @@ from replaysvc_client._core.schema import Field
 from replaysvc_client._core.store import RemoteStore
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, member_cursors
-from replaysvc_client._read.fetch import DatasetFetcher, StoreChunks, Wait
+from replaysvc_client._read.fetch import DatasetFetcher, Wait
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import all_fields, asking_for, check_agreement
 from replaysvc_client.errors import SampleTimeout, Unreachable
@@ -40,7 +40,7 @@ class ShardCombiner(Combiner):
             [
                 (
                     f"shard {shard}",
-                    DatasetFetcher(store, dataset, cache, own, StoreChunks(store, dataset)),
+                    DatasetFetcher(store, dataset, cache, own),
                 )
                 for shard, store, own in shards
             ]

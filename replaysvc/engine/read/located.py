@@ -13,14 +13,11 @@ from replaysvc.engine.state.small_fields import gather, view_of
 from replaysvc.engine.state.sources import PADDING
 from replaysvc.storage.row_source import RowSource
 from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.batches import ZEROS
+from replaysvc_client._core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
 from replaysvc_client._core.mapping import may_keep_maps
 from replaysvc_client._core.ranges import distinct, groups, spread
 from replaysvc_client._core.schema import Field
 
-# A chunk's key is its source's number and, in these low bits, its own.
-CHUNK_BITS = 22
-CHUNK_MASK = (1 << CHUNK_BITS) - 1
 _WINDOW_BYTES = 8 << 20
 
 

@@ -10,17 +10,22 @@ import numpy as np
 
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.read.batches import SET, STEP_ID, Planner, locate_cells, made_arrays
-from replaysvc.engine.read.located import CHUNK_BITS, CHUNK_MASK, LocatedRows
+from replaysvc.engine.read.located import LocatedRows
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import Ranges
 from replaysvc.storage.row_source import RowSource
+from replaysvc.storage.segment import Segment
 from replaysvc.storage.values import ValueFiles
 from replaysvc_client._core.arrays import BufferPool, Columns
 from replaysvc_client._core.batches import (
+    CHUNK_BITS,
+    CHUNK_MASK,
+    SEALED,
     ZEROS,
     BatchReply,
     BatchRequest,
+    ChunkFiles,
     FieldPlan,
     KeyedChunks,
     SamplingWeight,
@@ -93,7 +98,8 @@ class Reader:
                     field.dtype, (*shape[1:], *field.shape), field.codec, copies, ends
                 )
                 if request.chunks:
-                    keys = set(copies[:, 0].tolist()) - {ZEROS}
+                    wanted = copies[:, 0] & SEALED == 0 if request.chunks == "unsealed" else ...
+                    keys = set(copies[wanted, 0].tolist()) - {ZEROS}
                     reply.chunks[name] = self._read_chunks(name, keys, sources, reserve)
             return reply
 
@@ -130,6 +136,24 @@ class Reader:
                 name: self._read_chunks(name, set(own), sources, reserve)
                 for name, own in keys.items()
             }
+
+    def chunk_files(self, epoch: str, numbers: dict[str, list[int]]) -> ChunkFiles:
+        """The files of these segments' large fields, as far as they are still here."""
+        with self._reading():
+            with self._lock:
+                sources = self._catalog.sources
+                found = [
+                    (name, sources.by_number(n)) for name, own in numbers.items() for n in set(own)
+                ]
+            files: ChunkFiles = {name: {} for name in numbers}
+            for name, source in found:
+                if (
+                    epoch == self._epoch
+                    and isinstance(source, Segment)
+                    and name in source.chunk_rows
+                ):
+                    files[name][source.number] = source.chunk_file(name)
+            return files
 
     def rows(
         self,
