@@ -14,6 +14,8 @@ from replaysvc_client._core.codecs import CODECS, BadChunk, Codec
 from replaysvc_client._core.frames import Buffer
 from replaysvc_client.errors import StorageError
 
+_WITHOUT_GIL_FROM = 1 << 16
+
 
 @dataclasses.dataclass(slots=True)
 class Chunk:
@@ -46,8 +48,6 @@ class Recipe:
 
     arrays: Columns
     gathers: dict[str, Gather]
-    # False if its chunks are all decoded already, so that threads would not make it faster.
-    decodes: bool = False
 
 
 class Assembler:
@@ -68,8 +68,8 @@ class Assembler:
         return out.view(gather.dtype).reshape(gather.shape)
 
     def _fill(self, out: Array, gather: Gather, copies: list[list[int]]) -> None:
-        # memoryviews copy without letting go of the GIL. Handing it over for each chunk costs
-        # more than the copy, and up to 5 ms each time if the caller's thread is busy.
+        # numpy copies without the GIL, so that several threads can. A memoryview keeps it, which
+        # is quicker for a small copy than handing it over.
         row_bytes, chunks, target, position = gather.row_bytes, gather.chunks, out.data, 0
         scratch = target[:0]
         for key, first, rows in copies:
@@ -78,7 +78,11 @@ class Assembler:
             if key == ZEROS:
                 out[position:stop] = 0
             elif (chunk := chunks[key]).keep_decoded:
-                target[position:stop] = self._decoded(chunk)[start : start + size]
+                decoded = self._decoded(chunk)[start : start + size]
+                if size >= _WITHOUT_GIL_FROM:
+                    out[position:stop] = decoded
+                else:
+                    target[position:stop] = decoded.data
             elif (whole := chunk.codec.decoded_size(chunk.content)) == size:
                 chunk.codec.decode_into(chunk.content, target[position:stop])
             else:
@@ -100,7 +104,7 @@ class Assembler:
         return content
 
     def _keep(self, decoded: Array) -> Any:
-        return decoded.data
+        return decoded
 
 
 def unpack_chunks(chunks: KeyedChunks, name: str) -> dict[int, Buffer]:
@@ -130,10 +134,8 @@ def recipes_of(reply: BatchReply, chunks: dict[str, dict[int, Chunk]]) -> list[R
             recipe.arrays[name] = rows
     for name, plan in reply.plans.items():
         own, start = chunks[name], 0
-        decodes = any(not c.keep_decoded or type(c.content) is bytes for c in own.values())
         for recipe, stop in zip(recipes, plan.ends.tolist(), strict=True):
             recipe.gathers[name] = Gather(plan.dtype, plan.shape, plan.copies[start:stop], own)
-            recipe.decodes |= decodes
             start = stop
     return recipes
 

@@ -17,6 +17,7 @@ from replaysvc_client._threads import OnDemand, Signal
 from replaysvc_client.errors import ReplayError, SampleTimeout, Unreachable
 
 _MAX_PER_REQUEST = 64
+_BUSY_DEPTH = 32
 _ASSEMBLERS = min(4, os.cpu_count() or 1)
 # A planned batch is small and an assembled one is large, so only the nearest are assembled.
 _ASSEMBLED_AHEAD = _ASSEMBLERS + 1
@@ -73,6 +74,9 @@ class Prefetcher:
             slot = self._wait_for_fetch(index)
         # Rather than wait for a thread to start on the batch, the caller does it.
         mine = slot.result is None and slot.claim.setdefault(0, self) is self
+        if slot.result is None and index > self._first.index + 1:
+            # The threads are all busy, and larger requests would leave them more time.
+            self._depth = max(self._depth, min(self._depth + 1, _BUSY_DEPTH, self._max_depth))
         if not mine:
             self._wait(lambda: slot.result is not None)
         self._next = index + 1
@@ -181,7 +185,6 @@ class Prefetcher:
     def _next_unassembled(self) -> _Slot | None:
         for place in range(_ASSEMBLED_AHEAD):
             slot = self._slots.get(self._next + place)
-            # Plain copies go fastest into few buffers, which then stay in the processor's cache.
-            if slot and slot.recipe and not slot.claim and (slot.recipe.decodes or not place):
+            if slot and slot.recipe and not slot.claim:
                 return slot
         return None

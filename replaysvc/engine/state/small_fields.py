@@ -102,8 +102,10 @@ def gather(field: Field, layout: Array, starts: Array, counts: Array) -> Array:
         size *= longest
     else:
         ends = counts.cumsum()
-        steps = np.arange(ends[-1])
-        steps *= size if step.all() else step.repeat(counts)
+        if step.all():
+            steps = np.arange(0, ends[-1] * size, size)
+        else:
+            steps = np.arange(ends[-1]) * step.repeat(counts)
         address = (address - (ends - counts) * step).repeat(counts)
         address += steps
     rows: Array = _memory(size)[address]
