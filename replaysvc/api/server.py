@@ -29,7 +29,9 @@ from replaysvc_client.errors import InvalidInput, ReplayError
 # times.
 _SWITCH_SECONDS = 0.001
 _DRAIN_SECONDS = 1
-_M_ARENA_MAX = -8
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+# M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD.
+_MALLOC_OPTIONS = {-8: 1, -3: 12 << 20, -1: 64 << 20}
 # Every two seconds, if the server has used this much processor time, freed memory is given back.
 _TRIM_TICKS = 20
 _BUSY_SECONDS = 0.02
@@ -58,7 +60,7 @@ class _Server(uvicorn.Server):
             asyncio.get_running_loop().run_in_executor(None, workers.parts.expire)
         if counter % _TRIM_TICKS == 0 and time.process_time() - self._trimmed_at > _BUSY_SECONDS:
             self._trimmed_at = time.process_time()
-            asyncio.get_running_loop().run_in_executor(None, _trim_heaps)
+            asyncio.get_running_loop().run_in_executor(None, _trim_heap)
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -80,15 +82,19 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _share_heaps() -> None:
-    """glibc gives each thread a heap that keeps its own peak, so memory would creep up for long."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+def _tune_heap() -> None:
+    """Have glibc keep one heap, and reuse what is freed there until `_trim_heap` gives it back.
+
+    By default each thread's heap keeps its own peak, and each large reply is faulted in afresh.
+    """
+    if _HAS_GLIBC:
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
-def _trim_heaps() -> None:
+def _trim_heap() -> None:
     """glibc keeps freed memory that lies below any block in use, unless it is told otherwise."""
-    if platform.libc_ver()[0] == "glibc":
+    if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 
 
@@ -110,7 +116,7 @@ def serve(
 
     `tls` is a certificate file and its key file.
     """
-    _share_heaps()
+    _tune_heap()
     _allow_connections()
     sys.setswitchinterval(_SWITCH_SECONDS)
     workers = ThreadPools(Service(store))

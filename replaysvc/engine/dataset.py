@@ -140,9 +140,23 @@ class OpenDataset:
         if self.is_read_only:
             raise self.read_only()
         episodes = set(upload.runs.ids)
-        self.catalog.touch([*upload.runs.ids, *upload.touch])
+        if upload.touch:
+            self.catalog.touch(upload.touch)
         if not upload.runs:
             return Receipt()
+        # Rows that are stored keep their episodes alive. So must those that wait, or are refused.
+        if self.schedule.is_behind():
+            self.catalog.touch(episodes)
+        try:
+            receipt = self._append(upload, episodes, request)
+        except ReplayError:
+            self.catalog.touch(episodes)
+            raise
+        if receipt.stored < sum(table.rows for table in upload.tables):
+            self.catalog.touch(episodes)
+        return receipt
+
+    def _append(self, upload: Upload, episodes: set[str], request: RequestId | None) -> Receipt:
         self.schedule.wait_for_sealing(self._committer)
         # Twice, since the rows are written again when they are sealed.
         self.require_space(2 * sum(map(_stored_bytes, upload.tables)))

@@ -75,6 +75,10 @@ class Record(abc.ABC):
     def from_frame(cls, frame: Frame) -> Record: ...
 
 
+def _column(number: int) -> property:
+    return property(lambda entries: entries.matrix[number])
+
+
 @dataclasses.dataclass
 class Entries:
     """The stretches of new rows in one record, as columns.
@@ -83,17 +87,8 @@ class Entries:
     Entries are in the order of their serials, and those of one episode follow each other.
     """
 
-    serial: Array
-    # The number, in the episode, of the first of them.
-    offset: Array
-    table: Array
-    start: Array
-    rows: Array
-    # 1 if the episode ends with them.
-    end: Array
-    # Where the first and the last of them stood among the record's rows, as they were produced.
-    first_tick: Array
-    last_tick: Array
+    # Its rows are the columns of whole numbers, which the properties name.
+    matrix: Array
     # The sums of their rewards, and of each log field.
     score: Array
     logs: Columns
@@ -102,39 +97,36 @@ class Entries:
     # By serial.
     tags: dict[int, Tags]
 
-    def matrix(self) -> Array:
-        """The columns of whole numbers."""
-        where = self.serial, self.offset, self.table, self.start, self.rows
-        return np.array((*where, self.end, self.first_tick, self.last_tick), np.int64)
+    serial = _column(0)
+    # The number, in the episode, of the first of the rows.
+    offset = _column(1)
+    table = _column(2)
+    start = _column(3)
+    rows = _column(4)
+    # 1 if the episode ends with them.
+    end = _column(5)
+    # Where the first and the last of them stood among the record's rows, as they were produced.
+    first_tick = _column(6)
+    last_tick = _column(7)
 
     def take(self, which: Array) -> Entries:
         """Some of the entries. The ids and tags stay as they are."""
         logs = {name: sums[which] for name, sums in self.logs.items()}
-        return self.from_matrix(
-            self.matrix()[:, which], self.score[which], logs, self.ids, self.tags
-        )
-
-    @classmethod
-    def from_matrix(
-        cls, matrix: Array, score: Array, logs: Columns, ids: list[str], tags: dict[int, Tags]
-    ) -> Entries:
-        serial, offset, table, start, rows, end, first, last = matrix
-        return cls(serial, offset, table, start, rows, end, first, last, score, logs, ids, tags)
+        return Entries(self.matrix[:, which], self.score[which], logs, self.ids, self.tags)
 
     @classmethod
     def ending(cls, serials: Array, rows: Array) -> Entries:
         """Entries that end episodes which have had this many rows."""
-        entries = cls.from_matrix(
-            np.zeros((8, len(rows)), np.int64), np.zeros(len(rows)), {}, [], {}
-        )
-        return dataclasses.replace(entries, serial=serials, offset=rows, end=np.ones_like(rows))
+        entries = cls(np.zeros((8, len(rows)), np.int64), np.zeros(len(rows)), {}, [], {})
+        entries.serial[:], entries.offset[:], entries.end[:] = serials, rows, 1
+        return entries
 
     @classmethod
     def from_version_1(cls, listed: list[list[Any]]) -> Entries:
         """There each is a list: the id, the eight whole numbers, the score, log sums and tags."""
         listed = sorted(listed, key=lambda entry: entry[1])
         names = {name: None for entry in listed for name in entry[10] or ()}
-        return cls.from_matrix(
+        return cls(
             np.array([entry[1:9] for entry in listed], np.int64).T,
             np.array([entry[9] for entry in listed], float),
             {name: np.array([(e[10] or {}).get(name, 0.0) for e in listed]) for name in names},
@@ -175,7 +167,7 @@ class Append(Record):
         entries = self.entries
         frame = Frame(
             {"time": self.time, "tables": [], "ids": entries.ids},
-            {"entries": entries.matrix(), "scores": entries.score} | _prefixed(_LOGS, entries.logs),
+            {"entries": entries.matrix, "scores": entries.score} | _prefixed(_LOGS, entries.logs),
         )
         if entries.tags:
             frame.header["tags"] = list(entries.tags.items())
@@ -214,7 +206,7 @@ class Append(Record):
             entries = Entries.from_version_1(header["entries"])
         else:
             sums, tags = (arrays["scores"], _under(_LOGS, arrays)), dict(header.get("tags", ()))
-            entries = Entries.from_matrix(arrays["entries"], *sums, header["ids"], tags)
+            entries = Entries(arrays["entries"], *sums, header["ids"], tags)
         schema = Schema.from_json(header["schema"]) if "schema" in header else None
         return cls(header["time"], tables, entries, header.get("limited", True), schema)
 

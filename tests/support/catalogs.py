@@ -15,5 +15,5 @@ def append(catalog, ids, lengths, end):
     where = serials, table.stop[slots], zeros, starts, lengths
     matrix = np.array((*where, zeros + end, starts, starts + lengths - 1))
     started = [id for id, is_new in zip(ids, new, strict=True) if is_new]
-    entries = Entries.from_matrix(matrix, np.zeros(len(ids)), {}, started, {})
+    entries = Entries(matrix, np.zeros(len(ids)), {}, started, {})
     catalog.apply(Append(0.0, [StoredTable(int(lengths.sum()), {}, {})], entries))

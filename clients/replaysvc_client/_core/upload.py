@@ -49,15 +49,11 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass
 class Runs:
-    """Any number of runs, as a column for each attribute of `Run`. An offset of -1 is None."""
+    """Any number of runs, as columns."""
 
     ids: list[str]
-    offset: Array
-    table: Array
-    rows: Array
-    end: Array
-    first_tick: Array
-    last_tick: Array
+    # Its rows are each run's offset (-1 for None), table, rows, end, first tick and last tick.
+    matrix: Array
     # By the run's number.
     tags: dict[int, Tags] = dataclasses.field(default_factory=dict)
 
@@ -74,20 +70,11 @@ class Runs:
             tick += run.rows
         tags = {number: run.tags for number, run in enumerate(runs) if run.tags}
         matrix = np.array(numbers, np.int64).reshape(-1, _RUN_COLUMNS).T
-        return cls.from_matrix([run.episode for run in runs], matrix, tags)
-
-    @classmethod
-    def from_matrix(cls, ids: list[str], matrix: Array, tags: dict[int, Tags]) -> Runs:
-        offset, table, rows, end, first_tick, last_tick = matrix
-        return cls(ids, offset, table, rows, end != 0, first_tick, last_tick, tags)
-
-    def matrix(self) -> Array:
-        columns = self.offset, self.table, self.rows, self.end, self.first_tick, self.last_tick
-        return np.array(columns, np.int64)
+        return cls([run.episode for run in runs], matrix, tags)
 
     def to_list(self) -> list[Run]:
         runs = []
-        for number, (offset, table, rows, end, *ticks) in enumerate(self.matrix().T.tolist()):
+        for number, (offset, table, rows, end, *ticks) in enumerate(self.matrix.T.tolist()):
             where = None if offset < 0 else offset, table, rows, bool(end)
             runs.append(Run(self.ids[number], *where, tuple(ticks), self.tags.get(number)))
         return runs
@@ -171,7 +158,7 @@ def check_is_first(flags: Array, offset: int, episode: str) -> None:
 def encode_upload(upload: Upload, *, runs_as_json: bool = False) -> Frame:
     """The body of `POST .../append`; docs/reference/http.md describes it.
 
-    A server of the first release takes only `runs_as_json`.
+    A server of the first release takes only `runs_as_json`, which for one run is also quicker.
     """
     arrays: Columns = {}
     tables = []
@@ -194,12 +181,12 @@ def encode_upload(upload: Upload, *, runs_as_json: bool = False) -> Frame:
         )
     runs = upload.runs
     header: Json = {"tables": tables, "touch": upload.touch, "limited": upload.limited}
-    if runs_as_json or not runs:
+    if runs_as_json or len(runs) < 2:
         return Frame(header | {"runs": runs.to_list()}, arrays)
     if runs.tags:
         header["tags"] = list(runs.tags.items())
     ids = np.frombuffer("/".join(runs.ids).encode(), np.uint8)
-    return Frame(header, arrays | {"runs": runs.matrix(), "ids": ids})
+    return Frame(header, arrays | {"runs": runs.matrix, "ids": ids})
 
 
 def decode_upload(frame: Frame, reserve: Callable[[int], None]) -> Upload:
@@ -292,20 +279,26 @@ def _runs(frame: Frame) -> Runs:
         check_count(number, "a run with tags", 0, count - 1): check_tags(own)
         for number, own in frame.header.get("tags", ())
     }
-    return Runs.from_matrix(text.decode().split("/"), matrix, tags)
+    return Runs(text.decode().split("/"), matrix, tags)
 
 
 def _check_runs(runs: Runs, sizes: list[int]) -> None:
     """`sizes` are the tables' numbers of rows."""
-    total, matrix = sum(sizes), runs.matrix()
+    total, matrix = sum(sizes), runs.matrix
     ranges = {
         "offset": (-1, _MAX_OFFSET),
         "table": (0, len(sizes) - 1),
-        **dict.fromkeys(("rows", "end", "first tick", "last tick"), (0, max(1, total))),
+        "rows": (0, total),
+        "end": (0, 1),
+        "first tick": (0, total),
+        "last tick": (0, total),
     }
-    found = zip(matrix.min(1, initial=0).tolist(), matrix.max(1, initial=0).tolist(), strict=True)
-    for (name, (low, high)), (least, most) in zip(ranges.items(), found, strict=True):
-        if least < low or most > high:
+    extremes = matrix if len(runs) < 3 else np.stack([matrix.min(1), matrix.max(1)], 1)
+    for (name, (low, high)), values in zip(ranges.items(), extremes.tolist(), strict=True):
+        if not all(low <= value <= high for value in values):
             raise ValueError(f"a run's {name} must be from {low} to {high}")
-    if np.bincount(runs.table, runs.rows, len(sizes)).tolist() != sizes:
+    covered = (
+        matrix[2] if len(runs) == len(sizes) == 1 else np.bincount(matrix[1], matrix[2], len(sizes))
+    )
+    if covered.tolist() != sizes:
         raise InvalidInput("not a valid upload: the runs do not add up to the tables' rows")

@@ -129,7 +129,7 @@ class Combiner(Fetcher):
             name: _merge_gathers([(places[source], part.gathers[name]) for source, part in parts])
             for name in parts[0][1].gathers
         }
-        return Recipe(arrays, gathers, any(part.decodes for _, part in parts))
+        return Recipe(arrays, gathers)
 
     def _check_alike(self, parts: list[tuple[int, Recipe]]) -> None:
         def types(part: Recipe) -> dict[str, tuple[Any, ...]]:
@@ -171,7 +171,7 @@ def _merge_gathers(parts: list[tuple[Array, Gather]]) -> Gather:
 
 def _split(whole: Recipe, count: int, size: int) -> list[Recipe]:
     recipes = [
-        Recipe({n: a[at : at + size] for n, a in whole.arrays.items()}, {}, whole.decodes)
+        Recipe({n: a[at : at + size] for n, a in whole.arrays.items()}, {})
         for at in range(0, count * size, size)
     ]
     for name, gather in whole.gathers.items():

@@ -10,7 +10,7 @@ import numpy as np
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.ranges import groups, heads, spread, tails
 from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Runs, Upload
+from replaysvc_client._core.upload import Run, Runs, Upload
 from replaysvc_client._write.pending import Pending
 
 
@@ -54,6 +54,8 @@ class OpenEpisodes:
 
     def upload(self, pending: Pending) -> tuple[Upload, Callable[[], None]]:
         """The upload that stores these rows and ends, and a function to call once it has."""
+        if simple := self._going_on(pending):
+            return simple
         order = pending.episode.argsort(kind="stable")
         episode, table = pending.episode[order], pending.table[order]
         (starts,) = heads(episode).nonzero()
@@ -99,9 +101,24 @@ class OpenEpisodes:
             if len(ending):
                 self._drop(ending)
 
-        return Upload(
-            tables, Runs.from_matrix(self._ids[run_places].tolist(), matrix, {})
-        ), note_stored
+        return Upload(tables, Runs(self._ids[run_places].tolist(), matrix)), note_stored
+
+    def _going_on(self, pending: Pending) -> tuple[Upload, Callable[[], None]] | None:
+        """`upload` in plain numbers, for an actor whose only episode has gained one table of rows."""
+        if len(self._numbers) != 1 or len(pending.tables) != 1 or len(pending.ended):
+            return None
+        (table,), stored = pending.tables, self._stored.item(0)
+        if not stored or pending.episode.tolist() != self._numbers.tolist() * table.rows:
+            return None
+
+        def note_stored() -> None:
+            self._stored[0], self._last_table[0], self._last_row[0] = (
+                stored + table.rows,
+                table,
+                table.rows - 1,
+            )
+
+        return Upload([table], Runs.of([Run(self._ids[0], stored, 0, table.rows)])), note_stored
 
     def _places(self, numbers: Array) -> Array:
         """Where these episodes are in the columns, which they join if they are new."""

@@ -28,7 +28,7 @@ class Pending:
     """
 
     tables: list[Table]
-    # For each row: its episode, its table, and its number in that.
+    # For each row: its episode, its table, and its number in that. A table's rows are in order.
     episode: Array
     table: Array
     row: Array

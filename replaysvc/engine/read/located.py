@@ -12,7 +12,7 @@ from replaysvc.engine.state.episodes import Ranges
 from replaysvc.engine.state.small_fields import gather, view_of
 from replaysvc.engine.state.sources import PADDING
 from replaysvc.storage.row_source import RowSource
-from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
 from replaysvc_client._core.mapping import may_keep_maps
 from replaysvc_client._core.ranges import distinct, groups, spread
@@ -41,20 +41,32 @@ class LocatedRows:
             self._fields, wanted = small.fields, set(names)
             self._places = {name: at for at, name in enumerate(small.fields) if name in wanted}
             self._views, self._checked = small.views[index], small.checked[index]
-            self._layouts = {n: small.layouts[at].take(index, 0) for n, at in self._places.items()}
+            self._layouts = small.layouts[:, list(self._places.values())].take(index, 2)
 
     @classmethod
     def of(cls, catalog: Catalog, ranges: Ranges, names: Iterable[str]) -> LocatedRows:
         return cls(catalog, *catalog.placement.find(ranges)[1:], names)
 
-    def sources(self) -> list[tuple[RowSource, int]]:
+    def sources(self) -> dict[RowSource, int]:
         """Each source, with the number of rows that come from it."""
-        return [(self._sources[own[0]], int(self.rows[own].sum())) for own in groups(self._index)]
+        _, examples, which = np.unique(self._index, return_index=True, return_inverse=True)
+        return dict(
+            zip(
+                self._sources[examples],
+                np.bincount(which, self.rows).astype(int).tolist(),
+                strict=True,
+            )
+        )
 
-    def small(self, name: str) -> Array:
+    def small(self, length: int = 1) -> Columns:
+        """The small fields that were named.
+
+        It is quicker if they are sequences of this `length`, and no stretch runs across two.
+        """
         if not self._checked.all():
             self._load()
-        return gather(self._fields[name], self._layouts[name], self._start, self.rows)
+        fields = {name: self._fields[name] for name in self._places}
+        return gather(fields, self._layouts, self._start, self.rows, length)
 
     def large(self, name: str, field: Field) -> Iterator[Array]:
         """A large field's rows, in consecutive arrays."""
@@ -89,24 +101,24 @@ class LocatedRows:
 
     def _load(self) -> None:
         """Map or decode the sources that have not been, and check the rows that are needed."""
-        catalog, (unchecked,) = self._catalog, (~self._checked).nonzero()
-        for group in groups(self._index[unchecked]):
-            own = unchecked[group]
-            index, source, view = (c[own[0]] for c in (self._index, self._sources, self._views))
-            keep = view is not None or may_keep_maps()
-            if view is None:
-                view = self._views[own] = view_of(source.small_columns(), self._fields)
-                for name, at in self._places.items():
-                    self._layouts[name][own] = view.layout[at]
-            checked = source.check_small(self._start[own], self.rows[own])
+        catalog, (unchecked,), loaded = self._catalog, (~self._checked).nonzero(), []
+        places = list(self._places.values())
+        try:
+            for group in groups(self._index[unchecked]):
+                own = unchecked[group]
+                index, source, view = (c[own[0]] for c in (self._index, self._sources, self._views))
+                keep = view is not None or may_keep_maps()
+                if view is None:
+                    view = self._views[own] = view_of(source.small_columns(), self._fields)
+                    self._layouts[..., own] = view.layout[:, places, None]
+                checked = source.check_small(self._start[own], self.rows[own])
+                loaded += [(index, source, view, checked)] * keep
+        finally:
             with catalog.lock:
-                small = catalog.sources.small_fields
-                if (
-                    keep
-                    and catalog.sources.objects[index] is source
-                    and small.fields is self._fields
-                ):
-                    small.remember(index, view, checked)
+                sources, small = catalog.sources, catalog.sources.small_fields
+                for index, source, view, checked in loaded:
+                    if sources.objects[index] is source and small.fields is self._fields:
+                        small.remember(index, view, checked)
         self._checked[:] = True
 
 
@@ -129,3 +141,8 @@ def _decode(copies: Array, sources: dict[int, RowSource], name: str, field: Fiel
             else:
                 out[spread(places[own], rows[own])] = chunk[spread(first[own], rows[own])]
     return out
+
+
+def small_names(fields: dict[str, Field]) -> list[str]:
+    """Those that are gathered. `is_first` follows from the rows' numbers."""
+    return [n for n, field in fields.items() if field.storage == "memory" and n != "is_first"]

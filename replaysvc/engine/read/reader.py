@@ -10,7 +10,7 @@ import numpy as np
 
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.read.batches import SET, STEP_ID, Planner, locate_cells, made_arrays
-from replaysvc.engine.read.located import LocatedRows
+from replaysvc.engine.read.located import LocatedRows, small_names
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import Ranges
@@ -87,7 +87,8 @@ class Reader:
                 reply.epoch, reply.stored_bytes = self._epoch, catalog.sources.nbytes
                 reply.raw_bytes = catalog.rows * sum(field.row_bytes for field in large.values())
                 self.sampled_rows += shape[0] * shape[1] * request.options.length
-            reply.rows = {n: cells.small(n).reshape(*shape, *fields[n].shape) for n in small} | made
+            columns = cells.small(shape[2])
+            reply.rows = {n: columns[n].reshape(*shape, *fields[n].shape) for n in small} | made
             for name, column in refs.items():
                 reply.rows[name] = read_values(self._values, name, fields[name], steps, column)
             for name, field in large.items():
@@ -190,11 +191,10 @@ class Reader:
                 ranges, small = Ranges.one(slot, start, stop), small_names(fields)
                 located = LocatedRows.of(catalog, ranges.take(ranges.rows > 0), small)
             reserve((stop - start) * row_bytes)
+            columns |= located.small()
             for name, field in fields.items():
                 if field.mutable:
                     columns[name] = read_values(self._values, name, field, steps, refs[name])
-                elif name in small:
-                    columns[name] = located.small(name)
                 elif field.storage == "chunks":
                     columns[name] = np.empty((stop - start, *field.shape), field.dtype)
                     filled = 0
@@ -286,8 +286,3 @@ def batch_bytes(limits: Limits, request: BatchRequest, row_bytes: int) -> int:
     what = f"the size in bytes of batch_size {request.sequences} by length {rows}"
     limits.check("max_batch_bytes", size, what)
     return size
-
-
-def small_names(fields: dict[str, Field]) -> list[str]:
-    """Those that are gathered. `is_first` follows from the rows' numbers."""
-    return [n for n, field in fields.items() if field.storage == "memory" and n != "is_first"]

@@ -54,6 +54,12 @@ class Budget:
         erasable = table.stop[slots] - first > table.running[slots]
         table.oldest[slots] = np.where(erasable, arrival(table, slots, first), np.inf)
 
+    def update_running(self, slot: int) -> None:
+        """`update` in plain numbers, for a running episode that has gained rows."""
+        table, born = self._table, self._table.born.item(slot)
+        step = (table.last.item(slot) - born) / (table.stop.item(slot) - 1)
+        table.oldest[slot] = born + step * table.first.item(slot)
+
     def choose(self, steps: int, rows: int, clock: int, settings: StoredSettings) -> Ranges | None:
         """Rows to erase, if any. Call it again once they have been."""
         table, stored = self._table, self._sources.nbytes + self._references.nbytes

@@ -1,5 +1,6 @@
 """A dataset's state in memory. The same changes are applied to it live and in recovery."""
 
+import bisect
 import threading
 import time
 from collections.abc import Collection
@@ -106,7 +107,13 @@ class Catalog:
         orphans = []
         match record:
             case Append():
-                orphans = self._append(record)
+                steps = self.counters.total_steps
+                if record.schema:
+                    self.set_schema(record.schema)
+                orphans = [] if self._extend_one(record) else self._append(record)
+                self.counters.clock += sum(table.rows for table in record.tables)
+                if self.limiter and record.limited:
+                    self.limiter.wrote(self.counters.total_steps - steps, self.counters.total_steps)
             case Answered(request, answer):
                 self.answers.note(request, answer)
                 return []
@@ -183,10 +190,39 @@ class Catalog:
         if held := self.table.slots.keys() & ids:
             self.erase(self.table.held(np.sort(self.table.by_id(held))))
 
+    def _extend_one(self, record: Append) -> bool:
+        """`_append` in plain numbers, if the record is one table for one episode that goes on.
+
+        Says whether it was. See `going_on`.
+        """
+        table, entries = self.table, record.entries
+        if len(entries.score) != 1 or len(record.tables) != 1 or entries.tags:
+            return False
+        serial, offset, _, _, rows, end, _, last_tick = entries.matrix[:, 0].tolist()
+        slot = bisect.bisect_left(table.serial.data, serial, hi=table.count)
+        found = table.serial.item(slot), table.stop.item(slot), table.running.item(slot)
+        if end or rows != record.tables[0].rows or found != (serial, offset, True):
+            return False
+        block = Block(record.tables[0])
+        self.placement.append_one(slot, offset, block)
+        if self.marks.columns:
+            ranges = Ranges.one(slot, offset, offset + rows)
+            self.marks.reserve(ranges.slots, ranges.stop)
+            self._add_marks(ranges, entries, record)
+        if entries.logs:
+            table.add_logs(np.array([slot]), entries.logs)
+        table.stop[slot], table.last[slot] = offset + rows, self.counters.clock + last_tick
+        table.score[slot] = table.score.item(slot) + entries.score.item(0)
+        table.updated[slot], table.heard[slot] = record.time, time.monotonic()
+        table.changed(slot)
+        self.budget.update_running(slot)
+        self.rows += rows
+        self.counters.total_steps += rows
+        self.statistics.noted.append((block, 0, rows))
+        return True
+
     def _append(self, record: Append) -> list[Orphan]:
-        if record.schema:
-            self.set_schema(record.schema)
-        table, counters, steps_before = self.table, self.counters, self.counters.total_steps
+        table, counters = self.table, self.counters
         entries, blocks = record.entries, list(map(Block, record.tables))
         new = self._start_episodes(record) if entries.ids else table.count
         counters.next_serial = max(counters.next_serial, entries.serial.item(-1) + 1)
@@ -198,7 +234,7 @@ class Catalog:
             fits = fits[leading][leading.cumsum() - 1]
             orphans = [
                 Orphan(serial, offset, blocks[number], start, rows)
-                for serial, offset, number, start, rows in entries.matrix()[:5, ~fits].T.tolist()
+                for serial, offset, number, start, rows in entries.matrix[:5, ~fits].T.tolist()
                 if rows
             ]
             entries, slots = entries.take(fits), slots[fits]
@@ -212,9 +248,6 @@ class Catalog:
         if len(slots):
             self._add_rows(slots, entries, blocks, record)
         self.budget.update(own)
-        counters.clock += sum(block.rows for block in blocks)
-        if self.limiter and record.limited:
-            self.limiter.wrote(counters.total_steps - steps_before, counters.total_steps)
         return orphans
 
     def _start_episodes(self, record: Append) -> int:
@@ -248,7 +281,7 @@ class Catalog:
         table.last[own] = self.counters.clock + entries.last_tick[last]
         with np.errstate(all="ignore"):
             np.add.at(table.score, slots, entries.score)
-            table.add_logs(slots, entries.logs)
+        table.add_logs(slots, entries.logs)
         if entries.tags:
             tagged = table.by_serial(np.array(list(entries.tags)))
             for slot, tags in zip(tagged.tolist(), entries.tags.values(), strict=True):
@@ -261,7 +294,7 @@ class Catalog:
         if rows == sum(block.rows for block in blocks):
             self.statistics.noted += [(block, 0, block.rows) for block in blocks]
         else:
-            where = entries.matrix()[2:5].T.tolist()
+            where = entries.matrix[2:5].T.tolist()
             self.statistics.noted += [
                 (blocks[n], start, start + count) for n, start, count in where
             ]

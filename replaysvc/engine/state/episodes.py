@@ -187,7 +187,8 @@ class EpisodeTable:
         for name, sums in logs.items():
             if name not in self.logs:
                 self.logs[name] = np.zeros(len(self.serial))
-            np.add.at(self.logs[name], slots, sums)
+            with np.errstate(all="ignore"):
+                np.add.at(self.logs[name], slots, sums)
 
     def compact(self) -> bool:
         """Drop erased episodes' slots once they are the majority. Says whether slots changed."""

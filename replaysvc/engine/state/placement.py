@@ -19,6 +19,10 @@ from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.ranges import heads, spread, tails
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 
+# A few running episodes get more spare room, up to this in all, so that their lists move less
+# often.
+_SPARE = 1024
+
 
 class Stretches(NamedTuple):
     """Where some ranges of rows are. A range that crosses sources has several stretches."""
@@ -91,6 +95,21 @@ class Placement:
         self._write(spread(table.parts_at[own] + table.parts[own], counts), ranges, source, start)
         table.parts[own] += counts
 
+    def append_one(self, slot: int, first: int, block: RowSource) -> None:
+        """`append` in plain numbers, for a whole block."""
+        table = self._table
+        if table.parts.item(slot) == table.parts_room.item(slot):
+            self._reserve(np.array([slot]), np.ones(1, np.int64))
+        at, parts, index = (
+            table.parts_at.item(slot),
+            table.parts.item(slot),
+            self._sources.add(block),
+        )
+        self._keys[at + parts] = (at << ROW_BITS) + first + block.rows - 1
+        self._source[at + parts], self._base[at + parts] = index, -first
+        self._serial[at + parts], table.parts[slot] = table.serial.item(slot), parts + 1
+        self._sources.hold_one(index, block.rows)
+
     def release(self, ranges: Ranges) -> None:
         """Let go of rows that are being erased or moved."""
         found = self.find(ranges)
@@ -149,11 +168,12 @@ class Placement:
         while (short := table.parts[slots] + extra > table.parts_room[slots]).any():
             own = slots[short]
             low, counts = self._held(own)
-            room = (counts + extra[short]) * (1 + table.running[own])
+            room = counts + extra[short]
+            room += table.running[own] * np.maximum(room, min(_SPARE // len(own), 16))
             if self._top + room.sum() <= len(self._keys):
                 self._move(own, low, counts, room, self._columns())
                 return
-            self.compact(2 * int((self._held(slots)[1] + extra).sum()))
+            self.compact(2 * int((self._held(slots)[1] + extra).sum()) + _SPARE)
 
     def _held(self, slots: Array) -> tuple[Array, Array]:
         """The position of each episode's first part with held rows, and the parts from there on."""

@@ -9,18 +9,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.ranges import grown
+from replaysvc_client._core.ranges import grown, spread
 from replaysvc_client._core.schema import Field
 
 # The address of that array's element 0, which numpy does not allow to be null.
 _ORIGIN = 4096
 # numpy wants its size in bytes below 2**63, and with items this large it still spans 2**48.
 _LARGEST_ITEM = 2**15 - 1
+_ADDRESSES_AT_ONCE = 1 << 19
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class View:
 
     # Holding these keeps the addresses valid.
     arrays: list[Array]
-    # For each field, the address of row 0 and the bytes from one row to the next.
+    # Two rows, with a column for each field: the address of row 0, and the step to the next.
     layout: Array
 
 
@@ -39,7 +40,7 @@ class SmallFields:
     views: Array
     # Whether all of the source's small fields have passed their checksums.
     checked: Array
-    # For each field, each source's entry from its view's layout.
+    # The views' layouts, along the last axis.
     layouts: Array
 
     def __init__(self) -> None:
@@ -53,13 +54,17 @@ class SmallFields:
             self._reset(len(self.views))
 
     def grow(self, capacity: int) -> None:
-        more = np.zeros((len(self.fields), capacity - len(self.views), 2), np.int64)
-        self.views = np.concatenate([self.views, np.full(more.shape[1], None)])
+        more = np.zeros((2, len(self.fields), capacity - len(self.views)), np.int64)
+        self.views = np.concatenate([self.views, np.full(more.shape[2], None)])
         self.checked = grown(self.checked, capacity)
-        self.layouts = np.concatenate([self.layouts, more], axis=1)
+        self.layouts = np.concatenate([self.layouts, more], axis=2)
 
     def remember(self, index: int, view: View, checked: bool) -> None:
-        self.views[index], self.layouts[:, index], self.checked[index] = view, view.layout, checked
+        self.views[index], self.layouts[..., index], self.checked[index] = (
+            view,
+            view.layout,
+            checked,
+        )
 
     def forget(self, index: int) -> None:
         self.views[index], self.checked[index] = None, False
@@ -67,7 +72,7 @@ class SmallFields:
     def _reset(self, capacity: int) -> None:
         self.views = np.full(capacity, None)
         self.checked = np.zeros(capacity, bool)
-        self.layouts = np.zeros((len(self.fields), capacity, 2), np.int64)
+        self.layouts = np.zeros((2, len(self.fields), capacity), np.int64)
         self.remember(0, view_of({}, self.fields, padding=True), checked=True)
 
 
@@ -85,31 +90,59 @@ def view_of(columns: Columns, fields: Mapping[str, Field], *, padding: bool = Fa
             column, step = np.full(field.shape, one, field.dtype), 0
         arrays.append(np.ascontiguousarray(column))
         layout.append((arrays[-1].__array_interface__["data"][0] - _ORIGIN, step))
-    return View(arrays, np.array(layout, np.int64).reshape(-1, 2))
+    return View(arrays, np.array(layout, np.int64).reshape(-1, 2).T)
 
 
-def gather(field: Field, layout: Array, starts: Array, counts: Array) -> Array:
-    """Stretches of one field's rows, end to end. `layout` has each one's entry from its view.
+def gather(
+    fields: Mapping[str, Field], layouts: Array, starts: Array, counts: Array, length: int
+) -> Columns:
+    """Stretches of rows end to end, for each field. `layouts` are those of the stretches' views.
 
     The caller holds those views, and has made sure that the stretches lie inside their sources.
+    Each large call of numpy hands the GIL over, so all fields share as many calls as they can.
     """
-    if not len(counts):
-        return np.zeros((0, *field.shape), field.dtype)
-    address, step = layout.T
-    size, address = field.row_bytes, address + starts * step
-    longest = int(counts.max())
-    if (longest == 1 or step.all()) and counts.min() == longest <= _LARGEST_ITEM // size:
-        size *= longest
+    steps = layouts[1]
+    addresses, cells = layouts[0] + starts * steps, counts.cumsum() - counts
+    sizes, total = (
+        np.array([field.row_bytes for field in fields.values()], np.int64),
+        int(counts.sum()),
+    )
+    # A stretch that is a whole sequence is one item to copy.
+    whole = (counts == length) & (steps.all(axis=0) | (length == 1))
+    by_sequence = (
+        2 * length * np.count_nonzero(whole) > total
+        and length * sizes.max(initial=0) <= _LARGEST_ITEM
+    )
+    if not by_sequence:
+        columns = list(_by_row(sizes, addresses, steps, counts))
     else:
-        ends = counts.cumsum()
-        if step.all():
-            steps = np.arange(0, ends[-1] * size, size)
-        else:
-            steps = np.arange(ends[-1]) * step.repeat(counts)
-        address = (address - (ends - counts) * step).repeat(counts)
-        address += steps
-    rows: Array = _memory(size)[address]
-    return rows.view(field.dtype).reshape(-1, *field.shape)
+        # The other sequences get a copy of a whole one first, and then their own rows.
+        stand_ins = np.where(whole, np.arange(len(whole)), whole.argmax())[cells % length == 0]
+        pairs = zip(sizes.tolist(), addresses[:, stand_ins], strict=True)
+        columns = [_memory(length * size)[own].view(f"V{size}") for size, own in pairs]
+        if len(others := np.flatnonzero(~whole)):
+            patched = spread(cells[others], counts[others])
+            rows = _by_row(sizes, addresses[:, others], steps[:, others], counts[others])
+            for column, own in zip(columns, rows, strict=True):
+                column[patched] = own
+    return {
+        name: column.view(field.dtype).reshape(total, *field.shape)
+        for (name, field), column in zip(fields.items(), columns, strict=True)
+    }
+
+
+def _by_row(sizes: Array, addresses: Array, steps: Array, counts: Array) -> Iterator[Array]:
+    """Each field's rows, as items of its size."""
+    cells = np.arange(counts.sum())
+    addresses = addresses - (counts.cumsum() - counts) * steps
+    count = max(1, _ADDRESSES_AT_ONCE // max(1, len(cells)))
+    for some in (slice(at, at + count) for at in range(0, len(sizes), count)):
+        step = sizes[some, None] if steps[some].all() else steps[some].repeat(counts, axis=1)
+        places = addresses[some].repeat(counts, axis=1)
+        places += cells * step
+        yield from (
+            _memory(size)[own] for size, own in zip(sizes[some].tolist(), places, strict=True)
+        )
 
 
 class _Memory:

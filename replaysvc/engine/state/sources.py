@@ -67,11 +67,14 @@ class Sources:
         """Count more rows of these sources as held; or fewer, where `rows` is negative."""
         changes = np.bincount(indices, rows)
         for index in changes.nonzero()[0].tolist():
-            source, old = self.objects[index], self.live.item(index)
-            new = self.live[index] = old + int(changes[index])
-            self.nbytes += source.nbytes * new // source.rows - source.nbytes * old // source.rows
-            if not new:
-                del self._indices[source.number]
-                self.objects[index] = None
-                self.small_fields.forget(index)
-                self._free.append(index)
+            self.hold_one(index, int(changes[index]))
+
+    def hold_one(self, index: int, rows: int) -> None:
+        source, old = self.objects[index], self.live.item(index)
+        new = self.live[index] = old + rows
+        self.nbytes += source.nbytes * new // source.rows - source.nbytes * old // source.rows
+        if not new:
+            del self._indices[source.number]
+            self.objects[index] = None
+            self.small_fields.forget(index)
+            self._free.append(index)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc.engine.read.located import LocatedRows
+from replaysvc.engine.read.located import LocatedRows, small_names
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.compaction import Choice, Compression, Effort, choose
@@ -176,7 +176,10 @@ class Checkpoint:
         self._log_names = list(catalog.table.logs)
         self._kept = choice.kept
         self._drafts = [
-            _Draft(build_meta(catalog.table, pieces), LocatedRows.of(catalog, pieces, self._fields))
+            _Draft(
+                build_meta(catalog.table, pieces),
+                LocatedRows.of(catalog, pieces, small_names(self._fields)),
+            )
             for pieces in choice.new
         ]
         self._compression = Compression(catalog, choice.kept)
@@ -244,12 +247,12 @@ class Checkpoint:
     ) -> tuple[dict[str, tuple[Field, Iterable[Array]]], list[str]]:
         """A segment's fields with their rows, and the names of those that are to stay raw."""
         fields: dict[str, tuple[Field, Iterable[Array]]] = {}
-        raw, rows, sources = [], draft.rows, [source for source, _ in draft.rows.sources()]
+        raw, rows, sources = [], draft.rows, draft.rows.sources()
+        small = rows.small() | {"is_first": _is_first(draft.meta)}
         for name, field in self._fields.items():
             if field.storage == "memory":
-                column = _is_first(draft.meta) if name == "is_first" else rows.small(name)
-                fields[name] = field, [column]
-                if self._compression.stays_raw(name, field, column, rows):
+                fields[name] = field, [small[name]]
+                if self._compression.stays_raw(name, field, small[name], sources):
                     raw.append(name)
             elif not field.optional or any(name in source.chunk_rows for source in sources):
                 fields[name] = field, _in_time(rows.large(name, field), late)

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from replaysvc.engine.read.located import LocatedRows
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges
+from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC
@@ -66,7 +66,7 @@ def segment_rows(catalog: Catalog) -> int:
     if settings.max_steps:
         rows = min(rows, settings.max_steps // _SEGMENTS_PER_BUDGET)
     if settings.max_bytes:
-        stored = max(1, catalog.stored_bytes // catalog.rows) if catalog.rows else row_bytes
+        stored = max(1, catalog.stored_bytes // held) if (held := catalog.rows) else row_bytes
         rows = min(rows, settings.max_bytes // _SEGMENTS_PER_BYTE_BUDGET // stored)
     smallest = min(_SMALLEST_ROWS, _SMALLEST_RAW_BYTES // row_bytes)
     largest = min(_SEGMENT_RAW_BYTES // row_bytes, _SEGMENT_SMALL_BYTES // catalog.small_row_bytes)
@@ -147,10 +147,12 @@ class Compression:
         self._has_byte_budget = bool(catalog.settings.max_bytes)
         self._allowance = _DECODED_BYTES - sum(segment.decoded_bytes for segment in kept)
 
-    def stays_raw(self, name: str, field: Field, column: Array, rows: LocatedRows) -> bool:
+    def stays_raw(
+        self, name: str, field: Field, column: Array, sources: dict[RowSource, int]
+    ) -> bool:
         if self._has_byte_budget:
             # Rewriting must not make rows larger, or it would erase others.
-            segments = [(s, count) for s, count in rows.sources() if isinstance(s, Segment)]
+            segments = [(s, count) for s, count in sources.items() if isinstance(s, Segment)]
             if 2 * sum(count for s, count in segments if name in s.compressed) > len(column):
                 return False
         if field.codec != DEFAULT_CODEC:

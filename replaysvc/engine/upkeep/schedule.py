@@ -80,23 +80,26 @@ class Schedule:
             self._changes += 1
             self.changed_since_opening = True
             if isinstance(record, Append):
-                self.written_rows += int(record.entries.rows.sum())
+                self.written_rows += sum(record.entries.rows.tolist())
             # After a deletion or a new budget, people look for the disk space that it freed.
             self._prompt |= not isinstance(record, _ROUTINE)
         if self._is_full():
             self._wake_checkpointer()
 
+    def is_behind(self) -> bool:
+        """Whether writers must wait for sealing. It may be asked without the lock."""
+        return self.unsealed_rows >= _BACKLOG * segment_rows(self._catalog)
+
     def wait_for_sealing(self, committer: Committer) -> None:
         """Slow writers down to the pace of sealing, which bounds memory and journal."""
-
-        def keeps_up() -> bool:
-            return self.unsealed_rows < _BACKLOG * segment_rows(self._catalog)
-
+        if not self.is_behind():
+            return
         with self._sealed:
             self._sealed.wait_for(
-                lambda: keeps_up() or self._failure or committer.fatal_error, _BACKLOG_WAIT
+                lambda: not self.is_behind() or self._failure or committer.fatal_error,
+                _BACKLOG_WAIT,
             )
-            if not keeps_up():
+            if self.is_behind():
                 busy = Unreachable("the disk is not keeping up with the writers")
                 raise committer.fatal_error or copy.copy(self._failure) or busy
 

@@ -10,7 +10,7 @@ import numpy as np
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.limiter import check_limiter
-from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat
+from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat, going_on
 from replaysvc.storage.records import Append, Configure, Entries, StoredTable
 from replaysvc_client._core.arrays import Array, Columns, raw_bytes
 from replaysvc_client._core.checks import brief, check_count, check_seconds
@@ -28,9 +28,12 @@ def admit_upload(
     catalog: Catalog, upload: Upload, limits: Limits, next_serial: int, read_rows: ReadRows
 ) -> tuple[Append | None, Receipt]:
     """The record that stores what is new in the upload; None if it is all a repeat."""
-    runs = LocatedRuns(catalog, upload.runs, limits, next_serial)
-    later = np.bincount(runs.table, (runs.rows > 0) & (runs.stop > 1), len(upload.tables)) > 0
-    pairs = list(zip(upload.tables, later.tolist(), strict=False))
+    if simple := going_on(catalog, upload):
+        runs, later, (entries, receipt) = None, [True], simple
+    else:
+        runs = LocatedRuns(catalog, upload.runs, limits, next_serial)
+        later, entries, receipt = runs.later(len(upload.tables)), runs.entries(), runs.receipt
+    pairs = list(zip(upload.tables, later, strict=False))
     for table in upload.tables:
         limits.check("max_fields", len(table.columns), "the number of fields")
     schema = catalog.schema.absorb(pairs)
@@ -46,12 +49,11 @@ def admit_upload(
     tables = [schema.conform(table, flag) for table, flag in pairs]
     for number, columns in enumerate(tables):
         flags = columns.pop("is_first", None)
-        if flags is not None and flags.any():
+        if runs and flags is not None and flags.any():
             runs.check_is_first(number, flags)
-    for repeat in runs.repeats():
+    for repeat in runs.repeats() if runs else ():
         _compare(catalog, repeat, tables[repeat.table], read_rows)
-    entries, receipt = runs.entries(), runs.receipt
-    if not len(entries.serial):
+    if not len(entries.score):
         return None, receipt
     if entries.ids and (opened := int(np.count_nonzero(receipt.running[-len(entries.ids) :]))):
         running = catalog.running + opened
@@ -107,29 +109,31 @@ def _stored(given: Table, columns: Columns, schema: Schema) -> StoredTable:
 
 def _add_sums(entries: Entries, tables: list[Columns], schema: Schema) -> None:
     """Fill in the sums of each entry's rewards and logs."""
-    names = ["reward", *(name for name in schema.fields if is_summed(name, schema))]
-    for number, columns in enumerate(tables):
-        (own,) = ((entries.table == number) & (entries.rows > 0)).nonzero()
-        bounds = entries.start[own].repeat(2)
-        bounds[1::2] += entries.rows[own]
-        for name in filter(columns.__contains__, names) if len(own) else ():
-            # With a row to spare, since a bound must be a row.
-            values = np.zeros(len(columns[name]) + 1)
-            with np.errstate(all="ignore"):
-                columns[name].reshape(len(values) - 1, -1).sum(1, np.float64, values[:-1])
-                sums = _sums_between(values, bounds)
-            if name == "reward":
-                entries.score[own] = sums
-            else:
-                entries.logs.setdefault(name, np.zeros(len(entries.rows)))[own] = sums
+    sums = {"reward": entries.score}
+    sums |= {n: np.zeros(len(entries.score)) for n in schema.fields if is_summed(n, schema)}
+    given = {name for columns in tables for name in columns}
+    entries.logs = {name: own for name, own in sums.items() if name in given and name != "reward"}
+    with np.errstate(all="ignore"):
+        for number, columns in enumerate(tables):
+            for name in sums.keys() & columns:
+                _sum_rows(columns[name], entries, number, sums[name])
 
 
-def _sums_between(values: Array, bounds: Array) -> Array:
-    """The sum from each even bound to the next. In order, the gaps between cost little."""
-    order = bounds[::2].argsort(kind="stable")
-    sums = np.empty(len(order))
-    sums[order] = np.add.reduceat(values, bounds.reshape(-1, 2)[order].ravel())[::2]
-    return sums
+def _sum_rows(column: Array, entries: Entries, table: int, out: Array) -> None:
+    """Put the sum of its rows into `out`, for each entry of the table that has this column."""
+    if len(out) == 1:
+        _, _, own, start, rows, *_ = entries.matrix[:, 0].tolist()
+        if own == table:
+            out[0] = column[start : start + rows].sum(dtype=np.float64)
+        return
+    (own,) = ((entries.table == table) & (entries.rows > 0)).nonzero()
+    own = own[entries.start[own].argsort(kind="stable")]
+    bounds = entries.start[own].repeat(2)
+    bounds[1::2] += entries.rows[own]
+    # With a row to spare, since a bound must be a row.
+    values = np.zeros(len(column) + 1)
+    column.reshape(len(column), -1).sum(1, np.float64, values[:-1])
+    out[own] = np.add.reduceat(values, bounds)[::2]
 
 
 def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> Configure | None:

@@ -18,7 +18,7 @@ from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.ranges import groups, heads, tails
 from replaysvc_client._core.update import MAX_SERIALS, ROW_BITS
-from replaysvc_client._core.upload import Runs, check_is_first
+from replaysvc_client._core.upload import Runs, Upload, check_is_first
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound
 
 _MAX_ROWS = 1 << ROW_BITS
@@ -57,7 +57,7 @@ class LocatedRuns:
         order = self._order = serial.argsort(kind="stable")
         self._runs, self._serial = runs, serial[order]
         had, running = had[order], running[order]
-        given, self.table, self.rows, self._end = runs.matrix()[:4, order]
+        given, self.table, self.rows, self._end = runs.matrix[:4, order]
         self._start = _starts(runs)[order]
 
         leading = heads(self._serial)
@@ -84,10 +84,15 @@ class LocatedRuns:
         self.receipt.rows, self.receipt.stored = final, int((final - had[firsts]).sum())
         self.receipt.running = (self._open & (self._end == 0))[tails(self._serial)]
 
+    def later(self, tables: int) -> list[bool]:
+        """Whether each table has rows past an episode's row 0."""
+        counts = np.bincount(self.table, (self.rows > 0) & (self.stop > 1), tables)
+        return [count > 0 for count in counts.tolist()]
+
     def entries(self) -> Entries:
         """What is new. Its sums are still zero."""
         runs, have = self._runs, self._have
-        first_tick, last_tick = runs.first_tick[self._order], runs.last_tick[self._order]
+        first_tick, last_tick = runs.matrix[4:, self._order]
         (new,) = (self._open & ((self.stop > have) | (self._end > 0))).nonzero()
         # Erasure relies on episodes being born in the order of their serials.
         (starts,) = (self._open & (have == 0)).nonzero()
@@ -100,7 +105,7 @@ class LocatedRuns:
             grown = new[self.stop[new] > have[new]]
             pairs = zip(self._serial[grown].tolist(), self._order[grown].tolist(), strict=True)
             tags = {serial: runs.tags[run] for serial, run in pairs if runs.tags.get(run)}
-        return Entries.from_matrix(matrix[:, new], np.zeros(len(new)), {}, ids, tags)
+        return Entries(matrix[:, new], np.zeros(len(new)), {}, ids, tags)
 
     def repeats(self) -> Iterator[Repeat]:
         counts = np.minimum(self._have, self.stop) - self._offset
@@ -188,9 +193,41 @@ class LocatedRuns:
         return self._runs.ids[self._order.item(at)]
 
 
+def going_on(catalog: Catalog, upload: Upload) -> tuple[Entries, Receipt] | None:
+    """The entries, if the upload is one table of new rows for one episode that goes on.
+
+    An actor with one environment sends little else, and for that plain numbers are several times
+    quicker than arrays.
+    """
+    table, runs = catalog.table, upload.runs
+    if (
+        len(runs) != 1
+        or len(upload.tables) != 1
+        or runs.tags
+        or "is_first" in upload.tables[0].columns
+    ):
+        return None
+    slot, (offset, _, rows, end, first, last) = (
+        table.slots.get(runs.ids[0]),
+        runs.matrix[:, 0].tolist(),
+    )
+    if (
+        slot is None
+        or end
+        or not table.running[slot]
+        or not offset == table.stop.item(slot) <= _MAX_ROWS - rows
+    ):
+        return None
+    matrix = np.array([[table.serial.item(slot), offset, 0, 0, rows, 0, first, max(first, last)]]).T
+    return Entries(matrix, np.zeros(1), {}, [], {}), Receipt(
+        np.array([offset + rows]), np.ones(1, bool), [], rows
+    )
+
+
 def _starts(runs: Runs) -> Array:
     """The row of its table at which each run begins."""
-    starts = runs.rows.cumsum() - runs.rows
-    for own in groups(runs.table) if runs.table.any() else ():
-        starts[own] = runs.rows[own].cumsum() - runs.rows[own]
+    table, rows = runs.matrix[1:3]
+    starts = rows.cumsum() - rows
+    for own in groups(table) if table.any() else ():
+        starts[own] = rows[own].cumsum() - rows[own]
     return np.asarray(starts)
