@@ -7,6 +7,7 @@ import signal
 import statistics
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -82,8 +83,12 @@ def large(bench: Bench) -> None:
     report.section(f"{many:,} vector steps against {few:,}, from 4,096 environments")
     with serving(0) as (_, small), serving(0) as (server, data):
         write(small, 4096, few, 1000)
-        report.figure("written", write(data, 4096, many, 1000), "rows/s")
-        report.figure("peak server memory meanwhile", server.peak_memory() / 1e6, "MB")
+        with ThreadPoolExecutor(1) as pool:
+            writing, most = pool.submit(write, data, 4096, many, 1000), 0
+            while not wait([writing], 0.05).done:
+                most = max(most, server.memory())
+        report.figure("written", writing.result(), "rows/s")
+        report.figure("the server's own memory meanwhile, at most", most / 1e6, "MB")
         server.stop(signal.SIGKILL)
         report.figure("ready after kill -9", server.start(), "s")
         report.figure("raw", data.info().raw_bytes / 1e9, "GB")
@@ -91,7 +96,9 @@ def large(bench: Bench) -> None:
         report.figure("on disk", server.disk()[0] / 1e9, "GB")
         streams = {"few": small.stream(BATCH, LENGTH), f"{OURS}, many": data.stream(BATCH, LENGTH)}
         contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}
-        for contender in contenders.values():
-            contender(3 * bench.seconds)
+        # Until every block has been checked, and is in the page cache.
+        for stream in streams.values():
+            for _ in range(many // 1000):
+                next(stream)
         report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("few",))
         report.figure("the server's own memory", server.memory() / 1e6, "MB")

@@ -176,7 +176,7 @@ def write_segment(
     about["checksums"] = {}
 
     def write_array(layout: ArrayLayout, stretches: Iterable[Array]) -> None:
-        parts, checksums = encode_array(layout, stretches)
+        parts, checksums = encode_array(layout, stretches, quickly=layout.path.startswith("meta/"))
         files.make_directory(staging / layout.path)
         files.write_file(staging / layout.path / "zarr.json", [layout.metadata()])
         files.write_file(staging / layout.shard, parts)

@@ -1,8 +1,9 @@
 """One zarr v3 array as a single file: a shard of small compressed chunks, or the raw rows."""
 
+import functools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from replaysvc.storage.files import Files, verified, with_checksum
 from replaysvc_client._core.arrays import DTYPES, Array, raw_bytes
 from replaysvc_client._core.batches import ChunkFile
-from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, BadChunk, Codec, check_chunk
+from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, BadChunk, check_chunk
 from replaysvc_client._core.frames import Buffer, Json, pieces
 from replaysvc_client._core.ranges import grown
 
@@ -70,13 +71,17 @@ def zarr_json(node_type: str, **entries: Any) -> bytes:
     return json.dumps({"zarr_format": 3, "node_type": node_type, **entries}).encode()
 
 
-def encode_array(layout: ArrayLayout, stretches: Iterable[Array]) -> tuple[list[Buffer], str]:
+def encode_array(
+    layout: ArrayLayout, stretches: Iterable[Array], *, quickly: bool = False
+) -> tuple[list[Buffer], str]:
     """The file's parts, from the array's rows in stretches of any length.
 
     With them come the checksums of its chunks or blocks, in hex, to be kept apart from the file.
+    An array that is seldom read may be compressed `quickly`, as unsealed chunks are.
     """
     if layout.codec:
-        chunks = _encode_chunks(layout, CODECS[layout.codec], stretches)
+        encode = functools.partial(CODECS[layout.codec].encode, sealed=not quickly)
+        chunks = _encode_chunks(layout, encode, stretches)
         sizes = np.array([len(chunk) for chunk in chunks], "<u8")
         offsets = _index_bytes(len(chunks)) + np.cumsum(sizes) - sizes
         index = np.stack([offsets, sizes], axis=1).astype("<u8").tobytes()
@@ -88,27 +93,29 @@ def encode_array(layout: ArrayLayout, stretches: Iterable[Array]) -> tuple[list[
     return [data], b"".join(with_checksum(block)[-1] for block in blocks).hex()
 
 
-def _encode_chunks(layout: ArrayLayout, codec: Codec, stretches: Iterable[Array]) -> list[bytes]:
+def _encode_chunks(
+    layout: ArrayLayout, encode: Callable[[Array], bytes], stretches: Iterable[Array]
+) -> list[bytes]:
     buffer = np.zeros((layout.chunk_rows, *layout.shape[1:]), layout.dtype)
     chunks, filled = [], 0
     for rows in stretches:
         while len(rows):
             count = min(len(rows), len(buffer) - filled)
             if count == len(buffer):
-                chunks.append(codec.encode(rows[:count], sealed=True))
+                chunks.append(encode(rows[:count]))
                 rows = rows[count:]
                 continue
             buffer[filled : filled + count] = rows[:count]
             rows, filled = rows[count:], filled + count
             if filled == len(buffer):
-                chunks.append(codec.encode(buffer, sealed=True))
+                chunks.append(encode(buffer))
                 filled = 0
     if len(chunks) * len(buffer) + filled != layout.shape[0]:
         raise AssertionError(f"{layout.path} was given the wrong number of rows")
     if filled:
         # zarr stores an edge chunk at full size.
         buffer[filled:] = 0
-        chunks.append(codec.encode(buffer, sealed=True))
+        chunks.append(encode(buffer))
     return chunks
 
 

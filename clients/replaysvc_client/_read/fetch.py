@@ -29,7 +29,8 @@ log = logging.getLogger("replaysvc")
 
 # About this much a request: less pays for round trips, more delays the first batch in it.
 REQUEST_BYTES = 8 << 20
-_MAPPED_DISCOUNT = 4
+# Bytes that need no decoding, or that do not cross the socket, count for less.
+_ROWS_DISCOUNT, _MAPPED_DISCOUNT = 2, 4
 _WAIT_SLICE = 1.0
 _LOG_EVERY = 30.0
 
@@ -108,7 +109,7 @@ class Fetcher(abc.ABC):
             self._affordable = 1
             return []
         if recipes:
-            self._affordable = max(1, REQUEST_BYTES * len(recipes) // self.received)
+            self._affordable = max(1, REQUEST_BYTES * len(recipes) // max(1, self.received))
         return recipes
 
     @abc.abstractmethod
@@ -160,7 +161,7 @@ class DatasetFetcher(Fetcher):
             # A plan that is sent with all its chunks cannot fail so.
             self._lost_race, self._affordable = True, reply.count
             return []
-        self.received += sum(array.nbytes for array in reply.rows.values())
+        self.received += sum(array.nbytes for array in reply.rows.values()) // _ROWS_DISCOUNT
         self.received += sum(plan.copies.nbytes for plan in reply.plans.values())
         self._lost_race, self.cursor = False, reply.online and reply.online._asdict()
         return recipes_of(reply, found)
@@ -196,7 +197,6 @@ class DatasetFetcher(Fetcher):
         self, reply: BatchReply, name: str, data: dict[int, Buffer], mapped: bool = False
     ) -> dict[int, Chunk]:
         codec = CODECS[reply.plans[name].codec]
-        # Mapped chunks cost a request only their checksums.
         self.received += sum(map(len, data.values())) // (_MAPPED_DISCOUNT if mapped else 1)
         if self._cache:
             return self._cache.add(reply.epoch, name, codec, data, only_decoded=mapped)

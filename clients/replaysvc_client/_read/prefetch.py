@@ -16,7 +16,7 @@ from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._threads import OnDemand, Signal
 from replaysvc_client.errors import ReplayError, SampleTimeout, Unreachable
 
-_MAX_PER_REQUEST = 64
+_MAX_PER_REQUEST = 128
 _BUSY_DEPTH = 32
 _ASSEMBLERS = min(4, os.cpu_count() or 1)
 # A planned batch is small and an assembled one is large, so only the nearest are assembled.

@@ -104,7 +104,7 @@ class OpenEpisodes:
         return Upload(tables, Runs(self._ids[run_places].tolist(), matrix)), note_stored
 
     def _going_on(self, pending: Pending) -> tuple[Upload, Callable[[], None]] | None:
-        """`upload` in plain numbers, for an actor whose only episode has gained one table of rows."""
+        """`upload` in plain numbers, for when the only episode has gained one table of rows."""
         if len(self._numbers) != 1 or len(pending.tables) != 1 or len(pending.ended):
             return None
         (table,), stored = pending.tables, self._stored.item(0)

@@ -16,7 +16,7 @@ from replaysvc_client._core.info import FieldStatistics, Moments
 from replaysvc_client._core.schema import Field
 
 _MAX_ELEMENTS = 4096
-_ELEMENTS_AT_ONCE = 1 << 18
+_ELEMENTS_AT_ONCE = 1 << 16
 
 # A block, and the start and the stop of some rows in it.
 Rows = tuple[Block, int, int]
@@ -105,19 +105,21 @@ def _batched(columns: Iterable[Array]) -> Iterator[Array]:
             waiting.append(column[start : start + step])
             size += waiting[-1].size
             if size >= _ELEMENTS_AT_ONCE:
-                yield np.concatenate(waiting, dtype=np.float64)
+                yield np.concatenate(waiting)
                 waiting, size = [], 0
     if waiting:
-        yield np.concatenate(waiting, dtype=np.float64)
+        yield np.concatenate(waiting)
 
 
 def _counted(column: Array) -> Counted:
-    given, column = len(column), column.astype(np.float64, copy=False)
-    if not np.isfinite(column).all():
+    given = len(column)
+    low, high = column.min(0), column.max(0)
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
         column = column[np.isfinite(column).reshape(given, -1).all(axis=1)]
-    if not len(column):
-        return Counted(given, Moments(0, np.zeros((4, *column.shape[1:]))))
-    mean = column.mean(axis=0)
-    squares = np.square(column - mean).sum(axis=0)
-    values = np.stack([mean, squares, column.min(0), column.max(0)])
-    return Counted(given, Moments(len(column), values))
+        if not len(column):
+            return Counted(given, Moments(0, np.zeros((4, *column.shape[1:]))))
+        low, high = column.min(0), column.max(0)
+    deviations = column.astype(np.float64)
+    deviations -= (mean := deviations.mean(axis=0))
+    squares = np.einsum("i...,i...->...", deviations, deviations)
+    return Counted(given, Moments(len(column), np.stack([mean, squares, low, high])))
