@@ -47,10 +47,10 @@ class Bench:
 
 
 @contextlib.contextmanager
-def serving(max_steps: int) -> Iterator[tuple[Server, Dataset]]:
+def serving(max_steps: int, *flags: str) -> Iterator[tuple[Server, Dataset]]:
     with (
         tempfile.TemporaryDirectory() as directory,
-        Server(Path(directory)) as server,
+        Server(Path(directory), None, *flags) as server,
         connect(address_file=server.address_file) as client,
     ):
         yield server, client.dataset("bench", max_steps=max_steps)
@@ -83,8 +83,9 @@ def sampling(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Rev
         f"{OURS}, default cache": 2**30,
         f"{OURS}, cache off": 0,
     }
-    with serving(0) as (server, data):
-        fill(data, episodes, bench.rows)
+    with serving(0) as (server, data), serving(0, "--no-direct-reads") as (_, remote):
+        for dataset in (data, remote) if size >= 1024 else (data,):
+            fill(dataset, episodes, bench.rows)
         filled, contenders = time.monotonic(), {}
         arrays = peers.columns(episodes, bench.rows)
         for peer, make in (("numpy", peers.numpy_gather), ("TorchRL", peers.torchrl)):
@@ -98,6 +99,8 @@ def sampling(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Rev
             label: warmed(data.stream(BATCH, LENGTH, cache_bytes=cache), bench.rows if cache else 0)
             for label, cache in (caches if size >= 1024 else {OURS: 2**30}).items()
         }
+        if size >= 1024:
+            streams[f"{OURS}, cache off, socket"] = remote.stream(BATCH, LENGTH, cache_bytes=0)
         contenders |= {label: drawing(stream.__next__) for label, stream in streams.items()}
         report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", PEERS)
         before, warm = sent_bytes(server), next(iter(streams.values()))
@@ -219,7 +222,7 @@ def many_episodes(bench: Bench, name: str, episodes: list[Episode]) -> None:
         contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}
         bench.report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("few",))
         bench.report.figure("raw", large.info().raw_bytes / 1e6, "MB")
-        bench.report.figure("peak server memory", server.peak_memory() / 1e6, "MB")
+        bench.report.figure("the server's own memory", server.memory() / 1e6, "MB")
         server.stop()
         bench.report.figure("ready after a clean stop", server.start(), "s")
 

@@ -97,7 +97,7 @@ def large(bench: Bench) -> None:
         streams = {"few": small.stream(BATCH, LENGTH), f"{OURS}, many": data.stream(BATCH, LENGTH)}
         contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}
         # Until every block has been checked, and is in the page cache.
-        for stream in streams.values():
+        for stream in reversed(streams.values()):
             for _ in range(many // 1000):
                 next(stream)
         report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("few",))

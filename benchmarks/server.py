@@ -20,8 +20,16 @@ def peak_memory(pid: int) -> int:
     return psutil.Process(pid).memory_info().rss
 
 
+def own_memory(process: psutil.Process) -> int:
+    """Without the pages of mapped files, which belong to the page cache."""
+    info = process.memory_info()
+    return info.rss - getattr(info, "shared", 0)
+
+
 class Server:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, source: Path | None = None, *flags: str) -> None:
+        """`source` is a checkout to run in place of the installed package."""
+        self._source, self._flags = source, flags
         directory.mkdir(parents=True, exist_ok=True)
         self.store = directory / "store"
         self.address_file = directory / "address"
@@ -30,10 +38,14 @@ class Server:
     def launch(self) -> None:
         self.address_file.unlink(missing_ok=True)
         command = [sys.executable, "-m", "replaysvc", "serve", "--store", str(self.store)]
-        command += ["--port", "0", "--address-file", str(self.address_file)]
+        command += ["--port", "0", "--address-file", str(self.address_file), *self._flags]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("REPLAYSVC_")}
+        if self._source:
+            environment["PYTHONPATH"] = os.pathsep.join(
+                map(str, (self._source, self._source / "clients"))
+            )
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(command, stderr=log, env=environment)
+            self.process = subprocess.Popen(command, stderr=log, env=environment, cwd=self._source)
 
     def start(self) -> float:
         """Returns the seconds until it was ready."""
@@ -57,9 +69,7 @@ class Server:
         return sum(psutil.Process(self.process.pid).cpu_times()[:2])
 
     def memory(self) -> int:
-        """Without the pages of mapped files, which belong to the page cache."""
-        info = psutil.Process(self.process.pid).memory_info()
-        return info.rss - getattr(info, "shared", 0)
+        return own_memory(psutil.Process(self.process.pid))
 
     def peak_memory(self) -> int:
         return peak_memory(self.process.pid)

@@ -2,14 +2,16 @@
 
 The clients reach it through a proxy that delays, repeats, reorders and cuts.
 
-python -m benchmarks.soak [--kills 100] [--calm 120]
+python -m benchmarks.soak [--kills 100] [--calm 120] [--from-release COMMIT]
 """
 
 import argparse
+import json
 import multiprocessing
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -23,7 +25,7 @@ import psutil
 from replaysvc_client import Dataset, NotFound, connect
 from tests.support.proxy import Chaos, Proxy
 
-from .server import Server
+from .server import Server, own_memory
 from .soak_clients import (
     ALL_EPISODES,
     ALL_ROWS,
@@ -36,14 +38,17 @@ from .soak_clients import (
     WRONG,
     keep_snapshots,
     learn,
+    read_beside,
     write,
     write_back,
+    write_batches,
     wrong_rows,
 )
 
 # A measure counts as flat if its last third is at most this many times its middle third.
 FLAT = 1.15
 FAULTY_SHARE = 0.1
+MIGRATED_EPISODES, MIGRATED_ROWS = 200, 10_000
 AUDITED = ["episode", "row", "obs", "image", "reward", "note", "sample/priority"]
 
 
@@ -77,7 +82,7 @@ def measure(server: Server, clients: list[Any]) -> dict[str, float]:
     return {
         "server memory, MB": server.memory() / 1e6,
         "server descriptors": psutil.Process(server.process.pid).num_fds(),
-        "clients' memory, MB": sum(process.memory_info().rss for process in processes) / 1e6,
+        "clients' memory, MB": sum(map(own_memory, processes)) / 1e6,
         "clients' descriptors": sum(process.num_fds() for process in processes),
         "disk, MB": server.disk()[0] / 1e6,
     }
@@ -100,8 +105,11 @@ def soak(server: Server, proxy: Proxy, kills: int, calm: int) -> bool:
     address.write_text(proxy.url)
     proxy.rule = chaos = Chaos(proxy, seed=0, share=FAULTY_SHARE)
     progress = [context.Array("q", 4) for _ in range(WRITERS)]
-    readers = {job: context.Array("q", 3) for job in (learn, write_back, keep_snapshots)}
-    jobs = [(write, (n, address, progress[n], stop)) for n in range(WRITERS)]
+    readers = {
+        job: context.Array("q", 3) for job in (learn, write_back, keep_snapshots, read_beside)
+    }
+    writers = [write] * (WRITERS - 2) + [write_batches] * 2
+    jobs = [(job, (n, address, progress[n], stop)) for n, job in enumerate(writers)]
     jobs += [(job, (address, counts, stop)) for job, counts in readers.items()]
     clients = [context.Process(target=job, args=arguments, daemon=True) for job, arguments in jobs]
     data = connect(address_file=server.address_file).dataset(
@@ -149,6 +157,7 @@ def soak(server: Server, proxy: Proxy, kills: int, calm: int) -> bool:
     print(f"{written:,} rows written in {info.total_episodes:,} episodes; budget {BUDGET:,}")
     updates, snapshots = (readers[job][CHANGES] for job in (write_back, keep_snapshots))
     print(f"{updates:,} updates of priorities and values, and {snapshots:,} snapshots and forks")
+    print(f"{readers[read_beside][CHANGES]:,} read-only openings beside the server")
     checked = sum(counts[CHECKED] for counts in readers.values())
     print(f"{checked:,} sampled rows and {tally['audited']:,} audited ones checked")
     print(
@@ -158,17 +167,58 @@ def soak(server: Server, proxy: Proxy, kills: int, calm: int) -> bool:
     return flat and not (tally["lost"] or tally["doubled"] or tally["wrong"] or failed)
 
 
+def migrate(directory: Path, commit: str) -> bool:
+    """Have an earlier release fill a store, and kill this one until it has rewritten all of it."""
+    source, server, chance = directory / "release", Server(directory), random.Random(0)
+    source.mkdir()
+    tar = subprocess.run(["git", "archive", commit], check=True, capture_output=True).stdout
+    subprocess.run(["tar", "-x", "-C", source], input=tar, check=True)
+
+    def episode(number: int) -> dict[str, Any]:
+        return {"obs": np.random.default_rng(number).random((MIGRATED_ROWS, 64), np.float32)}
+
+    with Server(directory, source) as old, connect(old.url) as client:
+        client.dataset("soak", max_steps=BUDGET)
+        data = client.dataset("old", max_steps=0)
+        for number in range(MIGRATED_EPISODES):
+            data.add_episode(episode(number), id=str(number))
+        old.stop(signal.SIGKILL)
+
+    def compressed() -> int:
+        folder = server.store / "datasets" / "old"
+        names = [name for name, _ in json.loads((folder / "manifest.json").read_text())["segments"]]
+        groups = [json.loads((folder / "segments" / n / "zarr.json").read_text()) for n in names]
+        return sum("raw" not in group["attributes"]["fields"]["obs"] for group in groups)
+
+    before, kills = compressed(), 0
+    while compressed() > 2 and kills < 100:
+        server.start()
+        time.sleep(chance.uniform(0.5, 1.6))
+        server.stop(signal.SIGKILL)
+        kills += 1
+    with server, connect(server.url) as client:
+        data = client.dataset("old")
+        wrong = len(data.info().damage) + sum(
+            not np.array_equal(data.episode(str(number))["obs"], episode(number)["obs"])
+            for number in range(MIGRATED_EPISODES)
+        )
+        client.delete_dataset("old")
+    print(f"{before} segments of {commit} migrated under {kills} kills: {wrong} episodes differ")
+    return not wrong and 0 < kills < 100
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--calm", type=int, default=120, help="seconds without kills, at the end")
+    parser.add_argument(
+        "--from-release", metavar="COMMIT", help="first migrate a store of that one"
+    )
     args = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        Server(Path(directory)) as server,
-        Proxy(server.address_file) as proxy,
-    ):
-        passed = soak(server, proxy, args.kills, args.calm)
+    with tempfile.TemporaryDirectory() as directory:
+        passed = not args.from_release or migrate(Path(directory), args.from_release)
+        with Server(Path(directory)) as server, Proxy(server.address_file) as proxy:
+            passed &= soak(server, proxy, args.kills, args.calm)
     print("passed" if passed else "FAILED")
     return not passed
 

@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
+import replaysvc
 from replaysvc_client import Client, Dataset, connect
 
-WRITERS, BUDGET = 16, 20_000
+WRITERS, ENVS, BUDGET = 16, 32, 20_000
 PATTERN = (np.arange(32 * 32 * 3).reshape(32, 32, 3) // 5).astype(np.uint8)
 # A note is its version, and then numbers that depend on that and on its row.
 NOTE = {"dtype": "int64", "shape": [8], "mutable": True}
 # A writer's progress: the episode and row count last acknowledged, and its lifetime totals.
 EPISODE, ROWS, ALL_ROWS, ALL_EPISODES = range(4)
-# A reader's counts: rows checked, wrong rows, and its updates or snapshots.
+# A reader's counts: rows checked, wrong rows, and its updates, snapshots or openings.
 CHECKED, WRONG, CHANGES = range(3)
 
 
@@ -85,6 +86,37 @@ def write(number: int, address_file: Path, progress: Any, stop: Any) -> None:
                         break
             writer.end_episode()
     progress[ALL_ROWS], progress[ALL_EPISODES] = written, episodes
+
+
+def write_batches(number: int, address_file: Path, progress: Any, stop: Any) -> None:
+    """As `write`, for environments that step side by side. The first one's rows are audited."""
+    chance, written = np.random.default_rng(number), 0
+    episode, row, episodes = np.arange(ENVS) * WRITERS + number, np.zeros(ENVS, int), ENVS
+    with open_client(address_file).dataset("soak").writer() as writer:
+        while not stop.is_set():
+            for _ in range(chance.integers(1, 5)):
+                starts = (row > 0) & (chance.random(ENVS) < 0.1) | (row == 30)
+                episode[starts] = (episodes + np.arange(starts.sum())) * WRITERS + number
+                row[starts], episodes = 0, episodes + int(starts.sum())
+                writer.add_batch(cells(episode, row) | {"is_first": starts})
+                row, written = row + 1, written + ENVS
+            writer.flush()
+            progress[:] = [int(episode[0]), int(row[0]), written, episodes]
+            stop.wait(0.1)
+
+
+def read_beside(address_file: Path, counts: Any, stop: Any) -> None:
+    """Opens the store read-only beside its server, and reads on while files are replaced."""
+    logging.getLogger("replaysvc").setLevel(logging.ERROR)
+    while not stop.is_set():
+        with replaysvc.open(address_file.with_name("store"), read_only=True) as client:
+            data = client.dataset("soak")
+            for _ in range(10):
+                batch = data.sample(16, 32)
+                check_batch(batch, batch["note"][..., 0], counts)
+                stop.wait(0.5)
+            counts[WRONG] += len(data.info().damage)
+        counts[CHANGES] += 1
 
 
 def learn(address_file: Path, counts: Any, stop: Any) -> None:

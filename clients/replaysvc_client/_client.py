@@ -141,6 +141,7 @@ def connect(
         allow_lost_shards: Let reads go on without a lost shard's data, where they would wait for
             it.
     """
+    url = url if not isinstance(url, str) or url.strip() else None
     if bool(url) == bool(address_file):
         raise InvalidInput("connect needs either a url or an address_file")
     seconds = check_seconds(retry_seconds, "retry_seconds")
@@ -170,7 +171,7 @@ def connect(
 def _is_directory(text: str) -> bool:
     """A URL that lacks or misspells its scheme is a mistake, and not a directory to create."""
     mistaken = re.match(r"\s*(https?:|localhost\s*$|[\d.]{7,}\s*$|[^/]*:\d+(/|,|\s*$))", text, re.I)
-    return "://" not in text and bool(text.strip()) and (not mistaken or os.path.isdir(text))
+    return "://" not in text and (not mistaken or os.path.isdir(text))
 
 
 def _open_in_process(directory: str, retry_seconds: float | None) -> Client:

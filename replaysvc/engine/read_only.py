@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
@@ -13,6 +14,7 @@ from replaysvc.engine.store import OpenStore
 from replaysvc.storage.files import ReadOnlyFiles, storage_error
 from replaysvc_client.errors import NotFound
 
+_ATTEMPTS = 10
 # By process, since a child may have inherited its parent's while that was held.
 _reopening: dict[int, threading.Lock] = {}
 
@@ -57,3 +59,10 @@ class ReadOnlyStore(OpenStore):
                     self._datasets[name] = dataset
                     raise
             return super().find(name)
+
+    def _open(self, directory: Path) -> OpenDataset:
+        # An owner may delete a file of values between its being listed and looked at.
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(FileNotFoundError):
+                return super()._open(directory)
+        return super()._open(directory)

@@ -4,6 +4,7 @@ The HTTP routes call these, and `EmbeddedStore` gives them to a client in the sa
 """
 
 import dataclasses
+import itertools
 
 from replaysvc.engine.read.batches import not_ready
 from replaysvc.engine.read.listing import list_episodes, summaries
@@ -160,7 +161,16 @@ class Service:
         self, ref: DatasetRef, epoch: str, keys: dict[str, list[int]]
     ) -> dict[str, KeyedChunks]:
         dataset = self.store.require(ref)
-        return dataset.retrying(dataset.reader.chunks, epoch, keys, ref.reserve)
+        attempts = itertools.count()
+
+        def read() -> dict[str, KeyedChunks]:
+            if next(attempts):
+                raise NotFound(
+                    "a chunk is damaged, and its episodes have been set aside: plan again"
+                )
+            return dataset.reader.chunks(epoch, keys, ref.reserve)
+
+        return dataset.retrying(read)
 
     def chunk_files(
         self, ref: DatasetRef, epoch: str, machine: str, numbers: dict[str, list[int]]

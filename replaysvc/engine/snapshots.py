@@ -20,7 +20,8 @@ from replaysvc_client.errors import Conflict, DatasetGone, InvalidInput, NotFoun
 TEMPORARY = ".temporary-"
 # Snapshot S of dataset D is read under the name D@S.
 SEPARATOR = "@"
-# An open snapshot has its small fields in memory, so it is let go when nobody reads it.
+# An open snapshot has its episodes in memory and its files mapped, so it is let go when nobody
+# reads it.
 _IDLE_SECONDS = 60.0
 
 

@@ -106,6 +106,8 @@ class OpenStore:
         try:
             dataset = self._open(directory)
         except NoManifest as error:
+            if not self.files.exists(directory):
+                return  # Without the lock, its owner may have just deleted it.
             self.broken[directory.name] = f"{error}; run `replaysvc check --repair`"
             log.error("%s", self.broken[directory.name])
             return

@@ -50,7 +50,7 @@ class Files:
 
     def map(self, descriptor: int) -> Array:
         """The bytes of a file that never changes, read from the disk as they are touched."""
-        return map_file(descriptor, random=True)
+        return map_file(descriptor)
 
     def sync(self, descriptor: int) -> None:
         if sys.platform == "darwin":

@@ -31,7 +31,9 @@ def test_tokens_guard_every_route_and_are_never_logged(tmp_path):
                         server.request(method, path, None, {"Authorization": token}).status == 401
                     )
                 reply = server.request(method, path, None, {"Authorization": f"bearer  {READ}"})
-                reads = method == "GET" or path.endswith(("sample", "batches", "chunks"))
+                reads = method == "GET" or path.endswith(
+                    ("sample", "batches", "chunks", "chunk-files")
+                )
                 assert (reply.status == 403) != reads, (method, path)
         with connect(server.url, READ) as client:
             data = client.dataset("train")

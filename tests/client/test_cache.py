@@ -74,10 +74,9 @@ def test_a_chunk_is_sent_once_while_it_fits(data, sent_chunks, cache_bytes, once
 
 
 def test_a_chunk_that_goes_after_planning_causes_a_redraw(data, monkeypatch):
-    class Late(fetch.StoreChunks):
-        def read(self, reply, keys):
-            replace()
-            return super().read(reply, keys)
+    def late(fetcher, reply, chunks=fetch.DatasetFetcher._chunks):
+        replace()
+        return chunks(fetcher, reply)
 
     def replace():
         if data.info().total_episodes == 1:
@@ -85,7 +84,7 @@ def test_a_chunk_that_goes_after_planning_causes_a_redraw(data, monkeypatch):
             data.delete_episode("old")
 
     data.add_episode(rows(1, 100), id="old")
-    monkeypatch.setattr("replaysvc_client._backend.StoreChunks", Late)
+    monkeypatch.setattr(fetch.DatasetFetcher, "_chunks", late)
     with data.stream(4, 16, seed=0, prefetch=0) as stream:
         assert_same(next(stream), data.sample(4, 16, seed=0))
     assert data.info().total_episodes == 2

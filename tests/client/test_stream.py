@@ -106,7 +106,7 @@ def test_the_depth_grows_for_a_fast_caller_and_shrinks_for_a_slow_one(filled, mo
         # From here on, each batch seems to take the caller a minute.
         clock = itertools.count(time.monotonic(), 60 * 200)
         monkeypatch.setattr(prefetch, "time", types.SimpleNamespace(monotonic=clock.__next__))
-        for _ in range(200):
+        for _ in range(500):
             next(stream)
         assert stream._prefetcher._depth <= 4
 

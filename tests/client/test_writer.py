@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+import replaysvc
 from replaysvc_client import InvalidInput, ReplayError, SchemaError
 from replaysvc_client.errors import NotFound
-from support.cells import assert_episode, one_row, values
+from support.cells import assert_episode, assert_same, one_row, values
 from support.server import wait_until
 
 
@@ -228,3 +229,55 @@ def test_closing_the_client_flushes_its_writers(store):
     assert column(store.restart().dataset("train"), "x") == [[1]]
     with pytest.raises(ReplayError, match="closed"):
         writer.add({"x": 2})
+
+
+@pytest.mark.parametrize("action", ["to", "from"])
+@pytest.mark.parametrize("seed", range(3))
+def test_batches_store_what_their_rows_would(tmp_path, action, seed):
+    random, stored = np.random.default_rng(seed), []
+    calls = []
+    for _ in range(60):
+        envs = random.choice(6, random.integers(1, 7), replace=False)
+        count = len(envs)
+        columns = {
+            "obs": {"x": random.random((count, 3), np.float32)},
+            "action": random.integers(9, size=count),
+            "reward": random.integers(9, size=count).astype(float).tolist(),
+            "is_first": random.random(count) < 0.1,
+            "is_last": random.random(count) < 0.1,
+        }
+        calls.append(
+            (columns, [f"env {env}" for env in envs], random.random(count) < 0.8, random.random())
+        )
+    with replaysvc.open(tmp_path) as client:
+        for share in (0, 0.8):
+            data = client.dataset(str(share))
+            with data.writer(action=action) as writer:
+                for columns, envs, mask, chance in calls:
+                    if chance < share:
+                        writer.add_batch(columns, envs, mask)
+                    for at in np.flatnonzero(mask) if chance >= share else ():
+                        row = {
+                            name: column[at] for name, column in columns.items() if name != "obs"
+                        }
+                        writer.add(row | {"obs/x": columns["obs"]["x"][at]}, envs[at])
+                    if round(100 * chance) % 7 == 0:
+                        writer.end_episode(envs[0])
+                        writer.flush()
+            stored.append([(e.score, data.episode(e.id)) for e in data.episodes()])
+    assert len(stored[0]) > 20
+    for (score, arrays), (same_score, same) in zip(*stored, strict=True):
+        assert score == same_score
+        assert_same(arrays, same)
+
+
+def test_a_key_for_each_episode_costs_no_memory(data):
+    with data.writer() as writer:
+        writer.add({"reward": 1.0, "is_last": False}, "kept")
+        for start in range(0, 6000, 500):
+            for last in (False, True):
+                columns = {"reward": np.ones(500), "is_last": np.full(500, last)}
+                writer.add_batch(columns, range(start, start + 500))
+        writer.add({"reward": 5.0, "is_last": False}, "kept")
+        assert len(writer._envs.lanes) < 3000
+    assert (data.info().episodes, next(data.episodes()).score) == (6001, 6)

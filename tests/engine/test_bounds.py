@@ -138,7 +138,7 @@ def test_500_segments_need_few_descriptors(tmp_path, monkeypatch):
     monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
     monkeypatch.setattr(Files, "sync", lambda files, descriptor: None)
     with replaysvc.open(tmp_path / "store") as client, client.dataset("train").writer() as writer:
-        for number in range(5500):
+        for number in range(5700):
             for _ in range(3):
                 writer.add({"image": np.full(1024, number % 251, np.uint8), "episode": number})
             writer.end_episode()

@@ -60,7 +60,9 @@ def check(folder, *flags):
 
 def served(data, batches=3):
     """The ids that are left after sampling has touched everything, each verified whole."""
-    for seed in range(batches):
+    with data.stream(64, 200, prefetch=0, timeout=0) as stream:
+        assert_batch(next(stream))
+    for seed in range(batches - 1):
         assert_batch(data.sample(64, 200, seed=seed, timeout=0))
     for episode in held(data):
         assert_episode(data.episode(episode), int(episode), SIZES[int(episode)])

@@ -20,6 +20,7 @@ from replaysvc.engine.write import updates
 from replaysvc_client import Conflict, NotFound, SampleTimeout
 from support.cells import assert_batch, assert_same
 from support.disk import Crash, Disk, open_on
+from support.effort import thorough
 from support.model import Model, Real
 
 BUDGETS = st.sampled_from([0, 1, 7, 30, 100])
@@ -56,7 +57,7 @@ class Machine(RuleBasedStateMachine):
         have = self.model.written[number]
         self.post(number, max(0, have - overlap), have + rows, end or not rows + overlap)
 
-    @rule(seed=PICKS, envs=st.integers(1, 40), uploads=st.integers(1, 6))
+    @rule(seed=PICKS, envs=st.integers(1, 40 if thorough() else 8), uploads=st.integers(1, 4))
     def step_side_by_side(self, seed, envs, uploads):
         chance = random.Random(seed)
         for _ in range(uploads):

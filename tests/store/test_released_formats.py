@@ -1,12 +1,18 @@
 """Stores and exports that releases have written."""
 
+import json
+import math
+
 import numpy as np
 import pytest
 
 import replaysvc
 from replaysvc.cli import main
+from replaysvc.engine.upkeep import compaction, schedule
 from support.cells import assert_batch, assert_episode, held, rows
-from support.released import unpack
+from support.disk import ROOT, Disk, open_on
+from support.effort import thorough
+from support.released import files, unpack
 
 
 def test_version_1(tmp_path):
@@ -70,3 +76,70 @@ def test_an_export_of_version_1(tmp_path, name):
         assert_episode(data.episode("é 0"), 0, 4)
         assert_episode(data.episode("1"), 1, 3)
         assert data.info().fields["episode"].role == "extra"
+
+
+def contents(client):
+    found = {}
+    for name in [info.name for info in client.datasets()]:
+        data = client.dataset(name)
+        assert not data.info().damage
+        names = [*data.info().fields, "sample/priority", "sample/step_id"]
+        for summary in data.episodes():
+            arrays = data.episode(summary.id, fields=names)
+            found[name, summary.id] = summary, {key: a.tobytes() for key, a in arrays.items()}
+    return found
+
+
+@pytest.mark.parametrize("name", ["version-1.tar.gz", "version-1-updates.tar.gz"])
+def test_a_crash_at_any_call_of_the_move_to_version_2_loses_nothing(monkeypatch, name):
+    monkeypatch.setattr(compaction, "_DECODED_BYTES", 0)
+    disk, crashes = Disk(), {}
+    for path, content in files(name).items():
+        disk.ensure_directory((ROOT.parent / path).parent)
+        disk.write_file(ROOT.parent / path, [content])
+        disk.sync_path((ROOT.parent / path).parent)
+    expected = contents(open_on(disk.copy())[1])
+    store, _ = open_on(disk)
+    dataset = store.get("train")
+    assert dataset.manifest.format_version == 1
+
+    def note(number, call):
+        for after in (disk.copy().after_kill(), disk.copy().after_power_loss(seed=number)):
+            crashes[after.digest()] = after
+
+    disk.fault = note
+    dataset.maintain(math.inf)
+    assert dataset.manifest.format_version == 2
+    assert not any(segment.decoded_bytes for segment in dataset.checkpointer.segments)
+    for crashed in [*list(crashes.values())[:: 1 if thorough() else 4], disk.copy()]:
+        assert contents(open_on(crashed)[1]) == expected
+
+
+def test_version_1_is_marked_as_2_before_it_gets_a_row_and_not_for_being_read(tmp_path):
+    store = unpack("version-1-updates.tar.gz", tmp_path) / "store"
+    snapshot = store / "datasets" / "train" / "snapshots"
+    with replaysvc.open(store) as client:
+        fork = client.dataset("train@Early").fork("fork")
+
+        def version():
+            return json.loads((store / "datasets/fork/manifest.json").read_text())["format_version"]
+
+        arrays = fork.episode("0")
+        assert version() == 1
+        fork.add_episode(arrays)
+        assert version() == 2
+    assert json.loads(next(snapshot.glob("*/manifest.json")).read_text())["format_version"] == 1
+
+
+def test_rewriting_version_1_under_a_byte_budget_erases_nothing(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, replaysvc.open(tmp_path) as client:
+        patch.setattr(compaction.Compression, "stays_raw", lambda *_: False)
+        for number in range(40):
+            client.dataset("train").add_episode({"x": np.zeros((500, 100))}, id=str(number))
+    monkeypatch.setattr(compaction, "_DECODED_BYTES", 0)
+    monkeypatch.setattr(schedule, "_PROMPT_SECONDS", math.inf)
+    with replaysvc.open(tmp_path) as client:
+        data = client.dataset("train", max_bytes=2 * client.dataset("train").info().stored_bytes)
+        data.delete_episode("0")
+    with replaysvc.open(tmp_path) as client:
+        assert client.dataset("train").info().episodes == 39

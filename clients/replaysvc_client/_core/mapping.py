@@ -31,19 +31,14 @@ class _Map:
         _maps.add(self)
 
 
-def map_file(descriptor: int, *, random: bool = False) -> Array:
-    """A file that never changes, as read-only bytes. The descriptor may be closed afterwards.
-
-    With `random`, a read from the disk brings only the pages that it needs.
-    """
+def map_file(descriptor: int) -> Array:
+    """A file that never changes, as read-only bytes. The descriptor may be closed afterwards."""
     size = os.fstat(descriptor).st_size
     if not size:
         return np.zeros(0, np.uint8)
     address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    if random:
-        _libc().madvise(address, size, mmap.MADV_RANDOM)
     return np.asarray(_Map(address, size))
 
 
@@ -58,5 +53,4 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.munmap.argtypes = span
-    libc.madvise.argtypes = [*span, ctypes.c_int]
     return libc

@@ -41,7 +41,12 @@ class LocatedRows:
             self._fields, wanted = small.fields, set(names)
             self._places = {name: at for at, name in enumerate(small.fields) if name in wanted}
             self._views, self._checked = small.views[index], small.checked[index]
-            self._layouts = small.layouts[:, list(self._places.values())].take(index, 2)
+            places = list(self._places.values())
+            # Whichever order copies less.
+            if len(index) < len(small.views):
+                self._layouts = small.layouts.take(index, 2)[:, places]
+            else:
+                self._layouts = small.layouts[:, places].take(index, 2)
 
     @classmethod
     def of(cls, catalog: Catalog, ranges: Ranges, names: Iterable[str]) -> LocatedRows:
@@ -58,7 +63,7 @@ class LocatedRows:
             )
         )
 
-    def small(self, length: int = 1) -> Columns:
+    def small(self, length: int = 0) -> Columns:
         """The small fields that were named.
 
         It is quicker if they are sequences of this `length`, and no stretch runs across two.

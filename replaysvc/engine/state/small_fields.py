@@ -98,6 +98,8 @@ def gather(
 ) -> Columns:
     """Stretches of rows end to end, for each field. `layouts` are those of the stretches' views.
 
+    Unless `length` is 0, they make up sequences that long, and none runs across two.
+
     The caller holds those views, and has made sure that the stretches lie inside their sources.
     Each large call of numpy hands the GIL over, so all fields share as many calls as they can.
     """

@@ -109,13 +109,14 @@ class Checkpointer:
         Raises OutOfTime once `late` returns true. `rewrites` is as for `choose`.
         """
         catalog, cleanup, started = self._catalog, self._cleanup, time.perf_counter()
-        name = cleanup.manifest.name
+        name, free = cleanup.manifest.name, self._files.free(self._directory)
         self._values.rotate()
         # The turn keeps the catalog as it is, and samples go on meanwhile.
         with self._committer.exclusive():
             if isinstance(self._committer.fatal_error, StorageError):
                 raise self._committer.fatal_error
-            choice = choose(catalog, self.segments, effort, cleanup.damaged("segments"), rewrites)
+            suspect = cleanup.damaged("segments")
+            choice = choose(catalog, self.segments, effort, suspect, free, rewrites)
             # Each attempt has its own number, so it never overwrites a failed one's files.
             self._generation += 1
             position, (sizes, busy, next_file) = self._journal.rotate(), self._values.sizes()

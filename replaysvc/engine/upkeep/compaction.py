@@ -83,12 +83,14 @@ def choose(
     segments: list[Segment],
     effort: Effort,
     suspect: set[str],
+    free: float,
     rewrites: int | None = None,
 ) -> Choice:
     """Every unsealed row, and the sealed ones that are better off elsewhere.
 
     Rows of running episodes are sealed too, as pieces, so that the whole journal can go. When the
     disk is nearly full, `rewrites` is the most segments to rewrite, and only to free space.
+    `free` is the disk space that is left.
     """
     table, placement, target = catalog.table, catalog.placement, segment_rows(catalog)
     live = {segment: catalog.sources.live_rows(segment) for segment in segments}
@@ -110,7 +112,7 @@ def choose(
     allowance, wanted = max(allowance, target), list(_wasteful(live, effort))
     if rewrites is None:
         wanted += _tiny(live, int(unsealed.rows.sum()), target)
-        wanted += to_unpack(catalog, live) if effort is not Effort.CLOSING else ()
+        wanted += to_unpack(catalog, live, free) if effort is not Effort.CLOSING else ()
     for count, segment in enumerate(dict.fromkeys(wanted)):
         if allowance <= 0 or count == rewrites:
             unfinished = rewrites != 0
@@ -125,15 +127,16 @@ def choose(
     return Choice(new, [segment for segment in live if segment not in moving], unfinished)
 
 
-def to_unpack(catalog: Catalog, segments: Collection[Segment]) -> list[Segment]:
+def to_unpack(catalog: Catalog, segments: Collection[Segment], free: float) -> list[Segment]:
     """The segments to rewrite because too many small fields are compressed, as in version 1.
 
-    None is under a byte budget, where rows that grew would push others out.
+    None is if that might fill the disk, or under a byte budget, where rows that grew would push
+    others out.
     """
-    excess = sum(segment.decoded_bytes for segment in segments) - _DECODED_BYTES
-    chosen: list[Segment] = []
-    if excess > _DECODED_BYTES // 2 and not catalog.settings.max_bytes:
-        chosen = [segment for segment in segments if segment.decoded_bytes]
+    decoded = sum(segment.decoded_bytes for segment in segments)
+    if not 1.5 * _DECODED_BYTES < decoded < free / 2 or catalog.settings.max_bytes:
+        return []
+    chosen = [segment for segment in segments if segment.decoded_bytes]
     return sorted(chosen, key=lambda segment: segment.decoded_bytes, reverse=True)
 
 

@@ -1,4 +1,7 @@
-"""Builds a catalog's episodes and placement from its segments' `meta/` arrays. No row is read."""
+"""Builds a catalog's episodes and placement from its segments' `meta/` arrays.
+
+No row is read, except in a segment that has been reported damaged.
+"""
 
 from __future__ import annotations
 
@@ -44,11 +47,12 @@ def load_segments(
     summaries.load_into(catalog)
     lost = LostSegment(catalog.rows + 1)
     _place(catalog, [lost, *segments], pieces[::-1])
-    damaged = [
-        Damaged(segment, f"field {names[0]!r} is cut off or corrupt")
-        for segment in segments[::-1]
-        if (names := segment.incomplete())
-    ]
+    damaged, suspect = [], {report["file"] for report in manifest.damage}
+    for segment in segments[::-1]:
+        if names := segment.incomplete():
+            damaged.append(Damaged(segment, f"field {names[0]!r} is cut off or corrupt"))
+        elif f"segments/{segment.entry.name}" in suspect and not segment.verify().all():
+            damaged.append(Damaged(segment, "some of its rows cannot be read"))
     if catalog.sources.live_rows(lost):
         damaged.append(Damaged(lost, "some of their rows were in a segment that is lost"))
     return segments, damaged

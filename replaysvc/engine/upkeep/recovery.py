@@ -110,7 +110,9 @@ def _recover(files: Files, directory: Path) -> Recovered:
             result.orphans += catalog.apply(record_from_frame(change, directory / "journal"))
     # On a full disk, the data of a segment whose rows are all erased goes before the manifest does.
     result.damaged = [d for d in result.damaged if catalog.sources.live_rows(d.source)]
-    result.stale |= catalog.damage != manifest.damage or bool(to_unpack(catalog, result.segments))
+    result.stale |= catalog.damage != manifest.damage
+    if not files.read_only and to_unpack(catalog, result.segments, files.free(directory)):
+        result.stale = True
     return result
 
 

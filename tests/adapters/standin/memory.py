@@ -1,4 +1,4 @@
-"""Print the trainer's resident memory, on Linux, as its dataset grows: `memory.py URL`."""
+"""Print the trainer's own memory, on Linux, as its dataset grows: `memory.py URL`."""
 
 import itertools
 import pathlib
@@ -22,7 +22,7 @@ with tempfile.TemporaryDirectory() as logdir:
         for _ in range(10):
             next(batches)
         if thousands % 10 == 0:
-            resident = re.search(r"VmRSS:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())
+            resident = re.search(r"RssAnon:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())
             stored = run.train_eps.data.info().raw_bytes
             print(
                 f"{thousands},000 steps, {stored >> 20} MiB: {int(resident[1]) >> 10} MiB resident"
