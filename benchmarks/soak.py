@@ -204,9 +204,7 @@ def migrate(directory: Path, commit: str) -> bool:
             for number in range(MIGRATED_EPISODES)
         )
         client.delete_dataset("old")
-    print(
-        f"{before} segments of {commit}, and {kills} kills during their migration: {wrong} episodes differ"
-    )
+    print(f"{kills} kills while {before} segments of {commit} migrated: {wrong} episodes differ")
     return not wrong and 0 < kills < 100
 
 
