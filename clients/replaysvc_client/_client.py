@@ -43,6 +43,7 @@ class Client:
         idle_timeout: float | None = None,
         limiter: Mapping[str, float] | Literal[False] | None = None,
         shrink: bool = False,
+        erase: Literal["episodes", "rows"] | None = None,
     ) -> Dataset:
         """Get a dataset by its name, and create it or change its settings if any are given.
 
@@ -61,6 +62,8 @@ class Client:
             limiter: The replay ratio to keep: a dict with `ratio`, and maybe `tolerance` and
                 `min_steps`. False turns it off.
             shrink: Allow a budget below the current size, which erases data.
+            erase: What the budget takes at a time. A new dataset has "episodes", which takes an
+                ended episode whole. "rows" trims the oldest rows, and no more than it must.
         """
         check_name(name, "a dataset's name")
         ref, settings = DatasetRef(name), DatasetSettings()
@@ -72,6 +75,10 @@ class Client:
             settings["precision"] = check_count(precision, "precision")
         if idle_timeout is not None:
             settings["idle_timeout"] = check_seconds(idle_timeout, "idle_timeout") or 0
+        if erase is not None:
+            if erase not in ("episodes", "rows"):
+                raise InvalidInput(f"erase must be 'episodes' or 'rows', got {brief(erase)}")
+            settings["erase"] = erase
         if fields is not None:
             settings["fields"] = _declarations(fields)
         if limiter is not None:

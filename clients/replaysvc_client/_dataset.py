@@ -33,16 +33,27 @@ from replaysvc_client._core.info import (
     SnapshotInfo,
 )
 from replaysvc_client._core.options import (
+    CellKeywords,
     PassKeywords,
     SampleKeywords,
+    SampleOptions,
     check_index,
+    is_valid,
     listing_options,
+    options_without_draws,
     sample_options,
 )
 from replaysvc_client._core.schema import Table
 from replaysvc_client._core.store import schema_or_empty
-from replaysvc_client._core.update import make_update
-from replaysvc_client._core.upload import Run, Runs, Upload, check_is_first, table_from_columns
+from replaysvc_client._core.update import NO_STEP, check_step_ids, make_update
+from replaysvc_client._core.upload import (
+    Link,
+    Run,
+    Runs,
+    Upload,
+    check_is_first,
+    table_from_columns,
+)
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.stream import Stream
@@ -88,12 +99,16 @@ class Source(abc.ABC):
             seed: With `index`, fixes the batch while the dataset does not change. By default a
                 fresh one.
             mode: What a sequence does at its episode's end: "stitch" goes on with another episode,
-                "within" never reaches it, and "pad" fills up with zeros and adds `sample/mask`.
+                "within" never reaches it, "pad" fills up and adds `sample/mask`, and "chain" goes
+                on with the episode that the same environment played next.
             fields: The fields to return, by default all but log fields. `is_first` always comes.
             min_steps: Wait until the dataset holds this many steps.
             limited: Whether the dataset's limiter counts this batch, and may hold it back.
             ids: Add `sample/step_id`, by which `update` finds each row.
             context: How many rows from before its start to put in front of each sequence.
+            offsets: For some fields, the cells to return, such as `{"image": [-1, 0]}`. The cells
+                of a sequence are numbered from `-context` to `length - 1`. Other fields have all.
+            fill: What a cell without a row holds: "zeros", or the nearest row for "edge".
             select: The law of each sequence's start: "uniform" (the default), "recent", "priority",
                 or a dict of their weights. The last two add `sample/weight`.
             recent_half_life: For "recent", the age in rows at which a start is half as likely. By
@@ -107,10 +122,11 @@ class Source(abc.ABC):
             max_score: Use only episodes with at most this sum of rewards.
             split: Use only the "train" or the "valid" episodes, which a hash of the id tells apart.
             valid_fraction: With `split`, the share of the episodes that are "valid".
+            ended: Use only episodes that have ended.
 
         Returns:
             An array shaped `[batch_size, length, ...]` for each field. With `context`, they are
-                that many rows longer.
+                that many rows longer, and with `offsets` as long as those.
 
         Raises:
             SampleTimeout: The dataset was not ready within `timeout`.
@@ -118,10 +134,7 @@ class Source(abc.ABC):
             TooLarge: The batch is past one of the store's limits.
         """
         request = BatchRequest(sample_options(batch_size, length, **options), check_index(index))
-        fetcher, wait = self._fetcher(None, None), Wait(check_seconds(timeout, "timeout"))
-        while not (recipes := fetcher.fetch(request, wait)):
-            pass
-        return Assembler().assemble(recipes[0])
+        return self._one_batch(request, check_seconds(timeout, "timeout"))
 
     @listing_options(SampleKeywords)
     def stream(
@@ -169,6 +182,15 @@ class Source(abc.ABC):
             backend.handles.add(stream)
         return stream
 
+    def _one_batch(self, request: BatchRequest, timeout: float | None) -> Columns:
+        fetcher, wait = self._fetcher(None, None), Wait(timeout)
+        while not (recipes := fetcher.fetch(request, wait)):
+            pass
+        return Assembler().assemble(recipes[0])
+
+    def _backends(self) -> list[Backend]:
+        return [dataset._backend for dataset in self._members()]
+
     @abc.abstractmethod
     def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher: ...
 
@@ -177,11 +199,8 @@ class Source(abc.ABC):
         """Where the data ends now, in the form that a stream's state keeps."""
 
     @abc.abstractmethod
-    def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
-        """Each dataset's fields, once it has data. `waiting` has options of `sample`."""
-
-    @abc.abstractmethod
-    def _backends(self) -> list[Backend]: ...
+    def _members(self) -> dict[Dataset, float]:
+        """Its datasets with their weights, in the order in which `sample/source` numbers them."""
 
 
 class Dataset(Source):
@@ -224,6 +243,7 @@ class Dataset(Source):
         tags: Iterable[str] | Mapping[str, Any] | None = None,
         *,
         limited: bool = True,
+        follows: str | None = None,
     ) -> str:
         """Store a whole episode, and return its id once it is on disk.
 
@@ -235,10 +255,14 @@ class Dataset(Source):
             tags: Strings, or a dict, by which samples and listings can pick episodes.
             limited: Whether its steps earn learners credit with the dataset's limiter. An import's
                 should not.
+            follows: The id of the ended episode that the same environment played just before,
+                which makes the two a chain.
 
         Raises:
             SchemaError: A field does not fit the dataset's. Nothing was stored.
-            Conflict: The call disagrees with what is stored under this id.
+            Conflict: The call disagrees with what is stored under this id, or the episode that
+                it follows is running or already has a successor.
+            NotFound: There is no episode with the id in `follows`.
         """
         episode = (
             self._backend.new_episode_id() if id is None else check_name(id, "an episode's id")
@@ -247,17 +271,19 @@ class Dataset(Source):
         if not table.rows:
             raise SchemaError("an episode needs at least one row")
         run = Run(episode, 0, 0, table.rows, True, tags=None if tags is None else check_tags(tags))
+        link = None if follows is None else Link(check_name(follows, "follows"))
         size = sum(column.nbytes for column in table.columns.values())
         self._renew()
         if size <= _MAX_UPLOAD_BYTES:
             try:
-                self._append(table, run, limited)
+                self._append(table, run, limited, link)
                 return episode
             except TooLarge as error:
                 if "max_bytes" not in error.details:
                     raise
         try:
-            self._append_in_parts(table, run, _MAX_UPLOAD_BYTES * table.rows // size // 4, limited)
+            step = _MAX_UPLOAD_BYTES * table.rows // size // 4
+            self._append_in_parts(table, run, step, limited, link)
         except BaseException:
             # With an id of the caller's, the same call can finish it. With ours, nothing could.
             if id is None:
@@ -318,10 +344,42 @@ class Dataset(Source):
         ]
         return {name: np.concatenate([page[name] for page in pages]) for name in pages[0]}
 
-    def delete_episode(self, episode_id: str) -> None:
-        """Erase an episode now, whatever the budget. Raises NotFound if the dataset does not hold
-        it.
+    @listing_options(CellKeywords)
+    def read(
+        self,
+        step_id: Any,
+        length: int = 1,
+        context: int = 0,
+        fields: Iterable[str] | None = None,
+        **options: Any,
+    ) -> Columns:
+        """Read the windows that start at these steps, in one request.
+
+        They are padded as by `sample` with `mode="pad"`, whose options `ids`, `offsets` and `fill`
+        apply. The window of a step that is not held has no rows, and `sample/mask` says so.
+
+        Args:
+            step_id: N ids, from `sample/step_id` or counted on from `EpisodeInfo.step_id`.
+            length: The number of rows from each step on.
+            context: The number of rows before it.
+            fields: The fields to return, by default all but log fields.
+
+        Returns:
+            An array shaped `[N, context + length, ...]` for each field. Ids that have more axes
+            than one keep them.
+
+        Raises:
+            NotFound: The dataset does not exist.
+            TooLarge: The windows are past one of the store's limits.
         """
+        steps = np.atleast_1d(check_step_ids(step_id))
+        at, given = steps.ravel().tolist() or [NO_STEP], {"context": context, "fields": fields}
+        checked = options_without_draws("a read", CellKeywords, len(at), length, options | given)
+        batch = self._one_batch(BatchRequest(checked, at=at), None)
+        return {n: a[: steps.size].reshape(*steps.shape, *a.shape[1:]) for n, a in batch.items()}
+
+    def delete_episode(self, episode_id: str) -> None:
+        """Erase an episode now, whatever the budget. Raises NotFound if it is not held."""
         self._store.delete_episode(self._ref, check_name(episode_id, "an episode's id"))
 
     @listing_options(PassKeywords)
@@ -332,10 +390,7 @@ class Dataset(Source):
 
         Each episode is cut into windows of `length` rows. Episodes that begin later are left out.
         """
-        for key in options.keys() - PassKeywords.__annotations__.keys():
-            known = ", ".join(PassKeywords.__annotations__)
-            raise InvalidInput(f"a pass draws nothing, and takes no {key}: it takes {known}")
-        checked = sample_options(batch_size, length, seed=0, mode="pad", **options)
+        checked = options_without_draws("a pass", PassKeywords, batch_size, length, options)
         return self._backend.one_pass(self._ref, checked)
 
     def update(
@@ -417,12 +472,27 @@ class Dataset(Source):
     def _cursor(self) -> Any:
         return self._backend.cursor(self._ref)
 
-    def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
-        self.sample(1, 1, fields=[], limited=False, **waiting)
-        return [set(schema_or_empty(self._store, self._ref).fields)]
+    def _members(self) -> dict[Dataset, float]:
+        return {self: 1.0}
 
-    def _backends(self) -> list[Backend]:
-        return [self._backend]
+    def _settled_fields(self, waiting: dict[str, Any]) -> set[str]:
+        """Its fields, once it has data. `waiting` has options of `sample`."""
+        self.sample(1, 1, fields=[], limited=False, **waiting)
+        return set(schema_or_empty(self._store, self._ref).fields)
+
+    def _matching(self, options: SampleOptions) -> Iterator[EpisodeInfo]:
+        """The episodes that pass the filters among these options."""
+        query = EpisodeQuery(
+            limit=10_000,
+            min_score=options.min_score,
+            max_score=options.max_score,
+            tag=list(options.tags) or None,
+            running=False if options.ended else None,
+        )
+        valid = options.split == "valid"
+        for episode in self._backend.episodes(self._ref, query):
+            if not options.split or is_valid(episode.id, options.valid_fraction) == valid:
+                yield episode
 
     def _renew(self) -> None:
         """A client that has deleted a dataset may create it again by a write to the same handle."""
@@ -432,14 +502,17 @@ class Dataset(Source):
             except NotFound:
                 self._ref = DatasetRef(self.name)
 
-    def _append(self, table: Table, run: Run, limited: bool) -> None:
-        reply = self._store.append(
-            self._ref, Upload([table], Runs.of([run]), limited=bool(limited))
-        )
+    def _append(self, table: Table, run: Run, limited: bool, link: Link | None) -> None:
+        upload = Upload([table], Runs.of([run]), limited=bool(limited))
+        if link:
+            upload.runs.follows[0] = link
+        reply = self._store.append(self._ref, upload)
         if reply.erased and run.end:
             log.warning("episode %r was stored and erased before, and stays erased", run.episode)
 
-    def _append_in_parts(self, table: Table, run: Run, step: int, limited: bool) -> None:
+    def _append_in_parts(
+        self, table: Table, run: Run, step: int, limited: bool, link: Link | None
+    ) -> None:
         # The whole is checked first, so that a fault in a late row stores no early ones.
         later = table.rows > 1
         schema = schema_or_empty(self._store, self._ref).absorb([(table, later)])
@@ -455,6 +528,7 @@ class Dataset(Source):
                     Table(rows, part, table.untyped),
                     run._replace(offset=offset, rows=rows, end=offset + rows == table.rows),
                     limited,
+                    link,
                 )
                 offset += rows
             except TooLarge:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from replaysvc_client._backend import Backend
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.assemble import Recipe
 from replaysvc_client._core.batches import BatchRequest
@@ -49,12 +47,8 @@ class Mixture(Source):
     def _cursor(self) -> list[Any]:
         return [dataset._cursor() for dataset in self._datasets]
 
-    def _settled_fields(self, waiting: dict[str, Any]) -> list[set[str]]:
-        used = itertools.compress(self._datasets, self._weights)
-        return [names for dataset in used for names in dataset._settled_fields(waiting)]
-
-    def _backends(self) -> list[Backend]:
-        return [dataset._backend for dataset in self._datasets]
+    def _members(self) -> dict[Dataset, float]:
+        return dict(zip(self._datasets, self._weights, strict=True))
 
 
 class _Mixer(Combiner):

@@ -1,10 +1,12 @@
-"""Batches as torch tensors, and a module that normalises them."""
+"""Batches and windows as torch tensors, and a module that normalises them."""
 
 from __future__ import annotations
 
 import hashlib
+import logging
+import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,10 @@ import numpy as np
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.assemble import Assembler, Gather
 from replaysvc_client._core.batches import ZEROS
-from replaysvc_client._core.checks import check_count
+from replaysvc_client._core.checks import brief, check_count
 from replaysvc_client._core.info import FieldStatistics
-from replaysvc_client._dataset import Source
+from replaysvc_client._core.options import CellKeywords, PassKeywords, options_without_draws
+from replaysvc_client._dataset import Dataset, Source
 from replaysvc_client._read.stream import Stream
 from replaysvc_client.errors import InvalidInput
 
@@ -24,7 +27,9 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("replaysvc_client.torch needs torch: pip install torch") from error
 
-__all__ = ["BatchStream", "Normalizer"]
+__all__ = ["BatchStream", "Normalizer", "Windows"]
+
+log = logging.getLogger("replaysvc")
 
 Batch = dict[str, torch.Tensor]
 _MAX_WORKERS = 1024
@@ -167,6 +172,58 @@ class BatchStream(IterableDataset[Batch]):
 def _shared(tensor: torch.Tensor) -> torch.Tensor:
     tensor.share_memory_()  # type: ignore[no-untyped-call]
     return tensor
+
+
+class Windows(torch.utils.data.Dataset[Batch]):
+    """The window at every start that a dataset holds now, as a map-style dataset for epochs.
+
+    An item is a dict of `[T, ...]` tensors, as `Dataset.read` gives them, with `sample/mask`. A
+    `DataLoader` makes one request for each batch. A window that has been erased since is masked
+    out, so give it a snapshot if the dataset is being written to.
+
+    Args:
+        data: The dataset.
+        length: The number of rows from each start on.
+        mode: With "pad", every row but an episode's last is a start. With "within", every row is
+            that has `length` rows of its episode from there on.
+        options: Those of `Dataset.read`, and the filters of `Dataset.sample`.
+    """
+
+    def __init__(self, data: Dataset, length: int, *, mode: str = "pad", **options: Any) -> None:
+        if not isinstance(data, Dataset):
+            raise InvalidInput(f"Windows takes one dataset, got {brief(data)}: use ConcatDataset")
+        if mode not in ("pad", "within"):
+            raise InvalidInput(f"mode must be 'pad' or 'within', got {brief(mode)}")
+        checked = options_without_draws("Windows", PassKeywords, 1, length, options)
+        self._data, self._length = data, length
+        self._options = {key: getattr(checked, key) for key in CellKeywords.__annotations__}
+        found = [(episode.step_id, episode.rows) for episode in data._matching(checked)]
+        steps, rows = np.array(found, np.int64).reshape(-1, 2).T
+        starts = np.maximum(rows - (1 if mode == "pad" else length - 1), 0)
+        # An episode has the items before its end, and an item's step id is its number plus a shift.
+        self._ends = starts.cumsum()
+        self._shifts = steps - (self._ends - starts)
+        self._warned = False
+
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if len(self._ends) else 0
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
+        """Several items, read in one request."""
+        numbers = np.array(list(map(operator.index, indices)), np.int64)
+        for outside in numbers[(numbers < -len(self)) | (numbers >= len(self))]:
+            raise IndexError(f"there is no window {outside} among {len(self)}")
+        numbers[numbers < 0] += len(self)
+        steps = numbers + self._shifts[self._ends.searchsorted(numbers, "right")]
+        batch = self._data.read(steps, self._length, **self._options)
+        if not (batch.pop("sample/lengths").all() or self._warned):
+            self._warned = True
+            log.warning("%r has erased some of these windows, which are masked out", self._data)
+        tensors = {name: torch.as_tensor(array).unbind() for name, array in batch.items()}
+        return [dict(zip(tensors, own, strict=True)) for own in zip(*tensors.values(), strict=True)]
 
 
 class Normalizer(torch.nn.Module):

@@ -7,11 +7,11 @@ import numpy as np
 from replaysvc.api.json_rows import tables_from_rows
 from replaysvc.engine.service import Service
 from replaysvc_client._core.arrays import convert, flatten
-from replaysvc_client._core.checks import brief, check_tags
+from replaysvc_client._core.checks import brief, check_name, check_tags
 from replaysvc_client._core.frames import Json
 from replaysvc_client._core.identity import REQUEST_HEADER, DatasetRef
 from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Run, Runs, Upload
+from replaysvc_client._core.upload import Link, Run, Runs, Upload
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, SchemaError
 
 _REQUIRED = ("obs", "action", "reward", "next_obs")
@@ -26,6 +26,7 @@ def post_rows(
     offset: int | None,
     end: bool,
     tags: list[str] | None,
+    follows: str | None,
 ) -> Json:
     service.limits.check_name(episode, "an episode's id")
     tables = [table for table in tables if table.rows]
@@ -39,7 +40,10 @@ def post_rows(
     runs[-1] = runs[-1]._replace(end=end)
     if ref.request and offset is None:
         raise InvalidInput(f"a post is made safe to repeat by `offset`, not by {REQUEST_HEADER}")
-    receipt = service.store_upload(ref, Upload(tables, Runs.of(runs)))
+    upload = Upload(tables, Runs.of(runs))
+    if follows is not None:
+        upload.runs.follows[0] = Link(check_name(follows, "follows"))
+    receipt = service.store_upload(ref, upload)
     return {
         "id": episode,
         "rows": receipt.rows.item(0),
@@ -57,6 +61,7 @@ def post_transitions(
     transitions: list[Any],
     offset: int | None,
     tags: list[str] | None,
+    follows: str | None,
 ) -> Json:
     """Transition t becomes row t + 1, and the first one's `obs` becomes row 0."""
     if not transitions:
@@ -81,7 +86,7 @@ def post_transitions(
         _check_joins(service, ref, episode, offset, tables_from_rows([start], schema)[0])
     tables = tables_from_rows(rows, schema)
     return post_rows(
-        service, ref, episode, tables, offset and offset + 1, rows[-1]["is_last"], tags
+        service, ref, episode, tables, offset and offset + 1, rows[-1]["is_last"], tags, follows
     )
 
 

@@ -56,6 +56,7 @@ class FieldSpec(Strict):
     classes: Positive | list[Positive] | None = None
     mutable: bool = False
     codec: str = DEFAULT_CODEC
+    durable: bool = True
 
 
 _IMAGE = {"image": {"dtype": "uint8", "shape": [64, 64, 3]}}
@@ -116,6 +117,7 @@ class Settings(BaseModel):
     max_steps: Count | None = Field(None, description="0 means no limit; the default is 1,000,000")
     max_bytes: Count | None = Field(None, description="0, the default, means no limit")
     idle_timeout: Seconds | None = Field(None, description="seconds; 0 means never")
+    erase: Literal["episodes", "rows"] | None = Field(None, description="what the budget takes")
     precision: Literal[16, 32] | None = None
     fields: dict[str, FieldSpec] | None = None
     limiter: LimiterSettings | Literal[False] | None = Field(None, description="false turns it off")
@@ -173,6 +175,12 @@ class _Batches(_Sample):
     ordered: tuple[StepId, Count] | None = Field(
         None, description="for a pass: the step id to go on from, and the serial to stop before"
     )
+    at: list[Annotated[int, Field(ge=-1, lt=2**63), BeforeValidator(_no_boolean)]] | None = Field(
+        None, description="for a read: the step id at which each sequence starts"
+    )
+    goal: tuple[list[Real], Real | None] | None = Field(
+        None, description="for transitions: the weights of the goals' laws, and their discount"
+    )
     count: Positive = Field(
         1, description="batches wanted, from `index` on; the reply may hold fewer"
     )
@@ -198,9 +206,11 @@ def _with_options(name: str, base: type[BaseModel]) -> type[BaseModel]:
         r"^ {4}(\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(Dataset.sample) or "", re.M
     )
     texts = {key: " ".join(text.split()) for key, text in described}
+    offset = Annotated[RowNumber, BeforeValidator(_no_boolean)]
+    special = {"seed": Seed | None, "offsets": dict[str, list[offset]] | None}
     fields: dict[str, Any] = {
         key: (
-            Seed | None if key == "seed" else _as_json(hint),
+            special.get(key) or _as_json(hint),
             Field(DEFAULTS[key], description=texts.get(key)),
         )
         for key, hint in get_type_hints(SampleKeywords).items()
@@ -242,6 +252,7 @@ class PostQuery(Strict):
 
     offset: int | None = Field(None, ge=0, le=2**62, description="makes the request safe to repeat")
     tag: list[str] | None = None
+    follows: str | None = Field(None, description="the ended episode before it in its chain")
 
 
 class RowsQuery(PostQuery):
@@ -309,6 +320,7 @@ _INFO: dict[str, Any] = {
     "stored_bytes": 297_000,
     "raw_bytes": 1_794_194,
     "idle_timeout": 600.0,
+    "erase": "episodes",
     "precision": 32,
     "fields": _IMAGE,
     "damage": [],
@@ -332,6 +344,7 @@ class DatasetInfo(BaseModel):
     stored_bytes: int
     raw_bytes: int
     idle_timeout: float
+    erase: Literal["episodes", "rows"]
     precision: int | None
     fields: dict[str, FieldSpec]
     limiter: LimiterState | None = None
@@ -370,6 +383,8 @@ _SUMMARY: dict[str, Any] = {
     "logs": {"log_wood": 3.0},
     "started": 1.8e9,
     "updated": 1.8e9,
+    "step_id": 4294967296,
+    "follows": "run-0",
 }
 
 
@@ -387,6 +402,8 @@ class Summary(BaseModel):
     logs: dict[str, Number]
     started: float
     updated: float
+    step_id: int = Field(description="of its first held row")
+    follows: str | None = Field(description="the episode before it in its chain")
 
 
 class Episodes(BaseModel):

@@ -172,7 +172,9 @@ def add_writing_routes(app: FastAPI, workers: ThreadPools) -> None:
 
         def store(body: Buffer) -> Response:
             tables = parse_rows(body, service.current_schema(ref), limits, ref.reserve)
-            posted = post_rows(service, ref, id, tables, query.offset, query.end, query.tag)
+            posted = post_rows(
+                service, ref, id, tables, query.offset, query.end, query.tag, query.follows
+            )
             return json_response(posted)
 
         return await workers.write(ref, store)
@@ -188,7 +190,10 @@ def add_writing_routes(app: FastAPI, workers: ThreadPools) -> None:
         def store(body: Buffer) -> Response:
             ref.reserve(JSON_GROWTH * len(body))
             given = parse_model(models.Transitions, body, limits).transitions
-            return json_response(post_transitions(service, ref, id, given, query.offset, query.tag))
+            posted = post_transitions(
+                service, ref, id, given, query.offset, query.tag, query.follows
+            )
+            return json_response(posted)
 
         return await workers.write(ref, store)
 

@@ -139,7 +139,7 @@ class OpenDataset:
         """Store an upload and return once it is on disk."""
         if self.is_read_only:
             raise self.read_only()
-        episodes = set(upload.runs.ids)
+        episodes = {*upload.runs.ids, *(link.episode for link in upload.runs.follows.values())}
         if upload.touch:
             self.catalog.touch(upload.touch)
         if not upload.runs:
@@ -366,12 +366,18 @@ class OpenDataset:
 
     def seal(self, effort: Effort = Effort.BUSY) -> None:
         """Checkpoint now."""
-        with self.pinned(effort):
+        with self._sealed(effort):
             pass
 
     @contextlib.contextmanager
-    def pinned(self, effort: Effort = Effort.BUSY) -> Iterator[Manifest]:
-        """A manifest of every write so far, whose files stay until the block ends."""
+    def pinned(self) -> Iterator[Manifest]:
+        """A manifest of every write so far, whose files never change and stay until the block ends."""
+        with self._sealed(Effort.BUSY) as manifest:
+            self._values.freeze(manifest.values.held if manifest.values else ())
+            yield manifest
+
+    @contextlib.contextmanager
+    def _sealed(self, effort: Effort) -> Iterator[Manifest]:
         with self._upkeep:
             if self.is_snapshot:
                 yield self.manifest

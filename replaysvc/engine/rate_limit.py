@@ -42,7 +42,7 @@ class RateLimit:
         A request that is repeated, because its reply was lost, is not charged again.
         """
         options = request.options
-        if not (self.applies and options.limited and self._catalog.limiter and not request.ordered):
+        if not (self.applies and options.limited and self._catalog.limiter and request.draws):
             return request.count
         if request.only and request.count > 1:
             # They would be charged as one batch, and so could overdraw by many.

@@ -142,7 +142,7 @@ class Service:
 
     def batches(self, ref: DatasetRef, request: BatchRequest) -> BatchReply:
         """Raises SampleTimeout at once if the dataset is not ready."""
-        batch_bytes(self.limits, request, 0)
+        batch_bytes(self.limits, request, {})
         try:
             dataset = self.store.require(ref)
             count = dataset.rate_limit.admit(request, ref.request)
@@ -153,7 +153,7 @@ class Service:
                 reply.machine = machine_digest(reply.epoch, "store")
             return reply
         except NotFound as error:
-            if request.ordered or isinstance(error, DatasetGone):
+            if not request.draws or isinstance(error, DatasetGone):
                 raise
             raise not_ready(str(error)) from None
 

@@ -196,6 +196,8 @@ class Stretch:
     row: int
     has_start: bool
     parts: list[Table]
+    # Its stream, and a number that is one more than that of an episode which it joins with no gap.
+    place: tuple[object, int]
     has_end: bool = False
 
     def table(self, job: Job) -> Table:
@@ -211,6 +213,7 @@ class Chain:
 
     def __init__(self) -> None:
         self._open: Stretch | None = None
+        self._key, self._number = object(), 0
 
     def add(self, file: str, table: Table, firsts: Array, lasts: Array) -> Iterator[Stretch]:
         """`firsts` and `lasts` are the numbers of the file's rows that start and end episodes."""
@@ -223,7 +226,9 @@ class Chain:
             if self._open and start in starting:
                 self._open.has_end = True
                 yield from self.finish()
-            self._open = self._open or Stretch(file, start, start in starting, [])
+            if not self._open:
+                self._number += 1 if start in starting else 2
+                self._open = Stretch(file, start, start in starting, [], (self._key, self._number))
             self._open.parts.append(cut_table(table, start, stop))
             if stop - 1 in ending:
                 self._open.has_end = True
@@ -233,4 +238,5 @@ class Chain:
         """Call where the stream ends or has a gap, so that no rows are joined across that."""
         stretch, self._open = self._open, None
         if stretch:
+            self._number += not stretch.has_end
             yield stretch

@@ -41,6 +41,8 @@ class Episode:
     specs: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     # Fields that are imported only when asked for.
     spare: frozenset[str] = frozenset()
+    # Its chain, and a number that is one more than that of the episode which it follows there.
+    place: tuple[object, int] | None = None
 
     @property
     def rows(self) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from replaysvc_client._core.checks import brief, check_field_name
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import FLAGS, Table, guess_role, narrowed
 from replaysvc_client._core.store import schema_or_empty
-from replaysvc_client._core.upload import AppendReply, Run, Runs, Upload, table_from_columns
+from replaysvc_client._core.upload import AppendReply, Link, Run, Runs, Upload, table_from_columns
 from replaysvc_client.errors import InvalidInput
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
@@ -108,6 +108,8 @@ class Sink:
         self._layout: object = None
         self._misfit: str | None = None
         self._part_bytes = PART_BYTES
+        # The link to each episode of a chain that has been sent, by its place.
+        self._links: dict[tuple[object, int], Link] = {}
 
     def add(self, episode: Episode) -> None:
         layout = [(name, c.dtype, c.shape) for name, c in episode.columns.items()]
@@ -175,7 +177,8 @@ class Sink:
         table = table_from_columns({n: np.concatenate([p[n] for p in parts]) for n in parts[0]})
         runs = [Run(next(_ids(e)), 0, 0, e.rows, True, tags=e.tags) for e in batch]
         known = self._lifetime_episodes()
-        reply = self._append([table], runs)
+        links = [self._link(episode, run.episode) for episode, run in zip(batch, runs, strict=True)]
+        reply = self._append([table], runs, links)
         new = len(batch) if reply.stored else 0
         if 0 < reply.stored < table.rows:
             # The reply counts rows only. This is the batch in which an earlier run stopped.
@@ -197,6 +200,7 @@ class Sink:
                 continue
             if erased and have != episode.rows and episode.naming is Naming.CHOSEN and not number:
                 continue
+            self._link(episode, id)
             if have >= episode.rows:
                 self.tally.before += 1
                 self.tally.gone += erased
@@ -205,7 +209,7 @@ class Sink:
                 self._job.note("an ended part was there, so the rest is a new episode", "episode")
                 rest = episode.starting_at(have - 1)
                 name = f"{_shorten(id)}+{have - 1}"
-                self._store(dataclasses.replace(rest, name=name, naming=Naming.UNIQUE))
+                self._store(dataclasses.replace(rest, name=name, naming=Naming.UNIQUE, place=None))
             else:
                 self._send(episode, id, have)
             return
@@ -241,7 +245,7 @@ class Sink:
                 with self._shrinking(episode, stop - start):
                     table = table_from_columns(episode.read(start, stop))
                     run = Run(id, start, 0, table.rows, stop == episode.rows, tags=episode.tags)
-                    self._append([table], [run])
+                    self._append([table], [run], [self._link(episode, id)])
                     self.tally.steps += table.rows - (start == 0)
                     start = stop
             except InvalidInput as error:
@@ -262,8 +266,20 @@ class Sink:
                 raise
             self._part_bytes = rows // 2 * episode.row_bytes
 
-    def _append(self, tables: list[Table], runs: list[Run]) -> AppendReply:
-        return self._target.append(self._ref, Upload(tables, Runs.of(runs), limited=False))
+    def _link(self, episode: Episode, id: str) -> Link | None:
+        """Note the id under which an episode goes, and return the link to its predecessor."""
+        if episode.place is None:
+            return None
+        chain, number = episode.place
+        self._links[episode.place] = Link(id, episode.rows)
+        return self._links.get((chain, number - 1))
+
+    def _append(
+        self, tables: list[Table], runs: list[Run], links: Sequence[Link | None] = ()
+    ) -> AppendReply:
+        upload = Upload(tables, Runs.of(runs), limited=False)
+        upload.runs.follows = {number: link for number, link in enumerate(links) if link}
+        return self._target.append(self._ref, upload)
 
     def _lifetime_episodes(self) -> int:
         try:

@@ -32,17 +32,23 @@ class EpisodeColumns(Protocol):
     last: Array
     # Row r is at `base + r` in the columns that have an entry for each row.
     base: Array
+    # The step id after its predecessor's last row, and its successor's serial. 0 stands for none.
+    follows: Array
+    follower: Array
     # The number of changes so far, and for each page its value at the page's last change.
     changes: int
     page_changes: Array
     # Rises when episodes move to other slots.
     layout: int
 
+    def by_serial(self, serials: Array) -> Array:
+        """The slot of each of these episodes, or one that holds no rows."""
 
-def maybe_changed(episodes: EpisodeColumns, seen: int) -> Array:
-    """The slots of the pages that have changed since `episodes.changes` was `seen`."""
-    starts = np.flatnonzero(episodes.page_changes > seen) << PAGE_BITS
-    return spread(starts, np.clip(episodes.count - starts, 0, PAGE))
+
+def maybe_changed(page_changes: Array, count: int, seen: int) -> Array:
+    """Of `count` slots, those of the pages that have changed since the change numbered `seen`."""
+    starts = np.flatnonzero(page_changes > seen) << PAGE_BITS
+    return spread(starts, np.clip(count - starts, 0, PAGE))
 
 
 def pace(episodes: EpisodeColumns, slots: Array) -> Array:

@@ -9,11 +9,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from replaysvc.sampling.chains import after, before
 from replaysvc.sampling.episodes import EpisodeColumns
 from replaysvc.sampling.pool import Pool
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.draws import choose, draws, fractions
-from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.options import GOAL_LAWS, Goal, SampleOptions
 
 _START, _FIRST_PICK = 0, 1
 _SELECTOR_DRAWS = 5
@@ -29,6 +30,9 @@ class Plan(NamedTuple):
     row: Array
     rows: Array
     cell: Array
+
+    def take(self, which: Array) -> "Plan":
+        return Plan(*(column[which] for column in self))
 
 
 class Selector(Protocol):
@@ -48,9 +52,8 @@ def uniform_starts(pool: Pool, keys: Array) -> tuple[Array, Array]:
     """Each sequence's first episode and row. The pool is fresh and not empty."""
     drawn = draws(keys, 0, 2)
     episode = pool.find(drawn[:, _FIRST_PICK])
-    first, stop = pool.episodes.first[episode], pool.episodes.stop[episode]
-    starts = stop - first - (1 if pool.window is None else pool.window - 1)
-    return episode, first + (drawn[:, _START] % starts.astype(np.uint64)).astype(np.int64)
+    starts = pool.starts(episode).view(np.uint64)
+    return episode, pool.first(episode) + (drawn[:, _START] % starts).view(np.int64)
 
 
 def selected_starts(
@@ -79,22 +82,77 @@ def selected_starts(
 
 
 def make_plan(pool: Pool, options: SampleOptions, keys: Array, episode: Array, row: Array) -> Plan:
-    """Plan sequences that start at these rows."""
+    """Plan sequences that start at these rows. One whose row is not held gets no rows at all."""
     episodes, length = pool.episodes, options.length
+    if options.mode == "chain":
+        return _along_chains(episodes, episode, row, options.context, options.width)
     rows = np.minimum(episodes.stop[episode] - row, length)
     plan = Plan(episode, row, rows, np.arange(len(row)) * length)
     if options.mode == "stitch":
         plan = _stitch(episodes, pool, keys, length, plan)
-    return _with_context(episodes, plan, length, options.context) if options.context else plan
+    elif options.mode == "pad":
+        plan = plan.take((rows > 0) & (row >= episodes.first[episode]))
+    if options.width > length:
+        plan = _with_context(episodes, plan, options)
+    if options.goal:
+        goals = _goals(episodes, options.goal, keys, episode, row)
+        cell = np.arange(1, len(row) + 1) * options.width - 1
+        plan = _merged([plan, Plan(episode, goals, np.ones_like(row), cell).take(goals >= 0)])
+    return plan
 
 
-def _with_context(episodes: EpisodeColumns, plan: Plan, length: int, context: int) -> Plan:
+def _with_context(episodes: EpisodeColumns, plan: Plan, options: SampleOptions) -> Plan:
     """Put the rows before each sequence's start in front of it, as far as they are held."""
-    sequence, position = np.divmod(plan.cell, length)
+    sequence, position = np.divmod(plan.cell, options.length)
     # A join starts at its episode's first row, so it reaches back by nothing.
-    back = np.minimum(context, plan.row - episodes.first[plan.episode])
-    cell = sequence * (context + length) + context + position - back
+    back = np.minimum(options.context, plan.row - episodes.first[plan.episode])
+    cell = sequence * options.width + options.context + position - back
     return Plan(plan.episode, plan.row - back, plan.rows + back, cell)
+
+
+def _goals(episodes: EpisodeColumns, goal: Goal, keys: Array, episode: Array, row: Array) -> Array:
+    """The row that is each start's goal, or -1 where the law is "random"."""
+    law, drawn = fractions(keys, b"goal", 2).T
+    last, earliest = episodes.stop[episode] - 1, np.maximum(episodes.first[episode], 1)
+    if goal.discount is None:
+        ahead = drawn * (last - row)
+    else:
+        with np.errstate(all="ignore"):
+            ahead = np.fmin(np.log1p(-drawn) / -abs(np.log(goal.discount)), last - row)
+    rows = {
+        "current": row,
+        "future": np.minimum(row + 1 + ahead.astype(np.int64), last),
+        "final": last,
+        "episode": earliest + (drawn * (last + 1 - earliest)).astype(np.int64),
+    }
+    return np.choose(choose(goal.weights, law), [rows.get(name, -1) for name in GOAL_LAWS])
+
+
+def _along_chains(
+    episodes: EpisodeColumns, episode: Array, row: Array, context: int, width: int
+) -> Plan:
+    """Windows of `width` rows that begin `context` rows before these. Their chains have all."""
+    episode, row = episode.copy(), row - context
+    # An episode that has a predecessor has its row 0.
+    while len(early := np.flatnonzero(row < 0)):
+        episode[early] = before(episodes, episode[early])
+        if (episode[early] == episodes.count).any():
+            raise AssertionError("a window begins before its chain")
+        row[early] += episodes.stop[episode[early]]
+    parts, cell, left = [], np.arange(len(row)) * width, np.full(len(row), width)
+    while len(episode):
+        rows = np.minimum(episodes.stop[episode] - row, left)
+        if not rows.all():
+            raise AssertionError("a window runs past its chain's end")
+        parts.append(Plan(episode, row, rows, cell))
+        episode, cell, left = (c[rows < left] for c in (episode, cell + rows, left - rows))
+        episode, row = after(episodes, episode), np.zeros_like(episode)
+    return _merged(parts)
+
+
+def _merged(parts: list[Plan]) -> Plan:
+    whole = Plan(*map(np.concatenate, zip(*parts, strict=True)))
+    return whole.take(whole.cell.argsort(kind="stable"))
 
 
 def _stitch(episodes: EpisodeColumns, pool: Pool, keys: Array, length: int, plan: Plan) -> Plan:
@@ -117,6 +175,4 @@ def _stitch(episodes: EpisodeColumns, pool: Pool, keys: Array, length: int, plan
         parts.append(Plan(episode[used], first[used], rows[used], cell[used]))
         still = ends[:, -1] < length
         short, filled, pick, width = short[still], ends[still, -1], pick + width, 2 * width
-    whole = [np.concatenate(column) for column in zip(*parts, strict=True)]
-    order = whole[-1].argsort()
-    return Plan(*(column[order] for column in whole))
+    return _merged(parts)

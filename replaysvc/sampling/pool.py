@@ -1,7 +1,6 @@
 """The episodes that a sample may use: filtered by tag, score and split, and drawn by weight."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from replaysvc.sampling.episodes import PAGE, EpisodeColumns, maybe_changed
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import MAX_TAG_LENGTH, Tags
-from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.options import SampleOptions, is_valid
 from replaysvc_client._core.ranges import grown
 
 # Page p's sums are stored plus p times this, so that one binary search serves all pages.
@@ -26,19 +25,20 @@ class Filter(NamedTuple):
     max_score: float | None
     split: str | None
     valid_fraction: float
+    ended: bool
 
     def __str__(self) -> str:
         given = {key: value for key, value in self._asdict().items() if value not in (None, ())}
         if not self.split:
             del given["valid_fraction"]
+        if not self.ended:
+            del given["ended"]
         return ", ".join(f"{key}={value!r}" for key, value in given.items())
 
 
 def filter_of(options: SampleOptions) -> Filter | None:
-    found = Filter(
-        options.tags, options.min_score, options.max_score, options.split, options.valid_fraction
-    )
-    return None if found[:4] == ((), None, None, None) else found
+    found = Filter(*(getattr(options, key) for key in Filter._fields))
+    return None if (*found[:4], found.ended) == ((), None, None, None, False) else found
 
 
 def tag_test(tag: str) -> Callable[[Tags | None], bool]:
@@ -70,19 +70,13 @@ def _spelt_as(text: str) -> object:
     return text
 
 
-def is_valid(episode: str, fraction: float) -> bool:
-    """Users' splits depend on this hash, so it can never change."""
-    digest = hashlib.blake2b(episode.encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") < fraction * 2**64
-
-
 class Matches:
     """Which episodes pass a filter. Tags and ids are looked at only when they are new."""
 
     def __init__(self, wanted: Filter) -> None:
         self._filter = wanted
         self._layout = self._seen = -1
-        # For each slot: whether its tags and split pass, and whether its score does too.
+        # For each slot: whether its tags and split pass, and whether its score and state do too.
         self._named = np.zeros(0, bool)
         self._mask = np.zeros(0, bool)
 
@@ -92,11 +86,13 @@ class Matches:
         if self._seen != episodes.changes:
             self._named = grown(self._named, len(episodes.stop))
             self._mask = grown(self._mask, len(episodes.stop))
-            slots = maybe_changed(episodes, self._seen)
+            slots = maybe_changed(episodes.page_changes, episodes.count, self._seen)
             relabelled = slots[episodes.labelled[slots] > self._seen]
             self._named[relabelled] = False
             self._named[self._passing(episodes, relabelled)] = True
-            passes, (_, low, high, _, _) = self._named[slots], self._filter
+            passes, (_, low, high, _, _, ended) = self._named[slots], self._filter
+            if ended:
+                passes &= ~episodes.running[slots]
             if low is not None:
                 passes &= episodes.score[slots] >= low
             if high is not None:
@@ -105,7 +101,7 @@ class Matches:
         return self._mask
 
     def _passing(self, episodes: EpisodeColumns, slots: Array) -> list[int]:
-        tags, _, _, split, fraction = self._filter
+        tags, _, _, split, fraction, _ = self._filter
         kept: list[int] = slots.tolist()
         for has_tag in map(tag_test, tags):
             kept = [slot for slot in kept if has_tag(episodes.tags[slot])]
@@ -132,6 +128,8 @@ class Pool:
         self._totals = np.zeros((0, 2), np.int64)
         self._before = np.zeros(1, np.int64)
         self.total = 0
+        # For each page, the number of the last change that moved a start in it.
+        self.page_changes = np.zeros(0, np.int64)
 
     @property
     def total_starts(self) -> int:
@@ -143,11 +141,12 @@ class Pool:
             return
         if self._matches:
             self._mask = self._matches.refresh(episodes)
+        self.page_changes = self._changed_pages()
         pages = -(-episodes.count // PAGE)
         if pages != len(self._totals):
             self._sums = np.resize(self._sums, pages * PAGE)
             self._totals = np.resize(self._totals, (pages, 2))
-        for page in np.flatnonzero(episodes.page_changes[:pages] > self._seen).tolist():
+        for page in np.flatnonzero(self.page_changes[:pages] > self._seen).tolist():
             start = page * PAGE
             starts = self.starts(slice(start, min(start + PAGE, episodes.count)))
             weights = np.zeros(PAGE, np.int64)
@@ -164,8 +163,12 @@ class Pool:
         rows: Array = self.episodes.stop[slots] - self.episodes.first[slots]
         return rows if self._mask is None else rows * self._mask[slots]
 
+    def first(self, slots: Array) -> Array:
+        """The first row of each of these episodes at which a sequence may start."""
+        return np.asarray(self.episodes.first[slots])
+
     def starts(self, slots: Array | slice) -> Array:
-        """At how many of these episodes' rows, from the first on, a sequence may start."""
+        """At how many of these episodes' rows, from `first` on, a sequence may start."""
         unusable = 1 if self.window is None else self.window - 1
         return np.asarray(np.maximum(self.rows(slots) - unusable, 0))
 
@@ -177,3 +180,6 @@ class Pool:
         points = (draws % np.uint64(self.total)).astype(np.int64)
         pages = self._before.searchsorted(points, "right") - 1
         return self._sums.searchsorted(points - self._before[pages] + pages * _PAGE_STRIDE, "right")
+
+    def _changed_pages(self) -> Array:
+        return self.episodes.page_changes

@@ -114,14 +114,16 @@ class Prioritised:
         self._groups = grown(self._groups, groups)
         for name in ("_first", "_limit", "_base", "_block_limit", "_masses"):
             setattr(self, name, grown(getattr(self, name), groups * _GROUP))
-        slots = maybe_changed(episodes, self._seen)
-        first, starts = episodes.first[slots], self._pool.starts(slots)
+        slots = maybe_changed(self._pool.page_changes, episodes.count, self._seen)
+        first, starts = self._pool.first(slots), self._pool.starts(slots)
         limit = (
             np.where(starts > 0, episodes.stop[slots], first) if self._length else first + starts
         )
         differs = (first != self._first[slots]) | (limit != self._limit[slots])
         changed = slots[differs]
-        old_limit = self._limit[changed]
+        # In a chain, an episode's starts may also shrink at their end, or grow at their beginning.
+        old_limit = np.minimum(self._limit[changed], limit[differs] - 1)
+        self._block_limit[slots[first < self._first[slots]]] = 0
         self._first[changed], self._limit[changed] = first[differs], limit[differs]
         low, counts = self._block_range(changed)
         slots, old_limit, low, counts = (c[counts > 0] for c in (changed, old_limit, low, counts))
@@ -175,6 +177,27 @@ class Prioritised:
         return weights
 
 
+class Even:
+    """Draws all starts alike, which is what priorities to the power of 0 come to."""
+
+    def __init__(self, pool: Pool) -> None:
+        """The pool weighs each episode by its starts."""
+        self._pool = pool
+        self.total = 0.0
+
+    def refresh(self) -> None:
+        self._pool.refresh()
+        self.total = self._pool.total
+
+    def draw(self, draws: Array) -> tuple[Array, Array]:
+        slots = self._pool.find((draws[:, 0] * self.total).astype(np.uint64))
+        rows = (draws[:, 1] * self._pool.starts(slots)).astype(np.int64)
+        return slots, self._pool.first(slots) + rows
+
+    def chance(self, slots: Array, rows: Array) -> Array:
+        return np.full(len(slots), 1 / self.total)
+
+
 class Recent:
     """Draws starts with a chance that halves with age.
 
@@ -197,7 +220,7 @@ class Recent:
         starts = self._pool.starts(slice(episodes.count))
         slots = self._slots = np.flatnonzero(starts)
         starts = starts[slots]
-        times = arrival(episodes, slots, episodes.first[slots] + starts - 1)
+        times = arrival(episodes, slots, self._pool.first(slots) + starts - 1)
         self._newest = times.max()
         # Back from an episode's last start, the chances are a geometric series.
         decay = self._decay(slots)
@@ -209,7 +232,7 @@ class Recent:
         slots = self._slots[choose(self._mass, draws[:, 0])]
         starts, decay = self._pool.starts(slots), self._decay(slots)
         back = (-np.log1p(draws[:, 1] * np.expm1(-decay * starts)) / decay).astype(np.int64)
-        return slots, self._pool.episodes.first[slots] + np.maximum(starts - 1 - back, 0)
+        return slots, self._pool.first(slots) + np.maximum(starts - 1 - back, 0)
 
     def chance(self, slots: Array, rows: Array) -> Array:
         times = arrival(self._pool.episodes, slots, rows)

@@ -5,11 +5,12 @@ Whoever reads them keeps its own place, so a repeated request or a restart serve
 
 import numpy as np
 
+from replaysvc.sampling.chains import ChainPool, before
 from replaysvc.sampling.episodes import EpisodeColumns, arrival
 from replaysvc.sampling.pool import Pool
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.batches import Cursor
-from replaysvc_client._core.ranges import spread
+from replaysvc_client._core.ranges import heads, spread, tails
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 
 # Of more fresh windows than this, the oldest are passed over.
@@ -24,28 +25,59 @@ def cursor_at_end(episodes: EpisodeColumns, next_serial: int) -> Cursor:
 def fresh_windows(
     pool: Pool, cursor: Cursor, next_serial: int, length: int, most: int
 ) -> tuple[Array, Array, Cursor]:
-    """The episodes and first rows of up to `most` windows, oldest first, and the cursor after."""
-    episodes = pool.episodes
+    """The episodes and first rows of up to `most` windows, oldest first, and the cursor after.
+
+    The fresh rows are laid end to end, chain by chain, and cut into windows there. Unless the pool
+    follows chains, each episode is a chain by itself.
+    """
+    episodes, chained = pool.episodes, isinstance(pool, ChainPool)
     slots, rows = _unserved(episodes, cursor)
-    left = (episodes.stop[slots] - rows) * (pool.starts(slots) > 0)
-    # An ended episode's last window may be short, unless windows must lie within episodes.
-    short = ~episodes.running[slots] & (pool.window is None)
-    counts = (left + short * (length - 1)) // length
+    chain = _chains(pool, slots) if chained else np.arange(len(slots))
+    order = chain.argsort(kind="stable")
+    slots, chain = slots[order], heads(chain[order]).cumsum() - 1
+    rows = np.clip(rows[order], pool.first(slots), episodes.stop[slots])
+    usable = pool.rows(slots) if chained else pool.starts(slots)
+    left = (episodes.stop[slots] - rows) * (usable > 0)
+    ends = left.cumsum()
+    low, high = (ends - left)[heads(chain)], ends[tails(chain)]
+    running = episodes.running[slots[tails(chain)]]
+
+    def locate(places: Array) -> tuple[Array, Array]:
+        owners = ends.searchsorted(places, "right")
+        return slots[owners], episodes.stop[slots[owners]] + places - ends[owners]
+
+    # An ended episode's last window may be short, unless windows must be whole.
+    counts = (high - low + (~running & (pool.window is None)) * (length - 1)) // length
     bound = max(QUEUE_WINDOWS, most)
     passed = np.maximum(counts - bound, 0)
-    owners, numbers = (
-        np.repeat(np.arange(len(slots)), counts - passed),
-        spread(passed, counts - passed),
-    )
-    starts = rows[owners] + numbers * length
-    ends = np.minimum(starts + length, episodes.stop[slots[owners]])
-    order = arrival(episodes, slots[owners], ends - 1).argsort(kind="stable")
+    owners = np.arange(len(counts)).repeat(counts - passed)
+    starts = low[owners] + spread(passed, counts - passed) * length
+    lasts = np.minimum(starts + length, high[owners]) - 1
+    order = arrival(episodes, *locate(lasts)).argsort(kind="stable")
     dropped = max(0, len(order) - bound)
-    served = order[dropped : dropped + most]
-    passed += np.bincount(owners[order[: dropped + most]], minlength=len(slots))
-    more = episodes.running[slots] | (passed < counts)
-    steps = episodes.serial[slots] << ROW_BITS | rows + passed * length
-    return slots[owners[served]], starts[served], Cursor(next_serial, steps[more].tolist())
+    passed += np.bincount(owners[order[: dropped + most]], minlength=len(counts))
+    used = np.clip((low + passed * length)[chain] - (ends - left), 0, left)
+    waiting = running | (passed < counts)
+    if chained:
+        # An ended chain may yet go on, so the newest keep the rows that are short of a window.
+        (short,) = (~waiting & (low + passed * length < high)).nonzero()
+        newest = episodes.last[slots[tails(chain)][short]].argsort(kind="stable")[-bound:]
+        waiting[short[newest]] = True
+    more = episodes.running[slots] | (waiting[chain] & (used < left))
+    steps = (episodes.serial[slots] << ROW_BITS) + rows + used
+    served = locate(starts[order[dropped : dropped + most]])
+    return *served, Cursor(next_serial, steps[more].tolist())
+
+
+def _chains(pool: Pool, slots: Array) -> Array:
+    """For each of these slots, which rise, the position of the first among them in its chain."""
+    own, previous = np.arange(len(slots)), before(pool.episodes, slots)
+    found = np.minimum(slots.searchsorted(previous), own)
+    joined = (slots[found] == previous) & (pool.rows(previous) > 0) & (pool.rows(slots) > 0)
+    first = np.where(joined, found, own)
+    while (first != first[first]).any():
+        first = first[first]
+    return first
 
 
 def next_windows(
@@ -77,4 +109,4 @@ def _unserved(episodes: EpisodeColumns, cursor: Cursor) -> tuple[Array, Array]:
     steps = steps[known][once]
     slots = np.concatenate([slots, np.arange(new, episodes.count)])
     rows = np.concatenate([steps & ROW_MASK, np.zeros(episodes.count - new, np.int64)])
-    return slots, np.clip(rows, episodes.first[slots], episodes.stop[slots])
+    return slots, rows

@@ -44,6 +44,13 @@ class Files:
         """Append some of the parts, and return the number of bytes written."""
         return os.writev(descriptor, parts)
 
+    def open_to_overwrite(self, path: Path) -> int:
+        return os.open(path, os.O_WRONLY)
+
+    def write_at(self, descriptor: int, offset: int, data: memoryview) -> int:
+        """Overwrite from `offset` on with some of the data, and return how many bytes."""
+        return os.pwrite(descriptor, data, offset)
+
     def read_into(self, descriptor: int, offset: int, buffer: memoryview) -> int:
         """Fill some of the buffer, and return the number of bytes read: 0 at the file's end."""
         return os.preadv(descriptor, [buffer], offset)

@@ -29,15 +29,18 @@ REFERENCES = "values/"
 _REPLACED = "was/"
 _LOGS = "logs/"
 _LISTED_IDS = 100
+# In place of a reference, for a value of a cache that has been overwritten where it was.
+UNCHANGED = -1
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredSettings:
-    """A dataset's budgets and idle timeout. 0 means no limit."""
+    """A dataset's budgets and idle timeout, for which 0 means no limit, and its way to erase."""
 
     max_steps: int = DEFAULT_MAX_STEPS
     max_bytes: int = 0
     idle_timeout: float = 600.0
+    erase: str = "episodes"
 
 
 class DamageReport(TypedDict):
@@ -59,8 +62,11 @@ class Record(abc.ABC):
     optional_keys: ClassVar[set[str]] = set()
     # What a manifest must list before this kind is written. The first release's kinds need none.
     feature: ClassVar[str | None] = None
-    # And the format version that it must have reached.
-    version: ClassVar[int] = 1
+
+    @property
+    def version(self) -> int:
+        """The format version that a manifest must have reached before this is written."""
+        return 1
 
     @property
     def features(self) -> frozenset[str]:
@@ -96,6 +102,8 @@ class Entries:
     ids: list[str]
     # By serial.
     tags: dict[int, Tags]
+    # For each of `ids`, the step id after its predecessor's last row, or 0. None if all are 0.
+    follows: Array | None = None
 
     serial = _column(0)
     # The number, in the episode, of the first of the rows.
@@ -110,9 +118,10 @@ class Entries:
     last_tick = _column(7)
 
     def take(self, which: Array) -> Entries:
-        """Some of the entries. The ids and tags stay as they are."""
+        """Some of the entries. The ids, tags and links stay as they are."""
         logs = {name: sums[which] for name, sums in self.logs.items()}
-        return Entries(self.matrix[:, which], self.score[which], logs, self.ids, self.tags)
+        matrix, score = self.matrix[:, which], self.score[which]
+        return Entries(matrix, score, logs, self.ids, self.tags, self.follows)
 
     @classmethod
     def ending(cls, serials: Array, rows: Array) -> Entries:
@@ -153,7 +162,6 @@ class Append(Record):
 
     required_keys: ClassVar = {"time", "tables"}
     optional_keys: ClassVar = {"ids", "tags", "entries", "limited", "schema"}
-    version: ClassVar = 2
 
     time: float
     tables: list[StoredTable]
@@ -163,6 +171,10 @@ class Append(Record):
     # The new schema, if the rows changed it.
     schema: Schema | None = None
 
+    @property
+    def version(self) -> int:
+        return 2
+
     def to_frame(self) -> Frame:
         entries = self.entries
         frame = Frame(
@@ -171,6 +183,8 @@ class Append(Record):
         )
         if entries.tags:
             frame.header["tags"] = list(entries.tags.items())
+        if entries.follows is not None:
+            frame.arrays["follows"] = entries.follows
         for number, table in enumerate(self.tables):
             small = [name for name in table.columns if name not in table.chunk_rows]
             about = {"rows": table.rows, "small": small, "chunk_rows": table.chunk_rows}
@@ -206,7 +220,7 @@ class Append(Record):
             entries = Entries.from_version_1(header["entries"])
         else:
             sums, tags = (arrays["scores"], _under(_LOGS, arrays)), dict(header.get("tags", ()))
-            entries = Entries(arrays["entries"], *sums, header["ids"], tags)
+            entries = Entries(arrays["entries"], *sums, header["ids"], tags, arrays.get("follows"))
         schema = Schema.from_json(header["schema"]) if "schema" in header else None
         return cls(header["time"], tables, entries, header.get("limited", True), schema)
 
@@ -227,8 +241,15 @@ class Configure(Record):
     def features(self) -> frozenset[str]:
         return self.schema.features
 
+    @property
+    def version(self) -> int:
+        durable = all(field.durable for field in self.schema.fields.values())
+        return 1 if durable and self.settings.erase == "episodes" else 2
+
     def to_frame(self) -> Frame:
-        settings, schema = vars(self.settings), self.schema.to_json()
+        settings, schema = dict(vars(self.settings)), self.schema.to_json()
+        if self.version == 1:
+            del settings["erase"]
         header = {"settings": settings, "schema": schema, "limiter": self.limiter}
         return Frame(header | ({"sharing": self.sharing} if self.sharing else {}))
 

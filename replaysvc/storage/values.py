@@ -1,27 +1,32 @@
-"""The values of mutable fields, in files that are only ever appended to.
+"""The values of mutable fields, in files of records.
 
-A record is one value and a CRC-32C. A new value is a new record, so a crash cannot tear one, and
-a snapshot can share the files. A reference to a record is its file's number and its own.
+A record is one value and a CRC-32C. A reference to it is its file's number and its own. A new value
+is a new record, so a crash cannot tear one, and a snapshot can share the files.
+
+A field that is not durable is a cache. Its records are never synced, and are overwritten in place
+until their file is frozen, which it is before anyone else gets to use it.
 """
 
 import contextlib
 import dataclasses
-import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from crc32c import crc32c
 
 from replaysvc.storage.files import Files
-from replaysvc_client._core.arrays import Array, raw_bytes
+from replaysvc_client._core.arrays import Array, BufferPool, raw_bytes
 from replaysvc_client.errors import NotFound
 
 RECORD_BITS = 32
 CHECKSUM_BYTES = 4
 _RECORD_MASK = (1 << RECORD_BITS) - 1
 _FILE_BYTES = 64 << 20
+_POOL = BufferPool(largest=128 << 20)
+# A field's name, the size of its values, and whether they are durable.
+_Key = tuple[str, int, bool]
 
 
 @dataclasses.dataclass
@@ -49,13 +54,16 @@ class ValueFiles:
         self._next = max([next_number, *(number + 1 for number in self._sizes)])
         # Held while a file is written. It protects `_open`, the file that each field is filling.
         self._writing = threading.Lock()
-        self._open: dict[tuple[str, int], _Open] = {}
+        self._open: dict[_Key, _Open] = {}
         self._closed = False
         # Protects `_sizes`, `_next` and `_held`, and is never held during I/O.
         self._lock = threading.Lock()
         # The files of the records that are written, but that nothing refers to yet.
         self._held: dict[object, set[int]] = {}
         self._filling: set[int] = set()
+        # The files whose records may be overwritten. Their lock is held to do so, and to read one.
+        self._unfrozen: set[int] = set()
+        self._in_place = threading.Lock()
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[set[int]]:
@@ -69,15 +77,13 @@ class ValueFiles:
             with self._lock:
                 del self._held[token]
 
-    def write(self, name: str, values: Array, held: set[int]) -> Array:
-        """Put a column on disk, durably, and return a reference for each of its rows."""
-        size = values[:1].nbytes
-        records = np.empty((len(values), size + CHECKSUM_BYTES), np.uint8)
-        records[:, :size] = np.frombuffer(raw_bytes(values), np.uint8).reshape(-1, size)
+    def write(self, name: str, values: Array, held: set[int], *, durable: bool) -> Array:
+        """Append a column's values, and return a reference for each."""
+        size, records = values[:1].nbytes, _records(values)
         with self._writing:
             if self._closed:
                 raise NotFound("the dataset has been closed or deleted")
-            key = name, size
+            key = name, size, durable
             try:
                 file = self._open.get(key) or self._start(key)
                 with self._lock:
@@ -86,8 +92,9 @@ class ValueFiles:
                 refs = (file.number << RECORD_BITS) + file.records + np.arange(len(records))
                 records[:, size:] = _checksums(records, refs)
                 self._files.write_all(file.descriptor, [records.reshape(-1).data])
-                # Protects the values, before the journal refers to them.
-                self._files.sync(file.descriptor)
+                if durable:
+                    # Protects the values, before the journal refers to them.
+                    self._files.sync(file.descriptor)
             except OSError:
                 # Nobody knows where the file ends now.
                 self._finish(key)
@@ -97,23 +104,50 @@ class ValueFiles:
                 self._finish(key)
         return np.asarray(refs)
 
-    def read(self, refs: Array, size: int) -> tuple[Array, Array]:
-        """The bytes of these records' values, and whether each is sound. `refs` rise."""
-        records = np.empty((len(refs), size + CHECKSUM_BYTES), np.uint8)
-        starts = np.flatnonzero(np.diff(refs, prepend=-1) != 1).tolist()
-        runs = zip(refs[starts].tolist(), starts, [*starts[1:], len(refs)], strict=False)
-        for number, group in itertools.groupby(runs, lambda run: run[0] >> RECORD_BITS):
-            try:
-                descriptor = self._files.open(self._dataset / value_file(number))
-            except FileNotFoundError:
-                records[refs >> RECORD_BITS == number] = 0
-                continue
-            try:
-                for ref, start, stop in group:
-                    offset = (ref & _RECORD_MASK) * records.shape[1]
-                    self._files.fill(descriptor, offset, records[start:stop].reshape(-1).data)
-            finally:
-                self._files.close(descriptor)
+    def overwrite(self, refs: Array, values: Array) -> Array:
+        """Replace these records' values where that is allowed, and say where it was."""
+        with self._in_place:
+            allowed = np.isin(refs >> RECORD_BITS, list(self._unfrozen))
+            if not allowed.any():
+                return allowed
+            records = _records(values if allowed.all() else values[allowed])
+            refs, width = refs[allowed], records.shape[1]
+            records[:, -CHECKSUM_BYTES:] = _checksums(records, refs)
+            for number, runs in _runs(refs):
+                descriptor = self._files.open_to_overwrite(self._dataset / value_file(number))
+                try:
+                    for record, start, stop in runs:
+                        offset, data = record * width, records[start:stop].reshape(-1).data
+                        while data:
+                            written = self._files.write_at(descriptor, offset, data)
+                            offset, data = offset + written, data[written:]
+                finally:
+                    self._files.close(descriptor)
+        return allowed
+
+    def freeze(self, numbers: Iterable[int] | None = None) -> None:
+        """From now on, overwrite nothing in these files; by default, in any that there is."""
+        with self._in_place:
+            self._unfrozen = set() if numbers is None else self._unfrozen.difference(numbers)
+
+    def read(self, refs: Array, size: int, *, durable: bool) -> tuple[Array, Array]:
+        """The bytes of these records' values, and whether each is sound."""
+        width = size + CHECKSUM_BYTES
+        records = _POOL.lease(len(refs) * width).reshape(len(refs), width)
+        with contextlib.nullcontext() if durable else self._in_place:
+            for number, runs in _runs(refs):
+                try:
+                    descriptor = self._files.open(self._dataset / value_file(number))
+                except FileNotFoundError:
+                    records[refs >> RECORD_BITS == number] = 0
+                    continue
+                try:
+                    for record, start, stop in runs:
+                        self._files.fill(
+                            descriptor, record * width, records[start:stop].reshape(-1).data
+                        )
+                finally:
+                    self._files.close(descriptor)
         sound = (records[:, size:] == _checksums(records, refs)).all(axis=1)
         return records[:, :size], np.asarray(sound)
 
@@ -123,6 +157,7 @@ class ValueFiles:
             return dict(self._sizes), self._filling.union(*self._held.values()), self._next
 
     def remove(self, number: int) -> None:
+        self.freeze([number])
         with contextlib.suppress(FileNotFoundError):
             self._files.remove(self._dataset / value_file(number))
         with self._lock:
@@ -132,10 +167,12 @@ class ValueFiles:
         """Later values go to new files; or, with `close`, are refused."""
         with self._writing:
             self._closed |= close
+            if close:
+                self.freeze()
             for key in list(self._open):
                 self._finish(key)
 
-    def _start(self, key: tuple[str, int]) -> _Open:
+    def _start(self, key: _Key) -> _Open:
         files, directory = self._files, self._dataset / "values"
         files.ensure_directory(directory)
         with self._lock:
@@ -150,16 +187,38 @@ class ValueFiles:
         file = self._open[key] = _Open(number, descriptor)
         with self._lock:
             self._sizes[number] = 0
+        if not key[2]:
+            with self._in_place:
+                self._unfrozen.add(number)
         # These protect the file's whole path, which an earlier process may have left unsynced.
         files.sync_path(directory)
         files.sync_path(self._dataset)
         return file
 
-    def _finish(self, key: tuple[str, int]) -> None:
+    def _finish(self, key: _Key) -> None:
         if file := self._open.pop(key, None):
             with self._lock:
                 self._filling.remove(file.number)
             self._files.close(file.descriptor)
+
+
+def _records(values: Array) -> Array:
+    """A row of bytes for each value, with room for its checksum."""
+    size = values[:1].nbytes
+    records = _POOL.lease(len(values) * (size + CHECKSUM_BYTES)).reshape(len(values), -1)
+    records[:, :size] = np.frombuffer(raw_bytes(values), np.uint8).reshape(-1, size)
+    return records
+
+
+def _runs(refs: Array) -> Iterable[tuple[int, list[tuple[int, int, int]]]]:
+    """Each file's runs of consecutive records: the first, and its start and stop in `refs`."""
+    starts = np.flatnonzero(np.diff(refs, prepend=-1) != 1).tolist()
+    runs: dict[int, list[tuple[int, int, int]]] = {}
+    for ref, start, stop in zip(
+        refs[starts].tolist(), starts, [*starts[1:], len(refs)], strict=False
+    ):
+        runs.setdefault(ref >> RECORD_BITS, []).append((ref & _RECORD_MASK, start, stop))
+    return runs.items()
 
 
 def _checksums(records: Array, refs: Array) -> Array:

@@ -11,10 +11,16 @@ import pytest
 import replaysvc_client
 from replaysvc_client import Dataset
 from replaysvc_client._core.options import DEFAULTS, SampleKeywords
-from replaysvc_client.torch import BatchStream, Normalizer
+from replaysvc_client.torch import BatchStream, Normalizer, Windows
 
-OPTIONS = DEFAULTS.keys() - {"batch_size", "length"}
-PUBLIC = [BatchStream, Normalizer, *(vars(replaysvc_client)[n] for n in replaysvc_client.__all__)]
+# Only transitions can give a goal.
+OPTIONS = DEFAULTS.keys() - {"batch_size", "length", "goal"}
+PUBLIC = [
+    BatchStream,
+    Normalizer,
+    Windows,
+    *(vars(replaysvc_client)[n] for n in replaysvc_client.__all__),
+]
 
 
 def test_the_typed_options_are_those_that_are_checked():

@@ -148,6 +148,17 @@ class Disk(Files):
         node.content += data
         return len(data)
 
+    def open_to_overwrite(self, path):
+        self._enter("open_to_overwrite", path)
+        return self._open(path)
+
+    def write_at(self, descriptor, offset, data):
+        node, path = self.descriptors[descriptor]
+        self._enter("write_at", path)
+        part = bytes(data[:700])
+        node.content[offset : offset + len(part)] = part
+        return len(part)
+
     def read_into(self, descriptor, offset, buffer):
         node, path = self.descriptors[descriptor]
         self._enter("read_into", path)

@@ -71,7 +71,7 @@ class Assembler:
         # numpy copies without the GIL, so that several threads can. A memoryview keeps it, which
         # is quicker for a small copy than handing it over.
         row_bytes, chunks, target, position = gather.row_bytes, gather.chunks, out.data, 0
-        scratch = target[:0]
+        scratch, in_scratch = target[:0], ZEROS
         for key, first, rows in copies:
             start, size = first * row_bytes, rows * row_bytes
             stop = position + size
@@ -88,7 +88,9 @@ class Assembler:
             else:
                 if len(scratch) != whole:
                     scratch = np.empty(whole, np.uint8).data
-                chunk.codec.decode_into(chunk.content, scratch)
+                if in_scratch != key:
+                    chunk.codec.decode_into(chunk.content, scratch)
+                    in_scratch = key
                 target[position:stop] = scratch[start : start + size]
             position = stop
         if position != len(out):

@@ -20,7 +20,7 @@ from replaysvc_client._core.arrays import DTYPES, Array, Columns
 from replaysvc_client._core.checks import check_count
 from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, PackedChunks, codec_to_json
 from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.options import SampleOptions, check_index, sample_options
+from replaysvc_client._core.options import Goal, SampleOptions, check_index, sample_options
 from replaysvc_client._core.schema import Field, field_to_json, parse_field
 from replaysvc_client.errors import InvalidInput, ReplayError
 
@@ -57,6 +57,13 @@ class BatchRequest:
     ordered: tuple[int, int] | None = None
     # Whether the reply is to carry the chunks that its plans name, or those that have no file yet.
     chunks: bool | Literal["unsealed"] = True
+    # For a read: the step id at which each sequence starts.
+    at: list[int] | None = None
+
+    @property
+    def draws(self) -> bool:
+        """Whether its sequences are drawn, and so wait for data and for the limiter."""
+        return self.ordered is None and self.at is None
 
     @property
     def sequences(self) -> int:
@@ -65,6 +72,9 @@ class BatchRequest:
 
     def with_options(self, **changes: Any) -> BatchRequest:
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
+    def with_fields(self, names: list[str]) -> BatchRequest:
+        return dataclasses.replace(self, options=self.options.with_fields(names))
 
     def to_json(self) -> Json:
         own = vars(self) | {"options": None, "online": self.online and self.online._asdict()}
@@ -77,10 +87,23 @@ class BatchRequest:
         only, online, ordered = (given.pop(key, None) for key in ("only", "online", "ordered"))
         index, chunks = check_index(given.pop("index", 0)), given.pop("chunks", True)
         count = check_count(given.pop("count", 1), "count", 1, _MAX_BATCHES)
-        options = sample_options(**given)
+        at, goal = given.pop("at", None), given.pop("goal", None)
+        options = sample_options(**given, goal=goal and Goal(*goal))
+        if goal and options.mode not in ("within", "pad"):
+            raise InvalidInput("a goal needs mode 'within' or 'pad'")
+        if at is not None and (
+            (len(at), count, options.mode) != (options.batch_size, 1, "pad")
+            or any((online, ordered, options.select, goal))
+        ):
+            raise InvalidInput(
+                "a read is one batch in mode 'pad', with a step id for each sequence, and takes "
+                "no select, online, ordered or goal"
+            )
         if (online or ordered) and count > 1:
             raise InvalidInput("online and ordered batches come one at a time: count must be 1")
-        if ordered and (online or only is not None or options.select or options.mode != "pad"):
+        if ordered and (
+            online or only is not None or options.select or goal or options.mode != "pad"
+        ):
             raise InvalidInput(
                 "an ordered pass has mode 'pad', and takes no select, online or only"
             )
@@ -89,9 +112,8 @@ class BatchRequest:
                 count * options.batch_size, "count times batch_size", 1, 1 << 24
             )
             check_count(max(only, default=0), "a sequence in only", 0, sequences - 1)
-        return cls(
-            options, index, count, only, Cursor(**online) if online else None, ordered, chunks
-        )
+        cursor = Cursor(**online) if online else None
+        return cls(options, index, count, only, cursor, ordered, chunks, at)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from replaysvc_client._core.arrays import Array, array_to_json, json_number
 from replaysvc_client._core.checks import Tags, brief
 from replaysvc_client._core.frames import Json
 from replaysvc_client._core.schema import Field, field_to_json, parse_field
+from replaysvc_client._core.update import NO_STEP
 from replaysvc_client.errors import SchemaError
 
 DEFAULT_MAX_STEPS = 1_000_000
@@ -44,6 +45,7 @@ class DatasetSettings(TypedDict, total=False):
     max_steps: int
     max_bytes: int
     idle_timeout: float
+    erase: str
     precision: int
     fields: dict[str, Json]
     limiter: dict[str, float] | Literal[False]
@@ -76,6 +78,7 @@ class DatasetInfo:
         damage: A report for each damaged file that has been found and not yet repaired.
         skipped_updates: How many steps were erased before their update came.
         lost_shards: The shards that did not answer, whose data the figures lack.
+        erase: What the budget takes at a time: "episodes" or "rows".
     """
 
     name: str
@@ -96,6 +99,7 @@ class DatasetInfo:
     damage: list[dict[str, Any]]
     skipped_updates: int
     lost_shards: list[str]
+    erase: str = "episodes"
 
 
 def dataset_to_json(info: DatasetInfo) -> Json:
@@ -152,6 +156,8 @@ class EpisodeInfo:
         logs: The sum of each scalar log field.
         started: When its first row arrived, in seconds since 1970.
         updated: When its last row arrived.
+        step_id: The id of its first held row. Those of the others follow it.
+        follows: The id of the episode before it in its chain, if there is no gap between them.
     """
 
     id: str
@@ -164,6 +170,8 @@ class EpisodeInfo:
     logs: dict[str, float]
     started: float
     updated: float
+    step_id: int = NO_STEP
+    follows: str | None = None
 
 
 def episode_to_json(episode: EpisodeInfo) -> Json:
@@ -309,5 +317,5 @@ def merge_snapshots(
 
 
 def _known(record: type[Any], data: Json) -> Json:
-    """The record's own keys. A newer server may say more than this client knows."""
-    return {field.name: data[field.name] for field in dataclasses.fields(record)}
+    """The record's own keys. A server of another release may say more, or less."""
+    return {f.name: data[f.name] for f in dataclasses.fields(record) if f.name in data}

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import hashlib
 import inspect
+import itertools
 import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypedDict, TypeVar, get_args, get_type_hints
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, get_args, get_type_hints
 
 from replaysvc_client._core.checks import (
     brief,
     check_count,
     check_field_list,
+    check_field_name,
     check_number,
     check_tags,
     check_weights,
@@ -27,24 +30,50 @@ from replaysvc_client.errors import InvalidInput
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Mode = Literal["stitch", "within", "pad"]
+Mode = Literal["stitch", "within", "pad", "chain"]
+Fill = Literal["zeros", "edge"]
 SelectorName = Literal["uniform", "recent", "priority"]
 Anchor = Literal["first", "any"]
 Split = Literal["train", "valid"]
 SELECTORS = get_args(SelectorName)
+GOAL_LAWS = ("current", "future", "final", "episode", "random")
+_MAX_OFFSETS = 1 << 16
 
 
-class PassKeywords(TypedDict, total=False):
-    """The options that say which episodes and fields to read."""
+class Goal(NamedTuple):
+    """Adds a cell to the end of each sequence, with the row that is its goal.
+
+    The cell of a goal whose law is "random" is left without a row, for the client to fill.
+    """
+
+    # One for each of GOAL_LAWS.
+    weights: list[float]
+    discount: float | None
+
+
+class CellKeywords(TypedDict, total=False):
+    """The options that say what to read of a sequence."""
 
     fields: Iterable[str] | None
     ids: bool
     context: int
+    offsets: Mapping[str, Iterable[int]] | None
+    fill: Fill
+
+
+class FilterKeywords(TypedDict, total=False):
+    """The options that say which episodes to read."""
+
     tags: str | Iterable[str] | None
     min_score: float | None
     max_score: float | None
     split: Split | None
     valid_fraction: float | None
+    ended: bool
+
+
+class PassKeywords(CellKeywords, FilterKeywords, total=False):
+    """The options of a pass over a dataset."""
 
 
 class SampleKeywords(PassKeywords, total=False):
@@ -84,6 +113,38 @@ def _tags(value: Any, what: str) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         raise InvalidInput(f"tags must be strings such as 'demo' or 'task=walk': {brief(value)}")
     return tuple(check_tags(value))
+
+
+def _offsets(value: Any, what: str) -> dict[str, list[int]] | None:
+    example = "such as {'image': [-1, 0], 'action': range(1, 17)}"
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"offsets must be a dict {example}, got {brief(value)}")
+    checked = {}
+    for name, given in value.items():
+        label = f"an offset of field {brief(check_field_name(name))}"
+        given = given.tolist() if hasattr(given, "tolist") else given
+        some = (
+            list(itertools.islice(given, _MAX_OFFSETS + 1)) if isinstance(given, Iterable) else []
+        )
+        if not 0 < len(some) <= _MAX_OFFSETS:
+            raise InvalidInput(
+                f"field {brief(name)} needs from 1 to {_MAX_OFFSETS} offsets, {example}; "
+                f"got {brief(given)}"
+            )
+        checked[name] = [check_count(offset, label, -(2**62), 2**62) for offset in some]
+    return checked or None
+
+
+def _goal(value: Any, what: str) -> Goal:
+    if not isinstance(value, Goal):
+        raise InvalidInput("'goal' is not an option of a sample; stream_transitions takes it")
+    if len(value.weights) != len(GOAL_LAWS):
+        raise InvalidInput(f"a goal needs a weight for each of {GOAL_LAWS}")
+    discount = value.discount
+    return Goal(
+        check_weights(value.weights, "goals"),
+        None if discount is None else check_number(discount, "goal_discount", 0, 1),
+    )
 
 
 def _one_of(literal: Any) -> Callable[[Any, str], str]:
@@ -131,6 +192,24 @@ class SampleOptions:
     max_score: float | None = _option(None, _score)
     split: str | None = _option(None, _one_of(Split))
     valid_fraction: float = _option(0.1, _between(0, 1))
+    ended: bool = _option(False, lambda value, _: bool(value))
+    offsets: dict[str, list[int]] | None = _option(None, _offsets)
+    fill: str = _option("zeros", _one_of(Fill))
+    goal: Goal | None = _option(None, _goal)
+
+    @property
+    def width(self) -> int:
+        """The number of cells in a whole sequence."""
+        return self.context + self.length + (self.goal is not None)
+
+    def cells(self, field: str) -> int:
+        """The number of cells that a field has in each sequence."""
+        return len(self.offsets[field]) if self.offsets and field in self.offsets else self.width
+
+    def with_fields(self, names: list[str]) -> SampleOptions:
+        """The same for fewer fields, and so without the offsets of the others."""
+        offsets = {n: own for n, own in (self.offsets or {}).items() if n in (*names, "is_first")}
+        return dataclasses.replace(self, fields=names, offsets=offsets or None)
 
     def to_json(self) -> Json:
         """The options that are not at their defaults."""
@@ -173,7 +252,41 @@ def sample_options(batch_size: Any, length: Any, **given: Any) -> SampleOptions:
         raise InvalidInput(f"min_score {low} is above max_score {high}, so no episode can match")
     if "seed" not in checked:
         checked["seed"] = secrets.randbits(53)
-    return SampleOptions(*shape, **checked)
+    options = SampleOptions(*shape, **checked)
+    if options.mode == "chain" and options.priority_anchor == "any":
+        raise InvalidInput("mode 'chain' draws a window by its start: priority_anchor is 'first'")
+    for name, offsets in (options.offsets or {}).items():
+        _check_offsets(options, name, offsets)
+    return options
+
+
+def _check_offsets(options: SampleOptions, name: str, offsets: list[int]) -> None:
+    low, high = -options.context, options.width - options.context - 1
+    for offset in offsets:
+        if not low <= offset <= high:
+            needed = f"context={-offset}" if offset < 0 else f"length={offset + 1}"
+            raise InvalidInput(
+                f"offset {offset} of field {brief(name)} is outside the sequence, whose cells are "
+                f"{low} to {high}; it needs {needed}"
+            )
+    if options.fields is not None and name not in (*options.fields, "is_first"):
+        raise InvalidInput(f"offsets names the field {brief(name)}, which fields leaves out")
+
+
+def options_without_draws(
+    what: str, keywords: type[Any], batch_size: Any, length: Any, given: Mapping[str, Any]
+) -> SampleOptions:
+    """The options of padded windows that are named or taken in turn. `keywords` lists them."""
+    for key in given.keys() - keywords.__annotations__.keys():
+        known = ", ".join(keywords.__annotations__)
+        raise InvalidInput(f"{what} draws nothing, and takes no {key}: it takes {known}")
+    return sample_options(batch_size, length, seed=0, mode="pad", **given)
+
+
+def is_valid(episode: str, fraction: float) -> bool:
+    """Whether an episode is in the split "valid". Users' splits depend on this, so it is fixed."""
+    digest = hashlib.blake2b(episode.encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") < fraction * 2**64
 
 
 def check_index(index: Any) -> int:
@@ -188,7 +301,9 @@ def listing_options(keywords: type[Any]) -> Callable[[F], F]:
         *named, _ = signature.parameters.values()
         keyword = inspect.Parameter.KEYWORD_ONLY
         for name, hint in get_type_hints(keywords).items():
-            named.append(inspect.Parameter(name, keyword, default=DEFAULTS[name], annotation=hint))
+            if name not in signature.parameters:
+                default = DEFAULTS[name]
+                named.append(inspect.Parameter(name, keyword, default=default, annotation=hint))
         vars(method)["__signature__"] = signature.replace(parameters=named)
         return method
 

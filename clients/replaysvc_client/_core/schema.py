@@ -42,6 +42,8 @@ class Field:
         classes: For a discrete field, how many values it takes, or that for each element.
         mutable: Whether `Dataset.update` may replace its values.
         codec: The name of the codec that compresses it.
+        durable: False makes a mutable field a cache, whose values are overwritten in place and
+            never synced. After a crash each one is an old value, the new one, or unset.
     """
 
     dtype: np.dtype[Any]
@@ -51,6 +53,7 @@ class Field:
     classes: int | tuple[int, ...] | None = None
     mutable: bool = False
     codec: str = DEFAULT_CODEC
+    durable: bool = True
 
     @cached_property
     def row_bytes(self) -> int:
@@ -92,7 +95,9 @@ def field_to_json(field: Field) -> dict[str, Any]:
         "optional": field.optional,
         "classes": classes,
         "mutable": field.mutable,
-    } | codec_to_json(field.codec)
+        **codec_to_json(field.codec),
+        **({} if field.durable else {"durable": False}),
+    }
 
 
 def parse_field(name: str, spec: Any) -> Field:
@@ -110,6 +115,9 @@ def parse_field(name: str, spec: Any) -> Field:
     if name in FLAGS and shape:
         raise SchemaError(f"{label} must be one value per row, got shape {list(shape)}")
     optional, mutable = (_parse_switch(label, spec, key) for key in ("optional", "mutable"))
+    durable = _parse_switch(label, spec, "durable", default=True)
+    if not (durable or mutable):
+        raise SchemaError(f"{label}: durable=False is for a field that has mutable=True")
     if mutable and name in (*SCALARS, "discount"):
         raise SchemaError(f"{label} cannot be mutable: store the new values under another name")
     role = spec.get("role") or ("extra" if mutable else guess_role(name))
@@ -125,7 +133,7 @@ def parse_field(name: str, spec: Any) -> Field:
     if not isinstance(codec, str) or codec not in CODECS:
         raise SchemaError(f"{label}: codec must be one of {list(CODECS)}, got {brief(codec)}")
     optional = optional or mutable or role == "log"
-    field = Field(dtype, shape, role, optional, classes, mutable, codec)
+    field = Field(dtype, shape, role, optional, classes, mutable, codec, durable)
     if len(shape) > _MAX_DIMENSIONS or field.row_bytes > _MAX_ROW_BYTES:
         raise SchemaError(
             f"{label}: a row takes at most {_MAX_DIMENSIONS} dimensions and {_MAX_ROW_BYTES} "
@@ -134,8 +142,8 @@ def parse_field(name: str, spec: Any) -> Field:
     return field
 
 
-def _parse_switch(label: str, spec: Mapping[str, Any], key: str) -> bool:
-    value = spec.get(key, False)
+def _parse_switch(label: str, spec: Mapping[str, Any], key: str, default: bool = False) -> bool:
+    value = spec.get(key, default)
     if not isinstance(value, bool):
         raise SchemaError(f"{label}: {key} must be true or false, got {brief(value)}")
     return value
@@ -247,11 +255,12 @@ class Schema:
                     f"field {brief(name)} is stored as {describe(old.dtype, old.shape)} and "
                     f"cannot become {describe(new.dtype, new.shape)}: use another dataset"
                 )
-            if old is not None and old.mutable != new.mutable and not empty:
-                raise Conflict(
-                    f"field {brief(name)} is stored as {'' if old.mutable else 'not '}mutable, "
-                    "which cannot change: use another name"
-                )
+            for key in ("mutable", "durable") if old is not None and not empty else ():
+                if (was := getattr(old, key)) != getattr(new, key):
+                    raise Conflict(
+                        f"field {brief(name)} is stored as {'' if was else 'not '}{key}, "
+                        "which cannot change: use another name"
+                    )
             if old is not None and old.codec != new.codec and not empty:
                 raise Conflict(
                     f"field {brief(name)} is stored with the codec {old.codec!r}, which cannot "
@@ -372,12 +381,12 @@ def _restate(old: Field, new: Field, spec: Any) -> Field:
     """A repeated declaration keeps what it does not mention."""
     if isinstance(spec, Field):
         return new
-    keys = [key for key in ("role", "optional", "classes", "mutable", "codec") if key not in spec]
-    field = dataclasses.replace(new, **{key: getattr(old, key) for key in keys})
+    keys = ("role", "optional", "classes", "mutable", "codec", "durable")
+    field = dataclasses.replace(new, **{key: getattr(old, key) for key in keys if key not in spec})
     if field.mutable and field.role == "log":
         raise SchemaError("a log field cannot be mutable, since it is summed as it arrives")
     optional = field.optional or field.mutable or field.role == "log"
-    return dataclasses.replace(field, optional=optional)
+    return dataclasses.replace(field, optional=optional, durable=field.durable or not field.mutable)
 
 
 def narrowed(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:

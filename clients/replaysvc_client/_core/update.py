@@ -87,7 +87,7 @@ def update_from_arrays(arrays: Columns) -> Update:
 
 def make_update(step_id: Any, priority: Any, fields: Any) -> Update:
     """A checked, flat update without the cells that hold no row. It may share their memory."""
-    steps = _step_ids(step_id)
+    steps = check_step_ids(step_id)
     if priority is None and not fields:
         raise InvalidInput("an update needs a priority, or fields, or both")
     columns = {}
@@ -105,7 +105,7 @@ def make_update(step_id: Any, priority: Any, fields: Any) -> Update:
     return update if real.all() else update.take(real)
 
 
-def _step_ids(given: Any) -> Array:
+def check_step_ids(given: Any) -> Array:
     steps = to_array("step_id", given)[0]
     if steps.size and (steps.dtype.kind not in "iu" or steps.itemsize != 8):
         raise InvalidInput(

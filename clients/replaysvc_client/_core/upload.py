@@ -47,6 +47,15 @@ class Run(NamedTuple):
     tags: Tags | None = None
 
 
+class Link(NamedTuple):
+    """The episode that a new one follows in its chain."""
+
+    episode: str
+    # The rows that it was given. If it has another number, or is unknown, the chain has a gap.
+    # None is for a link made by hand, which is refused in such a case.
+    rows: int | None = None
+
+
 @dataclasses.dataclass
 class Runs:
     """Any number of runs, as columns."""
@@ -56,6 +65,7 @@ class Runs:
     matrix: Array
     # By the run's number.
     tags: dict[int, Tags] = dataclasses.field(default_factory=dict)
+    follows: dict[int, Link] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -181,6 +191,8 @@ def encode_upload(upload: Upload, *, runs_as_json: bool = False) -> Frame:
         )
     runs = upload.runs
     header: Json = {"tables": tables, "touch": upload.touch, "limited": upload.limited}
+    if runs.follows:
+        header["follows"] = [(number, *link) for number, link in runs.follows.items()]
     if runs_as_json or len(runs) < 2:
         return Frame(header | {"runs": runs.to_list()}, arrays)
     if runs.tags:
@@ -205,6 +217,10 @@ def decode_upload(frame: Frame, reserve: Callable[[int], None]) -> Upload:
         else:
             runs = _runs(frame)
         _check_runs(runs, [table.rows for table in tables] or [0])
+        for number, episode, rows in frame.header.get("follows", ()):
+            runs.follows[check_count(number, "a run with a link", 0, len(runs) - 1)] = Link(
+                check_name(episode, "follows"), None if rows is None else check_count(rows, "rows")
+            )
         touch = list(frame.header.get("touch", ()))
         if not set(map(type, touch)) <= {str}:
             raise TypeError("touch must list episodes' ids")

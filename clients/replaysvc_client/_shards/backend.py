@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import heapq
 import itertools
@@ -9,6 +10,8 @@ import logging
 import secrets
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from replaysvc_client._backend import Backend, pass_batches
 from replaysvc_client._core.arrays import Columns
@@ -51,13 +54,18 @@ class ShardedBackend(Backend):
         return in_parallel(lambda shard: Backend(shard).cursor(ref), self._ring.writers)
 
     def episodes(self, ref: DatasetRef, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
+        def with_global_id(number: int, episode: EpisodeInfo) -> EpisodeInfo:
+            step = self._ring.global_ids(np.array(episode.step_id), number).item()
+            return dataclasses.replace(episode, step_id=step)
+
         def begin(reader: RemoteStore) -> Iterator[EpisodeInfo]:
             # The first page is read here, where the ring deals with a shard that is lost.
             episodes = Backend(reader).episodes(ref, query)
             return itertools.chain(list(itertools.islice(episodes, 1)), episodes)
 
         self._sharded.forget_fields()
-        listings = self._ring.read(ref, begin)[0].values()
+        found = self._ring.read(ref, begin)[0].items()
+        listings = [map(functools.partial(with_global_id, number), own) for number, own in found]
         yield from heapq.merge(*listings, key=lambda episode: episode.started)
 
     def one_pass(self, ref: DatasetRef, options: SampleOptions) -> Iterator[Columns]:
@@ -72,7 +80,7 @@ class ShardedBackend(Backend):
 
         def ask(reader: RemoteStore, request: BatchRequest) -> BatchReply:
             def call(some: list[str]) -> BatchReply:
-                return reader.batches(ref, request.with_options(fields=some))
+                return reader.batches(ref, request.with_fields(some))
 
             return asking_for(names, lambda: fields, call)[0]
 
@@ -82,7 +90,11 @@ class ShardedBackend(Backend):
                 for batch in pass_batches(own, options, end) if end else ():
                     if options.ids:
                         batch["sample/step_id"] = ring.global_ids(batch["sample/step_id"], number)
-                    yield filled(batch, wanted, batch["is_first"].shape)
+                    for key, field in wanted.items():
+                        batch = filled(
+                            batch, {key: field}, (len(batch["is_first"]), options.cells(key))
+                        )
+                    yield batch
             except Unreachable as error:
                 if not ring.allow_lost:
                     raise

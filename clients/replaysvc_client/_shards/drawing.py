@@ -17,10 +17,11 @@ from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import Field
 from replaysvc_client._core.store import RemoteStore
+from replaysvc_client._core.update import NO_STEP
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, member_cursors
 from replaysvc_client._read.fetch import DatasetFetcher, Wait
-from replaysvc_client._shards.ring import Ring
+from replaysvc_client._shards.ring import Ring, no_chains
 from replaysvc_client._shards.schemas import all_fields, asking_for, check_agreement
 from replaysvc_client.errors import SampleTimeout, Unreachable
 
@@ -52,6 +53,10 @@ class ShardCombiner(Combiner):
 
     def _assign(self, request: BatchRequest, wait: Wait) -> Array | None:
         options = request.options
+        if options.mode == "chain":
+            raise no_chains("mode 'chain'")
+        if request.at is not None:
+            return self._homes(np.array(request.at))
         oldest = min((when for _, when in self._reports.values()), default=0.0)
         if request.count == 1 or time.monotonic() - oldest > _FRESH_SECONDS:
             self._ask_weights(dataclasses.replace(options, min_steps=0), wait.left())
@@ -71,6 +76,14 @@ class ShardCombiner(Combiner):
         time.sleep(_POLL_SECONDS)
         return None
 
+    def _homes(self, steps: Array) -> Array:
+        """The shard of each step. Cells without a step go to one that has the dataset."""
+        homes, real = self._ring.local_ids(steps)[0], steps != NO_STEP
+        if not real.any():
+            found = self._ring.read(self._dataset, lambda reader: reader.schema(self._dataset))[0]
+            return np.full(len(steps), min(found))
+        return np.where(real, homes, homes[real][0])
+
     def _ask_weights(self, options: SampleOptions, retry_seconds: float | None) -> None:
         def ask(reader: RemoteStore) -> SamplingWeight:
             return reader.retrying_for(retry_seconds).sampling_weight(self._dataset, options)
@@ -86,17 +99,26 @@ class ShardCombiner(Combiner):
 
     def _ask(self, source: int, request: BatchRequest, wait: Wait) -> list[Recipe]:
         member, names = self._members[source], request.options.fields
+        if request.at is not None:
+            steps = np.array(request.at)
+            local = np.where(steps == NO_STEP, NO_STEP, self._ring.local_ids(steps)[1])
+            request = dataclasses.replace(request, at=local.tolist())
+            if names is None:
+                # Not every shard need have every field yet.
+                fields = all_fields(self._ring, self._dataset).items()
+                names = [name for name, field in fields if field.role != "log"]
 
         def ask(some: list[str]) -> list[Recipe]:
             # The minimum holds for all shards together, so none is asked to wait for it.
-            own = request.with_options(min_steps=0, fields=names and some)
+            own = request.with_options(min_steps=0)
+            own = own.with_fields(some) if names else own
             return member.request(own, wait.briefly())
 
         try:
             known = functools.partial(all_fields, self._ring, self._dataset)
             recipes, lacking = asking_for(names or [], known, ask)
         except (SampleTimeout, Unreachable) as error:
-            if isinstance(error, Unreachable) and not self._ring.allow_lost:
+            if isinstance(error, Unreachable) and not (self._ring.allow_lost and request.draws):
                 raise
             # It has lost its data, or is lost itself, since it gave its weight.
             self._reports = {}
@@ -108,17 +130,17 @@ class ShardCombiner(Combiner):
         if recipes and member.weight and source in (reports := self._reports):
             reports[source] = member.weight, time.monotonic()
         for recipe in recipes:
-            _add_zeros(recipe, lacking)
+            _add_zeros(recipe, lacking, request.options)
             arrays = recipe.arrays
             if "sample/step_id" in arrays:
                 arrays["sample/step_id"] = self._ring.global_ids(arrays["sample/step_id"], source)
         return recipes
 
 
-def _add_zeros(recipe: Recipe, fields: dict[str, Field]) -> None:
-    size, length = recipe.arrays["is_first"].shape
+def _add_zeros(recipe: Recipe, fields: dict[str, Field], options: SampleOptions) -> None:
+    size = len(recipe.arrays["is_first"])
     for name, field in fields.items():
-        shape = (size, length, *field.shape)
+        shape = (size, length := options.cells(name), *field.shape)
         if field.storage == "chunks":
             copies = np.tile([ZEROS, 0, length], (size, 1))
             recipe.gathers[name] = Gather(field.dtype, shape, copies, {})

@@ -67,6 +67,8 @@ class ShardStore(RemoteStore):
             idle_timeout=info.idle_timeout,
             fields={name: field_to_json(schema.fields[name]) for name in names},
         )
+        if info.erase != "episodes":
+            settings["erase"] = info.erase
         if info.precision:
             settings["precision"] = info.precision
         if not (sharing := whole_on(peer, ref, count)):

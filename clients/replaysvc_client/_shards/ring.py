@@ -22,7 +22,14 @@ from replaysvc_client._core.store import HttpRequest, RemoteStore, Transport
 from replaysvc_client._core.update import MAX_SERIALS, NO_STEP, ROW_BITS
 from replaysvc_client._shards.parts import shard_stores
 from replaysvc_client._threads import Runner, in_parallel
-from replaysvc_client.errors import Conflict, DatasetGone, NotFound, ReplayError, Unreachable
+from replaysvc_client.errors import (
+    Conflict,
+    DatasetGone,
+    InvalidInput,
+    NotFound,
+    ReplayError,
+    Unreachable,
+)
 
 log = logging.getLogger("replaysvc")
 
@@ -218,3 +225,10 @@ class Ring:
                 raise Unreachable(f"cannot reach any of the shards {self.shards}")
             time.sleep(_PROBE_EVERY / 5)
         return result
+
+
+def no_chains(what: str) -> InvalidInput:
+    return InvalidInput(
+        f"{what} needs a dataset on one server: shards keep no chains, since an environment's "
+        "episodes are dealt out among them"
+    )

@@ -29,7 +29,7 @@ from replaysvc_client._core.store import HttpRequest, RemoteStore
 from replaysvc_client._core.update import Update, UpdateReply
 from replaysvc_client._core.upload import AppendReply, Runs, Upload
 from replaysvc_client._shards.parts import record_whole, share_of, whole_on
-from replaysvc_client._shards.ring import Ring
+from replaysvc_client._shards.ring import Ring, no_chains
 from replaysvc_client._shards.schemas import (
     all_fields,
     asking_for,
@@ -133,6 +133,9 @@ class ShardedStore(RemoteStore):
 
     def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
         """Each episode's rows are stored whole or not at all, but one shard may fail alone."""
+        if any(link.rows is None for link in upload.runs.follows.values()):
+            raise no_chains("follows")
+        upload = dataclasses.replace(upload, runs=dataclasses.replace(upload.runs, follows={}))
         homes = list(map(self.ring.home, upload.runs.ids))
         self.forget_fields()
 

@@ -99,6 +99,8 @@ class _Dealer:
 
     def send(self, parts: list[Pending], report: Callable[[ReplayError], None]) -> None:
         (pending,), placed = parts, self._placed
+        # Shards keep no chains.
+        pending.links = pending.links[:0]
         checked: set[int] = set()
         held_up = {number for number, lane in enumerate(self._lanes) if lane.held_up}
         episodes = np.concatenate([pending.episode, pending.ended]).tolist()

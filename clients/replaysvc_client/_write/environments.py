@@ -13,6 +13,8 @@ from replaysvc_client._core.ranges import distinct, grown
 from replaysvc_client.errors import InvalidInput
 
 NO_EPISODE = -1
+# Of the keys that have no running episode, at least this many of the newest keep their chains.
+IDLE_CHAINS = 4096
 
 
 class Environments:
@@ -20,8 +22,8 @@ class Environments:
 
     def __init__(self) -> None:
         self.lanes: dict[Hashable, int] = {}
-        # The number of its running episode.
-        self.episode = np.zeros(0, np.int64)
+        # The number of its running episode, and that of its latest, whether that has ended or not.
+        self.episode, self.latest = np.zeros(0, np.int64), np.zeros(0, np.int64)
         # With action="from", the actions that go into its next row: a dict, or a table and a row.
         self.actions, self.action_row = np.zeros(0, object), np.zeros(0, np.int64)
         # The keys of the last batch, and their lanes.
@@ -37,7 +39,9 @@ class Environments:
                     grown(self.actions, size),
                     grown(self.action_row, size),
                 )
-                self.episode = np.concatenate([self.episode, np.full(size - count, NO_EPISODE)])
+                more = np.full(size - count, NO_EPISODE)
+                self.latest = np.concatenate([self.latest[:count], more])
+                self.episode = np.concatenate([self.episode, more])
             self.lanes[key] = count
         return self.lanes[key]
 
@@ -58,11 +62,13 @@ class Environments:
         return np.flatnonzero(self.episode != NO_EPISODE)
 
     def tidied(self) -> Environments:
-        """The same; or, if many keys have come since the last time, only those that are running."""
+        """The same; or, if many keys have come since the last time, the running and the newest."""
         if len(self.lanes) < 2 * self._kept + 1024:
             return self
-        new, kept, keys = Environments(), self.running(), list(self.lanes)
+        new, keys = Environments(), list(self.lanes)
+        (idle,) = ((self.episode == NO_EPISODE) & (self.latest != NO_EPISODE)).nonzero()
+        kept = np.concatenate([self.running(), idle[self.latest[idle].argsort()[-IDLE_CHAINS:]]])
         new.lanes = {keys[lane]: place for place, lane in enumerate(kept.tolist())}
         new.episode, new.actions = self.episode[kept], self.actions[kept]
-        new.action_row, new._kept = self.action_row[kept], len(kept)
+        new.latest, new.action_row, new._kept = self.latest[kept], self.action_row[kept], len(kept)
         return new

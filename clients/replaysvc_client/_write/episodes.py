@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.ranges import groups, heads, spread, tails
 from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Run, Runs, Upload
+from replaysvc_client._core.upload import Link, Run, Runs, Upload
+from replaysvc_client._write.environments import IDLE_CHAINS
 from replaysvc_client._write.pending import Pending
 
 
@@ -27,6 +29,11 @@ class OpenEpisodes:
         self._stored = np.zeros(0, np.int64)
         # The last stored row, as a table and a row of it.
         self._last_table, self._last_row = np.zeros(0, object), np.zeros(0, np.int64)
+        # The ended episodes that nothing follows yet, oldest first, and how many of them to keep.
+        self._ended: collections.OrderedDict[int, Link] = collections.OrderedDict()
+        self._remembered = 0
+        # The episode whose next row was refused. It ends next, and nothing may follow it.
+        self._cut: list[int] = []
 
     @property
     def count(self) -> int:
@@ -51,6 +58,11 @@ class OpenEpisodes:
         ]
         self._drop(places)
         return last
+
+    def lose(self, pending: Pending) -> None:
+        """Note that these rows will not be stored, so that no chain passes over them."""
+        self._unlink(pending)
+        self._cut = pending.episode.tolist()
 
     def upload(self, pending: Pending) -> tuple[Upload, Callable[[], None]]:
         """The upload that stores these rows and ends, and a function to call once it has."""
@@ -91,6 +103,18 @@ class OpenEpisodes:
             more[0], more[3] = self._stored[quiet], 1
             matrix, run_places = np.hstack([matrix, more]), np.concatenate([run_places, quiet])
 
+        runs = Runs(self._ids[run_places].tolist(), matrix)
+        if len(pending.links):
+            new = stored == 0
+            numbers = zip(
+                episode[starts[new]].tolist(),
+                firsts.searchsorted(starts[new]).tolist(),
+                strict=True,
+            )
+            totals = self._stored.copy()
+            totals[places] += counts
+            runs.follows = self._links(dict(numbers), pending.links, totals)
+
         def note_stored() -> None:
             self._stored[places] += counts
             last = position[starts + counts - 1]
@@ -99,9 +123,11 @@ class OpenEpisodes:
                 self._last_table[places[own]] = tables[number[last_runs][own[0]]].take(last[own])
                 self._last_row[places[own]] = np.arange(len(own))
             if len(ending):
-                self._drop(ending)
+                self._end(ending)
+            self._unlink(pending)
+            self._cut = []
 
-        return Upload(tables, Runs(self._ids[run_places].tolist(), matrix)), note_stored
+        return Upload(tables, runs), note_stored
 
     def _going_on(self, pending: Pending) -> tuple[Upload, Callable[[], None]] | None:
         """`upload` in plain numbers, for when the only episode has gained one table of rows."""
@@ -119,6 +145,35 @@ class OpenEpisodes:
             )
 
         return Upload([table], Runs.of([Run(self._ids[0], stored, 0, table.rows)])), note_stored
+
+    def _links(self, first_runs: dict[int, int], links: Array, totals: Array) -> dict[int, Link]:
+        """The predecessors of the runs that start episodes. `totals` are the open ones' rows."""
+        found, places = {}, self._numbers.searchsorted(links[:, 1]).tolist()
+        for (episode, previous), place in zip(links.tolist(), places, strict=True):
+            link = self._ended.get(previous)
+            if place < len(totals) and self._numbers[place] == previous:
+                link = Link(self._ids[place], totals.item(place))
+            if link and episode in first_runs:
+                found[first_runs[episode]] = link
+        return found
+
+    def _unlink(self, pending: Pending) -> None:
+        """Forget the predecessors of the episodes that have rows here."""
+        if len(pending.links):
+            for previous in pending.links[
+                np.isin(pending.links[:, 0], pending.episode), 1
+            ].tolist():
+                self._ended.pop(previous, None)
+
+    def _end(self, places: Array) -> None:
+        self._remembered = max(self._remembered, 2 * (len(self._numbers) + IDLE_CHAINS))
+        columns = (column[places].tolist() for column in (self._numbers, self._ids, self._stored))
+        for number, id, rows in zip(*columns, strict=True):
+            if number not in self._cut:
+                self._ended[number] = Link(id, rows)
+        while len(self._ended) > self._remembered:
+            self._ended.popitem(last=False)
+        self._drop(places)
 
     def _places(self, numbers: Array) -> Array:
         """Where these episodes are in the columns, which they join if they are new."""

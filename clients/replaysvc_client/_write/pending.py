@@ -15,7 +15,7 @@ from replaysvc_client._core.ranges import groups
 from replaysvc_client._core.schema import Table
 from replaysvc_client._write.rows import Row, RowLayout, stack
 
-_NONE = np.zeros(0, np.int64)
+_NONE, _NO_LINKS = np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
 # What is kept for each row, or for an episode's end, apart from its data.
 _OVERHEAD = 24
 
@@ -33,6 +33,8 @@ class Pending:
     table: Array
     row: Array
     ended: Array
+    # A row for each episode that starts here and has a predecessor: the two numbers.
+    links: Array = dataclasses.field(default_factory=lambda: _NO_LINKS)
 
     def __len__(self) -> int:
         return len(self.episode) + len(self.ended)
@@ -48,8 +50,8 @@ class Pending:
         return cls([table], episodes, np.zeros(table.rows, np.int64), np.arange(table.rows), _NONE)
 
     @classmethod
-    def ending(cls, episodes: Array) -> Pending:
-        return cls([], _NONE, _NONE, _NONE, episodes)
+    def ending(cls, episodes: Array, links: Array = _NO_LINKS) -> Pending:
+        return cls([], _NONE, _NONE, _NONE, episodes, links)
 
     @classmethod
     def join(cls, items: Sequence[Item]) -> Pending:
@@ -69,16 +71,15 @@ class Pending:
             kinds.setdefault(kind, []).append(table)
             places.append((numbers.setdefault(kind, len(numbers)), sizes[kind]))
             sizes[kind] += table.rows
-        episode, old, row, ended = (
+        episode, old, row, ended, links = (
             np.concatenate([getattr(part, name) for part in parts])
-            for name in ("episode", "table", "row", "ended")
+            for name in ("episode", "table", "row", "ended", "links")
         )
         counts = np.array([(len(part.tables), len(part.episode)) for part in parts]).T
         old += (counts[0].cumsum() - counts[0]).repeat(counts[1])
         new, shift = np.array(places, np.int64).reshape(-1, 2).T
-        return cls(
-            list(map(_concatenated, kinds.values())), episode, new[old], row + shift[old], ended
-        )
+        tables = list(map(_concatenated, kinds.values()))
+        return cls(tables, episode, new[old], row + shift[old], ended, links)
 
     def select(self, rows: Array, ended: Array) -> Pending:
         """The rows and ends for which these masks are true, in memory of their own."""
@@ -88,7 +89,7 @@ class Pending:
         for own in groups(number):
             table[own], row[own] = len(tables), np.arange(len(own))
             tables.append(self.tables[number[own[0]]].take(old[own]))
-        return Pending(tables, self.episode[rows], table, row, self.ended[ended])
+        return Pending(tables, self.episode[rows], table, row, self.ended[ended], self.links)
 
     def halves(self) -> tuple[Pending, Pending]:
         """Neither is empty, if there are at least two rows or ends."""

@@ -105,6 +105,7 @@ class Sender:
                 report(type(error)(f"a row was refused, and its episode ends before it: {error}"))
                 # Rows on both sides of a missing one must not pass for neighbours.
                 if len(pending.episode):
+                    self._open.lose(pending)
                     parts[-1] = Pending.ending(pending.episode)
                 else:
                     parts.pop()

@@ -33,6 +33,8 @@ class _Change(NamedTuple):
     # The number of the next episode to start.
     next_episode: int
     actions: Table | dict[str, Any] | None = None
+    # The episodes that got its rows, if it has any.
+    latest: Array | int | None = None
 
 
 class Writer:
@@ -68,7 +70,8 @@ class Writer:
         Args:
             row: Numbers, arrays or tensors by field name. A true `is_first` starts a new episode,
                 and a true `is_last` ends one.
-            env: Any key for the environment. Each has one running episode.
+            env: Any key for the environment. Each has one running episode, and its episodes make
+                a chain.
 
         Raises:
             SchemaError: The row does not fit the dataset's fields, and was not taken.
@@ -90,10 +93,11 @@ class Writer:
             episode = self._next_episode if starts else old
             ended = [old] * (starts and old != NO_EPISODE) + [episode] * ends
             items: list[Item] = [(episode, taken)]
-            if ended:
-                items.append(Pending.ending(np.array(ended, np.int64)))
+            if starts or ends:
+                previous = self._envs.latest.item(lane) if starts else NO_EPISODE
+                items += _boundaries(np.array(ended, np.int64), np.array([[episode, previous]]))
             after = NO_EPISODE if ends else episode
-            self._apply(_Change(items, lane, after, self._next_episode + starts, actions))
+            self._apply(_Change(items, lane, after, self._next_episode + starts, actions, episode))
             if not (starts or self._shifts) and Template.suits(row, taken):
                 self._template = Template(row, taken.layout)
 
@@ -210,9 +214,13 @@ class Writer:
         for part, rows in parts:
             self._checker.check_table(part, ~starts[rows])
             items.append(Pending.of(part, episodes[rows]))
-        if len(ended := np.concatenate([old[starts & (old != NO_EPISODE)], episodes[ends]])):
-            items.append(Pending.ending(ended))
-        return _Change(items, lanes, np.where(ends, NO_EPISODE, episodes), following, actions)
+        if following > self._next_episode or ends.any():
+            ended = np.concatenate([old[starts & (old != NO_EPISODE)], episodes[ends]])
+            items += _boundaries(
+                ended, np.stack([episodes[starts], self._envs.latest[lanes[starts]]], 1)
+            )
+        after = np.where(ends, NO_EPISODE, episodes)
+        return _Change(items, lanes, after, following, actions, episodes)
 
     def _shift(
         self, table: Table, lanes: Array, starts: Array, ends: Array
@@ -261,6 +269,8 @@ class Writer:
         if change:
             self._change, envs = change, self._envs
             envs.episode[change.lanes], self._next_episode = change.episodes, change.next_episode
+            if change.latest is not None:
+                envs.latest[change.lanes] = change.latest
             if self._shifts:
                 envs.actions[change.lanes] = change.actions
                 if isinstance(change.actions, Table):
@@ -271,6 +281,12 @@ class Writer:
     def _check_process(self) -> None:
         if self._pid != os.getpid():
             raise ReplayError("this writer belongs to another process: call writer() in this one")
+
+
+def _boundaries(ended: Array, starts: Array) -> list[Item]:
+    """The item for these ends, and for those pairs of episode and predecessor that have one."""
+    links = starts[starts[:, 1] != NO_EPISODE]
+    return [Pending.ending(ended, links)] if len(ended) or len(links) else []
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import dis
 import inspect
 import logging
 import os
@@ -13,7 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from replaysvc_client._client import Client, connect
+from replaysvc_client._adapters import open_client
+from replaysvc_client._client import Client
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief, check_name
 from replaysvc_client._dataset import Dataset
@@ -36,17 +38,30 @@ _FUNCTIONS = (
 
 def install(
     tools: ModuleType,
-    url: str,
+    url: str | os.PathLike[str] | None = None,
     *,
+    store: str | os.PathLike[str] | None = None,
     name: str | None = None,
     token: str | None = None,
     keep_npz: bool = False,
+    retry_seconds: float | None = 60,
+    address_file: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Point the episode functions of `tools`, and dreamer.py's `count_steps`, at a server.
+    """Point the episode functions of `tools`, and dreamer.py's `count_steps`, at a store.
 
-    Call this first in `main()`. Each log folder gets two datasets of its own, whose names start
-    with `name`, or else with the folder's. Steps beyond `dataset_size` are erased for good, unless
-    `keep_npz` also saves each episode as a file. Nothing is sent until the run counts its steps.
+    Call this first in `main()`. Each log folder gets two datasets of its own. Nothing is sent until
+    the run counts its steps. If that has happened before this call, a resumed run raises.
+
+    Args:
+        tools: dreamerv3-torch's module of that name.
+        url: The server's URL, or a directory. By default `REPLAYSVC_STORE`.
+        store: Another name for `url`, as the other adapters have it.
+        name: What the datasets' names start with. By default the log folder's name.
+        token: As for `connect`. By default `REPLAYSVC_TOKEN`.
+        keep_npz: Also save each episode as a file. Otherwise steps beyond `dataset_size` are erased
+            for good.
+        retry_seconds: As for `connect`.
+        address_file: As for `connect`.
     """
     if missing := [key for key in _FUNCTIONS if not callable(getattr(tools, key, None))]:
         raise InvalidInput(
@@ -60,10 +75,11 @@ def install(
             "found no count_steps to replace, so a resumed run would start from step 0: "
             "call install inside main() of dreamer.py, as its first line"
         )
-    client = connect(url, token)
+    client = open_client(store or url, token, retry_seconds, address_file)
     functions = {key: getattr(tools, key) for key in _FUNCTIONS}
     functions["count_steps"] = scripts[0]["count_steps"]
-    hooks = _Hooks(client, {key: _unhook(key, f) for key, f in functions.items()}, name, keep_npz)
+    originals = {key: _unhook(key, function) for key, function in functions.items()}
+    hooks = _Hooks(client, originals, name, keep_npz, _has_counted())
     for key in _FUNCTIONS:
         setattr(tools, key, getattr(hooks, key))
     for script in scripts:
@@ -82,6 +98,19 @@ def _scripts(tools: ModuleType) -> list[dict[str, Any]]:
         for names in found
         if callable(names.get("count_steps")) and any(value is tools for value in names.values())
     ]
+
+
+def _has_counted() -> bool:
+    """Whether a function on the stack names `count_steps` before the place that it has reached."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        for step in (
+            dis.get_instructions(frame.f_code) if "count_steps" in frame.f_code.co_names else ()
+        ):
+            loads = step.opname.startswith("LOAD_") and step.argval == "count_steps"
+            if loads and step.offset < frame.f_lasti:
+                return True
+    return False
 
 
 def _unhook(key: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,7 +135,9 @@ class _Hooks:
         originals: dict[str, Callable[..., Any]],
         name: str | None,
         keep_npz: bool,
+        counted_before: bool,
     ) -> None:
+        self._counted_before, self._counted = counted_before, False
         self.originals = originals
         self._client = client
         self._name = name
@@ -122,6 +153,7 @@ class _Hooks:
         run = self._open(_resolve(folder))
         if _resolve(folder) != run.directory:
             return self.originals["count_steps"](folder)
+        self._counted = True
         for cache in self._caches.values():
             cache.writer.flush()
         return run.steps()
@@ -139,8 +171,9 @@ class _Hooks:
         cache: EpisodeCache
         if kind is TrainingCache:
             run = self._open(source)
-            run.set_budget(limit or 0)
-            run.import_training(source)
+            if not self._counted and run.steps() != self.originals["count_steps"](run.directory):
+                self._too_late("count_steps, so this resumed run has taken a wrong first step")
+            run.import_training(source, limit or 0)
             cache = TrainingCache(run.train)
         elif self._run is None:
             raise InvalidInput("load the training episodes before the evaluation episodes")
@@ -157,6 +190,8 @@ class _Hooks:
         if self._run and isinstance(cache, EpisodeCache):
             self._run.declare_optional(cache.data, transition)
             cache.write(id, transition)
+        elif self._counted_before and not self._caches:
+            self._too_late("load_episodes, so this run's episodes would not reach the store")
         self.originals["add_to_cache"](cache, id, transition)
 
     def save_episodes(self, directory: str | os.PathLike[str], episodes: Mapping[str, Any]) -> bool:
@@ -187,6 +222,13 @@ class _Hooks:
         if isinstance(generator, Sequences):
             return generator.batches(batch_size)
         return self.originals["from_generator"](generator, batch_size)
+
+    def _too_late(self, after: str) -> None:
+        """Without proof that the steps were counted before `install`, they may be counted later."""
+        advice = "call install as the first line of main()"
+        if self._counted_before:
+            raise InvalidInput(f"install was called after {after}: {advice}")
+        log.warning("if install was called after %s: %s", after, advice)
 
     def _open(self, directory: Path) -> RunFolder:
         """The run, which lives in the first folder that is counted or loaded."""

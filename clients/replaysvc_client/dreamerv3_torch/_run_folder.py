@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import logging
 import os
@@ -41,6 +42,8 @@ class _State:
     step_offset: int = 0
     # The run's lifetime steps while an import is under way, and so the offset is not known.
     steps_at_import: int | None = None
+    # Whether the training dataset, still empty, is being replaced by a fork of the offline one.
+    forking: bool = False
 
 
 class RunFolder:
@@ -71,9 +74,9 @@ class RunFolder:
         waiting = sum(map(_steps_in_name, self._unseen(self.directory)))
         return self.train.info().total_steps + self._state.step_offset + waiting
 
-    def set_budget(self, max_steps: int) -> None:
+    def _set_budget(self, max_steps: int) -> None:
         try:
-            self._client.dataset(self.train.name, max_steps=max_steps)
+            self._client.dataset(self.train.name, max_steps=max_steps, shrink=self._state.forking)
         except Conflict:
             raise Conflict(
                 f"dataset_size {max_steps} would erase steps of dataset {self.train.name!r} for "
@@ -81,22 +84,33 @@ class RunFolder:
                 f"max_steps={max_steps}, shrink=True)"
             ) from None
 
-    def import_training(self, source: Path) -> None:
-        """Import the run's own files, after those of `source` if that is an offline folder."""
+    def import_training(self, source: Path, budget: int) -> None:
+        """Set the budget, and import the files of an offline `source` and then the run's own."""
         own = self._unseen(self.directory)
-        files = own if source == self.directory else self._unseen(source) + own
-        if not files and self._state.steps_at_import is None:
+        offline = [] if source == self.directory else self._unseen(source)
+        if not (own or offline) and self._state.steps_at_import is None:
+            self._set_budget(budget)
             return
         self._state.steps_at_import = steps = self.steps()
+        self._state.forking |= bool(offline) and not self.train.info().total_episodes
         self._save()
-        self._import(self.train, files)
+        if self._state.forking and offline:
+            shared = self._offline_dataset(source, _newest(offline, budget))
+            self._client.delete_dataset(self.train.name)
+            self.train = shared.fork(self.train.name)
+            self.mark_seen(path.stem for path in offline)
+            offline = []
+        self._set_budget(budget)
+        self._import(self.train, _newest(offline + own, budget))
+        self.mark_seen(path.stem for path in offline + own)
         self._state.step_offset = steps - self.train.info().total_steps
-        self._state.steps_at_import = None
+        self._state.steps_at_import, self._state.forking = None, False
         self._save()
 
     def import_evaluation(self, source: Path) -> None:
         if files := self._unseen(source):
-            self._import(self.eval, files)
+            self._import(self.eval, _newest(files, self.eval.info().max_steps))
+            self.mark_seen(path.stem for path in files)
 
     def mark_seen(self, stems: Iterable[str]) -> None:
         with (self.directory / _SEEN).open("a", encoding="utf-8") as file:
@@ -121,6 +135,15 @@ class RunFolder:
                 self._client.dataset(data.name, fields={key: spec})
                 declared.add(key)
 
+    def _offline_dataset(self, source: Path, files: list[Path]) -> Dataset:
+        """The dataset of just these files, which every run that starts from them forks."""
+        about = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        digest = hashlib.blake2b(json.dumps(about).encode(), digest_size=8).hexdigest()
+        data = self._client.dataset(f"{_label(source)}-{digest}-offline", precision=32, max_steps=0)
+        held = {episode.id for episode in data.episodes()}
+        self._import(data, [path for path in files if path.stem not in held])
+        return data
+
     def _check_resume(self, state: _State) -> None:
         afresh = f"to start with new datasets, delete {self.directory / _STATE}"
         origin = Path(state.directory)
@@ -131,6 +154,8 @@ class RunFolder:
                     f"{self.directory} is a copy of {origin}, and the two runs would mix in "
                     f"dataset {state.train!r}. Resume the original or remove it; {afresh}"
                 )
+        if state.forking:
+            self._client.dataset(state.train, precision=32)
         existing = {info.name for info in self._client.datasets()}
         if missing := [name for name in (state.train, state.eval) if name not in existing]:
             raise NotFound(
@@ -145,13 +170,9 @@ class RunFolder:
         return sorted(path for path in directory.glob("[!.]*.npz") if path.stem not in seen)
 
     def _import(self, data: Dataset, files: list[Path]) -> None:
-        # Files that the budget would erase at once are not worth reading.
-        budget, steps, first = data.info().max_steps, 0, len(files)
-        while first and not 0 < budget <= steps:
-            first -= 1
-            steps += _steps_in_name(files[first])
-        log.warning("importing %d .npz files into dataset %r", len(files) - first, data.name)
-        for path in files[first:]:
+        if files:
+            log.warning("importing %d .npz files into dataset %r", len(files), data.name)
+        for path in files:
             try:
                 columns = _read_episode(path)
             except InvalidInput as error:
@@ -163,7 +184,6 @@ class RunFolder:
                 data.add_episode(columns, id=path.stem, limited=False)
             except (InvalidInput, Conflict) as error:
                 raise type(error)(f"cannot import {path}: {error}", **error.details) from None
-        self.mark_seen(path.stem for path in files)
 
     def _save(self) -> None:
         draft = self.directory / f"{_STATE}.new"
@@ -194,6 +214,15 @@ def _read_state(directory: Path) -> _State | None:
 def _label(directory: Path) -> str:
     """The log folder's name, cut to fit a dataset's."""
     return "".join(filter(str.isprintable, directory.parent.name))[:48] or "dreamer"
+
+
+def _newest(files: list[Path], budget: int) -> list[Path]:
+    """Without those that the budget would erase at once, which are not worth reading."""
+    steps, first = 0, len(files)
+    while first and not 0 < budget <= steps:
+        first -= 1
+        steps += _steps_in_name(files[first])
+    return files[first:]
 
 
 def _steps_in_name(path: Path) -> int:

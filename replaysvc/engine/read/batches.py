@@ -1,37 +1,32 @@
-"""From a request for batches to their cells: which rows, and where each one is stored.
+"""From a request for batches to their plan: which rows of which episodes they hold.
 
 Everything here needs the catalog's lock, and nothing reads the disk.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from replaysvc.engine.read.located import LocatedRows
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.episodes import Ranges
-from replaysvc.engine.state.sources import PADDING
+from replaysvc.sampling.chains import ChainPool
 from replaysvc.sampling.plan import Plan, Selector, make_plan, selected_starts, uniform_starts
 from replaysvc.sampling.pool import Pool, filter_of
-from replaysvc.sampling.selectors import Prioritised, Recent
+from replaysvc.sampling.selectors import Even, Prioritised, Recent
 from replaysvc.sampling.windows import fresh_windows, next_windows
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.batches import BatchReply, BatchRequest, Cursor, SamplingWeight
 from replaysvc_client._core.draws import sequence_keys
 from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.ranges import distinct, spread
-from replaysvc_client._core.schema import Field
-from replaysvc_client._core.update import NO_STEP, ROW_BITS
+from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 from replaysvc_client.errors import SampleTimeout
 
 T = TypeVar("T")
 # Pools and selectors are kept up to about this much memory, but never fewer than `_KEPT`.
 _KEPT_BYTES = 128 << 20
 _KEPT = 16
-STEP_ID, SET = "sample/step_id", "sample/set/"
 
 
 @dataclasses.dataclass
@@ -66,6 +61,10 @@ class Planner:
             end = min(end, self._catalog.counters.next_serial)
             episode, row, after = next_windows(pool, step, end, options.length, options.batch_size)
             reply.ordered, reply.last = None if after is None else (after, end), after is None
+        elif request.at is not None:
+            pool, keys, steps = self.pool(options), np.zeros(0, np.uint64), np.array(request.at)
+            steps = steps if request.only is None else steps[request.only]
+            episode, row = self._catalog.table.by_serial(steps >> ROW_BITS), steps & ROW_MASK
         else:
             pool, selectors = self.ready(options)
             keys = sequence_keys(options, request.index, request.count)
@@ -80,7 +79,7 @@ class Planner:
                 episode, row = uniform_starts(pool, keys)
             if request.online:
                 reply.online = self._put_fresh_first(request, pool, episode, row, arrays)
-        shape = reply.count, len(row) // reply.count, options.context + options.length
+        shape = reply.count, len(row) // reply.count, options.width
         return Planned(make_plan(pool, options, keys, episode, row), shape, arrays, reply)
 
     def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
@@ -97,25 +96,34 @@ class Planner:
             return SamplingWeight(0, steps, fields, error.details["reason"])
 
     def pool(self, options: SampleOptions) -> Pool:
-        key = options.length if options.mode == "within" else None, filter_of(options)
-        pool = self._keep(key, lambda: Pool(self._catalog.table, *key))
+        table, wanted = self._catalog.table, filter_of(options)
+        if options.mode == "chain":
+            chain_key = options.context, options.length, wanted
+            pool: Pool = self._keep(chain_key, lambda: ChainPool(table, *chain_key))
+        else:
+            key = options.length if options.mode == "within" else None, wanted
+            pool = self._keep(key, lambda: Pool(table, *key))
         pool.refresh()
         return pool
 
     def ready(self, options: SampleOptions) -> tuple[Pool, dict[str, Selector]]:
         catalog, table, pool = self._catalog, self._catalog.table, self.pool(options)
-        if catalog.steps < options.min_steps:
+        # A chain of episodes that have one row each holds windows, and no steps.
+        steps = catalog.steps or int(options.mode == "chain" and pool.total > 0)
+        if steps < options.min_steps:
             reason = f"has {catalog.steps} steps, and min_steps is {options.min_steps}"
             if 0 < catalog.settings.max_steps < options.min_steps:
                 reason += f", more than its max_steps of {catalog.settings.max_steps}"
             elif table.slots and not catalog.steps:
                 reason += "; none of its episodes has two rows"
-        elif not catalog.steps:
+        elif not steps:
             reason = "has no episode with two rows"
         elif not pool.total:
             longest = pool.rows(slice(table.count)).max()
             reason = "has no episode" + (f" with {pool.filter}" if pool.filter else "")
-            if pool.window and longest:
+            if options.mode == "chain" and longest:
+                reason += f" in a chain of {options.width} rows"
+            elif pool.window and longest:
                 reason += f" of {pool.window} rows for mode 'within'; the longest has {longest}"
             elif longest:
                 reason += " that has two rows"
@@ -132,6 +140,9 @@ class Planner:
         if name == "recent":
             half_life = options.recent_half_life
             selector = self._keep((pool, half_life), lambda: Recent(pool, half_life))
+        elif (options.priority_exponent, options.priority_anchor) == (0, "first"):
+            by_starts = dataclasses.replace(options, mode="within", length=2)
+            selector = Even(pool if pool.window else self.pool(by_starts))
         else:
             anywhere_in = options.length if options.priority_anchor == "any" else None
             law = options.priority_exponent, anywhere_in
@@ -164,57 +175,3 @@ class Planner:
 
 def not_ready(reason: str) -> SampleTimeout:
     return SampleTimeout(f"no batch in time: {reason}", reason=reason)
-
-
-def made_arrays(
-    catalog: Catalog, planned: Planned, fields: dict[str, Field], request: BatchRequest
-) -> tuple[Columns, Columns, Array]:
-    """The batches' arrays that are not stored, the mutable fields' references, and step ids."""
-    table, options = catalog.table, request.options
-    plan, shape = planned.plan, planned.shape
-    made = {"is_first": np.zeros(shape, bool)}
-    made |= {name: array.reshape(shape[:2]) for name, array in planned.arrays.items()}
-    # With context, a sequence that starts inside an episode goes on from a restored state.
-    firsts = plan.cell[plan.row == table.first[plan.episode]] if options.context else plan.cell
-    made["is_first"].reshape(-1)[firsts] = True
-    cells = spread(plan.cell, plan.rows) if options.context or options.mode == "pad" else None
-
-    def counted_from(starts: Array, filler: int) -> Array:
-        numbers = spread(starts + plan.row, plan.rows)
-        if cells is None:
-            return numbers.reshape(shape)
-        result = np.full(shape, filler)
-        result.reshape(-1)[cells] = numbers
-        return result
-
-    refs: Columns = {}
-    steps: Array = np.zeros(0, np.int64)
-    if mutable := [name for name, field in fields.items() if field.mutable]:
-        positions = counted_from(table.base[plan.episode], 0)
-        refs = {name: catalog.references.at(name, positions) for name in mutable}
-    made |= {SET + name: column != 0 for name, column in refs.items()}
-    if options.ids or refs:
-        steps = counted_from(table.serial[plan.episode] << ROW_BITS, NO_STEP)
-    if options.ids:
-        made[STEP_ID] = steps
-    if options.mode == "pad":
-        mask = made["sample/mask"] = np.zeros(shape, bool)
-        mask.reshape(-1)[cells] = True
-        made["sample/lengths"] = mask[..., options.context :].sum(axis=-1)
-    return made, refs, steps
-
-
-def locate_cells(catalog: Catalog, planned: Planned, names: Iterable[str]) -> LocatedRows:
-    """All cells of the batches, in order. No stretch runs on into another sequence."""
-    plan, (count, size, length) = planned.plan, planned.shape
-    found = catalog.placement.find(Ranges(plan.episode, plan.row, plan.row + plan.rows))
-    _, index, start, rows = found
-    if rows.sum() < count * size * length:
-        cells = rows.cumsum() - rows + (plan.cell - (plan.rows.cumsum() - plan.rows))[found.owner]
-        edges = distinct(
-            np.concatenate([cells, cells + rows, np.arange(count * size + 1) * length])
-        )
-        rows, places = np.diff(edges), edges.searchsorted(cells)
-        index, start = np.full(len(rows), PADDING), np.zeros(len(rows), np.int64)
-        index[places], start[places] = found.source, found.start
-    return LocatedRows(catalog, index, start, rows, names)

@@ -8,10 +8,12 @@ import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.episodes import EpisodeTable
+from replaysvc.sampling.chains import before
 from replaysvc.sampling.pool import tag_test
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.info import EpisodeInfo, EpisodePage, EpisodeQuery, episode_to_json
+from replaysvc_client._core.update import ROW_BITS
 from replaysvc_client.errors import InvalidInput
 
 _SCORE_GROUPS = 120
@@ -26,6 +28,8 @@ def summaries(catalog: Catalog, slots: list[int]) -> list[EpisodeInfo]:
         if is_summed(name, catalog.schema)
     ]
     columns = (table.first, table.stop, table.score, table.running, table.started, table.updated)
+    own = np.array(slots, np.int64)
+    steps, previous = table.serial[own] << ROW_BITS | table.first[own], before(table, own)
     return [
         EpisodeInfo(
             id=table.ids[slot],
@@ -38,9 +42,15 @@ def summaries(catalog: Catalog, slots: list[int]) -> list[EpisodeInfo]:
             logs={name: 0.0 if sums is None else sums.item(slot) for name, sums in logs},
             started=started,
             updated=updated,
+            step_id=step,
+            follows=(table.ids[other] or None) if other < table.count else None,
         )
-        for slot, first, stop, score, running, started, updated in zip(
-            slots, *(column[slots].tolist() for column in columns), strict=True
+        for slot, step, other, first, stop, score, running, started, updated in zip(
+            slots,
+            steps.tolist(),
+            previous.tolist(),
+            *(column[slots].tolist() for column in columns),
+            strict=True,
         )
     ]
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.read.batches import SET, STEP_ID, Planner, locate_cells, made_arrays
+from replaysvc.engine.read.batches import Planner
+from replaysvc.engine.read.cells import SET, STEP_ID, Cells
 from replaysvc.engine.read.located import LocatedRows, small_names
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
@@ -26,7 +27,6 @@ from replaysvc_client._core.batches import (
     BatchReply,
     BatchRequest,
     ChunkFiles,
-    FieldPlan,
     KeyedChunks,
     SamplingWeight,
 )
@@ -68,36 +68,27 @@ class Reader:
 
     def batches(self, request: BatchRequest, reserve: Reserve) -> BatchReply:
         """Some or all of the batches. Raises SampleTimeout at once if the dataset is not ready."""
-        catalog = self._catalog
+        catalog, options = self._catalog, request.options
         fields, count = self._batch_fields(request)
-        row_bytes = sum(field.row_bytes for field in fields.values() if field.storage != "chunks")
-        reserve(count * batch_bytes(self._limits, request, row_bytes))
+        in_reply = {name: field for name, field in fields.items() if field.storage != "chunks"}
+        reserve(count * batch_bytes(self._limits, request, in_reply))
         with self._reading():
             with self._lock:
                 fields, count = self._batch_fields(request)
                 if request.only is None and count != request.count:
                     request = dataclasses.replace(request, count=count)
-                self.may_have_given_ids |= request.options.ids
+                self.may_have_given_ids |= options.ids
                 planned = self._planner.plan(request)
-                reply, shape = planned.reply, planned.shape
-                made, refs, steps = made_arrays(catalog, planned, fields, request)
-                large = {name: field for name, field in fields.items() if field.storage == "chunks"}
-                small = small_names(fields)
-                cells = locate_cells(catalog, planned, small)
-                reply.epoch, reply.stored_bytes = self._epoch, catalog.sources.nbytes
-                reply.raw_bytes = catalog.rows * sum(field.row_bytes for field in large.values())
-                self.sampled_rows += shape[0] * shape[1] * request.options.length
-            columns = cells.small(shape[2])
-            reply.rows = {n: columns[n].reshape(*shape, *fields[n].shape) for n in small} | made
-            for name, column in refs.items():
-                reply.rows[name] = read_values(self._values, name, fields[name], steps, column)
-            for name, field in large.items():
-                copies, sources = cells.chunk_copies(name)
-                borders = np.arange(1, shape[0] + 1) * shape[1] * shape[2]
-                ends = copies[:, 2].cumsum().searchsorted(borders, "right")
-                reply.plans[name] = FieldPlan(
-                    field.dtype, (*shape[1:], *field.shape), field.codec, copies, ends
+                reply, cells = planned.reply, Cells(catalog, planned, options, fields)
+                large = sum(
+                    field.row_bytes for field in fields.values() if field.storage == "chunks"
                 )
+                reply.epoch, reply.stored_bytes = self._epoch, catalog.sources.nbytes
+                reply.raw_bytes = catalog.rows * large
+                self.sampled_rows += planned.shape[0] * planned.shape[1] * options.length
+            reply.rows = cells.read(self._values)
+            for name, plan, sources in cells.large():
+                reply.plans[name], copies = plan, plan.copies
                 if request.chunks:
                     wanted = copies[:, 0] & SEALED == 0 if request.chunks == "unsealed" else ...
                     keys = set(copies[wanted, 0].tolist()) - {ZEROS}
@@ -171,6 +162,9 @@ class Reader:
                 names = list(catalog.schema.fields) if names is None else names
                 made = {STEP_ID, _PRIORITY, *(SET + name for name in catalog.schema.mutable)}
                 fields = self._select([name for name in names if name not in made])
+                # Whether a cache's value is set shows only when it is read.
+                mutable = catalog.schema.mutable.items()
+                fields |= {n: f for n, f in mutable if not f.durable and SET + n in names}
                 self.may_have_given_ids |= STEP_ID in names
                 start, stop = self._range(slot, start, stop)
                 row_bytes = sum(field.row_bytes for field in fields.values())
@@ -186,15 +180,15 @@ class Reader:
                 columns = {"is_first": np.arange(start, stop) == 0}
                 steps = np.arange(start, stop) + (catalog.table.serial[slot] << ROW_BITS)
                 refs = {n: catalog.references.at(n, positions) for n in catalog.schema.mutable}
-                columns |= {SET + name: column != 0 for name, column in refs.items()}
                 columns |= {STEP_ID: steps, _PRIORITY: catalog.priorities.at(positions)}
                 ranges, small = Ranges.one(slot, start, stop), small_names(fields)
                 located = LocatedRows.of(catalog, ranges.take(ranges.rows > 0), small)
             reserve((stop - start) * row_bytes)
-            columns |= located.small()
+            columns |= located.small() | {SET + name: own != 0 for name, own in refs.items()}
             for name, field in fields.items():
                 if field.mutable:
-                    columns[name] = read_values(self._values, name, field, steps, refs[name])
+                    found = read_values(self._values, name, field, steps, refs[name])
+                    columns[name], columns[SET + name] = found
                 elif field.storage == "chunks":
                     columns[name] = np.empty((stop - start, *field.shape), field.dtype)
                     filled = 0
@@ -255,7 +249,13 @@ class Reader:
             # The fields asked for may be still to come.
             names = [name for name in names if name in known]
         fields = self._select(names)
-        size = batch_bytes(self._limits, request, sum(f.row_bytes for f in fields.values()))
+        if self._catalog.steps:
+            for name in self._select((request.options.offsets or {}).keys() - fields.keys()):
+                if name != "is_first":
+                    raise InvalidInput(
+                        f"offsets names the log {brief(name)}: name it in fields too"
+                    )
+        size = batch_bytes(self._limits, request, fields)
         count = request.count if request.only is None else 1
         return fields, min(count, self._limits.max_batch_bytes // size)
 
@@ -280,9 +280,12 @@ class Reader:
         return KeyedChunks(np.array(keys, np.int64), packed)
 
 
-def batch_bytes(limits: Limits, request: BatchRequest, row_bytes: int) -> int:
-    rows = request.options.context + request.options.length
-    size = request.sequences * rows * max(row_bytes, _PLAN_BYTES)
-    what = f"the size in bytes of batch_size {request.sequences} by length {rows}"
+def batch_bytes(limits: Limits, request: BatchRequest, fields: dict[str, Field]) -> int:
+    """The size of one batch of these fields. Raises TooLarge."""
+    options, offsets = request.options, (request.options.offsets or {}).values()
+    data = sum(field.row_bytes * options.cells(name) for name, field in fields.items())
+    planning = _PLAN_BYTES * max(options.width, sum(map(len, set(map(tuple, offsets)))))
+    size = request.sequences * max(data, planning)
+    what = f"the size in bytes of batch_size {request.sequences} by length {options.width}"
     limits.check("max_batch_bytes", size, what)
     return size

@@ -26,23 +26,28 @@ class BadValues(Exception):
         self.record = MoveValues(name, steps, refs, np.zeros_like(refs), report)
 
 
-def read_values(files: ValueFiles, name: str, field: Field, steps: Array, refs: Array) -> Array:
-    """The value that each reference names, or zeros. Raises BadValues."""
-    flat = refs.ravel()
+def read_values(
+    files: ValueFiles, name: str, field: Field, steps: Array, refs: Array
+) -> tuple[Array, Array]:
+    """The value that each reference names, or zeros, and whether each is set. Raises BadValues.
+
+    A cache's value that fails its checksum was lost in a crash. It is unset, and no damage.
+    """
+    flat, is_set = refs.ravel(), refs.ravel() != 0
     out = _POOL.lease(len(flat) * field.row_bytes).reshape(len(flat), field.row_bytes)
-    out[flat == 0] = 0
     if len(cells := np.flatnonzero(flat)):
         wanted, which = np.unique(flat[cells], return_inverse=True)
-        values, sound = files.read(wanted, field.row_bytes)
-        if not sound.all():
-            bad = cells[~sound[which]]
+        values, sound = files.read(wanted, field.row_bytes, durable=field.durable)
+        if len(bad := cells[~sound[which]]) and field.durable:
             bad_steps, once = np.unique(steps.ravel()[bad], return_index=True)
             raise BadValues(name, bad_steps, flat[bad[once]])
+        is_set[bad] = False
         if len(wanted) == len(cells):
             out[cells[which.argsort()]] = values
         else:
             out[cells] = values[which]
-    return out.view(field.dtype).reshape(*refs.shape, *field.shape)
+    out[~is_set] = 0
+    return out.view(field.dtype).reshape(*refs.shape, *field.shape), is_set.reshape(refs.shape)
 
 
 def held_references(catalog: Catalog) -> dict[str, tuple[Field, Array, Array]]:

@@ -2,7 +2,7 @@
 
 Rows go in the order in which they arrived, which is interpolated inside an episode. An ended
 episode that is whole, and would fit the budget, goes at once when its row 0 is the oldest. A
-running one keeps its last row.
+running one keeps its last row. With `erase="rows"`, no episode goes at once.
 """
 
 from __future__ import annotations
@@ -79,12 +79,14 @@ class Budget:
         order = ages.argsort(kind="stable")[: min(wanted, np.count_nonzero(ages <= until))]
         owner, row = owner[order], row[order]
         erased = Ranges(slots[owner], row, np.where(whole[owner], stop[owner], row + 1))
-        enough = (erased.rows - whole[owner]).cumsum() >= excess_steps
+        # An episode's last row is no step.
+        enough = (erased.rows - (erased.stop == stop[owner])).cumsum() >= excess_steps
         if excess_bytes > 0:
             enough &= self._bytes(erased).cumsum() >= excess_bytes
         taken = np.bincount(owner[: len(owner) - np.count_nonzero(enough) + 1], None, len(slots))
-        # An ended episode's last row is of no use alone.
-        whole |= ~table.running[slots] & (first + taken == stop - 1)
+        if settings.erase == "episodes":
+            # An ended episode's last row is of no use alone.
+            whole |= ~table.running[slots] & (first + taken == stop - 1)
         return Ranges(slots, first, np.where(whole, stop, first + taken)).take(taken > 0)
 
     def _oldest(
@@ -117,13 +119,16 @@ class Budget:
         table = self._table
         slots = self._low + (self._ages(until) <= until).nonzero()[0]
         first, stop, ended = table.first[slots], table.stop[slots], ~table.running[slots]
-        whole = ended & (first == 0) & (stop - 1 <= (settings.max_steps or np.inf))
+        by_row = settings.erase == "rows"
+        whole = ended & (not by_row) & (first == 0) & (stop - 1 <= (settings.max_steps or np.inf))
         if settings.max_bytes and whole.any():
             whole[whole] = self._bytes(table.held(slots[whole])) <= settings.max_bytes
         whole |= ended & (first == stop - 1)
         # With one to spare, against rounding.
         came = (until - table.born[slots]) / np.maximum(pace(table, slots), 1e-12) + 2
-        counts = np.minimum(np.minimum(came, stop - 1) - first, most).astype(np.int64)
+        counts = np.minimum(np.minimum(came, stop - 1 + (ended & by_row)) - first, most).astype(
+            np.int64
+        )
         counts = np.where(whole, 1, np.maximum(counts, 1))
         return _Due(slots, whole, counts, int(np.where(whole, stop - first, counts).sum()))
 

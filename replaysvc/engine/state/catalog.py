@@ -19,6 +19,7 @@ from replaysvc.engine.state.statistics import RunningStatistics
 from replaysvc.storage.answers import Answers
 from replaysvc.storage.manifest import Counters
 from replaysvc.storage.records import (
+    UNCHANGED,
     Answered,
     Append,
     ClearDamage,
@@ -98,6 +99,8 @@ class Catalog:
         table = self.table
         self.rows, self.running = int((table.stop - table.first).sum()), int(table.running.sum())
         table.sealed[:] = table.stop
+        (linked,) = table.follows.nonzero()
+        table.link(linked, table.follows[linked])
         self.budget.update(np.arange(table.count))
         if self.marks.columns:
             self.marks.lay_out()
@@ -247,6 +250,7 @@ class Catalog:
             slots, entries = slots[entries.rows > 0], entries.take(entries.rows > 0)
         if len(slots):
             self._add_rows(slots, entries, blocks, record)
+        table.changed(own)
         self.budget.update(own)
         return orphans
 
@@ -262,6 +266,8 @@ class Catalog:
         slots = table.add(ids, entries.serial[starts])
         table.born[slots] = counters.clock + entries.first_tick[starts]
         table.started[slots] = record.time
+        if entries.follows is not None:
+            table.link(np.arange(slots.start, slots.stop), entries.follows[known:])
         counters.total_episodes += len(ids)
         counters.total_steps -= len(ids)
         return int(slots.start)
@@ -287,7 +293,6 @@ class Catalog:
             for slot, tags in zip(tagged.tolist(), entries.tags.values(), strict=True):
                 if slot < table.count and table.ids[slot]:
                     table.set_tags(slot, tags)
-        table.changed(own)
         rows = int(entries.rows.sum())
         self.rows += rows
         self.counters.total_steps += rows
@@ -318,8 +323,10 @@ class Catalog:
             self.priorities.set(slots, rows, record.priority[held])
         for name, refs in record.references.items():
             if name in self.schema.mutable:
-                self.references.put(name, self.table.base[slots] + rows, refs[held])
-        self.marks.note(record.step_id)
+                new = refs[held] != UNCHANGED
+                self.references.put(name, (self.table.base[slots] + rows)[new], refs[held][new])
+        if record.references or record.priority is not None:
+            self.marks.note(record.step_id)
 
     def _move_values(self, record: MoveValues) -> None:
         if record.field in self.schema.mutable:

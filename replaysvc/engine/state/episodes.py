@@ -23,6 +23,8 @@ _COLUMNS = {
     "started": np.float64,
     "updated": np.float64,
     "running": np.bool_,
+    "follows": np.int64,
+    "follower": np.int64,
     "heard": np.float64,
     "labelled": np.int64,
     "oldest": np.float64,
@@ -87,6 +89,9 @@ class EpisodeTable:
     started: Array
     updated: Array
     running: Array
+    # The step id after its predecessor's last row, and its successor's serial. 0 stands for none.
+    follows: Array
+    follower: Array
     # When its writer was last heard of, by this process's clock.
     heard: Array
     # The value of `changes` when it was added or its tags were last set.
@@ -139,6 +144,13 @@ class EpisodeTable:
             self.tags[slot] = tags
             self.changed(slot)
             self.labelled[slot] = self.changes
+
+    def link(self, slots: Array, follows: Array) -> None:
+        """Give these episodes their predecessors, in the form of the `follows` column."""
+        self.follows[slots] = follows
+        previous = self.by_serial(follows - 1 >> ROW_BITS)
+        known = previous < self.count
+        self.follower[previous[known]] = self.serial[slots[known]]
 
     def remove(self, slots: Array) -> None:
         """Forget episodes that hold no rows any more. Their slots stay until `compact`."""

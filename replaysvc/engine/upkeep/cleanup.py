@@ -61,6 +61,7 @@ class Cleanup:
         with self._lock:
             manifest = self.manifest
             names = self._lent[token] = set(manifest.files)
+        self._values.freeze(manifest.values.held if manifest.values else ())
         try:
             yield manifest, names
         finally:

@@ -29,6 +29,8 @@ def build_meta(table: EpisodeTable, pieces: Ranges) -> Columns:
     tags = list(map(table.tags.__getitem__, listed))
     if any(tags):
         meta["tags"] = _pack_text([json.dumps(entry) if entry else "" for entry in tags])
+    if (follows := table.follows[slots]).any():
+        meta["follows"] = follows
     if table.logs:
         meta["logs"] = np.stack([sums[slots] for sums in table.logs.values()], 1)
     return meta
@@ -52,6 +54,7 @@ def table_columns(meta: Columns) -> Columns:
         "score": meta["scores"],
         "started": started,
         "updated": updated,
+        "follows": meta.get("follows", np.zeros_like(serial)),
     }
 
 

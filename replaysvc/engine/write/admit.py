@@ -153,6 +153,8 @@ def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> 
     if "idle_timeout" in given:
         seconds = check_seconds(given["idle_timeout"], "idle_timeout") or 0.0
         settings = dataclasses.replace(settings, idle_timeout=seconds)
+    if "erase" in given:
+        settings = dataclasses.replace(settings, erase=given["erase"])
     if "fields" in given:
         limits.check("max_fields", len(given["fields"]), "the number of fields")
         schema = schema.declare(given["fields"], empty=not catalog.counters.total_episodes)

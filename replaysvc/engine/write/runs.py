@@ -55,7 +55,8 @@ class LocatedRuns:
         self.receipt = Receipt()
         serial, had, running = self._episodes(catalog, runs.ids, limits, next_serial)
         order = self._order = serial.argsort(kind="stable")
-        self._runs, self._serial = runs, serial[order]
+        self._table, self._runs, self._serial = catalog.table, runs, serial[order]
+        self._tombstones = catalog.tombstones
         had, running = had[order], running[order]
         given, self.table, self.rows, self._end = runs.matrix[:4, order]
         self._start = _starts(runs)[order]
@@ -105,7 +106,8 @@ class LocatedRuns:
             grown = new[self.stop[new] > have[new]]
             pairs = zip(self._serial[grown].tolist(), self._order[grown].tolist(), strict=True)
             tags = {serial: runs.tags[run] for serial, run in pairs if runs.tags.get(run)}
-        return Entries(matrix[:, new], np.zeros(len(new)), {}, ids, tags)
+        follows = self._follows(starts) if runs.follows else None
+        return Entries(matrix[:, new], np.zeros(len(new)), {}, ids, tags, follows)
 
     def repeats(self) -> Iterator[Repeat]:
         counts = np.minimum(self._have, self.stop) - self._offset
@@ -151,6 +153,46 @@ class LocatedRuns:
             found = np.array(list(map(states.__getitem__, names)))
             serial[absent], had[absent], running[absent] = found.T
         return serial, had, running
+
+    def _follows(self, starts: Array) -> Array | None:
+        """The links of the episodes that these runs start, in the form that `Entries` has."""
+        table, named = self._table, self._runs.follows
+        serials = self._serial[heads(self._serial)]
+        new = {self._id(at): self._serial.item(at) for at in starts.tolist()}
+        links, taken = np.zeros(len(starts), np.int64), set()
+        for number, at in enumerate(starts.tolist()):
+            if (link := named.get(self._order.item(at))) is None:
+                continue
+            slot = table.slots.get(link.episode, table.count)
+            serial = table.serial.item(slot) if slot < table.count else new.get(link.episode, -1)
+            rows, running = table.stop.item(slot), table.running.item(slot)
+            if (own := serials.searchsorted(serial)) < len(serials) and serials[own] == serial:
+                rows, running = self.receipt.rows.item(own), self.receipt.running.item(own)
+            follower = table.ids[found] if (found := self._follower(slot)) < table.count else ""
+            known = 0 <= serial < self._serial.item(at)
+            if link.rows is None:
+                self._check_link(link.episode, known, running, follower)
+            if known and not follower and serial not in taken and link.rows in (None, rows):
+                links[number] = (serial << ROW_BITS) + rows
+                taken.add(serial)
+        return links if taken else None
+
+    def _follower(self, slot: int) -> int:
+        table = self._table
+        return int(
+            table.by_serial(table.follower[[slot]])[0] if table.follower[slot] else table.count
+        )
+
+    def _check_link(self, episode: str, known: bool, running: bool, follower: str) -> None:
+        """Refuse a link made by hand that cannot be what was meant. An erased episode is a gap."""
+        if not known and self._tombstones.get(episode) is None:
+            raise NotFound(
+                f"follows names the episode {brief(episode)}, and there is none before it"
+            )
+        if running:
+            raise Conflict(f"episode {brief(episode)} is running: end it before another follows it")
+        if follower:
+            raise Conflict(f"episode {brief(episode)} is already followed by {brief(follower)}")
 
     def _check(self, given: Array) -> None:
         have, offset, stop = self._have, self._offset, self.stop

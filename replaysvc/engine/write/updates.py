@@ -5,8 +5,10 @@ Values reach their file first, outside the committer's turn. The journal then ge
 
 import contextlib
 import dataclasses
+import threading
 import time
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
@@ -16,8 +18,9 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.write.admit import ReadRows, admit_upload
 from replaysvc.engine.write.commit import Committer
 from replaysvc.engine.write.runs import Receipt
+from replaysvc.storage.answers import replay
 from replaysvc.storage.files import storage_error
-from replaysvc.storage.records import Append, MoveValues, Record, UpdateSteps
+from replaysvc.storage.records import UNCHANGED, Answered, Append, MoveValues, Record, UpdateSteps
 from replaysvc.storage.values import ValueFiles
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import brief
@@ -66,21 +69,37 @@ class Updater:
         self._files = files
         self._committer = committer
         self._lock = catalog.lock
+        # Held through an update of a cache, so that a late copy of it cannot undo the next one.
+        self._caching = threading.Lock()
 
     def update(self, update: Update, request: RequestId | None = None) -> UpdateReply:
-        """Store an update, and return once it is on disk."""
+        """Store an update, and return once all that is durable in it is on disk."""
         catalog, schema = self._catalog, self._catalog.schema
         update = update.conformed(schema).last_of_each()
-        with self._lock:
-            self._check_given_out(update.step_id)
-            held = catalog.table.locate(update.step_id)[0]
-        skipped = int(np.count_nonzero(~held))
-        update = update.take(held) if skipped else update
-        with self._files.holding() as files:
-            references = self._write(update.fields if len(update.step_id) else {}, files)
-            record = UpdateSteps(update.step_id, update.priority, references, skipped)
-            reply = UpdateReply(updated=len(update.step_id), skipped=skipped)
-            return self._committer.commit(lambda _: (record, reply), set(), request)
+        caches = [name for name in update.fields if not schema.fields[name].durable]
+        with self._caching if caches else contextlib.nullcontext():
+            if caches and (answer := catalog.answers.find(request)):
+                return cast(UpdateReply, replay(answer))
+            with self._lock:
+                self._check_given_out(update.step_id)
+                held, slots, rows = catalog.table.locate(update.step_id)
+                positions = catalog.table.base[slots] + rows
+                old = {name: catalog.references.at(name, positions) for name in caches}
+            skipped = int(np.count_nonzero(~held))
+            update = update.take(held) if skipped else update
+            with self._files.holding() as files:
+                columns = update.fields if len(update.step_id) else {}
+                references = self._write(columns, schema.fields, files, old)
+                record = UpdateSteps(update.step_id, update.priority, references, skipped)
+                reply = UpdateReply(updated=len(update.step_id), skipped=skipped)
+                if references or update.priority is not None or not caches:
+                    return self._committer.commit(lambda _: (record, reply), set(), request)
+            # Every value was overwritten in place, so the journal has nothing to learn.
+            with self._committer.exclusive():
+                self._committer.apply(
+                    [record, *([Answered(request, {"result": reply})] if request else [])]
+                )
+            return reply
 
     @contextlib.contextmanager
     def staged(self, upload: Upload) -> Iterator[StagedUpload]:
@@ -93,7 +112,7 @@ class Updater:
             for table in upload.tables:
                 columns = dict(table.columns)
                 given = {name: columns.pop(name) for name in schema.mutable if name in columns}
-                references.append(self._write(schema.conform_mutable(given), files))
+                references.append(self._write(schema.conform_mutable(given), schema.fields, files))
                 tables.append(Table(table.rows, columns, table.untyped, table.chunks))
             yield StagedUpload(
                 dataclasses.replace(upload, tables=tables), schema.mutable, references
@@ -117,24 +136,38 @@ class Updater:
     def clean(self, stop_at: float) -> None:
         """Move values out of the files that are mostly replaced, so that those can go."""
         chosen = self.wasteful_files()
+        # A value that was overwritten while it moved would come back as the old one.
+        self._files.freeze(chosen)
         with self._lock:
             found = held_references(self._catalog) if chosen else {}
         for name, field, steps, refs in in_file_order(found, chosen):
-            values = read_values(self._files, name, field, steps, refs)
+            values, is_set = read_values(self._files, name, field, steps, refs)
             with self._files.holding() as held:
-                new = self._write({name: values}, held)[name]
+                new = self._write({name: values}, {name: field}, held)[name] * is_set
                 self._committer.commit_record(MoveValues(name, steps, refs, new))
             if time.monotonic() > stop_at:
                 return
 
-    def _write(self, columns: Columns, held: set[int]) -> Columns:
-        """Put values on disk, and return the references to them."""
+    def _write(
+        self, columns: Columns, fields: dict[str, Field], held: set[int], old: Columns | None = None
+    ) -> Columns:
+        """Store values, and return their references, for the fields in which any has changed.
+
+        `old` has the present references of those that may be overwritten in place.
+        """
         references = {}
         for name, values in columns.items():
             if self._committer.fatal_error:
                 raise self._committer.fatal_error
             try:
-                references[name] = self._files.write(name, values, held)
+                if not old or name not in old:
+                    durable = fields[name].durable
+                    references[name] = self._files.write(name, values, held, durable=durable)
+                elif not (done := self._files.overwrite(old[name], values)).all():
+                    references[name] = np.full(len(values), UNCHANGED)
+                    references[name][~done] = self._files.write(
+                        name, values[~done], held, durable=False
+                    )
             except OSError as error:
                 raise storage_error(error, f"write values of field {name!r}") from error
         return references

@@ -110,5 +110,6 @@ def _episode(stretch: Stretch, job: Job) -> Episode:
         Naming.UNIQUE if named else Naming.NUMBERED,
         specs=extras(spare),
         spare=frozenset(spare),
+        place=stretch.place,
     )
     return episode if stretch.has_start else episode.starting_at(0)

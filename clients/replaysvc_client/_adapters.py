@@ -1,0 +1,209 @@
+"""What the trainers' adapters share: their connection, and a way to write transitions as rows."""
+
+from __future__ import annotations
+
+import multiprocessing.context
+import os
+import secrets
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from replaysvc_client import Client, Dataset, InvalidInput, Writer, connect
+
+Arrays = dict[str, NDArray[Any]]
+Path = str | os.PathLike[str]
+# Batches that were fetched ahead are dropped once this share of the dataset is added in one go.
+_STALE_SHARE = 0.01
+# Up to this many environments, a call for each is quicker than one for all.
+_FEW = 8
+
+
+class _Batches(Protocol):
+    """A stream of batches, or of transitions."""
+
+    def __next__(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+def new_name(prefix: str) -> str:
+    """A dataset's name that no other run has."""
+    return f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def open_client(
+    store: Path | None, token: str | None, retry_seconds: float | None, address_file: Path | None
+) -> Client:
+    """`connect`, with the store and the token taken from the environment unless they are given."""
+    if not (store or address_file or (store := os.environ.get("REPLAYSVC_STORE"))):
+        raise InvalidInput("name a store, as a URL or a directory, or set REPLAYSVC_STORE")
+    token = token or os.environ.get("REPLAYSVC_TOKEN")
+    return connect(store, token, retry_seconds=retry_seconds, address_file=address_file)
+
+
+def cache_fields(values: Mapping[str, Sequence[int]]) -> dict[str, dict[str, Any]]:
+    """Declarations for latents of these shapes, which every update rewrites."""
+    cache = {"dtype": "float32", "mutable": True, "durable": False}
+    return {name: cache | {"shape": tuple(shape)} for name, shape in values.items()}
+
+
+class Connection:
+    """An adapter's dataset, writer and streams, which each process opens when it first needs them.
+
+    A pickled one has no token, unless it is on its way to a child process.
+    """
+
+    _client: Client | None
+    _data: Dataset | None
+    _writer: Writer | None
+    _streams: dict[Hashable, _Batches]
+    # The dataset's size when a stream was last opened, and the rows added since the last batch.
+    _steps: int
+    _added: int
+
+    def __init__(
+        self,
+        store: Path | None,
+        name: str,
+        token: str | None,
+        retry_seconds: float | None,
+        address_file: Path | None,
+        action: str = "to",
+        **settings: Any,
+    ) -> None:
+        """`action` is for the writer, and `settings` are those of `Client.dataset`."""
+        self.name = name
+        self._address = store, token, retry_seconds, address_file
+        self._action, self._settings = action, settings
+        # The options of a stream whose thread also collects, and so must not wait for rows.
+        self.unblocked: dict[str, Any] = {"limited": False, "timeout": retry_seconds}
+        self._forget()
+
+    @property
+    def data(self) -> Dataset:
+        if self._pid != os.getpid():
+            self._forget()
+        if self._data is None:
+            self._client = self._client or open_client(*self._address)
+            self._data = self._client.dataset(self.name, **self._settings)
+        return self._data
+
+    @property
+    def writer(self) -> Writer:
+        data = self.data
+        self._writer = self._writer or data.writer(action=self._action)
+        return self._writer
+
+    @property
+    def has_writer(self) -> bool:
+        """Whether rows that are added now go on from those that were added last."""
+        return self._writer is not None and self._pid == os.getpid()
+
+    def declare(self, fields: Mapping[str, Any]) -> None:
+        if self.data and self._client:
+            self._client.dataset(self.name, fields=fields)
+
+    def wrote(self, rows: int) -> None:
+        self._added += rows
+
+    def flushed(self) -> Dataset:
+        """The dataset, once it has all the rows and updates that it has been given."""
+        if self.has_writer:
+            self.writer.flush()
+        self.data.flush()
+        return self.data
+
+    def batch(self, key: Hashable, open_stream: Callable[[Dataset], _Batches]) -> dict[str, Any]:
+        """The next batch of the stream with this key.
+
+        Streams fetch ahead, and so lag a little. After a large addition they begin anew.
+        """
+        data = self.data
+        if key not in self._streams or self._added > _STALE_SHARE * self._steps:
+            if self._added:
+                self._close_streams()
+            self._steps = self.flushed().info().steps
+            self._streams[key] = open_stream(data)
+        self._added = 0
+        try:
+            return next(self._streams[key])
+        except BaseException:
+            # A generator that has raised gives nothing more.
+            self._close_streams(key)
+            raise
+
+    def clear(self) -> None:
+        """Delete the dataset. The next use makes it anew."""
+        self._close_streams()
+        if self.has_writer:
+            self.writer.close()
+        if self.data and self._client:
+            self._client.delete_dataset(self.name)
+        self._data = self._writer = None
+
+    def close(self) -> None:
+        """End the running episodes, store all that is queued, and let go of the store."""
+        if self._client and self._pid == os.getpid():
+            self._close_streams()
+            self._client.close()
+        self._forget()
+
+    def __getstate__(self) -> dict[str, Any]:
+        store, token, *rest = self._address
+        if self._data is not None:
+            self.flushed()
+        if multiprocessing.context.get_spawning_popen() is None:
+            token = None
+        kept = {key: vars(self)[key] for key in ("name", "unblocked", "_action", "_settings")}
+        return kept | {"_address": (store, token, *rest)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
+
+    def _close_streams(self, *keys: Hashable) -> None:
+        """Those with these keys, or else all."""
+        for key in keys or list(self._streams):
+            if stream := self._streams.pop(key, None):
+                stream.close()
+
+    def _forget(self) -> None:
+        self._pid, self._streams = os.getpid(), {}
+        self._client = self._data = self._writer = None
+        self._steps = self._added = 0
+
+
+def write_transitions(
+    writer: Writer, envs: Sequence[Hashable], starts: NDArray[Any], obs: Arrays, arrival: Arrays
+) -> None:
+    """Write one transition of each environment.
+
+    `arrival` has its next observation with the action and the reward that led there. Where
+    `starts` is true, `obs` is written first, as a new episode's row 0.
+    """
+    if len(envs) > _FEW:
+        if starts.any():
+            writer.add_batch(obs | {"is_first": starts}, envs, mask=starts)
+        writer.add_batch(arrival, envs)
+        return
+    for number, env in enumerate(envs):
+        if starts[number]:
+            writer.add(
+                {name: column[number] for name, column in obs.items()} | {"is_first": True}, env
+            )
+        writer.add({name: column[number] for name, column in arrival.items()}, env)
+
+
+def differ(old: Arrays, new: Arrays) -> NDArray[Any]:
+    """For each row, whether any field differs. Two NaNs are alike."""
+    changed: Any = False
+    for name, a in old.items():
+        b = new[name]
+        if (unequal := a != b).any():
+            unequal &= (a == a) | (b == b)
+        changed = changed | unequal.reshape(len(a), -1).any(axis=1)
+    return np.asarray(changed)

@@ -1,0 +1,119 @@
+"""A stand-in for the `Buffer` of NM512/r2dreamer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+from replaysvc_client import Conflict, Dataset, Stream
+from replaysvc_client._adapters import Connection, Path, cache_fields, new_name
+
+__all__ = ["Buffer"]
+
+_LATENTS = ("stoch", "deter")
+# A dataset has these as scalars, and r2dreamer with an axis of one.
+_SCALARS = ("is_first", "is_last", "is_terminal", "reward")
+
+
+class Buffer:
+    """Keeps each environment's rows as a chain, and draws windows that follow one across episodes.
+
+    Args:
+        config: r2dreamer's `config.buffer`.
+        store: The server's URL, or a directory. By default `REPLAYSVC_STORE`.
+        name: The dataset's name. By default a new one for each run.
+        resume: Allow a dataset that an earlier run has written to. r2dreamer loads no checkpoint,
+            so this is right only if you have added that.
+        token: As for `connect`. By default `REPLAYSVC_TOKEN`.
+        retry_seconds: As for `connect`.
+        address_file: As for `connect`.
+
+    Attributes:
+        name: The dataset's name.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        store: Path | None = None,
+        name: str | None = None,
+        *,
+        resume: bool = False,
+        token: str | None = None,
+        retry_seconds: float | None = 60,
+        address_file: Path | None = None,
+    ) -> None:
+        self.name = name or new_name("r2dreamer")
+        self.device = torch.device(config.device)
+        self.batch_size, self.batch_length = int(config.batch_size), int(config.batch_length)
+        address = store, self.name, token, retry_seconds, address_file
+        self._connection = Connection(
+            *address, "from", max_steps=int(config.max_size), erase="rows"
+        )
+        self._resume = resume
+
+    def add_transition(self, data: TensorDict) -> None:
+        """Add a row of each environment, with the action that was chosen at it."""
+        columns = {key: value for key, value in data.items() if key != "episode"}
+        if not self._connection.has_writer:
+            self._connection.declare(
+                cache_fields({key: columns[key].shape[1:] for key in _LATENTS})
+            )
+        self._connection.writer.add_batch(columns)
+        self._connection.wrote(data.shape[0])
+
+    def sample(self) -> tuple[TensorDict, torch.Tensor, tuple[torch.Tensor, ...]]:
+        """Draw `[B, T]` rows with the actions that led to them.
+
+        Returns:
+            The rows, their step ids for `update`, and the latents of the row before each window.
+                The rows have no latents of their own, since the learner computes those.
+        """
+        batch = self._connection.batch(None, self._open_stream)
+        rows = {
+            key: torch.as_tensor(array[..., None] if key in _SCALARS else array).to(self.device)
+            for key, array in batch.items()
+            if not key.startswith("sample/")
+        }
+        initial = tuple(rows.pop(key)[:, 0] for key in _LATENTS)
+        data = TensorDict(rows, (self.batch_size, self.batch_length), self.device)
+        return data, torch.as_tensor(batch["sample/step_id"][:, 1:]), initial
+
+    def update(self, index: torch.Tensor, stoch: torch.Tensor, deter: torch.Tensor) -> None:
+        """Write back the latents of the rows that `sample` gave, in the background."""
+        self._connection.data.update(index, fields={"stoch": stoch, "deter": deter})
+
+    def count(self) -> int:
+        """The rows held, from which r2dreamer takes its first step.
+
+        Raises:
+            Conflict: They are all an earlier run's, and `resume` is false.
+        """
+        rows = self._connection.flushed().info().rows
+        if rows and not (self._resume or self._connection.has_writer):
+            raise Conflict(
+                f"dataset {self.name!r} has {rows} rows of an earlier run, from which r2dreamer "
+                "would count on with an untrained agent: use another name, or pass resume=True if "
+                "you load that run's checkpoint"
+            )
+        return rows
+
+    def close(self) -> None:
+        """End the running episodes, and store all that is queued."""
+        self._connection.close()
+
+    def _open_stream(self, data: Dataset) -> Stream:
+        offsets = {
+            key: [-1] if key in _LATENTS else range(self.batch_length) for key in data.info().fields
+        }
+        # Batches that were fetched further ahead would have older latents.
+        options: dict[str, Any] = self._connection.unblocked | {
+            "mode": "chain",
+            "context": 1,
+            "prefetch": 2,
+        }
+        return data.stream(
+            self.batch_size, self.batch_length, fields=offsets, offsets=offsets, ids=True, **options
+        )

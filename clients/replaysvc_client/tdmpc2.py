@@ -1,0 +1,118 @@
+"""A stand-in for the `Buffer` of nicklashansen/tdmpc2."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from replaysvc_client import Dataset, Stream
+from replaysvc_client._adapters import Arrays, Connection, Path, new_name
+
+__all__ = ["Buffer"]
+
+# TD-MPC2 fills these with NaN in row 0, where nothing has led to the observation.
+_ARRIVAL = {"action": "action", "reward": "reward", "terminated": "is_terminal"}
+_EPISODES_AT_ONCE = 4096
+
+
+class Buffer:
+    """Keeps whole episodes, and draws windows of `horizon + 1` rows from inside them.
+
+    Args:
+        cfg: TD-MPC2's config.
+        store: The server's URL, or a directory. By default `REPLAYSVC_STORE`.
+        name: The dataset's name. By default a new one for each run.
+        device: Where batches arrive. By default the first GPU, if there is one.
+        token: As for `connect`. By default `REPLAYSVC_TOKEN`.
+        retry_seconds: As for `connect`.
+        address_file: As for `connect`.
+
+    Attributes:
+        name: The dataset's name.
+    """
+
+    def __init__(
+        self,
+        cfg: Any,
+        store: Path | None = None,
+        name: str | None = None,
+        *,
+        device: str | torch.device | None = None,
+        token: str | None = None,
+        retry_seconds: float | None = 60,
+        address_file: Path | None = None,
+    ) -> None:
+        self.cfg, self.name = cfg, name or new_name("tdmpc2")
+        self._device = torch.device(device or ("cuda:0" if torch.cuda.is_available() else "cpu"))
+        self._capacity = int(min(cfg.buffer_size, cfg.steps))
+        address = store, self.name, token, retry_seconds, address_file
+        self._connection = Connection(*address, max_steps=self._capacity, erase="rows")
+
+    @property
+    def capacity(self) -> int:
+        """The step budget."""
+        return self._capacity
+
+    @property
+    def num_eps(self) -> int:
+        """The number of episodes that the dataset has been given."""
+        return self._connection.data.info().total_episodes
+
+    def add(self, td: TensorDict) -> int:
+        """Store one episode of shape `[T + 1]`, and return `num_eps`."""
+        self._connection.data.add_episode({k: v[0] for k, v in _columns(td[None]).items()})
+        self._connection.wrote(len(td))
+        return self.num_eps
+
+    def load(self, td: TensorDict) -> int:
+        """Store episodes of shape `[N, T + 1]`, and return `num_eps`."""
+        for start in range(0, len(td), _EPISODES_AT_ONCE):
+            columns = _columns(td[start : start + _EPISODES_AT_ONCE])
+            with self._connection.data.writer() as writer:
+                for row in range(td.shape[1]):
+                    writer.add_batch({key: column[:, row] for key, column in columns.items()})
+        self._connection.wrote(td.numel())
+        return self.num_eps
+
+    def sample(self) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """Draw obs `[H + 1, B, ...]`; action, reward and terminated `[H, B, ...]`; task `[B]`."""
+        batch = {
+            key: torch.as_tensor(array).to(self._device).transpose(0, 1).contiguous()
+            for key, array in self._connection.batch(None, self._open_stream).items()
+        }
+        reward = batch["reward"].unsqueeze(-1)
+        terminated = batch.get("is_terminal", torch.zeros_like(batch["reward"]))
+        parts = {key[4:]: value for key, value in batch.items() if key.startswith("obs/")}
+        obs = (
+            TensorDict(parts, batch["is_first"].shape).unflatten_keys("/")
+            if parts
+            else batch["obs"]
+        )
+        task = batch["task"][0] if "task" in batch else None
+        return obs, batch["action"], reward, terminated.unsqueeze(-1).to(reward.dtype), task
+
+    def close(self) -> None:
+        """Let go of the store."""
+        self._connection.close()
+
+    def _open_stream(self, data: Dataset) -> Stream:
+        fields, length = data.info().fields, self.cfg.horizon + 1
+        cells = {key: range(1, length) for key in _ARRIVAL.values()} | {"task": range(1)}
+        offsets = {key: own for key, own in cells.items() if key in fields}
+        names = [*offsets, *(key for key in fields if key.split("/")[0] == "obs")]
+        options: dict[str, Any] = self._connection.unblocked | {"mode": "within", "prefetch": 32}
+        return data.stream(self.cfg.batch_size, length, fields=names, offsets=offsets, **options)
+
+
+def _columns(td: TensorDict) -> Arrays:
+    """The fields of `[N, T + 1]` episodes, as a dataset has them."""
+    given = td.exclude("episode").flatten_keys("/")
+    columns = {key: value.detach().cpu().numpy() for key, value in given.items()}
+    for key in _ARRIVAL.keys() & columns.keys():
+        column = columns.pop(key).copy()
+        column[:, 0] = 0
+        columns[_ARRIVAL[key]] = column.astype(np.bool_) if key == "terminated" else column
+    return columns
