@@ -11,18 +11,28 @@ from pathlib import Path
 
 CASES = ("sampling", "million", "writing", "crowded", "many-episodes", "short-episodes")
 CASES += ("priorities", "write-back", "shards", "costs", "imports", "viewer", "neighbours")
-CASES += ("environments", "large")
+CASES += ("environments", "large", "transitions", "stacks", "latents", "policy")
 
 
 def main() -> None:
     # Imported here because each actor process imports this module again.
-    from . import cases, episodes, inspection_cases, neighbours, peers, replay_cases, scale_cases
+    from . import (
+        cases,
+        episodes,
+        inspection_cases,
+        neighbours,
+        peers,
+        replay_cases,
+        scale_cases,
+        trainer_cases,
+    )
     from .report import Report
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, help="a folder of .npz episodes, or of such folders; else it records")
     add("--pixels", metavar="NAME", help="the pixel workload for every case but `sampling`")
+    add("--frames", metavar="NAME", help="the pixel workload for `stacks`, if it is another")
     add("--only", nargs="+", choices=CASES, default=CASES)
     add("--rows", type=int, default=100_000)
     add("--rounds", type=int, default=5)
@@ -60,6 +70,9 @@ def main() -> None:
         ("write-back", replay_cases.write_back, pixel),
         ("shards", replay_cases.shards, pixel + vector),
         ("costs", replay_cases.costs, pixel + vector),
+        ("stacks", trainer_cases.stacks, [args.frames] if args.frames else pixel),
+        ("latents", trainer_cases.latents, pixel),
+        ("policy", trainer_cases.policy, pixel),
         ("imports", inspection_cases.imports, pixel),
     ):
         for name in names if case in args.only else ():
@@ -70,6 +83,8 @@ def main() -> None:
         scale_cases.environments(bench)
     if "large" in args.only:
         scale_cases.large(bench)
+    if "transitions" in args.only:
+        trainer_cases.transitions(bench)
     if "viewer" in args.only:
         inspection_cases.viewer(bench)
     if "neighbours" in args.only:

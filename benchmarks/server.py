@@ -35,10 +35,10 @@ class Server:
         self.address_file = directory / "address"
         self.log = directory / "log"
 
-    def launch(self) -> None:
+    def launch(self, port: str = "0") -> None:
         self.address_file.unlink(missing_ok=True)
         command = [sys.executable, "-m", "replaysvc", "serve", "--store", str(self.store)]
-        command += ["--port", "0", "--address-file", str(self.address_file), *self._flags]
+        command += ["--port", port, "--address-file", str(self.address_file), *self._flags]
         environment = {k: v for k, v in os.environ.items() if not k.startswith("REPLAYSVC_")}
         if self._source:
             environment["PYTHONPATH"] = os.pathsep.join(
@@ -47,10 +47,10 @@ class Server:
         with self.log.open("a") as log:
             self.process = subprocess.Popen(command, stderr=log, env=environment, cwd=self._source)
 
-    def start(self) -> float:
+    def start(self, keep_port: bool = False) -> float:
         """Returns the seconds until it was ready."""
         started = time.perf_counter()
-        self.launch()
+        self.launch(self.url.rpartition(":")[2] if keep_port else "0")
         while not self.address_file.exists():
             if self.process.poll() is not None or time.perf_counter() - started > 120:
                 raise RuntimeError(f"the server did not start:\n{self.log.read_text()}")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from replaysvc_client import Conflict, Dataset, InvalidInput, NotFound, SchemaError, connect
+from replaysvc_client.dreamerv3_torch import install
 
 
 def numbers(cache):
@@ -142,3 +143,41 @@ def test_a_smaller_dataset_size_erases_nothing_unasked(project, server, tmp_path
         assert client.dataset(run.train_eps.data.name).info().steps == 40
         client.dataset(run.train_eps.data.name, max_steps=20, shrink=True)
     assert project.start(tmp_path, limit=20).first_step == 40
+
+
+def test_runs_share_the_files_of_one_offline_dataset(project, client, tmp_path, caplog):
+    source = project.start(tmp_path / "source", installed=False, side=32)
+    source.collect(40)
+    for logdir in "ab":
+        caplog.clear()
+        run = project.start(tmp_path / logdir, offline=source.traindir, side=32)
+        assert ("importing" in caplog.text) == (logdir == "a")
+        run.collect(20)
+        assert numbers(run.train_eps) == [1, 2, 3, 4, 1, 2]
+    (shared,) = [info for info in client.datasets() if info.name.endswith("-offline")]
+    assert shared.steps == 40
+
+
+def test_a_directory_is_a_store(project, tmp_path):
+    project.start(tmp_path / "run", store=tmp_path / "store", retry_seconds=5).collect(20)
+    assert project.start(tmp_path / "run", store=tmp_path / "store").first_step == 20
+    project.stop()
+    with connect(tmp_path / "store") as client:
+        assert sum(info.steps for info in client.datasets()) == 20
+
+
+def test_a_resumed_run_that_counted_its_steps_before_install_raises(project, server, tmp_path):
+    def main(logdir):
+        project.start(logdir, installed=False)
+        folder = logdir / "train_eps"
+        project.dreamer.count_steps(folder)
+        install(project.tools, server.url)
+        try:
+            project.tools.load_episodes(folder)
+        finally:
+            project.tools.load_episodes.__self__.close()
+
+    main(tmp_path / "new")
+    project.start(tmp_path / "old").collect(20)
+    with pytest.raises(InvalidInput, match="install was called after count_steps"):
+        main(tmp_path / "old")

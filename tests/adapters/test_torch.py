@@ -1,4 +1,4 @@
-"""BatchStream, and clients in other processes."""
+"""BatchStream, Windows, and clients in other processes."""
 
 import itertools
 import multiprocessing
@@ -7,11 +7,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import replaysvc
 from replaysvc_client import ReplayError, connect
-from replaysvc_client.torch import BatchStream
+from replaysvc_client.torch import BatchStream, Windows
 from support.cells import assert_batch, assert_same, rows
 
 # Forking a process that has threads is the point of these tests.
@@ -107,3 +107,44 @@ def test_a_loaders_epochs_differ_and_follow_from_the_seed(server, persistent):
         assert epochs(second, 2) == expected[:2]
         resumed.load_state_dict(second.state_dict())
         assert epochs(resumed, 1) == expected[2:]
+
+
+def starts(batches):
+    return [
+        pair
+        for batch in batches
+        for pair in zip(batch["episode"][:, 1].tolist(), batch["row"][:, 1].tolist(), strict=True)
+    ]
+
+
+def test_an_epoch_of_windows_has_each_start_once(data):
+    lengths = (3, 1, 30, 9)
+    for number, count in enumerate(lengths):
+        data.add_episode(rows(number, count), tags={"odd": number % 2})
+    windows = Windows(data, 4, context=1, offsets={"image": [-1, 0]}, fill="edge")
+    data.add_episode(rows(9, 5))
+    every = [(e, row) for e, count in enumerate(lengths) for row in range(count - 1)]
+    assert starts(DataLoader(windows, 7)) == every
+    shuffled = starts(DataLoader(windows, 7, shuffle=True, num_workers=2))
+    assert sorted(shuffled) == every != shuffled
+    ranks = [DataLoader(windows, 5, sampler=DistributedSampler(windows, 3, n)) for n in range(3)]
+    assert sorted(pair for rank in ranks for pair in starts(rank)) == every
+    last = windows[-1]
+    assert last["row"].tolist() == [6, 7, 8, 8, 8]
+    assert last["sample/mask"].tolist() == [True, True, True, False, False]
+    assert np.array_equal(last["image"], rows(3, 8, 6)["image"])
+    with pytest.raises(IndexError, match="39"):
+        windows[39]
+    whole = Windows(data, 4, context=1, mode="within", tags="odd=1")
+    assert starts(DataLoader(whole, 9)) == [(3, row) for row in range(6)]
+
+
+def test_a_batch_of_windows_is_one_request_and_an_erased_one_is_masked(data, monkeypatch, caplog):
+    for number in range(2):
+        data.add_episode(rows(number, 3), id=str(number))
+    windows, read, calls = Windows(data, 2), data.read, []
+    monkeypatch.setattr(data, "read", lambda *a, **k: calls.append(a) or read(*a, **k))
+    data.delete_episode("0")
+    (batch,) = DataLoader(windows, 4)
+    assert (len(calls), batch["sample/mask"].any(1).tolist()) == (1, [False, False, True, True])
+    assert "has erased some of these windows" in caplog.text

@@ -124,3 +124,20 @@ def test_deleting_frees_the_disk_while_the_store_runs(store):
         data.delete_episode(episode)
     wait_until(lambda: disk_bytes(store.directory) < 1_250_000)
     assert np.array_equal(data.episode("c")["noise"], noise)
+
+
+def test_erasing_rows_takes_the_oldest_and_no_more_than_it_must(client):
+    data = client.dataset("train", max_steps=10, erase="rows")
+    for number, count in enumerate((6, 6, 3)):
+        data.add_episode(rows(number, count), id=str(number))
+    assert held(data) == {"0": (2, 4), "1": (0, 6), "2": (0, 3)}
+    with data.writer() as writer:
+        for row in range(30):
+            writer.add(one_row(3, row))
+            writer.flush()
+            assert data.info().steps == 10
+    assert list(held(data).values()) == [(19, 11)]
+    assert client.dataset("train").info().erase == "rows"
+    assert client.dataset("other", max_steps=5).info().erase == "episodes"
+    with pytest.raises(InvalidInput, match="erase"):
+        client.dataset("train", erase="steps")

@@ -147,6 +147,7 @@ def test_a_row_that_only_the_store_can_refuse_splits_its_episode(client, data):
             writer.flush()
         writer.add({"x": 4})
     assert column(data, "x") == [[0, 1], [3, 4]]
+    assert [episode.follows for episode in data.episodes()] == [None, None]
 
 
 def test_a_field_declared_while_writing_is_taken(client, data):
@@ -274,10 +275,10 @@ def test_batches_store_what_their_rows_would(tmp_path, action, seed):
 def test_a_key_for_each_episode_costs_no_memory(data):
     with data.writer() as writer:
         writer.add({"reward": 1.0, "is_last": False}, "kept")
-        for start in range(0, 6000, 500):
+        for start in range(0, 24_000, 500):
             for last in (False, True):
                 columns = {"reward": np.ones(500), "is_last": np.full(500, last)}
                 writer.add_batch(columns, range(start, start + 500))
         writer.add({"reward": 5.0, "is_last": False}, "kept")
-        assert len(writer._envs.lanes) < 3000
-    assert (data.info().episodes, next(data.episodes()).score) == (6001, 6)
+        assert len(writer._envs.lanes) < 11_000
+    assert (data.info().episodes, next(data.episodes()).score) == (24_001, 6)

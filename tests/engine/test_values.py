@@ -10,7 +10,7 @@ from replaysvc.cli import main
 from replaysvc.engine.upkeep import schedule
 from replaysvc.engine.write import updates
 from replaysvc.storage import values
-from replaysvc_client import SchemaError
+from replaysvc_client import InvalidInput, SchemaError
 from replaysvc_client._core.update import make_update
 from support.cells import assert_episode, rows
 from support.disk import ROOT, Disk, open_on
@@ -99,3 +99,80 @@ def test_check_reads_snapshots_too(folder, capsys):
     next(folder.glob("snapshots/a/values/*")).unlink()
     assert main(["check", "--store", store, "--repair"]) == 1
     assert "'train@a': a snapshot is never rewritten" in capsys.readouterr().err
+
+
+CACHE = {"latent": LATENT["latent"] | {"durable": False}}
+
+
+def cached(disk):
+    store, client = open_on(disk)
+    data = client.dataset("train", fields=CACHE)
+    data.add_episode(rows(0, 20, image=None) | {"latent": latents([1] * 20)}, id="0")
+    return store, client, data
+
+
+def overwrite(store, steps, number, name="train"):
+    update = make_update(np.array(steps), None, {"latent": latents([number] * len(steps))})
+    store.get(name).updater.update(update)
+
+
+def versions(data):
+    """Each row's number, or 0 where it has no value. No value may be torn."""
+    batch = data.read([0], 20)
+    numbers = batch["latent"][0, :, 0]
+    assert np.array_equal(batch["latent"][0], latents(numbers))
+    assert np.array_equal(batch["sample/set/latent"][0], numbers != 0)
+    assert not data.info().damage
+    return numbers.tolist()
+
+
+def test_a_cache_is_overwritten_in_place_and_never_synced():
+    disk = Disk()
+    store, _, data = cached(disk)
+    used, disk.calls[:] = disk.used(), []
+    for number in range(2, 50):
+        overwrite(store, range(5, 15), number)
+    assert {call for call, _ in disk.calls} == {"open_to_overwrite", "write_at"}
+    assert disk.used() == used
+    expected = [1] * 5 + [49] * 10 + [1] * 5
+    assert versions(data) == versions(open_on(disk.after_kill())[1].dataset("train")) == expected
+
+
+def test_after_a_crash_a_cached_value_is_old_new_or_unset():
+    disk, copies, seen = Disk(), [], set()
+    store, _, _ = cached(disk)
+    disk.fault = lambda *_: copies.append(disk.copy())
+    overwrite(store, range(3, 9), 2)
+    for seed, copy in enumerate(copies):
+        for after in (copy.copy().after_kill(), copy.after_power_loss(seed)):
+            reopened, client = open_on(after)
+            numbers = versions(client.dataset("train"))
+            assert set(numbers[:3] + numbers[9:]) <= {0, 1}
+            seen |= set(numbers)
+            overwrite(reopened, range(20), 3)
+            assert versions(client.dataset("train")) == [3] * 20
+    assert seen == {0, 1, 2}
+
+
+def test_a_snapshot_and_a_fork_keep_their_cached_values():
+    store, client, data = cached(Disk())
+    data.snapshot("then")
+    overwrite(store, range(10), 2)
+    fork = data.fork("fork")
+    overwrite(store, range(5, 15), 3)
+    overwrite(store, range(2), 4, "fork")
+    assert versions(client.dataset("train@then")) == [1] * 20
+    assert versions(fork) == [4] * 2 + [2] * 8 + [1] * 10
+    assert versions(data) == [2] * 5 + [3] * 10 + [1] * 5
+
+
+def test_a_lost_cache_is_no_damage(tmp_path):
+    with replaysvc.open(tmp_path) as client:
+        data = client.dataset("train", fields=CACHE)
+        data.add_episode(rows(0, 20) | {"latent": latents([1] * 20)})
+        with pytest.raises(InvalidInput, match="mutable"):
+            client.dataset("other", fields={"x": {"dtype": "int32", "shape": [], "durable": False}})
+    next(tmp_path.glob("datasets/train/values/*")).write_bytes(b"")
+    assert main(["check", "--store", str(tmp_path)]) == 0
+    with replaysvc.open(tmp_path) as client:
+        assert versions(client.dataset("train")) == [0] * 20

@@ -46,6 +46,12 @@ class Commands:
         with replaysvc.open(self.store) as client:
             return list(client.dataset(dataset).episodes())
 
+    def follows(self):
+        """For each episode, the number of the one before it in its chain."""
+        summaries = self.summaries()
+        numbers = {summary.id: number for number, summary in enumerate(summaries)}
+        return [numbers.get(summary.follows) for summary in summaries]
+
     def info(self, dataset="d"):
         with replaysvc.open(self.store) as client:
             return client.dataset(dataset).info()

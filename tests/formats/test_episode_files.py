@@ -92,6 +92,7 @@ def test_dreamerv3_follows_each_worker_and_shifts_only_actions(cli, source):
     write_chain(source, "b", [second])
     assert "stepid, dyn/deter" in cli.bring(source).out
     assert_episodes(cli.episodes(), [first, third, second])
+    assert cli.follows() == [None, 0, None]
     cli.bring(source, "--fields", "*,dyn/*", dataset="latents")
     assert np.array_equal(cli.episodes("latents")[0]["dyn/deter"], first["state"] * 3)
     assert "stepid" not in cli.info("latents").fields
@@ -105,6 +106,7 @@ def test_dreamerv3_joins_nothing_across_a_lost_chunk(cli, source, lose):
     result = cli.bring(source, status=int(lost.exists()))
     assert (lost.name in result.err) == lost.exists()
     assert_episodes(cli.episodes(), [part(rows, 0, 4), part(rows, 8, 14)])
+    assert cli.follows() == [None, None]
 
 
 @pytest.mark.parametrize("saved", [1, 6])

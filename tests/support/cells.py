@@ -5,6 +5,8 @@ import functools
 import numpy as np
 
 IMAGE = (20, 20, 3)
+# For a context of 3 and a length of 6: out of order, repeated, strided and single.
+OFFSETS = {"image": [0, -1, -1, 5], "obs": range(-3, 6, 2), "latent": [-1], "is_first": [0, 1]}
 
 
 def values(episode, row, image=IMAGE):
@@ -66,3 +68,27 @@ def assert_episode(arrays, episode, stop, start=0, image=IMAGE):
 def held(data):
     """Each episode's id with its first row and number of rows."""
     return {summary.id: (summary.first_row, summary.rows) for summary in data.episodes()}
+
+
+def fill_with_latents(client, name="train"):
+    """Short and long episodes of three environments, with a mutable field in two rows of three."""
+    data = client.dataset(
+        name, fields={"latent": {"dtype": "int64", "shape": [2], "mutable": True}}
+    )
+    with data.writer() as writer:
+        for number, count in enumerate((2, 40, 1, 7, 3, 150, 12)):
+            for row in range(count):
+                latent = {"latent": [number, row]} if row % 3 else {}
+                writer.add(one_row(number, row) | latent, number % 3)
+            writer.end_episode(number % 3)
+    return data
+
+
+def assert_offsets(source, **options):
+    """A batch with `OFFSETS` is the whole batch with those cells picked."""
+    options |= {"context": 3, "ids": True, "seed": 0}
+    expected = source.sample(200, 6, **options)
+    assert 0 < expected["sample/set/latent"].mean() < 1
+    for name, offsets in (OFFSETS | {"sample/set/latent": OFFSETS["latent"]}).items():
+        expected[name] = expected[name][:, 3 + np.array(offsets)]
+    assert_same(source.sample(200, 6, offsets=OFFSETS, **options), expected)

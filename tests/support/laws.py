@@ -58,3 +58,9 @@ def follows(counts, law):
         return False
     expected = [float(probability) * sum(counts.values()) for probability in law.values()]
     return stats.chisquare([counts.get(key, 0) for key in law], expected).pvalue > SIGNIFICANCE
+
+
+def chain_law(chains, width):
+    """Every window of these lists of (episode, row) is equally likely."""
+    windows = [tuple(c[at : at + width]) for c in chains for at in range(len(c) - width + 1)]
+    return {window: 1 / len(windows) for window in windows}

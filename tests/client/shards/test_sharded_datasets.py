@@ -18,7 +18,17 @@ from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import EpisodeQuery
 from replaysvc_client._core.upload import Run, Runs, Upload, table_from_columns
 from replaysvc_client._dataset import Dataset
-from support.cells import assert_batch, assert_episode, assert_same, held, one_row, rows
+from replaysvc_client.transitions import stream_transitions
+from support.cells import (
+    assert_batch,
+    assert_episode,
+    assert_offsets,
+    assert_same,
+    fill_with_latents,
+    held,
+    one_row,
+    rows,
+)
 from support.laws import first_picks, follows
 from support.server import run_cli, wait_until
 
@@ -261,3 +271,21 @@ def test_a_writer_raises_what_a_shard_refuses(unequal):
         wait_until(lambda: writer.add(one_row(0, 0)))
     with pytest.raises(Conflict):
         writer.close()
+
+
+def test_cells_are_read_as_from_one_store_and_chains_are_refused(client):
+    data = fill_with_latents(client)
+    assert_offsets(data, mode="pad", fill="edge")
+    batch = data.sample(100, 6, mode="pad", ids=True)
+    assert_same(data.read(batch["sample/step_id"][:, 0], 6, ids=True), batch)
+    firsts = data.read([-1, *(episode.step_id for episode in data.episodes())])
+    assert sorted(firsts["episode"][firsts["sample/mask"]]) == list(range(7))
+    goals = next(
+        stream_transitions(data, 300, obs="episode", action="row", goal=["episode", "row"])
+    )
+    assert np.array_equal(goals["goal"]["row"], data.read(goals["sample/goal_id"])["row"][:, 0])
+    assert 0.5 < (goals["goal"]["episode"] == goals["obs"]).mean() < 1
+    with pytest.raises(InvalidInput, match="shards"):
+        data.sample(1, 2, mode="chain")
+    with pytest.raises(InvalidInput, match="shards"):
+        data.add_episode(rows(9, 2), follows=next(iter(data.episodes())).id)

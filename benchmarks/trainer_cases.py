@@ -1,0 +1,160 @@
+"""What trainers ask for: transitions, frame stacks, r2dreamer's step and a policy's batch."""
+
+import itertools
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import psutil
+
+from .cases import SETTLE_SECONDS, Bench, fill, sent_bytes, serving
+from .episodes import Episode
+from .peers import columns
+from .report import OURS
+from .server import own_memory
+from .timing import BATCH, LENGTH, drawing, in_turns
+
+_ENVS, _EPISODE_STEPS = 100, 1000
+
+
+def transitions(bench: Bench) -> None:
+    import cpprb
+    from gymnasium.spaces import Box
+    from stable_baselines3.common import buffers
+
+    from replaysvc_client import sb3
+
+    steps, random = 10 * bench.rows, np.random.default_rng(0)
+    spaces = Box(-1, 1, (17,)), Box(-1, 1, (6,))
+    shapes = {"obs": 17, "next_obs": 17, "act": 6, "rew": 1, "done": 1}
+    compiled = cpprb.ReplayBuffer(steps, {name: {"shape": n} for name, n in shapes.items()})
+    with serving(steps) as (server, _):
+        ours = sb3.ReplayBuffer(steps, *spaces, "cpu", _ENVS, store=server.url)
+        stock = buffers.ReplayBuffer(steps, *spaces, "cpu", _ENVS)
+        obs = random.random((_ENVS, 17), np.float32)
+        for step in range(1, steps // _ENVS + 1):
+            after, action = (random.random((_ENVS, n), np.float32) for n in (17, 6))
+            reward, done = action[:, 0], np.full(_ENVS, step % _EPISODE_STEPS == 0)
+            for buffer in (ours, stock):
+                buffer.add(obs, after, action, reward, done, [{}] * _ENVS)
+            compiled.add(obs=obs, next_obs=after, act=action, rew=reward, done=done)
+            obs = after
+        ours.size()
+        time.sleep(SETTLE_SECONDS)
+        for size in (256, 32_768):
+            bench.report.section(f"{size:,} transitions of {steps:,}, with 17 and 6 numbers")
+            contenders = {
+                label: drawing(lambda buffer=buffer, size=size: buffer.sample(size))
+                for label, buffer in (("SB3", stock), ("cpprb", compiled), (OURS, ours))
+            }
+            rates = in_turns(contenders, bench.rounds, bench.seconds)
+            bench.report.rates(rates, "batches/s", ("SB3", "cpprb"))
+        ours.close()
+
+
+def stacks(bench: Bench, name: str, episodes: list[Episode]) -> None:
+    from gymnasium.spaces import Box, Discrete
+    from stable_baselines3.common import buffers
+
+    from replaysvc_client.transitions import stream_transitions
+
+    report, learner = bench.report, psutil.Process()
+    report.section(f"32 transitions of {bench.rows:,}, with stacks of 4 frames of {name}")
+    with serving(bench.rows) as (server, data):
+        fill(data, episodes, bench.rows)
+        time.sleep(SETTLE_SECONDS)
+        before = own_memory(learner)
+        stream = stream_transitions(data, 32, obs="image", stack=4)
+        for _ in range(bench.rows // 10):
+            next(stream)
+        used = own_memory(learner) - before + server.memory() + server.disk()[0]
+        frames = columns(episodes, bench.rows + 4)["image"]
+        space = Box(0, 255, (4, *frames.shape[1:]), np.uint8)
+        stock = buffers.ReplayBuffer(bench.rows, space, Discrete(18), "cpu")
+        for row in range(bench.rows):
+            pair = frames[None, row : row + 4], frames[None, row + 1 : row + 5]
+            stock.add(*pair, *np.zeros((3, 1)), [{}])
+        contenders = {"SB3": drawing(lambda: stock.sample(32)), OURS: drawing(stream.__next__)}
+        report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("SB3",))
+        stream.close()
+    report.figure("SB3's arrays", 2 * stock.observations.nbytes / 1e6, "MB")
+    report.figure("the server, its files and the learner's growth", used / 1e6, "MB")
+
+
+def latents(bench: Bench, name: str, episodes: list[Episode]) -> None:
+    import torch
+    from tensordict import TensorDict
+
+    from replaysvc_client import connect, r2dreamer
+
+    rows, shapes = bench.rows // 5, {"stoch": (32, 16), "deter": (2048,)}
+    bench.report.section(f"r2dreamer's step, at {rows:,} rows of {name}")
+    config = SimpleNamespace(batch_size=BATCH, batch_length=LENGTH, max_size=rows, device="cpu")
+    new = {key: torch.rand(BATCH, LENGTH, *shape) for key, shape in shapes.items()}
+    arrays = columns(episodes, rows)
+    with serving(rows) as (server, plain), connect(server.url) as client:
+        buffer = r2dreamer.Buffer(config, server.url)
+        fields = {
+            key: {"dtype": "float32", "shape": s, "mutable": True} for key, s in shapes.items()
+        }
+        client.dataset(plain.name, fields=fields)
+        with plain.writer(action="from") as writer:
+            for tick in range(rows // BATCH):
+                step = {key: array[tick :: rows // BATCH] for key, array in arrays.items()}
+                step |= {key: value[:, 0].numpy() for key, value in new.items()}
+                writer.add_batch(step)
+                buffer.add_transition(TensorDict(step, BATCH))
+        buffer.count()
+        time.sleep(SETTLE_SECONDS)
+        stream = plain.stream(BATCH, LENGTH, context=1, ids=True)
+
+        def durably() -> None:
+            plain.update(next(stream)["sample/step_id"][:, 1:], fields=new)
+
+        contenders = {
+            "all cells, durable": _until_stored(durably, plain.flush),
+            OURS: _until_stored(lambda: buffer.update(buffer.sample()[1], **new), buffer.count),
+        }
+        rates = in_turns(contenders, bench.rounds, 2 * bench.seconds)
+        bench.report.rates(rates, "steps/s", ("all cells, durable",))
+        buffer.close()
+
+
+def _until_stored(step: Any, flush: Any) -> Any:
+    def rate(seconds: float) -> float:
+        started = time.perf_counter()
+        for count in itertools.count(1):
+            step()
+            if time.perf_counter() - started > seconds:
+                flush()
+                return count / (time.perf_counter() - started)
+
+    return rate
+
+
+def policy(bench: Bench, name: str, episodes: list[Episode]) -> None:
+    report = bench.report
+    report.section(f"64 windows of 2 frames and 16 actions, over a socket and uncached: {name}")
+    offsets = {"image": [-1, 0], "action": range(1, 17)}
+    window = {"mode": "pad", "fields": list(offsets), "cache_bytes": 0}
+    with serving(0, "--no-direct-reads") as (server, data):
+        fill(data, episodes, bench.rows)
+        time.sleep(SETTLE_SECONDS)
+        kinds = {
+            "every cell": (17, window | {"context": 1}),
+            OURS: (17, window | {"context": 1, "offsets": offsets}),
+            "2 frames alone": (1, window | {"context": 1, "fields": ["image"]}),
+        }
+        for label, (length, options) in kinds.items():
+            before = sent_bytes(server)
+            with data.stream(64, length, seed=0, prefetch=0, **options) as stream:
+                for _ in range(100):
+                    next(stream)
+            report.figure(f"sent for a batch, {label}", (sent_bytes(server) - before) / 1e5, "kB")
+        contenders = {
+            label: drawing(data.stream(64, length, **options).__next__)
+            for label, (length, options) in kinds.items()
+        }
+        rates = in_turns(contenders, bench.rounds, bench.seconds)
+        report.rates(rates, "batches/s", ("every cell", "2 frames alone"))

@@ -1,0 +1,1 @@
+"""Runs other people's trainers on the adapters, and checks every cell that they are given."""

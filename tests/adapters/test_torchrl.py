@@ -1,0 +1,137 @@
+"""The real TorchRL on our buffer, with its own buffer filled beside it as the oracle."""
+
+import collections
+import functools
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
+from torchrl.modules import QValueActor
+from torchrl.objectives import DQNLoss, HardUpdate
+
+from replaysvc_client import InvalidInput
+from replaysvc_client.torchrl import ReplayBuffer
+from support.laws import follows
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def cartpole():
+    return TransformedEnv(GymEnv("CartPole-v1"), StepCounter(14))
+
+
+def collect(envs=2, frames=120, **options):
+    env = SerialEnv(envs, cartpole) if envs > 1 else cartpole()
+    env.set_seed(0)
+    torch.manual_seed(0)
+    collector = Collector(env, frames_per_batch=20, total_frames=frames, **options)
+    batches = [batch if batch is None else batch.clone() for batch in collector]
+    collector.shutdown()
+    return batches
+
+
+def distinct(sample, length=1):
+    """The type and shape of each key, and how often each stretch of `length` transitions came."""
+    sample = sample.exclude("index").flatten_keys()
+    kinds = {key: (value.dtype, value.shape[1:]) for key, value in sample.items()}
+    cells = [sample[key].reshape(len(sample) // length, -1).double() for key in sorted(kinds)]
+    return kinds, collections.Counter(map(tuple, torch.cat(cells, 1).tolist()))
+
+
+@pytest.fixture
+def make(server):
+    made = []
+    yield lambda **options: made.append(ReplayBuffer(server.url, "run", **options)) or made[-1]
+    for buffer in made:
+        buffer.close()
+
+
+@pytest.mark.parametrize("envs", [1, 2, 10])
+def test_samples_equal_the_stock_buffers(make, client, envs):
+    ours, stock = make(batch_size=6000), TensorDictReplayBuffer(storage=LazyTensorStorage(1000))
+    for batch in collect(envs):
+        ours.extend(batch)
+        stock.extend(batch.reshape(-1))
+    assert len(ours) == len(stock) == ours.write_count == 120
+    (kinds, counts), (their_kinds, theirs) = distinct(sample := ours.sample()), distinct(stock[:])
+    assert kinds == their_kinds
+    assert follows(counts, {key: count / 120 for key, count in theirs.items()})
+    assert distinct(ours[:]) == (kinds, theirs)
+    assert (ours[sample["index"][:9]] == sample[:9]).all()
+    info = client.dataset("run").info()
+    assert info.episodes == len(stock[:]["collector", "traj_ids"].unique())
+
+
+def test_slices_equal_the_slice_samplers(make):
+    sampler = SliceSampler(slice_len=5, traj_key=("collector", "traj_ids"))
+    ours = make(slice_len=5)
+    stock = TensorDictReplayBuffer(storage=LazyTensorStorage(1000), sampler=sampler)
+    for batch in collect(1):
+        ours.extend(batch)
+        stock.extend(batch)
+    sample, theirs = ours.sample(15_000), stock.sample(15_000)
+    assert sample["index"].shape == theirs["index"].shape
+    (kinds, counts), (their_kinds, theirs) = distinct(sample, 5), distinct(theirs, 5)
+    assert (kinds, counts.keys()) == (their_kinds, theirs.keys())
+    with pytest.raises(InvalidInput, match="multiple of 5"):
+        ours.sample(12)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_collector_fills_it(make, client, whole):
+    ours = make()
+    assert collect(replay_buffer=ours, extend_buffer=whole) == [None] * 6
+    expected = torch.cat([batch.reshape(-1) for batch in collect()])
+    keys = "observation", "action", ("next", "observation"), ("next", "truncated")
+    assert distinct(ours[:].select(*keys)) == distinct(expected.select(*keys))
+    assert client.dataset("run").info().episodes == len(expected["collector", "traj_ids"].unique())
+
+
+def test_collectors_in_other_processes_fill_it_and_empty_nothing(make):
+    ours = make()
+    ours.extend(collect(1, 20)[0])
+    makers = [functools.partial(TransformedEnv, GymEnv("CartPole-v1"), StepCounter(14))] * 2
+    collector = MultiSyncCollector(makers, frames_per_batch=20, total_frames=40, replay_buffer=ours)
+    list(collector)
+    collector.shutdown()
+    held = ours[:]
+    assert len(held) == 60
+    assert (held["next", "step_count"] == held["step_count"] + 1).all()
+
+
+def test_a_loss_sets_priorities(make):
+    ours = make(batch_size=20_000, prioritized=True, alpha=0.5, beta=0.4)
+    ours.extend(collect(1, 20)[0])
+    actor = QValueActor(torch.nn.Linear(4, 2), in_keys=["observation"], action_space="one-hot")
+    HardUpdate(loss := DQNLoss(actor, action_space="one-hot"), value_network_update_interval=1)
+    loss(sample := ours.sample())["loss"].backward()
+    ours.update_tensordict_priority(sample)
+    errors = dict(zip(sample["index"].tolist(), sample["td_error"].ravel().tolist(), strict=True))
+    # Batches that were fetched before the update go with their stream.
+    ours.close()
+    sample, info = ours.sample(return_info=True)
+    chances = {index: (error + 1e-8) ** 0.5 for index, error in errors.items()}
+    law = {index: chance / sum(chances.values()) for index, chance in chances.items()}
+    assert follows(collections.Counter(sample["index"].tolist()), law)
+    drawn = torch.tensor([law[index] for index in sample["index"].tolist()])
+    torch.testing.assert_close(info["priority_weight"], (drawn / drawn.min()) ** -0.4)
+
+
+def test_its_state_names_its_dataset(make, server, tmp_path):
+    ours, other = make(), ReplayBuffer(server.url)
+    ours.extend(collect(1, 20)[0])
+    ours.dumps(tmp_path)
+    other.loads(tmp_path)
+    other.append_transform(lambda sample: sample.set("twice", 2 * sample["observation"]))
+    assert torch.equal(other[:]["twice"], 2 * ours[:]["observation"])
+    with pytest.raises(IndexError):
+        other[torch.tensor([10**6])]
+    with pytest.raises(InvalidInput, match="takes transitions"):
+        other.extend(TensorDict({"x": torch.zeros(3)}, 3))
+    ours.close()
+    other.empty()
+    assert len(other) == 0
+    other.close()
