@@ -71,6 +71,13 @@ nav:
   - Install: install.md
   - Guides:
       - Switch your trainer: guides/switch-trainer.md
+      - Trainers:
+          - r2dreamer: guides/trainers/r2dreamer.md
+          - DreamerV3: guides/trainers/dreamerv3.md
+          - dreamerv3-torch: guides/trainers/dreamerv3-torch.md
+          - TD-MPC2: guides/trainers/tdmpc2.md
+          - Stable-Baselines3: guides/trainers/sb3.md
+          - TorchRL: guides/trainers/torchrl.md
       - Import a dataset: guides/import.md
       - Go beyond uniform replay: guides/replay.md
       - Train the agent: guides/train.md

@@ -51,9 +51,9 @@ TRAINERS = {
     ),
     "dreamerv3": Trainer(
         "dreamerv3/main.py --configs debug --task dummy_disc --logdir LOGDIR "
-        "--logger.outputs jsonl --run.save_every 2 --run.train_ratio 32",
+        "--logger.outputs jsonl --jax.debug False --run.save_every 2 --run.train_ratio 32",
         [("dreamerv3/main.py", r"embodied\.replay\.Replay\(", f"{_CHECKED}.dreamerv3()(")],
-        3000,
+        2000,
     ),
     "dreamerv3-torch": Trainer(
         "dreamer.py --configs crafter --logdir LOGDIR --device cpu --compile False --envs 2 "

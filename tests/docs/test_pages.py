@@ -70,6 +70,16 @@ def test_the_guide_to_switching_a_trainer(server, capsys):
         assert recorded.sample(2, 8)["obs"].shape == (2, 8, 4)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("page", "name", "steps"), [("sb3", "pendulum", 120), ("torchrl", "cartpole", 100)]
+)
+def test_the_guides_to_libraries(server, page, name, steps):
+    run_python(f"docs/guides/trainers/{page}.md", server)
+    with connect(server.url) as client:
+        assert client.dataset(name).info().steps == steps
+
+
 def test_the_guide_to_replay():
     names = run_python("docs/guides/replay.md")
     assert abs(names["obs"].std() - 1) < 0.1
