@@ -53,7 +53,7 @@ TRAINERS = {
         "dreamerv3/main.py --configs debug --task dummy_disc --logdir LOGDIR "
         "--logger.outputs jsonl --jax.debug False --run.save_every 2 --run.train_ratio 32",
         [("dreamerv3/main.py", r"embodied\.replay\.Replay\(", f"{_CHECKED}.dreamerv3()(")],
-        2000,
+        600,
     ),
     "dreamerv3-torch": Trainer(
         "dreamer.py --configs crafter --logdir LOGDIR --device cpu --compile False --envs 2 "
@@ -77,7 +77,6 @@ TRAINERS = {
             ("tdmpc2/tdmpc2.py", r"cuda:0", "cpu"),
             ("tdmpc2/tdmpc2.py", r"capturable=True", "capturable=False"),
             ("tdmpc2/common/scale.py", r"cuda:0", "cpu"),
-            ("tdmpc2/envs/__init__.py", r"gym\.logger\..*", ""),
             ("tdmpc2/envs/__init__.py", r"(seed_steps = ).*", r"\g<1>100"),
             ("tdmpc2/config.yaml", r"submitit_local", "basic"),
         ],
