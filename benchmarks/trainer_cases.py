@@ -54,32 +54,40 @@ def transitions(bench: Bench) -> None:
 
 
 def stacks(bench: Bench, name: str, episodes: list[Episode]) -> None:
+    """SB3's buffer gets a sixth of the rows, so that it fits in memory."""
     from gymnasium.spaces import Box, Discrete
     from stable_baselines3.common import buffers
 
     from replaysvc_client.transitions import stream_transitions
 
-    report, learner = bench.report, psutil.Process()
-    report.section(f"32 transitions of {bench.rows:,}, with stacks of 4 frames of {name}")
-    with serving(bench.rows) as (server, data):
-        fill(data, episodes, bench.rows)
+    report, learner, steps = bench.report, psutil.Process(), 3 * bench.rows
+    report.section(f"32 transitions of {steps:,}, with stacks of 4 grey 84 x 84 frames of {name}")
+    episodes = [episode | {"image": _grey(episode["image"])} for episode in episodes]
+    with serving(steps) as (server, data):
+        fill(data, episodes, steps)
         time.sleep(SETTLE_SECONDS)
         before = own_memory(learner)
         stream = stream_transitions(data, 32, obs="image", stack=4)
-        for _ in range(bench.rows // 10):
+        for _ in range(steps // 30):
             next(stream)
         used = own_memory(learner) - before + server.memory() + server.disk()[0]
-        frames = columns(episodes, bench.rows + 4)["image"]
-        space = Box(0, 255, (4, *frames.shape[1:]), np.uint8)
-        stock = buffers.ReplayBuffer(bench.rows, space, Discrete(18), "cpu")
-        for row in range(bench.rows):
+        frames = columns(episodes, steps // 6)["image"]
+        stock = buffers.ReplayBuffer(
+            len(frames) - 4, Box(0, 255, (4, 84, 84), np.uint8), Discrete(18), "cpu"
+        )
+        for row in range(stock.buffer_size):
             pair = frames[None, row : row + 4], frames[None, row + 1 : row + 5]
             stock.add(*pair, *np.zeros((3, 1)), [{}])
         contenders = {"SB3": drawing(lambda: stock.sample(32)), OURS: drawing(stream.__next__)}
         report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("SB3",))
         stream.close()
-    report.figure("SB3's arrays", 2 * stock.observations.nbytes / 1e6, "MB")
+    report.figure("SB3's arrays for all rows", 2 * steps * stock.observations[0].nbytes / 1e6, "MB")
     report.figure("the server, its files and the learner's growth", used / 1e6, "MB")
+
+
+def _grey(frames: np.ndarray) -> np.ndarray:
+    rows, places = (np.arange(84) * size // 84 for size in frames.shape[1:3])
+    return frames[:, rows[:, None], places].mean(-1).astype(np.uint8)
 
 
 def latents(bench: Bench, name: str, episodes: list[Episode]) -> None:
@@ -92,7 +100,7 @@ def latents(bench: Bench, name: str, episodes: list[Episode]) -> None:
     bench.report.section(f"r2dreamer's step, at {rows:,} rows of {name}")
     config = SimpleNamespace(batch_size=BATCH, batch_length=LENGTH, max_size=rows, device="cpu")
     new = {key: torch.rand(BATCH, LENGTH, *shape) for key, shape in shapes.items()}
-    arrays = columns(episodes, rows)
+    arrays = {key: array[:rows] for key, array in columns(episodes, 2 * rows).items()}
     with serving(rows) as (server, plain), connect(server.url) as client:
         buffer = r2dreamer.Buffer(config, server.url)
         fields = {

@@ -61,9 +61,11 @@ class Connection:
     _data: Dataset | None
     _writer: Writer | None
     _streams: dict[Hashable, _Batches]
-    # The dataset's size when a stream was last opened, and the rows added since the last batch.
+    # The dataset's size when a stream was last opened, and the rows added since then.
     _steps: int
     _added: int
+    # Of those, the ones since the last batch.
+    _just_added: int
 
     def __init__(
         self,
@@ -103,12 +105,18 @@ class Connection:
         """Whether rows that are added now go on from those that were added last."""
         return self._writer is not None and self._pid == os.getpid()
 
+    @property
+    def prefetch(self) -> int:
+        """How many small batches to fetch ahead: enough for speed, and few beside the dataset."""
+        return min(max(self._steps // 100, 2), 256)
+
     def declare(self, fields: Mapping[str, Any]) -> None:
         if self.data and self._client:
             self._client.dataset(self.name, fields=fields)
 
     def wrote(self, rows: int) -> None:
         self._added += rows
+        self._just_added += rows
 
     def flushed(self) -> Dataset:
         """The dataset, once it has all the rows and updates that it has been given."""
@@ -120,15 +128,16 @@ class Connection:
     def batch(self, key: Hashable, open_stream: Callable[[Dataset], _Batches]) -> dict[str, Any]:
         """The next batch of the stream with this key.
 
-        Streams fetch ahead, and so lag a little. After a large addition they begin anew.
+        Streams fetch ahead, and so lag a little. They begin anew after a large addition, and
+        whenever as many rows have come as the dataset had.
         """
         data = self.data
-        if key not in self._streams or self._added > _STALE_SHARE * self._steps:
-            if self._added:
-                self._close_streams()
-            self._steps = self.flushed().info().steps
+        if self._just_added > _STALE_SHARE * self._steps or self._added > self._steps:
+            self._close_streams()
+        if key not in self._streams:
+            self._steps, self._added = self.flushed().info().steps, 0
             self._streams[key] = open_stream(data)
-        self._added = 0
+        self._just_added = 0
         try:
             return next(self._streams[key])
         except BaseException:
@@ -174,7 +183,7 @@ class Connection:
     def _forget(self) -> None:
         self._pid, self._streams = os.getpid(), {}
         self._client = self._data = self._writer = None
-        self._steps = self._added = 0
+        self._steps = self._added = self._just_added = 0
 
 
 def write_transitions(

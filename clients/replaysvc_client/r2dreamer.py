@@ -78,6 +78,7 @@ class Buffer:
             if not key.startswith("sample/")
         }
         initial = tuple(rows.pop(key)[:, 0] for key in _LATENTS)
+        rows = {key: cells[:, 1:] for key, cells in rows.items()}
         data = TensorDict(rows, (self.batch_size, self.batch_length), self.device)
         return data, torch.as_tensor(batch["sample/step_id"][:, 1:]), initial
 
@@ -105,15 +106,7 @@ class Buffer:
         self._connection.close()
 
     def _open_stream(self, data: Dataset) -> Stream:
-        offsets = {
-            key: [-1] if key in _LATENTS else range(self.batch_length) for key in data.info().fields
-        }
         # Batches that were fetched further ahead would have older latents.
-        options: dict[str, Any] = self._connection.unblocked | {
-            "mode": "chain",
-            "context": 1,
-            "prefetch": 2,
-        }
-        return data.stream(
-            self.batch_size, self.batch_length, fields=offsets, offsets=offsets, ids=True, **options
-        )
+        options = self._connection.unblocked | {"mode": "chain", "context": 1, "prefetch": 2}
+        options |= {"fields": data.info().fields, "offsets": {key: [-1] for key in _LATENTS}}
+        return data.stream(self.batch_size, self.batch_length, ids=True, **options)

@@ -37,8 +37,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: Whether a time limit is told from a true end.
         n_steps: The most steps that a transition spans.
         gamma: The discount for `n_steps` above 1, which should be the algorithm's.
-        prefetch: The most batches that are fetched ahead. With 0, each one is drawn from every
-            transition so far, which is exact and slow.
+        prefetch: The most batches that are fetched ahead: by default one for every 100 transitions
+            held, up to 256. With 0, each is drawn from every transition so far, which is slow.
         store: The server's URL, or a directory. By default `REPLAYSVC_STORE`.
         name: The dataset's name. By default a new one for each run.
         token: As for `connect`. By default `REPLAYSVC_TOKEN`.
@@ -61,7 +61,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         *,
         n_steps: int = 1,
         gamma: float | None = None,
-        prefetch: int = 32,
+        prefetch: int | None = None,
         store: Path | None = None,
         name: str | None = None,
         token: str | None = None,
@@ -169,12 +169,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 steps=self.n_steps > 1,
                 # As the stock buffer does, each reward is normalised and clipped before the sum.
                 map_reward=lambda rewards: self._normalize_reward(rewards, self._normalizer),
-                prefetch=self._prefetch,
+                prefetch=self._connection.prefetch if self._prefetch is None else self._prefetch,
                 **self._connection.unblocked,
                 **options,
             )
 
-        if not self._prefetch:
+        if self._prefetch == 0:
             self._connection.flushed()
         self._normalizer = env
         try:

@@ -236,7 +236,7 @@ class ReplayBuffer:
         data.sample(1, length, fields=[], **options)
         self._fields = data.info().fields
         # Batches that were fetched further ahead would be drawn by older priorities.
-        options |= self._selector | {"prefetch": 2 if self._selector else 16}
+        options |= self._selector | {"prefetch": 2 if self._selector else self._connection.prefetch}
         return data.stream(sequences, length, fields=self._fields, **options)
 
     def _transitions(self, batch: Arrays) -> Any:

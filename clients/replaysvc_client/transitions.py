@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.arrays import Array, BufferPool, Columns
 from replaysvc_client._core.checks import (
     brief,
     check_count,
@@ -27,6 +27,7 @@ __all__ = ["stream_transitions"]
 
 _OWN_OPTIONS = ("mode", "context", "fields", "ids", "online", "priority_anchor", "offsets", "fill")
 _DEFAULT_GOALS = {"future": 0.8, "random": 0.2}
+_POOL = BufferPool()
 _Names = str | list[str]
 
 
@@ -164,8 +165,12 @@ class _Cells:
                 np.arange(len(array))[:, None], later[:, None] + at + np.arange(count or 1)
             ]
         own = array[:, at] if count is None else array[:, at : at + count]
-        # A copy unless the field has nothing else, so that changing one result changes no other.
-        return own if own.size == array.size else own.copy()
+        if own.size == array.size:
+            return own
+        # A copy, so that changing one result changes no other.
+        result = _POOL.empty(own.shape, own.dtype)
+        result[...] = own
+        return result
 
     def numbers(self, name: str, count: int) -> Array:
         """One number for each of the first `count` steps."""

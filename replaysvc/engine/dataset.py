@@ -371,7 +371,7 @@ class OpenDataset:
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[Manifest]:
-        """A manifest of every write so far, whose files never change and stay until the block ends."""
+        """A manifest of every write so far, whose files stay as they are until the block ends."""
         with self._sealed(Effort.BUSY) as manifest:
             self._values.freeze(manifest.values.held if manifest.values else ())
             yield manifest

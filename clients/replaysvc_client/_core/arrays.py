@@ -148,6 +148,10 @@ class BufferPool:
         weakref.finalize(lease, self._free.append, memory).atexit = False
         return lease
 
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """As `np.empty`, without the page faults that a fresh large array costs."""
+        return self.lease(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
     def _take(self, size: int) -> Array:
         """The buffer freed last that suits, as it is likeliest to be in the processor's cache."""
         unsuitable = []

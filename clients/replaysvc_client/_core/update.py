@@ -7,7 +7,15 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert, flatten, to_array
+from replaysvc_client._core.arrays import (
+    DTYPES,
+    Array,
+    BufferPool,
+    Columns,
+    convert,
+    flatten,
+    to_array,
+)
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.schema import Schema
@@ -19,6 +27,7 @@ ROW_MASK = (1 << ROW_BITS) - 1
 MAX_SERIALS = 1 << (63 - ROW_BITS)
 # The id of a cell that holds no row.
 NO_STEP = -1
+_POOL = BufferPool()
 
 
 @dataclasses.dataclass
@@ -36,9 +45,15 @@ class Update:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.to_frame().arrays.values())
 
-    def take(self, which: Array | slice) -> Update:
+    def take(self, which: Array) -> Update:
+        """A copy of the entries with these numbers."""
         priority = None if self.priority is None else self.priority[which]
-        fields = {name: values[which] for name, values in self.fields.items()}
+        fields = {
+            name: values.take(
+                which, 0, _POOL.empty((len(which), *values.shape[1:]), values.dtype), "clip"
+            )
+            for name, values in self.fields.items()
+        }
         return Update(self.step_id[which], priority, fields)
 
     def conformed(self, schema: Schema) -> Update:
@@ -102,7 +117,7 @@ def make_update(step_id: Any, priority: Any, fields: Any) -> Update:
     real = steps.ravel() != NO_STEP
     priorities = None if priority is None else _priorities(priority, steps.shape, real)
     update = Update(steps.ravel(), priorities, columns)
-    return update if real.all() else update.take(real)
+    return update if real.all() else update.take(np.flatnonzero(real))
 
 
 def check_step_ids(given: Any) -> Array:

@@ -48,7 +48,8 @@ _RETRY_PAUSE = 0.5
 _LOG_EVERY = 30.0
 # The bounds on the pause before a paced writer that has to wait asks again.
 _ASK_SOONEST, _ASK_LATEST = 0.02, 0.25
-_UPDATE_REQUEST_BYTES = 32 << 20
+# Joining larger updates would cost more in copying than it saves in requests.
+_UPDATE_REQUEST_BYTES = 4 << 20
 _UPDATE_QUEUE_BYTES = 256 << 20
 _IDLE_SECONDS = 5.0
 
@@ -467,10 +468,10 @@ class UpdateQueue(SendQueue[_Queued]):
         try:
             self._store.update(ref, update)
         except TooLarge:
-            if not (half := len(update.step_id) // 2):
+            if len(update.step_id) < 2:
                 raise
-            self._post(ref, update.take(slice(half)))
-            self._post(ref, update.take(slice(half, None)))
+            for half in np.array_split(np.arange(len(update.step_id)), 2):
+                self._post(ref, update.take(half))
 
 
 def _close_at_exit(reference: Callable[[], SendQueue[Any] | None]) -> None:
