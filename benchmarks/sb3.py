@@ -23,7 +23,7 @@ from .cases import serving
 from .report import OURS, Report
 from .timing import in_turns
 
-_SEEDS, _LEARNING_STEPS = 3, 10_000
+_SEEDS, _LEARNING_STEPS = 3, 8000
 
 
 def _buffers(url: str) -> dict[str, dict[str, Any]]:
@@ -40,14 +40,14 @@ def speed(url: str) -> None:
         return steps / (time.perf_counter() - started)
 
     report = Report()
-    for agent, task, steps in ((sb3.SAC, "Pendulum-v1", 300), (sb3.DQN, "CartPole-v1", 5000)):
+    for agent, task, steps in ((sb3.SAC, "Pendulum-v1", 100), (sb3.DQN, "CartPole-v1", 2000)):
         report.section(f"{agent.__name__} on {task}, whole loop")
         models = {
-            label: agent("MlpPolicy", task, seed=0, **options).learn(2 * steps)
+            label: agent("MlpPolicy", task, seed=0, **options).learn(5 * steps)
             for label, options in _buffers(url).items()
         }
         turns = {label: functools.partial(turn, model, steps) for label, model in models.items()}
-        report.rates(in_turns(turns, 7, 0), "steps/s", ("SB3",))
+        report.rates(in_turns(turns, 11, 0), "steps/s", ("SB3",))
         models[OURS].replay_buffer.close()
 
 
@@ -57,7 +57,10 @@ def learning(url: str, picture: Path | None) -> None:
     for (label, options), colour in zip(_buffers(url).items(), ("#9a9fa6", "#1f6feb"), strict=True):
         finals = []
         for seed in range(_SEEDS):
-            model = sb3.SAC("MlpPolicy", "Pendulum-v1", 1e-3, seed=seed, **options)
+            small = {"net_arch": [64, 64]}
+            model = sb3.SAC(
+                "MlpPolicy", "Pendulum-v1", 2e-3, seed=seed, policy_kwargs=small, **options
+            )
             episodes = model.learn(_LEARNING_STEPS).ep_info_buffer
             steps, returns = np.cumsum([e["l"] for e in episodes]), [e["r"] for e in episodes]
             smooth = np.convolve(returns, np.ones(5) / 5, "valid")

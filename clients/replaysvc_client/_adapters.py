@@ -209,10 +209,9 @@ def write_transitions(
 
 def differ(old: Arrays, new: Arrays) -> NDArray[Any]:
     """For each row, whether any field differs. Two NaNs are alike."""
-    changed: Any = False
+    changed = np.zeros(len(next(iter(old.values()))), bool)
     for name, a in old.items():
         b = new[name]
-        if (unequal := a != b).any():
-            unequal &= (a == a) | (b == b)
-        changed = changed | unequal.reshape(len(a), -1).any(axis=1)
-    return np.asarray(changed)
+        if a.tobytes() != b.tobytes():
+            changed |= ((a != b) & ((a == a) | (b == b))).reshape(len(a), -1).any(axis=1)
+    return changed

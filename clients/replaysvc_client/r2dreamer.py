@@ -107,6 +107,10 @@ class Buffer:
 
     def _open_stream(self, data: Dataset) -> Stream:
         # Batches that were fetched further ahead would have older latents.
-        options = self._connection.unblocked | {"mode": "chain", "context": 1, "prefetch": 2}
+        options: dict[str, Any] = self._connection.unblocked | {
+            "mode": "chain",
+            "context": 1,
+            "prefetch": 2,
+        }
         options |= {"fields": data.info().fields, "offsets": {key: [-1] for key in _LATENTS}}
         return data.stream(self.batch_size, self.batch_length, ids=True, **options)

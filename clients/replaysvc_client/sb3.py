@@ -117,12 +117,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._observation(next_obs),
             np.array(done, bool),
         )
-        starts = np.ones(self.n_envs, bool)
         if self._last and self._connection.has_writer:
             # Nothing announces a reset that comes without `done`, as at a second `learn`.
             starts = self._last[1] | differ(self._last[0], before)
+        else:
+            starts = np.ones(self.n_envs, bool)
         terminal = ended
-        if self.handle_timeout_termination and ended.any():
+        if self.handle_timeout_termination and np.count_nonzero(ended):
             terminal = ended & ~np.array([i.get("TimeLimit.truncated", False) for i in infos], bool)
         arrival = after | {"is_terminal": terminal, "is_last": ended}
         arrival |= {

@@ -103,7 +103,7 @@ class Buffer:
         cells = {key: range(1, length) for key in _ARRIVAL.values()} | {"task": range(1)}
         offsets = {key: own for key, own in cells.items() if key in fields}
         names = [*offsets, *(key for key in fields if key.split("/")[0] == "obs")]
-        options = self._connection.unblocked | {
+        options: dict[str, Any] = self._connection.unblocked | {
             "mode": "within",
             "prefetch": self._connection.prefetch,
         }
