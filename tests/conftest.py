@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import uuid
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # Otherwise every full collection walks all that torch and the others have imported.
     gc.freeze()
+    # Importing TorchRL makes "spawn" the default, and other tests are about forks.
+    multiprocessing.set_start_method(None, force=True)
 
 
 @pytest.fixture(scope="session")

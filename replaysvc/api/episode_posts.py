@@ -26,7 +26,7 @@ def post_rows(
     offset: int | None,
     end: bool,
     tags: list[str] | None,
-    follows: str | None,
+    follows: str | None = None,
 ) -> Json:
     service.limits.check_name(episode, "an episode's id")
     tables = [table for table in tables if table.rows]
@@ -61,7 +61,7 @@ def post_transitions(
     transitions: list[Any],
     offset: int | None,
     tags: list[str] | None,
-    follows: str | None,
+    follows: str | None = None,
 ) -> Json:
     """Transition t becomes row t + 1, and the first one's `obs` becomes row 0."""
     if not transitions:

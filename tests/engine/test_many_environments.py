@@ -26,7 +26,7 @@ def assert_right(found, wide, mask=...):
     return steps
 
 
-@pytest.mark.parametrize("seed", range(40 if thorough() else 4))
+@pytest.mark.parametrize("seed", range(40 if thorough() else 2))
 def test_every_cell_through_growth_erasure_sealing_and_restarts(monkeypatch, seed):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 500)

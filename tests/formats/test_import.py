@@ -212,9 +212,9 @@ def interrupt(cli, monkeypatch):
     append = importing.Sink._append
 
     def run(source, writes):
-        def counted(self, tables, runs):
+        def counted(*arguments):
             nonlocal writes
-            reply = append(self, tables, runs)
+            reply = append(*arguments)
             writes -= 1
             if not writes:
                 raise KeyboardInterrupt

@@ -46,7 +46,8 @@ class Update:
         return sum(array.nbytes for array in self.to_frame().arrays.values())
 
     def take(self, which: Array) -> Update:
-        """A copy of the entries with these numbers."""
+        """A copy of the entries that these numbers, or this mask, pick."""
+        which = np.arange(len(self.step_id))[which]
         priority = None if self.priority is None else self.priority[which]
         fields = {
             name: values.take(
@@ -117,7 +118,7 @@ def make_update(step_id: Any, priority: Any, fields: Any) -> Update:
     real = steps.ravel() != NO_STEP
     priorities = None if priority is None else _priorities(priority, steps.shape, real)
     update = Update(steps.ravel(), priorities, columns)
-    return update if real.all() else update.take(np.flatnonzero(real))
+    return update if real.all() else update.take(real)
 
 
 def check_step_ids(given: Any) -> Array:

@@ -86,7 +86,7 @@ class Updater:
                 positions = catalog.table.base[slots] + rows
                 old = {name: catalog.references.at(name, positions) for name in caches}
             skipped = int(np.count_nonzero(~held))
-            update = update.take(np.flatnonzero(held)) if skipped else update
+            update = update.take(held) if skipped else update
             with self._files.holding() as files:
                 columns = update.fields if len(update.step_id) else {}
                 references = self._write(columns, schema.fields, files, old)
