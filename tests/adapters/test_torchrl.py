@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import multiprocessing
 
 import pytest
 import torch
@@ -90,7 +91,9 @@ def test_a_collector_fills_it(make, client, whole):
     assert client.dataset("run").info().episodes == len(expected["collector", "traj_ids"].unique())
 
 
-def test_collectors_in_other_processes_fill_it_and_empty_nothing(make):
+def test_collectors_in_other_processes_fill_it_and_empty_nothing(make, request):
+    multiprocessing.set_start_method("spawn", force=True)
+    request.addfinalizer(lambda: multiprocessing.set_start_method(None, force=True))
     ours = make()
     ours.extend(collect(1, 20)[0])
     makers = [functools.partial(TransformedEnv, GymEnv("CartPole-v1"), StepCounter(14))] * 2
