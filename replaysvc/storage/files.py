@@ -4,6 +4,7 @@ The first group of methods are single system calls. Tests replace them, to fail 
 and to forget what was never synced.
 """
 
+import contextlib
 import errno
 import fcntl
 import hashlib
@@ -12,7 +13,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -26,6 +27,7 @@ from replaysvc_client.errors import StorageError, StorageFull
 
 _MAX_BUFFERS = 512
 _MAX_LENGTH = 120
+_UNSYNCED_FILES = 32
 
 
 class Files:
@@ -141,6 +143,30 @@ class Files:
             self.sync(descriptor)
         finally:
             self.close(descriptor)
+
+    @contextlib.contextmanager
+    def writing_together(self) -> Iterator[Callable[[Path, Iterable[Buffer]], None]]:
+        """Gives a `write_file` whose files are durable once the block has ended.
+
+        Syncs that follow one another share the file system's commits, and so are quicker.
+        """
+        unsynced: list[int] = []
+        with contextlib.ExitStack() as opened:
+
+            def sync_all() -> None:
+                while unsynced:
+                    self.sync(unsynced.pop(0))
+                opened.close()
+
+            def write(path: Path, parts: Iterable[Buffer]) -> None:
+                if len(unsynced) == _UNSYNCED_FILES:
+                    sync_all()
+                unsynced.append(descriptor := self.create(path))
+                opened.callback(self.close, descriptor)
+                self.write_all(descriptor, parts)
+
+            yield write
+            sync_all()
 
     def sync_path(self, path: Path) -> None:
         descriptor = self.open(path)

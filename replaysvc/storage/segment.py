@@ -169,43 +169,51 @@ def write_segment(
     """
     staging, rows = directory / f".{name}", int(meta["episode_ends"][-1])
     files.make_directory(staging)
-    for group in ("data", "meta"):
-        files.make_directory(staging / group)
-        files.write_file(staging / group / "zarr.json", [zarr_json("group")])
-    about: dict[str, Any] = {"rows": rows, "bytes": 0, "logs": log_names, "fields": {}, "meta": {}}
-    about["checksums"] = {}
-
-    def write_array(layout: ArrayLayout, stretches: Iterable[Array]) -> None:
-        parts, checksums = encode_array(layout, stretches, quickly=layout.path.startswith("meta/"))
-        files.make_directory(staging / layout.path)
-        files.write_file(staging / layout.path / "zarr.json", [layout.metadata()])
-        files.write_file(staging / layout.shard, parts)
-        files.sync_path(staging / layout.path)
-        about["bytes"] += sum(map(len, parts))
-        about["checksums"][layout.path] = checksums
-
-    for field_name, (field, stretches) in fields.items():
-        codec = None if field_name in raw else field.codec
-        step = min(rows, rows_per_chunk(field.row_bytes)) if codec else rows
-        path = f"data/{file_name(field_name)}"
-        write_array(
-            ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, codec), stretches
-        )
-        where = {"path": path, "chunk_rows": step} | ({} if codec else {"raw": True})
-        about["fields"][field_name] = field_to_json(field) | where
-    for meta_name, column in meta.items():
-        step = min(len(column), rows_per_chunk(column[:1].nbytes))
-        layout = ArrayLayout(f"meta/{meta_name}", column.dtype.name, column.shape, step)
-        write_array(layout, [column])
-        about["meta"][meta_name] = {
-            "dtype": layout.dtype,
-            "shape": layout.shape,
-            "chunk_rows": step,
+    with files.writing_together() as write:
+        for group in ("data", "meta"):
+            files.make_directory(staging / group)
+            write(staging / group / "zarr.json", [zarr_json("group")])
+        about: dict[str, Any] = {
+            "rows": rows,
+            "bytes": 0,
+            "logs": log_names,
+            "fields": {},
+            "meta": {},
         }
-    text = zarr_json("group", attributes=about)
-    files.write_file(staging / "zarr.json", [text])
-    # These protect the names inside the segment; each array's directory is synced already.
-    for path_in_staging in (staging / "data", staging / "meta", staging):
-        files.sync_path(path_in_staging)
+        about["checksums"] = {}
+
+        def write_array(layout: ArrayLayout, stretches: Iterable[Array]) -> None:
+            parts, checksums = encode_array(
+                layout, stretches, quickly=layout.path.startswith("meta/")
+            )
+            files.make_directory(staging / layout.path)
+            write(staging / layout.path / "zarr.json", [layout.metadata()])
+            write(staging / layout.shard, parts)
+            about["bytes"] += sum(map(len, parts))
+            about["checksums"][layout.path] = checksums
+
+        for field_name, (field, stretches) in fields.items():
+            codec = None if field_name in raw else field.codec
+            step = min(rows, rows_per_chunk(field.row_bytes)) if codec else rows
+            path = f"data/{file_name(field_name)}"
+            write_array(
+                ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, codec), stretches
+            )
+            where = {"path": path, "chunk_rows": step} | ({} if codec else {"raw": True})
+            about["fields"][field_name] = field_to_json(field) | where
+        for meta_name, column in meta.items():
+            step = min(len(column), rows_per_chunk(column[:1].nbytes))
+            layout = ArrayLayout(f"meta/{meta_name}", column.dtype.name, column.shape, step)
+            write_array(layout, [column])
+            about["meta"][meta_name] = {
+                "dtype": layout.dtype,
+                "shape": layout.shape,
+                "chunk_rows": step,
+            }
+        text = zarr_json("group", attributes=about)
+        write(staging / "zarr.json", [text])
+    # These protect the names inside the segment.
+    for folder in (*about["checksums"], "data", "meta", "."):
+        files.sync_path(staging / folder)
     files.rename(staging, directory / name)
     return Segment(files, directory, SegmentEntry(name, crc32c(text)))
