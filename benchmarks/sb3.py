@@ -47,7 +47,7 @@ def speed(url: str) -> None:
             for label, options in _buffers(url).items()
         }
         turns = {label: functools.partial(turn, model, steps) for label, model in models.items()}
-        report.rates(in_turns(turns, 11, 0), "steps/s", ("SB3",))
+        report.rates(in_turns(turns, 21, 0), "steps/s", ("SB3",))
         models[OURS].replay_buffer.close()
 
 

@@ -74,13 +74,13 @@ class Connection:
         token: str | None,
         retry_seconds: float | None,
         address_file: Path | None,
-        action: str = "to",
+        writing: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        """`action` is for the writer, and `settings` are those of `Client.dataset`."""
+        """`writing` is for `Dataset.writer`, and `settings` are for `Client.dataset`."""
         self.name = name
         self._address = store, token, retry_seconds, address_file
-        self._action, self._settings = action, settings
+        self._writing, self._settings = writing or {}, settings
         # The options of a stream whose thread also collects, and so must not wait for rows.
         self.unblocked: dict[str, Any] = {"limited": False, "timeout": retry_seconds}
         self._forget()
@@ -97,7 +97,7 @@ class Connection:
     @property
     def writer(self) -> Writer:
         data = self.data
-        self._writer = self._writer or data.writer(action=self._action)
+        self._writer = self._writer or data.writer(**self._writing)
         return self._writer
 
     @property
@@ -167,7 +167,7 @@ class Connection:
             self.flushed()
         if multiprocessing.context.get_spawning_popen() is None:
             token = None
-        kept = {key: vars(self)[key] for key in ("name", "unblocked", "_action", "_settings")}
+        kept = {key: vars(self)[key] for key in ("name", "unblocked", "_writing", "_settings")}
         return kept | {"_address": (store, token, *rest)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

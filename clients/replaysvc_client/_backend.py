@@ -82,9 +82,9 @@ class Backend:
         if errors:
             raise errors[0]
 
-    def row_queue(self, ref: DatasetRef, pace: bool) -> RowQueue:
+    def row_queue(self, ref: DatasetRef, pace: bool, max_delay: float) -> RowQueue:
         """A new queue, for one writer."""
-        return RowQueue(Sender(self.store, ref), pace)
+        return RowQueue(Sender(self.store, ref), pace, max_delay)
 
     def new_episode_id(self) -> str:
         return random_id()

@@ -219,7 +219,7 @@ class Dataset(Source):
     def __repr__(self) -> str:
         return f"<replaysvc Dataset {self.name!r} of {self._store}>"
 
-    def writer(self, *, action: str = "to", pace: bool = False) -> Writer:
+    def writer(self, *, action: str = "to", pace: bool = False, max_delay: float = 0.1) -> Writer:
         """Make a writer, which takes rows one at a time and sends them in the background.
 
         Args:
@@ -227,11 +227,15 @@ class Dataset(Source):
                 "from" if it holds the action taken at its observation; the writer then moves each
                 action to the next row.
             pace: Make `add` wait while actors are ahead of the dataset's limiter.
+            max_delay: The seconds, up to 60, for which a row may wait for others to be sent with.
+                More makes fewer requests, and loses more rows if the actor is killed. Keep it below
+                the dataset's `idle_timeout`.
         """
+        max_delay = check_number(max_delay, "max_delay", 0, 60)
         if action not in ("to", "from"):
             raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
         self._renew()
-        queue = self._backend.keep(self._backend.row_queue(self._ref, pace))
+        queue = self._backend.keep(self._backend.row_queue(self._ref, pace, max_delay))
         writer = Writer(self._store, self._ref, queue, shifts_actions=action == "from")
         self._backend.handles.add(writer)
         return writer

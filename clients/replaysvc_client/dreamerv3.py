@@ -73,7 +73,9 @@ class Replay:
         self.length, self.capacity = length, int(capacity or 0)
         self.name, resumed = _dataset_name(name, directory)
         address = store, self.name, token, retry_seconds, address_file
-        self._connection = Connection(*address, "from", max_steps=self.capacity, erase="rows")
+        self._connection = Connection(
+            *address, {"action": "from"}, max_steps=self.capacity, erase="rows"
+        )
         self._data = self._connection.data
         self._actions = [actions] if isinstance(actions, str) else actions and list(actions)
         self._latent_rows = min(replay_context or length, length)

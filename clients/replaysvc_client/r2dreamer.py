@@ -50,7 +50,7 @@ class Buffer:
         self.batch_size, self.batch_length = int(config.batch_size), int(config.batch_length)
         address = store, self.name, token, retry_seconds, address_file
         self._connection = Connection(
-            *address, "from", max_steps=int(config.max_size), erase="rows"
+            *address, {"action": "from"}, max_steps=int(config.max_size), erase="rows"
         )
         self._resume = resume
 

@@ -20,6 +20,9 @@ from replaysvc_client.transitions import stream_transitions
 
 __all__ = ["HerReplayBuffer", "ReplayBuffer"]
 
+# Each request takes the GIL from the training loop for a few milliseconds.
+_WRITING = {"max_delay": 0.5}
+
 
 class ReplayBuffer(buffers.ReplayBuffer):
     """Keeps transitions as episodes, with each observation once. It takes dict observations too.
@@ -94,7 +97,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._fields["reward"] = {"dtype": np.float32, "shape": ()}
         address = store, self.name, token, retry_seconds, address_file
         self._connection = Connection(
-            *address, max_steps=slots * n_envs, erase="rows", fields=self._fields
+            *address, _WRITING, max_steps=slots * n_envs, erase="rows", fields=self._fields
         )
         # Each environment's last observation and whether its episode ended there.
         self._last: tuple[Arrays, Any] | None = None

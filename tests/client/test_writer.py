@@ -41,6 +41,21 @@ def test_rows_are_sent_without_a_flush(data):
         assert data.sample(1, 2, timeout=20)["row"].tolist() == [[0, 1]]
 
 
+def test_rows_wait_for_their_writers_max_delay(data):
+    with data.writer(max_delay=60) as slow, data.writer() as usual:
+        slow.add({"obs": 0.0})
+        usual.add({"obs": 1.0})
+        usual.flush()
+        for rows in (2, 3):
+            usual.add({"obs": 1.0})
+            wait_until(lambda rows=rows: sum(e.rows for e in data.episodes()) >= rows)
+        assert [e.rows for e in data.episodes()] == [3]
+        slow.flush()
+        assert sorted(e.rows for e in data.episodes()) == [1, 3]
+    with pytest.raises(InvalidInput, match="max_delay must be a number from 0 to 60"):
+        data.writer(max_delay=-1)
+
+
 def test_a_reused_buffer_is_copied(data):
     image, tensor, plain = np.zeros((40, 40), np.uint8), torch.zeros(2), [0]
     with data.writer() as writer:

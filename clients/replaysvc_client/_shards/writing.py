@@ -31,16 +31,18 @@ class ShardedRowQueue(RowQueue):
     A lost shard holds up only the episodes that were running on it.
     """
 
-    def __init__(self, ring: Ring, dataset: DatasetRef) -> None:
+    def __init__(self, ring: Ring, dataset: DatasetRef, max_delay: float) -> None:
         # Made first, so that at exit they close last.
         self._lanes = [
-            RowQueue(Sender(shard, dataset, functools.partial(ring.new_id, number)), pace=False)
+            RowQueue(
+                Sender(shard, dataset, functools.partial(ring.new_id, number)), False, max_delay
+            )
             for number, shard in enumerate(ring.writers)
         ]
         dealer = _Dealer(ring, dataset, self._lanes)
         for lane in self._lanes:
             weakref.finalize(dealer, lane.release).atexit = False
-        super().__init__(dealer, pace=False)
+        super().__init__(dealer, False, max_delay)
 
     def wait_for_capacity(self) -> None:
         for lane in self._lanes:

@@ -42,7 +42,8 @@ from replaysvc_client.errors import (
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
 
-_LINGER = 0.085
+# Rows are taken this much before their time is up, which leaves time to encode them.
+_HEAD_START = 0.015
 _QUEUE_BYTES = 64 << 20
 _RETRY_PAUSE = 0.5
 _LOG_EVERY = 30.0
@@ -139,10 +140,11 @@ class SendQueue(abc.ABC, Generic[T]):
 class RowQueue(SendQueue[Item]):
     """A writer's rows on their way to the store, with a bound on their memory."""
 
-    def __init__(self, sender: Sending, pace: bool) -> None:
+    def __init__(self, sender: Sending, pace: bool, max_delay: float) -> None:
         super().__init__("rows", OnDemand("replaysvc-writer"))
         self._sender = sender
         self._pace = pace
+        self._linger = max_delay - _HEAD_START
         # Until these are done, items are sent without waiting for more.
         self._wanted: list[Item] = []
         self._due = 0.0
@@ -198,7 +200,7 @@ class RowQueue(SendQueue[Item]):
                 else:
                     count, size = count + len(item), size + item.nbytes
             if not self._entries:
-                self._due = time.monotonic() + _LINGER
+                self._due = time.monotonic() + self._linger
             self._add(items, count, size)
             waiting = self._queued_bytes - self._done_bytes
             if len(self._entries) <= 1 or waiting - size < UPLOAD_BYTES <= waiting:
@@ -332,7 +334,7 @@ class RowQueue(SendQueue[Item]):
             self._retryable_error, self.held_up = None, False
             if entries and entries[-1] is self._last_taken:
                 # All that is left came while this was on its way.
-                self._due = began + _LINGER
+                self._due = began + self._linger
             self._finish(len(entries))
             if self._pace:
                 allowance = self._sender.allowance

@@ -38,7 +38,7 @@ class _Change(NamedTuple):
 
 
 class Writer:
-    """Collects rows from any number of environments and sends them within 100 ms.
+    """Collects rows from any number of environments and sends them in the background.
 
     A call that raises an error has taken none of its rows, and one that Ctrl-C stops has taken
     all or none. Get one from `Dataset.writer`.
@@ -63,7 +63,7 @@ class Writer:
         weakref.finalize(self, self._queue.release)
 
     def add(self, row: Mapping[str, Any], env: Hashable = 0) -> None:
-        """Copy one row into the episode of `env`, to be sent within 100 ms.
+        """Copy one row into the episode of `env`, to be sent within the writer's `max_delay`.
 
         Blocks only while 64 MiB wait to be sent, or while a paced writer is ahead of the learners.
 
