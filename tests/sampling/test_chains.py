@@ -130,7 +130,7 @@ def test_the_windows_are_right_after_every_change(seed, erase):
                 "seed": 0,
             }
             options["recent_half_life"] = 1e6 if select == "recent" else None
-            if data.info().steps and (law := laws.chain_law(chains, context + length)):
+            if law := laws.chain_law(chains, context + length):
                 assert windows(data, length, 1000, **options).keys() == law.keys()
             else:
                 with pytest.raises(SampleTimeout):
