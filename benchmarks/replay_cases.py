@@ -1,11 +1,13 @@
 """Measurements of priorities, write-back, snapshots and shards."""
 
 import contextlib
+import functools
 import time
 
 import numpy as np
 
 from replaysvc_client import connect
+from replaysvc_client._core.options import sample_options
 
 from .actors import Actors
 from .cases import SETTLE_SECONDS, Bench, fill, serving, warmed
@@ -102,6 +104,11 @@ def costs(bench: Bench, name: str, episodes: list[Episode]) -> None:
                     count = seconds / 2 * batches_per_second(stream.__next__, seconds / 2, drain=0)
                     each = 1e3 * (server.cpu_seconds() - before) / count
                 report.figure(f"a request for {size} {label} sequences", each, "ms")
+        weigh = functools.partial(data._store.sampling_weight, data._ref, sample_options(2, LENGTH))
+        before = server.cpu_seconds()
+        count = seconds / 2 * batches_per_second(weigh, seconds / 2, drain=0)
+        each = 1e3 * (server.cpu_seconds() - before) / count
+        report.figure("a request for a shard's weight", each, "ms")
         with Actors(server.url, data.name, episodes, 16, 16 * 100) as actors, actors.writing():
             while data.info().running_episodes < 15:
                 time.sleep(0.5)
