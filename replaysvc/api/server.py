@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import logging
-import platform
 import resource
 import signal
 import socket
@@ -20,6 +18,7 @@ import uvicorn
 from replaysvc.api.access import Access
 from replaysvc.api.app import create_app
 from replaysvc.api.flow import KEEP_ALIVE_SECONDS
+from replaysvc.api.heap import trim_heap
 from replaysvc.api.workers import ThreadPools
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore
@@ -29,9 +28,6 @@ from replaysvc_client.errors import InvalidInput, ReplayError
 # times.
 _SWITCH_SECONDS = 0.001
 _DRAIN_SECONDS = 1
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-# M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD.
-_MALLOC_OPTIONS = {-8: 1, -3: 12 << 20, -1: 64 << 20}
 # Every two seconds, if the server has used this much processor time, freed memory is given back.
 _TRIM_TICKS = 20
 _BUSY_SECONDS = 0.02
@@ -60,7 +56,7 @@ class _Server(uvicorn.Server):
             asyncio.get_running_loop().run_in_executor(None, workers.parts.expire)
         if counter % _TRIM_TICKS == 0 and time.process_time() - self._trimmed_at > _BUSY_SECONDS:
             self._trimmed_at = time.process_time()
-            asyncio.get_running_loop().run_in_executor(None, _trim_heap)
+            asyncio.get_running_loop().run_in_executor(None, trim_heap)
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -82,22 +78,6 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _tune_heap() -> None:
-    """Have glibc keep one heap, and reuse what is freed there until `_trim_heap` gives it back.
-
-    By default each thread's heap keeps its own peak, and each large reply is faulted in afresh.
-    """
-    if _HAS_GLIBC:
-        for option, value in _MALLOC_OPTIONS.items():
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def _trim_heap() -> None:
-    """glibc keeps freed memory that lies below any block in use, unless it is told otherwise."""
-    if _HAS_GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def _allow_connections() -> None:
     """The usual soft limit of 1,024 descriptors would let a few idle peers shut out the rest."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -116,7 +96,6 @@ def serve(
 
     `tls` is a certificate file and its key file.
     """
-    _tune_heap()
     _allow_connections()
     sys.setswitchinterval(_SWITCH_SECONDS)
     workers = ThreadPools(Service(store))

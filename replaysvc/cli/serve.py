@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from replaysvc.api.access import Access, is_loopback
+from replaysvc.api.heap import tune_heap
 from replaysvc.api.server import listen, serve
 from replaysvc.cli.stores import add_store_arguments
 from replaysvc.cli.terminal import count
@@ -86,6 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    tune_heap()
     access = _access(args)
     if "://" in args.store:
         raise InvalidInput(f"serve needs a directory for --store, not the URL {args.store}")
