@@ -194,10 +194,8 @@ def test_a_full_disk_is_freed_from_inside(disk, filler, remedy):
         for id in {"thin out": ids[::2], "delete": ids[:-4]}.get(remedy, ()):
             data.delete_episode(id)
         for _ in range(3):
-            wait_until(lambda: stored(data))
-        assert np.array_equal(
-            data.episode(ids[-1] if remedy == "delete" else stored(data))["x"], NOISE
-        )
+            newest = wait_until(lambda: stored(data))
+        assert np.array_equal(data.episode(ids[-1] if remedy == "delete" else newest)["x"], NOISE)
     assert main(["check", "--store", str(disk)]) == 0
 
 
