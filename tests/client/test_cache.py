@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import replaysvc
 from replaysvc_client import connect
 from replaysvc_client._core import assemble
 from replaysvc_client._read import fetch
@@ -71,6 +72,18 @@ def test_a_chunk_is_sent_once_while_it_fits(data, sent_chunks, cache_bytes, once
             assert_batch(next(stream))
     assert len(set(sent_chunks)) >= 24
     assert (len(sent_chunks) == len(set(sent_chunks))) == once
+
+
+def test_direct_reads_leave_room_for_the_chunks_that_are_in_no_file(tmp_path, sent_chunks):
+    with replaysvc.open(tmp_path) as client:
+        # Which chunks are kept decoded depends on their keys, which differ between datasets.
+        for number in range(12):
+            data = client.dataset(str(number))
+            data.add_episode(rows(1, 3000))
+            with data.stream(8, 64, cache_bytes=600_000) as stream:
+                for _ in range(20):
+                    next(stream)
+    assert len(sent_chunks) == len(set(sent_chunks)) > 200
 
 
 def test_a_chunk_that_goes_after_planning_causes_a_redraw(data, monkeypatch):

@@ -220,6 +220,8 @@ class BatchReply:
     # The size of the dataset's large fields, decoded and compressed, for a cache to fit itself to.
     raw_bytes: int = 0
     stored_bytes: int = 0
+    # With `machine`: how much of `stored_bytes` is in no file that a reader could map.
+    unsealed_bytes: int = 0
     # With `only` in the request: the dataset's weight, and whether it has a limiter.
     weight: SamplingWeight | None = None
     limiter: bool = False
@@ -240,7 +242,7 @@ class BatchReply:
         if self.limiter:
             header["limiter"] = True
         if self.machine:
-            header["machine"] = self.machine
+            header |= {"machine": self.machine, "unsealed_bytes": self.unsealed_bytes}
         if self.online:
             header["online"] = self.online._asdict()
         if self.ordered or self.last:
@@ -263,6 +265,7 @@ class BatchReply:
             )
         reply.weight = SamplingWeight.from_json(header) if "weight" in header else None
         reply.limiter, reply.machine = "limiter" in header, header.get("machine", "")
+        reply.unsealed_bytes = header.get("unsealed_bytes", 0)
         reply.online = Cursor(**header["online"]) if "online" in header else None
         if place := header.get("ordered"):
             reply.ordered = place[0], place[1]

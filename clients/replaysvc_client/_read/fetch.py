@@ -172,8 +172,8 @@ class DatasetFetcher(Fetcher):
         FILES.note(store, reply)
         cache, direct = self._cache, FILES.can_read(store)
         if cache:
-            # The page cache has the compressed chunks of a store whose files can be read.
-            stored = 0 if direct else reply.stored_bytes
+            # The page cache has the sealed chunks of a store whose files can be read.
+            stored = reply.unsealed_bytes if direct else reply.stored_bytes
             cache.fit((id(self._store), self._dataset.name), reply.raw_bytes, stored)
         found: dict[str, dict[int, Chunk]] = {}
         missing = {}

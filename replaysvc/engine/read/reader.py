@@ -85,6 +85,7 @@ class Reader:
                 )
                 reply.epoch, reply.stored_bytes = self._epoch, catalog.sources.nbytes
                 reply.raw_bytes = catalog.rows * large
+                reply.unsealed_bytes = catalog.sources.unsealed_bytes
                 self.sampled_rows += planned.shape[0] * planned.shape[1] * options.length
             reply.rows = cells.read(self._values)
             for name, plan, sources in cells.large():

@@ -29,8 +29,9 @@ class Sources:
         # By the source's number.
         self._indices: dict[int, int] = {}
         self._free: list[int] = []
-        # The sum of the sources' sizes, each in proportion to its live rows.
-        self.nbytes = 0
+        # The sum of the sources' sizes, each in proportion to its live rows, and the same
+        # sum for those that are not sealed.
+        self.nbytes = self.unsealed_bytes = 0
 
     def add(self, source: RowSource) -> int:
         """Give it an index. `hold` must follow, for at least one row."""
@@ -72,7 +73,10 @@ class Sources:
     def hold_one(self, index: int, rows: int) -> None:
         source, old = self.objects[index], self.live.item(index)
         new = self.live[index] = old + rows
-        self.nbytes += source.nbytes * new // source.rows - source.nbytes * old // source.rows
+        growth = source.nbytes * new // source.rows - source.nbytes * old // source.rows
+        self.nbytes += growth
+        if not source.is_sealed:
+            self.unsealed_bytes += growth
         if not new:
             del self._indices[source.number]
             self.objects[index] = None
