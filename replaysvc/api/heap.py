@@ -1,4 +1,4 @@
-"""Has glibc reuse the server's freed memory while it is busy, and give the rest back."""
+"""The server's settings for glibc's allocator. With another C library, nothing here applies."""
 
 import ctypes
 import platform
@@ -20,6 +20,6 @@ def tune_heap() -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory that lies below any block in use, unless it is told otherwise."""
+    """Give freed memory back to the system. glibc would keep all that lies below a block in use."""
     if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from replaysvc_client import connect
-from tests.support.server import Server
+from support.server import Server
 
 THREAD_HEAP_BYTES = 64 << 20
 
