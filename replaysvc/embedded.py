@@ -135,7 +135,7 @@ class EmbeddedStore(Service):
         # Through a frame, so that it is compressed and checked just as a server's would be.
         frame = encode_upload(upload)
         frame.arrays |= {key: a.copy() for key, a in frame.arrays.items() if "/rows/" in key}
-        size = sum(column.nbytes for table in upload.tables for column in table.columns.values())
+        size = sum(table.nbytes for table in upload.tables)
 
         def store(service: Service) -> AppendReply:
             with self._memory.hold(size):

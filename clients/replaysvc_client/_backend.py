@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.assemble import only_batch
+from replaysvc_client._core.assemble import Assembler, only_batch
 from replaysvc_client._core.batches import BatchReply, BatchRequest, Cursor
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
@@ -18,6 +18,7 @@ from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.store import Store
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import DatasetFetcher, Fetcher
+from replaysvc_client._threads import in_parallel
 from replaysvc_client._write.queue import RowQueue, UpdateQueue
 from replaysvc_client._write.sender import Sender, random_id
 from replaysvc_client.errors import InvalidInput, ReplayError, Unreachable
@@ -34,6 +35,8 @@ class Backend:
 
     These are the ways for a single store. `ShardedBackend` has those for several.
     """
+
+    is_sharded = False
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -121,8 +124,9 @@ def pass_batches(
 ) -> Iterator[Columns]:
     """The batches of an ordered pass over the episodes before a serial."""
     place: tuple[int, int] | None = 0, end_serial
+    assembler = Assembler(in_parallel)
     while place:
         reply = ask(BatchRequest(options, ordered=place))
         place = reply.ordered
         if reply.rows["is_first"].size:
-            yield only_batch(reply)
+            yield only_batch(reply, assembler)

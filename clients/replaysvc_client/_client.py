@@ -9,7 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from replaysvc_client._backend import Backend
-from replaysvc_client._core.checks import brief, check_count, check_name, check_seconds, is_number
+from replaysvc_client._core.checks import (
+    brief,
+    check_about,
+    check_count,
+    check_name,
+    check_seconds,
+    is_number,
+)
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import DatasetInfo, DatasetSettings
 from replaysvc_client._core.owner import server_of
@@ -44,6 +51,7 @@ class Client:
         limiter: Mapping[str, float] | Literal[False] | None = None,
         shrink: bool = False,
         erase: Literal["episodes", "rows"] | None = None,
+        about: Mapping[str, Any] | None = None,
     ) -> Dataset:
         """Get a dataset by its name, and create it or change its settings if any are given.
 
@@ -64,6 +72,8 @@ class Client:
             shrink: Allow a budget below the current size, which erases data.
             erase: What the budget takes at a time. A new dataset has "episodes", which takes an
                 ended episode whole. "rows" trims the oldest rows, and no more than it must.
+            about: Any JSON, up to 1 MiB, such as the frame rate or a run's config. It replaces the
+                last, and `info().about` gives it back.
         """
         check_name(name, "a dataset's name")
         ref, settings = DatasetRef(name), DatasetSettings()
@@ -79,6 +89,8 @@ class Client:
             if erase not in ("episodes", "rows"):
                 raise InvalidInput(f"erase must be 'episodes' or 'rows', got {brief(erase)}")
             settings["erase"] = erase
+        if about is not None:
+            settings["about"] = check_about(about)
         if fields is not None:
             settings["fields"] = _declarations(fields)
         if limiter is not None:
@@ -200,7 +212,9 @@ def _declarations(fields: Mapping[str, Any]) -> dict[str, Any]:
     for name, spec in fields.items():
         full = field_to_json(parse_field(name, spec))
         declared[name] = (
-            {key: full.get(key, spec[key]) for key in spec} if isinstance(spec, Mapping) else full
+            {key: full.get(key, spec.get(key)) for key in ("dtype", *spec)}
+            if isinstance(spec, Mapping)
+            else full
         )
     return declared
 

@@ -22,29 +22,28 @@ from replaysvc_client._core.checks import (
     check_name,
     check_number,
     check_seconds,
-    check_tags,
 )
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import (
     DatasetInfo,
     EpisodeInfo,
-    EpisodeQuery,
     FieldStatistics,
     SnapshotInfo,
 )
 from replaysvc_client._core.options import (
     CellKeywords,
+    EpisodeKeywords,
     PassKeywords,
     SampleKeywords,
-    SampleOptions,
     check_index,
-    is_valid,
+    check_listing,
     listing_options,
     options_without_draws,
     sample_options,
 )
 from replaysvc_client._core.schema import Table
 from replaysvc_client._core.store import schema_or_empty
+from replaysvc_client._core.tags import GivenTags, check_tags
 from replaysvc_client._core.update import NO_STEP, check_step_ids, make_update
 from replaysvc_client._core.upload import (
     Link,
@@ -57,6 +56,9 @@ from replaysvc_client._core.upload import (
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.stream import Stream
+from replaysvc_client._threads import in_parallel
+from replaysvc_client._write.copy import copy_episodes
+from replaysvc_client._write.jpeg import PictureEncoder
 from replaysvc_client._write.sender import random_id
 from replaysvc_client._write.writer import Writer
 from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, SchemaError, TooLarge
@@ -71,6 +73,8 @@ log = logging.getLogger("replaysvc")
 _ONLINE_PREFETCH = 2
 # Past this an episode is split without first finding out whether the store would take it whole.
 _MAX_UPLOAD_BYTES = 1 << 30
+# The store encodes fewer pixels than this sooner than it could be asked which fields are JPEG.
+_ENCODED_HERE_FROM = 1 << 18
 
 
 class Source(abc.ABC):
@@ -117,7 +121,8 @@ class Source(abc.ABC):
                 4.
             priority_anchor: For "priority", whether the drawn row is the sequence's "first", or
                 "any" of its rows.
-            tags: Use only episodes that have all of these, each a tag or "key=value".
+            tags: Use only episodes that have all of these, each a tag or "key=value"; or a dict
+                of keys and values.
             min_score: Use only episodes with at least this sum of rewards.
             max_score: Use only episodes with at most this sum of rewards.
             split: Use only the "train" or the "valid" episodes, which a hash of the id tells apart.
@@ -186,7 +191,7 @@ class Source(abc.ABC):
         fetcher, wait = self._fetcher(None, None), Wait(timeout)
         while not (recipes := fetcher.fetch(request, wait)):
             pass
-        return Assembler().assemble(recipes[0])
+        return Assembler(in_parallel).assemble(recipes[0])
 
     def _backends(self) -> list[Backend]:
         return [dataset._backend for dataset in self._members()]
@@ -219,7 +224,14 @@ class Dataset(Source):
     def __repr__(self) -> str:
         return f"<replaysvc Dataset {self.name!r} of {self._store}>"
 
-    def writer(self, *, action: str = "to", pace: bool = False, max_delay: float = 0.1) -> Writer:
+    def writer(
+        self,
+        *,
+        action: str = "to",
+        pace: bool = False,
+        max_delay: float = 0.1,
+        tags: GivenTags | None = None,
+    ) -> Writer:
         """Make a writer, which takes rows one at a time and sends them in the background.
 
         Args:
@@ -230,13 +242,17 @@ class Dataset(Source):
             max_delay: The seconds, up to 60, for which a row may wait for others to be sent with.
                 More makes fewer requests, and loses more rows if the actor is killed. Keep it below
                 the dataset's `idle_timeout`.
+            tags: Strings, or a dict, for each of its episodes. `Writer.tag` adds more to one.
         """
         max_delay = check_number(max_delay, "max_delay", 0, 60)
         if action not in ("to", "from"):
             raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
+        checked = None if tags is None else check_tags(tags)
         self._renew()
         queue = self._backend.keep(self._backend.row_queue(self._ref, pace, max_delay))
-        writer = Writer(self._store, self._ref, queue, shifts_actions=action == "from")
+        writer = Writer(
+            self._store, self._ref, queue, shifts_actions=action == "from", tags=checked
+        )
         self._backend.handles.add(writer)
         return writer
 
@@ -256,7 +272,8 @@ class Dataset(Source):
                 that led to it.
             id: The episode's name, by default a random one. Repeating a call with the same id
                 stores nothing twice.
-            tags: Strings, or a dict, by which samples and listings can pick episodes.
+            tags: Strings, or a dict, by which samples and listings can pick episodes. They replace
+                those of an episode that is stored already.
             limited: Whether its steps earn learners credit with the dataset's limiter. An import's
                 should not.
             follows: The id of the ended episode that the same environment played just before,
@@ -276,8 +293,10 @@ class Dataset(Source):
             raise SchemaError("an episode needs at least one row")
         run = Run(episode, 0, 0, table.rows, True, tags=None if tags is None else check_tags(tags))
         link = None if follows is None else Link(check_name(follows, "follows"))
-        size = sum(column.nbytes for column in table.columns.values())
         self._renew()
+        if table.nbytes > _ENCODED_HERE_FROM:
+            (table,) = PictureEncoder(self._store, self._ref).encoded([table])
+        size = table.nbytes
         if size <= _MAX_UPLOAD_BYTES:
             try:
                 self._append(table, run, limited, link)
@@ -300,14 +319,18 @@ class Dataset(Source):
         """The dataset's size, settings and fields. Raises NotFound if it does not exist."""
         return self._store.info(self._ref)
 
-    def episodes(self, *, since: float | None = None) -> Iterator[EpisodeInfo]:
-        """Every episode's summary, oldest first.
+    @listing_options(EpisodeKeywords)
+    def episodes(self, **filters: Unpack[EpisodeKeywords]) -> Iterator[EpisodeInfo]:
+        """The summaries of the episodes that pass every filter given; by default all, oldest first.
 
-        With `since`, in seconds since 1970, only episodes that started then or later are listed.
+        `tags`, `min_score`, `max_score`, `split`, `valid_fraction` and `ended` are as for `sample`.
+        `running` takes only running episodes if true, and only ended ones if false. `min_length`
+        and `max_length` count rows. `since` and `until` bound the start, in seconds since 1970.
+        `sort` is "time", "score" or "length", `order` is "asc" or "desc", and `limit` is the most
+        to give.
         """
-        if since is not None:
-            since = check_number(since, "since", 0, 1e18)
-        return self._backend.episodes(self._ref, EpisodeQuery(limit=1000, since=since))
+        listing = check_listing(filters)
+        return listing.keep(self._backend.episodes(self._ref, listing.query))
 
     def episode(
         self,
@@ -323,7 +346,8 @@ class Dataset(Source):
             start: The number of the first row to read. A negative one counts from the end.
             stop: The number of the row to stop before.
             fields: The fields to read, by default all. It may also name `sample/step_id`,
-                `sample/priority` and `sample/set/NAME`.
+                `sample/priority`, `sample/set/NAME`, and `sample/jpeg/NAME` for a JPEG field's
+                files as they are stored.
 
         Raises:
             NotFound: There is no such episode, or it has been erased.
@@ -385,6 +409,48 @@ class Dataset(Source):
     def delete_episode(self, episode_id: str) -> None:
         """Erase an episode now, whatever the budget. Raises NotFound if it is not held."""
         self._store.delete_episode(self._ref, check_name(episode_id, "an episode's id"))
+
+    def set_tags(self, episode_id: str, tags: GivenTags) -> None:
+        """Replace all of an episode's tags, and return once that is on disk.
+
+        Snapshots and forks keep the tags that they had. Raises NotFound if it is not held.
+        """
+        self._store.set_tags(self._ref, check_name(episode_id, "an episode's id"), check_tags(tags))
+
+    @listing_options(EpisodeKeywords)
+    def copy_to(
+        self,
+        other: Dataset,
+        fields: Iterable[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        **filters: Unpack[EpisodeKeywords],
+    ) -> int:
+        """Copy episodes, with their ids, tags and chains, into a dataset of any store.
+
+        It can be run again, and then sends only what is new. A copy of everything into a dataset
+        that does not exist yet also takes this one's settings and lifetime counts.
+
+        Args:
+            other: The dataset to add to.
+            fields: The fields to copy, by default all.
+            rename: New names for some fields. One that takes another's name replaces it, so
+                `{"shaped": "reward"}` gives other rewards and scores.
+            filters: Those of `episodes`.
+
+        Returns:
+            The number of episodes that gained rows.
+
+        Raises:
+            SchemaError: The fields do not fit those of `other`.
+            Conflict: `other` has different episodes under some of the ids. The rest are copied.
+        """
+        if not isinstance(other, Dataset):
+            raise InvalidInput(f"other must come from client.dataset(name), got {brief(other)}")
+        episodes = self.episodes(**filters)
+        whole = all(value is None for value in filters.values())
+        self.flush()
+        other._renew()
+        return copy_episodes(self, other, episodes, check_field_list(fields), rename, whole)
 
     @listing_options(PassKeywords)
     def one_pass(
@@ -484,20 +550,6 @@ class Dataset(Source):
         self.sample(1, 1, fields=[], limited=False, **waiting)
         return set(schema_or_empty(self._store, self._ref).fields)
 
-    def _matching(self, options: SampleOptions) -> Iterator[EpisodeInfo]:
-        """The episodes that pass the filters among these options."""
-        query = EpisodeQuery(
-            limit=10_000,
-            min_score=options.min_score,
-            max_score=options.max_score,
-            tag=list(options.tags) or None,
-            running=False if options.ended else None,
-        )
-        valid = options.split == "valid"
-        for episode in self._backend.episodes(self._ref, query):
-            if not options.split or is_valid(episode.id, options.valid_fraction) == valid:
-                yield episode
-
     def _renew(self) -> None:
         """A client that has deleted a dataset may create it again by a write to the same handle."""
         if not self._backend.deleted.isdisjoint(self._ref.identities()):
@@ -507,7 +559,7 @@ class Dataset(Source):
                 self._ref = DatasetRef(self.name)
 
     def _append(self, table: Table, run: Run, limited: bool, link: Link | None) -> None:
-        upload = Upload([table], Runs.of([run]), limited=bool(limited))
+        upload = Upload([table], Runs.of([run]), limited=bool(limited), retags=True)
         if link:
             upload.runs.follows[0] = link
         reply = self._store.append(self._ref, upload)
@@ -519,7 +571,9 @@ class Dataset(Source):
     ) -> None:
         # The whole is checked first, so that a fault in a late row stores no early ones.
         later = table.rows > 1
-        schema = schema_or_empty(self._store, self._ref).absorb([(table, later)])
+        schema = schema_or_empty(self._store, self._ref)
+        table = schema.without_filler(table, slice(1))
+        schema = schema.absorb([(table, later)])
         columns = schema.conform(table, later)
         if "is_first" in columns:
             check_is_first(columns["is_first"], 0, run.episode)

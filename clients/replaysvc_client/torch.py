@@ -16,7 +16,12 @@ from replaysvc_client._core.assemble import Assembler, Gather
 from replaysvc_client._core.batches import ZEROS
 from replaysvc_client._core.checks import brief, check_count
 from replaysvc_client._core.info import FieldStatistics
-from replaysvc_client._core.options import CellKeywords, PassKeywords, options_without_draws
+from replaysvc_client._core.options import (
+    CellKeywords,
+    FilterKeywords,
+    PassKeywords,
+    options_without_draws,
+)
 from replaysvc_client._dataset import Dataset, Source
 from replaysvc_client._read.stream import Stream
 from replaysvc_client.errors import InvalidInput
@@ -31,7 +36,8 @@ __all__ = ["BatchStream", "Normalizer", "Windows"]
 
 log = logging.getLogger("replaysvc")
 
-Batch = dict[str, torch.Tensor]
+# Tensors, except that text stays a numpy array of strings.
+Batch = dict[str, Any]
 _MAX_WORKERS = 1024
 
 
@@ -41,7 +47,7 @@ class BatchStream(IterableDataset[Batch]):
     Each DDP rank and DataLoader worker gets its own sequence, derived from the seed. Rank 0
     without workers gets exactly the batches of `data.stream(..., seed=seed)`. Iterating again
     goes on where the last loop stopped; with workers, each loop has sequences of its own, which
-    the seed and the loop's number fix. Pixels stay uint8.
+    the seed and the loop's number fix. Pixels stay uint8, and text stays an array of strings.
 
     With `cache_device`, the stream's decoded chunks are kept there, within `cache_bytes`, and
     batches are gathered there, so that a cached frame is copied to the device only once.
@@ -136,9 +142,10 @@ class BatchStream(IterableDataset[Batch]):
             if self._cache_device is not None:
                 stream._assembler = _DeviceAssembler(self._cache_device)
             self._stream = stream
-        batch = {name: torch.as_tensor(array) for name, array in next(self._stream).items()}
+        arrays = next(self._stream)
+        batch = {name: torch.as_tensor(a) for name, a in arrays.items() if a.dtype != object}
         if side is None:
-            return {name: tensor.to(self._device) for name, tensor in batch.items()}
+            return arrays | {name: tensor.to(self._device) for name, tensor in batch.items()}
         main = torch.cuda.current_stream(self._device)
         for name, tensor in batch.items():
             if tensor.is_cuda:
@@ -152,7 +159,7 @@ class BatchStream(IterableDataset[Batch]):
                     batch[name] = tensor.pin_memory().to(self._device, non_blocking=True)
             batch[name].record_stream(main)
         main.wait_stream(side)
-        return batch
+        return arrays | batch
 
     def _own_rank(self) -> int:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -197,7 +204,9 @@ class Windows(torch.utils.data.Dataset[Batch]):
         checked = options_without_draws("Windows", PassKeywords, 1, length, options)
         self._data, self._length = data, length
         self._options = {key: getattr(checked, key) for key in CellKeywords.__annotations__}
-        found = [(episode.step_id, episode.rows) for episode in data._matching(checked)]
+        filters = {key: options[key] for key in FilterKeywords.__annotations__ if key in options}
+        filters["tags"] = checked.tags
+        found = [(episode.step_id, episode.rows) for episode in data.episodes(**filters)]
         steps, rows = np.array(found, np.int64).reshape(-1, 2).T
         starts = np.maximum(rows - (1 if mode == "pad" else length - 1), 0)
         # An episode has the items before its end, and an item's step id is its number plus a shift.
@@ -222,7 +231,11 @@ class Windows(torch.utils.data.Dataset[Batch]):
         if not (batch.pop("sample/lengths").all() or self._warned):
             self._warned = True
             log.warning("%r has erased some of these windows, which are masked out", self._data)
-        tensors = {name: torch.as_tensor(array).unbind() for name, array in batch.items()}
+        # DataLoader's own collate function refuses an array of objects, and takes a list.
+        tensors = {
+            name: array.tolist() if array.dtype.hasobject else torch.as_tensor(array).unbind()
+            for name, array in batch.items()
+        }
         return [dict(zip(tensors, own, strict=True)) for own in zip(*tensors.values(), strict=True)]
 
 

@@ -19,6 +19,7 @@ from replaysvc_client._core.checks import brief
 from replaysvc_client._core.frames import Buffer, Frame, coalesce, decode_frame, encode_frame
 from replaysvc_client._core.npz import read_npz, write_npz
 from replaysvc_client._core.schema import Schema, Table
+from replaysvc_client._core.strings import is_files
 from replaysvc_client._core.upload import table_from_columns
 from replaysvc_client.errors import InvalidInput
 
@@ -59,15 +60,22 @@ def json_response(
 def arrays_response(
     columns: Columns, format: str, limits: Limits, reserve: Callable[[int], None]
 ) -> Response:
+    if format == "safetensors":
+        return FrameResponse(Frame({}, columns))
+    if any(map(is_files, columns.values())):
+        raise InvalidInput(f"JPEG files cannot be sent as {format}: ask for format=safetensors")
+    # Here each cell has a copy of its text, and in an .npz file that of the longest.
+    texts = [array for array in columns.values() if array.dtype.hasobject]
+    size = 4 * sum(array.size * max(map(len, array.flat), default=0) for array in texts)
     if format == "json":
-        size = _JSON_NUMBER_BYTES * sum(array.size for array in columns.values())
+        size += _JSON_NUMBER_BYTES * sum(array.size for array in columns.values())
         limits.check("max_batch_bytes", size, "the memory in bytes that this needs as JSON")
         reserve(size)
         return json_response({name: array_to_json(array) for name, array in columns.items()})
-    if format == "npz":
-        reserve(2 * sum(array.nbytes for array in columns.values()))
-        return Response(write_npz(columns), media_type="application/zip")
-    return FrameResponse(Frame({}, columns))
+    size += sum(array.nbytes for array in columns.values())
+    limits.check("max_batch_bytes", size, "the size in bytes of this as .npz")
+    reserve(2 * size)
+    return Response(write_npz(columns), media_type="application/zip")
 
 
 def parse_json(body: Buffer, limits: Limits) -> Any:

@@ -7,10 +7,11 @@ import numpy as np
 from replaysvc.api.json_rows import tables_from_rows
 from replaysvc.engine.service import Service
 from replaysvc_client._core.arrays import convert, flatten
-from replaysvc_client._core.checks import brief, check_name, check_tags
+from replaysvc_client._core.checks import brief, check_name
 from replaysvc_client._core.frames import Json
 from replaysvc_client._core.identity import REQUEST_HEADER, DatasetRef
 from replaysvc_client._core.schema import Table
+from replaysvc_client._core.tags import check_tags
 from replaysvc_client._core.upload import Link, Run, Runs, Upload
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound, SchemaError
 
@@ -40,7 +41,7 @@ def post_rows(
     runs[-1] = runs[-1]._replace(end=end)
     if ref.request and offset is None:
         raise InvalidInput(f"a post is made safe to repeat by `offset`, not by {REQUEST_HEADER}")
-    upload = Upload(tables, Runs.of(runs))
+    upload = Upload(tables, Runs.of(runs), retags=True)
     if follows is not None:
         upload.runs.follows[0] = Link(check_name(follows, "follows"))
     receipt = service.store_upload(ref, upload)
@@ -138,9 +139,14 @@ def _check_joins(service: Service, ref: DatasetRef, episode: str, row: int, star
         raise
     except (NotFound, InvalidInput):
         return  # The row has just been erased.
+    pictures = service.current_schema(ref).pictures
     for field, column in start.columns.items():
-        given = convert(field, column, stored[field].dtype)
-        if not np.array_equal(given, stored[field], equal_nan=True):
+        if field in pictures:
+            # The stored pixels are near the given ones, and not equal to them.
+            continue
+        text = column.dtype.hasobject or stored[field].dtype.hasobject
+        given = column if text else convert(field, column, stored[field].dtype)
+        if not np.array_equal(given, stored[field], equal_nan=not text):
             rows = _stored_rows(service, ref, episode).stop
             raise Conflict(
                 f"episode {brief(episode)} has {rows} rows, and the first obs here is not the "

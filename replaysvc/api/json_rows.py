@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc.formats.columns import TEXT
 from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert, flatten
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import Schema, Table
+from replaysvc_client._core.strings import to_values
 from replaysvc_client.errors import SchemaError
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -51,6 +53,11 @@ def _table(rows: list[dict[str, Any]], schema: Schema) -> Table:
             raise SchemaError(f"field {brief(name)} has too many dimensions")
         field = schema.fields.get(name)
         values = [row[name] for row in rows]
+        # The words for numbers that are not finite are text only in a field that is known to be.
+        words = any(type(value) is str and value not in _NON_FINITE for value in values)
+        if field.dtype == TEXT if field and name not in schema.blank else words:
+            table.columns[name] = to_values(name, values)[0]
+            continue
         column = _column(name, values, shape, field.dtype if field else DTYPES["float32"])
         table.columns[name] = column
         table.untyped[name] = "bool" if column.dtype == bool else "float32"

@@ -49,7 +49,7 @@ class Strict(BaseModel):
 class FieldSpec(Strict):
     """The type of one field in one row."""
 
-    dtype: str
+    dtype: str | None = Field(None, description='such as "float32" or "str"; JPEG needs none')
     shape: list[Positive] = []
     role: Literal["observation", "action", "extra", "log"] | None = None
     optional: bool = False
@@ -57,6 +57,7 @@ class FieldSpec(Strict):
     mutable: bool = False
     codec: str = DEFAULT_CODEC
     durable: bool = True
+    quality: Positive | None = None
 
 
 _IMAGE = {"image": {"dtype": "uint8", "shape": [64, 64, 3]}}
@@ -96,6 +97,20 @@ class SharingReply(BaseModel):
     sharing: Sharing | None
 
 
+class Lifetime(Strict):
+    """The least that a dataset's lifetime counts are to be. A copy takes them from its source."""
+
+    total_steps: Count
+    total_episodes: Count
+
+
+class NewTags(BaseModel):
+    """An episode's tags, which replace all that it had."""
+
+    model_config = example({"tags": {"task": "stack", "success": True}})
+    tags: list[str] | dict[str, Any]
+
+
 class PartQuery(Strict):
     """Where a part belongs."""
 
@@ -122,6 +137,8 @@ class Settings(BaseModel):
     fields: dict[str, FieldSpec] | None = None
     limiter: LimiterSettings | Literal[False] | None = Field(None, description="false turns it off")
     shrink: bool = Field(False, description="allow a budget below the current size")
+    about: dict[str, Any] | None = Field(None, description="any JSON; it replaces the last")
+    lifetime: Lifetime | None = None
     sharing: Sharing | None = None
     lost: bool = Field(False, description="if this creates the dataset, report its rows as lost")
 
@@ -325,6 +342,8 @@ _INFO: dict[str, Any] = {
     "fields": _IMAGE,
     "damage": [],
     "skipped_updates": 0,
+    "about": {"fps": 30},
+    "created": 1.8e9,
 }
 
 
@@ -350,6 +369,8 @@ class DatasetInfo(BaseModel):
     limiter: LimiterState | None = None
     damage: list[Damage]
     skipped_updates: int = Field(description="steps that were erased before their update came")
+    about: dict[str, Any]
+    created: float | None = Field(description="in seconds since 1970; null if that is not known")
 
 
 class Datasets(BaseModel):

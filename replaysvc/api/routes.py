@@ -271,6 +271,18 @@ def add_episode_routes(app: FastAPI, workers: ThreadPools) -> None:
         """Erase one episode."""
         return await _deleting(workers, ref, id, lambda: service.delete_episode(ref, id))
 
+    @app.put(E + "/tags", response_model=models.NewTags, openapi_extra=body_of(models.NewTags))
+    async def set_tags(ref: Ref, id: Id) -> Response:
+        """Replace the episode's tags. A 200 means that they are on disk."""
+
+        def store(body: Buffer) -> Response:
+            ref.reserve(JSON_GROWTH * len(body))
+            tags = parse_model(models.NewTags, body, workers.limits).tags
+            service.set_tags(ref, id, tags)
+            return json_response({"tags": tags})
+
+        return await workers.write(ref, store)
+
     @app.get(E + "/rows", responses=_ARRAYS)
     async def read_rows(ref: Ref, id: Id, query: Annotated[models.ReadQuery, Query()]) -> Response:
         """The episode's rows from number `start` up to `stop`."""

@@ -1,14 +1,17 @@
 """`replaysvc show`."""
 
 import argparse
+import collections
 import json
 import sys
+import time
 
 import numpy as np
 
 from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
+from replaysvc_client._core.schema import Field
 
 _NEWEST = 10
 
@@ -40,13 +43,17 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
     print(f"({info.running_episodes:,} running)")
     print(f"{size(info.stored_bytes)} stored, {size(info.raw_bytes)} raw")
     print(f"lifetime: {info.total_steps:,} steps, {info.total_episodes:,} episodes")
+    if info.created:
+        print(f"created: {time.strftime('%F %T', time.localtime(info.created))}")
+    if info.about:
+        print(f"about: {json.dumps(info.about)}")
     for report in info.damage:
         print(f"damaged: {report['file']}: {report['problem']}")
     print()
     print_table(
         ("field", "dtype", "shape", "role", ""),
         [
-            (name, field.dtype, list(field.shape), field.role, "optional" * field.optional)
+            (name, field.dtype.name, list(field.shape), field.role, _remarks(field))
             for name, field in info.fields.items()
         ],
     )
@@ -59,6 +66,11 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
         print(f"These are the newest {_NEWEST}; --json lists all.")
 
 
+def _remarks(field: Field) -> str:
+    remarks = ["optional"] * field.optional + [f"JPEG {field.quality}"] * bool(field.quality)
+    return ", ".join(remarks)
+
+
 def _show_episode(data: Dataset, episode: str, as_json: bool) -> None:
     summary = next((summary for summary in data.episodes() if summary.id == episode), None)
     if summary is None:
@@ -68,19 +80,20 @@ def _show_episode(data: Dataset, episode: str, as_json: bool) -> None:
         return
     _print_episodes([summary])
     print()
-    with np.errstate(all="ignore"):
-        rows = [
-            (
-                name,
-                a.dtype,
-                list(a.shape),
-                float(a.min()),
-                float(a.mean(dtype="f8")),
-                float(a.max()),
-            )
-            for name, a in data.episode(episode).items()
-        ]
+    rows, texts = [], []
+    for name, array in data.episode(episode).items():
+        if array.dtype.hasobject:
+            texts += [
+                (name, text, rows) for text, rows in collections.Counter(array).most_common(_NEWEST)
+            ]
+            continue
+        with np.errstate(all="ignore"):
+            figures = map(float, (array.min(), array.mean(dtype="f8"), array.max()))
+            rows.append((name, array.dtype, list(array.shape), *figures))
     print_table(("field", "dtype", "shape", "min", "mean", "max"), rows)
+    if texts:
+        print()
+        print_table(("field", "text", "rows"), texts)
 
 
 def _print_episodes(episodes: list[EpisodeInfo]) -> None:

@@ -152,3 +152,16 @@ def print_notes(notes: Iterable[str]) -> None:
 def _printable(text: str) -> str:
     """One line, in which a file's name or contents cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.splitlines()))
+
+
+def comma_list(text: str) -> list[str]:
+    """An argparse type for `A,B`."""
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def renaming(text: str) -> tuple[str, str]:
+    """An argparse type for `OLD=NEW`."""
+    old, _, new = text.rpartition("=")
+    if not old or not new:
+        raise argparse.ArgumentTypeError(f"expected OLD=NEW, got {text!r}")
+    return old, new

@@ -30,7 +30,15 @@ from replaysvc.engine.write.updates import Updater
 from replaysvc.storage.answers import replay
 from replaysvc.storage.files import Files, storage_error
 from replaysvc.storage.manifest import COPIES, Manifest, identity_of, read_manifest
-from replaysvc.storage.records import Answered, Append, ClearDamage, DeleteEpisodes, Entries, Record
+from replaysvc.storage.records import (
+    Answered,
+    Append,
+    ClearDamage,
+    DeleteEpisodes,
+    Entries,
+    Record,
+    SetTags,
+)
 from replaysvc.storage.row_source import Damaged
 from replaysvc.storage.space import Space
 from replaysvc.storage.values import ValueFiles
@@ -38,8 +46,10 @@ from replaysvc.storage.weights import WeightFiles
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.identity import RequestId
 from replaysvc_client._core.info import LOST_FILE, DatasetInfo, DatasetSettings, FieldStatistics
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Upload
+from replaysvc_client._core.schema import JPEG_FILES, Table
+from replaysvc_client._core.strings import size_of
+from replaysvc_client._core.tags import Tags
+from replaysvc_client._core.upload import Upload, with_jpeg_files
 from replaysvc_client.errors import (
     Conflict,
     NotFound,
@@ -158,10 +168,14 @@ class OpenDataset:
 
     def _append(self, upload: Upload, episodes: set[str], request: RequestId | None) -> Receipt:
         self.schedule.wait_for_sealing(self._committer)
+        if pictures := self.catalog.schema.pictures:
+            # Here, so that no other write waits for it.
+            tables = [with_jpeg_files(table, pictures) for table in upload.tables]
+            upload = dataclasses.replace(upload, tables=tables)
         # Twice, since the rows are written again when they are sealed.
         self.require_space(2 * sum(map(_stored_bytes, upload.tables)))
         with self.updater.staged(upload) as staged:
-            admit = functools.partial(staged.admit, self.catalog, self._limits, self._read_rows)
+            admit = functools.partial(staged.admit, self.catalog, self._limits, self._read_stored)
             return self.retrying(self._committer.commit, admit, episodes, request, repeatable=True)
 
     def configure(self, settings: DatasetSettings, request: RequestId | None = None) -> None:
@@ -176,6 +190,12 @@ class OpenDataset:
             return DeleteEpisodes([episode]), None
 
         self._committer.commit(admit, {episode}, request)
+
+    def set_tags(self, episode: str, tags: Tags, request: RequestId | None = None) -> None:
+        def admit(_: list[Record]) -> tuple[Record, None]:
+            return SetTags({self.catalog.table.serial.item(self.reader.slot(episode)): tags}), None
+
+        self.retrying(self._committer.commit, admit, {episode}, request)
 
     def once(self, request: RequestId | None, call: Callable[[], T]) -> T:
         """Run `call`, which gives JSON, unless the request has had its answer.
@@ -288,7 +308,8 @@ class OpenDataset:
                 running_episodes=catalog.running,
                 total_steps=catalog.counters.total_steps,
                 total_episodes=catalog.counters.total_episodes,
-                **vars(catalog.settings),
+                **copy.deepcopy(vars(catalog.settings)),
+                created=catalog.created,
                 skipped_updates=catalog.counters.skipped_updates,
                 stored_bytes=catalog.stored_bytes,
                 raw_bytes=catalog.rows * catalog.row_bytes + catalog.references.nbytes,
@@ -303,7 +324,7 @@ class OpenDataset:
         with self.catalog.lock:
             statistics, fields = self.catalog.statistics, self.catalog.schema.fixed
             totals, noted = statistics.totals, list(statistics.noted)
-        return totals.with_rows(noted, fields).summary(fields)
+        return totals.with_rows(noted, fields).summary()
 
     def activity(self) -> dict[str, int]:
         """Figures for monitoring. The counts start when the dataset is opened."""
@@ -453,6 +474,15 @@ class OpenDataset:
     def _read_rows(self, episode: str, start: int, stop: int) -> Columns:
         return self.reader.rows(episode, start, stop, list(self.catalog.schema.fixed))
 
+    def _read_stored(self, episode: str, start: int, stop: int) -> Columns:
+        """As `_read_rows`, but with JPEG fields as their files."""
+        schema = self.catalog.schema
+        names = {
+            JPEG_FILES + name if name in schema.pictures else name: name for name in schema.fixed
+        }
+        rows = self.reader.rows(episode, start, stop, list(names))
+        return {names[key]: column for key, column in rows.items()}
+
     def _idle(self, now: float) -> Array:
         """The slots of the running episodes whose writers have been silent for too long."""
         timeout, table = self.catalog.settings.idle_timeout, self.catalog.table
@@ -478,7 +508,7 @@ def opened_read_only() -> Conflict:
 
 def _stored_bytes(table: Table) -> int:
     return sum(
-        (table.chunks[name].data if name in table.chunks else column).nbytes
+        size_of(table.chunks[name].data if name in table.chunks else column)
         for name, column in table.columns.items()
     )
 

@@ -12,7 +12,7 @@ from replaysvc.engine.read.reader import batch_bytes
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.store import OpenStore
 from replaysvc.engine.upkeep.compaction import request_bytes
-from replaysvc.engine.write.admit import admit_settings, admit_upload
+from replaysvc.engine.write.admit import admit_settings, admit_upload, verify_files
 from replaysvc.engine.write.runs import Receipt
 from replaysvc.sampling.windows import cursor_at_end
 from replaysvc.storage.files import storage_error
@@ -42,6 +42,7 @@ from replaysvc_client._core.info import (
 )
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.tags import Tags, check_tags
 from replaysvc_client._core.update import Update, UpdateReply
 from replaysvc_client._core.upload import AppendReply, Upload, decode_upload
 from replaysvc_client.errors import DatasetGone, InvalidInput, NotFound
@@ -110,6 +111,7 @@ class Service:
 
     def store_upload(self, ref: DatasetRef, upload: Upload) -> Receipt:
         """Store an upload that has been decoded, and create the dataset if need be."""
+        verify_files(upload, self.limits, ref.reserve)
         dataset = self.store.resolve(ref)
         if dataset is None:
             # A first write that is refused must not leave an empty dataset behind.
@@ -128,6 +130,9 @@ class Service:
 
     def delete_episode(self, ref: DatasetRef, id: str) -> None:
         self.store.require(ref).delete_episode(id, ref.request)
+
+    def set_tags(self, ref: DatasetRef, id: str, tags: Tags) -> None:
+        self.store.require(ref).set_tags(id, check_tags(tags), ref.request)
 
     def read_rows(
         self,
@@ -227,6 +232,8 @@ class Service:
         self.limits.check("max_decoded_bytes", size, "the size of the weights in bytes")
         if not arrays:
             raise InvalidInput("the weights hold no arrays")
+        if any(array.dtype.hasobject for array in arrays.values()):
+            raise InvalidInput("weights must be numbers")
         dataset = self.store.resolve(ref) or self.store.create(ref, _empty_catalog())
         if dataset.is_read_only:
             raise dataset.read_only()

@@ -106,7 +106,7 @@ class SnapshotManager:
             serial = max(first_serial, manifest.counters.next_serial)
             counters = dataclasses.replace(manifest.counters, next_serial=serial)
             own = dataclasses.replace(
-                manifest, name=name, uid=uid, counters=counters, snapshot=None
+                manifest, name=name, uid=uid, created=time.time(), counters=counters, snapshot=None
             )
             self._clone(dataset, own, path)
 

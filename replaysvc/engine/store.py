@@ -192,6 +192,7 @@ class OpenStore:
             if ref.identity and not lost:
                 # Only the client can say what its settings were.
                 raise DatasetGone(f"the store has come back without dataset {name!r}", lost=True)
+            catalog.created = time.time()
             catalog.counters.next_serial = self._deleted.first_serial(name)
             if lost:
                 catalog.counters.next_serial += secrets.choice(_SERIALS_AFTER_LOSS)

@@ -9,8 +9,9 @@ from typing import Any
 from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, in_memory, join
 from replaysvc.formats.job import blame
 from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.checks import Tags, check_name, check_tags
+from replaysvc_client._core.checks import check_name
 from replaysvc_client._core.schema import guess_role
+from replaysvc_client._core.tags import Tags, check_tags
 
 # What is read, sent or written at one time. A longer episode goes in parts.
 PART_BYTES = 16 << 20

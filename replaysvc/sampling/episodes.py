@@ -5,8 +5,8 @@ from typing import Protocol
 import numpy as np
 
 from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import Tags
 from replaysvc_client._core.ranges import spread
+from replaysvc_client._core.tags import Tags
 
 # Episodes are kept in pages, so that a change makes only one page's sums out of date.
 PAGE_BITS = 10

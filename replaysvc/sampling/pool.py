@@ -1,17 +1,14 @@
 """The episodes that a sample may use: filtered by tag, score and split, and drawn by weight."""
 
-import contextlib
-import json
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from replaysvc.sampling.episodes import PAGE, EpisodeColumns, maybe_changed
 from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import MAX_TAG_LENGTH, Tags
 from replaysvc_client._core.options import SampleOptions, is_valid
 from replaysvc_client._core.ranges import grown
+from replaysvc_client._core.tags import tag_test
 
 # Page p's sums are stored plus p times this, so that one binary search serves all pages.
 _PAGE_STRIDE = 1 << 42
@@ -39,35 +36,6 @@ class Filter(NamedTuple):
 def filter_of(options: SampleOptions) -> Filter | None:
     found = Filter(*(getattr(options, key) for key in Filter._fields))
     return None if (*found[:4], found.ended) == ((), None, None, None, False) else found
-
-
-def tag_test(tag: str) -> Callable[[Tags | None], bool]:
-    """Takes `key=value` apart once, so that an episode costs a look-up and no formatting."""
-    pairs = []
-    for at in (at for at, letter in enumerate(tag[: MAX_TAG_LENGTH + 1]) if letter == "="):
-        text = tag[at + 1 :]
-        pairs.append((tag[:at], text, _spelt_as(text)))
-
-    def test(tags: Tags | None) -> bool:
-        if not tags or tag in tags:
-            return bool(tags)
-        if isinstance(tags, dict):
-            for key, text, number in pairs:
-                value = tags.get(key)
-                if value == text or (value == number and type(value) is type(number)):
-                    return True
-        return False
-
-    return test
-
-
-def _spelt_as(text: str) -> object:
-    """The number or boolean that JSON writes as `text`, or else `text`."""
-    for kind in (int, float, "true".__eq__):
-        with contextlib.suppress(ValueError):
-            if json.dumps(value := kind(text)) == text:
-                return value
-    return text
 
 
 class Matches:

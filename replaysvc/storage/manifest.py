@@ -23,6 +23,7 @@ from replaysvc_client._core.codecs import CODECS, codec_features
 from replaysvc_client._core.frames import Json
 from replaysvc_client._core.info import Sharing, SnapshotInfo
 from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.tags import Tags
 from replaysvc_client.errors import StorageError
 
 FORMAT_VERSION = 2
@@ -67,6 +68,7 @@ class Manifest:
     name: str
     # Tells the dataset from an earlier one of the same name.
     uid: str
+    created: float | None = None
     # Rises with each checkpoint.
     generation: int = 0
     journal: Position = dataclasses.field(default_factory=Position)
@@ -80,6 +82,8 @@ class Manifest:
     live: list[list[int]]
     trimmed: list[list[int]]
     running: list[int]
+    # Tags that were set after their episodes' last rows were sealed: pairs of tags and serials.
+    tags: list[tuple[Tags, list[int]]] | None = None
     damage: list[DamageReport]
     # The numbers of steps and episodes held.
     size: dict[str, int] | None = None

@@ -16,12 +16,13 @@ from typing import Any, ClassVar, TypedDict
 import numpy as np
 
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import Tags
 from replaysvc_client._core.codecs import PackedChunks
 from replaysvc_client._core.frames import Frame, Json
 from replaysvc_client._core.identity import RequestId
-from replaysvc_client._core.info import DEFAULT_MAX_STEPS, Sharing
+from replaysvc_client._core.info import DEFAULT_MAX_STEPS, Lifetime, Sharing
 from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.strings import TEXT
+from replaysvc_client._core.tags import Tags
 from replaysvc_client.errors import StorageError
 
 # Arrays of references to a mutable field's values are named by this and the field.
@@ -35,12 +36,15 @@ UNCHANGED = -1
 
 @dataclasses.dataclass(frozen=True)
 class StoredSettings:
-    """A dataset's budgets and idle timeout, for which 0 means no limit, and its way to erase."""
+    """A dataset's budgets and idle timeout, for which 0 means no limit, its way to erase, and
+    what its user has said of it.
+    """
 
     max_steps: int = DEFAULT_MAX_STEPS
     max_bytes: int = 0
     idle_timeout: float = 600.0
     erase: str = "episodes"
+    about: Json = dataclasses.field(default_factory=dict)
 
 
 class DamageReport(TypedDict):
@@ -104,6 +108,8 @@ class Entries:
     tags: dict[int, Tags]
     # For each of `ids`, the step id after its predecessor's last row, or 0. None if all are 0.
     follows: Array | None = None
+    # The serial of each of `ids`, if any of them starts past row 0.
+    starts: Array | None = None
 
     serial = _column(0)
     # The number, in the episode, of the first of the rows.
@@ -121,7 +127,7 @@ class Entries:
         """Some of the entries. The ids, tags and links stay as they are."""
         logs = {name: sums[which] for name, sums in self.logs.items()}
         matrix, score = self.matrix[:, which], self.score[which]
-        return Entries(matrix, score, logs, self.ids, self.tags, self.follows)
+        return Entries(matrix, score, logs, self.ids, self.tags, self.follows, self.starts)
 
     @classmethod
     def ending(cls, serials: Array, rows: Array) -> Entries:
@@ -185,6 +191,8 @@ class Append(Record):
             frame.header["tags"] = list(entries.tags.items())
         if entries.follows is not None:
             frame.arrays["follows"] = entries.follows
+        if entries.starts is not None:
+            frame.arrays["starts"] = entries.starts
         for number, table in enumerate(self.tables):
             small = [name for name in table.columns if name not in table.chunk_rows]
             about = {"rows": table.rows, "small": small, "chunk_rows": table.chunk_rows}
@@ -220,7 +228,8 @@ class Append(Record):
             entries = Entries.from_version_1(header["entries"])
         else:
             sums, tags = (arrays["scores"], _under(_LOGS, arrays)), dict(header.get("tags", ()))
-            entries = Entries(arrays["entries"], *sums, header["ids"], tags, arrays.get("follows"))
+            new = arrays.get("follows"), arrays.get("starts")
+            entries = Entries(arrays["entries"], *sums, header["ids"], tags, *new)
         schema = Schema.from_json(header["schema"]) if "schema" in header else None
         return cls(header["time"], tables, entries, header.get("limited", True), schema)
 
@@ -230,12 +239,13 @@ class Configure(Record):
     """All of a dataset's settings after a change to some. `limiter` is None if there is none."""
 
     required_keys: ClassVar = {"settings", "schema"}
-    optional_keys: ClassVar = {"limiter", "sharing"}
+    optional_keys: ClassVar = {"limiter", "sharing", "lifetime"}
 
     settings: StoredSettings
     schema: Schema
     limiter: Json | None
     sharing: Sharing | None = None
+    lifetime: Lifetime | None = None
 
     @property
     def features(self) -> frozenset[str]:
@@ -243,15 +253,19 @@ class Configure(Record):
 
     @property
     def version(self) -> int:
-        durable = all(field.durable for field in self.schema.fields.values())
-        return 1 if durable and self.settings.erase == "episodes" else 2
+        fields = self.schema.fields.values()
+        plain = all(field.durable and field.dtype != TEXT and not field.quality for field in fields)
+        newer = self.settings.erase != "episodes" or self.settings.about or self.lifetime
+        return 1 if plain and not newer else 2
 
     def to_frame(self) -> Frame:
         settings, schema = dict(vars(self.settings)), self.schema.to_json()
         if self.version == 1:
-            del settings["erase"]
+            del settings["erase"], settings["about"]
         header = {"settings": settings, "schema": schema, "limiter": self.limiter}
-        return Frame(header | ({"sharing": self.sharing} if self.sharing else {}))
+        return Frame(
+            header | {key: own for key in ("sharing", "lifetime") if (own := getattr(self, key))}
+        )
 
     @classmethod
     def from_frame(cls, frame: Frame) -> Configure:
@@ -261,6 +275,7 @@ class Configure(Record):
             Schema.from_json(header["schema"]),
             header.get("limiter"),
             header.get("sharing"),
+            header.get("lifetime"),
         )
 
 
@@ -352,6 +367,26 @@ class DeleteEpisodes(Record):
 
 
 @dataclasses.dataclass
+class SetTags(Record):
+    """New tags for episodes that are stored, by serial."""
+
+    required_keys: ClassVar = {"set_tags"}
+
+    tags: dict[int, Tags]
+
+    @property
+    def version(self) -> int:
+        return 2
+
+    def to_frame(self) -> Frame:
+        return Frame({"set_tags": list(self.tags.items())})
+
+    @classmethod
+    def from_frame(cls, frame: Frame) -> SetTags:
+        return cls(dict(frame.header["set_tags"]))
+
+
+@dataclasses.dataclass
 class SetAside(Record):
     """Rows that leave the dataset because they, or rows beside them, are damaged."""
 
@@ -410,6 +445,7 @@ RECORDS: list[type[Record]] = [
     MoveValues,
     Sampled,
     DeleteEpisodes,
+    SetTags,
     SetAside,
     ClearDamage,
     Answered,

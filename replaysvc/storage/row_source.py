@@ -10,6 +10,7 @@ from replaysvc.storage.records import StoredTable
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.codecs import CODECS, BadChunk, PackedChunks
 from replaysvc_client._core.schema import Field
+from replaysvc_client._core.strings import pack_strings
 
 _numbers = itertools.count()
 _CHUNKS_PER_READ = 64
@@ -47,6 +48,10 @@ class RowSource:
         """
         return True
 
+    def text_bytes(self, name: str) -> Array:
+        """The bytes that a text field's small column has the spans of. Raises Damaged."""
+        raise NotImplementedError
+
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
         """The stored sizes of these chunks of a large field. Raises Damaged."""
         raise NotImplementedError
@@ -59,21 +64,26 @@ class RowSource:
         """For each row, whether all of it can be read."""
         return np.ones(self.rows, bool)
 
-    def decode(self, name: str, field: Field, numbers: Sequence[int]) -> Iterator[Array]:
-        """The rows of each of these chunks of a large field. Raises Damaged."""
-        codec = CODECS[field.codec]
+    def chunks(self, name: str, numbers: Sequence[int]) -> Iterator[memoryview]:
+        """Each of these chunks of a large field, as it is stored. Raises Damaged."""
         for at in range(0, len(numbers), _CHUNKS_PER_READ):
             some = numbers[at : at + _CHUNKS_PER_READ]
             sizes = self.chunk_sizes(name, some)
             data = np.empty(sum(sizes), np.uint8).data
             self.read_chunks(name, some, data)
             for size in sizes:
-                chunk, data = data[:size], data[size:]
-                count = codec.decoded_size(chunk) // field.row_bytes
-                rows = np.empty((count, *field.shape), field.dtype)
-                with self._reporting(name):
-                    codec.decode_into(chunk, rows)
-                yield rows
+                yield data[:size]
+                data = data[size:]
+
+    def decode(self, name: str, field: Field, numbers: Sequence[int]) -> Iterator[Array]:
+        """The rows of each of these chunks of a large field. Raises Damaged."""
+        codec = CODECS[field.codec]
+        for chunk in self.chunks(name, numbers):
+            count = codec.decoded_size(chunk) // field.row_bytes
+            rows = np.empty((count, *field.shape), field.dtype)
+            with self._reporting(name):
+                codec.decode_into(chunk, rows)
+            yield rows
 
     def read_rows(self, name: str, field: Field, start: int, stop: int) -> Iterator[Array]:
         """Consecutive rows of a large field that is here, a chunk at a time."""
@@ -93,14 +103,21 @@ class RowSource:
 class Block(RowSource):
     """The rows of one table of one append, until they are sealed."""
 
+    # The numbers of its rows that are episodes' rows 0.
+    firsts: Array = np.zeros(0, np.int64)
+
     def __init__(self, table: StoredTable) -> None:
         self.small: Columns = {}
+        self.texts: Columns = {}
         self._chunks: dict[str, list[memoryview]] = {}
         nbytes = table.rows
         for name, column in table.columns.items():
             if isinstance(column, PackedChunks):
                 self._chunks[name] = column.unpack()
                 nbytes += column.data.nbytes
+            elif column.dtype.hasobject:
+                self.small[name], self.texts[name] = pack_strings(column)
+                nbytes += self.small[name].nbytes + self.texts[name].nbytes
             else:
                 self.small[name] = column
                 nbytes += column.nbytes
@@ -108,6 +125,9 @@ class Block(RowSource):
 
     def small_columns(self) -> Columns:
         return self.small
+
+    def text_bytes(self, name: str) -> Array:
+        return self.texts[name]
 
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
         return [len(self._chunks[name][number]) for number in numbers]

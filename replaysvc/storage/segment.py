@@ -20,12 +20,18 @@ from replaysvc.storage.zarr_array import (
 )
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.batches import ChunkFile
-from replaysvc_client._core.codecs import BadChunk, rows_per_chunk
-from replaysvc_client._core.ranges import spread
-from replaysvc_client._core.schema import Field, field_to_json, parse_field
+from replaysvc_client._core.codecs import CODECS, BadChunk, rows_per_chunk
+from replaysvc_client._core.frames import Json
+from replaysvc_client._core.mapping import may_keep_maps
+from replaysvc_client._core.ranges import grown, spread
+from replaysvc_client._core.schema import Field, as_stored, field_to_json, parse_field
 
 # Once this share of a segment has been read, the rest is checked too, to be done with checking.
 _CHECK_ALL_FROM = 0.25
+# A field's text lies in rows of this many bytes, which makes its checksums few.
+_TEXT_WIDTH = 64
+# Less text than this is kept in memory, and more is mapped.
+_MAPPED_TEXT = 1 << 14
 
 
 class SegmentEntry(NamedTuple):
@@ -46,24 +52,33 @@ class Segment(RowSource):
         self.path = directory / entry.name
         self.entry = entry
         try:
-            text = files.read(self.path / "zarr.json")
+            description = files.read(self.path / "zarr.json")
         except FileNotFoundError:
             raise BadChunk("the segment is missing") from None
-        if crc32c(text) != entry.checksum:
+        if crc32c(description) != entry.checksum:
             raise BadChunk("the segment's zarr.json fails its checksum")
-        about = json.loads(text)["attributes"]
+        about = json.loads(description)["attributes"]
         rows = about["rows"]
         self.log_names: list[str] = about["logs"]
         self.fields: dict[str, Field] = {}
         self._data: dict[str, ZarrArray] = {}
         self._raw: dict[str, RawArray] = {}
+        self._texts: dict[str, RawArray] = {}
+        # For the text that has passed its checksums: its bytes, unless they cannot be kept.
+        self._sound_texts: dict[str, Array | None] = {}
 
         def shard(layout: ArrayLayout) -> ZarrArray:
             return ZarrArray(files, self.path, layout, about["checksums"][layout.path])
 
         for name, spec in about["fields"].items():
             path, step, raw = spec.pop("path"), spec.pop("chunk_rows"), spec.pop("raw", False)
-            field = self.fields[name] = parse_field(name, spec)
+            if text := spec.pop("text", None):
+                layout = _text_layout(**text)
+                self._texts[name] = RawArray(
+                    files, self.path, layout, about["checksums"][layout.path]
+                )
+            self.fields[name] = parse_field(name, spec)
+            field = as_stored(self.fields[name])
             codec = None if raw else field.codec
             layout = ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, codec)
             if raw:
@@ -113,6 +128,15 @@ class Segment(RowSource):
                 self._bad[name] = ~sound
         return columns
 
+    def text_bytes(self, name: str) -> Array:
+        if (data := self._sound_texts.get(name)) is None:
+            if name not in self._sound_texts and not self._texts[name].verify().all():
+                raise Damaged(self, f"the text of field {name!r} is cut off or corrupt")
+            data = self._texts[name].map()
+            data = data.copy() if (small := data.nbytes < _MAPPED_TEXT) else data
+            self._sound_texts[name] = data if small or may_keep_maps() else None
+        return data
+
     def check_small(self, starts: Array, counts: Array) -> bool:
         low = starts // BLOCK_ROWS
         wanted = np.zeros(len(self._unchecked), bool)
@@ -133,15 +157,17 @@ class Segment(RowSource):
 
     def incomplete(self) -> list[str]:
         """The fields in which a quick look finds damage."""
-        return [name for name, array in self._arrays().items() if not array.is_complete()]
+        arrays = (*self._arrays().items(), *self._texts.items())
+        return [name for name, array in arrays if not array.is_complete()]
 
     def verify(self) -> Array:
-        return np.asarray(np.all([shard.verify() for shard in self._arrays().values()], axis=0))
+        sound = np.all([shard.verify() for shard in self._arrays().values()], axis=0)
+        return np.asarray(sound & all(text.verify().all() for text in self._texts.values()))
 
     def wrong_metadata(self) -> list[str]:
         """The files, needed only by other zarr readers, that are not what was written."""
         expected = {f"{group}/zarr.json": zarr_json("group") for group in ("data", "meta")}
-        for shard in (*self._arrays().values(), *self._meta.values()):
+        for shard in (*self._arrays().values(), *self._texts.values(), *self._meta.values()):
             expected[f"{shard.layout.path}/zarr.json"] = shard.layout.metadata()
         return [
             path
@@ -154,18 +180,24 @@ class Segment(RowSource):
         return {**self._data, **self._raw}
 
 
+def _text_layout(path: str, rows: int) -> ArrayLayout:
+    return ArrayLayout(path, "uint8", (rows, _TEXT_WIDTH), rows, None)
+
+
 def write_segment(
     files: Files,
     directory: Path,
     name: str,
     fields: Mapping[str, tuple[Field, Iterable[Array]]],
     raw: Collection[str],
+    texts: Columns,
     meta: Columns,
     log_names: list[str],
 ) -> Segment:
     """Write a segment under a staging name and rename it. The caller syncs `directory`.
 
-    The fields named in `raw` are not compressed, and must come as one stretch.
+    The fields named in `raw` are not compressed, and must come as one stretch. A text field comes
+    as its spans, with its bytes in `texts`, and a JPEG field as its files.
     """
     staging, rows = directory / f".{name}", int(meta["episode_ends"][-1])
     files.make_directory(staging)
@@ -194,12 +226,16 @@ def write_segment(
 
         for field_name, (field, stretches) in fields.items():
             codec = None if field_name in raw else field.codec
-            step = min(rows, rows_per_chunk(field.row_bytes)) if codec else rows
-            path = f"data/{file_name(field_name)}"
+            step = min(rows, CODECS[codec].chunk_rows(field.row_bytes)) if codec else rows
+            path, stored = f"data/{file_name(field_name)}", as_stored(field)
             write_array(
-                ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, codec), stretches
+                ArrayLayout(path, stored.dtype.name, (rows, *stored.shape), step, codec), stretches
             )
-            where = {"path": path, "chunk_rows": step} | ({} if codec else {"raw": True})
+            where: Json = {"path": path, "chunk_rows": step} | ({} if codec else {"raw": True})
+            if (data := texts.get(field_name)) is not None:
+                where["text"] = {"path": f"{path}@text", "rows": len(data) // _TEXT_WIDTH + 1}
+                layout = _text_layout(**where["text"])
+                write_array(layout, [grown(data, layout.shape[0] * _TEXT_WIDTH)])
             about["fields"][field_name] = field_to_json(field) | where
         for meta_name, column in meta.items():
             step = min(len(column), rows_per_chunk(column[:1].nbytes))

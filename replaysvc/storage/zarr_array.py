@@ -47,9 +47,12 @@ class ArrayLayout(NamedTuple):
     def metadata(self) -> bytes:
         codecs: list[Json] = [_LITTLE_ENDIAN]
         if self.codec:
+            codec = CODECS[self.codec]
+            # One that keeps files takes the array itself, and not its bytes.
+            chain = [*codecs[codec.keeps_files :], codec.zarr_metadata(DTYPES[self.dtype]), _CRC]
             sharding = {
                 "chunk_shape": [self.chunk_rows, *self.shape[1:]],
-                "codecs": [*codecs, CODECS[self.codec].zarr_metadata(DTYPES[self.dtype]), _CRC],
+                "codecs": chain,
                 "index_codecs": [_LITTLE_ENDIAN, _CRC],
                 # At the start, so that a truncated file loses only its last chunks.
                 "index_location": "start",
@@ -209,7 +212,9 @@ class ZarrArray:
             rows = slice(number * step, (number + 1) * step)
             try:
                 self.check(number, chunk)
-                codec.decode_into(chunk, scratch if array is None else array[rows])
+                # A file was decoded when it came, and its checksum shows that it is the same.
+                if not codec.keeps_files:
+                    codec.decode_into(chunk, scratch if array is None else array[rows])
             except BadChunk:
                 continue
             sound[rows] = True

@@ -116,7 +116,7 @@ def test_the_datasets_own_settings_hold(client):
 @pytest.mark.parametrize(
     ("space", "message"),
     [
-        (spaces.Dict(mission=spaces.Text(5)), "cannot record 'mission', whose space is Text"),
+        (spaces.Dict(path=spaces.Sequence(box(()))), "cannot record 'path', whose space is Seq"),
         (spaces.Dict(reward=box(()), action=box(())), r"keys \['reward', 'action'\]"),
     ],
 )

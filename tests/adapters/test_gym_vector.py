@@ -143,3 +143,42 @@ def test_an_unknown_mode_is_not_guessed(data):
         for _ in range(50):
             envs.step(np.ones(2, int))
     envs.close()
+
+
+@pytest.mark.parametrize("option", ["life_loss_info", "episodic_life"])
+def test_no_step_is_lost_when_ale_plays_on_after_a_life(data, option):
+    ale = pytest.importorskip("ale_py.vector_env")
+    env = ale.AtariVectorEnv("breakout", 2, img_height=16, img_width=16, **{option: True})
+    env, random, played = record(env, data), np.random.default_rng(0), [[], []]
+    frames = env.reset(seed=0)[1]["episode_frame_number"]
+    for _ in range(120):
+        actions = random.integers(0, 4, 2)
+        before, frames = frames, env.step(actions)[4]["episode_frame_number"]
+        for number in np.flatnonzero(frames > before):
+            played[number].append(actions[number])
+    env.close()
+    chains = {}
+    for episode in data.episodes():
+        actions = data.episode(episode.id)["action"][1:].tolist()
+        chains[episode.id] = chains.pop(episode.follows, []) + actions
+    assert data.info().episodes > 4
+    assert sorted(chains.values()) == sorted(played)
+
+
+def test_a_text_observation_is_recorded(data):
+    class Told(gymnasium.Env):
+        observation_space = gymnasium.spaces.Dict(mission=gymnasium.spaces.Text(9))
+        action_space = gymnasium.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return {"mission": "go"}, {}
+
+        def step(self, action):
+            return {"mission": f"did{action}"}, 0.0, True, False, {}
+
+    single, vector = record(Told(), data), record(gymnasium.vector.SyncVectorEnv([Told]), data)
+    for env, action in ((single, 1), (vector, [1])):
+        env.reset()
+        env.step(action)
+        env.close()
+    assert [data.episode(e.id)["mission"].tolist() for e in data.episodes()] == [["go", "did1"]] * 2

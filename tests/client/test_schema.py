@@ -253,7 +253,7 @@ def test_declaring_an_observation_closes_the_list_of_observations(client):
     "spec",
     [
         {},
-        {"dtype": "str"},
+        {"dtype": "complex64"},
         {"dtype": None},
         {"dtype": "f4", "shape": [-1]},
         {"dtype": "f4", "role": "x"},

@@ -36,7 +36,8 @@ def test_they_cover_every_row_written_through_erasure_repeats_and_restarts(store
     statistics = data.statistics()
     assert (sorted(statistics), data.info().episodes) == (["action", "far", "wide"], 2)
     for name, found in statistics.items():
-        assert_describes(found, np.concatenate([episode[name] for episode in episodes]))
+        first = int(name == "action")
+        assert_describes(found, np.concatenate([episode[name][first:] for episode in episodes]))
 
 
 def test_missing_and_non_finite_values(client):
@@ -49,7 +50,7 @@ def test_missing_and_non_finite_values(client):
         writer.add({"obs": [2.0, 4.0], "action": [6.0, 8.0]})
     statistics = data.statistics()
     assert_describes(statistics["obs"], [[1, 2], [2, 4]])
-    assert_describes(statistics["action"], [[0, 0], [3, 4], [6, 8]])
+    assert_describes(statistics["action"], [[3, 4], [6, 8]])
     assert_describes(statistics["extra"], [5])
 
 

@@ -150,6 +150,8 @@ class BufferPool:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """As `np.empty`, without the page faults that a fresh large array costs."""
+        if dtype.hasobject:
+            return np.empty(shape, dtype)
         return self.lease(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def _take(self, size: int) -> Array:

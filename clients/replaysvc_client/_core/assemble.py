@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,9 @@ from replaysvc_client._core.frames import Buffer
 from replaysvc_client.errors import StorageError
 
 _WITHOUT_GIL_FROM = 1 << 16
+_DECODERS = min(8, os.cpu_count() or 1)
+# Decoding this much takes several times as long as starting a thread.
+_BYTES_PER_DECODER = 1 << 19
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,8 +58,10 @@ class Recipe:
 class Assembler:
     """Builds batches, in memory that it takes back once nothing refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_parallel: Callable[..., object] | None = None) -> None:
+        """`in_parallel` calls a function with each item of a list, so that threads share JPEG."""
         self._pool = BufferPool(largest=math.inf)
+        self._in_parallel = in_parallel
 
     def assemble(self, recipe: Recipe) -> Columns:
         try:
@@ -64,7 +71,15 @@ class Assembler:
 
     def _gather(self, gather: Gather) -> Any:
         out = self._pool.lease(gather.row_bytes * gather.shape[0] * gather.shape[1])
-        self._fill(out, gather, gather.copies.tolist())
+        copies, count = gather.copies, min(_DECODERS, len(out) // _BYTES_PER_DECODER)
+        slow = (c.codec.keeps_files and not c.keep_decoded for c in gather.chunks.values())
+        if self._in_parallel and count > 1 and any(slow):
+            parts = np.array_split(copies, count)
+            stops = np.cumsum([part[:, 2].sum() * gather.row_bytes for part in parts])
+            shares = list(zip(np.split(out, stops[:-1]), parts, strict=True))
+            self._in_parallel(lambda own: self._fill(own[0], gather, own[1].tolist()), shares)
+        else:
+            self._fill(out, gather, copies.tolist())
         return out.view(gather.dtype).reshape(gather.shape)
 
     def _fill(self, out: Array, gather: Gather, copies: list[list[int]]) -> None:
@@ -142,6 +157,6 @@ def recipes_of(reply: BatchReply, chunks: dict[str, dict[int, Chunk]]) -> list[R
     return recipes
 
 
-def only_batch(reply: BatchReply) -> Columns:
+def only_batch(reply: BatchReply, assembler: Assembler | None = None) -> Columns:
     """The batch in a reply that holds just one, and its chunks."""
-    return Assembler().assemble(recipes_of(reply, inline_chunks(reply))[0])
+    return (assembler or Assembler()).assemble(recipes_of(reply, inline_chunks(reply))[0])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
 import numbers
+import os
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -11,11 +13,9 @@ from typing import Any
 
 from replaysvc_client.errors import InvalidInput, SchemaError
 
-Tags = list[str] | dict[str, Any]
-
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
-_MAX_TAGS = 64
-MAX_TAG_LENGTH = 256
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+_MAX_ABOUT_BYTES = 1 << 20
+_MAX_ABOUT_DEPTH = 32
 
 
 def brief(value: object) -> str:
@@ -27,7 +27,7 @@ def check_name(name: object, what: str) -> str:
     """A dataset name or episode id: any text that can be one part of a URL's path."""
     if not isinstance(name, str):
         raise InvalidInput(f"{what} must be a string, got {brief(name)}")
-    if name in ("", ".", "..") or "/" in name or _UNPRINTABLE.search(name):
+    if name in ("", ".", "..") or "/" in name or UNPRINTABLE.search(name):
         raise InvalidInput(
             f"{what} {brief(name)} is not allowed: it cannot be empty, '.' or '..', "
             "or hold '/' or control characters"
@@ -36,7 +36,7 @@ def check_name(name: object, what: str) -> str:
 
 
 def check_field_name(name: object) -> str:
-    if not isinstance(name, str) or not name or _UNPRINTABLE.search(name):
+    if not isinstance(name, str) or not name or UNPRINTABLE.search(name):
         raise SchemaError(f"field name {brief(name)} must be text without control characters")
     if name.startswith("sample/") or name == "__metadata__":
         raise SchemaError(f"field name {brief(name)} is reserved")
@@ -72,33 +72,36 @@ def check_field_list(fields: Any) -> list[str] | None:
     return names
 
 
-def check_tags(tags: Any) -> Tags:
-    """A list of strings, or a mapping from strings to strings, numbers or booleans."""
-    checked: Tags
-    if isinstance(tags, Mapping):
-        checked = dict(tags)
-        texts = [*checked, *(value for value in checked.values() if not _is_plain_number(value))]
-    elif isinstance(tags, (set, frozenset)):
-        checked = texts = sorted(tags, key=str)
-    else:
-        checked = texts = list(tags) if isinstance(tags, (list, tuple)) else [tags]
-    if len(checked) > _MAX_TAGS:
-        raise InvalidInput(f"tags: an episode takes at most {_MAX_TAGS}, got {len(checked)}")
-    for text in texts:
-        if not isinstance(text, str) or len(text) > MAX_TAG_LENGTH or _UNPRINTABLE.search(text):
-            raise InvalidInput(
-                f"tags must be printable strings of at most {MAX_TAG_LENGTH} characters, "
-                f"got {brief(text)}"
-            )
+def check_about(about: Any) -> dict[str, Any]:
+    """A private copy of a dataset's description, as JSON would give it back."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
+
+    if not isinstance(about, Mapping):
+        raise InvalidInput(f"about must be a dict, got {brief(about)}")
+    try:
+        text = json.dumps(about, allow_nan=False, default=plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"about must hold only what JSON can, and no NaN: {error}") from None
+    checked: dict[str, Any] = json.loads(text)
+    level: list[Any] = [checked]
+    for _ in range(_MAX_ABOUT_DEPTH):
+        nested = (
+            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
+        )
+        level = [value for values in nested for value in values]
+    if level or len(text) > _MAX_ABOUT_BYTES:
+        raise InvalidInput(
+            f"about takes at most {_MAX_ABOUT_BYTES:,} bytes of JSON, {_MAX_ABOUT_DEPTH} deep"
+        )
     return checked
 
 
 def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def _is_plain_number(value: object) -> bool:
-    return isinstance(value, (int, float)) and abs(value) < 1e300
 
 
 def check_number(value: Any, what: str, low: float, high: float) -> float:

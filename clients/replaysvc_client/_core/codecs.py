@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,8 +19,9 @@ from numcodecs import blosc
 
 from replaysvc_client._core.arrays import Array, raw_bytes
 from replaysvc_client._core.frames import Buffer, Json
+from replaysvc_client._core.pictures import decode_picture, header_shape
 
-DEFAULT_CODEC = "blosc"
+DEFAULT_CODEC, JPEG = "blosc", "jpeg"
 # Smaller chunks compress worse; larger ones decode rows that a sequence does not need.
 _CHUNK_BYTES = 200_000
 _CRC_BYTES = 4
@@ -61,6 +63,10 @@ class Codec(abc.ABC):
     What a released name stands for never changes, so a new setting needs a new name.
     """
 
+    # Whether rows are encoded once, on their way in, and only copied from then on. Each is then a
+    # file, which is a chunk by itself, and `compress` is given those files and not their pixels.
+    keeps_files = False
+
     @abc.abstractmethod
     def compress(self, rows: Array, *, sealed: bool) -> bytes:
         """The rows as bytes. A `sealed` chunk is read many times, and may take longer to make."""
@@ -77,6 +83,10 @@ class Codec(abc.ABC):
     def zarr_metadata(self, dtype: np.dtype[Any]) -> Json:
         """The entry in a zarr v3 codec chain that reads sealed chunks of this dtype."""
 
+    def chunk_rows(self, row_bytes: int) -> int:
+        """How many rows of this size share a chunk."""
+        return 1 if self.keeps_files else rows_per_chunk(row_bytes)
+
     def encode(self, rows: Array, *, sealed: bool) -> bytes:
         """The rows as one chunk, with its checksum."""
         data = self.compress(rows, sealed=sealed)
@@ -84,7 +94,7 @@ class Codec(abc.ABC):
 
     def encode_column(self, column: Array) -> PackedChunks:
         """Any number of rows as unsealed chunks, of which the last may be short."""
-        step = rows_per_chunk(column[0].nbytes)
+        step = self.chunk_rows(column[:1].nbytes)
         starts = range(0, len(column), step)
         return PackedChunks.pack([self.encode(column[i : i + step], sealed=False) for i in starts])
 
@@ -134,7 +144,32 @@ class Blosc(Codec):
         return {"name": "blosc", "configuration": configuration}
 
 
-CODECS: dict[str, Codec] = {DEFAULT_CODEC: Blosc(unsealed=("lz4", 5), sealed=("lz4hc", 1))}
+class Jpeg(Codec):
+    """A JPEG file for each row."""
+
+    keeps_files = True
+
+    def compress(self, rows: Array, *, sealed: bool) -> bytes:
+        (file,) = rows
+        return bytes(file)
+
+    def decompress(self, data: memoryview, out: Buffer) -> None:
+        try:
+            decode_picture(data, out)
+        except ValueError as error:
+            raise BadChunk(f"a picture cannot be decoded: {error}") from None
+
+    def decoded_size(self, chunk: Buffer) -> int:
+        return math.prod(header_shape(chunk))
+
+    def zarr_metadata(self, dtype: np.dtype[Any]) -> Json:
+        return {"name": "imagecodecs_jpeg", "configuration": {}}
+
+
+CODECS: dict[str, Codec] = {
+    DEFAULT_CODEC: Blosc(unsealed=("lz4", 5), sealed=("lz4hc", 1)),
+    JPEG: Jpeg(),
+}
 
 
 def codec_to_json(name: str) -> Json:
@@ -150,6 +185,11 @@ def codec_features(names: Iterable[str]) -> frozenset[str]:
 def rows_per_chunk(row_bytes: int) -> int:
     """How many rows of this size share a chunk: a power of two."""
     return 1 << max(0, (_CHUNK_BYTES // row_bytes).bit_length() - 1)
+
+
+def content_of(chunk: Buffer) -> bytes:
+    """A chunk without its checksum."""
+    return bytes(memoryview(chunk)[:-_CRC_BYTES])
 
 
 def check_chunk(chunk: Buffer) -> None:

@@ -1,7 +1,8 @@
 """Frames: a JSON header and named arrays in one buffer, laid out as a safetensors file.
 
 The safetensors library copies on load and cannot read from a buffer of ours, so the layout is
-read and written here. The header travels as a string under `__metadata__`.
+read and written here. The header travels as a string under `__metadata__`, and an array of text or
+of files as two arrays, under names that no field can have.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import numpy as np
 
 from replaysvc_client._core.arrays import DTYPES, Array, Columns, raw_bytes
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.strings import is_text, pack_strings, unpack_strings
 from replaysvc_client.errors import InvalidInput
 
 Buffer = bytes | bytearray | memoryview
@@ -29,6 +31,7 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {"BF16": DTYPES["uint16"]}
 _MAX_HEADER_BYTES = 32 << 20
 _SMALL_PART = 1 << 17
+_SPANS, _TEXT, _FILES = "sample/spans/", "sample/text/", "sample/files/"
 
 
 @dataclasses.dataclass
@@ -41,11 +44,12 @@ class Frame:
 
 def encode_frame(frame: Frame) -> list[Buffer]:
     """The frame as buffers to be written in order. They share memory with its arrays."""
-    entries: dict[str, Any] = dict.fromkeys(frame.arrays)
+    arrays = _packed(frame.arrays)
+    entries: dict[str, Any] = dict.fromkeys(arrays)
     parts: list[Buffer] = []
     position = 0
     # The format allows no padding between arrays; widest first keeps each one aligned.
-    for name, array in sorted(frame.arrays.items(), key=lambda item: -item[1].itemsize):
+    for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
         entries[name] = {
             "dtype": _CODES[array.dtype],
             "shape": array.shape,
@@ -98,6 +102,7 @@ def decode_frame(buffer: Buffer) -> Frame:
             position = stop
         if position != len(data):
             raise ValueError("bytes follow its last array")
+        arrays = _unpacked(arrays)
     except (
         ValueError,
         TypeError,
@@ -108,6 +113,30 @@ def decode_frame(buffer: Buffer) -> Frame:
     ) as error:
         raise InvalidInput(f"not a valid safetensors file: {error}") from None
     return Frame(header, arrays)
+
+
+def _packed(arrays: Columns) -> Columns:
+    packed = {}
+    for name, array in arrays.items():
+        if array.dtype.hasobject:
+            kind = _TEXT if is_text(array) else _FILES
+            packed[_SPANS + name], packed[kind + name] = pack_strings(array)
+        else:
+            packed[name] = array
+    return packed
+
+
+def _unpacked(packed: Columns) -> Columns:
+    arrays = {}
+    for key, array in packed.items():
+        if not key.startswith((_SPANS, _TEXT, _FILES)):
+            arrays[key] = array
+        elif (name := key.removeprefix(_SPANS)) != key:
+            text = _TEXT + name in packed
+            arrays[name] = unpack_strings(
+                array, packed[(_TEXT if text else _FILES) + name], text=text
+            )
+    return arrays
 
 
 def _array(name: str, entry: dict[str, Any], data: memoryview) -> Array:

@@ -14,9 +14,10 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import numpy as np
 
 from replaysvc_client._core.arrays import Array, array_to_json, json_number
-from replaysvc_client._core.checks import Tags, brief
+from replaysvc_client._core.checks import brief
 from replaysvc_client._core.frames import Json
 from replaysvc_client._core.schema import Field, field_to_json, parse_field
+from replaysvc_client._core.tags import Tags
 from replaysvc_client._core.update import NO_STEP
 from replaysvc_client.errors import SchemaError
 
@@ -39,6 +40,13 @@ class Sharing(TypedDict):
     max_bytes: int
 
 
+class Lifetime(TypedDict):
+    """Counts for a copy to start from, so that it goes on from those of its source."""
+
+    total_steps: int
+    total_episodes: int
+
+
 class DatasetSettings(TypedDict, total=False):
     """The settings to change, as `Client.dataset` describes them. The others stay as they are."""
 
@@ -50,6 +58,9 @@ class DatasetSettings(TypedDict, total=False):
     fields: dict[str, Json]
     limiter: dict[str, float] | Literal[False]
     shrink: bool
+    about: Json
+    # The least that its lifetime counts are to be.
+    lifetime: Lifetime
     sharing: Sharing
     # If this creates the dataset, it stands in for one that the store has lost.
     lost: bool
@@ -79,6 +90,8 @@ class DatasetInfo:
         skipped_updates: How many steps were erased before their update came.
         lost_shards: The shards that did not answer, whose data the figures lack.
         erase: What the budget takes at a time: "episodes" or "rows".
+        about: What its user has said of it, such as the frame rate or the joints' names.
+        created: When it was made, in seconds since 1970. None if the first release made it.
     """
 
     name: str
@@ -100,6 +113,8 @@ class DatasetInfo:
     skipped_updates: int
     lost_shards: list[str]
     erase: str = "episodes"
+    about: dict[str, Any] = dataclasses.field(default_factory=dict)
+    created: float | None = None
 
 
 def dataset_to_json(info: DatasetInfo) -> Json:
@@ -129,7 +144,13 @@ def merge_dataset(shards: Mapping[str, DatasetInfo], lost: list[str]) -> Dataset
         for report in info.damage
     ]
     return dataclasses.replace(
-        base, **sums, fields=fields, damage=damage, limiter=None, lost_shards=lost
+        base,
+        **sums,
+        created=min((i.created for i in parts if i.created), default=None),
+        fields=fields,
+        damage=damage,
+        limiter=None,
+        lost_shards=lost,
     )
 
 

@@ -55,7 +55,8 @@ def write_npz(columns: Columns) -> bytes:
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in columns.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, array, allow_pickle=False)
+                plain = array.astype(str) if array.dtype.hasobject else array
+                npy.write_array(member, plain, allow_pickle=False)
     return buffer.getvalue()
 
 

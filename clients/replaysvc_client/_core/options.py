@@ -12,7 +12,7 @@ import inspect
 import itertools
 import math
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, get_args, get_type_hints
 
 from replaysvc_client._core.checks import (
@@ -21,11 +21,12 @@ from replaysvc_client._core.checks import (
     check_field_list,
     check_field_name,
     check_number,
-    check_tags,
     check_weights,
     is_number,
 )
 from replaysvc_client._core.frames import Json
+from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
+from replaysvc_client._core.tags import tag_filter
 from replaysvc_client.errors import InvalidInput
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -35,9 +36,12 @@ Fill = Literal["zeros", "edge"]
 SelectorName = Literal["uniform", "recent", "priority"]
 Anchor = Literal["first", "any"]
 Split = Literal["train", "valid"]
+Sort = Literal["time", "score", "length"]
+Order = Literal["asc", "desc"]
 SELECTORS = get_args(SelectorName)
 GOAL_LAWS = ("current", "future", "final", "episode", "random")
 _MAX_OFFSETS = 1 << 16
+_PAGE = 2000
 
 
 class Goal(NamedTuple):
@@ -64,12 +68,25 @@ class CellKeywords(TypedDict, total=False):
 class FilterKeywords(TypedDict, total=False):
     """The options that say which episodes to read."""
 
-    tags: str | Iterable[str] | None
+    tags: str | Iterable[str] | Mapping[str, Any] | None
     min_score: float | None
     max_score: float | None
     split: Split | None
     valid_fraction: float | None
     ended: bool
+
+
+class EpisodeKeywords(FilterKeywords, total=False):
+    """The options of a listing of episodes, which also say what to copy."""
+
+    running: bool | None
+    min_length: int | None
+    max_length: int | None
+    since: float | None
+    until: float | None
+    sort: Sort
+    order: Order
+    limit: int | None
 
 
 class PassKeywords(CellKeywords, FilterKeywords, total=False):
@@ -107,12 +124,6 @@ def _select(value: Any, what: str) -> dict[str, float] | None:
     weights = check_weights((given.get(name, 0) for name in SELECTORS), what)
     used = {name: weight for name, weight in zip(SELECTORS, weights, strict=True) if weight}
     return None if list(used) == ["uniform"] else used
-
-
-def _tags(value: Any, what: str) -> tuple[str, ...]:
-    if isinstance(value, Mapping):
-        raise InvalidInput(f"tags must be strings such as 'demo' or 'task=walk': {brief(value)}")
-    return tuple(check_tags(value))
 
 
 def _offsets(value: Any, what: str) -> dict[str, list[int]] | None:
@@ -187,7 +198,7 @@ class SampleOptions:
     # Past 4, a float32 priority's power could overflow a float64 sum.
     priority_exponent: float = _option(1.0, _between(0, 4), "priority")
     priority_anchor: str = _option("first", _one_of(Anchor), "priority")
-    tags: tuple[str, ...] = _option((), _tags)
+    tags: tuple[str, ...] = _option((), lambda value, _: tag_filter(value))
     min_score: float | None = _option(None, _score)
     max_score: float | None = _option(None, _score)
     split: str | None = _option(None, _one_of(Split))
@@ -283,6 +294,55 @@ def options_without_draws(
     return sample_options(batch_size, length, seed=0, mode="pad", **given)
 
 
+class Listing(NamedTuple):
+    """A checked choice of episodes: what to ask a store, and what to keep of its answer."""
+
+    query: EpisodeQuery
+    split: str | None
+    valid_fraction: float
+    limit: int | None
+
+    def keep(self, episodes: Iterable[EpisodeInfo]) -> Iterator[EpisodeInfo]:
+        if self.split:
+            valid = self.split == "valid"
+            episodes = (e for e in episodes if is_valid(e.id, self.valid_fraction) == valid)
+        return itertools.islice(episodes, self.limit)
+
+
+def check_listing(given: Mapping[str, Any]) -> Listing:
+    """From the options in `EpisodeKeywords`. None stands for a default."""
+    known = EpisodeKeywords.__annotations__
+    for key in given.keys() - known.keys():
+        raise InvalidInput(
+            f"{brief(key)} is not a filter of episodes: those are {', '.join(known)}"
+        )
+    own = {key: value for key, value in given.items() if value is not None}
+    filters = sample_options(1, 1, **{k: own.pop(k, None) for k in FilterKeywords.__annotations__})
+    checked = {key: _LISTING_CHECKS[key](value, key) for key, value in own.items()}
+    if filters.ended and checked.setdefault("running", False):
+        raise InvalidInput("no episode is both ended and running")
+    limit = checked.pop("limit", None)
+    query = EpisodeQuery(
+        limit=_PAGE if filters.split or not limit else min(limit, _PAGE),
+        min_score=filters.min_score,
+        max_score=filters.max_score,
+        tag=list(filters.tags) or None,
+        **checked,
+    )
+    return Listing(query, filters.split, filters.valid_fraction, limit)
+
+
+_LISTING_CHECKS: dict[str, Callable[[Any, str], Any]] = {
+    "running": lambda value, _: bool(value),
+    **dict.fromkeys(
+        ("min_length", "max_length", "limit"), lambda n, what: check_count(n, what, 0, 2**62)
+    ),
+    **dict.fromkeys(("since", "until"), _between(0, 1e18)),
+    "sort": _one_of(Sort),
+    "order": _one_of(Order),
+}
+
+
 def is_valid(episode: str, fraction: float) -> bool:
     """Whether an episode is in the split "valid". Users' splits depend on this, so it is fixed."""
     digest = hashlib.blake2b(episode.encode(), digest_size=8).digest()
@@ -302,7 +362,7 @@ def listing_options(keywords: type[Any]) -> Callable[[F], F]:
         keyword = inspect.Parameter.KEYWORD_ONLY
         for name, hint in get_type_hints(keywords).items():
             if name not in signature.parameters:
-                default = DEFAULTS[name]
+                default = (vars(EpisodeQuery()) | {"limit": None} | DEFAULTS)[name]
                 named.append(inspect.Parameter(name, keyword, default=default, annotation=hint))
         vars(method)["__signature__"] = signature.replace(parameters=named)
         return method

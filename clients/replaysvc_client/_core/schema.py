@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal
@@ -15,19 +16,39 @@ from replaysvc_client._core.checks import brief, check_count, check_field_name
 from replaysvc_client._core.codecs import (
     CODECS,
     DEFAULT_CODEC,
+    JPEG,
     PackedChunks,
     codec_features,
     codec_to_json,
 )
+from replaysvc_client._core.pictures import DEFAULT_QUALITY, is_picture, whole_shape
+from replaysvc_client._core.strings import TEXT, is_files, is_text, size_of
 from replaysvc_client.errors import Conflict, SchemaError
 
 FLAGS = ("is_first", "is_last", "is_terminal")
 SCALARS = (*FLAGS, "reward")
 ROLES = ("observation", "action", "extra", "log")
+# What a read of rows may name beside fields. The last two go before a field's name: for whether a
+# mutable value is set, and for a JPEG field's files in place of their pixels.
+STEP_ID, PRIORITY, SET, JPEG_FILES = (
+    "sample/step_id",
+    "sample/priority",
+    "sample/set/",
+    "sample/jpeg/",
+)
 # Fields with rows of this size or more are stored and sent as compressed chunks.
 LARGE_ROW_BYTES = 1024
 _MAX_ROW_BYTES = 2**30
 _MAX_DIMENSIONS = 16
+_JPEG_RATIO = 10
+_REWARDS = ("reward", "rewards")
+# Fields that some sources have and others lack. Any row may be the first to bring one.
+_ADDED_ANY_TIME = ("is_last", "is_terminal", "reward", "logprob")
+_LOGPROB = re.compile(r"(action_)?log(p|_?probs?)(/.*)?")
+_TIME = re.compile(r"(^|[\W_])(time|(time)?stamps?)($|[\W_])", re.IGNORECASE)
+# From here on float32 lacks some whole numbers.
+_FLOAT32_WHOLE = 2**24
+_FLOAT32_ERROR = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +56,16 @@ class Field:
     """The type of one field in one row, and how it is kept.
 
     Attributes:
-        dtype: Bool, or an integer or a float of at most 64 bits.
+        dtype: Bool, an integer or a float of at most 64 bits, or `str` for text.
         shape: The shape of one row's value.
         role: "observation", "action", "extra" or "log". Batches leave logs out by default.
         optional: Whether a row may lack the field. It then reads as zeros.
         classes: For a discrete field, how many values it takes, or that for each element.
         mutable: Whether `Dataset.update` may replace its values.
-        codec: The name of the codec that compresses it.
+        codec: "blosc", which loses nothing, or "jpeg" for uint8 grey or RGB pictures.
         durable: False makes a mutable field a cache, whose values are overwritten in place and
             never synced. After a crash each one is an old value, the new one, or unset.
+        quality: With "jpeg", the quality from 1 to 100 at which pixels are encoded.
     """
 
     dtype: np.dtype[Any]
@@ -54,10 +76,13 @@ class Field:
     mutable: bool = False
     codec: str = DEFAULT_CODEC
     durable: bool = True
+    quality: int | None = None
 
     @cached_property
     def row_bytes(self) -> int:
-        """The size of one row's value, uncompressed."""
+        """The size of one row's value, uncompressed. For text, that of the span which finds it."""
+        if self.dtype == TEXT:
+            return _SPANS.row_bytes
         return self.dtype.itemsize * math.prod(self.shape)
 
     @cached_property
@@ -65,14 +90,36 @@ class Field:
         """Where a store reads it from: mapped memory, compressed chunks, or files of values."""
         if self.mutable:
             return "values"
-        return "chunks" if self.row_bytes >= LARGE_ROW_BYTES else "memory"
+        return "chunks" if self.row_bytes >= LARGE_ROW_BYTES or self.codec == JPEG else "memory"
 
 
 _IS_FIRST = Field(DTYPES["bool"], (), "extra")
+_SPANS = Field(DTYPES["int64"], (2,), "extra")
+
+
+def as_stored(field: Field) -> Field:
+    """The type of the array that holds a field's rows. For text it holds spans of its bytes."""
+    return _SPANS if field.dtype == TEXT else field
+
+
+def zeros(field: Field, *sizes: int) -> Array:
+    """What rows that lack the field read as."""
+    shape = (*sizes, *field.shape)
+    return np.full(shape, "", object) if field.dtype == TEXT else np.zeros(shape, field.dtype)
+
+
+def likely_bytes(field: Field) -> int:
+    """About what one row's value takes before any compression but JPEG's."""
+    return field.row_bytes // _JPEG_RATIO + 1 if field.codec == JPEG else field.row_bytes
+
+
+def lacks_shape(field: Field) -> bool:
+    """Whether it is a JPEG field that is to take its shape from its first picture."""
+    return field.codec == JPEG and not field.shape
 
 
 def describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
-    return f"{dtype} {list(shape)}"
+    return f"{'str' if dtype.kind in 'OU' else dtype} {list(shape)}"
 
 
 def guess_role(name: str) -> str:
@@ -81,9 +128,25 @@ def guess_role(name: str) -> str:
         return "log"
     if parts[0] in ("action", "actions"):
         return "action"
-    if name in (*SCALARS, "discount", "logprob"):
+    if parts[0] in (*FLAGS, *_REWARDS, "discount", "logprob"):
         return "extra"
     return "observation"
+
+
+def is_reward(name: str) -> bool:
+    """Whether this is the name of the reward, or of one agent's or one term's."""
+    return name.partition("/")[0] in _REWARDS
+
+
+def goes_with_action(name: str, role: str) -> bool:
+    """Whether a field is an action, or the probability with which that was chosen."""
+    return role == "action" or bool(_LOGPROB.fullmatch(name))
+
+
+def is_outcome(name: str, role: str) -> bool:
+    """Whether a field tells of the step that led to its row, so that row 0 has only a filler."""
+    of_step = is_reward(name) or name.partition("/")[0] == "discount"
+    return of_step or goes_with_action(name, role)
 
 
 def field_to_json(field: Field) -> dict[str, Any]:
@@ -97,6 +160,7 @@ def field_to_json(field: Field) -> dict[str, Any]:
         "mutable": field.mutable,
         **codec_to_json(field.codec),
         **({} if field.durable else {"durable": False}),
+        **({"quality": field.quality} if field.quality else {}),
     }
 
 
@@ -106,6 +170,8 @@ def parse_field(name: str, spec: Any) -> Field:
     if isinstance(spec, Field):
         spec = dataclasses.asdict(spec)
     keys = [key.name for key in dataclasses.fields(Field)]
+    if isinstance(spec, Mapping) and isinstance(codec := spec.get("codec"), str) and codec == JPEG:
+        spec = {"dtype": "uint8", **spec}
     if not isinstance(spec, Mapping) or "dtype" not in spec or not set(spec) <= set(keys):
         raise SchemaError(f"{label} needs a dict with dtype and any of {keys[1:]}: {brief(spec)}")
     dtype = _parse_dtype(label, spec["dtype"])
@@ -133,13 +199,39 @@ def parse_field(name: str, spec: Any) -> Field:
     if not isinstance(codec, str) or codec not in CODECS:
         raise SchemaError(f"{label}: codec must be one of {list(CODECS)}, got {brief(codec)}")
     optional = optional or mutable or role == "log"
-    field = Field(dtype, shape, role, optional, classes, mutable, codec, durable)
+    if (quality := spec.get("quality")) is not None:
+        quality = check_count(quality, f"{label}: quality", 1, 100)
+        if codec != JPEG:
+            raise SchemaError(f"{label}: quality is for a field that has codec='jpeg'")
+    elif codec == JPEG:
+        quality = DEFAULT_QUALITY
+    field = Field(dtype, shape, role, optional, classes, mutable, codec, durable, quality)
+    _check_kind(name, field)
     if len(shape) > _MAX_DIMENSIONS or field.row_bytes > _MAX_ROW_BYTES:
         raise SchemaError(
             f"{label}: a row takes at most {_MAX_DIMENSIONS} dimensions and {_MAX_ROW_BYTES} "
             f"bytes, got shape {brief(list(shape))}"
         )
     return field
+
+
+def _check_kind(name: str, field: Field) -> None:
+    """Refuse what a field of text or of JPEG files cannot be."""
+    label, type_ = f"field {brief(name)}", describe(field.dtype, field.shape)
+    if field.codec == JPEG and not is_picture(field.dtype, field.shape or (1, 1)):
+        raise SchemaError(
+            f"{label}: JPEG holds uint8 pictures shaped [height, width], [height, width, 1] or "
+            f"[height, width, 3], not {type_}. The default codec keeps every bit of any type"
+        )
+    if field.codec != JPEG and field.dtype != TEXT:
+        return
+    kind = "text" if field.dtype == TEXT else "JPEG"
+    if name in (*FLAGS, "discount") or is_reward(name):
+        raise SchemaError(f"{label} must hold numbers, not {kind}")
+    if field.mutable or field.classes is not None:
+        raise SchemaError(f"{label} holds {kind}, so it cannot be mutable or have classes")
+    if field.dtype == TEXT and (field.shape or field.codec != DEFAULT_CODEC):
+        raise SchemaError(f"{label}: text is one string in each row, with no codec; got {type_}")
 
 
 def _parse_switch(label: str, spec: Mapping[str, Any], key: str, default: bool = False) -> bool:
@@ -153,10 +245,10 @@ def _parse_dtype(label: str, dtype: Any) -> np.dtype[Any]:
     try:
         name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
         if dtype is not None:
-            return DTYPES[name]
+            return TEXT if name == TEXT.name else DTYPES[name]
     except (TypeError, ValueError, KeyError, SyntaxError, Warning):
         pass
-    raise SchemaError(f"{label}: dtype must be one of {list(DTYPES)}, got {brief(dtype)}")
+    raise SchemaError(f"{label}: dtype must be one of {[*DTYPES, TEXT.name]}, got {brief(dtype)}")
 
 
 def _parse_sizes(label: str, sizes: Any) -> tuple[int, ...]:
@@ -179,6 +271,10 @@ class Table:
         """A copy of the rows with these numbers."""
         columns = {name: column.take(rows, axis=0) for name, column in self.columns.items()}
         return Table(len(rows), columns, self.untyped)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(size_of, self.columns.values()))
 
     def only(self, names: Collection[str]) -> Table:
         """The same rows, with those of their fields that are named."""
@@ -215,6 +311,18 @@ class Schema:
         return {name: field for name, field in self.fields.items() if field.mutable}
 
     @cached_property
+    def pictures(self) -> dict[str, Field]:
+        """The fields that hold JPEG files."""
+        return {name: field for name, field in self.fields.items() if field.codec == JPEG}
+
+    @cached_property
+    def rewards(self) -> list[str]:
+        """The fields whose sum is an episode's score: `reward`, or else its parts."""
+        if "reward" in self.fields:
+            return ["reward"]
+        return [n for n, field in self.fixed.items() if is_reward(n) and field.role == "extra"]
+
+    @cached_property
     def features(self) -> frozenset[str]:
         """What a release must support to read rows of this schema."""
         return codec_features(field.codec for field in self.fields.values())
@@ -248,8 +356,13 @@ class Schema:
                     f"field {brief(name)} is new, and the stored rows lack it: "
                     "declare it with optional=True"
                 )
+            if old is not None and lacks_shape(old):
+                old = dataclasses.replace(old, shape=new.shape)
+            elif old is not None and lacks_shape(new):
+                new = dataclasses.replace(new, shape=old.shape)
             if old is not None and (old.dtype, old.shape) == (new.dtype, new.shape):
                 new = _restate(old, new, spec)
+                _check_kind(name, new)
             elif old is not None and not empty:
                 raise Conflict(
                     f"field {brief(name)} is stored as {describe(old.dtype, old.shape)} and "
@@ -261,11 +374,12 @@ class Schema:
                         f"field {brief(name)} is stored as {'' if was else 'not '}{key}, "
                         "which cannot change: use another name"
                     )
-            if old is not None and old.codec != new.codec and not empty:
-                raise Conflict(
-                    f"field {brief(name)} is stored with the codec {old.codec!r}, which cannot "
-                    "change: use another name"
-                )
+            for key in ("codec", "quality") if old is not None and not empty else ():
+                if (was := getattr(old, key)) != getattr(new, key):
+                    raise Conflict(
+                        f"field {brief(name)} is stored with the {key} {was!r}, which cannot "
+                        "change: use another name"
+                    )
             fields[name] = new
         names = frozenset(specs) - {"is_first"}
         return self._with(fields=fields, declared=self.declared | names, blank=self.blank - names)
@@ -283,36 +397,61 @@ class Schema:
         """The schema after these tables, each paired with whether it has rows past row 0."""
         schema = self
         for table, later in sorted(tables, key=lambda pair: pair[1]):
-            if schema.provisional or not table.columns.keys() <= schema.fields.keys():
+            known = table.columns.keys() <= schema.fields.keys()
+            if schema.provisional or not known or any(map(lacks_shape, schema.pictures.values())):
                 schema = schema._absorb(table, later)
         return schema
 
     def conform(self, table: Table, later: bool) -> Columns:
-        """The table's columns in the schema's types. A field left out reads as zeros."""
+        """The table's columns in the schema's types. A field left out reads as zeros.
+
+        A JPEG field's column stays as it came: as pixels, or as files.
+        """
         columns = {}
         for name, field in self.fields.items():
             column = table.columns.get(name)
             if column is None:
-                if later and not field.optional and name != "is_first":
-                    raise SchemaError(
-                        f"field {brief(name)} is missing: expected "
-                        f"{describe(field.dtype, field.shape)}, got only "
-                        f"{brief(', '.join(table.columns))}"
-                    )
-                if name == "discount" and not later and field.storage == "memory":
+                if name == "discount" and field.storage == "memory" and not later:
                     columns[name] = np.ones((table.rows, *field.shape), field.dtype)
+                elif later and not field.optional and name not in ("is_first", "is_last"):
+                    columns[name] = _derived(name, field, table)
+            elif column.dtype.hasobject or field.dtype == TEXT:
+                if later or not _is_no_action(column, field):
+                    columns[name] = _check_strings(name, column, field)
             elif column.shape[1:] == field.shape:
                 columns[name] = _check_classes(name, convert(name, column, field.dtype), field)
             elif name in SCALARS and column.shape[1:] == (1,) and not field.shape:
                 columns[name] = convert(name, column[:, 0], field.dtype)
-            elif later or field.role != "action" or column.ndim > 1 or column.any():
-                # A lone 0 is a fair way to write row 0's action, whatever its shape.
+            elif later or not _is_no_action(column, field):
+                hint = "; pass a JPEG file as bytes" * (field.codec == JPEG and column.ndim == 2)
                 raise SchemaError(
                     f"field {brief(name)} has the wrong shape: expected "
                     f"{describe(field.dtype, field.shape)} per row, got "
-                    f"{describe(column.dtype, column.shape[1:])}"
+                    f"{describe(column.dtype, column.shape[1:])}{hint}"
                 )
         return columns
+
+    def without_filler(self, table: Table, firsts: Array | slice) -> Table:
+        """The table with no NaN for the action, reward or logs of these rows, which are rows 0.
+
+        Some trainers mark in that way that no step led there. They become what a field that is
+        left out reads as.
+        """
+        cleared = {}
+        for name, column in table.columns.items():
+            if column.dtype.kind == "f" and np.isnan(own := column[firsts]).any():
+                role = self.role_of(name)
+                if role == "log" or is_outcome(name, role):
+                    cleared[name] = column.copy()
+                    cleared[name][firsts] = np.where(np.isnan(own), name == "discount", own)
+        chunks = {name: sent for name, sent in table.chunks.items() if name not in cleared}
+        return (
+            Table(table.rows, table.columns | cleared, table.untyped, chunks) if cleared else table
+        )
+
+    def role_of(self, name: str) -> str:
+        """A field's role, or the one that it would get."""
+        return self.fields[name].role if name in self.fields else guess_role(name)
 
     def conform_mutable(self, columns: Columns) -> Columns:
         """New values for mutable fields, in the schema's types."""
@@ -331,11 +470,21 @@ class Schema:
             if old is None:
                 self._check_new(name)
                 fields[name] = self._infer(name, table)
-                if self.provisional and fields[name].storage == "memory" and not column.any():
+                small = fields[name].storage == "memory" and not column.dtype.hasobject
+                if self.provisional and small and not column.any():
                     blank.add(name)
+            elif lacks_shape(old):
+                shape = _file_shape(name, column[0]) if is_files(column) else column.shape[1:]
+                grey = is_files(column) and shape[2] == 1
+                fields[name] = dataclasses.replace(old, shape=shape[:2] if grey else shape)
+                if not fields[name].shape:
+                    raise SchemaError(
+                        f"field {brief(name)} needs a picture, got {brief(column[0])}"
+                    )
+                _check_kind(name, fields[name])
             elif name in blank:
                 new = self._infer(name, table)
-                if (later or column.any()) and _replaces(old, new):
+                if (later or column.any()) and _replaces(old, new, name in table.untyped):
                     fields[name] = new
                 if column.any():
                     blank.remove(name)
@@ -346,17 +495,25 @@ class Schema:
 
     def _check_new(self, name: str) -> None:
         role = guess_role(name)
-        # Whoever declares an observation has listed the observations.
+        # Whoever declares an observation has listed the observations, unless it is only to make
+        # one JPEG or text.
         listed = any(
-            self.fields[other].role == "observation" and not self.fields[other].optional
-            for other in self.declared
+            field.role == "observation"
+            and not (field.optional or field.quality or field.dtype == TEXT)
+            for field in map(self.fields.__getitem__, self.declared)
         )
+        # A reward beside those of each agent would change what the score means.
+        welcome = name in _ADDED_ANY_TIME and not (name == "reward" and self.rewards)
         if name.split("/")[0] == "next_obs":
             raise SchemaError(
                 f"field {brief(name)} suggests transitions, not rows: post them to "
                 "/transitions, which aligns them, or declare the field if you mean to store it"
             )
-        if role != "log" and (not self.provisional or (listed and role == "observation")):
+        if (
+            role != "log"
+            and not welcome
+            and (not self.provisional or (listed and role == "observation"))
+        ):
             raise SchemaError(
                 f"field {brief(name)} is unknown: expected only {brief(', '.join(self.fields))}. "
                 "To add it, declare it with optional=True"
@@ -364,13 +521,17 @@ class Schema:
 
     def _infer(self, name: str, table: Table) -> Field:
         column = table.columns[name]
-        dtype = column.dtype
+        dtype = TEXT if column.dtype.hasobject else column.dtype
+        if is_files(column):
+            raise _not_jpeg(name)
         if name in table.untyped:
             dtype = DTYPES["bool" if name in FLAGS else table.untyped[name]]
-        if name in ("reward", "discount") and dtype.kind != "f":
-            dtype = DTYPES["float32"]
+        if is_reward(name) or name.partition("/")[0] == "discount":
+            dtype = DTYPES["float32"] if dtype.kind in "biu" else dtype
+        elif name in table.untyped and dtype == np.float32 and _needs_float64(name, column):
+            dtype = DTYPES["float64"]
         spec = {"dtype": narrowed(dtype, self.precision), "shape": column.shape[1:]}
-        return parse_field(name, spec)
+        return parse_field(name, spec | {"optional": not self.provisional})
 
     def _with(self, **changes: Any) -> Schema:
         changed = dataclasses.replace(self, **changes)
@@ -386,7 +547,9 @@ def _restate(old: Field, new: Field, spec: Any) -> Field:
     if field.mutable and field.role == "log":
         raise SchemaError("a log field cannot be mutable, since it is summed as it arrives")
     optional = field.optional or field.mutable or field.role == "log"
-    return dataclasses.replace(field, optional=optional, durable=field.durable or not field.mutable)
+    quality = (spec.get("quality") or old.quality or new.quality) if field.codec == JPEG else None
+    durable = field.durable or not field.mutable
+    return dataclasses.replace(field, optional=optional, durable=durable, quality=quality)
 
 
 def narrowed(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:
@@ -395,11 +558,76 @@ def narrowed(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:
     return np.dtype(f"{dtype.kind}{precision // 8}")
 
 
-def _replaces(old: Field, new: Field) -> bool:
-    """Whether a type seen only as zeros in row 0 gives way to the one that came after it."""
+def _replaces(old: Field, new: Field, widens: bool) -> bool:
+    """Whether a type seen only as zeros in row 0 gives way to the one that came after it.
+
+    With `widens`, a float gives way to a wider one too.
+    """
     if old.role == "action":
         return old.shape in ((), new.shape)
-    return old.shape == new.shape and old.dtype.kind != "f" and new.dtype.kind == "f"
+    wider = old.dtype.kind != "f" or (widens and old.dtype.itemsize < new.dtype.itemsize)
+    return old.shape == new.shape and new.dtype.kind == "f" and wider
+
+
+def _needs_float64(name: str, column: Array) -> bool:
+    """Whether plain numbers are times, or so large that float32 would make near ones equal."""
+    values = column[np.isfinite(column)]
+    if _TIME.search(name) or (np.abs(values) >= _FLOAT32_WHOLE).any():
+        return True
+    return bool((np.abs(values.astype(np.float32) - values) > _FLOAT32_ERROR).any())
+
+
+def _derived(name: str, field: Field, table: Table) -> Array:
+    """A required field that rows past row 0 lack. Only a discount follows from the others."""
+    terminal = table.columns.get("is_terminal")
+    if (
+        name == "discount"
+        and terminal is not None
+        and terminal.size == table.rows
+        and not field.shape
+    ):
+        return np.asarray(terminal.reshape(-1) == 0, field.dtype)
+    raise SchemaError(
+        f"field {brief(name)} is missing: expected {describe(field.dtype, field.shape)}, got only "
+        f"{brief(', '.join(table.columns))}"
+    )
+
+
+def _is_no_action(column: Array, field: Field) -> bool:
+    """A lone 0 is a fair way to write row 0's action, whatever its type."""
+    return field.role == "action" and column.ndim == 1 and not column.any()
+
+
+def _check_strings(name: str, column: Array, field: Field) -> Array:
+    """The column, if it is text for a text field, or JPEG files of a JPEG field's shape."""
+    if is_files(column) and field.codec != JPEG:
+        raise _not_jpeg(name)
+    if column.ndim > 1 or is_text(column) != (field.dtype == TEXT):
+        raise SchemaError(
+            f"field {brief(name)} must hold {describe(field.dtype, field.shape)} in each row, got "
+            f"{brief(column[:1].tolist()[0])}"
+        )
+    for file in column if field.codec == JPEG else ():
+        if (shape := _file_shape(name, file)) != (*field.shape, 1)[:3]:
+            raise SchemaError(
+                f"field {brief(name)} has the wrong shape: expected {list(field.shape)} per row, "
+                f"got a JPEG file of {list(shape)}"
+            )
+    return column
+
+
+def _file_shape(name: str, file: bytes) -> tuple[int, ...]:
+    try:
+        return whole_shape(file)
+    except ValueError as error:
+        raise SchemaError(f"field {brief(name)} cannot take these bytes: {error}") from None
+
+
+def _not_jpeg(name: str) -> SchemaError:
+    return SchemaError(
+        f"field {brief(name)} was given bytes: declare it with codec='jpeg' if they are JPEG "
+        "files, or decode them if they are text"
+    )
 
 
 def _check_classes(name: str, column: Array, field: Field) -> Array:

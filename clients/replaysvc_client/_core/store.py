@@ -40,6 +40,7 @@ from replaysvc_client._core.info import (
 )
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.tags import Tags
 from replaysvc_client._core.update import Update, UpdateReply
 from replaysvc_client._core.upload import AppendReply, Upload, encode_upload
 from replaysvc_client.errors import DatasetGone, InvalidInput, NotFound
@@ -84,6 +85,8 @@ class Store(Protocol):
     def list_episodes(self, ref: DatasetRef, query: EpisodeQuery) -> EpisodePage: ...
 
     def delete_episode(self, ref: DatasetRef, id: str) -> None: ...
+
+    def set_tags(self, ref: DatasetRef, id: str, tags: Tags) -> None: ...
 
     def read_rows(
         self,
@@ -236,6 +239,10 @@ class RemoteStore:
 
     def delete_episode(self, ref: DatasetRef, id: str) -> None:
         self._send_to_episode(id, _request("DELETE", ref, "episodes", id))
+
+    def set_tags(self, ref: DatasetRef, id: str, tags: Tags) -> None:
+        request = _request("PUT", ref, "episodes", id, "tags", content={"tags": tags})
+        self._send_to_episode(id, request)
 
     def read_rows(
         self,

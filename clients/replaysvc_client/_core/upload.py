@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_client._core.arrays import DTYPES, Array, Columns, flatten, to_array
-from replaysvc_client._core.checks import Tags, brief, check_count, check_name, check_tags
+from replaysvc_client._core.arrays import DTYPES, Array, Columns, flatten
+from replaysvc_client._core.checks import brief, check_count, check_name
 from replaysvc_client._core.codecs import (
     CODECS,
     DEFAULT_CODEC,
@@ -19,7 +19,11 @@ from replaysvc_client._core.codecs import (
     rows_per_chunk,
 )
 from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.schema import LARGE_ROW_BYTES, Table, parse_field
+from replaysvc_client._core.pictures import DEFAULT_QUALITY, encode_pictures, is_picture
+from replaysvc_client._core.schema import LARGE_ROW_BYTES, Field, Table, parse_field
+from replaysvc_client._core.strings import size_of, to_values
+from replaysvc_client._core.tags import Tags, check_tags
+from replaysvc_client._core.update import ROW_MASK
 from replaysvc_client.errors import InvalidInput, SchemaError
 
 # What a row costs in memory even if it has no fields.
@@ -54,6 +58,13 @@ class Link(NamedTuple):
     # The rows that it was given. If it has another number, or is unknown, the chain has a gap.
     # None is for a link made by hand, which is refused in such a case.
     rows: int | None = None
+
+
+class Trimmed(NamedTuple):
+    """What a copy of an episode lacks: its rows before this one, and the sum of their rewards."""
+
+    first_row: int
+    score: float
 
 
 @dataclasses.dataclass
@@ -100,6 +111,11 @@ class Upload:
     touch: list[str] = dataclasses.field(default_factory=list)
     # Whether its steps earn credit with the dataset's limiter.
     limited: bool = True
+    # Whether runs that only repeat rows set their tags too. Otherwise, if someone has changed the
+    # tags since, a repeat leaves them. A run without rows always sets its tags.
+    retags: bool = False
+    # By id, the episodes that may start past row 0.
+    trimmed: dict[str, Trimmed] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +154,7 @@ def table_from_columns(arrays: Any) -> Table:
     """A table from `{field: [rows, ...]}`."""
     table = Table(0, {})
     for name, value in flatten(arrays).items():
-        column, untyped = to_array(name, value)
+        column, untyped = to_values(name, value)
         if not column.ndim:
             raise SchemaError(f"field {brief(name)} is a single value; expected one for each row")
         if table.columns and len(column) != table.rows:
@@ -152,6 +168,19 @@ def table_from_columns(arrays: Any) -> Table:
     if not table.columns:
         raise SchemaError("there are no fields to store")
     return table
+
+
+def with_jpeg_files(table: Table, fields: Mapping[str, Field]) -> Table:
+    """The table with JPEG files in place of these fields' pixels, if they have the right type."""
+    files = {
+        name: encode_pictures(column, fields[name].quality or DEFAULT_QUALITY)
+        for name, column in table.columns.items()
+        if name in fields
+        and column.shape[1:] == fields[name].shape
+        and is_picture(column.dtype, column.shape[1:])
+    }
+    chunks = {name: sent for name, sent in table.chunks.items() if name not in files}
+    return Table(table.rows, table.columns | files, table.untyped, chunks) if files else table
 
 
 def check_is_first(flags: Array, offset: int, episode: str) -> None:
@@ -191,6 +220,7 @@ def encode_upload(upload: Upload, *, runs_as_json: bool = False) -> Frame:
         )
     runs = upload.runs
     header: Json = {"tables": tables, "touch": upload.touch, "limited": upload.limited}
+    header |= {key: own for key in ("retags", "trimmed") if (own := getattr(upload, key))}
     if runs.follows:
         header["follows"] = [(number, *link) for number, link in runs.follows.items()]
     if runs_as_json or len(runs) < 2:
@@ -209,7 +239,7 @@ def decode_upload(frame: Frame, reserve: Callable[[int], None]) -> Upload:
     """
     try:
         specs = frame.header["tables"]
-        size = sum(array.nbytes for array in frame.arrays.values()) + sum(map(_decoded_size, specs))
+        size = sum(map(size_of, frame.arrays.values())) + sum(map(_decoded_size, specs))
         reserve(size)
         tables = [_table(frame, number, spec) for number, spec in enumerate(specs)]
         if "runs" in frame.header:
@@ -224,11 +254,16 @@ def decode_upload(frame: Frame, reserve: Callable[[int], None]) -> Upload:
         touch = list(frame.header.get("touch", ()))
         if not set(map(type, touch)) <= {str}:
             raise TypeError("touch must list episodes' ids")
+        trimmed = {
+            episode: Trimmed(check_count(row, "a first row", 0, ROW_MASK), float(score))
+            for episode, (row, score) in frame.header.get("trimmed", {}).items()
+        }
     except InvalidInput:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, BadChunk) as error:
         raise InvalidInput(f"not a valid upload: {type(error).__name__}: {error}") from None
-    return Upload(tables, runs, touch, frame.header.get("limited") is not False)
+    limited, retags = frame.header.get("limited") is not False, frame.header.get("retags") is True
+    return Upload(tables, runs, touch, limited, retags, trimmed)
 
 
 def _decoded_size(spec: dict[str, Any]) -> int:

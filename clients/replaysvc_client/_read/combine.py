@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.assemble import Gather, Recipe
+from replaysvc_client._core.assemble import Assembler, Gather, Recipe
 from replaysvc_client._core.batches import ZEROS, BatchRequest
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import describe
@@ -120,7 +120,11 @@ class Combiner(Fetcher):
         self._check_alike(parts)
         places = {source: np.flatnonzero(done.sources == source) for source, _ in parts}
         arrays: Columns = {}
+        ready = {name for _, part in parts for name in part.arrays}
         for source, part in parts:
+            # One source may keep in chunks what another sends as rows.
+            for name in ready & part.gathers.keys():
+                part.arrays |= Assembler().assemble(Recipe({}, {name: part.gathers.pop(name)}))
             for name, array in part.arrays.items():
                 if name not in arrays:
                     arrays[name] = np.empty((len(done.sources), *array.shape[1:]), array.dtype)

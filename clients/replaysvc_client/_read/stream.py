@@ -17,6 +17,7 @@ from replaysvc_client._core.options import SampleOptions, check_index, check_see
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.prefetch import Prefetcher
+from replaysvc_client._threads import in_parallel
 from replaysvc_client.errors import InvalidInput, ReplayError
 
 
@@ -49,7 +50,8 @@ class Stream:
         self._prefetch = prefetch
         self._cache_bytes = cache_bytes
         self._cache: ChunkCache | None = None
-        self._assembler = Assembler()
+        # With prefetch, threads decode a batch each.
+        self._assembler = Assembler(in_parallel if prefetch == 0 else None)
         # One of these is in use: the first if nothing is fetched ahead.
         self._fetcher: Fetcher | None = None
         self._prefetcher: Prefetcher | None = None

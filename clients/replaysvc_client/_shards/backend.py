@@ -8,7 +8,7 @@ import heapq
 import itertools
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,17 @@ from replaysvc_client._write.queue import RowQueue
 from replaysvc_client.errors import Unreachable
 
 log = logging.getLogger("replaysvc")
+_SORT_KEYS: dict[str, Callable[[EpisodeInfo], float]] = {
+    "time": lambda episode: episode.started,
+    "score": lambda episode: float(np.fmax(episode.score, -np.inf)),
+    "length": lambda episode: episode.rows,
+}
 
 
 class ShardedBackend(Backend):
     """Rows and batches go straight to and from their shards, without waiting for the others."""
+
+    is_sharded = True
 
     def __init__(self, store: ShardedStore) -> None:
         super().__init__(store)
@@ -66,7 +73,7 @@ class ShardedBackend(Backend):
         self._sharded.forget_fields()
         found = self._ring.read(ref, begin)[0].items()
         listings = [map(functools.partial(with_global_id, number), own) for number, own in found]
-        yield from heapq.merge(*listings, key=lambda episode: episode.started)
+        yield from heapq.merge(*listings, key=_SORT_KEYS[query.sort], reverse=query.order == "desc")
 
     def one_pass(self, ref: DatasetRef, options: SampleOptions) -> Iterator[Columns]:
         """Passes over one shard after another."""

@@ -15,7 +15,7 @@ from replaysvc_client._core.batches import ZEROS, BatchRequest, SamplingWeight
 from replaysvc_client._core.draws import choose, fractions, sequence_keys
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.schema import Field
+from replaysvc_client._core.schema import Field, zeros
 from replaysvc_client._core.store import RemoteStore
 from replaysvc_client._core.update import NO_STEP
 from replaysvc_client._read.cache import ChunkCache
@@ -145,4 +145,4 @@ def _add_zeros(recipe: Recipe, fields: dict[str, Field], options: SampleOptions)
             copies = np.tile([ZEROS, 0, length], (size, 1))
             recipe.gathers[name] = Gather(field.dtype, shape, copies, {})
         else:
-            recipe.arrays[name] = np.zeros(shape, field.dtype)
+            recipe.arrays[name] = zeros(field, size, length)

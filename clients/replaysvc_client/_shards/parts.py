@@ -69,6 +69,8 @@ class ShardStore(RemoteStore):
         )
         if info.erase != "episodes":
             settings["erase"] = info.erase
+        if info.about:
+            settings["about"] = info.about
         if info.precision:
             settings["precision"] = info.precision
         if not (sharing := whole_on(peer, ref, count)):
@@ -90,6 +92,8 @@ def share_of(settings: DatasetSettings, number: int, count: int) -> DatasetSetti
     for key in BUDGETS:
         if key in settings:
             share[key] = (settings[key] + number) // count
+    if number:
+        share.pop("lifetime", None)
     return share
 
 

@@ -6,12 +6,10 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Field, Schema, describe, field_to_json
+from replaysvc_client._core.schema import Field, Schema, describe, field_to_json, zeros
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client.errors import Conflict, NotFound, SchemaError, Unreachable
 
@@ -101,6 +99,7 @@ def filled(arrays: Columns, fields: Mapping[str, Field], shape: tuple[int, ...])
         own: Any = arrays.get(name)
         full = (*shape, *field.shape)
         if own is None or ((own.dtype, own.shape) != (field.dtype, full) and not own.any()):
-            ones = name == "discount" and not field.optional
-            arrays[name] = np.full(full, ones, field.dtype)
+            arrays[name] = zeros(field, *shape)
+            if name == "discount" and not field.optional:
+                arrays[name][...] = 1
     return arrays

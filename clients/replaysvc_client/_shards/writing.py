@@ -92,6 +92,10 @@ class _Dealer:
         self._turn = secrets.randbelow(len(ring))
         self.heartbeat_due = 0.0
 
+    def id_of(self, episode: int) -> str | None:
+        number = self._placed.get(episode)
+        return None if number is None else self._lanes[number].id_of(episode)
+
     def heartbeat(self) -> None:
         """Each shard's own queue keeps its episodes open, so this only sets when to look up."""
         self.heartbeat_due = time.monotonic() + _LOOK_UP_SECONDS
@@ -105,7 +109,7 @@ class _Dealer:
         pending.links = pending.links[:0]
         checked: set[int] = set()
         held_up = {number for number, lane in enumerate(self._lanes) if lane.held_up}
-        episodes = np.concatenate([pending.episode, pending.ended]).tolist()
+        episodes = [*np.concatenate([pending.episode, pending.ended]).tolist(), *pending.tags]
         for episode in sorted(set(episodes) - placed.keys()):
             placed[episode] = self._ring.live(self._turn, checked, held_up)
             self._turn = placed[episode] + 1
@@ -117,10 +121,12 @@ class _Dealer:
         for lane in lanes.values():
             lane.wait_while_full()
         parts.pop()
+        for number, lane in lanes.items():
+            rows, ends, _ = np.split(homes == number, [len(pending.episode), len(pending)])
+            own = pending.select(rows, ends)
+            own.tags = {key: tags for key, tags in pending.tags.items() if placed[key] == number}
+            lane.put([own])
         for episode in pending.ended.tolist():
             del placed[episode]
-        for number, lane in lanes.items():
-            own = homes == number
-            lane.put([pending.select(own[: len(pending.episode)], own[len(pending.episode) :])])
         for lane in lanes.values():
             lane.hurry()

@@ -26,6 +26,8 @@ class Environments:
         self.episode, self.latest = np.zeros(0, np.int64), np.zeros(0, np.int64)
         # With action="from", the actions that go into its next row: a dict, or a table and a row.
         self.actions, self.action_row = np.zeros(0, object), np.zeros(0, np.int64)
+        # For those that `Writer.tag` was called for: the episode's number, and all of its tags.
+        self.tags = np.zeros(0, object)
         # The keys of the last batch, and their lanes.
         self._last: tuple[Sequence[Hashable], Array] = range(0), np.zeros(0, np.int64)
         self._kept = 0
@@ -39,6 +41,7 @@ class Environments:
                     grown(self.actions, size),
                     grown(self.action_row, size),
                 )
+                self.tags = grown(self.tags, size)
                 more = np.full(size - count, NO_EPISODE)
                 self.latest = np.concatenate([self.latest[:count], more])
                 self.episode = np.concatenate([self.episode, more])
@@ -69,6 +72,6 @@ class Environments:
         (idle,) = ((self.episode == NO_EPISODE) & (self.latest != NO_EPISODE)).nonzero()
         kept = np.concatenate([self.running(), idle[self.latest[idle].argsort()[-IDLE_CHAINS:]]])
         new.lanes = {keys[lane]: place for place, lane in enumerate(kept.tolist())}
-        new.episode, new.actions = self.episode[kept], self.actions[kept]
+        new.episode, new.actions, new.tags = self.episode[kept], self.actions[kept], self.tags[kept]
         new.latest, new.action_row, new._kept = self.latest[kept], self.action_row[kept], len(kept)
         return new

@@ -11,6 +11,7 @@ import numpy as np
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.ranges import groups, heads, spread, tails
 from replaysvc_client._core.schema import Table
+from replaysvc_client._core.tags import Tags
 from replaysvc_client._core.upload import Link, Run, Runs, Upload
 from replaysvc_client._write.environments import IDLE_CHAINS
 from replaysvc_client._write.pending import Pending
@@ -34,6 +35,11 @@ class OpenEpisodes:
         self._remembered = 0
         # The episode whose next row was refused. It ends next, and nothing may follow it.
         self._cut: list[int] = []
+        # Their tags, and the numbers of those whose tags the store lacks.
+        self._tags: dict[int, Tags] = {}
+        self._untagged: set[int] = set()
+        # The ids of those that the store has. Any thread may look here.
+        self.stored_ids: dict[int, str] = {}
 
     @property
     def count(self) -> int:
@@ -57,7 +63,14 @@ class OpenEpisodes:
             for table, own in by_object(self._last_table[stored])
         ]
         self._drop(places)
+        self._untagged |= self._tags.keys() & numbers.tolist()
         return last
+
+    def take_tags(self, pending: Pending) -> None:
+        """Keep its tags, to send each with the next upload that can carry them."""
+        self._tags |= pending.tags
+        self._untagged |= pending.tags.keys()
+        pending.tags = {}
 
     def lose(self, pending: Pending) -> None:
         """Note that these rows will not be stored, so that no chain passes over them."""
@@ -103,7 +116,20 @@ class OpenEpisodes:
             more[0], more[3] = self._stored[quiet], 1
             matrix, run_places = np.hstack([matrix, more]), np.concatenate([run_places, quiet])
 
+        tagged = np.zeros(0, np.int64)
+        if self._untagged:
+            due = np.isin(self._numbers, list(self._untagged))
+            (tagged,) = (
+                due & ((self._stored > 0) | np.isin(np.arange(len(due)), places))
+            ).nonzero()
+            quiet = tagged[~np.isin(tagged, run_places)]
+            more = np.zeros((6, len(quiet)), np.int64)
+            more[0] = self._stored[quiet]
+            matrix, run_places = np.hstack([matrix, more]), np.concatenate([run_places, quiet])
+
         runs = Runs(self._ids[run_places].tolist(), matrix)
+        for run in np.flatnonzero(np.isin(run_places, tagged)).tolist() if len(tagged) else ():
+            runs.tags[run] = self._tags[self._numbers.item(run_places[run])]
         if len(pending.links):
             new = stored == 0
             numbers = zip(
@@ -117,6 +143,11 @@ class OpenEpisodes:
 
         def note_stored() -> None:
             self._stored[places] += counts
+            self._untagged.difference_update(self._numbers[tagged].tolist())
+            begun = places[stored == 0]
+            self.stored_ids.update(
+                zip(self._numbers[begun].tolist(), self._ids[begun], strict=True)
+            )
             last = position[starts + counts - 1]
             for own in groups(number[last_runs]):
                 # A copy, so that an episode which goes quiet keeps little memory.
@@ -134,7 +165,11 @@ class OpenEpisodes:
         if len(self._numbers) != 1 or len(pending.tables) != 1 or len(pending.ended):
             return None
         (table,), stored = pending.tables, self._stored.item(0)
-        if not stored or pending.episode.tolist() != self._numbers.tolist() * table.rows:
+        if (
+            self._untagged
+            or not stored
+            or pending.episode.tolist() != self._numbers.tolist() * table.rows
+        ):
             return None
 
         def note_stored() -> None:
@@ -169,6 +204,8 @@ class OpenEpisodes:
         self._remembered = max(self._remembered, 2 * (len(self._numbers) + IDLE_CHAINS))
         columns = (column[places].tolist() for column in (self._numbers, self._ids, self._stored))
         for number, id, rows in zip(*columns, strict=True):
+            self._tags.pop(number, None)
+            self._untagged.discard(number)
             if number not in self._cut:
                 self._ended[number] = Link(id, rows)
         while len(self._ended) > self._remembered:
@@ -188,6 +225,8 @@ class OpenEpisodes:
         return places
 
     def _drop(self, places: Array) -> None:
+        for number in self._numbers[places].tolist():
+            self.stored_ids.pop(number, None)
         kept = np.ones(len(self._numbers), bool)
         kept[places] = False
         self._set(column[kept] for column in self._columns())

@@ -13,6 +13,7 @@ import numpy as np
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.ranges import groups
 from replaysvc_client._core.schema import Table
+from replaysvc_client._core.tags import Tags
 from replaysvc_client._write.rows import Row, RowLayout, stack
 
 _NONE, _NO_LINKS = np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
@@ -35,14 +36,15 @@ class Pending:
     ended: Array
     # A row for each episode that starts here and has a predecessor: the two numbers.
     links: Array = dataclasses.field(default_factory=lambda: _NO_LINKS)
+    # All the tags of the episodes whose tags have changed.
+    tags: dict[int, Tags] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.episode) + len(self.ended)
 
     @property
     def nbytes(self) -> int:
-        data = sum(column.nbytes for table in self.tables for column in table.columns.values())
-        return data + _OVERHEAD * len(self)
+        return sum(table.nbytes for table in self.tables) + _OVERHEAD * len(self)
 
     @classmethod
     def of(cls, table: Table, episodes: Array) -> Pending:
@@ -52,6 +54,10 @@ class Pending:
     @classmethod
     def ending(cls, episodes: Array, links: Array = _NO_LINKS) -> Pending:
         return cls([], _NONE, _NONE, _NONE, episodes, links)
+
+    @classmethod
+    def tagging(cls, tags: dict[int, Tags]) -> Pending:
+        return cls([], _NONE, _NONE, _NONE, _NONE, tags=tags)
 
     @classmethod
     def join(cls, items: Sequence[Item]) -> Pending:
@@ -79,10 +85,11 @@ class Pending:
         old += (counts[0].cumsum() - counts[0]).repeat(counts[1])
         new, shift = np.array(places, np.int64).reshape(-1, 2).T
         tables = list(map(_concatenated, kinds.values()))
-        return cls(tables, episode, new[old], row + shift[old], ended, links)
+        tags = {number: own for part in parts for number, own in part.tags.items()}
+        return cls(tables, episode, new[old], row + shift[old], ended, links, tags)
 
     def select(self, rows: Array, ended: Array) -> Pending:
-        """The rows and ends for which these masks are true, in memory of their own."""
+        """The rows and ends for which these masks are true, in memory of their own. No tags."""
         number, old = self.table[rows], self.row[rows]
         tables: list[Table] = []
         table, row = np.zeros((2, len(old)), np.int64)

@@ -175,6 +175,9 @@ class RowQueue(SendQueue[Item]):
             finally:
                 self._held_since = None
 
+    def id_of(self, episode: int) -> str | None:
+        return self._sender.id_of(episode)
+
     def wait_while_full(self) -> None:
         """Unlike `wait_for_capacity`, this raises only what keeps a full queue full."""
         self._wait(lambda: self._bytes < _QUEUE_BYTES, "the writer's queue is full", fatal=False)

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_client._core.arrays import DTYPES, NATIVE, Array, flatten, to_array
-from replaysvc_client._core.checks import check_field_name
+from replaysvc_client._core.arrays import DTYPES, NATIVE, Array, flatten
+from replaysvc_client._core.checks import brief, check_field_name
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Field, Schema, Table
 from replaysvc_client._core.store import Store, schema_or_empty
+from replaysvc_client._core.strings import TEXT, objects, size_of, to_values
 from replaysvc_client._core.upload import untyped_dtype
 from replaysvc_client.errors import ReplayError, SchemaError
 
@@ -26,6 +27,7 @@ _MAX_LAYOUTS = 4096
 # What Python spends on holding a value, apart from its data.
 _VALUE_OVERHEAD = 120
 _BOOLEANS = (bool, np.bool_)
+_STRINGS = (str, bytes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,6 +61,8 @@ def stack(rows: Sequence[Row]) -> Table:
         if name in layout.arrays:
             dtype, shape = layout.arrays[name]
             table.columns[name] = np.frombuffer(b"".join(column), dtype).reshape(len(rows), *shape)
+        elif type(column[0]) in _STRINGS:
+            table.columns[name] = objects(column)
         else:
             table.columns[name] = np.array(column)
     return table
@@ -107,10 +111,17 @@ class RowChecker:
                 kind in _PLAIN and (kind is not int or abs(value) < 2**63)
             ):
                 key += (name, kind)
+            elif kind in _STRINGS:
+                # Rows of a layout count alike against the queue's size, so they must be near.
+                key += (name, kind, (len(value) >> 8).bit_length())
             elif isinstance(value, Mapping):
                 return self.take(flatten(row), later)
             else:
-                array, plain = to_array(name, value)
+                array, plain = to_values(name, value)
+                if array.dtype.hasobject:
+                    if array.ndim:
+                        raise SchemaError(f"field {brief(name)} takes one string in each row")
+                    return self.take({**row, name: array.item()}, later)
                 key += (name, array.dtype, array.shape, plain)
                 value = array.copy()
                 if plain:
@@ -134,7 +145,7 @@ class RowChecker:
                 return False
         if layout.inspect:
             named = dict(zip(layout.names, values, strict=True))
-            table = Table(1, {name: np.asarray(named[name])[None] for name in layout.inspect})
+            table = Table(1, {name: _as_column(named[name]) for name in layout.inspect})
             try:
                 self.schema.conform(table, later=False)
             except SchemaError:
@@ -143,6 +154,8 @@ class RowChecker:
 
     def check_table(self, table: Table, later: Array) -> None:
         """Check many rows at once. `later` says of each whether it is past its episode's row 0."""
+        if not later.all():
+            table = self.schema.without_filler(table, ~later)
         if later.all() or not self.schema.provisional:
             self._check_table(table, bool(later.any()))
             return
@@ -176,11 +189,14 @@ class RowChecker:
 
     def _check(self, row: Row, later: bool) -> None:
         table, layout = stack([row]), row.layout
-        schema = self._check_table(table, later)
+        cleared = table if later else self.schema.without_filler(table, slice(None))
+        schema = self._check_table(cleared, later)
         ranges, inspect = [], []
         for position, (name, column) in enumerate(table.columns.items()):
             field = schema.fields[name]
             if (column.dtype, column.shape[1:], None) == (field.dtype, field.shape, field.classes):
+                continue
+            if field.dtype == TEXT and column.dtype.hasobject:
                 continue
             if column.ndim == 1 and (safe := _safe_range(column.dtype, field)):
                 ranges.append((position, *safe))
@@ -199,13 +215,17 @@ class RowChecker:
 def _new_layout(row: dict[str, Any], untyped: dict[str, str]) -> RowLayout:
     plain = {name: _PLAIN[type(value)] for name, value in row.items() if type(value) in _PLAIN}
     arrays = {name: (v.dtype, v.shape) for name, v in row.items() if type(v) is np.ndarray}
-    nbytes = sum(np.asarray(value).nbytes + _VALUE_OVERHEAD for value in row.values())
+    nbytes = sum(size_of(_as_column(value)) + _VALUE_OVERHEAD for value in row.values())
     return RowLayout(tuple(row), untyped | plain, arrays, nbytes)
+
+
+def _as_column(value: Any) -> Array:
+    return objects([value]) if type(value) in _STRINGS else np.asarray(value)[None]
 
 
 def _safe_range(source: np.dtype[Any], field: Field) -> tuple[float, float] | None:
     target = field.dtype
-    if field.shape or isinstance(field.classes, tuple) or source == np.float16:
+    if field.shape or isinstance(field.classes, tuple) or source == np.float16 or target == TEXT:
         return None
     if target.kind == "f":
         info = np.finfo(target if source.kind != "f" else min(source, target))
@@ -234,6 +254,11 @@ class Template:
             (position, row[name].dtype, row[name].shape)
             for position, name in enumerate(layout.names)
             if type(row[name]) is np.ndarray
+        ]
+        self._texts = [
+            (position, 2 * len(row[name]) + 256)
+            for position, name in enumerate(layout.names)
+            if type(row[name]) is str
         ]
         self._ranges = layout.ranges + [
             (position, -(2**63) + 1, 2**63 - 1)
@@ -269,6 +294,9 @@ class Template:
             del values[self._is_first]
         for position, low, high in self._ranges:
             if not low <= values[position] <= high:
+                return None
+        for position, longest in self._texts:
+            if len(values[position]) > longest:
                 return None
         for position, dtype, shape in self._arrays:
             value = values[position]

@@ -11,9 +11,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from replaysvc_client._core.identity import DatasetRef
+from replaysvc_client._core.schema import is_outcome
 from replaysvc_client._core.store import Store, schema_or_empty
 from replaysvc_client._core.upload import UPLOAD_BYTES, Runs, Upload
 from replaysvc_client._write.episodes import OpenEpisodes
+from replaysvc_client._write.jpeg import PictureEncoder
 from replaysvc_client._write.pending import Pending
 from replaysvc_client.errors import Conflict, DatasetGone, InvalidInput, NotFound, ReplayError
 
@@ -38,6 +40,8 @@ class Sending(Protocol):
     @property
     def request_bytes(self) -> int: ...
 
+    def id_of(self, episode: int) -> str | None: ...
+
     def heartbeat(self) -> None: ...
 
     def ask_limiter(self) -> None: ...
@@ -58,6 +62,7 @@ class Sender:
         self._store = store
         self._dataset = dataset
         self._open = OpenEpisodes(new_id)
+        self._pictures = PictureEncoder(store, dataset)
         self._heartbeat_every = _LONGEST_HEARTBEAT
         self._touched = time.monotonic()
         # The limiter's lead at the last reply, and this writer's share of the steps it allows.
@@ -68,6 +73,10 @@ class Sender:
     @property
     def heartbeat_due(self) -> float:
         return self._touched + self._heartbeat_every
+
+    def id_of(self, episode: int) -> str | None:
+        """The id of a writer's running episode, once the store has it. Any thread may ask."""
+        return self._open.stored_ids.get(episode)
 
     def heartbeat(self) -> None:
         """Keep quiet episodes from being ended as idle. If this fails, no row is at stake."""
@@ -92,6 +101,7 @@ class Sender:
         """
         while parts:
             pending = parts[-1]
+            self._open.take_tags(pending)
             try:
                 self._post(pending)
                 parts.pop()
@@ -116,6 +126,7 @@ class Sender:
         if now >= self.heartbeat_due:
             upload.touch = self._open.running()
         if upload.runs or upload.touch:
+            upload.tables = self._pictures.encoded(upload.tables)
             self._call(upload, None)
         if upload.touch:
             self._touched = now
@@ -139,7 +150,7 @@ class Sender:
         episodes = self._open.numbers(ended or [error.details.get("episode", "")])
         if not len(episodes):
             raise error
-        fields = schema_or_empty(self._store, self._dataset).fields
+        schema = schema_or_empty(self._store, self._dataset)
         if ended:
             log.warning("%d idle episodes were ended; their rows go on in new ones", len(episodes))
         else:
@@ -150,8 +161,7 @@ class Sender:
             kept = [
                 name
                 for name in table.columns
-                if name not in ("reward", "discount")
-                and (name not in fields or fields[name].role not in ("action", "log"))
+                if not (schema.role_of(name) == "log" or is_outcome(name, schema.role_of(name)))
             ]
             openings.append(Pending.of(table.only(kept), own))
         return Pending.join([*openings, pending])

@@ -13,8 +13,10 @@ import numpy as np
 from replaysvc_client._core.arrays import Array, flatten, to_array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Table, guess_role
+from replaysvc_client._core.schema import Table, goes_with_action
 from replaysvc_client._core.store import Store
+from replaysvc_client._core.strings import to_values
+from replaysvc_client._core.tags import GivenTags, Tags, check_tags, merged_tags
 from replaysvc_client._core.upload import untyped_dtype
 from replaysvc_client._write.environments import NO_EPISODE, Environments
 from replaysvc_client._write.episodes import by_object
@@ -45,9 +47,16 @@ class Writer:
     """
 
     def __init__(
-        self, store: Store, dataset: DatasetRef, queue: RowQueue, *, shifts_actions: bool
+        self,
+        store: Store,
+        dataset: DatasetRef,
+        queue: RowQueue,
+        *,
+        shifts_actions: bool,
+        tags: Tags | None = None,
     ) -> None:
         self._shifts = shifts_actions
+        self._tags = tags or []
         self._checker = RowChecker(store, dataset)
         self._queue = queue
         self._envs, self._next_episode = Environments(), 0
@@ -68,7 +77,9 @@ class Writer:
         Blocks only while 64 MiB wait to be sent, or while a paced writer is ahead of the learners.
 
         Args:
-            row: Numbers, arrays or tensors by field name. A true `is_first` starts a new episode,
+            row: Numbers, arrays, tensors or strings by field name. A JPEG field takes pixels, or
+            the
+                bytes of a file. A true `is_first` starts a new episode,
                 and a true `is_last` ends one.
             env: Any key for the environment. Each has one running episode, and its episodes make
                 a chain.
@@ -96,6 +107,8 @@ class Writer:
             if starts or ends:
                 previous = self._envs.latest.item(lane) if starts else NO_EPISODE
                 items += _boundaries(np.array(ended, np.int64), np.array([[episode, previous]]))
+            if starts and self._tags:
+                items.append(Pending.tagging({episode: self._tags}))
             after = NO_EPISODE if ends else episode
             self._apply(_Change(items, lane, after, self._next_episode + starts, actions, episode))
             if not (starts or self._shifts) and Template.suits(row, taken):
@@ -146,6 +159,45 @@ class Writer:
             if (lane := self._envs.lanes.get(env)) is not None:
                 self._end(np.array([lane]))
 
+    def tag(self, tags: GivenTags, env: Hashable = 0) -> None:
+        """Add tags to the running episode of `env`. They are sent, and flushed, as rows are.
+
+        Args:
+            tags: Strings, or a dict. A key that the episode has gets the new value.
+            env: The environment's key.
+
+        Raises:
+            InvalidInput: It has no running episode. Tag one before its last row, or keep its
+                `episode_id` for `Dataset.set_tags`.
+        """
+        self._check_process()
+        more = check_tags(tags)
+        self._queue.wait_for_capacity()
+        with self._lock:
+            if (episode := self._running(env)) == NO_EPISODE:
+                raise InvalidInput(
+                    f"environment {brief(env)} has no running episode to tag: call tag() between "
+                    "an episode's first row and its last, or pass its episode_id() to set_tags"
+                )
+            lane = self._envs.lanes[env]
+            number, old = self._envs.tags[lane] or (NO_EPISODE, [])
+            merged = merged_tags(old if number == episode else self._tags, more)
+            self._envs.tags[lane] = episode, merged
+            self._queue.put([Pending.tagging({episode: merged})])
+
+    def episode_id(self, env: Hashable = 0) -> str | None:
+        """The id of the running episode of `env`, or None if it has none.
+
+        If the store does not have the episode yet, this first waits as `flush` does.
+        """
+        self._check_process()
+        with self._lock:
+            if (episode := self._running(env)) == NO_EPISODE:
+                return None
+            if (id := self._queue.id_of(episode)) is None:
+                self._queue.flush()
+            return id or self._queue.id_of(episode)
+
     def flush(self) -> None:
         """Block until every row added so far is on disk, or raise the error that prevents it."""
         self._check_process()
@@ -172,6 +224,11 @@ class Writer:
     def __repr__(self) -> str:
         running = len(self._envs.running())
         return f"<replaysvc Writer to {self._dataset!r}, {running} running episodes>"
+
+    def _running(self, env: Hashable) -> int:
+        self._apply(self._change)
+        lane = self._envs.lanes.get(env)
+        return NO_EPISODE if lane is None else int(self._envs.episode[lane])
 
     def _prepare(
         self, row: Mapping[str, Any], lane: int
@@ -219,6 +276,8 @@ class Writer:
             items += _boundaries(
                 ended, np.stack([episodes[starts], self._envs.latest[lanes[starts]]], 1)
             )
+        if self._tags and starts.any():
+            items.append(Pending.tagging(dict.fromkeys(episodes[starts].tolist(), self._tags)))
         after = np.where(ends, NO_EPISODE, episodes)
         return _Change(items, lanes, after, following, actions, episodes)
 
@@ -249,14 +308,14 @@ class Writer:
         return parts, table.only(names)
 
     def _action_names(self, names: Iterable[str], needed: bool) -> list[str]:
-        schema = self._checker.schema.fields
-        found = [n for n in names if (schema[n].role if n in schema else guess_role(n)) == "action"]
-        if needed and not found:
+        """The fields that go into the next row: the actions, and their log probabilities."""
+        roles = {name: self._checker.schema.role_of(name) for name in names}
+        if needed and "action" not in roles.values():
             raise SchemaError(
                 "action='from' found no action in this row: name it 'action', or declare its "
                 "field with role='action'"
             )
-        return found
+        return [name for name, role in roles.items() if goes_with_action(name, role)]
 
     def _end(self, lanes: Array) -> None:
         self._apply(self._change)
@@ -319,7 +378,7 @@ def _table(columns: Mapping[str, Any]) -> Table:
     """The columns as arrays, which may share the caller's memory."""
     table = Table(0, {})
     for name, value in flatten(columns).items():
-        column, untyped = to_array(name, value)
+        column, untyped = to_values(name, value)
         if not column.ndim or (table.columns and len(column) != table.rows):
             raise SchemaError(
                 f"field {brief(name)} needs one entry for each of the {table.rows or 'N'} "

@@ -10,8 +10,9 @@ from typing import Any, overload
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array, Columns, raw_bytes
+from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.strings import same_values
 from replaysvc_client._dataset import Dataset
 from replaysvc_client.errors import InvalidInput
 from replaysvc_client.gym._spaces import (
@@ -138,7 +139,10 @@ class _VectorRecording(VectorWrapper):
         self._unwritten = np.zeros(env.num_envs, bool)
         # The latest observations.
         self._current: Columns = {}
+        # The frame at which each of ALE's games began, as of the last step.
+        self._began: Array | None = None
         base = env.unwrapped
+        self._is_native = not isinstance(base, (SyncVectorEnv, AsyncVectorEnv))
         # Arrays that the environment may be reusing, with the endings at which it looked so.
         self._suspects = {leaf.name: 0 for leaf in self._observation if leaf.field.shape}
         if self._mode is AutoresetMode.SAME_STEP and isinstance(base, SyncVectorEnv):
@@ -157,9 +161,11 @@ class _VectorRecording(VectorWrapper):
             # Without shared memory, the workers keep an autoreset that was due before this reset.
             if isinstance(base, AsyncVectorEnv) and not base.shared_memory:
                 starts &= state != _RESETTING
-            if not isinstance(base, (SyncVectorEnv, AsyncVectorEnv)):
+            if self._is_native:
                 # Some, such as Gymnasium's own vector CartPole, reset all whatever the mask.
                 for name, before in self._current.items():
+                    if before.dtype.hasobject:
+                        continue
                     old, new = (c.reshape(len(c), -1).view(np.uint8) for c in (before, seen[name]))
                     starts |= (state == _RUNNING) & (old != new).any(axis=1)
             self._end(starts)
@@ -174,10 +180,17 @@ class _VectorRecording(VectorWrapper):
             raise _not_reset(np.flatnonzero(state == _IDLE).tolist())
         stepping = state == _RUNNING
         # Copied first, since the environment may change the actions in place.
-        taken = read_batch(self._action, actions, stepping)
+        taken = read_batch(self._action, actions, stepping if self._began is None else self._all)
         with _unbroken(self._stop):
             result = self.env.step(actions)
             observations, rewards, terminations, truncations, infos = result
+            began, self._began = self._began, _game_starts(infos) if self._is_native else None
+            if began is not None:
+                # After a lost life, ALE may report an ending and play on. The next episode then
+                # starts at the observation that ended the last.
+                played = ~stepping & (began == self._began)
+                stepping, self._unwritten = stepping | played, self._unwritten | played
+                state[played] = _RUNNING
             last = seen = read_batch(self._observation, observations, self._all)
             terminated, truncated = (
                 np.array(_plain(f), bool).reshape(-1) for f in (terminations, truncations)
@@ -278,6 +291,16 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
         ) from None
 
 
+def _game_starts(infos: Any) -> Array | None:
+    """From the counts of frames that ALE's vector environment gives. None for any other."""
+    keys = "frame_number", "episode_frame_number"
+    if isinstance(infos, list) and all(key in info for info in infos for key in keys):
+        infos = {key: [info[key] for info in infos] for key in keys}
+    if not (isinstance(infos, Mapping) and all(key in infos for key in keys)):
+        return None
+    return np.asarray(np.subtract(*(infos[key] for key in keys)))
+
+
 def _has_autoreset(env: gymnasium.Env[Any, Any]) -> bool:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.Autoreset):
@@ -287,7 +310,7 @@ def _has_autoreset(env: gymnasium.Env[Any, Any]) -> bool:
 
 
 def _same(name: str, one: Columns, other: Columns) -> bool:
-    return bool(np.array_equal(raw_bytes(one[name]), raw_bytes(other[name])))
+    return same_values(one[name], other[name])
 
 
 def _row(columns: Columns, env: int) -> Columns:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert, to_array
+from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import (
     SCALARS,
@@ -18,9 +18,12 @@ from replaysvc_client._core.schema import (
     describe,
     field_to_json,
     guess_role,
+    lacks_shape,
     narrowed,
+    zeros,
 )
 from replaysvc_client._core.store import schema_or_empty
+from replaysvc_client._core.strings import TEXT, to_values
 from replaysvc_client._dataset import Dataset
 from replaysvc_client.errors import Conflict, InvalidInput, SchemaError
 
@@ -43,7 +46,7 @@ class Leaf:
                 value = value[key]
         except (LookupError, TypeError):
             raise SchemaError(f"field {brief(self.name)} is missing from {brief(value)}") from None
-        return to_array(self.name, value)[0]
+        return to_values(self.name, value)[0]
 
     def copy(self, array: Array, *, batched: bool = False) -> Array:
         """One environment's value as it is stored, or a batch of them, in memory of its own."""
@@ -55,6 +58,9 @@ class Leaf:
                 f"{describe(dtype, shape)}, got {describe(array.dtype, given)}"
             )
         array = array.reshape(batch + shape)
+        if dtype == TEXT or array.dtype.hasobject:
+            # The writer checks that the two agree.
+            return array.copy()
         if self.start is not None:
             array = np.asarray(convert(self.name, array, DTYPES["int64"]) - self.start)
         return convert(self.name, array, dtype).copy()
@@ -87,7 +93,7 @@ def read_batch(leaves: Sequence[Leaf], value: Any, wanted: Array) -> Columns:
         if wanted.all():
             columns[leaf.name] = leaf.copy(column, batched=True)
         else:
-            columns[leaf.name] = np.zeros((len(wanted), *leaf.field.shape), leaf.field.dtype)
+            columns[leaf.name] = zeros(leaf.field, len(wanted))
             if wanted.any():
                 columns[leaf.name][wanted] = leaf.copy(column[wanted], batched=True)
     return columns
@@ -105,6 +111,8 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
     fields = {}
     for leaf in leaves:
         new, old = leaf.field, schema.fields.get(leaf.name)
+        if old is not None and lacks_shape(old):
+            old = dataclasses.replace(old, shape=new.shape)
         if old is None or old.shape != new.shape or _kind(old) != _kind(new):
             # If the dataset holds rows of another type, the store refuses this and says why.
             new = dataclasses.replace(new, dtype=narrowed(new.dtype, schema.precision))
@@ -124,7 +132,10 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
 def space_leaves(
     space: Space[Any], name: str, role: str, path: tuple[Hashable, ...] = (), strict: bool = True
 ) -> Iterator[Leaf]:
-    """The arrays in a space. Text, graphs and sequences are refused, or else left out."""
+    """The arrays and texts in a space. Graphs and sequences are refused.
+
+    Unless it is `strict`, those and the texts are left out.
+    """
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, part in parts:
@@ -138,12 +149,12 @@ def space_leaves(
         classes = tuple(space.nvec.ravel().tolist())
     elif isinstance(space, spaces.MultiBinary):
         classes = 2
-    elif not isinstance(space, spaces.Box):
+    elif not (isinstance(space, spaces.Box) or (strict and space.dtype == TEXT)):
         if not strict:
             return
         raise InvalidInput(
             f"cannot record {name!r}, whose space is {space}: expected Box, Discrete, "
-            "MultiDiscrete or MultiBinary, or a Dict or Tuple of those"
+            "MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of those"
         )
     if role == "observation" and guess_role(name) == "log":
         role = "log"

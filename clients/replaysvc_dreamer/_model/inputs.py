@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -109,6 +110,8 @@ class Inputs:
         """Sort a schema's fields. Raises `InvalidInput` if none is an observation."""
         images, vectors, actions = [], [], []
         for name, field in sorted(fields.items()):
+            if field.dtype == np.dtype(str):
+                continue
             if math.prod(field.shape) == 0:
                 continue
             if field.role == "action":

@@ -17,10 +17,8 @@ from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.batches import FieldPlan
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.ranges import distinct, heads, spread
-from replaysvc_client._core.schema import Field
+from replaysvc_client._core.schema import SET, STEP_ID, Field
 from replaysvc_client._core.update import NO_STEP, ROW_BITS
-
-STEP_ID, SET = "sample/step_id", "sample/set/"
 
 
 class Cells:

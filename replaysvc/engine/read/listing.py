@@ -9,10 +9,10 @@ import numpy as np
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc.sampling.chains import before
-from replaysvc.sampling.pool import tag_test
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.info import EpisodeInfo, EpisodePage, EpisodeQuery, episode_to_json
+from replaysvc_client._core.tags import tag_test
 from replaysvc_client._core.update import ROW_BITS
 from replaysvc_client.errors import InvalidInput
 

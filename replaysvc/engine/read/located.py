@@ -12,13 +12,17 @@ from replaysvc.engine.state.episodes import Ranges
 from replaysvc.engine.state.small_fields import gather, view_of
 from replaysvc.engine.state.sources import PADDING
 from replaysvc.storage.row_source import RowSource
-from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.arrays import Array, Columns, raw_bytes
 from replaysvc_client._core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
+from replaysvc_client._core.codecs import content_of
 from replaysvc_client._core.mapping import may_keep_maps
-from replaysvc_client._core.ranges import distinct, groups, spread
-from replaysvc_client._core.schema import Field
+from replaysvc_client._core.pictures import black
+from replaysvc_client._core.ranges import distinct, groups, heads, spread
+from replaysvc_client._core.schema import Field, as_stored
+from replaysvc_client._core.strings import objects
 
 _WINDOW_BYTES = 8 << 20
+_FILES_AT_ONCE = 256
 
 
 class LocatedRows:
@@ -70,8 +74,24 @@ class LocatedRows:
         """
         if not self._checked.all():
             self._load()
-        fields = {name: self._fields[name] for name in self._places}
-        return gather(fields, self._layouts, self._start, self.rows, length)
+        fields = {name: as_stored(self._fields[name]) for name in self._places}
+        columns = gather(fields, self._layouts, self._start, self.rows, length)
+        for name, field in fields.items():
+            if field is not self._fields[name]:
+                columns[name] = self._text(name, columns[name])
+        return columns
+
+    def files(self, name: str, field: Field) -> Iterator[Array]:
+        """A JPEG field's files as they are stored, in consecutive arrays."""
+        copies, sources = self.chunk_copies(name)
+        keys = copies[:, 0].repeat(copies[:, 2]).tolist()
+        for at in range(0, len(keys), _FILES_AT_ONCE):
+            some = keys[at : at + _FILES_AT_ONCE]
+            found = {ZEROS: black(field.shape or (1, 1))} if ZEROS in some else {}
+            for number, wanted in _by_source(sorted(set(some) - {ZEROS})):
+                chunks = sources[number].chunks(name, [key & CHUNK_MASK for key in wanted])
+                found |= zip(wanted, map(content_of, chunks), strict=True)
+            yield objects([found[key] for key in some])
 
     def large(self, name: str, field: Field) -> Iterator[Array]:
         """A large field's rows, in consecutive arrays."""
@@ -104,6 +124,21 @@ class LocatedRows:
         keys = np.where(absent, ZEROS, number[owner] << CHUNK_BITS | chunk)
         return np.stack([keys, first * ~absent, rows], 1), {s.number: s for s in sources}
 
+    def _text(self, name: str, spans: Array) -> Array:
+        """The strings that these spans stand for, each in its own source's bytes."""
+        stretch = np.arange(len(self.rows)).repeat(self.rows)
+        index, stops = self._index[stretch], spans[:, 1]
+        # Neighbours mostly have the same text, so only the first of each run is looked up.
+        (firsts,) = (heads(index) | heads(stops)).nonzero()
+        found = {(0, 0): ""}
+        values = []
+        for at, (start, stop) in zip(stretch[firsts].tolist(), spans[firsts].tolist(), strict=True):
+            if (key := (self._index.item(at) if stop else 0, stop)) not in found:
+                data = raw_bytes(self._sources[at].text_bytes(name))
+                found[key] = str(data[start:stop], "utf-8", "surrogatepass")
+            values.append(found[key])
+        return objects(values).repeat(np.diff(firsts, append=len(spans)))
+
     def _load(self) -> None:
         """Map or decode the sources that have not been, and check the rows that are needed."""
         catalog, (unchecked,), loaded = self._catalog, (~self._checked).nonzero(), []
@@ -135,8 +170,7 @@ def _decode(copies: Array, sources: dict[int, RowSource], name: str, field: Fiel
     by_chunk = {keys.item(own[0]): own for own in groups(keys)}
     if (own := by_chunk.pop(ZEROS, None)) is not None:
         out[spread(places[own], rows[own])] = 0
-    for number, some in itertools.groupby(by_chunk, lambda key: key >> CHUNK_BITS):
-        wanted = list(some)
+    for number, wanted in _by_source(by_chunk):
         chunks = sources[number].decode(name, field, [key & CHUNK_MASK for key in wanted])
         for key, chunk in zip(wanted, chunks, strict=True):
             own = by_chunk[key]
@@ -146,6 +180,12 @@ def _decode(copies: Array, sources: dict[int, RowSource], name: str, field: Fiel
             else:
                 out[spread(places[own], rows[own])] = chunk[spread(first[own], rows[own])]
     return out
+
+
+def _by_source(keys: Iterable[int]) -> Iterator[tuple[int, list[int]]]:
+    """Each source's number with its chunks' keys, from keys that are in order."""
+    for number, own in itertools.groupby(keys, lambda key: key >> CHUNK_BITS):
+        yield number, list(own)
 
 
 def small_names(fields: dict[str, Field]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.read.batches import Planner
-from replaysvc.engine.read.cells import SET, STEP_ID, Cells
+from replaysvc.engine.read.cells import Cells
 from replaysvc.engine.read.located import LocatedRows, small_names
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
@@ -33,13 +33,13 @@ from replaysvc_client._core.batches import (
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.codecs import PackedChunks
 from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.schema import Field
+from replaysvc_client._core.schema import JPEG_FILES, PRIORITY, SET, STEP_ID, Field, likely_bytes
+from replaysvc_client._core.strings import objects
 from replaysvc_client._core.update import ROW_BITS
 from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
 
 # What planning costs in memory for each cell of a batch, at most.
 _PLAN_BYTES = 64
-_PRIORITY = "sample/priority"
 _POOL = BufferPool()
 # Is given the bytes that a read is about to allocate, and may wait for them. No lock is held.
 Reserve = Callable[[int], None]
@@ -161,7 +161,10 @@ class Reader:
             with self._lock:
                 slot = self.slot(episode)
                 names = list(catalog.schema.fields) if names is None else names
-                made = {STEP_ID, _PRIORITY, *(SET + name for name in catalog.schema.mutable)}
+                made = {STEP_ID, PRIORITY, *(SET + name for name in catalog.schema.mutable)}
+                pictures = catalog.schema.pictures.items()
+                files = {name: field for name, field in pictures if JPEG_FILES + name in names}
+                made |= {JPEG_FILES + name for name in files}
                 fields = self._select([name for name in names if name not in made])
                 # Whether a cache's value is set shows only when it is read.
                 mutable = catalog.schema.mutable.items()
@@ -169,6 +172,7 @@ class Reader:
                 self.may_have_given_ids |= STEP_ID in names
                 start, stop = self._range(slot, start, stop)
                 row_bytes = sum(field.row_bytes for field in fields.values())
+                row_bytes += sum(map(likely_bytes, files.values()))
                 self._limits.check(
                     "max_batch_bytes",
                     (stop - start) * row_bytes,
@@ -181,7 +185,7 @@ class Reader:
                 columns = {"is_first": np.arange(start, stop) == 0}
                 steps = np.arange(start, stop) + (catalog.table.serial[slot] << ROW_BITS)
                 refs = {n: catalog.references.at(n, positions) for n in catalog.schema.mutable}
-                columns |= {STEP_ID: steps, _PRIORITY: catalog.priorities.at(positions)}
+                columns |= {STEP_ID: steps, PRIORITY: catalog.priorities.at(positions)}
                 ranges, small = Ranges.one(slot, start, stop), small_names(fields)
                 located = LocatedRows.of(catalog, ranges.take(ranges.rows > 0), small)
             reserve((stop - start) * row_bytes)
@@ -196,6 +200,10 @@ class Reader:
                     for rows in located.large(name, field):
                         columns[name][filled : filled + len(rows)] = rows
                         filled += len(rows)
+            for name, field in files.items():
+                columns[JPEG_FILES + name] = np.concatenate(
+                    [objects([]), *located.files(name, field)]
+                )
             return {name: columns[name] for name in names}
 
     def slot(self, episode: str) -> int:

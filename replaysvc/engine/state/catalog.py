@@ -4,7 +4,7 @@ import bisect
 import threading
 import time
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -31,14 +31,18 @@ from replaysvc.storage.records import (
     Record,
     Sampled,
     SetAside,
+    SetTags,
     StoredSettings,
     UpdateSteps,
 )
 from replaysvc.storage.row_source import Block
 from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.codecs import JPEG
 from replaysvc_client._core.info import Sharing
-from replaysvc_client._core.ranges import heads, spread, tails
-from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.ranges import distinct, heads, spread, tails
+from replaysvc_client._core.schema import Schema, likely_bytes
+from replaysvc_client._core.strings import TEXT
+from replaysvc_client._core.tags import Tags
 from replaysvc_client._core.update import ROW_BITS
 
 
@@ -74,6 +78,7 @@ class Catalog:
         self.rows = self.running = 0
         self.limiter: Limiter | None = None
         self.sharing: Sharing | None = None
+        self.created: float | None = None
         self.answers = Answers()
         self.damage: list[DamageReport] = []
         self.erased_rows = self.erased_episodes = 0
@@ -90,6 +95,8 @@ class Catalog:
     def set_schema(self, schema: Schema) -> None:
         self.schema = schema
         self.row_bytes = sum(field.row_bytes for field in schema.fixed.values())
+        self.likely_row_bytes = sum(map(likely_bytes, schema.fixed.values()))
+        self.has_strings = any(f.dtype == TEXT or f.codec == JPEG for f in schema.fields.values())
         self.sources.small_fields.set_fields(schema.fixed)
         self.small_row_bytes = sum(f.row_bytes for f in self.sources.small_fields.fields.values())
         self.references.set_fields(schema.mutable)
@@ -120,7 +127,9 @@ class Catalog:
             case Answered(request, answer):
                 self.answers.note(request, answer)
                 return []
-            case Configure(settings, schema, limiter, sharing):
+            case Configure(settings, schema, limiter, sharing, lifetime):
+                for key, least in cast(dict[str, int], lifetime or {}).items():
+                    setattr(self.counters, key, max(least, getattr(self.counters, key)))
                 self.set_schema(schema)
                 self.settings, self.sharing = settings, sharing
                 # A change of its settings keeps what has been written and sampled so far.
@@ -135,6 +144,8 @@ class Catalog:
                     self.limiter.sampled(rows)
             case DeleteEpisodes(ids):
                 self._erase_named(ids)
+            case SetTags(tags):
+                self.set_tags(tags)
             case SetAside(episodes, damage):
                 serials, first = np.array([e[1:] for e in episodes], np.int64).reshape(-1, 2).T
                 self.erase(self.table.clip(serials, 0 * first, first)[1], remember=False)
@@ -151,6 +162,14 @@ class Catalog:
         with self.lock:
             # An id that is not held marks the last slot, which is always spare.
             self.table.heard[self.table.by_id(episodes)] = time.monotonic()
+
+    def set_tags(self, tags: dict[int, Tags]) -> None:
+        """Takes them by serial, and passes over episodes that are not held."""
+        table = self.table
+        slots = table.by_serial(np.array(list(tags), np.int64)).tolist()
+        for slot, own in zip(slots, tags.values(), strict=True):
+            if slot < table.count and table.ids[slot]:
+                table.set_tags(slot, own)
 
     def report(self, damage: DamageReport) -> None:
         # Until a checkpoint has rewritten a damaged file, each start finds it again.
@@ -182,7 +201,7 @@ class Catalog:
         table.first[slots] = stop
         if len(gone := slots[stop == table.stop[slots]]):
             for slot in gone.tolist() if remember else ():
-                self.tombstones.add(table.ids[slot], table.stop.item(slot))
+                self.tombstones.add(table.ids[slot], table.stop.item(slot), table.tags[slot])
             self.erased_episodes += len(gone)
             self.running -= int(np.count_nonzero(table.running[gone]))
             table.remove(gone)
@@ -250,6 +269,8 @@ class Catalog:
             slots, entries = slots[entries.rows > 0], entries.take(entries.rows > 0)
         if len(slots):
             self._add_rows(slots, entries, blocks, record)
+        if entries.tags:
+            self.set_tags(entries.tags)
         table.changed(own)
         self.budget.update(own)
         return orphans
@@ -258,6 +279,8 @@ class Catalog:
         """Add the record's new episodes, and return the slot of the first."""
         table, counters, entries = self.table, self.counters, record.entries
         (starts,) = (entries.offset == 0).nonzero()
+        if entries.starts is not None:
+            starts = entries.serial.searchsorted(entries.starts)
         # Only after a manifest has been rebuilt may the journal start an episode a second time.
         known = int(np.count_nonzero(entries.serial[starts] < counters.next_serial))
         ids, starts = entries.ids[known:], starts[known:]
@@ -266,6 +289,7 @@ class Catalog:
         slots = table.add(ids, entries.serial[starts])
         table.born[slots] = counters.clock + entries.first_tick[starts]
         table.started[slots] = record.time
+        table.first[slots] = table.stop[slots] = entries.offset[starts]
         if entries.follows is not None:
             table.link(np.arange(slots.start, slots.stop), entries.follows[known:])
         counters.total_episodes += len(ids)
@@ -288,14 +312,11 @@ class Catalog:
         with np.errstate(all="ignore"):
             np.add.at(table.score, slots, entries.score)
         table.add_logs(slots, entries.logs)
-        if entries.tags:
-            tagged = table.by_serial(np.array(list(entries.tags)))
-            for slot, tags in zip(tagged.tolist(), entries.tags.values(), strict=True):
-                if slot < table.count and table.ids[slot]:
-                    table.set_tags(slot, tags)
         rows = int(entries.rows.sum())
         self.rows += rows
         self.counters.total_steps += rows
+        for number in distinct(entries.table[entries.offset == 0]).tolist():
+            blocks[number].firsts = entries.start[(entries.offset == 0) & (entries.table == number)]
         if rows == sum(block.rows for block in blocks):
             self.statistics.noted += [(block, 0, block.rows) for block in blocks]
         else:
@@ -342,4 +363,5 @@ class Catalog:
 def is_summed(name: str, schema: Schema) -> bool:
     """Whether an episode's summary has the field's total."""
     field = schema.fields[name]
-    return field.role == "log" and field.shape in ((), (1,))
+    numeric = field.dtype != TEXT and field.storage == "memory"
+    return field.role == "log" and numeric and field.shape in ((), (1,))

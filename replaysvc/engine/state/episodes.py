@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from replaysvc.sampling.episodes import PAGE_BITS
 from replaysvc.storage.files import verified, with_checksum
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import Tags
+from replaysvc_client._core.tags import Tags
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK
 
 _COLUMNS = {
@@ -111,6 +112,8 @@ class EpisodeTable:
         self.count = 0
         self.ids: list[str] = []
         self.tags: list[Tags | None] = []
+        # The serials of the episodes whose tags may be newer than those in their segments.
+        self.relabelled: set[int] = set()
         self.logs: Columns = {}
         self.slots: dict[str, int] = {}
         self.changes = self.layout = 0
@@ -140,10 +143,29 @@ class EpisodeTable:
         return slots
 
     def set_tags(self, slot: int, tags: Tags) -> None:
-        if tags != self.tags[slot]:
-            self.tags[slot] = tags
+        if tags != (self.tags[slot] or []):
+            self.tags[slot] = tags or None
+            self.relabelled.add(self.serial.item(slot))
             self.changed(slot)
             self.labelled[slot] = self.changes
+
+    def unsaved_tags(self) -> list[tuple[Tags, list[int]]]:
+        """The tags that a checkpoint must put into its manifest, each with its episodes' serials.
+
+        An episode that has unsealed rows is left out from now on: those rows will take its tags
+        into a segment.
+        """
+        slots = self.by_serial(np.array(sorted(self.relabelled), np.int64))
+        slots = slots[
+            (self.first[slots] < self.stop[slots]) & (self.sealed[slots] >= self.stop[slots])
+        ]
+        serials = self.serial[slots].tolist()
+        found: dict[str, tuple[Tags, list[int]]] = {}
+        for slot, serial in zip(slots.tolist(), serials, strict=True):
+            tags = self.tags[slot] or []
+            found.setdefault(repr(tags), (tags, []))[1].append(serial)
+        self.relabelled = set(serials)
+        return list(found.values())
 
     def link(self, slots: Array, follows: Array) -> None:
         """Give these episodes their predecessors, in the form of the `follows` column."""
@@ -235,20 +257,30 @@ class EpisodeTable:
 class Tombstones:
     """The ids of erased episodes, so that a repeated write does not bring one back.
 
-    For each erased id, kept as a 64-bit hash, the number of rows that it was given. All but the
-    newest are in arrays, which take a sixth of a dict's memory.
+    For each erased id, kept as a 64-bit hash, the number of rows that it was given, and above
+    that number's bits a digest of its tags. All but the newest are in arrays, which take a sixth of
+    a dict's memory.
     """
 
     def __init__(self) -> None:
         self._newest: dict[int, int] = {}
         self._settle(np.zeros((0, 2), "<u8"))
 
-    def add(self, episode: str, rows: int) -> None:
-        self._newest[_hash(episode)] = rows
+    def add(self, episode: str, rows: int, tags: Tags | None = None) -> None:
+        self._newest[_hash(episode)] = _digest(tags) << KEY_BITS | rows
         if len(self._newest) > REMEMBERED // 32:
             self._settle(self._all())
 
     def get(self, episode: str) -> int | None:
+        """The rows that it had, if it is remembered."""
+        found = self._find(episode)
+        return found and found & (1 << KEY_BITS) - 1
+
+    def had_other_tags(self, episode: str, tags: Tags) -> bool:
+        """False if that is not known, since the first release kept no digests."""
+        return (self._find(episode) or 0) >> KEY_BITS not in (0, _digest(tags))
+
+    def _find(self, episode: str) -> int | None:
         key = _hash(episode)
         if key in self._newest or not len(self._pairs):
             return self._newest.get(key)
@@ -274,6 +306,12 @@ class Tombstones:
         """`pairs` of hash and rows are oldest first. `_hashes` are theirs, sorted by `_order`."""
         self._pairs, self._order = pairs, pairs[:, 0].argsort(kind="stable").astype(np.int32)
         self._hashes, self._newest = pairs[self._order, 0], {}
+
+
+def _digest(tags: Tags | None) -> int:
+    """Never 0, and the same in any order."""
+    items = sorted(tags.items() if isinstance(tags, dict) else tags) if tags else None
+    return 2 + _hash(json.dumps(items)) % 2**29 if items else 1
 
 
 def _hash(episode: str) -> int:

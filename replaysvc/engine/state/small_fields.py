@@ -15,7 +15,7 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.ranges import grown, spread
-from replaysvc_client._core.schema import Field
+from replaysvc_client._core.schema import Field, as_stored
 
 # The address of that array's element 0, which numpy does not allow to be null.
 _ORIGIN = 4096
@@ -83,8 +83,8 @@ def view_of(columns: Columns, fields: Mapping[str, Field], *, padding: bool = Fa
     lack a required `discount` only if they are rows 0, where it reads as 1.
     """
     arrays, layout = [], []
-    for name, field in fields.items():
-        column, step = columns.get(name), field.row_bytes
+    for name, declared in fields.items():
+        column, step, field = columns.get(name), declared.row_bytes, as_stored(declared)
         if column is None or (column.dtype, column.shape[1:]) != (field.dtype, field.shape):
             one = name == "discount" and column is None and not (field.optional or padding)
             column, step = np.full(field.shape, one, field.dtype), 0

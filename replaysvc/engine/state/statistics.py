@@ -13,7 +13,7 @@ import numpy as np
 from replaysvc.storage.row_source import Block
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.info import FieldStatistics, Moments
-from replaysvc_client._core.schema import Field
+from replaysvc_client._core.schema import Field, is_outcome
 
 _MAX_ELEMENTS = 4096
 _ELEMENTS_AT_ONCE = 1 << 16
@@ -50,17 +50,10 @@ class Totals:
                 sums[name] = counted
         return Totals(self.rows + sum(stop - start for _, start, stop in noted), sums)
 
-    def summary(self, fields: Mapping[str, Field]) -> dict[str, FieldStatistics]:
-        summaries = {}
-        for name, (given, moments) in self.fields.items():
-            field = fields[name]
-            if (lacking := self.rows - given) and not field.optional:
-                # Rows 0 that came without a required field count as what they read as.
-                filler = _counted(np.full((1, *field.shape), name == "discount")).moments
-                moments = moments.merged(Moments(lacking, filler.values))
-            if moments.rows:
-                summaries[name] = moments.statistics()
-        return summaries
+    def summary(self) -> dict[str, FieldStatistics]:
+        return {
+            name: own.moments.statistics() for name, own in self.fields.items() if own.moments.rows
+        }
 
     def _of(self, name: str, field: Field) -> Counted:
         known = self.fields.get(name)
@@ -85,15 +78,29 @@ class RunningStatistics:
 
 def _is_vector(field: Field) -> bool:
     is_image = len(field.shape) > 1 and (field.storage == "chunks" or field.dtype == np.uint8)
-    return not (is_image or field.dtype == bool or math.prod(field.shape) > _MAX_ELEMENTS)
+    return not (
+        is_image
+        or field.quality
+        or field.dtype.kind in "bU"
+        or math.prod(field.shape) > _MAX_ELEMENTS
+    )
 
 
 def _columns(noted: list[Rows], name: str, field: Field) -> Iterator[Array]:
+    """The field's rows, without the filler that row 0 has for an action or a reward."""
+    has_filler = is_outcome(name, field.role)
     for block, start, stop in noted:
+        parts: Iterable[Array] = ()
         if name in block.chunk_rows:
-            yield from block.read_rows(name, field, start, stop)
+            parts = block.read_rows(name, field, start, stop)
         elif (column := block.small.get(name)) is not None and column.shape[1:] == field.shape:
-            yield column[start:stop]
+            parts = [column[start:stop]]
+        for part in parts:
+            rows = np.arange(start, start := start + len(part))
+            if has_filler and len(block.firsts):
+                part = part[~np.isin(rows, block.firsts)]
+            if len(part):
+                yield part
 
 
 def _batched(columns: Iterable[Array]) -> Iterator[Array]:

@@ -29,9 +29,11 @@ from replaysvc.storage.manifest import (
 from replaysvc.storage.segment import Segment, write_segment
 from replaysvc.storage.values import ValueFiles, value_file
 from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.codecs import CODECS
 from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.ranges import heads, tails
-from replaysvc_client._core.schema import Field
+from replaysvc_client._core.schema import Field, lacks_shape
+from replaysvc_client._core.strings import TEXT, pack_strings
 from replaysvc_client.errors import StorageError
 
 log = logging.getLogger("replaysvc")
@@ -61,6 +63,8 @@ def manifest_of(catalog: Catalog, name: str, uid: str) -> Manifest:
         features=catalog.schema.features,
         name=name,
         uid=uid,
+        created=catalog.created,
+        tags=table.unsaved_tags() or None,
         settings=catalog.settings,
         schema=catalog.schema,
         counters=dataclasses.replace(catalog.counters),
@@ -196,10 +200,17 @@ class Checkpoint:
             if late():
                 raise OutOfTime
             name = f"{self._manifest.generation:08d}-{secrets.token_hex(8)}"
-            fields, raw = self._arrays(draft, late)
+            fields, raw, texts = self._arrays(draft, late)
             self._written.append(
                 write_segment(
-                    files, directory / "segments", name, fields, raw, draft.meta, self._log_names
+                    files,
+                    directory / "segments",
+                    name,
+                    fields,
+                    raw,
+                    texts,
+                    draft.meta,
+                    self._log_names,
                 )
             )
             del fields
@@ -245,19 +256,25 @@ class Checkpoint:
 
     def _arrays(
         self, draft: _Draft, late: Callable[[], bool]
-    ) -> tuple[dict[str, tuple[Field, Iterable[Array]]], list[str]]:
-        """A segment's fields with their rows, and the names of those that are to stay raw."""
+    ) -> tuple[dict[str, tuple[Field, Iterable[Array]]], list[str], Columns]:
+        """A segment's fields with their rows, the names of those to stay raw, and its text."""
+        texts: Columns = {}
         fields: dict[str, tuple[Field, Iterable[Array]]] = {}
         raw, rows, sources = [], draft.rows, draft.rows.sources()
         small = rows.small() | {"is_first": _is_first(draft.meta)}
         for name, field in self._fields.items():
             if field.storage == "memory":
+                if field.dtype == TEXT:
+                    small[name], texts[name] = pack_strings(small[name])
                 fields[name] = field, [small[name]]
                 if self._compression.stays_raw(name, field, small[name], sources):
                     raw.append(name)
-            elif not field.optional or any(name in source.chunk_rows for source in sources):
-                fields[name] = field, _in_time(rows.large(name, field), late)
-        return fields, raw
+            elif not (field.optional or lacks_shape(field)) or any(
+                name in s.chunk_rows for s in sources
+            ):
+                read = rows.files if CODECS[field.codec].keeps_files else rows.large
+                fields[name] = field, _in_time(read(name, field), late)
+        return fields, raw, texts
 
 
 def _is_first(meta: Columns) -> Array:

@@ -61,7 +61,7 @@ class Choice:
 
 def segment_rows(catalog: Catalog) -> int:
     """How many rows a segment should hold."""
-    settings, row_bytes = catalog.settings, catalog.row_bytes
+    settings, row_bytes = catalog.settings, _row_bytes(catalog)
     rows = _SEGMENT_ROWS
     if settings.max_steps:
         rows = min(rows, settings.max_steps // _SEGMENTS_PER_BUDGET)
@@ -75,7 +75,14 @@ def segment_rows(catalog: Catalog) -> int:
 
 def request_bytes(catalog: Catalog) -> int:
     """How much a writer with a backlog should send at once: no more than a segment holds."""
-    return min(_REQUEST_BYTES, segment_rows(catalog) * catalog.row_bytes)
+    return min(_REQUEST_BYTES, segment_rows(catalog) * _row_bytes(catalog))
+
+
+def _row_bytes(catalog: Catalog) -> int:
+    """What a row takes in memory. For text and JPEG files, only the rows held can tell."""
+    if not catalog.has_strings:
+        return catalog.row_bytes
+    return max(catalog.likely_row_bytes, catalog.sources.nbytes // max(1, catalog.rows))
 
 
 def choose(

@@ -19,6 +19,7 @@ from replaysvc.storage.segment import Segment
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.npz import write_npz
 from replaysvc_client._core.ranges import distinct
+from replaysvc_client._core.strings import unpack_strings
 
 log = logging.getLogger("replaysvc")
 
@@ -76,6 +77,7 @@ def save_orphans(files: Files, directory: Path, catalog: Catalog, orphans: list[
     for entry in sorted(orphans, key=lambda orphan: (orphan.serial, orphan.offset)):
         block, start, stop = entry.block, entry.start, entry.start + entry.rows
         rows = {key: column[start:stop] for key, column in block.small.items()}
+        rows |= {key: unpack_strings(rows[key], data) for key, data in block.texts.items()}
         for key, field in catalog.schema.fixed.items():
             if field.storage == "chunks" and key in block.chunk_rows:
                 rows[key] = np.concatenate(list(block.read_rows(key, field, start, stop)))

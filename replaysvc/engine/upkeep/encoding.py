@@ -8,9 +8,9 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges
 from replaysvc.engine.state.statistics import Counted, Totals
 from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import Tags
 from replaysvc_client._core.frames import Frame, Json
 from replaysvc_client._core.info import Moments
+from replaysvc_client._core.tags import Tags
 
 
 def build_meta(table: EpisodeTable, pieces: Ranges) -> Columns:

@@ -79,6 +79,7 @@ def _recover(files: Files, directory: Path) -> Recovered:
         files.ensure_directory(directory / name)
     catalog = Catalog(manifest.settings, manifest.schema, dataclasses.replace(manifest.counters))
     catalog.limiter = Limiter(**manifest.limiter) if manifest.limiter else None
+    catalog.created = manifest.created
     catalog.damage, catalog.sharing = list(manifest.damage), manifest.sharing
     journal = Journal(files, directory / "journal", manifest.journal)
     result = Recovered(manifest, catalog, journal, MarksFiles(catalog), stale=not copies_agree)
@@ -100,6 +101,8 @@ def _recover(files: Files, directory: Path) -> Recovered:
     if amiss and is_superseded(files, directory, manifest):
         raise _Superseded
     _load_state(result, contents)
+    catalog.set_tags({serial: tags for tags, serials in manifest.tags or () for serial in serials})
+    catalog.table.relabelled = {serial for _, serials in manifest.tags or () for serial in serials}
     catalog.enforce_budget()
 
     while changes:

@@ -10,7 +10,15 @@ from replaysvc.engine.upkeep.compaction import Effort, segment_rows
 from replaysvc.engine.upkeep.recovery import Recovered
 from replaysvc.engine.write.commit import Committer
 from replaysvc.storage.manifest import Manifest
-from replaysvc.storage.records import Answered, Append, MoveValues, Record, Sampled, UpdateSteps
+from replaysvc.storage.records import (
+    Answered,
+    Append,
+    MoveValues,
+    Record,
+    Sampled,
+    SetTags,
+    UpdateSteps,
+)
 from replaysvc_client.errors import StorageError, Unreachable
 
 _QUIET_SECONDS = 5.0
@@ -25,7 +33,7 @@ _BACKLOG_WAIT = 10.0
 # Files of replaced values go at a checkpoint, so one is due when they take this much and a
 # quarter of the live values.
 _REPLACED_BYTES = 16 << 20
-_ROUTINE = (Append, Sampled, UpdateSteps, MoveValues, Answered)
+_ROUTINE = (Append, SetTags, Sampled, UpdateSteps, MoveValues, Answered)
 
 
 class Urgency(enum.IntEnum):

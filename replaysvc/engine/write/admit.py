@@ -1,6 +1,8 @@
 """Admission: what an upload or a change of settings means for a dataset, without changing it."""
 
 import dataclasses
+import json
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,28 +13,36 @@ from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.limiter import check_limiter
 from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat, going_on
-from replaysvc.storage.records import Append, Configure, Entries, StoredTable
-from replaysvc_client._core.arrays import Array, Columns, raw_bytes
-from replaysvc_client._core.checks import brief, check_count, check_seconds
-from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, rows_per_chunk
+from replaysvc.storage.records import Append, Configure, Entries, SetTags, StoredTable
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.checks import brief, check_about, check_count, check_seconds
+from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC
 from replaysvc_client._core.info import BUDGETS, DatasetSettings
-from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.upload import Upload
-from replaysvc_client.errors import Conflict, InvalidInput
+from replaysvc_client._core.pictures import black, header_shape, verify
+from replaysvc_client._core.schema import Schema, Table, likely_bytes
+from replaysvc_client._core.strings import is_files, same_values
+from replaysvc_client._core.upload import Upload, with_jpeg_files
+from replaysvc_client.errors import Conflict, InvalidInput, SchemaError
 
-# Reads all fields of an episode's rows: (id, start, stop).
+# Reads all fields of an episode's rows, and JPEG ones as files: (id, start, stop).
 ReadRows = Callable[[str, int, int], Columns]
 
 
 def admit_upload(
     catalog: Catalog, upload: Upload, limits: Limits, next_serial: int, read_rows: ReadRows
-) -> tuple[Append | None, Receipt]:
+) -> tuple[Append | SetTags | None, Receipt]:
     """The record that stores what is new in the upload; None if it is all a repeat."""
     if simple := going_on(catalog, upload):
         runs, later, (entries, receipt) = None, [True], simple
     else:
-        runs = LocatedRuns(catalog, upload.runs, limits, next_serial)
+        runs = LocatedRuns(catalog, upload, limits, next_serial)
         later, entries, receipt = runs.later(len(upload.tables)), runs.entries(), runs.receipt
+        if len(firsts := runs.rows_0()):
+            cleared = [
+                catalog.schema.without_filler(table, firsts[firsts[:, 0] == number, 1])
+                for number, table in enumerate(upload.tables)
+            ]
+            upload = dataclasses.replace(upload, tables=cleared)
     pairs = list(zip(upload.tables, later, strict=False))
     for table in upload.tables:
         limits.check("max_fields", len(table.columns), "the number of fields")
@@ -40,13 +50,16 @@ def admit_upload(
     limits.check_schema(schema, catalog.schema)
     # What the rows will take here, with the small fields that they leave out.
     size = sum(
-        table.rows * field.row_bytes
+        table.rows * likely_bytes(field)
         for table in upload.tables
         for name, field in schema.fixed.items()
         if name in table.columns or field.storage == "memory"
     )
     limits.check("max_decoded_bytes", size, "the size of the rows in bytes")
-    tables = [schema.conform(table, flag) for table, flag in pairs]
+    tables = [
+        with_jpeg_files(Table(table.rows, schema.conform(table, flag)), schema.pictures).columns
+        for table, flag in pairs
+    ]
     for number, columns in enumerate(tables):
         flags = columns.pop("is_first", None)
         if runs and flags is not None and flags.any():
@@ -54,7 +67,7 @@ def admit_upload(
     for repeat in runs.repeats() if runs else ():
         _compare(catalog, repeat, tables[repeat.table], read_rows)
     if not len(entries.score):
-        return None, receipt
+        return SetTags(entries.tags) if entries.tags else None, receipt
     if entries.ids and (opened := int(np.count_nonzero(receipt.running[-len(entries.ids) :]))):
         running = catalog.running + opened
         limits.check("max_running_episodes", running, "the number of running episodes")
@@ -75,15 +88,18 @@ def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadR
     first, stop = max(entry.offset, catalog.table.first.item(slot)), entry.offset + entry.rows
     if first >= stop:
         return
-    for name, stored in read_rows(entry.episode, first, stop).items():
+    held = Table(stop - first, read_rows(entry.episode, first, stop))
+    # The first release kept the NaN with which some trainers fill row 0.
+    for name, stored in catalog.schema.without_filler(held, slice(first == 0)).columns.items():
         if name in columns:
             given = columns[name][entry.start + first - entry.offset : entry.start + entry.rows]
             if (given.dtype, given.shape) == (stored.dtype, stored.shape):
-                same = np.array_equal(raw_bytes(given), raw_bytes(stored))
+                same = same_values(given, stored)
             else:
                 same = not given.any() and not stored.any()
         else:
-            same = name == "is_first" or not stored.any()
+            blank = black(catalog.schema.fields[name].shape or (1, 1)) if is_files(stored) else None
+            same = name == "is_first" or not (stored != blank if blank else stored).any()
         if not same:
             rows = catalog.table.stop.item(slot)
             raise Conflict(
@@ -100,31 +116,31 @@ def _stored(given: Table, columns: Columns, schema: Schema) -> StoredTable:
     for name, column in columns.items():
         field = schema.fields[name]
         if field.storage == "chunks":
-            as_sent = column is given.columns[name] and field.codec == DEFAULT_CODEC
+            as_sent = column is given.columns.get(name) and field.codec == DEFAULT_CODEC
             sent = given.chunks.get(name) if as_sent else None
             table.columns[name] = sent or CODECS[field.codec].encode_column(column)
-            table.chunk_rows[name] = rows_per_chunk(field.row_bytes)
+            table.chunk_rows[name] = CODECS[field.codec].chunk_rows(field.row_bytes)
     return table
 
 
 def _add_sums(entries: Entries, tables: list[Columns], schema: Schema) -> None:
     """Fill in the sums of each entry's rewards and logs."""
-    sums = {"reward": entries.score}
-    sums |= {n: np.zeros(len(entries.score)) for n in schema.fields if is_summed(n, schema)}
     given = {name for columns in tables for name in columns}
-    entries.logs = {name: own for name, own in sums.items() if name in given and name != "reward"}
+    logs = [name for name in schema.fields if name in given and is_summed(name, schema)]
+    entries.logs = {name: np.zeros(len(entries.score)) for name in logs}
+    sums = dict.fromkeys(schema.rewards, entries.score) | entries.logs
     with np.errstate(all="ignore"):
         for number, columns in enumerate(tables):
-            for name in sums.keys() & columns:
+            for name in filter(columns.__contains__, sums):
                 _sum_rows(columns[name], entries, number, sums[name])
 
 
 def _sum_rows(column: Array, entries: Entries, table: int, out: Array) -> None:
-    """Put the sum of its rows into `out`, for each entry of the table that has this column."""
+    """Add the sum of its rows to `out`, for each entry of the table that has this column."""
     if len(out) == 1:
         _, _, own, start, rows, *_ = entries.matrix[:, 0].tolist()
         if own == table:
-            out[0] = column[start : start + rows].sum(dtype=np.float64)
+            out[0] += column[start : start + rows].sum(dtype=np.float64)
         return
     (own,) = ((entries.table == table) & (entries.rows > 0)).nonzero()
     own = own[entries.start[own].argsort(kind="stable")]
@@ -133,7 +149,29 @@ def _sum_rows(column: Array, entries: Entries, table: int, out: Array) -> None:
     # With a row to spare, since a bound must be a row.
     values = np.zeros(len(column) + 1)
     column.reshape(len(column), -1).sum(1, np.float64, values[:-1])
-    out[own] = np.add.reduceat(values, bounds)[::2]
+    out[own] += np.add.reduceat(values, bounds)[::2]
+
+
+def verify_files(upload: Upload, limits: Limits, reserve: Callable[[int], None]) -> None:
+    """Refuse JPEG files that cannot be decoded, which would spoil every batch that drew them."""
+    largest = 0
+    for table in upload.tables:
+        for name, column in table.columns.items():
+            for file in set(column.flat) if is_files(column) else ():
+                try:
+                    size = math.prod(header_shape(file))
+                except ValueError:
+                    # Admission says why, in the terms of the field.
+                    continue
+                limits.check("max_decoded_bytes", size, "the size of a picture in bytes")
+                reserve(max(0, size - largest))
+                largest = max(largest, size)
+                try:
+                    verify(file)
+                except ValueError as error:
+                    raise SchemaError(
+                        f"field {brief(name)} cannot take these bytes: {error}"
+                    ) from None
 
 
 def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> Configure | None:
@@ -155,9 +193,11 @@ def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> 
         settings = dataclasses.replace(settings, idle_timeout=seconds)
     if "erase" in given:
         settings = dataclasses.replace(settings, erase=given["erase"])
+    if "about" in given:
+        settings = dataclasses.replace(settings, about=check_about(given["about"]))
     if "fields" in given:
         limits.check("max_fields", len(given["fields"]), "the number of fields")
-        schema = schema.declare(given["fields"], empty=not catalog.counters.total_episodes)
+        schema = schema.declare(given["fields"], empty=not catalog.counters.clock)
     if "precision" in given:
         if given["precision"] not in (16, 32):
             raise InvalidInput(f"precision must be 16 or 32, got {brief(given['precision'])}")
@@ -168,6 +208,8 @@ def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> 
         limiter = check_limiter(given["limiter"], catalog.limiter)
     sharing = given.get("sharing", catalog.sharing)
     same = (settings, limiter, sharing) == (catalog.settings, old, catalog.sharing)
-    if same and schema is catalog.schema:
+    # By their JSON, since 1 and True are equal in Python.
+    same &= json.dumps(settings.about) == json.dumps(catalog.settings.about)
+    if same and schema is catalog.schema and "lifetime" not in given:
         return None
-    return Configure(settings, schema, limiter, sharing)
+    return Configure(settings, schema, limiter, sharing, given.get("lifetime"))

@@ -17,6 +17,7 @@ from replaysvc.storage.records import Entries
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.ranges import groups, heads, tails
+from replaysvc_client._core.tags import Tags
 from replaysvc_client._core.update import MAX_SERIALS, ROW_BITS
 from replaysvc_client._core.upload import Runs, Upload, check_is_first
 from replaysvc_client.errors import Conflict, InvalidInput, NotFound
@@ -51,8 +52,9 @@ class LocatedRuns:
     Raises Conflict, NotFound or InvalidInput if any run cannot be taken.
     """
 
-    def __init__(self, catalog: Catalog, runs: Runs, limits: Limits, next_serial: int) -> None:
-        self.receipt = Receipt()
+    def __init__(self, catalog: Catalog, upload: Upload, limits: Limits, next_serial: int) -> None:
+        self.receipt, runs = Receipt(), upload.runs
+        self._retags, self._trimmed, self._first_new = upload.retags, upload.trimmed, next_serial
         serial, had, running = self._episodes(catalog, runs.ids, limits, next_serial)
         order = self._order = serial.argsort(kind="stable")
         self._table, self._runs, self._serial = catalog.table, runs, serial[order]
@@ -90,24 +92,31 @@ class LocatedRuns:
         counts = np.bincount(self.table, (self.rows > 0) & (self.stop > 1), tables)
         return [count > 0 for count in counts.tolist()]
 
+    def rows_0(self) -> Array:
+        """The table, and the row in that, of each row 0 in the upload."""
+        own = (self._offset == 0) & (self.rows > 0)
+        return np.stack([self.table[own], self._start[own]], 1)
+
     def entries(self) -> Entries:
         """What is new. Its sums are still zero."""
         runs, have = self._runs, self._have
         first_tick, last_tick = runs.matrix[4:, self._order]
         (new,) = (self._open & ((self.stop > have) | (self._end > 0))).nonzero()
         # Erasure relies on episodes being born in the order of their serials.
-        (starts,) = (self._open & (have == 0)).nonzero()
+        (starts,) = (heads(self._serial) & (self._serial >= self._first_new)).nonzero()
         first_tick[starts] = np.maximum.accumulate(first_tick[starts])
         where = self._serial, have, self.table, self._start + have - self._offset, self.stop - have
         matrix = np.array((*where, self._end, first_tick, np.maximum(first_tick, last_tick)))
         ids = list(map(runs.ids.__getitem__, self._order[starts].tolist()))
-        tags = {}
-        if runs.tags:
-            grown = new[self.stop[new] > have[new]]
-            pairs = zip(self._serial[grown].tolist(), self._order[grown].tolist(), strict=True)
-            tags = {serial: runs.tags[run] for serial, run in pairs if runs.tags.get(run)}
-        follows = self._follows(starts) if runs.follows else None
-        return Entries(matrix[:, new], np.zeros(len(new)), {}, ids, tags, follows)
+        entries = Entries(
+            matrix[:, new], np.zeros(len(new)), {}, ids, self._tags() if runs.tags else {}
+        )
+        entries.follows = self._follows(starts) if runs.follows else None
+        if self._trimmed and have[starts].any():
+            entries.starts = self._serial[starts]
+            lacking = [self._trimmed[id].score if id in self._trimmed else 0 for id in ids]
+            entries.score[new.searchsorted(starts)] = lacking
+        return entries
 
     def repeats(self) -> Iterator[Repeat]:
         counts = np.minimum(self._have, self.stop) - self._offset
@@ -144,7 +153,8 @@ class LocatedRuns:
                     self.receipt.erased.append(episode)
                     states[episode] = -len(self.receipt.erased), rows, False
                 else:
-                    states[episode] = next_serial, 0, True
+                    trimmed = self._trimmed.get(episode)
+                    states[episode] = next_serial, trimmed.first_row if trimmed else 0, True
                     next_serial += 1
             if next_serial > MAX_SERIALS:
                 raise InvalidInput(
@@ -153,6 +163,23 @@ class LocatedRuns:
             found = np.array(list(map(states.__getitem__, names)))
             serial[absent], had[absent], running[absent] = found.T
         return serial, had, running
+
+    def _tags(self) -> dict[int, Tags]:
+        """The tags that the upload changes, by serial."""
+        counts, found = (self.stop > self._have) | (self.rows == 0) | self._retags, {}
+        for at, run in zip(counts.nonzero()[0].tolist(), self._order[counts].tolist(), strict=True):
+            if not (tags := self._runs.tags.get(run)):
+                continue
+            episode, serial = self._id(at), self._serial.item(at)
+            slot = self._table.slots.get(episode)
+            if serial < 0 and self._retags and self._tombstones.had_other_tags(episode, tags):
+                raise Conflict(
+                    f"episode {brief(episode)} has been erased, so it takes no new tags: "
+                    "store it under another id"
+                )
+            if serial >= 0 and (slot is None or serial in found or self._table.tags[slot] != tags):
+                found[serial] = tags
+        return found
 
     def _follows(self, starts: Array) -> Array | None:
         """The links of the episodes that these runs start, in the form that `Entries` has."""
@@ -212,7 +239,10 @@ class LocatedRuns:
                 episode=self._id(at),
                 rows=have.item(at),
             )
-        if (at := self._first((stop == 0) & (have == 0))) is not None:
+        starts = heads(self._serial) & (self._serial >= self._first_new)
+        if (at := self._first(starts & (have > 0) & (offset < have))) is not None:
+            raise InvalidInput(f"episode {brief(self._id(at))} cannot start before its first row")
+        if (at := self._first(starts & (stop == have))) is not None:
             raise NotFound(
                 f"there is no episode {brief(self._id(at))}, and no rows were given for it"
             )

@@ -47,7 +47,7 @@ class StagedUpload:
 
     def admit(
         self, catalog: Catalog, limits: Limits, read_rows: ReadRows, group: list[Record]
-    ) -> tuple[Append | None, Receipt]:
+    ) -> tuple[Record | None, Receipt]:
         """The record that stores it after those in `group`. Call it in the committer's turn."""
         serials = [r.entries.serial.item(-1) + 1 for r in group if isinstance(r, Append)]
         next_serial = max([catalog.counters.next_serial, *serials])
@@ -55,7 +55,7 @@ class StagedUpload:
         if catalog.schema.mutable != self.mutable:
             raise Unreachable("the dataset's mutable fields changed during this write")
         for table, references in zip(
-            record.tables if record else (), self.references, strict=False
+            record.tables if isinstance(record, Append) else (), self.references, strict=False
         ):
             table.references = references
         return record, receipt
