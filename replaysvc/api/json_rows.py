@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.formats.columns import TEXT
 from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert, flatten
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.strings import to_values
+from replaysvc_client._core.strings import TEXT, to_values
 from replaysvc_client.errors import SchemaError
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}

@@ -10,7 +10,7 @@ from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import Progress, print_notes
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, Options
-from replaysvc.formats.registry import WRITERS
+from replaysvc.formats.layouts import WRITERS
 from replaysvc_client import InvalidInput
 
 _STAGING = ".unfinished"
@@ -25,11 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(WRITERS),
         help="by default dreamerv3-torch's npz, or zarr if DEST ends in .zarr",
     )
+    parser.add_argument(
+        "--fps",
+        type=float,
+        help="for lerobot, the frame rate; by default `fps` in the dataset's about",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     folder = args.destination.expanduser().resolve()
     name = args.format or ("zarr" if folder.suffix == ".zarr" else "npz")
+    if args.fps is not None and (name != "lerobot" or not args.fps > 0):
+        raise InvalidInput("--fps takes a number above 0, and applies only to --format lerobot")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidInput(
             f"{args.destination} exists and is not an empty folder, and nothing is ever "
@@ -42,15 +49,16 @@ def run(args: argparse.Namespace) -> int:
                 progress.show(job.fraction, outgoing.episodes, outgoing.steps)
 
         job = Job(Options())
-        outgoing = Outgoing(client.dataset(args.dataset), folder, job, tick)
+        outgoing = Outgoing(client.dataset(args.dataset), folder, job, tick, args.fps)
         if not outgoing.summaries:
             raise InvalidInput(f"dataset {args.dataset!r} holds no episodes")
         with _staging(folder) as staging:
             WRITERS[name](outgoing, staging)
             if not outgoing.episodes:
                 raise InvalidInput(f"every episode of {args.dataset!r} was erased meanwhile")
+    episodes = outgoing.episodes - outgoing.left_out
     print(
-        f"exported {outgoing.episodes:,} episodes ({outgoing.steps:,} steps) of {args.dataset!r} "
+        f"exported {episodes:,} episodes ({outgoing.steps:,} steps) of {args.dataset!r} "
         f"to {args.destination} as {name}"
     )
     print_notes(job.notes)

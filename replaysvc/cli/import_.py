@@ -1,20 +1,46 @@
 """`replaysvc import`."""
 
 import argparse
+import collections
+import contextlib
+import dataclasses
 import itertools
+import os
+import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
-from replaysvc.cli.stores import add_store_arguments, open_client
-from replaysvc.cli.terminal import Progress, count, print_notes, print_table, size
+from replaysvc.cli.stores import add_store_arguments, erased_steps, open_client
+from replaysvc.cli.terminal import (
+    Progress,
+    comma_list,
+    count,
+    print_notes,
+    print_table,
+    printable,
+    renaming,
+    size,
+)
 from replaysvc.formats.detection import detect
 from replaysvc.formats.episode import Episode
-from replaysvc.formats.importing import Sink, Tally, select
-from replaysvc.formats.job import Job, Options
-from replaysvc.formats.registry import ALIASES, FORMATS
-from replaysvc_client import Client, InvalidInput, NotFound
+from replaysvc.formats.importing import Sink, Tally, select, to_encode
+from replaysvc.formats.job import Job, Options, Stop, Unreadable
+from replaysvc.formats.layouts import ALIASES, FORMATS
+from replaysvc.formats.splitting import BOUNDS
+from replaysvc_client import InvalidInput, ReplayError
+from replaysvc_client._core.codecs import JPEG
 from replaysvc_client._core.info import DEFAULT_MAX_STEPS
-from replaysvc_client._core.schema import FLAGS, guess_role
+from replaysvc_client._core.schema import FLAGS
+
+_ALIGNMENTS = {
+    "to": "to (each row has the action that led to it); nothing is shifted",
+    "from": "from (each row has the action taken at it); actions and rewards move one row later",
+    "action": "action from, reward to; only actions move one row later",
+}
+# How many of the files or episodes that are skipped for one reason are named.
+_NAMED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,17 +57,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dry-run",
         action="store_true",
-        help="show the format, alignment and fields; store nothing",
+        help="show the arrays, format, alignment and fields; store nothing",
     )
-    parser.add_argument(
+    group = parser.add_argument_group("fields")
+    group.add_argument(
         "--fields",
-        type=lambda text: text.split(","),
+        type=comma_list,
         action="extend",
         metavar="A,B",
         help="the fields to keep beside actions, reward and flags; patterns work, and a lone * "
         "is all that are kept by default",
     )
-    parser.add_argument(
+    group.add_argument(
         "--rename",
         type=_renaming,
         action="append",
@@ -49,17 +76,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OLD=NEW",
         help="store a field under another name; may be repeated",
     )
-    parser.add_argument(
+    group.add_argument(
+        "--keep-axes", action="store_true", help="do not move pictures' channels last"
+    )
+    group.add_argument(
+        "--codec", choices=[JPEG], help="store cameras' pictures as JPEG, which is lossy"
+    )
+    group = parser.add_argument_group("ends of episodes")
+    group.add_argument(
         "--done",
         choices=("terminal", "ignore"),
         help="whether the source's done flags mark terminal states",
     )
-    parser.add_argument(
+    group.add_argument(
         "--time-limit",
         type=count,
         metavar="N",
-        help="the steps after which an episode ended, for D4RL files without timeouts; 0 for never",
+        help="the steps after which an episode ended, for files without timeouts; 0 for never",
     )
+    group.add_argument(
+        "--last-step",
+        choices=("keep", "drop"),
+        help="for a step whose final observation is not in the source; by default it is kept if "
+        "it is terminal or has its episode's only reward",
+    )
+    group = parser.add_argument_group("layout", "for files that no known tool wrote")
+    group.add_argument(
+        "--aligned",
+        choices=list(_ALIGNMENTS),
+        help="whether a row's action and reward led `to` its observation or came `from` it; with "
+        "`action`, the action came from it and the reward led to it",
+    )
+    group.add_argument(
+        "--episodes",
+        type=_episodes,
+        metavar="WHERE",
+        help="file, groups:PATTERN, or KIND:ARRAY for episodes end to end, where KIND is "
+        + ", ".join(BOUNDS),
+    )
+    for name, what in (
+        ("action", "actions"),
+        ("reward", "rewards"),
+        ("terminal", "terminal flags"),
+    ):
+        group.add_argument(f"--{name}", metavar="ARRAY", help=f"the array of {what}")
     # A dry run needs no store, so `run` asks for it.
     parser._option_string_actions["--store"].required = False
     parser.set_defaults(refuse=parser.error)
@@ -69,67 +129,134 @@ def run(args: argparse.Namespace) -> int:
     lacking = [f"--{name}" for name in ("store", "dataset") if getattr(args, name) is None]
     if lacking and not args.dry_run:
         args.refuse(f"the following arguments are required: {', '.join(lacking)}")
-    options = Options(tuple(args.fields or "*"), dict(args.rename), args.done, args.time_limit)
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    given.update(fields=tuple(args.fields or "*"), rename=dict(args.rename))
+    options = Options(**given)
+    reasons: collections.Counter[str] = collections.Counter()
     with Progress() as progress:
-        job = Job(options, lambda origin, problem: progress.say(f"skipped {origin}: {problem}"))
-        found = detect(args.source.expanduser(), ALIASES.get(args.format, args.format), job)
-        if found is None:
-            if not args.dry_run:
-                _summarize(args.dataset, Tally(), job)
+
+        def on_skip(error: Unreadable) -> None:
+            reasons[reason := str(error)] += 1
+            if reasons[reason] == 1:
+                progress.say(f"skipped {error.origin}: {reason}")
+                _print_ways(args, error, job)
+            elif reasons[reason] <= _NAMED:
+                progress.say(f"skipped {error.origin}: likewise")
+
+        job = Job(options, on_skip)
+        try:
+            _run(args, job, progress)
+        except (InvalidInput, Stop) as error:
+            if args.dry_run and not error.details.get("ways"):
+                _print_arrays(job, sys.stdout)
+            progress.say(str(error))
+            _print_ways(args, error, job)
             return 1
-        name, files = found
-        for option in ("done", "time_limit"):
-            if getattr(options, option) is not None and option not in FORMATS[name].flags:
-                raise InvalidInput(f"--{option.replace('_', '-')} does not apply to format {name}")
-        episodes = select(FORMATS[name].read(files, job), job)
-        if args.dry_run:
-            _dry_run(args, name, episodes, job, progress)
-        else:
-            _import(args, episodes, job, progress)
     return int(bool(job.skipped))
 
 
+def _run(args: argparse.Namespace, job: Job, progress: Progress) -> None:
+    found = detect(args.source.expanduser(), ALIASES.get(args.format, args.format), job)
+    if found is None:
+        if not args.dry_run:
+            _summarize(args.dataset, Tally(), job)
+        return
+    name, files = found
+    episodes = select(FORMATS[name].read(files, job), job)
+    # Most mistakes show in the first episode, and should leave no store or dataset behind.
+    first = next(episodes, None)
+    if first and args.codec and not to_encode(first):
+        raise InvalidInput(
+            "--codec jpeg finds no uint8 grey or RGB pictures with their channels last among "
+            f"{', '.join(first.columns)}; depth, masks and labels are never encoded"
+        )
+    episodes = itertools.chain([first] if first else [], episodes)
+    if args.dry_run:
+        _dry_run(args, name, episodes, job, progress)
+    elif first:
+        _import(args, episodes, job, progress)
+    elif job.skipped:
+        _summarize(args.dataset, Tally(), job)
+    else:
+        raise InvalidInput(f"{args.source} holds no episodes")
+
+
 def _renaming(text: str) -> tuple[str, str]:
-    old, _, new = text.rpartition("=")
-    if not old or not new:
-        raise argparse.ArgumentTypeError(f"expected OLD=NEW, got {text!r}")
-    if {old, new} & set(FLAGS):
+    if set(names := renaming(text)) & set(FLAGS):
         raise argparse.ArgumentTypeError(f"{', '.join(FLAGS)} are set by the import itself")
-    return old, new
+    return names
+
+
+def _episodes(text: str) -> str:
+    kind, _, name = text.partition(":")
+    if text != "file" and not (name and kind in ("groups", *BOUNDS)):
+        raise argparse.ArgumentTypeError(
+            f"expected file, groups:PATTERN or KIND:ARRAY, with a KIND among {BOUNDS}; got {text!r}"
+        )
+    return text
+
+
+def _print_ways(args: argparse.Namespace, error: ReplayError, job: Job) -> None:
+    """The arrays, and the command again with each set of flags that would let it go on."""
+    if not (ways := error.details.get("ways")):
+        return
+    _print_arrays(job, sys.stderr)
+    flags = ["store", "dataset", "format", "max_steps", "dry_run"]
+    flags += [field.name for field in dataclasses.fields(Options)]
+    given = {f"--{name.replace('_', '-')}": getattr(args, name) for name in flags}
+    given |= {"--fields": args.fields and ",".join(args.fields), "--rename": None}
+    for way in ways:
+        words = [
+            "replaysvc",
+            "import",
+            os.path.join("." * str(args.source).startswith("-"), args.source),
+        ]
+        for flag, value in (given | way.flags).items():
+            if value is True:
+                words.append(flag)
+            elif value not in (None, "", []) and value is not False:
+                words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+        words += [f"--rename={old}={new}" for old, new in args.rename]
+        print(printable(f"if {way.when}:"), file=sys.stderr)
+        print(printable(f"  {shlex.join(words)}"), file=sys.stderr)
+
+
+def _print_arrays(job: Job, file: TextIO) -> None:
+    if job.arrays:
+        with contextlib.redirect_stdout(file):
+            print_table(
+                ("array", "dtype", "shape"), [(name, *about) for name, about in job.arrays.items()]
+            )
+            print()
 
 
 def _import(
     args: argparse.Namespace, episodes: Iterator[Episode], job: Job, progress: Progress
 ) -> None:
-    # Most mistakes show in the first episode, and should leave no store or dataset behind.
-    first = next(episodes, None)
-    if first is None:
-        if not job.skipped:
-            raise InvalidInput(f"{args.source} holds no episodes")
-        _summarize(args.dataset, Tally(), job)
-        return
     with open_client(args, writes=True) as client:
-        client.dataset(args.dataset, max_steps=args.max_steps)
-        erased, warned = _erased_steps(client, args.dataset), False
+        data = client.dataset(args.dataset, max_steps=args.max_steps)
+        erased, warned = erased_steps(data), False
 
         def tick() -> None:
             nonlocal warned
             if progress.due():
                 tally = sink.tally
                 progress.show(job.fraction, tally.episodes + tally.before, tally.steps)
-                if not warned and _erased_steps(client, args.dataset) > erased:
+                if not warned and erased_steps(data) > erased:
                     progress.say("the dataset's budget is full, and its oldest steps are going")
                     warned = True
 
         sink = Sink(client, args.dataset, job, tick)
         try:
-            for episode in itertools.chain([first], episodes):
+            for episode in episodes:
                 sink.add(episode)
             sink.flush()
         except KeyboardInterrupt:
             progress.say("interrupted; the same command goes on from here")
             raise
-        erased = _erased_steps(client, args.dataset) - erased
+        erased = erased_steps(data) - erased
+        if job.about and sink.tally.episodes and not data.info().about:
+            client.dataset(args.dataset, about=job.about)
     progress.clear()
     _summarize(args.dataset, sink.tally, job)
     if erased:
@@ -153,14 +280,6 @@ def _summarize(dataset: str, tally: Tally, job: Job) -> None:
     print_notes(job.notes)
 
 
-def _erased_steps(client: Client, name: str) -> int:
-    try:
-        info = client.dataset(name).info()
-    except NotFound:
-        return 0
-    return info.total_steps - info.steps
-
-
 def _dry_run(
     args: argparse.Namespace, name: str, episodes: Iterator[Episode], job: Job, progress: Progress
 ) -> None:
@@ -174,17 +293,21 @@ def _dry_run(
             total, steps = total + 1, steps + episode.rows - 1
             nbytes += episode.rows * episode.row_bytes
             for field, column in episode.columns.items():
-                role = episode.specs.get(field, {}).get("role") or guess_role(field)
+                role = episode.role_of(field) + ", as JPEG" * bool(
+                    args.codec and field in to_encode(episode)
+                )
                 fields[field, column.dtype.name, str(list(column.shape)), role] = None
         if progress.due():
             progress.show(job.fraction, total, steps)
     progress.clear()
     print(f"format: {name} ({FORMATS[name].title})")
-    print(f"alignment: {FORMATS[name].alignment}")
+    if job.aligned:
+        print(f"alignment: {_ALIGNMENTS[job.aligned]}")
     print(
         f"found {total:,} episodes ({steps:,} steps, {size(nbytes)} raw), of which {terminal:,} "
         f"end in a terminal state; {len(job.skipped):,} skipped\n"
     )
+    _print_arrays(job, sys.stdout)
     print_table(("field", "dtype", "shape", "role"), list(fields))
     print()
     budget = DEFAULT_MAX_STEPS if args.max_steps is None else args.max_steps

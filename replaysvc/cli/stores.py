@@ -9,10 +9,9 @@ from typing import Any
 
 import replaysvc
 from replaysvc.cli.terminal import count
-from replaysvc_client import Client, NotFound, connect
+from replaysvc_client import Client, Dataset, NotFound, connect
 from replaysvc_client._core.options import EpisodeKeywords
 from replaysvc_client._core.owner import server_of
-from replaysvc_client._dataset import Dataset
 from replaysvc_client.errors import InvalidInput
 
 

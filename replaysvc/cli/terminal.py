@@ -136,7 +136,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         self.clear()
-        print(f"replaysvc: {_printable(text)}", file=sys.stderr)
+        print(f"replaysvc: {printable(text)}", file=sys.stderr)
 
     def clear(self) -> None:
         if self._width:
@@ -146,10 +146,10 @@ class Progress:
 
 def print_notes(notes: Iterable[str]) -> None:
     for note in notes:
-        print(f"note: {_printable(note)}")
+        print(f"note: {printable(note)}")
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """One line, in which a file's name or contents cannot steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.splitlines()))
 

@@ -1,8 +1,7 @@
 """From "the action taken at this observation" to "the action that led to it"."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,16 +16,21 @@ from replaysvc.formats.columns import (
     is_pixels,
     join,
 )
-from replaysvc.formats.job import Job, Options, mentions_action
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.schema import FLAGS, guess_role
+from replaysvc.formats.job import Job, mentions_action
+from replaysvc_client._core.schema import FLAGS, guess_role, is_outcome
 from replaysvc_client.errors import InvalidInput
 
-NO_FINAL_OBSERVATION = (
-    "the final observation is not in the source, so the last action, and any reward and done "
-    "flag with it, was dropped"
-)
-_DONE = ("done", "dones", "terminal", "terminals", "next.done")
+# The tag of an episode whose last row repeats an observation.
+REPEATS_LAST = "repeats_last_observation"
+DONE_NAMES = ("done", "dones", "terminal", "terminals", "next.done")
+
+
+class Aligned(NamedTuple):
+    """An episode's rows as they are stored. The last two are as `Episode` describes them."""
+
+    columns: Table
+    repeats_last: bool
+    former: Table
 
 
 @dataclasses.dataclass
@@ -39,11 +43,43 @@ class TransitionTable:
     outcomes: Table
     # Whether step t ended in a terminal state.
     terminals: Column | None = None
+    # What was saved beside each observation, with or without the final one.
+    states: Table = dataclasses.field(default_factory=dict)
+    former: Table = dataclasses.field(default_factory=dict)
 
-    def align(self, job: Job) -> Table:
-        """The rows. There may be as many outcomes as observations, and then the last is lost."""
-        rows = count_rows(self.observations)
-        outcomes = dict(self.outcomes)
+    @classmethod
+    def by_names(cls, table: Table, job: Job) -> "TransitionTable":
+        """From a table in which only names tell actions from observations."""
+        options, steps = job.options, cls({}, {})
+        for name, column in table.items():
+            if name in DONE_NAMES:
+                steps.outcomes["done"] = as_flags(column)
+            elif name in ("actions", "rewards") and name[:-1] not in table:
+                steps.outcomes[name[:-1]] = column
+            elif options.is_action(name):
+                steps.outcomes[name.replace("action.", "action/", 1)] = column
+            elif name.startswith("next."):
+                steps.outcomes[name if name[5:] in table else name[5:]] = column
+            elif options.is_reward(name) or is_outcome(name, "extra"):
+                steps.outcomes[name] = column
+                if "reward" not in (name, options.rename.get(name)) and name != "discount":
+                    steps.former[name] = column
+            else:
+                steps.observations[name] = (
+                    column if name in FLAGS else channels_last(name, column, job)
+                )
+                if mentions_action(name) and options.picks(name) and not name.startswith("obs"):
+                    job.note(
+                        f"{name!r} was read as an observation; if it is the action taken at its "
+                        f"row, pass --rename {name}=action/{name}"
+                    )
+        if not any(map(options.is_action, steps.outcomes)):
+            job.note("the source has no action; if one of its fields is, pass --rename NAME=action")
+        return steps
+
+    def align(self, job: Job) -> Aligned:
+        """The rows. With as many outcomes as observations, the last step has no row of its own."""
+        rows, outcomes = count_rows(self.observations), dict(self.outcomes)
         if self.terminals is not None:
             outcomes["is_terminal"] = as_flags(self.terminals)
         if not rows:
@@ -51,14 +87,106 @@ class TransitionTable:
         steps = count_rows(outcomes) if outcomes else rows - 1
         if steps not in (rows - 1, rows):
             raise InvalidInput(f"it has {rows} observations for {steps} actions")
-        if steps == rows:
-            job.note(NO_FINAL_OBSERVATION, "episode")
-            if self.terminals is not None and self.terminals.read(rows - 1).any():
-                job.note("the terminal state is that missing one, so no row is terminal", "episode")
-        if twice := outcomes.keys() & self.observations.keys():
+        if twice := outcomes.keys() & (self.observations | self.states):
             raise InvalidInput(f"it has two fields that would be named {min(twice)!r}")
-        shifted = {name: delay(name, column, rows) for name, column in outcomes.items()}
-        return with_flags(self.observations | shifted, rows)
+        if (end := first_done(outcomes, job)) is not None:
+            outcomes = cut_table(outcomes, 0, end + 1) | {"is_terminal": flag(end + 1, end)}
+            steps, rows = end + 1, min(rows, end + 2)
+        repeats = steps == rows and _keeps_last_step(outcomes, steps, job)
+        columns = {}
+        for name, column in (self.states | self.observations).items():
+            columns[name] = column.cut(0, rows + repeats)
+            if column.rows < rows:
+                columns[name] = join([column, filled(column, 1)])
+                if job.options.picks(name, spare=True):
+                    job.note(f"{name!r} has no final value, so its last row is zero", "episode")
+            elif column.rows < rows + repeats:
+                columns[name] = join([column, column.cut(rows - 1)])
+        columns |= {name: delay(name, column, rows + repeats) for name, column in outcomes.items()}
+        return Aligned(with_flags(columns, rows + repeats), repeats, self.former)
+
+
+def _keeps_last_step(outcomes: Table, steps: int, job: Job) -> bool:
+    """Decide about a step whose final observation is not in the source, and say so."""
+    terminal = "is_terminal" in outcomes and bool(outcomes["is_terminal"].read(steps - 1).any())
+    last, rewards = _reward(outcomes, steps - 1, job), _rewards(outcomes, job)
+    only = any(column.read(steps - 1).any() for column in rewards) and not any(
+        block.any() for column in rewards for block in column.cut(0, steps - 1).blocks()
+    )
+    lacking = "the final observation is not in the source, so the last"
+    if job.options.last_step == "keep" or (job.options.last_step is None and (terminal or only)):
+        job.note(
+            f"{lacking} step was kept in a row that repeats the observation before it",
+            "episode",
+            way=f"those are tagged {REPEATS_LAST}, and --last-step drop leaves the step out",
+        )
+        return True
+    job.note(
+        f"{lacking} action, and any done flag with it, was dropped",
+        "episode",
+        reward=last,
+        way="--last-step keep stores it in a row that repeats the observation",
+    )
+    job.note("the terminal state is that missing one, so no row is terminal", "episode", terminal)
+    return False
+
+
+def first_done(table: Table, job: Job) -> int | None:
+    """Where a `done`, which may only mean success or the end of a recording, ends the episode."""
+    name, choice = "done" if "done" in table else "is_terminal", job.options.done
+    if name == "is_terminal" and choice == "ignore":
+        table.pop(name, None)
+    if name not in table or choice == "ignore" or not len(done := table[name].true_rows()):
+        return None
+    after = table[name].rows - int(done[0]) - 1
+    if choice == "terminal":
+        text, lost = (
+            "rows after the first done flag were dropped",
+            _reward(table, int(done[0]) + 1, job),
+        )
+        job.note(text, "row", after, reward=lost, way="--done ignore keeps them")
+        return int(done[0])
+    if name == "done":
+        job.note(
+            "done flags may mean success or a time limit, so they made no row terminal",
+            "episode",
+            way="pass --done terminal if they should",
+        )
+    elif after:
+        job.note(
+            "rows follow a terminal one, as they do in the source",
+            "episode",
+            way="--done terminal ends an episode at its first, and --done ignore clears them",
+        )
+    return None
+
+
+def _rewards(table: Table, job: Job) -> list[Column]:
+    return [
+        c for name, c in table.items() if job.options.is_reward(name) and c.dtype.kind in "biuf"
+    ]
+
+
+def _reward(table: Table, start: int, job: Job) -> float:
+    """The sum of the rewards from this row on."""
+    blocks = (block for column in _rewards(table, job) for block in column.cut(start).blocks())
+    return sum(float(block.sum(dtype=np.float64)) for block in blocks)
+
+
+def name_observations(table: Table, job: Job, *, usually_first: bool = False) -> Table:
+    """Observations under the names that they are stored by, with channels last.
+
+    The key "" is an observation that has no name of its own.
+    """
+    named = {}
+    for name, column in table.items():
+        if not name:
+            name = "image" if is_pixels(column) else "obs"
+        elif guess_role(name) in ("action", "extra") or name.startswith(("sample/", "next_obs")):
+            # Such as a previous action, which must not pass for the real one.
+            name = f"obs/{name}"
+        named[name] = channels_last(name, column, job, usually_first=usually_first)
+    return named
 
 
 def delay(name: str, column: Column, rows: int) -> Column:
@@ -91,22 +219,6 @@ def zero_discounts(table: Table, rows: int) -> Column:
     return join([flag(1), scalars(table["discount"]).cut(1).map(lambda values: values == 0)])
 
 
-def name_observations(table: Table) -> Table:
-    """Observations under the names that they are stored by, with channels last.
-
-    The key "" is an observation that has no name of its own.
-    """
-    named = {}
-    for name, column in table.items():
-        if not name:
-            name = "image" if is_pixels(column) else "obs"
-        elif guess_role(name) in ("action", "extra") or name.startswith(("sample/", "next_obs")):
-            # Such as a previous action, which must not pass for the real one.
-            name = f"obs/{name}"
-        named[name] = channels_last(column)
-    return named
-
-
 def subtree(table: Table, root: str) -> Table:
     """The columns under `root`, by the rest of their paths. `root` itself gets the key ""."""
     return {
@@ -118,125 +230,3 @@ def subtree(table: Table, root: str) -> Table:
 
 def under(root: str, table: Table) -> Table:
     return {f"{root}/{name}" if name else root: column for name, column in table.items()}
-
-
-def with_final_row(table: Table) -> Table:
-    """For what was saved beside each observation but the final one."""
-    return {name: join([column, filled(column, 1)]) for name, column in table.items()}
-
-
-def align_by_names(table: Table, job: Job) -> Table:
-    """The rows of a from-aligned table in which only names tell actions from observations."""
-    count_rows(table)
-    options = job.options
-    steps = TransitionTable({}, {})
-    for name, column in table.items():
-        if name in _DONE:
-            steps.outcomes["done"] = as_flags(column)
-        elif name in ("actions", "rewards") and name[:-1] not in table:
-            steps.outcomes[name[:-1]] = column
-        elif options.is_action(name):
-            steps.outcomes[name.replace("action.", "action/", 1)] = column
-        elif name.startswith("next."):
-            steps.outcomes[name if name[5:] in table else name[5:]] = column
-        elif options.is_reward(name) or name == "discount":
-            steps.outcomes[name] = column
-        else:
-            steps.observations[name] = column if name in FLAGS else channels_last(column)
-            if mentions_action(name) and options.picks(name) and not name.startswith("obs"):
-                job.note(
-                    f"{name!r} was read as an observation; if it is the action taken at its row, "
-                    f"pass --rename {name}=action/{name}"
-                )
-    if not any(map(options.is_action, steps.outcomes)):
-        job.note("the source has no action; if one of its fields is, pass --rename NAME=action")
-    return apply_done(steps.align(job), job)
-
-
-def is_outcome(name: str) -> bool:
-    """Whether `align_by_names` would shift a field of this name even if it were not renamed."""
-    special = (*_DONE, "reward", "rewards", "discount")
-    return name in special or name.startswith("next.") or Options().is_action(name)
-
-
-def apply_done(table: Table, job: Job) -> Table:
-    """Settle an aligned `done` that may stand for success or for the end of a recording."""
-    if "done" not in table or job.options.done == "ignore":
-        return table
-    rows, done = table["done"].rows, table["done"].true_rows()
-    if not len(done):
-        return table
-    if job.options.done is None:
-        job.note(
-            "done flags may mean success or a time limit, so they made no row terminal; "
-            "pass --done terminal if they should"
-        )
-        return table
-    end = int(done[0]) + 1
-    job.note("rows after the first done flag were dropped", "row", rows - end)
-    return with_flags(cut_table(table, 0, end) | {"is_terminal": flag(end, end - 1)}, end)
-
-
-def spans(ends: Array, rows: int, job: Job) -> Iterator[tuple[int, int, int]]:
-    """Each episode's number, start and stop, in a flat table whose rows `ends` end episodes."""
-    stops = np.union1d(ends + 1, [rows])
-    start = 0
-    for number, stop in enumerate(job.each(stops)):
-        if stop > start:
-            yield number, start, int(stop)
-        start = int(stop)
-
-
-@dataclasses.dataclass
-class Stretch:
-    """The rows of one episode, or as many of them as the files have."""
-
-    # The file and the row at which it begins.
-    file: str
-    row: int
-    has_start: bool
-    parts: list[Table]
-    # Its stream, and a number that is one more than that of an episode which it joins with no gap.
-    place: tuple[object, int]
-    has_end: bool = False
-
-    def table(self, job: Job) -> Table:
-        if not self.has_start:
-            job.note("the start is in no file, so the first row at hand became row 0", "episode")
-        if not self.has_end:
-            job.note("the end is in no file, so the last row at hand ends it", "episode")
-        return {name: join([part[name] for part in self.parts]) for name in self.parts[0]}
-
-
-class Chain:
-    """Takes one stream's files in order, and gives each episode once it is complete."""
-
-    def __init__(self) -> None:
-        self._open: Stretch | None = None
-        self._key, self._number = object(), 0
-
-    def add(self, file: str, table: Table, firsts: Array, lasts: Array) -> Iterator[Stretch]:
-        """`firsts` and `lasts` are the numbers of the file's rows that start and end episodes."""
-        rows = count_rows(table)
-        starting, ending = set(firsts.tolist()), set(lasts.tolist())
-        if self._open and self._open.parts[0].keys() != table.keys():
-            yield from self.finish()
-        bounds = np.unique(np.concatenate([[0, rows], firsts, lasts + 1])).tolist()
-        for start, stop in itertools.pairwise(bounds):
-            if self._open and start in starting:
-                self._open.has_end = True
-                yield from self.finish()
-            if not self._open:
-                self._number += 1 if start in starting else 2
-                self._open = Stretch(file, start, start in starting, [], (self._key, self._number))
-            self._open.parts.append(cut_table(table, start, stop))
-            if stop - 1 in ending:
-                self._open.has_end = True
-                yield from self.finish()
-
-    def finish(self) -> Iterator[Stretch]:
-        """Call where the stream ends or has a gap, so that no rows are joined across that."""
-        stretch, self._open = self._open, None
-        if stretch:
-            self._number += not stretch.has_end
-            yield stretch

@@ -5,24 +5,31 @@ import dataclasses
 import io
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from replaysvc.formats.job import need
+from replaysvc.formats.job import Job, need
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.strings import TEXT, is_text, objects
 from replaysvc_client.errors import InvalidInput
 
 # Large enough that Python's share of a pass over a column is small.
 BLOCK_BYTES = 1 << 20
-# The dtype of a column that holds no numbers, and is therefore left out.
-TEXT = np.dtype("U1")
+# The dtype of a column that holds neither numbers nor text, and is therefore left out.
+OPAQUE = np.dtype("V1")
 _CHANNELS = (1, 3, 4)
 # A smaller grid with few planes is more likely a board than a picture.
 _MIN_SIDE = 16
 _SAMPLED_ROWS = 8
+# What a row of text is taken to weigh, in choosing how many rows to read at once.
+_TEXT_BYTES = 256
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+# In a PNG file: where its bits for each channel and its kind of colour are.
+_PNG_START, _PNG_BITS = b"\x89PNG", slice(24, 26)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +40,22 @@ class Column:
     shape: tuple[int, ...]
     rows: int
     fetch: Callable[[int, int], Array]
+    # For pictures that the source keeps as JPEG: the same rows, as the bytes of their files.
+    files: "Column | None" = None
 
     @property
     def row_bytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape)
+        return (_TEXT_BYTES if self.dtype == TEXT else self.dtype.itemsize) * math.prod(self.shape)
+
+    @property
+    def held_as(self) -> np.dtype[Any]:
+        """The dtype of the arrays that it gives."""
+        return np.dtype(object) if self.dtype == TEXT else self.dtype
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         stop = self.rows if stop is None else min(stop, self.rows)
         if start >= stop:
-            return np.zeros((0, *self.shape), self.dtype)
+            return np.zeros((0, *self.shape), self.held_as)
         array = self.fetch(start, stop)
         if array.shape != (stop - start, *self.shape):
             raise InvalidInput(
@@ -55,7 +69,10 @@ class Column:
 
     def cut(self, start: int, stop: int | None = None) -> "Column":
         rows = max(0, (self.rows if stop is None else min(stop, self.rows)) - start)
-        return Column(self.dtype, self.shape, rows, lambda a, b: self.fetch(start + a, start + b))
+        files = self.files and self.files.cut(start, stop)
+        return Column(
+            self.dtype, self.shape, rows, lambda a, b: self.fetch(start + a, start + b), files
+        )
 
     def map(self, change: Callable[[Array], Array]) -> "Column":
         """The column after a change that treats each row alone."""
@@ -81,12 +98,17 @@ def rows_in(nbytes: int, row_bytes: int) -> int:
 
 
 def in_memory(array: Array) -> Column:
-    return Column(array.dtype, array.shape[1:], len(array), lambda start, stop: array[start:stop])
+    dtype = TEXT if is_text(array) else array.dtype
+    return Column(dtype, array.shape[1:], len(array), lambda start, stop: array[start:stop])
 
 
 def filled(like: Column, rows: int, value: float = 0) -> Column:
+    filler = "" if like.dtype == TEXT else value
     return Column(
-        like.dtype, like.shape, rows, lambda a, b: np.full((b - a, *like.shape), value, like.dtype)
+        like.dtype,
+        like.shape,
+        rows,
+        lambda a, b: np.full((b - a, *like.shape), filler, like.held_as),
     )
 
 
@@ -95,8 +117,28 @@ def flag(rows: int, true_at: int = -1) -> Column:
     return Column(np.dtype(bool), (), rows, lambda start, stop: np.arange(start, stop) == true_at)
 
 
+def opaque(column: Column) -> Column:
+    return filled(Column(OPAQUE, column.shape, column.rows, column.fetch), column.rows)
+
+
 def as_text(column: Column) -> Column:
-    return filled(dataclasses.replace(column, dtype=TEXT), column.rows)
+    """A column of any of numpy's kinds of string as one of text. Bytes must be UTF-8."""
+
+    def fetch(start: int, stop: int) -> Array:
+        rows = column.fetch(start, stop)
+        texts = [v.decode() if isinstance(v, bytes) else v for v in rows.ravel().tolist()]
+        return objects(texts).reshape(rows.shape)
+
+    return Column(TEXT, column.shape, column.rows, fetch)
+
+
+def with_strings(column: Column) -> Column:
+    """Text if that is what a column of strings begins with, and otherwise its bytes as they are."""
+    try:
+        as_text(column).read(0, 1)
+    except UnicodeDecodeError:
+        return column
+    return as_text(column)
 
 
 def join(columns: Sequence[Column]) -> Column:
@@ -108,7 +150,7 @@ def join(columns: Sequence[Column]) -> Column:
             )
     if len(columns) == 1:
         return first
-    dtype = np.result_type(*{column.dtype for column in columns})
+    dtype = np.result_type(*{column.held_as for column in columns})
     starts = [0, *itertools.accumulate(column.rows for column in columns)]
 
     def fetch(start: int, stop: int) -> Array:
@@ -118,7 +160,9 @@ def join(columns: Sequence[Column]) -> Column:
             return parts[0].astype(dtype, copy=False)
         return np.concatenate(parts, dtype=dtype)
 
-    return Column(dtype, first.shape, starts[-1], fetch)
+    files = [column.files for column in columns if column.files]
+    all_files = join(files) if len(files) == len(columns) else None
+    return Column(TEXT if first.dtype == TEXT else dtype, first.shape, starts[-1], fetch, all_files)
 
 
 def cut_table(table: Mapping[str, Column], start: int, stop: int | None = None) -> Table:
@@ -200,16 +244,25 @@ def is_pixels(column: Column) -> bool:
     )
 
 
-def channels_last(column: Column, *, usually_first: bool = False) -> Column:
+def is_measurement(name: str) -> bool:
+    """Whether a picture of this name has numbers or labels for pixels, which JPEG would spoil."""
+    return bool(re.search(r"depth|disparity|mask|label|semantic|instance|seg(?!e)", name, re.I))
+
+
+def channels_last(name: str, column: Column, job: Job, *, usually_first: bool = False) -> Column:
     """With `usually_first`, for tools that stack frames there, any count of channels is moved."""
-    if column.dtype != np.uint8 or len(column.shape) != 3:
+    if column.dtype != np.uint8 or len(column.shape) != 3 or job.options.keep_axes:
         return column
     planes, height, width = column.shape
     if usually_first:
         first = height == width or planes < min(height, width)
     else:
         first = planes in _CHANNELS and min(height, width) >= _MIN_SIDE
-    return column.map(lambda rows: rows.transpose(0, 2, 3, 1)) if first else column
+    if not first:
+        return column
+    if job.options.picks(name):
+        job.note(f"the first axis of {name!r} was moved to the end; --keep-axes leaves it")
+    return column.map(lambda rows: rows.transpose(0, 2, 3, 1))
 
 
 def floats_as_bytes(column: Column) -> Column:
@@ -224,17 +277,40 @@ def floats_as_bytes(column: Column) -> Column:
     return column
 
 
-def decoded(files: Column, extra: str, shape: tuple[int, ...] | None = None) -> Column:
-    """Images from a column that has a JPEG or PNG file in each row."""
+def holds_jpeg(column: Column) -> bool:
+    """Whether its rows are JPEG files: as bytes, or as arrays that are padded with zeros."""
+    if (
+        not column.rows
+        or len(column.shape) > 1
+        or not (column.dtype.kind in "OS" or (column.dtype == np.uint8 and column.shape))
+    ):
+        return False
+    first = column.read(0, 1)[0]
+    if not isinstance(first, (bytes, np.ndarray)) or np.ndim(first) > 1:
+        return False
+    return (data := _unpadded(first)).startswith(_JPEG_START) and data.endswith(_JPEG_END)
 
-    def decode(file: Any) -> Array:
-        reader = need("PIL.Image", extra)
-        with reader.open(io.BytesIO(bytes(file)), formats=["JPEG", "PNG"]) as image:
+
+def decoded(source: Column, extra: str, shape: tuple[int, ...] | None = None) -> Column:
+    """Images, with all their bits, from a column that has a JPEG, PNG or TIFF file in each row."""
+
+    def decode(file: bytes) -> Array:
+        if file.startswith(_PNG_START) and (kind := file[_PNG_BITS])[0] == 16 and kind[1]:
+            raise InvalidInput("it has 16-bit colour PNG files, which Pillow would cut to 8 bits")
+        with need("PIL.Image", extra).open(
+            io.BytesIO(file), formats=["JPEG", "PNG", "TIFF"]
+        ) as image:
             return np.asarray(image.convert("RGB") if image.mode == "P" else image)
 
-    dtype = np.dtype(np.uint8)
+    files = Column(
+        np.dtype(object),
+        (),
+        source.rows,
+        lambda a, b: objects(list(map(_unpadded, source.read(a, b)))),
+    )
+    dtype, file = np.dtype(np.uint8), files.read(0, 1)[0]
     if shape is None:
-        first = decode(files.read(0, 1)[0])
+        first = decode(file)
         dtype, shape = first.dtype, first.shape
     # Pillow leaves out an axis of one channel.
     axes = (None,) if shape[2:] == (1,) else ()
@@ -242,7 +318,20 @@ def decoded(files: Column, extra: str, shape: tuple[int, ...] | None = None) -> 
     def fetch(start: int, stop: int) -> Array:
         return np.stack([decode(file) for file in files.read(start, stop)])[(..., *axes)]
 
-    return Column(dtype, shape, files.rows, fetch)
+    return Column(dtype, shape, files.rows, fetch, files if file.startswith(_JPEG_START) else None)
+
+
+def _unpadded(file: Any) -> bytes:
+    return data.rstrip(b"\0") if (data := bytes(file)).startswith(_JPEG_START) else data
+
+
+def list_arrays(table: Mapping[str, Column], job: Job, group: str = "") -> None:
+    """Note a source's first arrays, for a dry run or a refusal to show."""
+    if not job.arrays:
+        job.arrays = {
+            f"{group}/{name}".lstrip("/"): (column.dtype.name, [column.rows, *column.shape])
+            for name, column in table.items()
+        }
 
 
 def _fits_bytes(values: Array) -> bool:

@@ -1,31 +1,42 @@
 """Finds a source's data files and their format. Where a guess could shift rows, it asks."""
 
 import collections
+import fnmatch
+import itertools
 import re
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from replaysvc.formats.containers.hdf5 import open_hdf5
-from replaysvc.formats.containers.npz import open_npz
+from replaysvc.formats.containers import HDF5_SUFFIXES, Tree, open_tree
 from replaysvc.formats.episode import MARK
-from replaysvc.formats.job import Job, MissingExtra, Unreadable, blame, by_number
-from replaysvc.formats.registry import FORMATS
-from replaysvc.formats.tools import dreamerv3, episode_npz, minari
+from replaysvc.formats.job import Job, MissingExtra, Unreadable, Way, blame, by_number
+from replaysvc.formats.layouts import ANY, CRAFTER_NAME, DRQV2_NAME, FORMATS
+from replaysvc.formats.reader import find_groups
+from replaysvc.formats.splitting import CHUNK_NAME
+from replaysvc.formats.tools import minari
 from replaysvc_client.errors import InvalidInput
 
-_HDF5 = (".hdf5", ".h5", ".hdf")
-_SUFFIXES = (".npz", ".zip", *_HDF5)
+_SUFFIXES = (".npz", ".zip", ".arrow", *HDF5_SUFFIXES)
+# Formats that are known and not read, by a pattern of their files' names.
+_NOT_READ = {
+    r".*\.tfrecord.*": "is RLDS, in TFRecord files, which are not read: convert it to LeRobot, or "
+    "loop over it with tensorflow_datasets and call add_episode",
+    r".*\.(pkl|pickle|pt|pth)(\.gz)?": "is pickled, and nothing is ever unpickled, since that runs "
+    "code: load it yourself and call add_episode, or save its arrays as .npz",
+}
 _DREAMER_NAME = re.compile(r".+-.+-\d+")
 _DREAMER_KEYS = {"is_first", "is_last", "is_terminal", "discount"}
 _TRANSITION_KEYS = {
-    *("dones", "terminals", "terminated", "terminations"),
+    *("dones", "terminals", "terminated", "terminations", "truncated", "truncations"),
+    *("episode_ends", "episode_starts", "episode_lengths", "episode_index"),
     *("done", "next_obs", "next_observation", "next_observations"),
 }
 _NO_SIGN = (
     "nothing in it shows whether an action led to its row's observation or was taken there: "
     "pass --format npz if it led there"
 )
+_PLAIN = "arrays"
 _HINTED_FOLDERS = 8
 
 
@@ -54,7 +65,7 @@ def detect(source: Path, wanted: str | None, job: Job) -> tuple[str, list[Path]]
     for path in _candidates(source):
         try:
             with blame(path.name):
-                guesses[path] = _guess(path)
+                guesses[path] = _guess(path, job)
         except Unreadable as error:
             broken[path] = str(error)
         except MissingExtra as error:
@@ -68,10 +79,11 @@ def detect(source: Path, wanted: str | None, job: Job) -> tuple[str, list[Path]]
             job.skip(path.name, problem)
         if broken:
             return None
-        if not (guesses and wanted):
+        readable = [path for path in guesses if path.is_dir() or path.suffix in _SUFFIXES]
+        if not ((guesses and wanted) or readable):
             raise InvalidInput(_nothing_in(source))
         # The reader can say best what the files lack.
-        return wanted, list(guesses)
+        return (wanted, list(guesses)) if wanted else (_PLAIN, readable)
     if missing:
         job.note(f"HDF5 files were passed over: {missing}")
     name = wanted or _vote(source, guesses)
@@ -98,7 +110,12 @@ def _whole_folder(source: Path) -> tuple[str, Path] | None:
 
 
 def _candidates(source: Path) -> list[Path]:
-    if source.is_file() or _is_zarr(source):
+    is_group = any((source / name).is_file() for name in (".zgroup", "zarr.json"))
+    if (
+        source.is_file()
+        or _is_zarr(source)
+        or (is_group and not (source / "meta/first_rows").is_dir())
+    ):
         return [source if source.name else source.resolve()]
     visible = (path for path in source.iterdir() if not path.name.startswith("."))
     return sorted(p for p in visible if (_is_zarr(p) if p.is_dir() else p.suffix in _SUFFIXES))
@@ -110,30 +127,66 @@ def _is_zarr(folder: Path) -> bool:
     return (meta / "episode_ends").is_dir() and not (meta / "first_rows").is_dir()
 
 
-def _guess(path: Path) -> Guess:
-    if path.is_dir() or path.suffix == ".zip":
-        return _guess_zarr(path)
-    if path.suffix in _HDF5:
-        return _guess_hdf5(path)
-    return _guess_npz(path) if path.suffix == ".npz" or zipfile.is_zipfile(path) else Guess()
-
-
-def _guess_npz(path: Path) -> Guess:
-    if dreamerv3.NAME.fullmatch(path.stem):
+def _guess(path: Path, job: Job) -> Guess:
+    if CHUNK_NAME.fullmatch(path.stem) and path.suffix == ".npz":
         return Guess(("dreamerv3",))
-    with zipfile.ZipFile(path) as file:
-        keys = {name.removesuffix(".npy") for name in file.namelist()}
-        if file.comment.startswith(MARK.encode()):
-            return Guess(("npz",))
+    if not (path.is_dir() or path.suffix in _SUFFIXES or zipfile.is_zipfile(path)):
+        return Guess()
+    if any(re.fullmatch(pattern, path.name) for pattern in _NOT_READ):
+        return Guess()
+    if path.suffix == ".npz":
+        with zipfile.ZipFile(path) as file:
+            if file.comment.startswith(MARK.encode()):
+                return Guess(("npz",))
+    tree = open_tree(path)
+    signed = [
+        name
+        for name, own in FORMATS.items()
+        if own.signs and path.suffix in own.suffixes and all(_has(tree, sign) for sign in own.signs)
+    ]
+    if signed:
+        # The format that the first release took it for can still be named.
+        return Guess((*signed, "d4rl") if signed == ["d3rlpy1"] else tuple(signed))
+    keys = set(tree.children())
+    if path.is_dir() or path.suffix == ".zip":
+        guess = _guess_zarr(tree)
+    elif path.suffix in (*HDF5_SUFFIXES, ".arrow"):
+        guess = (
+            _guess_flat(keys, "d4rl")
+            if {"observations", "actions", "terminals"} <= keys
+            else Guess()
+        )
+    else:
+        guess = _guess_npz(path, tree)
+    layout = ANY.steered(job.options)
+    has_action = any(_has(tree, name) for name in layout.action) or find_groups(layout, tree)
+    if guess.doubt and job.options.aligned and guess.doubt != _NO_SIGN and "zarr" in guess.formats:
+        return Guess(("zarr" if job.options.aligned == "to" else "diffusion-policy",))
+    return Guess((_PLAIN,), _NO_SIGN) if has_action and not guess.formats else guess
+
+
+def _has(tree: Tree, sign: str, group: str = "") -> bool:
+    """Whether a path is there. Of the names that a pattern matches, only the first is tried."""
+    part, _, rest = sign.partition("/")
+    name = next((own for own in tree.children(group) if fnmatch.fnmatchcase(own, part)), None)
+    if name is None:
+        return (
+            not rest and "*" not in part and tree.value(f"{group}/{part}".lstrip("/")) is not None
+        )
+    return not rest or _has(tree, rest, f"{group}/{name}".lstrip("/"))
+
+
+def _guess_npz(path: Path, tree: Tree) -> Guess:
+    keys = set(tree.children())
     if "stepid" in keys:
         return Guess(("dreamerv3",))
     if "observations" in keys and keys & {"terminals", "next_observations"}:
         return _guess_flat(keys, "ogbench")
-    if episode_npz.CRAFTER_NAME.fullmatch(path.stem) or {"done", "discount", "semantic"} <= keys:
+    if CRAFTER_NAME.fullmatch(path.stem) or {"done", "discount", "semantic"} <= keys:
         return Guess(("crafter",))
     dreamer_name = _DREAMER_NAME.fullmatch(path.stem)
     time_steps = {"observation", "discount"} <= keys and not keys & {"is_first", "is_terminal"}
-    if episode_npz.DRQV2_NAME.fullmatch(path.stem) and (time_steps or path.stem[0].isdigit()):
+    if DRQV2_NAME.fullmatch(path.stem) and (time_steps or path.stem[0].isdigit()):
         return Guess(("drqv2",))
     if time_steps and not dreamer_name:
         return Guess(("drqv2", "npz"))
@@ -143,22 +196,18 @@ def _guess_npz(path: Path) -> Guess:
         return Guess(possible)
     if not keys & {"action", "actions", "reward", "rewards"}:
         return Guess()
-    columns = open_npz(path).columns
-    firsts = [columns[key].read(0, 1) for key in ("action", "reward") if key in columns]
-    if "action" in keys and not transitions and not any(row.any() for row in firsts):
+    firsts = [c.read(0, 1) for key in ("action", "reward") for c in tree.table(key).values()]
+    rows = {
+        column.rows for key in (*ANY.observations, "action") for column in tree.table(key).values()
+    }
+    if (
+        "action" in keys
+        and len(rows) == 1
+        and not transitions
+        and not any(row.any() for row in firsts)
+    ):
         return Guess(possible, by_chance=True)
     return Guess(possible, _NO_SIGN)
-
-
-def _guess_hdf5(path: Path) -> Guess:
-    with open_hdf5(path) as file:
-        keys = set(file)
-        demos = file["data"].keys() if hasattr(file.get("data"), "keys") else ()
-        if any(name.startswith("demo") for name in demos):
-            return Guess(("robomimic",))
-    if "step_type" in keys:
-        return Guess(("vd4rl",))
-    return _guess_flat(keys, "d4rl") if {"observations", "actions"} <= keys else Guess()
 
 
 def _guess_flat(keys: set[str], native: str) -> Guess:
@@ -174,15 +223,12 @@ def _guess_flat(keys: set[str], native: str) -> Guess:
     )
 
 
-def _guess_zarr(path: Path) -> Guess:
-    from replaysvc.formats.containers.zarr import Group
-
-    group = Group(path)
-    if not group.has("meta/episode_ends"):
+def _guess_zarr(group: Tree) -> Guess:
+    if not _has(group, "meta/episode_ends"):
         return Guess()
-    if MARK in group.attributes():
+    if group.value(MARK) is not None:
         return Guess(("zarr",))
-    if not group.has("data/is_first"):
+    if not _has(group, "data/is_first"):
         return Guess(("diffusion-policy",))
     return Guess(
         ("zarr", "diffusion-policy"),
@@ -196,11 +242,24 @@ def _vote(source: Path, guesses: dict[Path, Guess]) -> str:
     votes = collections.Counter(g.formats[0] for g in guesses.values() if g.formats and not g.doubt)
     if not votes:
         path = next(path for path, guess in guesses.items() if guess.doubt)
-        raise InvalidInput(f"{path.name} is ambiguous: {guesses[path].doubt}")
+        if guesses[path].doubt == _NO_SIGN:
+            # The reader looks closer, and asks if it must.
+            return _PLAIN
+        ways = [
+            Way({"--format": name}, f"it is {FORMATS[name].title}'s")
+            for name in guesses[path].formats
+        ]
+        raise InvalidInput(f"{path.name} is ambiguous: {guesses[path].doubt}", ways=ways)
     (name, count), *rivals = votes.most_common()
     if rivals and rivals[0][1] == count:
         choices = " or ".join(f"--format {name}" for name in sorted(votes))
-        raise InvalidInput(f"{source} holds files of several formats: pass {choices}")
+        raise InvalidInput(
+            f"{source} holds files of several formats: pass {choices}",
+            ways=[
+                Way({"--format": own}, f"you want those of {FORMATS[own].title}")
+                for own in sorted(votes)
+            ],
+        )
     return name
 
 
@@ -209,6 +268,8 @@ def _files_of(name: str, guesses: dict[Path, Guess], asked: bool, job: Job) -> l
     # Files that only could be read so are taken if that is all that --format can have meant.
     possible = [p for p, g in guesses.items() if name in g.formats and (g.doubt or not sure)]
     files = sure + possible if asked else sure
+    if name == _PLAIN:
+        files = [p for p, g in guesses.items() if g.formats and (asked or g.doubt == _NO_SIGN)]
     if not files:
         path, guess = next(item for item in guesses.items() if item[1].formats)
         raise InvalidInput(f"{path.name} is {_title(guess.formats[0])}, not {name}")
@@ -229,6 +290,13 @@ def _title(name: str) -> str:
 
 
 def _nothing_in(source: Path) -> str:
+    nearby = (source.glob(pattern) for pattern in ("*", "*/*", "*/*/*"))
+    for path in itertools.chain([source], *nearby):
+        for pattern, problem in _NOT_READ.items():
+            if re.fullmatch(pattern, path.name) and (
+                path.parent == source or "tfrecord" in pattern or path == source
+            ):
+                return f"{source} {problem}"
     if source.is_file():
         return f"{source} is in no format that can be imported; --help lists them"
     folders = []

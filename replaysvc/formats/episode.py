@@ -3,15 +3,18 @@
 import dataclasses
 import enum
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, in_memory, join
-from replaysvc.formats.job import blame
+from replaysvc.formats.job import Job, blame
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import check_name
-from replaysvc_client._core.schema import guess_role
-from replaysvc_client._core.tags import Tags, check_tags
+from replaysvc_client._core.schema import guess_role, is_reward
+from replaysvc_client._core.tags import MAX_TAG_LENGTH, Tags, check_tags
 
 # What is read, sent or written at one time. A longer episode goes in parts.
 PART_BYTES = 16 << 20
@@ -44,6 +47,15 @@ class Episode:
     spare: frozenset[str] = frozenset()
     # Its chain, and a number that is one more than that of the episode which it follows there.
     place: tuple[object, int] | None = None
+    # Whether its last row only repeats the observation before, to hold the source's last step.
+    repeats_last: bool = False
+    # Its id is made from these in place of its columns of the same names. They are as the first
+    # release, or other flags, read them, so that a second reading is refused and not doubled.
+    former: Table = dataclasses.field(default_factory=dict)
+    # An episode that the first release made of these rows and others.
+    rival: "Episode | None" = None
+    # The pictures that are read as the JPEG files which the source has.
+    as_files: frozenset[str] = frozenset()
 
     @property
     def rows(self) -> int:
@@ -55,24 +67,33 @@ class Episode:
 
     def read(self, start: int, stop: int) -> Columns:
         with blame(self.origin):
-            return {name: column.read(start, stop) for name, column in self.columns.items()}
+            return {name: self._to_read(name).read(start, stop) for name in self.columns}
 
     def holding(self, rows: int) -> "Episode":
         """The same with its first rows in memory, so that reading those twice costs nothing."""
-        columns = {name: in_memory(array) for name, array in self.read(0, rows).items()}
-        if rows < self.rows:
-            columns = {name: join([columns[name], c.cut(rows)]) for name, c in self.columns.items()}
+        columns = {}
+        for name, array in self.read(0, rows).items():
+            rest = [self._to_read(name).cut(rows)] if rows < self.rows else []
+            columns[name] = held = join([in_memory(array), *rest])
+            if name in self.as_files:
+                columns[name] = dataclasses.replace(self.columns[name], files=held)
         return dataclasses.replace(self, columns=columns)
 
     def starting_at(self, row: int) -> "Episode":
         """The rows from `row` on, as an episode whose first observation nothing led to."""
         columns = cut_table(self.columns, row)
         for name, column in columns.items():
-            role = self.specs.get(name, {}).get("role") or guess_role(name)
-            if role == "action" or name == "reward":
+            if self.role_of(name) == "action" or is_reward(name):
                 columns[name] = join([filled(column, 1), column.cut(1)])
         columns["is_first"] = flag(self.rows - row, 0)
-        return dataclasses.replace(self, columns=columns)
+        return dataclasses.replace(self, columns=columns, former={})
+
+    def role_of(self, name: str) -> str:
+        return self.specs.get(name, {}).get("role") or guess_role(name)
+
+    def _to_read(self, name: str) -> Column:
+        column = self.columns[name]
+        return column.files if column.files and name in self.as_files else column
 
 
 def extras(names: Mapping[str, Column] | set[str], **more: Any) -> dict[str, dict[str, Any]]:
@@ -80,15 +101,21 @@ def extras(names: Mapping[str, Column] | set[str], **more: Any) -> dict[str, dic
     return {name: {"role": "extra", **more} for name in names if guess_role(name) == "observation"}
 
 
-def source_tags(source: str, **more: object) -> dict[str, Any]:
-    """Tags from a file's own words, cut to what the store takes."""
-    tags = {"source": source} | {key: value for key, value in more.items() if value is not None}
-    return {
-        key: " ".join("".join(c if c.isprintable() else " " for c in value).split())[:256]
-        if isinstance(value, str)
-        else value
-        for key, value in tags.items()
-    }
+def source_tags(source: str, job: Job, **more: object) -> dict[str, Any]:
+    """Tags from a file's own words and numbers, cut to what the store takes."""
+    tags: dict[str, Any] = {}
+    for key, value in {"source": source, **more}.items():
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, str):
+            text = " ".join("".join(c if c.isprintable() else " " for c in value).split())
+            tags[key] = text[:MAX_TAG_LENGTH]
+            if len(text) > MAX_TAG_LENGTH:
+                job.note(
+                    f"the tag {key!r} has only the first {MAX_TAG_LENGTH} characters", "episode"
+                )
+        elif isinstance(value, (int, float)) and math.isfinite(value):
+            tags[key] = value
+    return tags
 
 
 def label(episode: Episode) -> str:

@@ -1,6 +1,8 @@
 """A dataset's episodes as they are when an export starts, while writers and the budget go on."""
 
+import dataclasses
 import itertools
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,22 +15,38 @@ from replaysvc.formats.episode import PART_BYTES, Episode
 from replaysvc.formats.job import Job
 from replaysvc_client import Dataset, EpisodeInfo, Field, InvalidInput, NotFound
 from replaysvc_client._core.arrays import Array, Columns, raw_bytes
-from replaysvc_client._core.schema import field_to_json
+from replaysvc_client._core.codecs import DEFAULT_CODEC
+from replaysvc_client._core.schema import field_to_json, zeros
+from replaysvc_client._core.strings import TEXT, objects
+
+_NOT_PORTABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class Outgoing:
     """The episodes to export, fetched one at a time."""
 
     def __init__(
-        self, data: Dataset, destination: Path, job: Job, tick: Callable[[], None]
+        self,
+        data: Dataset,
+        destination: Path,
+        job: Job,
+        tick: Callable[[], None],
+        fps: float | None = None,
     ) -> None:
         self.job = job
         self.title = destination.name
         self.summaries = list(data.episodes())
         # Asked for second, so that it has every field of the episodes listed.
-        self.fields = data.info().fields
+        info = data.info()
+        self.about, self.fps = info.about, fps
+        # Pictures go out decoded, and must not be encoded a second time if they come back.
+        self.fields = {
+            name: dataclasses.replace(field, codec=DEFAULT_CODEC, quality=None)
+            for name, field in info.fields.items()
+        }
         self.specs = {name: field_to_json(field) for name, field in self.fields.items()}
-        self.episodes = self.steps = 0
+        # Those fetched, and how many of those a writer had no place for.
+        self.episodes = self.steps = self.left_out = 0
         self._data, self._destination, self._tick = data, destination, tick
         self._step = rows_in(PART_BYTES, sum(field.row_bytes for field in self.fields.values()))
 
@@ -76,25 +94,42 @@ class Outgoing:
         self._tick()
         rows = self._data.episode(summary.id, start, stop)
         # A field may have been declared since the export began.
-        return {name: rows[name] for name in self.fields}
+        return {name: self._portable(rows[name]) for name in self.fields}
+
+    def _portable(self, column: Array) -> Array:
+        """Text without what HDF5, Parquet or numpy would refuse or drop."""
+        if not column.dtype.hasobject:
+            return column
+        mended = {text: _NOT_PORTABLE.sub("\ufffd", text) for text in set(column)}
+        result = objects([mended[text] for text in column])
+        text = "null characters and lone surrogates in text were replaced by U+FFFD"
+        self.job.note(text, "row", int(np.count_nonzero(result != column)))
+        return result
 
 
 class _Spool:
-    """A long episode in a file, one field after another."""
+    """A long episode in a file, one field after another. Its text stays in memory."""
 
     def __init__(self, file: IO[bytes], fields: dict[str, Field], rows: int) -> None:
         self._file, self._fields, self._rows = file, fields, rows
+        self._texts = {n: zeros(f, rows) for n, f in fields.items() if f.dtype == TEXT}
         sizes = (rows * field.row_bytes for field in fields.values())
         self._bases = dict(zip(fields, itertools.accumulate(sizes, initial=0), strict=False))
 
     def write(self, part: Columns, stop: int) -> None:
         """Takes the rows that end at number `stop`."""
         for name, field in self._fields.items():
+            if name in self._texts:
+                self._texts[name][stop - len(part[name]) : stop] = part[name]
+                continue
             self._file.seek(self._bases[name] + (stop - len(part[name])) * field.row_bytes)
             self._file.write(raw_bytes(part[name]))
 
     def columns(self) -> Table:
-        return {name: self._column(self._fields[name], base) for name, base in self._bases.items()}
+        columns = {
+            name: self._column(self._fields[name], base) for name, base in self._bases.items()
+        }
+        return columns | {name: in_memory(texts) for name, texts in self._texts.items()}
 
     def _column(self, field: Field, base: int) -> Column:
         def fetch(start: int, stop: int) -> Array:

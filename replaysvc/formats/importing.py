@@ -2,22 +2,42 @@
 
 import contextlib
 import dataclasses
+import glob
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from replaysvc.formats.columns import rows_in
+from replaysvc.formats.columns import filled, in_memory, is_measurement, rows_in
 from replaysvc.formats.episode import PART_BYTES, Episode, Naming
-from replaysvc.formats.job import Job, Options, Stop, Unreadable, matches
-from replaysvc_client import Client, Conflict, NotFound, TooLarge
-from replaysvc_client._core.arrays import DTYPES, raw_bytes
+from replaysvc.formats.job import Job, Options, Stop, Unreadable, Way, blame, matches
+from replaysvc_client import Client, Conflict, Field, NotFound, TooLarge
+from replaysvc_client._core.arrays import DTYPES, Columns, raw_bytes
 from replaysvc_client._core.checks import brief, check_field_name
+from replaysvc_client._core.codecs import JPEG
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import FLAGS, Table, guess_role, narrowed
+from replaysvc_client._core.pictures import is_picture
+from replaysvc_client._core.schema import (
+    FLAGS,
+    Schema,
+    Table,
+    guess_role,
+    is_reward,
+    narrowed,
+    zeros,
+)
 from replaysvc_client._core.store import schema_or_empty
-from replaysvc_client._core.upload import AppendReply, Link, Run, Runs, Upload, table_from_columns
-from replaysvc_client.errors import InvalidInput
+from replaysvc_client._core.strings import TEXT, is_text
+from replaysvc_client._core.upload import (
+    AppendReply,
+    Link,
+    Run,
+    Runs,
+    Upload,
+    table_from_columns,
+    with_jpeg_files,
+)
+from replaysvc_client.errors import InvalidInput, SchemaError
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
 _DIGEST_BYTES = 8 << 20
@@ -26,6 +46,8 @@ _BATCH_EPISODES = 256
 # An id takes 256 bytes, and a suffix needs some of them.
 _NAME_BYTES = 200
 _PAST_ANY_END = 2**40
+# A smaller grid is more likely a board than a picture.
+_MIN_SIDE = 16
 
 
 def select(episodes: Iterable[Episode], job: Job) -> Iterator[Episode]:
@@ -33,7 +55,9 @@ def select(episodes: Iterable[Episode], job: Job) -> Iterator[Episode]:
         if not number:
             _check_names(episode, job.options)
         with job.skipping(episode.origin):
-            yield _select(episode, job)
+            selected = _select(episode, job)
+            selected.rival = episode.rival and _select(episode.rival, Job(job.options))
+            yield selected
 
 
 def _check_names(episode: Episode, options: Options) -> None:
@@ -52,11 +76,15 @@ def _check_names(episode: Episode, options: Options) -> None:
 
 def _select(episode: Episode, job: Job) -> Episode:
     options = job.options
-    selected = dataclasses.replace(episode, columns={}, specs={})
+    selected = dataclasses.replace(episode, columns={}, specs={}, former={})
     spare = []
     for name, column in episode.columns.items():
         spec = episode.specs.get(name, {})
-        always = name in (*FLAGS, "reward") or (spec.get("role") or guess_role(name)) == "action"
+        always = (
+            name in FLAGS
+            or (is_reward(name) and name not in episode.spare)
+            or episode.role_of(name) == "action"
+        )
         if not (always or options.picks(name, spare=name in episode.spare)):
             if name in episode.spare and options.fields == ("*",):
                 spare.append(name)
@@ -66,16 +94,24 @@ def _select(episode: Episode, job: Job) -> Episode:
                 episode.origin,
                 f"field {brief(name)} holds pickled or other objects, which are never loaded; "
                 "name the other fields with --fields",
+                ways=[
+                    Way({"--fields": _without_objects(episode, options)}, "you can do without it")
+                ],
             )
-        if column.dtype.name not in DTYPES or not column.row_bytes:
+        usable = column.dtype.name in DTYPES or (column.dtype == TEXT and not column.shape)
+        if not (usable and column.row_bytes):
             if always:
                 raise InvalidInput(f"field {brief(name)} holds no numbers")
-            job.note(f"{brief(name)} holds no numbers, so it was left out")
+            job.note(
+                f"{brief(name)} holds no numbers, nor one text in each row, so it was left out"
+            )
             continue
         new = check_field_name(options.rename.get(name, name))
         if new in selected.columns:
             raise Stop(f"--rename gives two fields the name {brief(new)}")
         selected.columns[new] = column
+        if name in episode.former:
+            selected.former[new] = episode.former[name]
         if name in episode.specs:
             # A new name that implies a role says more than the format did.
             implied = new != name and guess_role(new) != "observation"
@@ -83,6 +119,28 @@ def _select(episode: Episode, job: Job) -> Episode:
     if spare:
         job.note(f"left out unless named in --fields: {', '.join(spare)}")
     return selected
+
+
+def _without_objects(episode: Episode, options: Options) -> str:
+    picked = (name for name in episode.columns if options.picks(name, spare=name in episode.spare))
+    return ",".join(glob.escape(n) for n in picked if not episode.columns[n].dtype.hasobject)
+
+
+def to_encode(episode: Episode) -> list[str]:
+    """The fields that `--codec jpeg` applies to: pictures, but no depth, masks or labels."""
+    return [
+        name
+        for name, column in episode.columns.items()
+        if is_picture(column.dtype, column.shape)
+        and (
+            column.files
+            or (
+                min(column.shape[:2]) >= _MIN_SIDE
+                and not is_measurement(name)
+                and episode.role_of(name) == "observation"
+            )
+        )
+    ]
 
 
 @dataclasses.dataclass
@@ -107,11 +165,17 @@ class Sink:
         self._batch_bytes = 0
         self._layout: object = None
         self._misfit: str | None = None
+        self._schema = Schema()
         self._part_bytes = PART_BYTES
         # The link to each episode of a chain that has been sent, by its place.
         self._links: dict[tuple[object, int], Link] = {}
 
     def add(self, episode: Episode) -> None:
+        if episode.rival and self._progress(next(_ids(episode.rival)))[0]:
+            raise Stop(
+                f"an earlier release imported {episode.origin} into this dataset, and joined the "
+                "episodes that a time limit had ended: import it into a new dataset"
+            )
         layout = [(name, c.dtype, c.shape) for name, c in episode.columns.items()]
         size = episode.rows * episode.row_bytes
         full = len(self._batch) == _BATCH_EPISODES or self._batch_bytes + size > self._part_bytes
@@ -126,6 +190,7 @@ class Sink:
             self._job.skip(str(source) if named else episode.origin, self._misfit)
             return
         with self._skipping(episode):
+            episode = self._fitted(episode)
             if size <= self._part_bytes:
                 self._batch.append(episode.holding(episode.rows))
                 self._batch_bytes += size
@@ -151,30 +216,83 @@ class Sink:
             yield
         except (InvalidInput, Conflict) as error:
             origin = error.origin if isinstance(error, Unreadable) else episode.origin
-            self._job.skip(origin, str(error))
+            self._job.skip(origin, str(error), **error.details)
 
     def _declare(self, episode: Episode) -> str | None:
         """Declare what inference would miss. Says why if the fields do not fit the dataset."""
-        schema = schema_or_empty(self._target, self._ref)
-        specs = {}
-        for name, spec in episode.specs.items():
-            column = episode.columns[name]
-            if name not in schema.fields and (schema.provisional or spec.get("optional")):
+        schema = self._schema = schema_or_empty(self._target, self._ref)
+        pictures = to_encode(episode) if self._job.options.codec == JPEG else []
+        columns, specs = self._fitted(episode).columns, {}
+        for name, column in columns.items():
+            spec = dict(episode.specs.get(name, {}))
+            # An export has its own word on that. Otherwise a writer must be free to leave these
+            # out.
+            extra = episode.role_of(name) == "extra" or column.dtype == TEXT
+            if extra and "dtype" not in spec and name not in ("is_first", "reward", "discount"):
+                spec["optional"] = True
+            if name in pictures:
+                spec["codec"] = JPEG
+            new = name not in schema.fields and (schema.provisional or spec.get("optional"))
+            if spec and (new or name in pictures):
                 dtype = narrowed(np.dtype(column.dtype.name), schema.precision)
-                specs[name] = spec | {"dtype": dtype, "shape": column.shape}
-        row = {name: np.zeros((1, *c.shape), c.dtype.name) for name, c in episode.columns.items()}
+                specs[name] = (spec if new else {"codec": JPEG}) | {
+                    "dtype": dtype,
+                    "shape": column.shape,
+                }
+        row = {
+            name: zeros(Field(np.dtype(c.dtype.name), c.shape, "extra"), 1)
+            for name, c in columns.items()
+        }
         table, later = Table(1, row), episode.rows > 1
         try:
-            schema.declare(specs, empty=False).absorb([(table, later)]).conform(table, later)
+            self._schema = schema.declare(specs, empty=False).absorb([(table, later)])
+            self._schema.conform(table, later)
         except (InvalidInput, Conflict) as error:
-            return f"{error}; --fields and --rename can make a source fit the dataset"
+            return f"{error}; --fields, --rename and --keep-axes can make a source fit the dataset"
         if specs:
             self._client.dataset(self._name, fields=specs)
         return None
 
+    def _fitted(self, episode: Episode) -> Episode:
+        """The episode as this dataset takes it, with a note for all that it loses or lacks."""
+        fields, job, columns = self._schema.fields, self._job, dict(episode.columns)
+        specs, rows = dict(episode.specs), episode.rows
+        if "reward" in fields and "reward" not in columns and not fields["reward"].optional:
+            columns["reward"] = filled(in_memory(zeros(fields["reward"], 1)), rows)
+            specs["reward"] = {"optional": True}
+            job.note("the source has no reward, and the dataset needs one, so it is 0")
+        if "discount" in columns and "discount" not in fields and not self._schema.provisional:
+            alive = ~columns["is_terminal"].cut(1).read() if "is_terminal" in columns else True
+            if (columns["discount"].cut(1).read() == alive).all():
+                del columns["discount"]
+                job.note("'discount' was left out: the dataset has none, and is_terminal tells it")
+        as_files = set()
+        for name, column in columns.items():
+            field = fields.get(name)
+            if field and field.codec == JPEG:
+                as_files |= {name} if column.files else set()
+                kept = (
+                    "keeps the source's JPEG files"
+                    if column.files
+                    else f"was encoded as JPEG at quality {field.quality}"
+                )
+                job.note(f"{name!r} {kept}")
+            elif (
+                field
+                and column.dtype.kind == field.dtype.kind == "f"
+                and field.dtype < column.dtype
+            ):
+                job.note(
+                    f"{name!r} was rounded from {column.dtype.name} to {field.dtype}, as the "
+                    "dataset has it; another --dataset would keep every bit"
+                )
+        return dataclasses.replace(
+            episode, columns=columns, specs=specs, as_files=frozenset(as_files)
+        )
+
     def _store_together(self, batch: list[Episode]) -> None:
         parts = [episode.read(0, episode.rows) for episode in batch]
-        table = table_from_columns({n: np.concatenate([p[n] for p in parts]) for n in parts[0]})
+        table = self._table({n: np.concatenate([p[n] for p in parts]) for n in parts[0]})
         runs = [Run(next(_ids(e)), 0, 0, e.rows, True, tags=e.tags) for e in batch]
         known = self._lifetime_episodes()
         links = [self._link(episode, run.episode) for episode, run in zip(batch, runs, strict=True)]
@@ -201,6 +319,10 @@ class Sink:
             if erased and have != episode.rows and episode.naming is Naming.CHOSEN and not number:
                 continue
             self._link(episode, id)
+            if ended and episode.repeats_last and have == episode.rows - 1:
+                text = "some were imported before without their last step; a new dataset gets it"
+                self._job.note(text, "episode")
+                have += 1
             if have >= episode.rows:
                 self.tally.before += 1
                 self.tally.gone += erased
@@ -213,7 +335,10 @@ class Sink:
             else:
                 self._send(episode, id, have)
             return
-        raise Conflict(f"it was imported before with other values: {conflict}")
+        raise Conflict(
+            "it was imported before with other values, by other flags or an earlier release: "
+            f"import it into a new dataset ({conflict})"
+        )
 
     def _progress(self, id: str) -> tuple[int, bool]:
         """The rows that an id has been given, and whether it takes no more."""
@@ -234,8 +359,13 @@ class Sink:
         while True:
             start = max(0, stop - rows_in(self._part_bytes, episode.row_bytes))
             with self._shrinking(episode, stop - start):
-                table = table_from_columns(episode.read(start, stop))
+                table = self._table(episode.read(start, stop))
                 run = Run(id, start, 0, table.rows, stop == have == episode.rows)
+                numbers = table.only([n for n, c in table.columns.items() if not is_text(c)])
+                if len(numbers.columns) < len(table.columns):
+                    # The first release left text out.
+                    with contextlib.suppress(Conflict, SchemaError):
+                        return bool(self._append([numbers], [run]).erased)
                 return bool(self._append([table], [run]).erased)
 
     def _send(self, episode: Episode, id: str, start: int) -> None:
@@ -243,7 +373,7 @@ class Sink:
             stop = min(episode.rows, start + rows_in(self._part_bytes, episode.row_bytes))
             try:
                 with self._shrinking(episode, stop - start):
-                    table = table_from_columns(episode.read(start, stop))
+                    table = self._table(episode.read(start, stop))
                     run = Run(id, start, 0, table.rows, stop == episode.rows, tags=episode.tags)
                     self._append([table], [run], [self._link(episode, id)])
                     self.tally.steps += table.rows - (start == 0)
@@ -265,6 +395,9 @@ class Sink:
             if rows == 1 or "max_bytes" not in error.details:
                 raise
             self._part_bytes = rows // 2 * episode.row_bytes
+
+    def _table(self, columns: Columns) -> Table:
+        return with_jpeg_files(table_from_columns(columns), self._schema.pictures)
 
     def _link(self, episode: Episode, id: str) -> Link | None:
         """Note the id under which an episode goes, and return the link to its predecessor."""
@@ -293,22 +426,24 @@ def _ids(episode: Episode) -> Iterator[str]:
     if episode.naming is not Naming.NUMBERED:
         yield episode.name
     if episode.naming is not Naming.UNIQUE:
-        digest = hashlib.sha256(str(episode.rows).encode())
-        rows = episode.read(0, _digest_rows(episode))
-        for name in _identifying(episode):
-            digest.update(raw_bytes(rows[name]))
+        digest = hashlib.sha256(str(episode.rows - episode.repeats_last).encode())
+        columns, rows = episode.columns | episode.former, _digest_rows(episode)
+        with blame(episode.origin):
+            for name in _identifying(episode):
+                digest.update(raw_bytes(columns[name].read(0, rows)))
         yield f"{_shorten(episode.name)}-{digest.hexdigest()[:12]}"
 
 
 def _identifying(episode: Episode) -> list[str]:
     """Without what a flag can change in one dataset, so that a change is refused, not doubled."""
     optional = {name for name, spec in episode.specs.items() if spec.get("optional")}
-    return sorted(episode.columns.keys() - optional - set(FLAGS))
+    numbers = {name for name, column in episode.columns.items() if column.dtype != TEXT}
+    return sorted(numbers - optional - set(FLAGS))
 
 
 def _digest_rows(episode: Episode) -> int:
     row_bytes = sum(episode.columns[name].row_bytes for name in _identifying(episode))
-    return min(episode.rows, rows_in(_DIGEST_BYTES, row_bytes))
+    return min(episode.rows - episode.repeats_last, rows_in(_DIGEST_BYTES, row_bytes))
 
 
 def _shorten(name: str) -> str:

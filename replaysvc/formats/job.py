@@ -7,8 +7,9 @@ import fnmatch
 import importlib
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from replaysvc_client._core.schema import is_reward
 from replaysvc_client.errors import InvalidInput, ReplayError
 
 T = TypeVar("T")
@@ -18,13 +19,23 @@ _ACTION = re.compile(r"actions?($|[./])")
 class Unreadable(InvalidInput):
     """One file or episode cannot be imported. The others can."""
 
-    def __init__(self, origin: str, problem: str) -> None:
-        super().__init__(problem)
+    def __init__(self, origin: str, problem: str, **details: Any) -> None:
+        super().__init__(problem, **details)
         self.origin = origin
 
 
 class Stop(ReplayError):
-    """Nothing more can be done until the command or the installation changes."""
+    """Nothing more can be done until the command or the installation changes.
+
+    As with `Unreadable`, `details["ways"]` may list the `Way`s out.
+    """
+
+
+class Way(NamedTuple):
+    """Flags that would let an import go on, with their values, and when they are the right ones."""
+
+    flags: dict[str, str]
+    when: str
 
 
 class MissingExtra(Stop):
@@ -39,9 +50,13 @@ def blame(origin: str) -> Iterator[None]:
     except (Unreadable, Stop):
         raise
     except InvalidInput as error:
-        raise Unreadable(origin, str(error)) from error
+        raise Unreadable(origin, str(error), **error.details) from error
     except FileNotFoundError as error:
         raise Unreadable(origin, f"it is missing ({error})") from error
+    except PermissionError as error:
+        raise Unreadable(origin, f"this user may not read it ({error})") from error
+    except MemoryError as error:
+        raise Unreadable(origin, f"a part of it does not fit in memory ({error})") from error
     # A damaged file makes HDF5, Arrow, FFmpeg and zipfile raise errors of almost any class.
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
@@ -69,6 +84,16 @@ class Options:
     # What a done flag means: "terminal", "ignore", or None for the format's usual reading.
     done: str | None = None
     time_limit: int | None = None
+    # These override the format's layout, whose attributes have the same names.
+    aligned: str | None = None
+    episodes: str | None = None
+    action: str | None = None
+    reward: str | None = None
+    terminal: str | None = None
+    # For a step whose final observation is not in the source: "keep", "drop", or None to decide.
+    last_step: str | None = None
+    keep_axes: bool = False
+    codec: str | None = None
 
     def picks(self, name: str, *, spare: bool = False) -> bool:
         return name in self.rename or any(
@@ -80,7 +105,7 @@ class Options:
         return bool(_ACTION.match(name) or _ACTION.match(self.rename.get(name, "")))
 
     def is_reward(self, name: str) -> bool:
-        return "reward" in (name, self.rename.get(name))
+        return is_reward(name) or is_reward(self.rename.get(name, ""))
 
 
 def mentions_action(name: str) -> bool:
@@ -95,20 +120,27 @@ class Job:
     """Collects the progress, the skipped files and the notes of one import or export."""
 
     def __init__(
-        self, options: Options, on_skip: Callable[[str, str], None] = lambda *_: None
+        self, options: Options, on_skip: Callable[[Unreadable], None] = lambda _: None
     ) -> None:
         self.options = options
         self.skipped: set[str] = set()
+        # The first arrays that were found, by their names in the source: dtype, and whole shape.
+        self.arrays: dict[str, tuple[str, list[int]]] = {}
+        # What the source says of itself, for the dataset's `about`.
+        self.about: dict[str, Any] = {}
+        # How the rows were aligned, where the files settled that.
+        self.aligned: str | None = None
         self._on_skip = on_skip
-        self._notes: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._notes: collections.Counter[tuple[str, str, str]] = collections.Counter()
+        self._rewards: dict[str, float] = collections.defaultdict(float)
         # For each loop that is under way, outermost first: items done, and items in all.
         self._loops: list[list[int]] = []
 
-    def skip(self, origin: str, problem: str) -> None:
+    def skip(self, origin: str, problem: str, **details: Any) -> None:
         # Every episode of a bad file fails for the same reason, which is told once.
         if origin not in self.skipped:
             self.skipped.add(origin)
-            self._on_skip(origin, problem)
+            self._on_skip(Unreadable(origin, problem, **details))
 
     @contextlib.contextmanager
     def skipping(self, origin: str) -> Iterator[None]:
@@ -117,19 +149,29 @@ class Job:
             with blame(origin):
                 yield
         except Unreadable as error:
-            self.skip(error.origin, str(error))
+            self.skip(error.origin, str(error), **error.details)
 
-    def note(self, text: str, counting: str = "", count: int = 1) -> None:
-        """Something to tell once at the end, with a total of `counting` if that is given."""
+    def note(
+        self, text: str, counting: str = "", count: int = 1, *, reward: float = 0, way: str = ""
+    ) -> None:
+        """Something to tell once at the end, with totals of `counting` and of the `reward` lost.
+
+        `way` says which flag would change it.
+        """
         if count:
-            self._notes[text, counting] += count
+            self._notes[text, counting, way] += count
+        if reward:
+            self._rewards[text] += reward
 
     @property
     def notes(self) -> list[str]:
-        return [
-            f"{text} ({count:,} {counting}{'s' * (count != 1)})" if counting else text
-            for (text, counting), count in self._notes.items()
-        ]
+        lines = []
+        for (text, counting, way), count in self._notes.items():
+            line = f"{text} ({count:,} {counting}{'s' * (count != 1)})" if counting else text
+            if text in self._rewards:
+                line += f", and so was a reward of {self._rewards[text]:,.6g} in all"
+            lines.append(f"{line}; {way}" if way else line)
+        return lines
 
     def each(self, items: Collection[T]) -> Iterator[T]:
         """The items, counted towards `fraction`."""

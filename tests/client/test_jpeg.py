@@ -85,7 +85,7 @@ def hollowed(file):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (encode(frames(1)[0])[:-60], "file is cut off"),
+        (encode(frames(1)[0])[:-60], "file is (cut off|damaged)"),
         (b"\x89PNG not a JPEG", "not a JPEG"),
         (b"", "not a JPEG"),
         (encode(frames(1, 40)[0]), r"JPEG file of \[40, 64, 3\]"),

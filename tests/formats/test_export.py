@@ -10,6 +10,7 @@ from formats.truth import assert_episodes, end_to_end, episode, three
 from replaysvc.formats import exporting
 from replaysvc.formats.job import Job, Options
 from replaysvc_client._core.arrays import DTYPES
+from support.cameras import frames
 from support.pages import code_blocks
 
 FORMATS = ["npz", "zarr", "minari"]
@@ -189,3 +190,16 @@ def test_erasure_during_an_export_gives_whole_episodes(client, tmp_path, monkeyp
     expected = {name: column[59:] for name, column in long.items()}
     assert_episodes(taken, [expected | {"is_first": np.arange(41) == 0}])
     assert "some were erased before their turn came (1 episode)" in job.notes
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("part_bytes", [20_000, 1 << 20])
+def test_text_and_decoded_jpeg_come_back(cli, tmp_path, monkeypatch, name, part_bytes):
+    monkeypatch.setattr("replaysvc.formats.exporting.PART_BYTES", part_bytes)
+    texts = ["wipe", "", "拭く 🧽", "x" * 3000, "wipe"]
+    with replaysvc.open(cli.store) as client:
+        data = client.dataset("d", fields={"image": {"codec": "jpeg"}})
+        data.add_episode({"image": frames(5), "task": texts, "action": texts[::-1]})
+    cli.take(tmp_path / "out", "--format", name)
+    cli.bring(tmp_path / "out", dataset="again")
+    assert_episodes(cli.episodes("again"), cli.episodes())

@@ -10,8 +10,11 @@ from formats.truth import (
     episode,
     only,
     part,
+    repeating,
     three,
     transitions,
+    with_text,
+    without_final,
     write_hdf5,
 )
 
@@ -32,12 +35,19 @@ def test_d4rl_with_final_observations(cli, source, without):
     assert cli.summaries()[0].tags == {"source": "hopper.hdf5"}
 
 
-def test_d4rl_without_final_observations_moves_no_terminal(cli, source):
-    result = cli.bring(d4rl(source / "x.hdf5", three(), ["next_observations"]))
-    assert_episodes(cli.episodes(), vectors(part(rows, 0, -1) for rows in three()))
-    assert not any(rows["is_terminal"].any() for rows in cli.episodes())
-    assert "was dropped (3 episodes)" in result.out
-    assert "no row is terminal (2 episodes)" in result.out
+def test_d4rl_without_final_observations_keeps_only_terminal_last_steps(cli, source):
+    path = d4rl(source / "x.hdf5", three(), ["next_observations"])
+    said = cli.bring(path).out
+    assert_episodes(cli.episodes(), vectors(map(without_final, three())))
+    assert [s.tags.get("repeats_last_observation") for s in cli.summaries()] == [True, None, True]
+    assert "was dropped (1 episode), and so was a reward of 251 in all; --last-step keep" in said
+    cli.bring(path, "--last-step", "keep", dataset="all")
+    assert_episodes(cli.episodes("all"), vectors(map(repeating, three())))
+    said = cli.bring(path, "--last-step", "drop", dataset="none").out
+    assert_episodes(cli.episodes("none"), vectors(part(rows, 0, -1) for rows in three()))
+    assert "no row is terminal (2 episodes)" in said
+    for dataset, flag in (("none", "keep"), ("all", "drop")):
+        assert "imported 0 episodes" in cli.bring(path, "--last-step", flag, dataset=dataset).out
 
 
 def test_d4rl_infos_stay_with_their_observation_or_their_action(cli, source):
@@ -53,7 +63,7 @@ def test_d4rl_with_no_sign_of_its_time_limit_asks_for_it(cli, source):
     path = d4rl(source / "x.hdf5", episodes, ["timeouts", "next_observations"])
     assert "--time-limit N" in cli.bring(path, status=1).err
     cli.bring(path, "--time-limit", "600")
-    assert_episodes(cli.episodes(), vectors(part(rows, 0, -1) for rows in episodes))
+    assert_episodes(cli.episodes(), vectors(map(without_final, episodes)))
 
 
 def test_d4rl_whose_terminals_mean_a_goal_asks(cli, source):
@@ -146,7 +156,7 @@ def robomimic(path, episodes, groups=("obs", "next_obs")):
 
 
 def unending():
-    return [episode(number, rows) for number, rows in enumerate((6, 9, 4))]
+    return [with_text(episode(number, rows), task="lift") for number, rows in enumerate((6, 9, 4))]
 
 
 def test_robomimic_takes_dones_for_success_unless_told(cli, source):
@@ -156,7 +166,7 @@ def test_robomimic_takes_dones_for_success_unless_told(cli, source):
     assert [summary.tags.get("valid") for summary in cli.summaries()] == [None, None, True]
     cli.bring(path, "--done", "terminal", dataset="ending")
     ending = [episode(number, rows, terminal=True) for number, rows in enumerate((5, 8, 3))]
-    assert_episodes(cli.episodes("ending"), ending)
+    assert_episodes(cli.episodes("ending"), [with_text(rows, task="lift") for rows in ending])
 
 
 def test_robomimic_without_next_observations_and_with_another_action(cli, source):

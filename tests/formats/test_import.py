@@ -297,5 +297,6 @@ def test_memory_is_a_small_part_of_the_source(cli, source, server, monkeypatch, 
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert f"({2000 - 2000 // lengths:,} steps)" in result.out
+    # The last steps in the HDF5 file are terminal, and so are kept.
+    assert f"({2000 - (name != 'x.hdf5') * 2000 // lengths:,} steps)" in result.out
     assert peak < 2000 * 128 * 128 * 3 / 4

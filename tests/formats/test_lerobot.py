@@ -2,6 +2,8 @@
 
 import io
 import json
+import shlex
+import shutil
 
 import av
 import numpy as np
@@ -10,8 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from formats.truth import assert_episodes, cut_off, end_to_end, episode, only
+import replaysvc
+from formats.truth import assert_episodes, cut_off, end_to_end, episode, only, repeating, with_text
 from replaysvc.formats import importing
+from replaysvc.formats.tools import lerobot_export
 
 FPS = 30
 CAMERA = "observation.images.top"
@@ -124,7 +128,13 @@ def assert_imported(cli, numbers):
     for rows, truth in zip(actual, expected, strict=True):
         assert np.abs(rows.pop("images.top") - truth["video"]).max() < 8
     names = ("state", "action", "reward")
-    assert_episodes(actual, [only(rows, *names, wrist="image") for rows in expected])
+    assert_episodes(
+        actual,
+        [
+            with_text(only(rows, *names, wrist="image"), language="go", task="Push it.")
+            for rows in expected
+        ],
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,10 +142,10 @@ def assert_imported(cli, numbers):
 )
 def test_every_frame_meets_its_row(cli, source, write, codec):
     write(source, codec)
-    result = cli.bring(source)
+    cli.bring(source)
     assert_imported(cli, [0, 1, 2])
     assert cli.summaries()[0].tags == {"source": "source", "task": "Push it."}
-    assert "'language' holds no numbers" in result.out
+    assert cli.info().about == {"fps": FPS}
 
 
 def test_a_shared_video_is_entered_anywhere(cli, source):
@@ -180,3 +190,135 @@ def test_no_file_outside_the_dataset_is_read(cli, source):
     write_v2(source)
     write_info(source, codebase_version="v2.1", data_path="../elsewhere.parquet")
     assert "outside the dataset" in cli.bring(source, status=1).err
+
+
+def test_without_its_videos_it_prints_a_command_that_works(cli, source):
+    write_v2(source)
+    shutil.rmtree(source / "videos")
+    said = cli.bring(source, status=1).err
+    assert (said.count("are not in"), "observation.state" in said, "cut off" in said) == (
+        1,
+        True,
+        False,
+    )
+    assert cli.run(*shlex.split(said.splitlines()[-1])[1:]).status == 0
+    assert {"state", "wrist", "language"} <= cli.episodes()[0].keys()
+
+
+def one_episode(root, columns, features):
+    write_table(
+        root / "0.parquet", pa.table({"episode_index": [0] * 3, "action": [1.0] * 3} | columns)
+    )
+    features = features | {"action": {"dtype": "float64", "shape": [1]}}
+    paths = {"data_path": "{episode_index}.parquet", "video_path": "{episode_index}.mp4"}
+    write_info(root, codebase_version="v2.1", total_episodes=1, features=features, **paths)
+    (root / "meta/episodes.jsonl").write_text('{"episode_index": 0}')
+
+
+@pytest.mark.parametrize(
+    ("about", "ends", "dtype"),
+    [
+        ({}, [0, 4095], "uint16"),
+        (
+            {
+                "video.depth_min": 0.01,
+                "video.depth_max": 10,
+                "video.shift": 3.5,
+                "depth_unit": "mm",
+            },
+            [10, 10_000],
+            "uint16",
+        ),
+        (
+            {
+                "video.depth_min": 0.5,
+                "video.depth_max": 1,
+                "video.use_log": False,
+                "depth_unit": "mm",
+            },
+            [500, 1000],
+            "float32",
+        ),
+        ({"video.depth_min": 0.25, "video.depth_max": 4, "video.shift": 0}, [0.25, 4], "float32"),
+    ],
+)
+def test_a_depth_video_keeps_every_level(cli, source, about, ends, dtype):
+    feature = {"dtype": "video", "shape": [64, 64, 1], "info": about | {"is_depth_map": True}}
+    one_episode(source, {}, {"observation.depth": feature})
+    levels = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+    with av.open(str(source / "0.mp4"), "w") as file:
+        stream = file.add_stream("libx265", FPS, {"x265-params": "lossless=1:log-level=none"})
+        stream.width, stream.height, stream.pix_fmt = 64, 64, "gray12le"
+        for frame in (*(av.VideoFrame.from_ndarray(levels, "gray12le") for _ in range(3)), None):
+            file.mux(stream.encode(frame))
+    cli.bring(source)
+    depth = cli.episodes()[0]["depth"][2].ravel()
+    assert (depth.dtype, depth[[0, -1]].tolist(), (depth[1:] > depth[:-1]).all()) == (
+        dtype,
+        ends,
+        True,
+    )
+    if about.get("video.shift") == 0:
+        assert depth[2048] == pytest.approx(1, 1e-3)
+
+
+def test_each_frame_has_its_whole_task_and_text_may_begin_with_a_null(cli, source):
+    tasks = ["reach " * 200, "grasp"]
+    columns = {
+        "task_index": [0, 1, 1],
+        "note": [None, "a", None],
+        "said": [[], [{"to": "é"}], None],
+    }
+    one_episode(source, columns, {"note": {"dtype": "string"}, "said": {"dtype": "language"}})
+    lines = [json.dumps({"task_index": number, "task": task}) for number, task in enumerate(tasks)]
+    (source / "meta/tasks.jsonl").write_text("\n".join(lines))
+    cli.bring(source)
+    (rows,) = cli.episodes()
+    assert [rows[name].tolist() for name in ("task", "note", "said")] == [
+        [tasks[0], "grasp", "grasp"],
+        ["", "a", ""],
+        ["", '[{"to": "é"}]', ""],
+    ]
+
+
+def test_an_export_has_each_action_at_the_frame_where_it_was_taken(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(lerobot_export, "_VIDEO_SECONDS", 0.4)
+    monkeypatch.setattr(lerobot_export, "_EPISODES_PER_FILE", 2)
+    monkeypatch.setattr(lerobot_export, "PART_BYTES", 200_000)
+    made = episodes()
+    with replaysvc.open(cli.store) as client:
+        about = {"fps": 20, "names": {"action": ["x", "y"]}}
+        data = client.dataset("d", about=about, fields={"video": {"codec": "jpeg"}})
+        for number, rows in enumerate(made):
+            rows["video"], rows["task"] = (
+                rows["video"][:, :63].astype(np.uint8),
+                np.where(rows["reward"] > 0, "b", "a").astype(object),
+            )
+            rows["depth"] = rows.pop("image")[..., 0].astype(np.uint16) * 257
+            rows["grid"] = rows["state"][:, None] * np.float32([[1], [2]])
+            data.add_episode(rows, id=f"e{number}", tags={"n": number})
+        data.add_episode({name: column[:1] for name, column in rows.items()})
+    out = tmp_path / "out"
+    assert "exported 3 episodes" in cli.take(out, "--format", "lerobot").out
+    table = pq.read_table(out / "data/chunk-000/file-000.parquet")
+    actions = np.concatenate([rows["action"][1:] for rows in made])
+    assert table["action"].to_pylist() == actions.tolist()
+    assert table["observation.state"].to_pylist() == [
+        s for rows in made for s in rows["state"][:-1].tolist()
+    ]
+    statistics = json.loads((out / "meta/stats.json").read_text())["action"]
+    for name, expected in (
+        ("mean", actions.mean(0)),
+        ("std", actions.std(0)),
+        ("q50", np.median(actions, 0)),
+    ):
+        assert statistics[name] == pytest.approx(expected, 1e-5)
+    assert len(list(out.rglob("*.mp4"))) == 2
+
+    cli.bring(out, "--last-step", "keep", dataset="back")
+    assert [(s.id, s.tags["n"]) for s in cli.summaries("back")] == [("e0", 0), ("e1", 1), ("e2", 2)]
+    assert cli.info("back").about == about
+    back, expected = cli.episodes("back"), list(map(repeating, made))
+    for rows, truth in zip(back, expected, strict=True):
+        assert np.abs(rows.pop("images.video").astype(int) - truth.pop("video")).max() < 8
+    assert_episodes(back, expected)

@@ -8,7 +8,7 @@ from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
 import replaysvc
-from formats.truth import assert_episodes, cut_off, episode, only, three
+from formats.truth import assert_episodes, cut_off, episode, only, three, with_text
 
 STORAGES = ["hdf5", "arrow", "parquet"]
 STATE = spaces.Box(-np.inf, np.inf, (3,), np.float32)
@@ -48,12 +48,12 @@ def test_nested_spaces(cli, source, storage):
         spaces.Dict(move=ACTION, tool=spaces.Discrete(12)),
         lambda rows: {"speed": rows["state"] * 2},
     )
-    assert "'mission' holds no numbers" in cli.bring(source, "--fields", "*,infos/speed").out
+    cli.bring(source, "--fields", "*,infos/speed")
     renamed = {"arm/0": "state", "obs/action": "image", "action/move": "action"}
     assert_episodes(
         cli.episodes(),
         [
-            only(rows, "reward", **renamed)
+            with_text(only(rows, "reward", **renamed), mission="go")
             | {"arm/1": count(rows), "action/tool": count(rows), "infos/speed": rows["state"] * 2}
             for rows in three()
         ],

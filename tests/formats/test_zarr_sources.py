@@ -134,7 +134,9 @@ def test_a_group_with_dreamers_flags_could_be_either(cli, source):
 
 def test_a_done_flag_is_shifted_before_it_ends_anything(cli, source):
     done = np.isin(np.arange(19), [3, 14])
-    cli.bring(write_buffer(source / "x.zarr", done=done), "--done", "terminal")
+    cli.bring(
+        write_buffer(source / "x.zarr", done=done), "--done", "terminal", "--last-step", "drop"
+    )
     first, *others = expected()
     first = part(first, 0, 5)
     assert_episodes(cli.episodes(), [first | {"is_terminal": first["is_last"]}, *others])

@@ -44,6 +44,25 @@ def part(rows, start, stop):
     return rows
 
 
+def repeating(rows):
+    """As it is stored if the source lacks its final observation, and the last step is kept."""
+    rows = {name: column.copy() for name, column in rows.items()}
+    for name in rows.keys() - {"action", "reward", *FLAGS}:
+        rows[name][-1] = rows[name][-2]
+    return rows
+
+
+def without_final(rows):
+    """As it is stored by default if the source lacks its final observation."""
+    return repeating(rows) if rows["is_terminal"][-1] else part(rows, 0, -1)
+
+
+def with_text(rows, **texts):
+    return rows | {
+        name: np.full(len(rows["is_first"]), text, object) for name, text in texts.items()
+    }
+
+
 def transitions(rows, observation="state"):
     """As D4RL holds it."""
     return {

@@ -57,7 +57,8 @@ def assert_same(actual, expected):
     assert sorted(actual) == sorted(expected)
     for name, array in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (array.dtype, array.shape), name
-        assert actual[name].tobytes() == array.tobytes(), name
+        bits = np.ndarray.tolist if array.dtype == object else np.ndarray.tobytes
+        assert bits(actual[name]) == bits(array), name
 
 
 def assert_episode(arrays, episode, stop, start=0, image=IMAGE):

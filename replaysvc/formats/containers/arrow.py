@@ -1,15 +1,17 @@
 """Arrow and Parquet files, through pyarrow."""
 
 import dataclasses
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replaysvc.formats.columns import BLOCK_BYTES, TEXT, Column, ForwardReader, Table, rows_in
+from replaysvc.formats.columns import BLOCK_BYTES, OPAQUE, Column, ForwardReader, Table, rows_in
 from replaysvc.formats.job import blame, need
 from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.strings import TEXT, objects, size_of
 from replaysvc_client.errors import InvalidInput
 
 # What an encoded image is taken to weigh, in choosing how many rows to read at once.
@@ -31,10 +33,7 @@ def open_episode(path: Path, extra: str) -> Table:
             for child, child_values in zip(field.type, values.flatten(), strict=True):
                 visit(f"{name}/{child.name}", child, child_values)
             return
-        first = _to_numpy(values[:1], extra)
-        table[name] = Column(
-            first.dtype, first.shape[1:], len(values), lambda a, b: _to_numpy(values[a:b], extra)
-        )
+        table[name] = _column(values, extra)
         if (shape := (field.metadata or {}).get(b"shape")) is not None:
             table[name] = reshaped(table[name], [int(size) for size in shape.split(b",") if size])
 
@@ -43,9 +42,48 @@ def open_episode(path: Path, extra: str) -> Table:
     return table
 
 
+class ArrowRows:
+    """A file of Hugging Face's `datasets` as a `Tree`: a row is a group, and its lists arrays."""
+
+    def __init__(self, path: Path) -> None:
+        arrow = need("pyarrow", "arrow")
+        self._data = arrow.ipc.open_stream(arrow.memory_map(str(path))).read_all()
+
+    def children(self, group: str = "") -> list[str]:
+        if not group:
+            return list(map(str, range(self._data.num_rows)))
+        return (
+            list(self._data.column_names)
+            if group.isdigit() and int(group) < self._data.num_rows
+            else []
+        )
+
+    def table(self, group: str = "") -> Table:
+        cells = {name: self._data[name][int(group)] for name in self.children(group) if group}
+        return {
+            name: _column(cell.values, "arrow")
+            for name, cell in cells.items()
+            if hasattr(cell, "values")
+        }
+
+    def value(self, path: str) -> Any:
+        row, _, name = path.partition("/")
+        cell = self._data[name][int(row)] if row and name in self.children(row) else None
+        return None if cell is None or hasattr(cell, "values") else cell.as_py()
+
+
+def _column(values: Any, extra: str) -> Column:
+    first = _to_numpy(values[:1], extra)
+    return Column(
+        _dtype_of(first), first.shape[1:], len(values), lambda a, b: _to_numpy(values[a:b], extra)
+    )
+
+
 def reshaped(column: Column, shape: list[int]) -> Column:
     """Arrow keeps each row flat."""
-    return column.map(lambda rows: rows.reshape(len(rows), *shape))
+    return (
+        column if column.dtype == TEXT else column.map(lambda rows: rows.reshape(len(rows), *shape))
+    )
 
 
 @dataclasses.dataclass
@@ -64,22 +102,34 @@ class Parquet:
             self.names: list[str] = file.schema_arrow.names
             self.rows: int = file.metadata.num_rows
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str, *, as_json: bool = False) -> Column:
+        """With `as_json`, its values become text, whatever their type."""
         with blame(self.origin):
-            first = next(self._blocks(name, 1))
-        row_bytes = _FILE_BYTES if first.dtype.hasobject else first.nbytes
-        cursor = ForwardReader(lambda: self._blocks(name, rows_in(BLOCK_BYTES // 4, row_bytes)))
-        return Column(first.dtype, first.shape[1:], self.rows, cursor)
+            first = next(self._blocks(name, 1, as_json))
+        dtype = _dtype_of(first)
+        step = rows_in(BLOCK_BYTES // 4, _FILE_BYTES if dtype.hasobject else size_of(first))
+        cursor = ForwardReader(lambda: self._blocks(name, step, as_json))
+        return Column(dtype, first.shape[1:], self.rows, cursor)
 
     def records(self, names: list[str]) -> Iterator[dict[str, Any]]:
         with self._open() as file:
             for batch in file.iter_batches(1024, columns=names):
                 yield from batch.to_pylist()
 
-    def _blocks(self, name: str, step: int) -> Iterator[Array]:
+    def _blocks(self, name: str, step: int, as_json: bool) -> Iterator[Array]:
         with self._open() as file:
             for batch in file.iter_batches(step, columns=[name], use_threads=False):
-                yield _to_numpy(batch.column(name), self.extra)
+                values = batch.column(name)
+                if as_json:
+                    listed = values.to_pylist()
+                    yield objects(
+                        [
+                            json.dumps(v, ensure_ascii=False, default=str) if v else ""
+                            for v in listed
+                        ]
+                    )
+                else:
+                    yield _to_numpy(values, self.extra)
 
     def _open(self) -> Any:
         # Without these settings, a column's whole row group is read before its first row.
@@ -87,8 +137,12 @@ class Parquet:
         return reader(self.path, buffer_size=BLOCK_BYTES, pre_buffer=False)
 
 
+def _dtype_of(rows: Array) -> np.dtype[Any]:
+    return TEXT if rows.dtype.hasobject and isinstance(next(rows.flat, None), str) else rows.dtype
+
+
 def _to_numpy(values: Any, extra: str) -> Array:
-    """Numbers as an array. Text is marked as such, and files come as objects."""
+    """Numbers as an array, and text and files as objects. Missing text is empty."""
     arrow = need("pyarrow", extra)
     types = arrow.types
     if isinstance(values, arrow.ChunkedArray):
@@ -110,4 +164,7 @@ def _to_numpy(values: Any, extra: str) -> Array:
         return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_struct(kind):
         return np.fromiter(values.to_pylist(), object, len(values)).reshape(shape)
-    return np.zeros(shape, TEXT)
+    kind = kind.value_type if types.is_dictionary(kind) else kind
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_null(kind):
+        return objects([text or "" for text in values.to_pylist()]).reshape(shape)
+    return np.zeros(shape, OPAQUE)

@@ -5,15 +5,17 @@ import math
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from replaysvc.formats.columns import Column, ForwardReader, Table, in_memory, rows_in
+from replaysvc.formats.columns import Column, ForwardReader, Table, in_memory, rows_in, with_strings
 from replaysvc.formats.job import Unreadable, blame
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.npz import PICKLED, Header, read_header
+from replaysvc_client._core.strings import TEXT
 
 # Arrays up to this size are read at once. It is also what a streamed one keeps in memory.
 _BLOCK_BYTES = 256 << 10
@@ -40,7 +42,45 @@ def open_npz(path: Path) -> NpzFile:
     return archive
 
 
+class NpzTree:
+    """An .npz file as a `Tree`, whose groups are the parts of its arrays' names."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, zipfile.ZipFile(path)
+        names = (name for name in self._file.namelist() if name.endswith(".npy"))
+        # For each group, the paths of the arrays under it.
+        self._under: dict[str, list[str]] = {}
+        for name in (name.removesuffix(".npy") for name in names):
+            parts = name.split("/")
+            for depth in range(len(parts) + 1):
+                self._under.setdefault("/".join(parts[:depth]), []).append(name)
+
+    def children(self, group: str = "") -> list[str]:
+        inside = (_within(name, group) for name in self._under.get(group, ()))
+        return list(dict.fromkeys(filter(None, (name.partition("/")[0] for name in inside))))
+
+    def table(self, group: str = "") -> Table:
+        members = {name: self._file.getinfo(f"{name}.npy") for name in self._under.get(group, ())}
+        found = {name: _column(self._path, self._file, member) for name, member in members.items()}
+        return {_within(name, group): column for name, column in found.items() if column}
+
+    def value(self, path: str) -> Any:
+        if path not in self._under.get(path, ()):
+            return None
+        with self._file.open(member := self._file.getinfo(f"{path}.npy")) as stream:
+            header = read_header(member, stream)
+            single = not (header.shape or header.dtype.hasobject)
+            return header.parse(stream.read(), ())[()] if single else None
+
+
+def _within(name: str, group: str) -> str:
+    return name[len(group) + 1 :] if group else name
+
+
 def write_member(file: zipfile.ZipFile, name: str, column: Column, comment: bytes) -> None:
+    if column.dtype == TEXT:
+        longest = max(max(map(len, block)) for block in column.blocks())
+        column = column.map(lambda rows: rows.astype(f"U{max(1, longest)}"))
     member = zipfile.ZipInfo(f"{name}.npy")
     member.compress_type, member.comment = zipfile.ZIP_DEFLATED, comment
     header = {
@@ -55,6 +95,11 @@ def write_member(file: zipfile.ZipFile, name: str, column: Column, comment: byte
 
 
 def _column(path: Path, file: zipfile.ZipFile, member: zipfile.ZipInfo) -> Column | None:
+    column = _plain_column(path, file, member)
+    return with_strings(column) if column and column.dtype.kind in "SU" else column
+
+
+def _plain_column(path: Path, file: zipfile.ZipFile, member: zipfile.ZipInfo) -> Column | None:
     with file.open(member) as stream:
         shape, _, dtype = header = read_header(member, stream)
         if dtype.hasobject:

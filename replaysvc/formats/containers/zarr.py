@@ -23,32 +23,42 @@ from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, Store
 from zarr.storage import LocalStore, StorePath, WrapperStore, ZipStore
 
-from replaysvc.formats.columns import BLOCK_BYTES, TEXT, BlockCache, Column, rows_in
+from replaysvc.formats.columns import (
+    BLOCK_BYTES,
+    OPAQUE,
+    BlockCache,
+    Column,
+    Table,
+    as_text,
+    rows_in,
+)
 from replaysvc.formats.job import need
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.strings import TEXT
 from replaysvc_client.errors import InvalidInput
 
 # Codecs that only turn bytes into numbers. Version 3 may write `numcodecs.` before a name.
 _PLAIN_CODECS = frozenset(
     {"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd", "bytes", "crc32c", "sharding_indexed"}
     | {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"}
-    | {"transpose"}
+    | {"transpose", "vlen-utf8"}
 )
 _IMAGE_CODECS = {f"imagecodecs_{name}" for name in ("jpeg", "jpeg2k", "jpegxl", "png", "webp")}
 _BLOSC_SIZE = struct.Struct("<12xI")
 _DESCRIPTIONS = (".zarray", "zarr.json")
 _ENDS = "meta/episode_ends"
+_TEXTS_PER_CHUNK = 1024
 
 
 class Group:
-    """The group that has `meta/episode_ends`. In a zip file it may be inside folders.
+    """A zarr group as a `Tree`. In a zip file, the one that has `meta/episode_ends` may be nested.
 
     `on_absent` is given the key of each chunk that has no file, before it is read as blank.
     """
 
     def __init__(self, path: Path, on_absent: Callable[[str], None] = lambda key: None) -> None:
-        self._on_absent = on_absent
+        self.on_absent = on_absent
         self._root: Path | zipfile.Path = path
         self._store: Store = LocalStore(path, read_only=True)
         self._prefix = ""
@@ -68,15 +78,23 @@ class Group:
     def attributes(self) -> dict[str, Any]:
         return dict(self._json(".zattrs") or self._json("zarr.json").get("attributes", {}))
 
-    def arrays(self, group: str) -> list[str]:
-        """The paths of the arrays under a group, without that group's."""
-        found = []
-        for child in sorted(path.name for path in (self._root / group).iterdir() if path.is_dir()):
-            if self.has(f"{group}/{child}"):
-                found.append(child)
-            else:
-                found += [f"{child}/{name}" for name in self.arrays(f"{group}/{child}")]
-        return found
+    def children(self, group: str = "") -> list[str]:
+        folder = self._root / group if group else self._root
+        if not folder.is_dir() or (group and self.has(group)):
+            return []
+        return sorted(path.name for path in folder.iterdir() if path.is_dir())
+
+    def table(self, group: str = "") -> Table:
+        if group and (about := self._describe(group)):
+            return {"": self.column(group)} if about["shape"] else {}
+        return {
+            f"{child}/{name}".rstrip("/"): column
+            for child in self.children(group)
+            for name, column in self.table(f"{group}/{child}".lstrip("/")).items()
+        }
+
+    def value(self, path: str) -> Any:
+        return self.attributes().get(path)
 
     def column(self, name: str) -> Column:
         """An array's rows. It is opened when first read, so one that is left out cannot fail."""
@@ -87,11 +105,14 @@ class Group:
 
         @functools.cache
         def opened() -> BlockCache:
-            chunks = _Chunks(self._store, self._prefix, self._on_absent)
+            chunks = _Chunks(self._store, self._prefix, self.on_absent)
             array = chunks.open_array(name, about)
             return BlockCache(functools.partial(chunks.read, array), rows, array.chunks[0])
 
-        return Column(_dtype(about), tuple(shape), rows, lambda start, stop: opened()(start, stop))
+        column = Column(
+            _dtype(about), tuple(shape), rows, lambda start, stop: opened()(start, stop)
+        )
+        return as_text(column) if column.dtype.kind == "U" else column
 
     def _describe(self, array: str) -> dict[str, Any]:
         about = self._json(f"{array}/.zarray") or self._json(f"{array}/zarr.json")
@@ -173,7 +194,12 @@ def _codec_names(codecs: Iterable[dict[str, Any]]) -> Iterator[str]:
 def _dtype(about: dict[str, Any]) -> np.dtype[Any]:
     kind = about.get("dtype") or about["data_type"]
     is_text = any(codec["id"] == "vlen-utf8" for codec in about.get("filters") or ())
-    return TEXT if is_text or kind == "string" or not isinstance(kind, str) else np.dtype(kind)
+    if is_text or (kind["name"] if isinstance(kind, dict) else kind) in (
+        "string",
+        "fixed_length_utf32",
+    ):
+        return TEXT
+    return np.dtype(kind) if isinstance(kind, str) else OPAQUE
 
 
 def write_group(path: Path, attributes: dict[str, Any] | None = None) -> None:
@@ -186,12 +212,14 @@ class ArrayWriter:
     def __init__(self, path: Path, dtype: np.dtype[Any], shape: tuple[int, ...], rows: int) -> None:
         step = rows_in(BLOCK_BYTES, dtype.itemsize * math.prod(shape))
         self._chunk = np.zeros((min(step, 1 << 16), *shape), dtype)
+        if dtype == TEXT:
+            self._chunk = np.full(_TEXTS_PER_CHUNK, "", object)
         self._rows = 0
         self._array = zarr.create_array(
             path,
             shape=(rows, *shape),
             chunks=self._chunk.shape,
-            dtype=dtype,
+            dtype=str if dtype == TEXT else dtype,
             compressors=numcodecs.Blosc("zstd", 3, int(dtype.kind != "U")),
             zarr_format=2,
             # So that a chunk which is absent is known to be lost.

@@ -1,1 +1,1 @@
-"""One reader for each tool's layout, and a writer for those that can be exported to."""
+"""The formats that have metadata of their own to read, and those that can be exported to."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,15 @@ from replaysvc.formats.columns import (
     BLOCK_BYTES,
     Column,
     Table,
-    as_text,
     count_rows,
     cut_table,
     decoded,
     filled,
     flag,
+    holds_jpeg,
     join,
+    list_arrays,
+    opaque,
     require,
     rows_in,
 )
@@ -35,9 +38,10 @@ from replaysvc.formats.containers.arrow import open_episode, reshaped
 from replaysvc.formats.containers.hdf5 import columns_of, open_hdf5
 from replaysvc.formats.episode import MARK, Episode, extras, label, restore, source_tags
 from replaysvc.formats.exporting import Outgoing
-from replaysvc.formats.job import Job, blame, by_number
+from replaysvc.formats.job import Job, blame, by_number, need
 from replaysvc_client import Field
 from replaysvc_client._core.frames import Json
+from replaysvc_client._core.strings import TEXT
 from replaysvc_client.errors import InvalidInput
 
 MAIN_FILE = "main_data.hdf5"
@@ -75,10 +79,11 @@ def _from_hdf5(folder: Path, about: Json, source: str, job: Job) -> Iterator[Epi
                 group = file[name]
                 table = columns_of(group)
                 if MARK in about and MARK in group.attrs:
+                    list_arrays(table, job, name)
                     yield _exported(group.attrs[MARK], origin, table, about[MARK]["fields"])
                     continue
                 table = {re.sub(r"/_index_(\d+)", r"/\1", key): c for key, c in table.items()}
-                tags = source_tags(source, seed=_seed(group.attrs.get("seed")))
+                tags = source_tags(source, job, seed=_seed(group.attrs.get("seed")))
                 yield _episode(name, origin, _as_spaces(table, spaces, "hdf5"), tags, job)
 
 
@@ -101,7 +106,7 @@ def _from_arrow(folder: Path, about: Json, source: str, job: Job) -> Iterator[Ep
             # The rows do not depend on this file.
             with contextlib.suppress(OSError, ValueError):
                 seed = json.loads((folder / name / METADATA).read_bytes()).get("seed")
-            tags = source_tags(source, seed=_seed(seed))
+            tags = source_tags(source, job, seed=_seed(seed))
             yield _episode(name, origin, _as_spaces(table, spaces, "arrow"), tags, job)
 
 
@@ -151,37 +156,32 @@ def _as_spaces(table: Table, spaces: dict[str, Json], extra: str) -> tuple[Table
                 classes[path] = sizes
         elif kind == "MultiBinary":
             shape = np.atleast_1d(space["n"]).tolist()
-        if kind == "Text" or (column.dtype.hasobject and not _is_jpeg(column)):
-            table[path] = as_text(column)
+        if column.dtype == TEXT:
+            continue
+        if column.dtype.hasobject and not holds_jpeg(column):
+            table[path] = opaque(column)
         elif shape is not None and list(column.shape) == shape:
             continue
         # The `jpeg_encoding` key is newer than the encoding, so the bytes have to tell.
-        elif _is_jpeg(column) and (column.dtype.hasobject or len(shape or ()) > 1):
+        elif holds_jpeg(column) and (column.dtype.hasobject or len(shape or ()) > 1):
             table[path] = decoded(column, extra, None if shape is None else tuple(shape))
         elif shape is not None and np.prod(shape) == np.prod(column.shape):
             table[path] = reshaped(column, shape)
     return table, classes
 
 
-def _is_jpeg(column: Column) -> bool:
-    """Files of one length are saved as a plain array of bytes."""
-    if not column.rows or not (column.dtype.hasobject or column.dtype == np.uint8):
-        return False
-    first = column.read(0, 1)[0]
-    if not isinstance(first, (bytes, np.ndarray)) or np.ndim(first) > 1:
-        return False
-    data = bytes(first)
-    return data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")
-
-
 def _episode(name: str, origin: str, arrays: tuple[Table, Json], tags: Json, job: Job) -> Episode:
     table, classes = arrays
+    list_arrays(table, job, name)
+    job.aligned = "from"
     require(table, "rewards", "terminations")
     specs: dict[str, Json] = {}
     observations: Table = {}
     for key, column in subtree(table, "observations").items():
         # The parts of a tuple have only numbers.
-        named = name_observations({f"obs/{key}" if key.split("/")[0].isdigit() else key: column})
+        named = name_observations(
+            {f"obs/{key}" if key.split("/")[0].isdigit() else key: column}, job
+        )
         observations |= named
         specs[min(named)] = {"classes": classes.get(f"observations/{key}".rstrip("/"))}
     for path in under("actions", subtree(table, "actions")):
@@ -191,10 +191,12 @@ def _episode(name: str, origin: str, arrays: tuple[Table, Json], tags: Json, job
     if count_rows(outcomes) != rows - 1:
         raise InvalidInput(f"it has {rows} observations for {count_rows(outcomes)} actions")
     infos = under("infos", subtree(table, "infos"))
+    for key in (key for key, column in infos.items() if column.rows not in (rows - 1, rows)):
+        job.note(f"{key!r} was left out where it does not have a row for each step", "episode")
     # An info that reset did not give belongs to the steps.
     outcomes |= {key: column for key, column in infos.items() if column.rows == rows - 1}
     observations |= {key: column for key, column in infos.items() if column.rows == rows}
-    columns = TransitionTable(observations, outcomes, table["terminations"]).align(job)
+    columns = TransitionTable(observations, outcomes, table["terminations"]).align(job).columns
     specs |= extras(infos, optional=True)
     return Episode(name, origin, columns, tags=tags, specs=specs, spare=frozenset(infos))
 
@@ -281,7 +283,7 @@ def _write_episode(group: Any, episode: Episode, paths: dict[str, str]) -> None:
         column = columns[name]
         if path.split("/")[0] in STEPWISE:
             # Minari has no place for row 0's action and reward, which a trimmed episode has.
-            if any(column.read(0, 1).tobytes()):
+            if any(first.flat if (first := column.read(0, 1)).dtype.hasobject else first.tobytes()):
                 _write_array(group, f"{MARK}/{path}", column.cut(0, 1))
             column = column.cut(1)
         _write_array(group, path, column)
@@ -305,7 +307,8 @@ def _write_array(group: Any, path: str, column: Column) -> None:
         # Whole chunks at a time, since a part of one would be compressed again and again.
         chunks = (min(column.rows, rows_in(BLOCK_BYTES, column.row_bytes)), *column.shape)
         settings = {"chunks": chunks, "compression": "gzip", "compression_opts": 1}
-    array = group.create_dataset(path, (column.rows, *column.shape), column.dtype, **settings)
+    dtype = need("h5py", "hdf5").string_dtype() if column.dtype == TEXT else column.dtype
+    array = group.create_dataset(path, (column.rows, *column.shape), dtype, **settings)
     start = 0
     for block in column.blocks():
         array[start : start + len(block)] = block
@@ -327,6 +330,13 @@ def _space(fields: dict[str, Field], paths: dict[str, str], root: str) -> Json:
 def _leaf_space(field: Field) -> Json:
     """The store knows no bounds, so a Box has those of its dtype."""
     dtype, shape = field.dtype, field.shape
+    if dtype == TEXT:
+        return {
+            "type": "Text",
+            "min_length": 0,
+            "max_length": 2**31 - 1,
+            "charset": string.printable,
+        }
     if field.classes and dtype.kind in "iu" and np.shape(field.classes) in ((), shape):
         if not shape:
             return _NO_ACTION | {"n": field.classes}
