@@ -11,12 +11,13 @@ from pathlib import Path
 
 CASES = ("sampling", "million", "writing", "crowded", "many-episodes", "short-episodes")
 CASES += ("priorities", "write-back", "shards", "costs", "imports", "viewer", "neighbours")
-CASES += ("environments", "large", "transitions", "stacks", "latents", "policy")
+CASES += ("environments", "large", "transitions", "stacks", "latents", "policy", "cameras")
 
 
 def main() -> None:
     # Imported here because each actor process imports this module again.
     from . import (
+        camera_cases,
         cases,
         episodes,
         inspection_cases,
@@ -39,6 +40,7 @@ def main() -> None:
     add("--seconds", type=float, default=1.0, help="of one turn")
     add("--reverb-env", type=Path, default=Path(".venv-reverb"), help="made if it is missing")
     add("--no-reverb", action="store_true")
+    add("--lerobot-python", type=Path, help="one that has LeRobot, to compare `cameras` with it")
     add("--out", type=Path, default=Path("runs/bench"))
     args = parser.parse_args()
 
@@ -85,6 +87,8 @@ def main() -> None:
         scale_cases.large(bench)
     if "transitions" in args.only:
         trainer_cases.transitions(bench)
+    if "cameras" in args.only:
+        camera_cases.cameras(bench, args.lerobot_python)
     if "viewer" in args.only:
         inspection_cases.viewer(bench)
     if "neighbours" in args.only:

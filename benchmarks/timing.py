@@ -1,7 +1,7 @@
 """Rates measured in turns, so that a noisy machine treats every system alike."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 BATCH, LENGTH = 16, 64
 # More than any system here holds ready, so that a turn does not start on saved-up batches.
@@ -19,6 +19,11 @@ def batches_per_second(draw: Callable[[], object], seconds: float, drain: int = 
         draw()
         count += 1
     return count / elapsed
+
+
+def epochs(loader: Iterable[object]) -> Iterator[object]:
+    while True:
+        yield from loader
 
 
 def drawing(draw: Callable[[], object]) -> Contender:

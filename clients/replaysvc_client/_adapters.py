@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replaysvc_client import Client, Dataset, InvalidInput, Writer, connect
+from replaysvc_client._core.schema import Field
 
 Arrays = dict[str, NDArray[Any]]
 Path = str | os.PathLike[str]
@@ -215,3 +216,8 @@ def differ(old: Arrays, new: Arrays) -> NDArray[Any]:
         if a.tobytes() != b.tobytes():
             changed |= ((a != b) & ((a == a) | (b == b))).reshape(len(a), -1).any(axis=1)
     return changed
+
+
+def tensor_fields(data: Dataset) -> dict[str, Field]:
+    """The dataset's fields without text, which a trainer could not put on its device."""
+    return {name: field for name, field in data.info().fields.items() if field.dtype.kind != "U"}

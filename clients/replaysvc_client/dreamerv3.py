@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client import Conflict, Dataset, InvalidInput, SchemaError, Stream
-from replaysvc_client._adapters import Arrays, Connection, Path, cache_fields, new_name
+from replaysvc_client._adapters import (
+    Arrays,
+    Connection,
+    Path,
+    cache_fields,
+    new_name,
+    tensor_fields,
+)
 
 __all__ = ["Replay"]
 
@@ -182,7 +189,7 @@ class Replay:
             key: range(self.length)
             if field.role == "action"
             else range(-1, (self._latent_rows if field.mutable else self.length) - 1)
-            for key, field in self._data.info().fields.items()
+            for key, field in tensor_fields(self._data).items()
             if not key.startswith("log/")
         }
         window |= {"fields": offsets, "offsets": offsets, "ids": True}

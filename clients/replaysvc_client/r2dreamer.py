@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from replaysvc_client import Conflict, Dataset, Stream
-from replaysvc_client._adapters import Connection, Path, cache_fields, new_name
+from replaysvc_client._adapters import Connection, Path, cache_fields, new_name, tensor_fields
 
 __all__ = ["Buffer"]
 
@@ -112,5 +112,5 @@ class Buffer:
             "context": 1,
             "prefetch": 2,
         }
-        options |= {"fields": data.info().fields, "offsets": {key: [-1] for key in _LATENTS}}
+        options |= {"fields": tensor_fields(data), "offsets": {key: [-1] for key in _LATENTS}}
         return data.stream(self.batch_size, self.batch_length, ids=True, **options)

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from replaysvc_client import Dataset, Stream
-from replaysvc_client._adapters import Arrays, Connection, Path, new_name
+from replaysvc_client._adapters import Arrays, Connection, Path, new_name, tensor_fields
 
 __all__ = ["Buffer"]
 
@@ -99,7 +99,7 @@ class Buffer:
         self._connection.close()
 
     def _open_stream(self, data: Dataset) -> Stream:
-        fields, length = data.info().fields, self.cfg.horizon + 1
+        fields, length = tensor_fields(data), self.cfg.horizon + 1
         cells = {key: range(1, length) for key in _ARRIVAL.values()} | {"task": range(1)}
         offsets = {key: own for key, own in cells.items() if key in fields}
         names = [*offsets, *(key for key in fields if key.split("/")[0] == "obs")]

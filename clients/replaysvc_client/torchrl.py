@@ -14,7 +14,15 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from replaysvc_client import Dataset, Field, InvalidInput, Stream
-from replaysvc_client._adapters import Arrays, Connection, Path, differ, new_name, write_transitions
+from replaysvc_client._adapters import (
+    Arrays,
+    Connection,
+    Path,
+    differ,
+    new_name,
+    tensor_fields,
+    write_transitions,
+)
 
 __all__ = ["ReplayBuffer"]
 
@@ -156,7 +164,7 @@ class ReplayBuffer:
     def __getitem__(self, index: Any) -> TensorDictBase:
         """The transitions with these values of `index`; or a slice of all, oldest episode first."""
         data = self._connection.flushed()
-        self._fields = data.info().fields
+        self._fields = tensor_fields(data)
         if isinstance(index, slice):
             held = [episode.step_id + np.arange(episode.steps) for episode in data.episodes()]
             index = np.concatenate([np.zeros(0, np.int64), *held])[index]
@@ -234,7 +242,7 @@ class ReplayBuffer:
         options: dict[str, Any] = self._connection.unblocked | {"mode": "within", "ids": True}
         # The fields are known once there is something to draw.
         data.sample(1, length, fields=[], **options)
-        self._fields = data.info().fields
+        self._fields = tensor_fields(data)
         # Batches that were fetched further ahead would be drawn by older priorities.
         options |= self._selector | {"prefetch": 2 if self._selector else self._connection.prefetch}
         return data.stream(sequences, length, fields=self._fields, **options)

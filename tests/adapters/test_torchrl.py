@@ -138,3 +138,9 @@ def test_its_state_names_its_dataset(make, server, tmp_path):
     other.empty()
     assert len(other) == 0
     other.close()
+
+
+def test_a_text_field_is_passed_over(make, client):
+    client.dataset("run").add_episode({"obs": [1.0, 2.0], "task": ["stack", "stack"]})
+    sample = make(batch_size=1).sample()
+    assert (sample["obs"].item(), sample["next", "obs"].item(), "task" in sample) == (1, 2, False)

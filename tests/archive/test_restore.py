@@ -7,6 +7,7 @@ import pytest
 
 from replaysvc_client import Client, Conflict, InvalidInput, StorageError
 from support import released
+from support.cameras import frames
 from support.cells import assert_episode, assert_same
 from support.server import wait_until
 
@@ -207,3 +208,18 @@ def test_an_archive_that_cannot_be_understood_is_refused_and_left_alone(site):
         site.open("second")
     assert site.sizes("datasets") == sizes
     assert not (site.directory / "second" / "datasets").exists()
+
+
+def test_text_pictures_later_tags_and_about_come_back(site):
+    first = site.open("first")
+    data = first.client.dataset("robot", fields={"top": {"codec": "jpeg"}}, about={"fps": 30})
+    data.add_episode({"top": frames(5), "task": ["é"] * 2 + ["two"] * 3}, id="e", tags=["old"])
+    first.seal()
+    data.set_tags("e", {"success": True})
+    pixels = data.episode("e")["top"]
+    first.stop()
+
+    data = site.open("second").client.dataset("robot")
+    assert data.episode("e")["task"].tolist() == ["é"] * 2 + ["two"] * 3
+    assert np.array_equal(data.episode("e")["top"], pixels)
+    assert (next(data.episodes()).tags, data.info().about) == ({"success": True}, {"fps": 30})

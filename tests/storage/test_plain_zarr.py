@@ -50,3 +50,12 @@ def test_a_segment_is_episodes_end_to_end(store):
     group = zarr.open_group(segment, mode="r")
     assert group["meta/episode_ends"][:].tolist() == [10, 21, 33]
     assert_episode({name: array[10:21] for name, array in group["data"].arrays()}, 1, 11)
+
+
+def test_the_recipe_reads_text(store):
+    recipe, task = {}, ["", "stack", "stack", "é" * 100]
+    exec(code_blocks("docs/reference/format.md", "python")[0], recipe)
+    store.client.dataset("train").add_episode({"task": task}, id="e")
+    store.restart()
+    found = recipe["read_dataset"](store.directory / "datasets" / "train")
+    assert found["e"]["task"].tolist() == task

@@ -45,7 +45,7 @@ def test_pages_at_any_offset_agree_with_the_public_listing(server, data):
     assert server.request("GET", f"{API}/episodes?text=e1").json()["matches"] == 2
 
 
-def test_a_tag_matches_only_as_json_spells_its_value(server, data):
+def test_a_tag_matches_by_what_its_value_means(server, data):
     tags = [
         {"a": 1},
         {"a": 1.0},
@@ -58,7 +58,7 @@ def test_a_tag_matches_only_as_json_spells_its_value(server, data):
     ]
     for number, given in enumerate(tags):
         add(data, str(number), 0, tags=given)
-    cases = {"a=1": "034", "a=1.0": "1", "a=true": "2", "a=b=c": "56", "a": "01236", "a=01": ""}
+    cases = {"a=1": "0134", "a=1.0": "014", "a=true": "2", "a=b=c": "56", "a": "01236", "a=01": ""}
     for tag, expected in cases.items():
         page = server.request("GET", f"/v1/datasets/train/episodes?tag={tag}").json()
         assert "".join(episode["id"] for episode in page["episodes"]) == expected, tag

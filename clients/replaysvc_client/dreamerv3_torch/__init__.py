@@ -286,7 +286,7 @@ class EpisodeCache(collections.OrderedDict[str, Any]):
             while True:
                 if self.prefetch == 0:
                     self.writer.flush()
-                yield next(stream)
+                yield {k: array for k, array in next(stream).items() if array.dtype != object}
 
     def __repr__(self) -> str:
         return f"<episodes of {self.data}>"
