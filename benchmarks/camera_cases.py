@@ -145,3 +145,5 @@ def _lerobot(python: Path, folder: str, names: list[str]) -> Iterator[dict[str, 
             f"{backend}, {n} workers": functools.partial(_turn, functools.partial(ask, backend, n))
             for backend, n in (("torchcodec", 0), ("torchcodec", 2), ("pyav", 2))
         }
+        # Closing its input would not do: our own loader's workers have that open too.
+        worker.terminate()
