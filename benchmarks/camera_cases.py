@@ -99,7 +99,7 @@ def _loading(bench: Bench, names: list[str], height: int, width: int, python: Pa
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             export = [sys.executable, "-m", "replaysvc", "export", folder, "--format=lerobot"]
             export += [f"--store={server.url}", "--dataset=robot"]
-            subprocess.run(export, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(export, check=True, capture_output=True)
             ways["LeRobot"] = stack.enter_context(_lerobot(python, folder, names))
         contenders = {}
         for name, settings in ways.items():
@@ -146,4 +146,4 @@ def _lerobot(python: Path, folder: str, names: list[str]) -> Iterator[dict[str, 
             for backend, n in (("torchcodec", 0), ("torchcodec", 2), ("pyav", 2))
         }
         # Closing its input would not do: our own loader's workers have that open too.
-        worker.terminate()
+        print(file=worker.stdin, flush=True)

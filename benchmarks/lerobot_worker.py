@@ -1,6 +1,7 @@
 """Times LeRobot's own loader, in an environment that has it. `camera_cases` drives it.
 
-Each line of input is `[backend, workers, seconds]`, and is answered with batches a second.
+Each line of input is `[backend, workers, seconds]`, and is answered with batches a second. An
+empty line ends it.
 """
 
 import functools
@@ -29,7 +30,7 @@ def main(folder: str, batch_size: int, fps: int, cameras: list[str]) -> None:
             DataLoader(data, batch_size, True, multiprocessing_context=context, **settings)
         )
 
-    for backend, workers, seconds in map(json.loads, sys.stdin):
+    for backend, workers, seconds in map(json.loads, iter(input, "")):
         print(batches_per_second(batches(backend, workers).__next__, seconds, 5), flush=True)
 
 

@@ -12,8 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc_client import Client, Dataset, InvalidInput, Writer, connect
-from replaysvc_client._core.schema import Field
+from replaysvc_client import Client, Dataset, Field, InvalidInput, Writer, connect
 
 Arrays = dict[str, NDArray[Any]]
 Path = str | os.PathLike[str]

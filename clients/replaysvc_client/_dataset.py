@@ -187,11 +187,11 @@ class Source(abc.ABC):
             backend.handles.add(stream)
         return stream
 
-    def _one_batch(self, request: BatchRequest, timeout: float | None) -> Columns:
+    def _one_batch(self, request: BatchRequest, timeout: float | None, assembler: Assembler | None = None) -> Columns:
         fetcher, wait = self._fetcher(None, None), Wait(timeout)
         while not (recipes := fetcher.fetch(request, wait)):
             pass
-        return Assembler(in_parallel).assemble(recipes[0])
+        return (assembler or Assembler(in_parallel)).assemble(recipes[0])
 
     def _backends(self) -> list[Backend]:
         return [dataset._backend for dataset in self._members()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import logging
 import operator
@@ -13,22 +14,23 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.assemble import Assembler, Gather
-from replaysvc_client._core.batches import ZEROS
+from replaysvc_client._core.batches import ZEROS, BatchRequest
 from replaysvc_client._core.checks import brief, check_count
 from replaysvc_client._core.info import FieldStatistics
 from replaysvc_client._core.options import (
-    CellKeywords,
     FilterKeywords,
     PassKeywords,
     options_without_draws,
 )
 from replaysvc_client._dataset import Dataset, Source
 from replaysvc_client._read.stream import Stream
+from replaysvc_client._threads import in_parallel
 from replaysvc_client.errors import InvalidInput
 
 try:
     import torch
-    from torch.utils.data import IterableDataset, get_worker_info
+    from torch.utils.data import IterableDataset, default_collate, get_worker_info
+    from torch.utils.data._utils.collate import default_collate_fn_map
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("replaysvc_client.torch needs torch: pip install torch") from error
 
@@ -181,6 +183,48 @@ def _shared(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+class _Window(dict[str, Any]):
+    """An item that knows the batch it is cut from, so that collating need not copy it again."""
+
+    # For each tensor field: the batch's tensor, and the rows that its items were given.
+    source: dict[str, tuple[torch.Tensor, tuple[torch.Tensor, ...]]]
+
+    @classmethod
+    def split(cls, batch: Mapping[str, Array]) -> list[Batch]:
+        tensors = {name: torch.as_tensor(a) for name, a in batch.items() if not a.dtype.hasobject}
+        source = {name: (whole, whole.unbind()) for name, whole in tensors.items()}
+        # DataLoader's own collate function refuses an array of objects, and takes a list.
+        columns = [source[name][1] if name in source else a.tolist() for name, a in batch.items()]
+        items = [cls(zip(batch, own, strict=True)) for own in zip(*columns, strict=True)]
+        for item in items:
+            item.source = source
+        return [*items]
+
+    @staticmethod
+    def collate(items: Sequence[_Window], **_: Any) -> Batch:
+        """Whatever a caller has replaced, reshaped, added or reordered is collated as usual."""
+
+        def column(name: str) -> Any:
+            given = [item[name] for item in items]
+            whole, rows = items[0].source.get(name, (None, ()))
+            same = len(given) == len(rows) and all(map(operator.is_, given, rows))
+            if (
+                whole is not None
+                and same
+                and {row.stride() for row in rows} == {whole.stride()[1:]}
+            ):
+                return whole
+            return default_collate(given)
+
+        return {name: column(name) for name in items[0]}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+default_collate_fn_map[_Window] = _Window.collate
+
+
 class Windows(torch.utils.data.Dataset[Batch]):
     """The window at every start that a dataset holds now, as a map-style dataset for epochs.
 
@@ -202,8 +246,9 @@ class Windows(torch.utils.data.Dataset[Batch]):
         if mode not in ("pad", "within"):
             raise InvalidInput(f"mode must be 'pad' or 'within', got {brief(mode)}")
         checked = options_without_draws("Windows", PassKeywords, 1, length, options)
-        self._data, self._length = data, length
-        self._options = {key: getattr(checked, key) for key in CellKeywords.__annotations__}
+        self._data, self._options = data, checked
+        # Kept between batches, since fresh memory costs as much as decoding JPEG into it.
+        self._assembler = Assembler(in_parallel)
         filters = {key: options[key] for key in FilterKeywords.__annotations__ if key in options}
         filters["tags"] = checked.tags
         found = [(episode.step_id, episode.rows) for episode in data.episodes(**filters)]
@@ -227,16 +272,19 @@ class Windows(torch.utils.data.Dataset[Batch]):
             raise IndexError(f"there is no window {outside} among {len(self)}")
         numbers[numbers < 0] += len(self)
         steps = numbers + self._shifts[self._ends.searchsorted(numbers, "right")]
-        batch = self._data.read(steps, self._length, **self._options)
+        if not len(steps):
+            return []
+        request = BatchRequest(
+            dataclasses.replace(self._options, batch_size=len(steps)), at=steps.tolist()
+        )
+        batch = self._data._one_batch(request, None, self._assembler)
         if not (batch.pop("sample/lengths").all() or self._warned):
             self._warned = True
             log.warning("%r has erased some of these windows, which are masked out", self._data)
-        # DataLoader's own collate function refuses an array of objects, and takes a list.
-        tensors = {
-            name: array.tolist() if array.dtype.hasobject else torch.as_tensor(array).unbind()
-            for name, array in batch.items()
-        }
-        return [dict(zip(tensors, own, strict=True)) for own in zip(*tensors.values(), strict=True)]
+        return _Window.split(batch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_assembler": Assembler(in_parallel)}
 
 
 class Normalizer(torch.nn.Module):

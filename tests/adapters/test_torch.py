@@ -142,9 +142,28 @@ def test_an_epoch_of_windows_has_each_start_once(data):
 def test_a_batch_of_windows_is_one_request_and_an_erased_one_is_masked(data, monkeypatch, caplog):
     for number in range(2):
         data.add_episode(rows(number, 3), id=str(number))
-    windows, read, calls = Windows(data, 2), data.read, []
-    monkeypatch.setattr(data, "read", lambda *a, **k: calls.append(a) or read(*a, **k))
+    windows, read, calls = Windows(data, 2), data._one_batch, []
+    monkeypatch.setattr(data, "_one_batch", lambda *a, **k: calls.append(a) or read(*a, **k))
     data.delete_episode("0")
     (batch,) = DataLoader(windows, 4)
     assert (len(calls), batch["sample/mask"].any(1).tolist()) == (1, [False, False, True, True])
     assert "has erased some of these windows" in caplog.text
+
+
+def test_windows_that_a_caller_changes_are_collated_as_changed(data):
+    data.add_episode({"obs": np.arange(24.0).reshape(6, 2, 2)})
+    windows, collate = Windows(data, 2, mode="within"), torch.utils.data.default_collate
+
+    def replace(items):
+        items[1]["obs"] = items[1]["obs"] + 100
+
+    for change in (
+        len,
+        replace,
+        list.reverse,
+        list.pop,
+        lambda items: items[2]["obs"].zero_(),
+        lambda items: items[0]["obs"].transpose_(1, 2),
+    ):
+        change(items := windows.__getitems__([3, 0, 1]))
+        assert torch.equal(collate(items)["obs"], torch.stack([item["obs"] for item in items]))
