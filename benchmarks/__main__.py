@@ -12,6 +12,7 @@ from pathlib import Path
 CASES = ("sampling", "million", "writing", "crowded", "many-episodes", "short-episodes")
 CASES += ("priorities", "write-back", "shards", "costs", "imports", "viewer", "neighbours")
 CASES += ("environments", "large", "transitions", "stacks", "latents", "policy", "cameras")
+CASES += ("slow-link",)
 
 
 def main() -> None:
@@ -20,12 +21,13 @@ def main() -> None:
         camera_cases,
         cases,
         episodes,
-        inspection_cases,
+        import_cases,
         neighbours,
         peers,
         replay_cases,
         scale_cases,
         trainer_cases,
+        viewer_cases,
     )
     from .report import Report
 
@@ -75,7 +77,7 @@ def main() -> None:
         ("stacks", trainer_cases.stacks, [args.frames] if args.frames else pixel),
         ("latents", trainer_cases.latents, pixel),
         ("policy", trainer_cases.policy, pixel),
-        ("imports", inspection_cases.imports, pixel),
+        ("imports", import_cases.imports, pixel),
     ):
         for name in names if case in args.only else ():
             run(bench, name, workloads[name])
@@ -90,7 +92,9 @@ def main() -> None:
     if "cameras" in args.only:
         camera_cases.cameras(bench, args.lerobot_python)
     if "viewer" in args.only:
-        inspection_cases.viewer(bench)
+        viewer_cases.viewer(bench)
+    if "slow-link" in args.only:
+        viewer_cases.slow_link(bench)
     if "neighbours" in args.only:
         neighbours.neighbours(bench)
     bench.report.save(args.out)

@@ -17,7 +17,7 @@ from replaysvc_client._core.checks import (
     check_seconds,
     is_number,
 )
-from replaysvc_client._core.identity import DatasetRef
+from replaysvc_client._core.identity import MAX_LABEL, DatasetRef
 from replaysvc_client._core.info import DatasetInfo, DatasetSettings
 from replaysvc_client._core.owner import server_of
 from replaysvc_client._core.schema import field_to_json, parse_field
@@ -143,6 +143,7 @@ def connect(
     ca_file: str | os.PathLike[str] | None = None,
     trust_env: bool = False,
     allow_lost_shards: bool = False,
+    label: str | None = None,
 ) -> Client:
     """Make a client of a server, of several that are the shards of one store, or of a directory.
 
@@ -159,11 +160,16 @@ def connect(
         trust_env: Use the proxy that the environment's variables name.
         allow_lost_shards: Let reads go on without a lost shard's data, where they would wait for
             it.
+        label: The name under which the viewer shows this client's batches and waits. By default
+            `REPLAYSVC_LABEL`, or else the script's name and the process id.
     """
     url = url if not isinstance(url, str) or url.strip() else None
     if bool(url) == bool(address_file):
         raise InvalidInput("connect needs either a url or an address_file")
     seconds = check_seconds(retry_seconds, "retry_seconds")
+    label = os.environ.get("REPLAYSVC_LABEL") if label is None else label
+    if label is not None and not (isinstance(label, str) and len(label) <= MAX_LABEL):
+        raise InvalidInput(f"a label is text of at most {MAX_LABEL} characters, got {brief(label)}")
     if isinstance(url, os.PathLike) or (isinstance(url, str) and _is_directory(url)):
         directory = os.path.expanduser(url)
         if server_of(directory) is None:
@@ -177,7 +183,8 @@ def connect(
     addresses: list[tuple[str | None, str | None]] = [(one, None) for one in url or ()]
     addresses += [(None, os.path.abspath(path)) for path in address_file or ()]
     transports: list[Transport] = [
-        HttpTransport(one, file, token, seconds, ca_file, trust_env) for one, file in addresses
+        HttpTransport(one, file, token, seconds, ca_file, trust_env, label)
+        for one, file in addresses
     ]
     if len({repr(transport).rstrip("/") for transport in transports}) < len(transports):
         raise InvalidInput(f"a shard is listed twice in {transports}")

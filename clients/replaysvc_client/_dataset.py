@@ -187,7 +187,9 @@ class Source(abc.ABC):
             backend.handles.add(stream)
         return stream
 
-    def _one_batch(self, request: BatchRequest, timeout: float | None, assembler: Assembler | None = None) -> Columns:
+    def _one_batch(
+        self, request: BatchRequest, timeout: float | None, assembler: Assembler | None = None
+    ) -> Columns:
         fetcher, wait = self._fetcher(None, None), Wait(timeout)
         while not (recipes := fetcher.fetch(request, wait)):
             pass

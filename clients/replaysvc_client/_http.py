@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import dataclasses
+import functools
 import http.client
 import json
 import logging
@@ -15,6 +16,7 @@ import secrets
 import select
 import socket
 import ssl
+import sys
 import time
 import urllib.parse
 import urllib.request
@@ -31,7 +33,13 @@ from replaysvc_client._core.frames import (
     encode_frame,
     pieces,
 )
-from replaysvc_client._core.identity import DATASET_HEADER, IDENTITY, REQUEST_HEADER, request_ids
+from replaysvc_client._core.identity import (
+    DATASET_HEADER,
+    IDENTITY,
+    LABEL_HEADER,
+    REQUEST_HEADER,
+    request_ids,
+)
 from replaysvc_client._core.owner import server_of
 from replaysvc_client._core.store import PARTS_HEADER, HttpRequest
 from replaysvc_client.errors import (
@@ -229,10 +237,12 @@ class HttpTransport:
         retry_seconds: float | None,
         ca_file: str | None,
         trust_env: bool,
+        label: str | None = None,
     ) -> None:
         if token and not (token.isascii() and token.isprintable()):
             raise InvalidInput("a token must be printable ASCII")
-        self._settings = (url, address_file, token, retry_seconds, ca_file, trust_env)
+        self._settings = (url, address_file, token, retry_seconds, ca_file, trust_env, label)
+        self._label = label and urllib.parse.quote(label, errors="replace")
         self._address_file = address_file
         self._retry_seconds = math.inf if retry_seconds is None else retry_seconds
         self._reach = (ca_file, trust_env)
@@ -255,7 +265,8 @@ class HttpTransport:
 
     def send(self, request: HttpRequest, retry_seconds: float | None) -> Frame:
         path, content_type, body = _encode(request)
-        headers = {"Content-Type": content_type}
+        label = self._label or _process_label(os.getpid())
+        headers = {"Content-Type": content_type, LABEL_HEADER: label, **request.headers}
         if request.dataset and request.dataset.identity:
             headers[DATASET_HEADER] = request.dataset.identity
         limit = min(self._retry_seconds, math.inf if retry_seconds is None else retry_seconds)
@@ -408,6 +419,14 @@ class HttpTransport:
                 f"{bytes(reply.body[:200])!r}"
             )
         raise error
+
+
+@functools.cache
+def _process_label(pid: int) -> str:
+    """Such as `train.py:4711`, encoded for a header."""
+    path = Path(sys.argv[0] if sys.argv and sys.argv[0] not in ("", "-c") else "python")
+    script = path.parent.name if path.name == "__main__.py" else path.name
+    return urllib.parse.quote(f"{script[:80]}:{pid}", errors="replace")
 
 
 def _encode(request: HttpRequest) -> tuple[str, str, list[Buffer]]:

@@ -20,7 +20,8 @@ from replaysvc.api.access import Access, Guard
 from replaysvc.api.bodies import invalid, json_response
 from replaysvc.api.flow import Paced
 from replaysvc.api.metrics import Measure, Metrics
-from replaysvc.api.viewer import add_viewer_files, add_viewer_routes
+from replaysvc.api.viewer.files import add_viewer_files
+from replaysvc.api.viewer.routes import add_viewer_routes
 from replaysvc.api.workers import Call, ThreadPools
 from replaysvc_client._core.checks import brief
 from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, StorageError, error_to_json

@@ -1,6 +1,8 @@
 """The routes. Each hands its request to the service and its result to a reply."""
 
+import dataclasses
 import math
+import re
 import secrets
 from collections.abc import Callable
 from typing import Annotated, Any, cast
@@ -27,7 +29,7 @@ from replaysvc.api.workers import Call, Ref, ThreadPools
 from replaysvc_client._core.assemble import only_batch
 from replaysvc_client._core.batches import BatchRequest, chunks_to_arrays
 from replaysvc_client._core.frames import Buffer, Frame, decode_frame
-from replaysvc_client._core.identity import DatasetRef
+from replaysvc_client._core.identity import USED_HEADER, DatasetRef
 from replaysvc_client._core.info import (
     DatasetSettings,
     EpisodeQuery,
@@ -90,9 +92,13 @@ def add_sampling_routes(app: FastAPI, workers: ThreadPools) -> None:
         given = await options(models.Batches, ref)
         timeout = given.pop("timeout", None)
         wanted = BatchRequest.from_json(given)
+        ref.name_learner()
+        if used := re.fullmatch(r"[0-9]{1,19}", ref.http.headers.get(USED_HEADER, "")):
+            wanted = dataclasses.replace(wanted, used=int(used[0]))
 
         def weigh() -> Response:
-            return FrameResponse(Frame(service.sampling_weight(ref, wanted.options).to_json()))
+            weight = service.sampling_weight(ref, wanted.options, wanted.used)
+            return FrameResponse(Frame(weight.to_json()))
 
         if wanted.only == []:
             # This is how the wire spells the operation `sampling_weight`.
@@ -141,6 +147,7 @@ def add_sampling_routes(app: FastAPI, workers: ThreadPools) -> None:
         given = await options(models.Sample, ref)
         timeout = given.pop("timeout", None)
         wanted = BatchRequest.from_json(given)
+        ref.name_learner()
 
         def draw() -> Response:
             reply = service.batches(ref, wanted)
@@ -156,9 +163,22 @@ def add_writing_routes(app: FastAPI, workers: ThreadPools) -> None:
     @app.post(D + "/append", response_model=models.Appended, openapi_extra=body_of(None, BINARY))
     async def append(ref: Ref) -> Response:
         """Rows for many episodes in one request. The Python client's route."""
-        return await workers.write(
-            ref, lambda body: json_response(service.append_frame(ref, decode_frame(body)).to_json())
-        )
+        held = False
+
+        def store(body: Buffer) -> Response:
+            nonlocal held
+            reply = service.append_frame(ref, frame := decode_frame(body))
+            held = frame.header.get("held") is True and reply.allowance == 0
+            return json_response(reply.to_json())
+
+        response = await workers.write(ref, store)
+        if held:
+            workers.waits.must_wait(
+                ref.http.scope, "paced writer", ref.label, "learners are behind"
+            )
+        else:
+            workers.waits.may_go_on(ref.http.scope)
+        return response
 
     @app.post(
         E + "/rows",

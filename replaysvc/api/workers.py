@@ -8,10 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypeVar
+from urllib.parse import unquote
 
 import numpy as np
 from fastapi import Depends, Path
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from replaysvc.api.bodies import JSON_GROWTH
@@ -20,14 +21,22 @@ from replaysvc.api.parts import Parts
 from replaysvc.api.waits import Waits
 from replaysvc.engine.service import Service
 from replaysvc_client._core.frames import Buffer
-from replaysvc_client._core.identity import DATASET_HEADER, REQUEST_HEADER, DatasetRef, RequestId
+from replaysvc_client._core.identity import (
+    DATASET_HEADER,
+    LABEL_HEADER,
+    MAX_LABEL,
+    REQUEST_HEADER,
+    DatasetRef,
+    Learner,
+    RequestId,
+)
 from replaysvc_client._core.store import PARTS_HEADER
 from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
 
 T = TypeVar("T")
 # For each kind of work, the threads that one dataset may use. Writers mostly wait for the same
 # fsync, so many threads are cheap and make large groups. "bulk" is rows and weights.
-_THREADS = {"write": 64, "sample": 8, "query": 4, "bulk": 4, "viewer": 1}
+_THREADS = {"write": 64, "sample": 8, "query": 4, "bulk": 4, "viewer": 2}
 # This many datasets may be stuck at once before the others run short of threads.
 _SHARES = 8
 _RECHECK_SECONDS = 0.01
@@ -43,6 +52,16 @@ class Call(DatasetRef):
         super().__init__(name, headers.get(DATASET_HEADER), RequestId.from_text(id) if id else None)
         self.http = http
         self.hold: Hold = http.scope[HOLD]
+
+    @property
+    def label(self) -> str:
+        """What the client calls itself, if anything."""
+        return unquote(self.http.headers.get(LABEL_HEADER, ""))[:MAX_LABEL]
+
+    def name_learner(self) -> None:
+        """Have the batches that it asks for noted under its client's name."""
+        host = self.http.client.host if self.http.client else ""
+        self.learner = Learner(self.label or host, host)
 
     def reserve(self, nbytes: int) -> None:
         self.hold.reserve(nbytes)
@@ -98,13 +117,10 @@ class ThreadPools:
 
     async def write(self, call: Call, reply: Callable[[Buffer], Response]) -> Response:
         """Run a write on the request's body."""
-        self.waits.write_began(call.http.scope)
-        try:
+        with self.waits.writing(call.http.scope, call.label):
             body = await self.body(call)
             with self._counted("writes"):
                 return call.identified(await self.run("write", call.name, lambda: reply(body)))
-        finally:
-            self.waits.ended(call.http.scope)
 
     async def parsed(self, call: Call, parse: Callable[[Buffer], T]) -> T:
         """What `parse` makes of the body of a request that changes nothing."""
@@ -116,10 +132,20 @@ class ThreadPools:
         return await self.run("query", call.name, lambda: parse(body))
 
     async def run(self, kind: str, dataset: str, job: Callable[[], T]) -> T:
+        async with self._share(kind, dataset):
+            return await asyncio.get_running_loop().run_in_executor(self._pools[kind], job)
+
+    async def view(self, call: Call, reply: Callable[[], Response]) -> Response:
+        """A read for the viewer. One that the page has cancelled by its turn is not carried out."""
+        async with self._share("viewer", call.name):
+            if await call.http.is_disconnected():
+                raise ClientDisconnect
+            return await asyncio.get_running_loop().run_in_executor(self._pools["viewer"], reply)
+
+    def _share(self, kind: str, dataset: str) -> asyncio.Semaphore:
         if (share := self._shares.get((kind, dataset))) is None:
             share = self._shares[kind, dataset] = asyncio.Semaphore(_THREADS[kind])
-        async with share:
-            return await asyncio.get_running_loop().run_in_executor(self._pools[kind], job)
+        return share
 
     async def when_ready(
         self, call: Call, timeout: float | None, reply: Callable[[], Response]
@@ -157,11 +183,10 @@ class ThreadPools:
             response = await self.read(call, reply, "sample")
         except SampleTimeout as error:
             self.flow.release(call.hold)
-            # The viewer's own look at a batch is no learner's wait.
-            if "replaysvc-viewer" not in call.http.headers:
-                self.waits.sample_waits(call.http.scope, error.details.get("reason", str(error)))
+            reason = error.details.get("reason", str(error))
+            self.waits.must_wait(call.http.scope, "sample", call.label, reason)
             raise
-        self.waits.ended(call.http.scope)
+        self.waits.may_go_on(call.http.scope)
         return response
 
     async def body(self, call: Call) -> Buffer:

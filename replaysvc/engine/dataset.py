@@ -191,9 +191,23 @@ class OpenDataset:
 
         self._committer.commit(admit, {episode}, request)
 
-    def set_tags(self, episode: str, tags: Tags, request: RequestId | None = None) -> None:
+    def delete_held(self, episodes: list[str]) -> int:
+        """Erase those of these episodes that are still held, as one change. Says how many."""
+
+        def admit(_: list[Record]) -> tuple[Record | None, int]:
+            held = [episode for episode in episodes if episode in self.catalog.table.slots]
+            return DeleteEpisodes(held) if held else None, len(held)
+
+        return self._committer.commit(admit, set(episodes))
+
+    def change_tags(
+        self, episode: str, change: Callable[[Tags], Tags], request: RequestId | None = None
+    ) -> None:
+        """`change` is given the episode's tags, and no other change to them comes between."""
+
         def admit(_: list[Record]) -> tuple[Record, None]:
-            return SetTags({self.catalog.table.serial.item(self.reader.slot(episode)): tags}), None
+            table, slot = self.catalog.table, self.reader.slot(episode)
+            return SetTags({table.serial.item(slot): change(table.tags[slot] or [])}), None
 
         self.retrying(self._committer.commit, admit, {episode}, request)
 

@@ -132,7 +132,8 @@ class Service:
         self.store.require(ref).delete_episode(id, ref.request)
 
     def set_tags(self, ref: DatasetRef, id: str, tags: Tags) -> None:
-        self.store.require(ref).set_tags(id, check_tags(tags), ref.request)
+        checked = check_tags(tags)
+        self.store.require(ref).change_tags(id, lambda _: checked, ref.request)
 
     def read_rows(
         self,
@@ -150,10 +151,11 @@ class Service:
         batch_bytes(self.limits, request, {})
         try:
             dataset = self.store.require(ref)
+            dataset.reader.note_use(ref.learner, request)
             count = dataset.rate_limit.admit(request, ref.request)
             if request.only is None and count != request.count:
                 request = dataclasses.replace(request, count=count)
-            reply = dataset.retrying(dataset.reader.batches, request, ref.reserve)
+            reply = dataset.retrying(dataset.reader.batches, request, ref.reserve, ref.learner)
             if reply.plans and self.store.offers_files:
                 reply.machine = machine_digest(reply.epoch, "store")
             return reply
@@ -185,9 +187,12 @@ class Service:
             return {}
         return dataset.retrying(dataset.reader.chunk_files, epoch, numbers)
 
-    def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight:
+    def sampling_weight(
+        self, ref: DatasetRef, options: SampleOptions, used: int | None = None
+    ) -> SamplingWeight:
         try:
             dataset = self.store.require(ref)
+            dataset.reader.note_use(ref.learner, BatchRequest(options, used=used))
             return dataset.retrying(dataset.reader.sampling_weight, options)
         except DatasetGone:
             raise

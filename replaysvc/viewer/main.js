@@ -1,72 +1,111 @@
-// Shows the page that the URL names.
+// Shows the page that the URL names, and makes it anew when what it was made for has changed.
 
-import { current, link } from "./lib/address.js";
-import { batchPage } from "./pages/batch.js";
+import { current, link, onNavigation } from "./lib/address.js";
 import { fill, h } from "./lib/dom.js";
+import { setUpTheme } from "./lib/theme.js";
+import { adoptToken, askForToken, forgetToken, token } from "./lib/token.js";
+import { View } from "./lib/view.js";
+import { Watcher } from "./lib/watcher.js";
+import { batchPage } from "./pages/batch.js";
 import { episodePage } from "./pages/episode.js";
 import { episodesPage } from "./pages/episodes.js";
 import { overviewPage } from "./pages/overview.js";
 import { storePage } from "./pages/store.js";
-import { setUpTheme } from "./lib/theme.js";
-import { adoptToken, askForToken, forgetToken, token } from "./lib/token.js";
-import { View } from "./lib/view.js";
 
 const TABS = new Map([
   ["", { title: "Overview", page: overviewPage }],
   ["episodes", { title: "Episodes", page: episodesPage }],
   ["batch", { title: "Batch", page: batchPage }],
 ]);
-const [main, trail, forget] = ["page", "trail", "forget"].map((id) => document.getElementById(id));
-let shown = null;
+const [main, trail, forget, access] = ["page", "trail", "forget", "access"].map((id) =>
+  document.getElementById(id),
+);
+let [watcher, view] = [null, null];
 
-function tabs(name, chosen) {
+const say = (text) => h("p.card.nothing", null, text);
+
+function heading(name, chosen, { snapshot_of: source }) {
   const tab = ([key, { title }]) =>
     h(
       "a",
       { href: link(key ? [name, key] : [name]), "aria-current": key === chosen && "page" },
       title,
     );
-  const links = h("nav.tabs", { "aria-label": "Dataset" }, [...TABS].map(tab));
-  return h("div.heading", null, h("h1", null, name), links);
+  return h(
+    "div.heading",
+    null,
+    h("h1", null, name),
+    h("nav.tabs", { "aria-label": "Dataset" }, [...TABS].map(tab)),
+    source && h("span.note", null, "A snapshot of ", h("a", { href: link([source]) }, source)),
+  );
 }
 
-async function open(view, [name, tab = "", id]) {
-  const { may_write: mayWrite, datasets } = await view.status(name);
+/** `known` is the identity of the dataset that this address showed first, if any. */
+function build([name, tab = "", id], known) {
+  const { dataset, status, root } = view;
   if (name === undefined) return storePage(view);
+  if (!dataset) {
+    return fill(root, say(known ? "This dataset has been deleted." : "There is no such dataset."));
+  }
+  if (known && known !== dataset.identity) {
+    const text = "The dataset was deleted and made again. This is the new one.";
+    root.before(h("ul.notices.lead", null, h("li.waiting", null, text)));
+  }
   if (!TABS.has(tab)) tab = "";
-  const [{ info }] = datasets;
-  if (tab === "episodes" && id !== undefined) return episodePage(view, info, id, mayWrite);
-  view.root.before(tabs(name, tab));
-  return TABS.get(tab).page(view, info);
+  if (tab === "episodes" && status.episode) return episodePage(view);
+  root.before(heading(name, tab, dataset));
+  if (tab !== "episodes" || id === undefined) return TABS.get(tab).page(view);
+  fill(root, say(status.erased ? "This episode has been erased." : "There is no such episode."));
+}
+
+/** All that a page takes for granted. */
+function premises({ datasets: [dataset], episode, erased, may_write: mayWrite }, name) {
+  if (name === undefined || !dataset) return String(mayWrite);
+  const { identity, info, about_digest: about, prioritized } = dataset;
+  const fixed = [identity, info.fields, about, prioritized, mayWrite, episode?.origin, erased];
+  return JSON.stringify(fixed);
+}
+
+function close() {
+  watcher?.close();
+  view?.close();
+}
+
+function signIn() {
+  close();
+  forget.hidden = true;
+  askForToken(main, show);
 }
 
 function show() {
   adoptToken();
-  shown?.close();
-  const { parts, options } = current();
-  const view = new View(h("div.stack"), options, () => {
-    view.close();
-    forget.hidden = true;
-    askForToken(main, show);
+  close();
+  const { parts } = current();
+  const [name, tab, id] = parts;
+  let [built, known] = [null, null];
+  view = null;
+  const query = { dataset: name, episode: tab === "episodes" ? id : null };
+  watcher = new Watcher(query, signIn, (status) => {
+    if (premises(status, name) === built) return view.update(status);
+    built = premises(status, name);
+    view?.close();
+    view = new View(watcher, status, name);
+    access.hidden = view.mayWrite;
+    fill(main, view.root);
+    build(parts, known);
+    known ??= view.dataset?.identity;
   });
-  shown = view;
   forget.hidden = !token();
-  document.title = [parts[2], parts[0], "replaysvc"].filter(Boolean).join(" · ");
+  document.title = [id, name, "replaysvc"].filter(Boolean).join(" · ");
   const crumb = (part, index) => h("a", { href: link(parts.slice(0, index + 1)) }, part);
   fill(trail, parts.slice(0, 2).map(crumb));
-  fill(main, view.root);
+  fill(main, h("p.nothing.delayed", null, "Loading…"));
   main.focus({ preventScroll: true });
-  // Until the server is back, or the dataset exists.
-  view.poll(2000, async () => {
-    await open(view, parts);
-    return false;
-  });
 }
 
 forget.addEventListener("click", () => {
   forgetToken();
   location.reload();
 });
-addEventListener("hashchange", show);
 setUpTheme(document.getElementById("theme"));
-show();
+onNavigation(main, show);

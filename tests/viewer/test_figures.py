@@ -1,5 +1,6 @@
 """What the server works out for the viewer, and the plot in the terminal. Needs no browser."""
 
+import itertools
 import re
 import socket
 import sys
@@ -41,7 +42,16 @@ def test_pages_at_any_offset_agree_with_the_public_listing(server, data):
         listed = server.request("GET", f"/v1/datasets/train/episodes?{order}").json()["episodes"]
         for asked, given in ((0, 0), (4, 4), (8, 8), (500, 9)):
             page = server.request("GET", f"{API}/episodes?{order}&limit=3&offset={asked}").json()
-            assert page == {"episodes": listed[given : given + 3], "offset": given, "matches": 10}
+            assert (page["offset"], page["matches"]) == (given, 10)
+            assert [e["id"] for e in page["episodes"]] == [
+                e["id"] for e in listed[given : given + 3]
+            ]
+        ids = [None, *(episode["id"] for episode in listed), None]
+        for at, backward in itertools.product(range(1, 11), (False, True)):
+            found = server.request(
+                "GET", f"{API}/episodes/{ids[at]}/next?{order}&backward={backward}"
+            )
+            assert found.json()["id"] == ids[at - 1 if backward else at + 1]
     assert server.request("GET", f"{API}/episodes?text=e1").json()["matches"] == 2
 
 

@@ -14,17 +14,21 @@ from replaysvc_client import connect
 from support.cells import rows
 from support.server import Server
 
+from .looking import settle
+
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-def test_the_snippets_of_an_empty_store_work_and_the_page_follows(page, client):
+def test_the_snippets_of_an_empty_store_work_in_either_order_and_the_page_follows(page, client):
     page.goto("/")
     python, shell = (page.get_by_label(name).inner_text() for name in ("Python", "a shell"))
-    subprocess.run(["sh", "-c", shell], check=True, capture_output=True, timeout=60)
-    expect(page.get_by_role("region", name="example")).to_contain_text("1of 1,000,000")
-    client.delete_dataset("example")
-    subprocess.run([sys.executable, "-c", python], check=True, timeout=60)
-    assert client.dataset("example").info().steps == 49
+    commands = [["sh", "-c", shell], [sys.executable, "-c", python]]
+    for order in (commands, commands[::-1]):
+        for command in order:
+            subprocess.run(command, check=True, capture_output=True, timeout=60)
+        expect(page.get_by_role("region", name="example")).to_contain_text("50of 1,000,000")
+        client.delete_dataset("example")
+        expect(page.get_by_text("This store is empty")).to_be_visible()
 
 
 def test_the_overview_gives_sizes_waits_plots_and_the_schema(page, client, server):
@@ -35,7 +39,7 @@ def test_the_overview_gives_sizes_waits_plots_and_the_schema(page, client, serve
         data.add_episode(rows(number, length))
     page.goto("/#/train")
     expect(page.get_by_role("meter", name="Step budget")).to_have_attribute("aria-valuenow", "40")
-    expect(page.get_by_text("Paced writers must wait: learners are 160 rows")).to_be_visible()
+    expect(page.get_by_text("learners are 160 rows behind")).to_be_visible()
     expect(page.get_by_role("img", name="Score of 3 episodes, from 10 to 21")).to_be_visible()
     expect(page.get_by_role("row", name="image")).to_contain_text("uint8[20, 20, 3]1.2 kB")
     expect(page.get_by_role("row", name="value")).to_contain_text("optional")
@@ -61,6 +65,8 @@ def test_a_snapshot_is_browsed_like_a_dataset_but_is_read_only(page, client):
     expect(page.get_by_role("row", name="value")).to_contain_text("mutable")
     page.get_by_role("link", name="early").click()
     expect(page.get_by_role("img", name="Score of 1 episode")).to_be_visible()
+    page.get_by_text("A snapshot of").get_by_role("link").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("train")
     page.goto("/#/train@early/episodes/kept")
     expect(page.get_by_role("button", name="Delete")).to_be_disabled()
 
@@ -109,34 +115,6 @@ def test_names_are_only_text_and_odd_ones_survive_urls(page, client):
         page.keyboard.press("End")
         expect(page.locator(".chart .readout").filter(has_text="2")).to_have_count(4)
         click(MARKUP, "5 of 5")
-
-
-def test_the_film_strip_marks_the_joins_and_spends_no_credit(page, client):
-    data = client.dataset("train", limiter={"ratio": 1, "tolerance": 1})
-    for number in range(3):
-        data.add_episode(rows(number, 6))
-    before = data.info().limiter
-    batch = data.sample(3, 12, seed=5, limited=False)
-    page.goto("/#/train/batch?size=3&length=12&seed=5")
-    frames = page.locator(".frame")
-    expect(frames).to_have_count(36)
-    shown = frames.evaluate_all(
-        """frames => frames.map(frame => [
-            frame.querySelector(".flag")?.textContent ?? "",
-            frame.querySelector("canvas").getContext("2d").getImageData(0, 0, 1, 1).data[0],
-        ])"""
-    )
-    flags = np.where(batch["is_first"], ["first"] + ["join"] * 11, "")
-    corners = batch["image"][:, :, 0, 0, 0]
-    assert shown == [list(cell) for cell in zip(flags.flat, corners.flat, strict=True)]
-
-    page.get_by_label("Field").select_option("obs")
-    expect(page.locator(".seam.join")).to_have_count(int(batch["is_first"].sum()) - 3)
-    page.get_by_label("Mode").select_option("pad")
-    expect(page.get_by_text("rows of padding")).to_have_count(3)
-    page.get_by_label("Mode").select_option("within")
-    expect(page.get_by_text("A learner would wait")).to_contain_text("the longest has 6")
-    assert data.info().limiter == before
 
 
 def test_the_theme_follows_the_system_until_it_is_chosen(page):
@@ -196,6 +174,22 @@ def test_tokens_work_behind_a_prefix_and_stay_out_of_urls(proxied, page):
         with page.expect_download() as download:
             page.get_by_role("button", name="Download .npz").click()
         assert download.value.suggested_filename == "e.npz"
+        expect(page.get_by_role("button", name="Success")).to_be_disabled()
+        expect(page.get_by_label("Add a tag")).to_be_hidden()
+        reader, api = {"Authorization": "Bearer read+s3cret"}, "/viewer/api/datasets/train/episodes"
+        assert server.request("POST", f"{api}/e/tags", {"add": ["x"]}, reader).status == 403
+        assert (
+            server.request("DELETE", f"{api}?time=1e10&changes=99&matches=1", None, reader).status
+            == 403
+        )
+        page.goto(url + "#/train/episodes?text=e")
+        expect(page.get_by_role("rowheader")).to_have_count(1)
+        expect(page.get_by_role("button", name="Delete these")).to_be_hidden()
+        client.dataset("empty", max_steps=1)
+        page.goto(url + "#/empty")
+        expect(page.get_by_text("This dataset is empty.")).to_be_visible()
+        expect(page.get_by_label("From Python")).to_be_hidden()
+        page.goto(url + "#/train/episodes/e")
 
         page.get_by_role("button", name="Forget token").click()
         for token in ("wrong", "write+s3cret"):
@@ -203,10 +197,55 @@ def test_tokens_work_behind_a_prefix_and_stay_out_of_urls(proxied, page):
             page.keyboard.press("Enter")
             if token == "wrong":
                 expect(page.get_by_text("did not accept that token")).to_be_visible()
-        for answer, left in (("Keep it", 1), ("Erase it", 0)):
+        for answer, left in (("Keep", 1), ("Erase it", 0)):
             page.get_by_role("button", name="Delete").click()
             page.get_by_role("button", name=answer).click()
             expect(page).to_have_url(re.compile(r"/episodes/e" if left else r"/episodes$"))
             assert data.info().episodes == left
     assert all(path.startswith("/lab/replay/") for path in paths)
     assert "s3cret" not in "".join(paths) + server.log
+
+
+def test_back_undoes_a_filter_or_a_page_turn_and_keeps_the_scroll(page, data):
+    for number in range(60):
+        data.add_episode({"obs": [0.0]}, id=f"e{number}")
+    page.set_viewport_size({"width": 1280, "height": 500})
+    page.goto("/#/train/episodes")
+    status = page.get_by_role("status")
+    page.get_by_label("Id contains").press_sequentially("e1")
+    expect(status).to_contain_text("of 11")
+    page.go_back()
+    page.get_by_role("button", name="Next").click()
+    page.get_by_role("link", name="e12").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("e12")
+    page.go_back()
+    expect(page.get_by_role("link", name="e12")).to_be_in_viewport()
+    assert page.evaluate("scrollY") > 300
+    page.go_back()
+    expect(status).to_have_text("1\N{EN DASH}25 of 60")
+
+
+OVERLAPS = """() => [...document.querySelectorAll(".ticks")].some(axis => {
+    const shown = [...axis.children].filter(own => own.checkVisibility());
+    const boxes = shown.map(own => own.getBoundingClientRect());
+    return boxes.some((box, at) => at && box.left < boxes[at - 1].right);
+})"""
+
+
+def test_the_pages_fit_a_phone(page, client):
+    data = client.dataset("a rather long name for a dataset")
+    data.add_episode(rows(0, 20_000), id="plain")
+    data.add_episode(
+        rows(1, 1500), id="f" * 32, tags={f"a_long_key_{n}": "value" for n in range(6)}
+    )
+    page.set_viewport_size({"width": 360, "height": 3000})
+    for address in ("", "/batch?field=obs&length=1000&size=2", "/episodes/plain", "/episodes"):
+        page.goto(f"/#/{data.name}{address}")
+        expect(page.locator(".tick, tbody tr a.episode").first).to_be_visible()
+        settle(page)
+        assert (page.evaluate("document.documentElement.scrollWidth"), page.evaluate(OVERLAPS)) == (
+            360,
+            False,
+        ), address
+    tagged, plain = (row.bounding_box()["height"] for row in page.locator("tbody tr").all())
+    assert tagged < 1.2 * plain

@@ -59,6 +59,8 @@ class BatchRequest:
     chunks: bool | Literal["unsealed"] = True
     # For a read: the step id at which each sequence starts.
     at: list[int] | None = None
+    # From a stream that prefetches, for the viewer: the last batch that its caller has taken.
+    used: int | None = None
 
     @property
     def draws(self) -> bool:
@@ -78,6 +80,8 @@ class BatchRequest:
 
     def to_json(self) -> Json:
         own = vars(self) | {"options": None, "online": self.online and self.online._asdict()}
+        # It travels as a header, which a server of the first release passes over.
+        del own["used"]
         return self.options.to_json() | {key: own[key] for key in own if own[key] is not None}
 
     @classmethod

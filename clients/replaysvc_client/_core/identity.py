@@ -17,6 +17,8 @@ from replaysvc_client.errors import InvalidInput, Unreachable
 
 REQUEST_HEADER = "replaysvc-request"
 DATASET_HEADER = "replaysvc-dataset"
+LABEL_HEADER, USED_HEADER = "replaysvc-label", "replaysvc-used"
+MAX_LABEL = 120
 # A dataset's identity. A header that was cut off does not match this.
 IDENTITY = re.compile("[0-9a-f]{32}")
 _REQUEST = re.compile(r"[\w-]{1,64}( \d{1,18}){1,4096}", re.ASCII)
@@ -83,6 +85,13 @@ def request_ids() -> RequestIds:
     return _current[-1]
 
 
+class Learner(NamedTuple):
+    """A client that draws batches, as the viewer lists it."""
+
+    label: str
+    host: str
+
+
 @dataclasses.dataclass(eq=False)
 class DatasetRef:
     """The dataset that an operation is for.
@@ -95,6 +104,8 @@ class DatasetRef:
     identity: str | None = None
     # On a server: the id of the request that is being served, if it has one.
     request: RequestId | None = None
+    # On a server: the client that asks for batches.
+    learner: Learner | None = None
     # In a client: the settings that it gave, with which it makes a lost dataset anew.
     settings: DatasetSettings = dataclasses.field(default_factory=DatasetSettings)
     # With shards: its part on each, and whether they are known to record that all have one.

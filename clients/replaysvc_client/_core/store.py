@@ -21,7 +21,7 @@ from replaysvc_client._core.batches import (
     chunks_from_arrays,
 )
 from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.identity import DatasetRef, request_ids
+from replaysvc_client._core.identity import USED_HEADER, DatasetRef, request_ids
 from replaysvc_client._core.info import (
     DatasetInfo,
     DatasetSettings,
@@ -110,7 +110,10 @@ class Store(Protocol):
     ) -> ChunkFiles:
         """The files of these segments' fields, for a reader that is on the same machine."""
 
-    def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight: ...
+    def sampling_weight(
+        self, ref: DatasetRef, options: SampleOptions, used: int | None = None
+    ) -> SamplingWeight:
+        """It draws nothing, so a stream also calls it just to say which batch it has `used`."""
 
     def cursor(self, ref: DatasetRef) -> Cursor:
         """Where an online stream that opens now begins."""
@@ -156,6 +159,7 @@ class HttpRequest(NamedTuple):
     wait: float = 0
     # Whether it may change something, and so needs an id by which the server knows its copies.
     identified: bool = False
+    headers: Mapping[str, str] = {}
 
 
 class Transport(Protocol):
@@ -265,6 +269,7 @@ class RemoteStore:
                 content=body,
                 wait=timeout,
                 identified=request.options.limited,
+                used=request.used,
             )
         )
         return BatchReply.from_frame(reply)
@@ -287,9 +292,13 @@ class RemoteStore:
             for name, files in reply.header["files"].items()
         }
 
-    def sampling_weight(self, ref: DatasetRef, options: SampleOptions) -> SamplingWeight:
+    def sampling_weight(
+        self, ref: DatasetRef, options: SampleOptions, used: int | None = None
+    ) -> SamplingWeight:
         body = options.to_json() | {"only": [], "timeout": 0}
-        reply = self.send(_request("POST", ref, "batches", content=body, identified=False))
+        reply = self.send(
+            _request("POST", ref, "batches", content=body, identified=False, used=used)
+        )
         return SamplingWeight.from_json(reply.header)
 
     def cursor(self, ref: DatasetRef) -> Cursor:
@@ -382,7 +391,11 @@ def _request(
     content: Json | Frame | None = None,
     wait: float = 0,
     identified: bool | None = None,
+    used: int | None = None,
 ) -> HttpRequest:
     path = "/".join(quote(part, safe="") for part in (ref.name, *parts))
     identified = method != "GET" if identified is None else identified
-    return HttpRequest(method, f"/v1/datasets/{path}", content or {}, ref, wait, identified)
+    headers = {} if used is None else {USED_HEADER: str(used)}
+    return HttpRequest(
+        method, f"/v1/datasets/{path}", content or {}, ref, wait, identified, headers
+    )

@@ -111,3 +111,23 @@ def _plain(value: Any) -> Any:
 
 def _is_plain_number(value: object) -> bool:
     return isinstance(value, (int, float)) and abs(value) < 1e300
+
+
+def edited_tags(tags: Tags, add: list[str], remove: list[str]) -> Tags:
+    """After changes that are spelt as filters are. A new `key=value` replaces that key's value.
+
+    A list stays a list, and what is not named keeps its type and its digits.
+    """
+    gone = set(remove)
+    if isinstance(tags, list) and (tags or not any("=" in tag for tag in add)):
+        edited = [tag for tag in tags if tag not in gone]
+        for tag in add:
+            key, valued, _ = tag.partition("=")
+            edited = [t for t in edited if t != tag and not (valued and t.split("=")[0] == key)]
+            edited.append(tag)
+        return check_tags(edited)
+    pairs = zip(tags.items() if isinstance(tags, dict) else (), tag_filter(tags), strict=True)
+    kept = dict(pair for pair, text in pairs if text not in gone)
+    for key, valued, text in (tag.partition("=") for tag in add):
+        kept[key] = _meaning(text) if valued else True
+    return check_tags(kept)

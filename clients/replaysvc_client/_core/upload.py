@@ -116,6 +116,8 @@ class Upload:
     retags: bool = False
     # By id, the episodes that may start past row 0.
     trimmed: dict[str, Trimmed] = dataclasses.field(default_factory=dict)
+    # Whether its writer is waiting for the limiter. Only the viewer is told.
+    held: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,7 +222,7 @@ def encode_upload(upload: Upload, *, runs_as_json: bool = False) -> Frame:
         )
     runs = upload.runs
     header: Json = {"tables": tables, "touch": upload.touch, "limited": upload.limited}
-    header |= {key: own for key in ("retags", "trimmed") if (own := getattr(upload, key))}
+    header |= {key: own for key in ("retags", "trimmed", "held") if (own := getattr(upload, key))}
     if runs.follows:
         header["follows"] = [(number, *link) for number, link in runs.follows.items()]
     if runs_as_json or len(runs) < 2:

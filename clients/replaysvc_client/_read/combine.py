@@ -16,6 +16,7 @@ from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.assemble import Assembler, Gather, Recipe
 from replaysvc_client._core.batches import ZEROS, BatchRequest
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import describe
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._threads import in_parallel
@@ -102,6 +103,9 @@ class Combiner(Fetcher):
         self.received = sum(member.received for member in members)
         self.limited |= any(member.limited for member in members)
         return [self._merge(current)]
+
+    def report(self, options: SampleOptions, used: int) -> None:
+        in_parallel(lambda member: member.report(options, used), self._members)
 
     @abc.abstractmethod
     def _assign(self, request: BatchRequest, wait: Wait) -> Array | None:

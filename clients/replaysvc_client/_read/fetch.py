@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import logging
 import time
@@ -19,10 +20,11 @@ from replaysvc_client._core.batches import (
 from replaysvc_client._core.codecs import CODECS
 from replaysvc_client._core.frames import Buffer
 from replaysvc_client._core.identity import DatasetRef
+from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.store import Store
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.direct import FILES, HeldChunks
-from replaysvc_client.errors import NotFound, SampleTimeout, TooLarge
+from replaysvc_client.errors import NotFound, ReplayError, SampleTimeout, TooLarge
 
 log = logging.getLogger("replaysvc")
 
@@ -116,6 +118,10 @@ class Fetcher(abc.ABC):
     def request(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
         """Make the request as it is."""
 
+    @abc.abstractmethod
+    def report(self, options: SampleOptions, used: int) -> None:
+        """Try to tell the store, for its viewer, which batch the caller has taken last."""
+
     def _count_for(self, request: BatchRequest) -> int:
         return 1 if self.cursor else min(request.count, self._affordable)
 
@@ -165,6 +171,10 @@ class DatasetFetcher(Fetcher):
         self.received += sum(plan.copies.nbytes for plan in reply.plans.values())
         self._lost_race, self.cursor = False, reply.online and reply.online._asdict()
         return recipes_of(reply, found)
+
+    def report(self, options: SampleOptions, used: int) -> None:
+        with contextlib.suppress(ReplayError):
+            self._store.retrying_for(0).sampling_weight(self._dataset, options, used)
 
     def _chunks(self, reply: BatchReply) -> dict[str, dict[int, Chunk]]:
         """The chunks that the reply's plans name. Raises NotFound if any has gone since."""

@@ -18,6 +18,8 @@ from replaysvc_client.errors import ReplayError, SampleTimeout, Unreachable
 
 _MAX_PER_REQUEST = 128
 _BUSY_DEPTH = 32
+# After this many seconds without a request, the store is told how far the caller has come.
+_IDLE = 1.0
 _ASSEMBLERS = min(4, os.cpu_count() or 1)
 # A planned batch is small and an assembled one is large, so only the nearest are assembled.
 _ASSEMBLED_AHEAD = _ASSEMBLERS + 1
@@ -125,9 +127,12 @@ class Prefetcher:
             self._measured = now, self._next
 
     def _fetch(self) -> None:
-        wait = None
+        wait, used = None, self._first.index
         while True:
-            self._wanted.wait_for(lambda: self.stopped or self._wants_more())
+            while not self._wanted.wait_for(lambda: self.stopped or self._wants_more(), _IDLE):
+                # The caller may have stopped at a breakpoint, and someone may open the viewer.
+                if self._next - 1 > used:
+                    self._fetcher.report(self._first.options, used := self._next - 1)
             if self.stopped:
                 return
             self._shrink()
@@ -137,7 +142,8 @@ class Prefetcher:
             if wait is None:
                 wait, counts = Wait(self._timeout), self._starved
             try:
-                request = BatchRequest(self._first.options, self._fetched, max(1, count))
+                used = max(self._next - 1, self._first.index)
+                request = BatchRequest(self._first.options, self._fetched, max(1, count), used=used)
                 recipes = self._fetcher.fetch(request, wait)
             except Exception as error:
                 wait = None

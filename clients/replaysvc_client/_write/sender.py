@@ -87,7 +87,7 @@ class Sender:
 
     def ask_limiter(self) -> None:
         try:
-            self._call(Upload([], Runs.of([]), self._open.running()), None)
+            self._call(Upload([], Runs.of([]), self._open.running(), held=True), None)
         except DatasetGone:
             raise
         except NotFound:

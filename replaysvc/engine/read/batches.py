@@ -39,6 +39,8 @@ class Planned:
     # Arrays with an entry for each sequence.
     arrays: Columns
     reply: BatchReply
+    # The slot and the row at which each sequence starts.
+    starts: tuple[Array, Array]
 
 
 class Planner:
@@ -80,7 +82,8 @@ class Planner:
             if request.online:
                 reply.online = self._put_fresh_first(request, pool, episode, row, arrays)
         shape = reply.count, len(row) // reply.count, options.width
-        return Planned(make_plan(pool, options, keys, episode, row), shape, arrays, reply)
+        plan = make_plan(pool, options, keys, episode, row)
+        return Planned(plan, shape, arrays, reply, (episode, row))
 
     def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
         """What a client needs to share sequences out among shards."""

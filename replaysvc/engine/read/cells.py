@@ -38,6 +38,7 @@ class Cells:
         self._sequences = self._shape[0] * self._shape[1]
         self._is_full = plan.rows.sum() == self._sequences * options.width
         self._made = self._flags(catalog.table)
+        self.is_first = self._made["is_first"]
         self._made |= {name: a.reshape(self._shape[:2]) for name, a in planned.arrays.items()}
         mutable = [name for name, field in fields.items() if field.mutable]
         self._references: Columns = {}

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.read.batches import Planner
+from replaysvc.engine.read.batches import Planned, Planner
 from replaysvc.engine.read.cells import Cells
+from replaysvc.engine.read.draws import Drawn, Draws
 from replaysvc.engine.read.located import LocatedRows, small_names
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import Ranges
+from replaysvc.sampling.plan import Plan
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc.storage.values import ValueFiles
@@ -32,6 +34,7 @@ from replaysvc_client._core.batches import (
 )
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.codecs import PackedChunks
+from replaysvc_client._core.identity import Learner
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.schema import JPEG_FILES, PRIORITY, SET, STEP_ID, Field, likely_bytes
 from replaysvc_client._core.strings import objects
@@ -58,6 +61,7 @@ class Reader:
         self._limits = limits
         self._values = values
         self._planner = Planner(name, catalog)
+        self.draws = Draws(catalog)
         # Chunk keys mean something only together with this.
         self._epoch = secrets.token_hex(8)
         # One token for each read in progress. A retired segment stays until those are gone.
@@ -66,7 +70,9 @@ class Reader:
         # If so, a later dataset of this name must not use the same step ids.
         self.may_have_given_ids = True
 
-    def batches(self, request: BatchRequest, reserve: Reserve) -> BatchReply:
+    def batches(
+        self, request: BatchRequest, reserve: Reserve, learner: Learner | None = None
+    ) -> BatchReply:
         """Some or all of the batches. Raises SampleTimeout at once if the dataset is not ready."""
         catalog, options = self._catalog, request.options
         fields, count = self._batch_fields(request)
@@ -87,6 +93,8 @@ class Reader:
                 reply.raw_bytes = catalog.rows * large
                 reply.unsealed_bytes = catalog.sources.unsealed_bytes
                 self.sampled_rows += planned.shape[0] * planned.shape[1] * options.length
+                if learner:
+                    self.draws.drew(learner, self._drawn(request, planned, cells), *planned.starts)
             reply.rows = cells.read(self._values)
             for name, plan, sources in cells.large():
                 reply.plans[name], copies = plan, plan.copies
@@ -95,6 +103,19 @@ class Reader:
                     keys = set(copies[wanted, 0].tolist()) - {ZEROS}
                     reply.chunks[name] = self._read_chunks(name, keys, sources, reserve)
             return reply
+
+    def look(self, request: BatchRequest) -> Drawn:
+        """The rows that `batches` would give. Nothing is read, counted or charged."""
+        with self._lock:
+            self._sampled_fields(request)
+            planned = self._planner.plan(request)
+            return self._drawn(request, planned, Cells(self._catalog, planned, request.options, {}))
+
+    def note_use(self, learner: Learner | None, request: BatchRequest) -> None:
+        """A request that gets no batch still says how far its learner has come."""
+        if learner and request.used is not None:
+            with self._lock:
+                self.draws.reach(learner, request, request.used)
 
     def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
         with self._lock:
@@ -248,8 +269,18 @@ class Reader:
         start, stop, _ = slice(start, stop).indices(end)
         return max(start, first), max(stop, start, first)
 
+    def _drawn(self, request: BatchRequest, planned: Planned, cells: Cells) -> Drawn:
+        origins = self._catalog.table.serial[planned.plan.episode] << ROW_BITS
+        return Drawn(request, Plan(origins, *planned.plan[1:]), cells.is_first, planned.arrays)
+
     def _batch_fields(self, request: BatchRequest) -> tuple[dict[str, Field], int]:
         """The fields to sample, and how many batches of them one reply may hold."""
+        fields = self._sampled_fields(request)
+        size = batch_bytes(self._limits, request, fields)
+        count = request.count if request.only is None else 1
+        return fields, min(count, self._limits.max_batch_bytes // size)
+
+    def _sampled_fields(self, request: BatchRequest) -> dict[str, Field]:
         known = self._catalog.schema.fields
         names = request.options.fields
         if names is None:
@@ -264,9 +295,7 @@ class Reader:
                     raise InvalidInput(
                         f"offsets names the log {brief(name)}: name it in fields too"
                     )
-        size = batch_bytes(self._limits, request, fields)
-        count = request.count if request.only is None else 1
-        return fields, min(count, self._limits.max_batch_bytes // size)
+        return fields
 
     def _read_chunks(
         self, name: str, wanted_keys: set[int], sources: dict[int, RowSource], reserve: Reserve

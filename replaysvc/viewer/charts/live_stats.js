@@ -9,13 +9,13 @@ const RATE_SECONDS = 10;
 export class Rates {
   #seen = [];
 
-  /** Null until there are two statuses to compare. */
-  update(clock, { info, rows_sampled: sampled }) {
+  /** Null until there are two statuses to compare, and while the server is silent. */
+  update({ clock, old: silent }, { info, rows_sampled: sampled }) {
     const now = { clock, written: info.total_steps, sampled };
     // A counter falls when the server restarts or the dataset is made anew.
     const comparable = (old) =>
       old.clock < clock && old.written <= now.written && old.sampled <= sampled;
-    if (!this.#seen.every(comparable)) this.#seen = [];
+    if (silent || !this.#seen.every(comparable)) this.#seen = [];
     this.#seen.push(now);
     while (this.#seen.length > 2 && clock - this.#seen[0].clock > RATE_SECONDS) this.#seen.shift();
     const [old] = this.#seen;
@@ -24,7 +24,7 @@ export class Rates {
   }
 }
 
-export function figure(name, value, note, ...more) {
+function figure(name, value, note, ...more) {
   return h(
     "div.figure",
     null,
@@ -48,15 +48,18 @@ function meter(name, held, budget) {
   );
 }
 
-function ratio({ limiter }, rates) {
+function ratio({ info: { limiter }, room }, rates) {
   const now = rates?.written ? number(rates.sampled / rates.written, 3) : "–";
   if (!limiter) return figure("Replay ratio", now, "no limiter");
   const { sampled_rows: rows, written_steps: steps } = limiter;
   const overall = steps ? `, ${number(rows / steps, 3)} so far` : "";
-  return figure("Replay ratio", now, `limit ${number(limiter.ratio)}${overall}`);
+  const behind =
+    room === 0 ? `; learners are ${plural(Math.round(limiter.lead), "row")} behind` : "";
+  return figure("Replay ratio", now, `limit ${number(limiter.ratio)}${overall}${behind}`);
 }
 
-export function liveStats(info, rates) {
+export function liveStats(activity, rates) {
+  const { info } = activity;
   const { steps, max_steps: maxSteps, stored_bytes: stored, max_bytes: maxBytes } = info;
   const saving = stored ? `${number(info.raw_bytes / stored, 2)}× compression` : "nothing yet";
   const rate = (key) => (rates ? number(rates[key], 3) : "…");
@@ -80,7 +83,7 @@ export function liveStats(info, rates) {
       : figure("Stored", bytes(stored), saving),
     figure("Writing", rate("written"), "steps a second"),
     figure("Sampling", rate("sampled"), "rows a second"),
-    ratio(info, rates),
+    ratio(activity, rates),
   ];
 }
 
@@ -88,11 +91,11 @@ function notice(kind, who, why) {
   return h(`li.${kind}`, null, h("strong", null, who), " ", why);
 }
 
-export function waitNotice({ kind, requests, host, seconds, reason }) {
-  const verb = requests === 1 ? "has" : "have";
+export function waitNotice({ kind, requests, host, labels, seconds, reason }) {
+  const who = `${plural(requests, kind)} from ${host}${labels.length ? ` (${labels.join(", ")})` : ""}`;
   return notice(
     "waiting",
-    `${plural(requests, kind)} from ${host} ${verb} waited ${duration(seconds)}:`,
+    `${who} ${requests === 1 ? "has" : "have"} waited ${duration(seconds)}:`,
     reason,
   );
 }
@@ -100,14 +103,11 @@ export function waitNotice({ kind, requests, host, seconds, reason }) {
 export const damageNotice = (text) => notice("damaged", "Damaged:", text);
 
 /** List items for what holds this dataset's clients up, and for its damage. */
-export function notices({ info, room }, waits) {
-  const { limiter } = info;
-  const behind = () =>
-    `learners are ${plural(Math.round(limiter.lead), "row")} behind, ` +
-    `and the limiter's tolerance is ${count(limiter.tolerance)}`;
+export function notices({ info }, { waits, old }) {
+  if (old)
+    return [notice("waiting", `These figures are from ${old}.`, "Who waits now is not known.")];
   return [
     ...waits.filter((wait) => wait.dataset === info.name).map(waitNotice),
-    ...(limiter && room === 0 ? [notice("waiting", "Paced writers must wait:", behind())] : []),
     ...info.damage.map(({ file, problem }) => damageNotice(`${file}: ${problem}`)),
   ];
 }

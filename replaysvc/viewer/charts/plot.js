@@ -1,7 +1,7 @@
 // The frame that every plot shares. Marks are placed in shares of it, so it needs no resizing.
 
 import { h, percent, svg } from "../lib/dom.js";
-import { brief } from "../lib/format.js";
+import { brief, number } from "../lib/format.js";
 
 export const SIDE = 1000;
 
@@ -24,7 +24,15 @@ export function verticalScale(low, high, wanted, finest = 0) {
   const at = (value) => (top / 2 - value / 2) / (top / 2 - bottom / 2);
   let values = ticks(bottom, top, wanted, finest);
   if (values.length < 2) values = ticks(bottom, top, 2 * wanted, finest);
-  return { at, labels: values.map((value) => [at(value), brief(value)]) };
+  // Values that differ only in their last digits, such as times, are given from the lowest on.
+  const base =
+    values.length > 1 && Math.abs(values[0]) > 1e4 * (values[1] - values[0]) && values[0];
+  const text = (value) => (base ? `+${number(value - base, 3)}` : brief(value));
+  const labels = values.map((value) => [at(value), text(value)]);
+  return {
+    at,
+    labels: base ? [...labels, [null, `from ${Number(base.toPrecision(15))}`]] : labels,
+  };
 }
 
 /** A path through `[x, y]` shares, with a gap at each point that is not finite. */
@@ -44,7 +52,7 @@ export function drawing(...marks) {
   return svg("svg", { viewBox: `0 0 ${SIDE} ${SIDE}`, preserveAspectRatio: "none" }, marks);
 }
 
-/** `across` and `down` are the axes' labels, as `[share, text]`. */
+/** `across` and `down` are the axes' labels, as `[share, text]`. One without a share is a note. */
 export function plot(description, { across = [], down = [] }, ...content) {
   return h(
     "div.plot",
@@ -53,9 +61,15 @@ export function plot(description, { across = [], down = [] }, ...content) {
       "div.area",
       null,
       down.map(([share, text]) =>
-        h("div.rule", { style: { top: percent(share) } }, h("span", null, text)),
+        share === null
+          ? h("span.base", null, text)
+          : h("div.rule", { style: { top: percent(share) } }, h("span", null, text)),
       ),
-      across.map(([share, text]) => h("span.tick", { style: { left: percent(share) } }, text)),
+      h(
+        across.length > 4 ? "div.ticks.many" : "div.ticks",
+        null,
+        across.map(([share, text]) => h("span.tick", { style: { left: percent(share) } }, text)),
+      ),
       content,
     ),
   );

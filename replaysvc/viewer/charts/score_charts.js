@@ -1,23 +1,33 @@
 // Score over time, and the histogram of lengths.
 
 import { link } from "../lib/address.js";
-import { h, percent, svg } from "../lib/dom.js";
+import { fill, h, percent, svg } from "../lib/dom.js";
 import { count, moment, number, period, plural } from "../lib/format.js";
 import { drawing, plot, ticks, trace, verticalScale } from "./plot.js";
-import { surveyPath } from "../lib/server.js";
+import { Pane } from "../lib/pane.js";
+import { viewerPath } from "../lib/server.js";
 
 const nothing = (text) => h("p.nothing", null, text);
 
-/** A function of a dataset's info that calls `show(profile)` if its episodes have changed. */
-export function profileWatcher(view, show) {
-  let [state, due] = [null, 0];
-  return async (info) => {
-    const now = [info.total_episodes, info.episodes, info.running_episodes, info.rows].join();
-    if (now === state || performance.now() < due) return;
-    const profile = await view.server.json(surveyPath(info.name, "profile"));
-    [state, due] = [now, performance.now() + 2500];
-    show(profile);
+/** A pane of `draw(profile)`, which follows the episodes of the dataset that `activity()` gives. */
+export function profilePane(view, activity, draw, signal) {
+  const { identity, info } = activity();
+  const load = async (_, server) => {
+    const profile = await server.with({ identity }).json(viewerPath(info.name, "profile"));
+    return () => fill(pane.content, draw(profile));
   };
+  const version = () => {
+    const { info: now } = activity();
+    return [
+      now.total_episodes,
+      now.total_steps,
+      now.episodes,
+      now.running_episodes,
+      now.rows,
+    ].join();
+  };
+  const pane = new Pane(view, load, { lazy: true, signal });
+  return pane.show(identity).keepFresh(2000, version);
 }
 
 export function scorePlot({ scores, not_finite: notFinite }) {

@@ -1,110 +1,80 @@
-// Draws consecutive rows of a field that is no picture: as lines, as classes or as a heat map.
+// Draws the rows of a field that is no picture, as the server has reduced them to columns.
 
 import { h, svg } from "../lib/dom.js";
-import { elements, hotIndex } from "../lib/fields.js";
-import { count, number } from "../lib/format.js";
-import { drawing, SIDE, ticks, trace, verticalScale } from "./plot.js";
+import { count } from "../lib/format.js";
+import { viewerPath } from "../lib/server.js";
 import { extent } from "../lib/tensors.js";
+import { drawing, SIDE, ticks, trace, verticalScale } from "./plot.js";
 
-const MAX_LINES = 4;
-const MAX_SHOWN = 8;
-const MAX_CLASSES = 64;
-const MAX_LISTED = 32;
-const MAX_BANDS = 256;
 // Both read on a light and on a dark background.
-const [POSITIVE, NEGATIVE, NOT_FINITE] = [
+const [ABOVE, BELOW, NOT_FINITE] = [
   [59, 125, 245],
   [235, 120, 30],
   [255, 0, 255],
 ];
+const [FLAW, SPIKE, UNSET] = [1, 2, 4];
+// A column is at least this wide, so that no screen can lose one.
+const COLUMN_PIXELS = 2;
 
-const column = (rows, element) => rows.map((row) => row?.[element]);
-
-const valueText = (value) => (Number.isSafeInteger(value) ? count(value) : number(value));
-
-function lines(rows, width) {
-  const columns = Array.from({ length: width }, (_, element) => column(rows, element));
-  const scale = verticalScale(...extent(columns.flatMap(extent)), 3);
-  const x = (index) => (index + 0.5) / rows.length;
-  const line = (values, element) => {
-    const d = trace(values.map((value, index) => [x(index), scale.at(value)]));
-    return svg("path", { class: `line series-${element}`, d });
+/** Each column reaches from its lowest value to its highest. */
+function lines({ lines }, arrays, x) {
+  const [low, high] = [arrays.get("low"), arrays.get("high")];
+  const scale = verticalScale(extent(low)[0], extent(high)[1], 3);
+  const line = (_, number) => {
+    const points = (_, column) => {
+      const at = column * lines.length + number;
+      return [...new Set([low[at], high[at]])].map((value) => [x(column), scale.at(value)]);
+    };
+    const d = trace(Array.from(arrays.get("marks"), points).flat());
+    return svg("path", { class: `line series-${number}`, d });
   };
-  const flaws = rows.map((row, index) =>
-    row && !row.every(Number.isFinite) ? `M${SIDE * x(index)} 0v${SIDE}` : "",
-  );
-  const entry = (value, element) =>
-    h(width > 1 ? `span.key.series-${element}` : "span", null, valueText(value));
-  return {
-    marks: drawing(
-      columns.map(line),
-      flaws.some(Boolean) && svg("path", { class: "line flaw", d: flaws.join("") }),
-    ),
-    down: scale.labels,
-    describe: (row) => Array.from(row, entry),
-  };
+  return { marks: drawing(lines.map(line)), down: scale.labels };
 }
 
-const bandLabels = (bands) =>
-  ticks(0, bands - 1, 3, 1).map((band) => [1 - (band + 0.5) / bands, count(band)]);
-
-function classes(rows, size, classOf) {
-  const cell = (row, index) =>
-    row && classOf(row) >= 0 ? `M${index} ${size - 1 - classOf(row)}h1v1h-1z` : "";
-  const transform = `scale(${SIDE / rows.length} ${SIDE / size})`;
-  return {
-    marks: drawing(svg("path", { class: "cells", transform, d: rows.map(cell).join("") })),
-    down: bandLabels(size),
-    describe: (row) => h("span", null, classOf(row) < 0 ? "none" : `class ${classOf(row)}`),
-  };
-}
-
-/** Each element has its own scale, or the largest would hide the rest. */
-function heat(rows, width) {
-  const bands = Math.min(width, MAX_BANDS);
-  const image = new ImageData(rows.length, bands);
-  for (let band = 0; band < bands; band++) {
-    const values = column(rows, Math.floor((band * width) / bands));
-    const [low, high] = extent(values);
-    const reach = Math.max(-low, high) || 1;
-    values.forEach((value, index) => {
-      if (value === undefined) return;
-      const [finite, at] = [Number.isFinite(value), 4 * ((bands - 1 - band) * rows.length + index)];
-      image.data.set(finite ? (value < 0 ? NEGATIVE : POSITIVE) : NOT_FINITE, at);
-      image.data[at + 3] = finite ? (255 * Math.abs(value)) / reach : 255;
-    });
-  }
-  const title = "Blue is positive and orange negative, on each element's own scale";
-  const canvas = h("canvas", { width: rows.length, height: bands, title });
+function bands({ elements }, arrays) {
+  const [levels, width] = [arrays.get("levels"), arrays.get("marks").length];
+  const height = levels.length / width;
+  const image = new ImageData(width, height);
+  levels.forEach((level, cell) => {
+    const at = 4 * ((height - 1 - (cell % height)) * width + Math.floor(cell / height));
+    image.data.set(level === -128 ? NOT_FINITE : level < 0 ? BELOW : ABOVE, at);
+    image.data[at + 3] = 2 * Math.abs(level) + 1;
+  });
+  const canvas = h("canvas", { width, height });
   canvas.getContext("2d").putImageData(image, 0, 0);
-  const describe = (row) => {
-    const listed = Array.from(row.subarray(0, MAX_LISTED), (value) => number(value, 3));
-    if (width <= MAX_SHOWN) return listed.map((text) => h("span", null, text));
-    const [low, high] = extent(row);
-    const flawed = row.every(Number.isFinite) ? "" : ", not all finite";
-    const text = low > high ? "none finite" : `${number(low, 3)} to ${number(high, 3)}${flawed}`;
-    return h("span", { title: listed.join("  ") + (width > MAX_LISTED ? " …" : "") }, text);
-  };
-  return { marks: canvas, down: bandLabels(width), describe };
+  const label = (element) => [1 - (element + 0.5) / elements, count(element)];
+  return { marks: canvas, down: ticks(0, elements - 1, 3, 1).map(label) };
+}
+
+/** A path through the columns that have this mark, or nothing if none has. */
+function marked(marks, bit, kind, stroke) {
+  const d = Array.from(marks, (own, column) => (own & bit ? stroke(column) : "")).join("");
+  return d !== "" && svg("path", { class: kind, d });
 }
 
 /**
- * `rows` has undefined for a row that is missing. Returns the `marks` and the labels `down` the
- * side for a plot, and `describe(row)`, which gives a row's values as elements.
+ * The `marks` and the labels `down` the side for a plot that is `width` wide on the page, and the
+ * elements that have `lines`, if it is no heat map. `query` names the field and the rows.
  */
-export function drawSeries(field, rows) {
-  const width = elements(field);
-  const present = rows.filter(Boolean);
-  if (
-    width === 1 &&
-    (field.classes || (field.role === "action" && !field.dtype.startsWith("float")))
-  ) {
-    const [low, high] = extent(column(present, 0));
-    const size = Math.max([field.classes].flat()[0] ?? 0, high + 1);
-    if (low >= 0 && size <= MAX_CLASSES) return classes(rows, size, (row) => row[0]);
-  }
-  if (width > 1 && width <= MAX_CLASSES && field.role === "action") {
-    if (present.every((row) => hotIndex(row) !== null)) return classes(rows, width, hotIndex);
-  }
-  return width <= MAX_LINES ? lines(rows, width) : heat(rows, width);
+export async function loadSeries(server, dataset, query, width) {
+  const columns = Math.max(16, Math.min(1024, Math.floor(width / COLUMN_PIXELS)));
+  const { header, arrays } = await server.frame(viewerPath(dataset, "series"), {
+    ...query,
+    columns,
+  });
+  const flags = arrays.get("marks");
+  const [x, across] = [(column) => (column + 0.5) / flags.length, SIDE / flags.length];
+  const { marks, down } = header.lines ? lines(header, arrays, x) : bands(header, arrays);
+  const over = drawing(
+    marked(flags, UNSET, "unset", (at) => `M${at * across} 0h${across}v${SIDE}h${-across}z`),
+    marked(
+      flags,
+      FLAW,
+      "line flaw",
+      (at) => `M${SIDE * x(at)} -70v${header.lines ? SIDE + 70 : 70}`,
+    ),
+    marked(flags, SPIKE, "line spike", (at) => `M${SIDE * x(at)} -70v70`),
+  );
+  const unset = flags.some((own) => own & UNSET) && h("span.legend", null, "grey: unset");
+  return { marks: [marks, over, unset], down, lines: header.lines };
 }

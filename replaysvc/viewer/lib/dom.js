@@ -52,3 +52,34 @@ export function card(title, ...children) {
 export function percent(share) {
   return `${100 * share}%`;
 }
+
+/** Sets a message's text, and hides it if there is none. */
+export function say(element, text) {
+  // A screen reader would announce it again if it were set again.
+  if (element.textContent !== text) element.textContent = text;
+  element.hidden = !text;
+}
+
+/** Shows a dialog until it is closed. */
+export function openDialog(parent, title, ...children) {
+  const dialog = h("dialog.card", { "aria-label": title }, h("h2", null, title), children);
+  dialog.addEventListener("close", () => dialog.remove());
+  parent.append(dialog);
+  dialog.showModal();
+  return dialog;
+}
+
+/** Whether the user agrees to erase something for good. */
+export function confirmErasure(parent, title, yes, ...text) {
+  const button = (kind, value, name) => h(kind, { onclick: () => dialog.close(value) }, name);
+  const buttons = [button("button", "", "Keep"), button("button.danger", "yes", yes)];
+  const dialog = openDialog(
+    parent,
+    title,
+    h("p", null, text),
+    h("div.row.tight.answers", null, buttons),
+  );
+  return new Promise((answer) =>
+    dialog.addEventListener("close", () => answer(dialog.returnValue === "yes")),
+  );
+}

@@ -1,65 +1,46 @@
-// What a field's schema entry says about how to show it.
+// What a dataset's schema and its `about` say about how to show each field.
 
+export const PRIORITY = "sample/priority";
 const FLAGS = ["is_first", "is_last", "is_terminal", "discount"];
-const MAX_PANELS = 16;
-const MAX_PLANES = 3 * MAX_PANELS;
 
 export const elements = (field) => field.shape.reduce((a, b) => a * b, 1);
 
 export const rowBytes = (field) => (elements(field) * (/\d+/.exec(field.dtype)?.[0] ?? 8)) / 8;
 
+export const isText = (field) => field.dtype === "str";
+
 /** Whether it says the same on nearly every row, so that a chart of it is rarely wanted. */
-export const isFlag = (name) => FLAGS.includes(name);
+export const isFlag = (field) => FLAGS.includes(field.name);
+
+const own = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
+
+function rank(field) {
+  if (field.layout) return 0;
+  if (isText(field)) return 1;
+  if (field.name === "reward" || field.name === PRIORITY) return 2;
+  return isFlag(field) ? 7 : ({ action: 3, observation: 4, log: 6 }[field.role] ?? 5);
+}
 
 /**
- * Where a field's pixels are, or null if it is no picture. Height and width are the neighbouring
- * axes that make the largest square. Channels come after them or else just before, and any other
- * axis is a stack. A panel is the offsets of its red, green and blue planes.
+ * The fields in the order to show them, with the priorities as one if any were set. Each gains its
+ * `name`, its `layout` if it is a picture, and its elements' `names` if `about` has one for each.
  */
-export function pictureLayout(field, apart = false) {
-  const { shape } = field;
-  const side = (axis) => Math.min(shape[axis], shape[axis + 1]);
-  let y = 0;
-  for (let axis = 1; axis + 1 < shape.length; axis++) if (side(axis) > side(y)) y = axis;
-  const smallest = field.dtype === "uint8" || shape.length > 2 ? 5 : 16;
-  if (shape.length < 2 || side(y) < smallest || field.role === "action") return null;
-
-  const strides = shape.map((_, axis) => elements({ shape: shape.slice(axis + 1) }));
-  const others = shape.map((_, axis) => axis).filter((axis) => axis !== y && axis !== y + 1);
-  const channelAxis = others.findLast((axis) => shape[axis] === 3) ?? others.at(-1);
-  const channels = shape[channelAxis] ?? 1;
-  let planes = [0];
-  for (const axis of [...others.filter((axis) => axis !== channelAxis), channelAxis ?? []].flat()) {
-    const length = Math.min(shape[axis], MAX_PLANES);
-    const along = (base) => Array.from({ length }, (_, index) => base + index * strides[axis]);
-    planes = planes.flatMap(along).slice(0, MAX_PLANES);
-  }
-  const coloured = channels % 3 === 0 && !apart;
-  const panels = coloured
-    ? planes.flatMap((_, index) => (index % 3 ? [] : [planes.slice(index, index + 3)]))
-    : planes.slice(0, MAX_PANELS).map((plane) => [plane, plane, plane]);
-  const [height, width] = [shape[y], shape[y + 1]];
-  const total = elements(field) / (height * width * (coloured ? 3 : 1));
-  return { height, width, down: strides[y], across: strides[y + 1], panels, total, coloured };
+export function fieldsOf({ dataset, about }) {
+  const priority = { dtype: "float32", shape: [], role: "extra", mutable: true };
+  const entries = Object.entries(dataset.info.fields);
+  if (dataset.prioritized) entries.push([PRIORITY, priority]);
+  const described = entries.map(([name, field]) => {
+    const given = own(about.names, name) ?? own(about, `${name}_names`);
+    const names = Array.isArray(given) && given.length === elements(field) && given.map(String);
+    return { ...field, name, names, layout: own(dataset.pictures, name) };
+  });
+  return described.sort((a, b) => rank(a) - rank(b));
 }
 
-/** The fields as `[name, field]`: those that are pictures, and the rest in the order to chart. */
-export function splitFields(fields) {
-  const rank = ([name, field]) =>
-    name === "reward"
-      ? 0
-      : isFlag(name)
-        ? 5
-        : ({ action: 1, observation: 2, log: 4 }[field.role] ?? 3);
-  const all = Object.entries(fields).sort((a, b) => rank(a) - rank(b));
-  return {
-    pictures: all.filter(([, field]) => pictureLayout(field)),
-    series: all.filter(([, field]) => !pictureLayout(field)),
-  };
-}
-
-/** The index of a one-hot row's 1; -1 for a row of zeros; null for any other row. */
-export function hotIndex(row) {
-  const index = row.indexOf(1);
-  return row.every((value, at) => value === 0 || at === index) ? index : null;
+/** An element's index on each axis, and its name if it has one. */
+export function elementName(field, element) {
+  const place = field.shape.map(
+    (size, axis) => Math.floor(element / elements({ shape: field.shape.slice(axis + 1) })) % size,
+  );
+  return `[${place.join(", ")}]${field.names ? ` ${field.names[element]}` : ""}`;
 }

@@ -1,26 +1,48 @@
 // Numbers and times as people read them.
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 6 });
 const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 export const count = (value) => WHOLE.format(value);
 
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-/** Also takes the strings that stand for NaN and the infinities in the server's JSON. */
+const notFinite = (value) => String(value).replace("Infinity", "∞");
+
+/** Rounded, for rates and means. It also takes the server's strings for NaN and the infinities. */
 export function number(given, digits = 4) {
   const value = Number(given);
   const size = Math.abs(value);
-  if (!Number.isFinite(value)) return String(value).replace("Infinity", "∞");
+  if (!Number.isFinite(value)) return notFinite(value);
   if (size >= 1e12 || (size && size < 1e-4)) return value.toExponential(digits - 2);
-  return size >= 1000 ? count(value) : String(Number(value.toPrecision(digits)));
+  return size >= 10 ** digits ? count(value) : String(Number(value.toPrecision(digits)));
+}
+
+/** The float16 that is nearest to a number in its range. */
+function nearestHalf(value) {
+  const unit = 2 ** (Math.max(-14, Math.floor(Math.log2(Math.abs(value)))) - 10);
+  return Math.round(value / unit) * unit;
+}
+
+/** A stored value, in the fewest digits that give it back in its dtype. */
+export function exact(given, dtype = "float64") {
+  if (dtype === "bool") return String(Boolean(given));
+  if (!dtype.startsWith("float")) return String(given);
+  const value = Number(given);
+  if (!Number.isFinite(value)) return notFinite(value);
+  const nearest = { float16: nearestHalf, float32: Math.fround }[dtype];
+  for (let digits = 1; nearest && digits <= 9; digits++) {
+    const short = Number(value.toPrecision(digits));
+    if (nearest(short) === value) return String(short);
+  }
+  return String(value);
 }
 
 /** Short enough for an axis: 2.5M. */
 export function brief(value) {
   const size = Math.abs(value);
-  return size >= 1e5 && size < 1e15 ? COMPACT.format(value) : number(value);
+  return size >= 1e5 && size < 1e15 ? COMPACT.format(value) : number(value, 6);
 }
 
 export function bytes(size) {
@@ -40,7 +62,8 @@ export function duration(seconds) {
 
 export const fieldType = (field) => `${field.dtype} [${field.shape.join(", ")}]`;
 
-/** Tags as the filter takes them: `tag`, or `key=value`. */
-export function tagTexts(tags) {
-  return Array.isArray(tags) ? tags : Object.entries(tags).map((pair) => pair.join("="));
-}
+export const timeOfDay = (milliseconds) => new Date(milliseconds).toLocaleTimeString();
+
+/** How much of a download has come. */
+export const progress = (done, total) =>
+  total ? `${Math.floor((100 * done) / total)}% of ${bytes(total)}` : bytes(done);

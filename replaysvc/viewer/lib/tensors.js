@@ -1,5 +1,6 @@
-// Reads the safetensors files in which the server sends arrays.
+// Reads the frames, which are safetensors files, in which the server sends arrays.
 
+const SPANS = "sample/spans/";
 const TYPES = {
   BOOL: Uint8Array,
   U8: Uint8Array,
@@ -22,26 +23,33 @@ function half(bits) {
   return sign * (exponent ? (1 + fraction) * 2 ** (exponent - 15) : fraction * 2 ** -14);
 }
 
-/** A Map from each name to its flat values. A field may be called `__proto__`, hence no object. */
-export function readTensors(buffer) {
-  const size = Number(new DataView(buffer).getBigUint64(0, true));
-  const header = JSON.parse(new TextDecoder().decode(new Uint8Array(buffer, 8, size)));
-  delete header.__metadata__;
-  const tensors = new Map();
-  for (const [
-    name,
-    {
-      dtype,
-      data_offsets: [start, stop],
-    },
-  ] of Object.entries(header)) {
-    const Type = TYPES[dtype];
-    let values = new Type(buffer, 8 + size + start, (stop - start) / Type.BYTES_PER_ELEMENT);
-    if (dtype === "F16") values = Float32Array.from(values, half);
-    if (dtype === "I64" || dtype === "U64") values = Float64Array.from(values, Number);
-    tensors.set(name, values);
+/** Strings travel as their bytes, with each one's start and stop there. */
+function unpackStrings(arrays) {
+  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  for (const [key, spans] of [...arrays].filter(([key]) => key.startsWith(SPANS))) {
+    const name = key.slice(SPANS.length);
+    const text = arrays.get(`sample/text/${name}`);
+    const data = text ?? arrays.get(`sample/files/${name}`);
+    const part = (_, at) => data.subarray(Number(spans[2 * at]), Number(spans[2 * at + 1]));
+    const parts = Array.from({ length: spans.length / 2 }, part);
+    arrays.set(name, text ? parts.map((bytes) => decoder.decode(bytes)) : parts);
   }
-  return tensors;
+  return arrays;
+}
+
+/** The `header`, and `arrays`: a Map of flat values, with 64-bit integers as BigInt. */
+export function readFrame(buffer) {
+  const size = Number(new DataView(buffer).getBigUint64(0, true));
+  const text = new TextDecoder().decode(new Uint8Array(buffer, 8, size));
+  const { __metadata__: metadata, ...entries } = JSON.parse(text);
+  const arrays = new Map();
+  for (const [name, { dtype, data_offsets: bounds }] of Object.entries(entries)) {
+    const Type = TYPES[dtype];
+    const length = (bounds[1] - bounds[0]) / Type.BYTES_PER_ELEMENT;
+    const values = new Type(buffer, 8 + size + bounds[0], length);
+    arrays.set(name, dtype === "F16" ? Float32Array.from(values, half) : values);
+  }
+  return { header: JSON.parse(metadata?.replaysvc ?? "{}"), arrays: unpackStrings(arrays) };
 }
 
 /** The lowest and highest finite value; [Infinity, -Infinity] if there is none. */

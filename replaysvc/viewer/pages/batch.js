@@ -1,196 +1,232 @@
-// A sampled batch as a film strip, with the joins between its episodes marked.
+// A batch: the one that some options of `sample` give, or the last that a learner has had.
 
-import { remember, whole } from "../lib/address.js";
-import { fill, h, labelled, percent, select } from "../lib/dom.js";
-import { elements, isFlag, pictureLayout, rowBytes, splitFields } from "../lib/fields.js";
-import { bytes, count, number, plural } from "../lib/format.js";
-import { Painter } from "../player/painter.js";
-import { plot, ticks } from "../charts/plot.js";
-import { drawSeries } from "../charts/series.js";
-import { datasetPath } from "../lib/server.js";
+import { go, remember } from "../lib/address.js";
+import { fill, h, labelled, refill, select } from "../lib/dom.js";
+import { fieldsOf, isFlag, PRIORITY } from "../lib/fields.js";
+import { count, timeOfDay } from "../lib/format.js";
+import { Pane } from "../lib/pane.js";
+import { viewerPath } from "../lib/server.js";
+import { learnerName } from "./learners.js";
+import { sequences } from "./sequences.js";
 
-const MODES = ["stitch", "within", "pad"];
-const [MAX_SEQUENCES, MAX_LENGTH] = [64, 1024];
-const [MAX_FRAMES, MAX_BYTES] = [4096, 256e6];
+// By their names in the address: a title, and the choices or an example.
+const MAIN = {
+  size: ["Sequences", "8"],
+  length: ["Length", "32"],
+  mode: ["Mode", ["", "stitch", "within", "pad", "chain"]],
+  context: ["Context", "0"],
+  seed: ["Seed", ""],
+};
+const MORE = {
+  index: ["Index", "0"],
+  select: ["Select", "priority, recent or JSON"],
+  recent_half_life: ["Half-life", "rows"],
+  priority_exponent: ["Exponent", "1"],
+  priority_anchor: ["Anchor", ["", "first", "any"]],
+  tags: ["Tags", "tag, key=value"],
+  min_score: ["Score from", ""],
+  max_score: ["Score to", ""],
+  ended: ["Ended only", ["", "true", "false"]],
+  split: ["Split", ["", "train", "valid"]],
+  valid_fraction: ["Valid share", "0.1"],
+  min_steps: ["Min steps", "1"],
+  fields: ["Fields", "image, action"],
+  offsets: ["Offsets", '{"image": [-1, 0]}'],
+  fill: ["Fill", ["", "zeros", "edge"]],
+};
 
-const freshSeed = () => Math.floor(Math.random() * 1e6);
+const freshSeed = () => String(Math.floor(Math.random() * 1e6));
 
-/** For each sequence, its cells: the field's `row` there, and what else the batch says of it. */
-function sequences(batch, { field: name, size, length }, field) {
-  const width = elements(field);
-  const cell = (at, position) => ({
-    position,
-    row: batch.get(name).subarray(at * width, (at + 1) * width),
-    first: batch.get("is_first")[at] === 1,
-    padding: batch.get("sample/mask")?.[at] === 0,
-    terminal: Boolean(batch.get("is_terminal")?.[at]),
-    reward: batch.get("reward")?.[at] ?? 0,
-  });
-  return Array.from({ length: size }, (_, b) =>
-    Array.from({ length }, (_, t) => cell(b * length + t, t)),
-  );
-}
-
-function filmStrip(cells, painter) {
-  const frame = ({ position, row, first, padding, terminal, reward }) => {
-    const canvas = painter.canvas(`Position ${position}`);
-    const kind = padding ? ".padding" : first ? (position ? ".first.join" : ".first") : "";
-    return h(
-      `li.frame${kind}`,
-      null,
-      padding ? canvas : painter.paint(canvas, row),
-      first && h("span.flag", null, position ? "join" : "first"),
-      terminal && h("span.flag.terminal", null, "terminal"),
-      h(
-        "div.under",
-        null,
-        h("span.note", null, position),
-        reward !== 0 &&
-          h("strong", { title: "Reward" }, `${reward > 0 ? "+" : ""}${number(reward, 2)}`),
+function optionsForm(state, changed) {
+  const control = ([name, [title, hint]]) => {
+    const value = String(state[name] ?? "");
+    if (!Array.isArray(hint)) {
+      return labelled(
+        title,
+        h(hint.length > 8 ? "input.wide" : "input.narrow", { name, value, placeholder: hint }),
+      );
+    }
+    return labelled(
+      title,
+      select(
+        { name },
+        [...new Set([...hint, value])].map((own) => [own, own || "default"]),
+        value,
       ),
     );
   };
-  return h("ol.film", null, cells.map(frame));
-}
-
-function seriesStrip(cells, name, field) {
-  const { marks, down } = drawSeries(
-    field,
-    cells.map(({ row, padding }) => (padding ? undefined : row)),
-  );
-  const mark = ({ position }) =>
-    h(
-      position ? "div.seam.join" : "div.seam",
-      { style: { left: percent(position / cells.length) } },
-      h("span.flag", null, position ? "join" : "first"),
-    );
-  const across = ticks(0, cells.length - 1, 16, 1).map((at) => [
-    (at + 0.5) / cells.length,
-    count(at),
-  ]);
-  return plot(name, { across, down }, marks, cells.filter((cell) => cell.first).map(mark));
-}
-
-function heading(cells, index) {
-  const joins = cells.filter((cell) => cell.first && cell.position).map((cell) => cell.position);
-  const padded = cells.filter((cell) => cell.padding).length;
-  const about = [
-    joins.length ? `${joins.length > 1 ? "joins" : "join"} at ${joins.join(", ")}` : "no join",
-    padded ? `, ${plural(padded, "row")} of padding` : "",
-    `, reward ${number(cells.reduce((sum, cell) => sum + cell.reward, 0))}`,
-  ];
-  return h("h3", null, `Sequence ${index} `, h("span.note", null, about.join("")));
-}
-
-function optionsForm(state, names, changed) {
-  const input = (name, min, max) =>
-    h("input", { name, type: "number", min, max, required: true, value: state[name] });
-  const choice = (name, values) =>
-    select(
-      { name },
-      values.map((value) => [value, value]),
-      state[name],
-    );
-  const apply = () => form.reportValidity() && changed(Object.fromEntries(new FormData(form)));
+  const apply = () => {
+    form.elements.seed.value ||= freshSeed();
+    changed(Object.fromEntries([...new FormData(form)].map(([key, text]) => [key, text.trim()])));
+  };
   const again = () => {
-    form.elements.seed.value = freshSeed();
+    form.elements.seed.value = "";
     apply();
   };
   const form = h(
-    "form.row.controls",
+    "form.stack.tight",
     { onchange: apply, onsubmit: (event) => event.preventDefault() },
-    labelled("Field", choice("field", names)),
-    labelled("Sequences", input("size", 1, MAX_SEQUENCES)),
-    labelled("Length", input("length", 1, MAX_LENGTH)),
-    labelled("Mode", choice("mode", MODES)),
-    labelled("Seed", input("seed", 0, Number.MAX_SAFE_INTEGER)),
-    h("button.primary", { type: "button", onclick: again }, "Sample again"),
+    h(
+      "div.row.controls",
+      null,
+      Object.entries(MAIN).map(control),
+      h("button.primary", { type: "button", onclick: again }, "Sample again"),
+    ),
+    h(
+      "details",
+      { open: Object.keys(MORE).some((name) => state[name]) },
+      h("summary.note", null, "More options"),
+      h("div.row.controls", null, Object.entries(MORE).map(control)),
+    ),
   );
   return form;
 }
 
-export function batchPage(view, info) {
-  const { pictures, series } = splitFields(info.fields);
-  const observed = series.filter(([, field]) => field.role === "observation");
-  const fields = new Map([
-    ...pictures,
-    ...observed,
-    ...series.filter(([name]) => !isFlag(name)),
-    ...series,
-  ]);
-  if (!info.steps) {
-    fill(
-      view.root,
-      h("p.card.nothing", null, "There is nothing to sample until an episode has two rows."),
-    );
-    return;
-  }
-  const names = [...fields.keys()];
-  const parse = (options) => ({
-    field: fields.has(options.field) ? options.field : names[0],
-    size: whole(options.size, 1, MAX_SEQUENCES, 8),
-    length: whole(options.length, 1, MAX_LENGTH, 32),
-    mode: MODES.includes(options.mode) ? options.mode : MODES[0],
-    seed: whole(options.seed, 0, Number.MAX_SAFE_INTEGER, freshSeed()),
-  });
-  let state = parse(view.options);
-  const strips = h("div.card.strips");
-
-  const sample = async (asked, field) => {
-    const { size, length, mode, seed } = asked;
-    const wanted = [asked.field, "reward", "is_terminal"].filter((name) => fields.has(name));
-    // Not limited: a look must not use up the rows that a learner is owed.
-    const body = {
-      batch_size: size,
-      length,
-      mode,
-      seed,
-      fields: [...new Set(wanted)],
-      limited: false,
-      timeout: 0,
-    };
-    const batch = await view.server.tensors(`${datasetPath(info.name)}/sample`, {
-      method: "POST",
-      body,
-    });
-    const painter = pictureLayout(field) && new Painter(field);
-    painter?.fit(batch.get(asked.field));
-    const strip = (cells) =>
-      painter ? filmStrip(cells, painter) : seriesStrip(cells, asked.field, field);
-    return [
-      field.role === "log" &&
-        h("p.note", null, "This is a log field, which a learner gets only if it asks."),
-      sequences(batch, asked, field).map((cells, index) =>
-        h("section", null, heading(cells, index), strip(cells)),
-      ),
-    ];
+/** Every option of the address goes to the server, which refuses those that it does not know. */
+async function loadBatch(server, name, { field: _, size, ...options }) {
+  if (options.learner) return server.frame(viewerPath(name, "last-batch"), { ...options, size });
+  const query = {
+    length: MAIN.length[1],
+    ...Object.fromEntries(Object.entries(options).filter(([, own]) => own)),
   };
-  const load = view.latest(async () => {
-    const [field, cells] = [fields.get(state.field), state.size * state.length];
-    const say = (text) => h("p.nothing", null, text);
-    remember(state);
-    if (cells * rowBytes(field) > MAX_BYTES || (pictureLayout(field) && cells > MAX_FRAMES)) {
-      const limit = `${count(MAX_FRAMES)} frames or ${bytes(MAX_BYTES)}`;
-      fill(strips, say(`That is more than ${limit}. Ask for fewer or shorter sequences.`));
-      return;
-    }
-    const content = await sample(state, field).catch((error) => {
-      if (!error.details?.reason) throw error;
-      return say(`A learner would wait: ${error.details.reason}.`);
-    });
-    fill(strips, content);
-  });
+  return server.frame(viewerPath(name, "batch"), { ...query, batch_size: size || MAIN.size[1] });
+}
 
-  const form = optionsForm(state, names, (options) => {
-    state = parse(options);
-    load();
-  });
-  const legend = h(
-    "p.note",
+function caption({ header, arrays }, field) {
+  const { options, index, learner, seconds, drawn } = header;
+  const { batch_size: size, fields, goal: _, seed, ...rest } = options;
+  const settings = Object.entries(rest).map(([key, value]) => `${key}=${JSON.stringify(value)}`);
+  const here = arrays.get("number").length;
+  const sent = fields
+    ? fields.includes(field.name)
+    : field.role !== "log" && field.name !== PRIORITY;
+  return h(
+    "p.note.legend-line",
     null,
-    h("code", null, "is_first"),
-    " is true where a sequence starts, and at each join to another episode. Looking uses none of the limiter's credit.",
+    learner &&
+      h(
+        "strong",
+        null,
+        `${learner.label} had this ${drawn ? `batch, number ${index},` : "batch"} at ${timeOfDay(Date.now() - 1000 * seconds)}. `,
+      ),
+    learner &&
+      h(
+        "code",
+        null,
+        [`batch_size=${size}`, ...settings, drawn && `seed=${seed}`].filter(Boolean).join(" "),
+      ),
+    drawn && here < size && ` ${count(here)} of its sequences came from this dataset and server.`,
+    !sent &&
+      field.name !== "is_first" &&
+      h("strong", null, ` A learner does not get ${field.name} with these options.`),
+    field.layout && " The pictures are previews, of a stack's last frame. Click one for its step.",
+    field.mutable && ` Its ${field.name} is shown as it is now.`,
   );
-  fill(view.root, form, legend, strips);
+}
+
+/** The learners to choose from. The one in the address stays, even if the server forgets it. */
+function sourceMenu(view, state, chosen) {
+  const key = ({ label, stream }) => JSON.stringify({ learner: label, stream });
+  const menu = h("select", { onchange: () => chosen(JSON.parse(menu.value)) });
+  const list = () => {
+    const learners = view.dataset.learners.toSorted((a, b) => a.stream - b.stream);
+    const named = view.dataset.learners.filter(({ label }) => label === state.learner);
+    const own = named.find(({ stream }) => stream === Number(state.stream)) ?? named[0];
+    const missing = state.learner && !own && [key({ label: state.learner }), state.learner];
+    const choices = [
+      ["{}", "A new sample"],
+      ...learners.map((one) => [key(one), learnerName(one)]),
+      missing,
+    ];
+    refill(
+      menu,
+      choices.filter(Boolean).map(([value, text]) => h("option", { value }, text)),
+    );
+    menu.value = own ? key(own) : (missing?.[0] ?? "{}");
+  };
+  view.watch(() => document.activeElement !== menu && list());
+  return menu;
+}
+
+export function batchPage(view) {
+  const observedFirst = (field) =>
+    field.layout
+      ? 0
+      : field.role === "observation" && field.dtype !== "str"
+        ? 1
+        : 2 + isFlag(field);
+  const fields = fieldsOf(view).sort((a, b) => observedFirst(a) - observedFirst(b));
+  const { batch_size: size, ...options } = view.options;
+  const state = { size, ...options };
+  if (!state.learner && !state.seed) remember({ seed: (state.seed = freshSeed()) });
+  let [batch, drawing, looks] = [null, null, 0];
+
+  const draw = () => {
+    drawing?.abort();
+    drawing = new AbortController();
+    const field = state.field ? fields.find(({ name }) => name === state.field) : fields[0];
+    if (!field)
+      return fill(pane.content, h("p.card.nothing", null, `There is no field ${state.field}.`));
+    fill(
+      pane.content,
+      caption(batch, field),
+      h("div.card.strips", null, sequences(view, batch, field, drawing.signal)),
+    );
+  };
+  const pane = new Pane(view, async ({ asked }, server) => {
+    drawing?.abort();
+    batch = null;
+    try {
+      const found = await loadBatch(server, view.name, asked);
+      return () => ((batch = found), draw());
+    } catch (error) {
+      if (!error.details?.reason) throw error;
+      return () =>
+        fill(
+          pane.content,
+          h("p.card.nothing", null, `A learner would wait: ${error.details.reason}.`),
+        );
+    }
+  });
+  const load = () => pane.show({ asked: { ...state }, looks: looks++ });
+  const controls = h("div");
+  const replace = (changes) => {
+    for (const key of Object.keys(state)) if (key !== "field") delete state[key];
+    go(Object.assign(state, changes));
+    load();
+  };
+  const arrange = () =>
+    fill(
+      controls,
+      state.learner
+        ? h("button.primary", { onclick: load }, "Show its latest")
+        : optionsForm(state, replace),
+    );
+  const source = sourceMenu(view, state, (chosen) => {
+    replace(chosen.learner ? chosen : { seed: freshSeed() });
+    arrange();
+  });
+  const onchange = ({ target }) => {
+    go(Object.assign(state, { field: target.value }));
+    if (batch) draw();
+  };
+  const names = [...new Set([...fields.map(({ name }) => name), state.field].filter(Boolean))];
+  const menu = select(
+    { onchange },
+    names.map((name) => [name, name]),
+    state.field,
+  );
+  const note = h(
+    "span.note",
+    null,
+    "Looking takes none of the limiter's credit, and changes no learner's stream.",
+  );
+  fill(
+    view.root,
+    h("div.row.controls", null, labelled("Batch", source), labelled("Field", menu), note),
+    arrange(),
+    pane.element,
+  );
+  pane.content.classList.add("stack", "tight");
   load();
 }

@@ -1,12 +1,14 @@
-// One dataset: its live figures, scores, lengths and schema.
+// One dataset: its live figures, scores, lengths, learners and schema.
 
+import { liveStats, notices, Rates } from "../charts/live_stats.js";
+import { lengthPlot, profilePane, scorePlot } from "../charts/score_charts.js";
 import { link } from "../lib/address.js";
 import { card, fill, h, refill } from "../lib/dom.js";
-import { rowBytes } from "../lib/fields.js";
+import { isText, rowBytes } from "../lib/fields.js";
 import { bytes, count, moment, plural } from "../lib/format.js";
-import { lengthPlot, profileWatcher, scorePlot } from "../charts/score_charts.js";
+import { Pane } from "../lib/pane.js";
 import { datasetPath } from "../lib/server.js";
-import { notices, Rates, liveStats } from "../charts/live_stats.js";
+import { learnersCard } from "./learners.js";
 import { welcome } from "./welcome.js";
 
 function schemaRow([name, field]) {
@@ -24,7 +26,7 @@ function schemaRow([name, field]) {
     h("td", null, role),
     h("td.code", null, dtype),
     h("td.code", null, `[${shape.join(", ")}]`),
-    h("td.number", null, bytes(rowBytes(field))),
+    h("td.number", null, isText(field) ? "any" : bytes(rowBytes(field))),
     h("td", null, h("div.badges", null, attributes)),
   );
 }
@@ -48,51 +50,62 @@ function lifetime(info) {
   );
 }
 
-function snapshotsCard(view, name) {
-  const list = h("div.stack.tight");
-  const element = card("Snapshots", list);
+function snapshotsPane(view) {
   const entry = (snapshot) =>
     h(
       "div.row",
       null,
-      h("a.code", { href: link([`${name}@${snapshot.name}`]) }, snapshot.name),
+      h("a.code", { href: link([`${view.name}@${snapshot.name}`]) }, snapshot.name),
       h("span.note", null, `${plural(snapshot.steps, "step")}, ${moment(snapshot.created)}`),
     );
-  element.hidden = true;
-  view.poll(5000, async () => {
-    const { snapshots } = await view.server.json(`${datasetPath(name)}/snapshots`);
-    element.hidden = !snapshots.length;
-    refill(list, snapshots.map(entry));
+  const pane = new Pane(view, async (_, server) => {
+    const { snapshots } = await server.json(`${datasetPath(view.name)}/snapshots`);
+    return () =>
+      refill(
+        pane.content,
+        snapshots.length > 0 && card("Snapshots", h("div.stack.tight", null, snapshots.map(entry))),
+      );
   });
-  return element;
+  return pane.show(view.name).keepFresh(4000).element;
 }
 
-export function overviewPage(view, { name }) {
+export function overviewPage(view) {
+  const { name, dataset } = view;
+  const { fields } = dataset.info;
   const [figures, alerts, totals] = [h("dl.figures"), h("ul.notices"), h("p.note.caption")];
-  const [score, lengths, schema] = [h("div"), h("div"), h("div.scroll")];
-  const plots = h("div.pair", null, card("Score over time", score), card("Lengths", lengths));
-  const start = welcome("This dataset is empty", name);
-  start.hidden = true;
-  const live = h("section.card", { "aria-label": "Live figures" }, figures, alerts, totals);
-  fill(view.root, live, start, plots, card("Schema", schema), snapshotsCard(view, name));
+  const plots = profilePane(
+    view,
+    () => view.dataset,
+    (profile) =>
+      h(
+        "div.pair",
+        null,
+        card("Score over time", scorePlot(profile)),
+        card("Lengths", lengthPlot(profile, name)),
+      ),
+  );
+  const start = welcome("This dataset is empty", name, view.mayWrite);
+  fill(
+    view.root,
+    h("section.card", { "aria-label": "Live figures" }, figures, alerts, totals),
+    start,
+    plots.element,
+    learnersCard(view),
+    card("Schema", h("div.scroll", null, schemaTable(fields))),
+    dataset.about !== "" && card("About", h("pre.about", { tabindex: 0 }, dataset.about)),
+    snapshotsPane(view),
+  );
 
   const rates = new Rates();
-  const watch = profileWatcher(view, (profile) => {
-    fill(score, scorePlot(profile));
-    fill(lengths, lengthPlot(profile, name));
-  });
-  view.poll(1000, async () => {
-    const status = await view.status(name);
+  view.watch((status) => {
     const [activity] = status.datasets;
-    const { info } = activity;
-    const found = notices(activity, status.waits);
-    refill(figures, liveStats(info, rates.update(status.clock, activity)));
+    const found = notices(activity, status);
+    refill(figures, liveStats(activity, rates.update(status, activity)));
     refill(alerts, found.length ? found : h("li", null, "Nobody is waiting."));
-    refill(totals, lifetime(info));
-    refill(schema, schemaTable(info.fields));
+    refill(totals, lifetime(activity.info));
     // The snippets' fields would not fit a schema that has been declared.
-    start.hidden = info.episodes > 0 || Object.keys(info.fields).some((key) => key !== "is_first");
-    plots.hidden = !start.hidden;
-    await watch(info);
+    start.hidden =
+      activity.info.episodes > 0 || Object.keys(fields).some((key) => key !== "is_first");
+    plots.element.hidden = !start.hidden;
   });
 }

@@ -18,6 +18,7 @@ function curl(name) {
     .join(" \\\n  ");
 }
 
+// Its fields are those that the transition above makes, so either snippet can follow the other.
 function python(name) {
   const url = JSON.stringify(BASE.href.slice(0, -1));
   return `${token() ? "import os\n" : ""}import numpy as np
@@ -25,9 +26,10 @@ from replaysvc_client import connect
 
 with connect(${url}${token() ? ', os.environ["REPLAYSVC_TOKEN"]' : ""}) as client:
     client.dataset(${JSON.stringify(name)}).add_episode({
-        "image": np.random.randint(0, 256, (50, 64, 64, 3), np.uint8),
-        "action": np.random.uniform(-1, 1, (50, 2)),
-        "reward": np.random.rand(50),
+        "obs": np.random.rand(50, 2).astype(np.float32),
+        "action": np.random.rand(50).astype(np.float32),
+        "reward": np.random.rand(50).astype(np.float32),
+        "is_terminal": np.arange(50) == 49,
     })`;
 }
 
@@ -48,7 +50,8 @@ function snippet(title, text) {
   ];
 }
 
-export function welcome(title, name) {
+export function welcome(title, name, mayWrite) {
+  if (!mayWrite) return h("p.card.nothing", null, `${title}.`);
   return h(
     "section.card.welcome",
     null,

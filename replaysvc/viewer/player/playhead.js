@@ -2,40 +2,60 @@
 
 import { h, select } from "../lib/dom.js";
 import { count } from "../lib/format.js";
+import { onKeys } from "../lib/keys.js";
 
 const SPEEDS = [2, 5, 15, 30, 60, 240];
 const DEFAULT_SPEED = 15;
 const LEAP = 10;
 
+/** It moves only when it is told to, or plays or follows: not when its row is erased. */
 export class Playhead {
   playing = false;
-  speed = DEFAULT_SPEED;
   #frame = 0;
 
-  /** With no `step`, a running episode is followed. `isLoaded(step)` holds play back for data. */
-  constructor(episode, step, { onMove, isLoaded, signal }) {
-    Object.assign(this, { episode, onMove, isLoaded, signal });
+  /** With no `step`, a running episode is followed. `isBusy()` holds play back for data. */
+  constructor(episode, step, fps, { onMove, isBusy, signal }) {
+    Object.assign(this, { episode, onMove, isBusy, signal });
     this.following = step === null && episode.running;
-    this.step = step ?? episode.first;
+    this.step = step ?? (this.following ? episode.stop - 1 : episode.first);
+    this.speed = typeof fps === "number" && fps >= 0.1 && fps <= 1000 ? fps : DEFAULT_SPEED;
     this.element = this.#controls();
-    addEventListener("keydown", (event) => this.#key(event), { signal });
+    const stride = ({ shiftKey }) => (shiftKey ? LEAP : 1);
+    onKeys(signal, {
+      " ": () => this.#playOrPause(),
+      ArrowLeft: (event) => this.#seekHeld(this.step - stride(event)),
+      ArrowRight: (event) => this.#seekHeld(this.step + stride(event)),
+      Home: () => this.#seekHeld(0),
+      End: () => this.#seekHeld(Infinity),
+      g: () => this.number.select(),
+      l: () => episode.running && this.#follow(),
+    });
+  }
+
+  /** The step to load. While following, `step` is the one that has been loaded. */
+  get wanted() {
+    return this.following ? this.episode.stop - 1 : this.step;
   }
 
   /** Call it whenever the episode's rows have changed. */
   refresh() {
-    const { first, stop, running } = this.episode;
-    this.step = this.following ? stop - 1 : Math.max(first, Math.min(stop - 1, this.step));
-    this.following &&= running;
-    Object.assign(this.slider, { min: first, max: stop - 1, value: this.step });
-    this.position.textContent = `Step ${count(this.step)} of ${count(stop - 1)}`;
-    const action = this.playing ? "Pause" : "Play";
-    if (this.toggle.textContent !== action) this.toggle.textContent = action;
-    Object.assign(this.live, { hidden: !running, ariaPressed: this.following });
+    if (!this.episode.running) Object.assign(this, { step: this.wanted, following: false });
+    this.#draw();
     this.onMove();
+  }
+
+  /** Call it when a step has been drawn. */
+  reached(step) {
+    if (this.following) this.step = step;
+    this.#draw();
   }
 
   seek(step) {
     this.#set({ step, playing: false, following: false });
+  }
+
+  #seekHeld(step) {
+    this.seek(Math.max(this.episode.first, Math.min(this.episode.stop - 1, step)));
   }
 
   #set(state) {
@@ -44,14 +64,21 @@ export class Playhead {
     this.refresh();
   }
 
+  #draw() {
+    const { first, stop, running } = this.episode;
+    Object.assign(this.slider, { min: first, max: stop - 1, value: this.step });
+    if (document.activeElement !== this.number) this.number.value = this.step;
+    this.total.textContent = `of ${count(stop - 1)}`;
+    const action = this.playing || this.following ? "Pause" : "Play";
+    if (this.toggle.textContent !== action) this.toggle.textContent = action;
+    Object.assign(this.live, { hidden: !running, ariaPressed: this.following });
+  }
+
   #playOrPause() {
-    const { first, stop } = this.episode;
-    if (this.playing) return this.seek(this.step);
-    this.#set({
-      step: this.step === stop - 1 ? first : this.step,
-      playing: true,
-      following: false,
-    });
+    const { episode } = this;
+    if (this.playing || this.following) return this.seek(this.step);
+    const again = this.step >= episode.stop - 1 && !episode.running;
+    this.#set({ step: again ? episode.first : this.step, playing: true });
     let [before, owed] = [performance.now(), 0];
     const tick = (now) => {
       if (this.signal.aborted) return;
@@ -61,10 +88,10 @@ export class Playhead {
       before = now;
       const steps = Math.floor(owed);
       owed -= steps;
-      if (!steps || !this.isLoaded(this.step)) return;
-      this.step += steps;
-      if (this.step < this.episode.stop - 1) this.refresh();
-      else this.#set({ playing: false, following: this.episode.running });
+      if (!steps || this.isBusy()) return;
+      this.step = Math.max(episode.first, Math.min(episode.stop - 1, this.step + steps));
+      if (this.step < episode.stop - 1) this.refresh();
+      else this.#set({ playing: false, following: episode.running });
     };
     this.#frame = requestAnimationFrame(tick);
   }
@@ -73,35 +100,30 @@ export class Playhead {
     this.#set({ playing: false, following: !this.following });
   }
 
-  #key(event) {
-    const { target, key } = event;
-    const ownsKeys =
-      target.closest("select, dialog") ||
-      (key === " " && target.closest("button, summary, [type=checkbox]"));
-    if (ownsKeys || event.ctrlKey || event.metaKey || event.altKey) return;
-    const stride = event.shiftKey ? LEAP : 1;
-    const act = {
-      " ": () => this.#playOrPause(),
-      ArrowLeft: () => this.seek(this.step - stride),
-      ArrowRight: () => this.seek(this.step + stride),
-      Home: () => this.seek(0),
-      End: () => this.seek(Infinity),
-      l: () => this.#follow(),
-    }[key];
-    if (!act || (key === "l" && !this.episode.running)) return;
-    event.preventDefault();
-    act();
-  }
-
   #controls() {
     this.toggle = h("button.primary.play", { onclick: () => this.#playOrPause(), title: "Space" });
     this.slider = h("input", { type: "range", "aria-label": "Step" });
     this.slider.addEventListener("input", () => this.seek(this.slider.valueAsNumber));
-    this.position = h("span.position");
+    this.number = h("input", {
+      type: "number",
+      min: 0,
+      max: 2 ** 32,
+      required: true,
+      "aria-label": "Go to step",
+    });
+    const goToNumber = () => this.number.reportValidity() && this.seek(this.number.valueAsNumber);
+    this.number.addEventListener("change", goToNumber);
+    this.number.addEventListener("keydown", ({ key }) => key === "Enter" && this.number.blur());
+    // The number beside a picture must be that picture's.
+    this.number.addEventListener("focus", () => this.seek(this.step));
+    this.number.addEventListener("blur", () => this.#draw());
+    this.total = h("span");
     this.live = h("button", { onclick: () => this.#follow(), title: "L" }, "Follow live");
     const onchange = ({ target }) => (this.speed = Number(target.value));
-    const speeds = SPEEDS.map((speed) => [speed, `${speed} steps/s`]);
-    const speed = select({ "aria-label": "Speed", onchange }, speeds, DEFAULT_SPEED);
-    return h("div.card.transport", null, this.toggle, this.slider, this.position, speed, this.live);
+    const speeds = [...new Set([...SPEEDS, this.speed])].sort((a, b) => a - b);
+    const choices = speeds.map((speed) => [speed, `${speed} steps/s`]);
+    const speed = select({ "aria-label": "Speed", onchange }, choices, this.speed);
+    const position = h("span.position", null, "Step", this.number, this.total);
+    return h("div.card.transport", null, this.toggle, this.slider, position, speed, this.live);
   }
 }

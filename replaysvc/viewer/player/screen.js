@@ -1,57 +1,149 @@
 // Shows one picture field of an episode at the playhead: one camera, with each frame of its stack.
 
 import { fill, h } from "../lib/dom.js";
-import { fieldType, number } from "../lib/format.js";
-import { Painter } from "./painter.js";
+import { exact, fieldType, number } from "../lib/format.js";
+import { devicePixels, loadPictures, paint, UNSET } from "../lib/rows.js";
+import { inspect } from "./inspector.js";
+import { Track } from "./track.js";
 
 export class Screen {
-  #panels = h("div.panels");
+  apart = false;
+  /** From black to white. The server fits it to the episode once, and it then stays. */
+  range = null;
+  #panels = h("div.panels.now");
   #note = h("span.note");
+  #ends = ["black", "white"].map((end) =>
+    h("input", {
+      type: "number",
+      step: "any",
+      required: true,
+      "aria-label": `Value shown as ${end}`,
+    }),
+  );
   #canvases = [];
   #step = null;
 
-  constructor(track) {
-    this.track = track;
-    track.onLoad = (values) => this.painter.fit(values);
-    this.#arrange(false);
-    // Three channels may be three grey frames, and the shape cannot tell.
-    const onchange = ({ target }) => this.#arrange(target.checked);
-    const split =
-      this.painter.layout.coloured &&
-      h("label.note.check", null, h("input", { type: "checkbox", onchange }), "Split channels");
-    const title = h("span", null, h("strong.code", null, track.name), " ", this.#note);
+  /** `budget` is the bytes that a row may take losslessly. `onChange` must load the step again. */
+  constructor(view, episode, field, { budget, onChange, onInspect }) {
+    Object.assign(this, { view, episode, field, budget, onChange, onInspect });
+    const { height, width, panels } = field.layout;
+    const load = (server, rows) => this.load(server, rows, { width: this.width });
+    this.track = new Track(episode, load, 4 * Math.min(height * width * panels, 1e6));
+    const title = h("span", null, h("strong.code", null, field.name), " ", this.#note);
     this.element = h(
       "figure.screen",
       null,
       this.#panels,
-      h("figcaption.spread", null, title, split),
+      h("figcaption.spread", null, title, this.#settings()),
+    );
+    this.#arrange(panels);
+  }
+
+  /** Of one panel. A tall picture is held to the window's height, and is narrower than its place. */
+  get width() {
+    const { width, height } = this.field.layout;
+    return devicePixels(
+      Math.min(this.#canvases[0].clientWidth || 320, (0.7 * innerHeight * width) / height),
     );
   }
 
-  show(step) {
-    const row = this.track.row(step);
-    this.#step = step;
-    this.#panels.ariaBusy = !row;
-    if (!row) return;
-    this.painter.fit(row);
-    this.#canvases.forEach((canvas, panel) => this.painter.paint(canvas, row, panel));
-    const { layout, range } = this.painter;
-    const notes = [fieldType(this.track.field)];
-    if (range.join() !== "0,255") notes.push(`${number(range[0], 3)} to ${number(range[1], 3)}`);
-    if (layout.total > layout.panels.length)
-      notes.push(`the first ${layout.panels.length} of ${layout.total}`);
-    this.#note.textContent = notes.join(" · ");
+  get panelCount() {
+    return this.#canvases.length;
   }
 
-  #arrange(apart) {
-    this.painter = new Painter(this.track.field, apart);
-    const { panels } = this.painter.layout;
-    const label = (index) =>
-      this.track.name + (panels.length > 1 ? `, ${index + 1} of ${panels.length}` : "");
-    this.#canvases = panels.map((_, index) => this.painter.canvas(label(index)));
-    const columns = panels.length === 3 ? 3 : Math.ceil(Math.sqrt(panels.length));
-    this.#panels.style.gridTemplateColumns = `repeat(${columns}, 1fr)`;
-    fill(this.#panels, this.#canvases);
-    if (this.#step !== null) this.show(this.#step);
+  /** Pictures as this screen shows them. `query` gives their `width`. */
+  async load(server, rows, query) {
+    const { field, apart, budget, range } = this;
+    const [low, high] = range ?? [];
+    const settings = { field: field.name, episode: this.episode.id, apart, budget, low, high };
+    const found = await loadPictures(server, this.view.name, { ...settings, ...query, rows });
+    if (!this.range && found.some(({ state }) => state !== UNSET)) this.range = found[0].range;
+    return found;
+  }
+
+  /** `row` is one of `load`'s, or null if there is none at this step. */
+  show(step, row) {
+    const present = row && row.state !== UNSET;
+    this.#step = present ? step : null;
+    this.#panels.classList.toggle("blank", !present);
+    this.#note.textContent = [fieldType(this.field), ...(present ? this.#notes(row) : [])].join(
+      " · ",
+    );
+    if (row?.state === UNSET) this.#note.append(" · ", h("strong", null, "unset"));
+    if (present && row.panels.length !== this.#canvases.length) this.#arrange(row.panels.length);
+    this.#canvases.forEach((canvas, panel) => {
+      if (!present) return canvas.getContext("2d").reset();
+      paint(canvas, row.panels[panel]).classList.toggle(
+        "enlarged",
+        row.scale === 1 && this.width >= 2 * canvas.width,
+      );
+    });
+    if (present && !this.#ends.includes(document.activeElement)) {
+      this.#ends.forEach((input, end) => (input.value = this.#rangeText(row)[end]));
+    }
+  }
+
+  #rangeText({ range }) {
+    return range.map((end) => exact(end, this.field.dtype === "bool" ? "uint8" : this.field.dtype));
+  }
+
+  #notes(row) {
+    const { layout } = this.field;
+    const total = layout.total * (this.apart ? 3 : 1);
+    return [
+      row.range.join() !== "0,255" && this.#rangeText(row).join(" to "),
+      row.outside > 0 && `${number(100 * row.outside, 2)}% out of range`,
+      total > row.panels.length && `the first ${row.panels.length} of ${total}`,
+      (row.lossy || row.scale > 1) && "preview",
+    ].filter(Boolean);
+  }
+
+  #change(settings) {
+    Object.assign(this, settings);
+    this.track.clear();
+    this.onChange();
+  }
+
+  #settings() {
+    const setRange = () => {
+      const [low, high] = this.#ends.map((input) => input.valueAsNumber);
+      this.#ends[1].setCustomValidity(low >= high ? "White must be above black." : "");
+      if (this.#ends.every((input) => input.reportValidity())) this.#change({ range: [low, high] });
+    };
+    const fit = h("button", { onclick: () => this.#change({ range: null }) }, "Fit");
+    // Three channels may be three grey frames, and the shape cannot tell.
+    const onchange = ({ target }) => this.#change({ apart: target.checked });
+    const split = h(
+      "label.check",
+      null,
+      h("input", { type: "checkbox", onchange }),
+      "Split channels",
+    );
+    const range = h("span.check", { onchange: setRange }, this.#ends[0], "to", this.#ends[1], fit);
+    const controls = h("div.row.tight", null, range, this.field.layout.channels === 3 && split);
+    return h("details.note", null, h("summary", null, "Range"), controls);
+  }
+
+  #arrange(length) {
+    const { name, layout } = this.field;
+    const panel = (_, index) => {
+      const label = name + (length > 1 ? `, ${index + 1} of ${length}` : "");
+      const canvas = h("canvas.picture", {
+        width: layout.width,
+        height: layout.height,
+        role: "img",
+        "aria-label": label,
+      });
+      const onclick = () => {
+        if (this.#step === null) return;
+        this.onInspect(this.#step);
+        inspect(this, this.#step, index);
+      };
+      return h("button.bare", { onclick, title: "Zoom in, and read pixels" }, canvas);
+    };
+    fill(this.#panels, Array.from({ length }, panel));
+    this.#canvases = [...this.#panels.querySelectorAll("canvas")];
+    const columns = length === 3 ? 3 : Math.ceil(Math.sqrt(length));
+    this.#panels.style.gridTemplateColumns = `repeat(${columns}, minmax(0, 1fr))`;
   }
 }

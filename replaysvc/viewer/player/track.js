@@ -1,69 +1,61 @@
-// One field of one episode, loaded in blocks of rows so that its length does not matter.
+// Some of an episode's rows, kept around the playhead so that its length does not matter.
 
-import { elements, rowBytes } from "../lib/fields.js";
-
-const BLOCK_BYTES = 1 << 20;
-const MAX_BLOCK_ROWS = 1024;
-const KEPT_BYTES = 64 << 20;
+const KEPT_BYTES = 96 << 20;
+const MOST_AHEAD = 128;
 
 export class Track {
-  // From a block's number to its `first` row and its `rows`, least recently wanted first.
-  #blocks = new Map();
-  #queue = Promise.resolve();
+  // By step: the rows, oldest first, and the loads that will bring more.
+  #rows = new Map();
+  #coming = new Map();
 
-  /** `episode` has the `path`, and the `first` and `stop` of the rows held, which may both rise. */
-  constructor(server, episode, name, field) {
-    Object.assign(this, { server, episode, name, field, onLoad: () => {} });
-    this.blockRows = Math.max(
-      1,
-      Math.min(MAX_BLOCK_ROWS, Math.floor(BLOCK_BYTES / rowBytes(field))),
-    );
+  /**
+   * `load(server, rows)` gives the rows that a stretch names. One takes about `rowBytes` of memory,
+   * and `block` of them are fetched when one is wanted.
+   */
+  constructor(episode, load, rowBytes, block = 1) {
+    Object.assign(this, { episode, load, block, kept: Math.max(4, KEPT_BYTES / rowBytes) });
   }
 
-  /** The values of row `step`, or undefined if they are not loaded. */
-  row(step) {
-    const block = this.#blocks.get(Math.floor(step / this.blockRows));
-    return block?.rows[step - block.first];
+  async row(server, step) {
+    // A load for later steps may be cancelled, and this one is wanted all the same.
+    await this.#coming.get(step)?.catch(() => {});
+    if (this.#rows.has(step)) return this.#rows.get(step);
+    let start = step;
+    while (start % this.block && start > this.episode.first && !this.#has(start - 1)) start--;
+    return (await this.#fetch(server, start, this.block))[step - start];
   }
 
-  /** Loads what is missing of the rows from `start` up to `stop`, after any earlier such call. */
-  load(start, stop) {
-    const loading = this.#queue.then(() => this.#load(start, stop));
-    this.#queue = loading.catch(() => {});
+  /** Begins to fetch the next `count` rows that it lacks, if those are near. */
+  prefetch(server, step, count) {
+    count = Math.max(1, Math.floor(Math.min(count, this.kept / 4, MOST_AHEAD)));
+    const stop = Math.min(this.episode.stop, step + count + 1);
+    while (step < stop && this.#has(step)) step++;
+    // An error will show when the row itself is wanted.
+    if (step < stop) this.#fetch(server, step, Math.max(count, this.block)).catch(() => {});
+  }
+
+  /** Forgets all rows, also those on their way. */
+  clear() {
+    [this.#rows, this.#coming] = [new Map(), new Map()];
+  }
+
+  #has(step) {
+    return this.#rows.has(step) || this.#coming.has(step);
+  }
+
+  #fetch(server, start, most) {
+    const [rows, coming] = [this.#rows, this.#coming];
+    const length = Math.max(1, Math.min(most, this.episode.stop - start));
+    const steps = Array.from({ length }, (_, at) => start + at);
+    const keep = (found) => {
+      steps.forEach((step, at) => rows.set(step, found[at]));
+      for (const old of rows.keys()) if (rows.size > this.kept) rows.delete(old);
+      return found;
+    };
+    const loading = this.load(server, this.episode.stretch(start, length))
+      .then(keep)
+      .finally(() => steps.forEach((step) => coming.delete(step)));
+    steps.forEach((step) => coming.set(step, loading));
     return loading;
-  }
-
-  async #load(start, stop) {
-    const size = this.blockRows;
-    const first = Math.floor(Math.max(start, this.episode.first) / size);
-    let number = first;
-    for (; number * size < Math.min(stop, this.episode.stop); number++) {
-      const block = this.#blocks.get(number) ?? { first: number * size, rows: [] };
-      await this.#extend(block, Math.min((number + 1) * size, this.episode.stop));
-      this.#blocks.delete(number);
-      this.#blocks.set(number, block);
-    }
-    const kept = Math.max(number - first + 2, KEPT_BYTES / (size * rowBytes(this.field)));
-    for (const old of this.#blocks.keys()) if (this.#blocks.size > kept) this.#blocks.delete(old);
-  }
-
-  async #extend(block, stop) {
-    const start = block.first + block.rows.length;
-    if (start >= stop) return;
-    const read = (from) =>
-      this.server.tensors(`${this.episode.path}/rows`, {
-        query: { fields: this.name, start: from, stop },
-      });
-    // With no start the server gives what it still holds, however fast the budget trims it.
-    const reply = await read(start <= this.episode.first ? null : start).catch((error) => {
-      if (error.details?.first_row === undefined) throw error;
-      return read(null);
-    });
-    const [values, width] = [reply.get(this.name), elements(this.field)];
-    const length = values.length / width;
-    if (stop - length !== start) Object.assign(block, { first: stop - length, rows: [] });
-    for (let at = 0; at < values.length; at += width)
-      block.rows.push(values.subarray(at, at + width));
-    this.onLoad(values);
   }
 }

@@ -1,18 +1,13 @@
-"""Measurements of import, export and the viewer's requests."""
+"""Measurements of import and export."""
 
 import subprocess
 import sys
 import tempfile
-import time
-import uuid
 from pathlib import Path
 
 import numpy as np
 
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Run, Runs, Upload
-
-from .cases import SETTLE_SECONDS, Bench, serving
+from .cases import Bench, serving
 from .episodes import Episode
 from .sources import SOURCES, diffusion_policy
 
@@ -25,13 +20,6 @@ status = main(sys.argv[1:])
 print(peak_memory(os.getpid()), time.process_time())
 sys.exit(status)
 """
-_PAGES = (
-    "episodes?sort=score",
-    "episodes?sort=length&offset={middle}",
-    "episodes?text=abc",
-    "episodes?tag=worker=3",
-    "profile",
-)
 
 
 def _command(*arguments: object) -> tuple[float, float]:
@@ -64,22 +52,3 @@ def imports(bench: Bench, name: str, episodes: list[Episode]) -> None:
                         place = Path(folder, kind), f"--format={kind}"
                         memory, _ = _command("export", *place, *target)
                         report.figure(f"exported as {kind}, peak memory", memory, "MB")
-
-
-def viewer(bench: Bench) -> None:
-    count, at_once, random = 4 * bench.rows, bench.rows // 25, np.random.default_rng(0)
-    bench.report.section(f"The viewer's requests, at {count:,} episodes")
-    with serving(0) as (server, data):
-        for _ in range(count // at_once):
-            runs = [
-                Run(uuid.uuid4().hex, 0, 0, rows, True, tags={"worker": n % 16, "task": "walk"})
-                for n, rows in enumerate(random.integers(2, 20, at_once).tolist())
-            ]
-            rewards = random.random(sum(run.rows for run in runs), np.float32)
-            data._store.append(
-                data._ref, Upload([Table(len(rewards), {"reward": rewards})], Runs.of(runs))
-            )
-        time.sleep(SETTLE_SECONDS)
-        for page in (page.format(middle=count // 2) for page in _PAGES):
-            path = f"/viewer/api/datasets/{data.name}/{page}"
-            bench.milliseconds(page, lambda path=path: server.get(path), 9)

@@ -1,0 +1,101 @@
+"""Which rows a batch has: the one that some options give, or the last that a learner has had."""
+
+import contextlib
+import json
+import time
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from replaysvc.api import models
+from replaysvc.api.bodies import invalid
+from replaysvc.engine.dataset import OpenDataset
+from replaysvc.engine.read.draws import Drawn
+from replaysvc_client._core.batches import BatchRequest
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.options import SampleOptions
+from replaysvc_client._core.update import NO_STEP, ROW_BITS
+from replaysvc_client.errors import InvalidInput, NotFound, TooLarge
+
+_MAX_CELLS, _MAX_WIDTH = 1 << 18, 4096
+_LISTS = ("fields", "tags")
+
+
+def learners(dataset: OpenDataset) -> list[Json]:
+    with dataset.catalog.lock:
+        seen = [(own, own.seen) for own in dataset.reader.draws.learners() if own.seen]
+    return [
+        own.learner._asdict()
+        | {key: getattr(drawn.request.options, key) for key in ("batch_size", "length", "split")}
+        | {"stream": own.number, "index": index, "seconds": time.time() - when}
+        for own, (drawn, index, when) in seen
+    ]
+
+
+def learners_batch(dataset: OpenDataset, label: str, stream: int | None) -> Frame:
+    """Of that learner's stream with this number if it still has one, or else its latest."""
+    with dataset.catalog.lock:
+        found = [own for own in dataset.reader.draws.learners() if own.learner.label == label]
+        own = min(found, key=lambda own: own.number != stream, default=None)
+        if own is None or own.seen is None:
+            raise NotFound(f"no learner called {brief(label)} has drawn from this server lately")
+        drawn, index, when = own.seen
+    frame = _describe(dataset, drawn, index)
+    frame.header |= {"learner": own.learner._asdict(), "seconds": time.time() - when}
+    return frame
+
+
+def sampled_batch(dataset: OpenDataset, given: list[tuple[str, str]]) -> Frame:
+    """`given` has the options of `sample` as an address spells them."""
+    options: Json = {}
+    for key, text in given:
+        value = _value(key, text)
+        if key in options and not (key in _LISTS and type(value) is type(options[key]) is list):
+            raise InvalidInput(f"the option {brief(key)} is given twice")
+        options[key] = options[key] + value if key in options else value
+    try:
+        checked = models.Sample.model_validate(options).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        raise invalid(error.errors()) from None
+    checked.pop("timeout", None)
+    request = BatchRequest.from_json(checked)
+    _check_size(request.options)
+    return _describe(dataset, dataset.retrying(dataset.reader.look, request), request.index)
+
+
+def _value(key: str, text: str) -> Any:
+    """JSON, or else a word. Names and tags may also have commas between them."""
+    if key in _LISTS and not text.startswith(("[", "{")):
+        return [part.strip() for part in text.split(",")]
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads({"True": "true", "False": "false"}.get(text, text))
+    return text
+
+
+def _check_size(options: SampleOptions) -> None:
+    if options.width > _MAX_WIDTH or options.batch_size * options.width > _MAX_CELLS:
+        raise TooLarge(
+            f"the viewer shows up to {_MAX_CELLS:,} cells, and {_MAX_WIDTH:,} in a sequence; this "
+            f"batch has {options.batch_size:,} sequences of {options.width:,}"
+        )
+
+
+def _describe(dataset: OpenDataset, drawn: Drawn, index: int) -> Frame:
+    """`Drawn.batch`, the options, and for each of its `episodes` that is held, the id by serial."""
+    options, table = drawn.request.options, dataset.catalog.table
+    _check_size(options)
+    arrays = drawn.batch(index)
+    serials = np.unique(arrays["steps"][arrays["steps"] != NO_STEP] >> ROW_BITS)
+    with dataset.catalog.lock:
+        slots = table.by_serial(serials).tolist()
+        ids = [table.ids[slot] if slot < table.count else "" for slot in slots]
+    header = {
+        # A seed may have more digits than JavaScript's numbers.
+        "options": options.to_json() | {"seed": str(options.seed)},
+        "index": str(index),
+        "drawn": drawn.request.draws,
+        "episodes": dict(zip(serials.tolist(), ids, strict=True)),
+    }
+    return Frame(header, arrays)

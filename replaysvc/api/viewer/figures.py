@@ -1,0 +1,84 @@
+"""A dataset's scores, lengths and draws, at a size that does not grow with it."""
+
+from typing import Any
+
+import numpy as np
+
+from replaysvc.engine.dataset import OpenDataset
+from replaysvc.engine.read.listing import matching, table_copy
+from replaysvc.engine.state.catalog import Catalog
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.frames import Json
+from replaysvc_client._core.info import EpisodeQuery
+
+_SCORE_GROUPS = 120
+_LENGTH_BINS = 30
+_DRAW_BINS = 20
+
+
+def profile(catalog: Catalog) -> Json:
+    """The scores and lengths of the ended episodes."""
+    table = table_copy(catalog, names=False)
+    ended = matching(table, EpisodeQuery(running=False))
+    scored = ended[np.isfinite(table.score[ended])]
+    return {
+        "scores": _score_groups(table.score[scored], table.started[scored]),
+        "not_finite": len(ended) - len(scored),
+        "lengths": _length_bins(table.stop[ended] - table.first[ended] - 1),
+    }
+
+
+def draws(dataset: OpenDataset) -> Json:
+    """Histograms of the ages and priorities of the rows held, and of those drawn lately."""
+    with dataset.catalog.lock:
+        found = dataset.reader.draws.compared()
+    if found is None or not len(found["ages"][1]):
+        return {}
+    histograms = {key: _histograms(*found[key]) for key in ("ages", "priorities")}
+    return found | histograms | {"sequences": len(found["ages"][1])}
+
+
+def _histograms(held: Array, drawn: Array) -> Json:
+    """The bins are even in the logarithm if the values span over a hundredfold, with no zero."""
+    low, high = float(min(held.min(), drawn.min())), float(max(held.max(), drawn.max()))
+    spaced = np.geomspace if 0 < 100 * low < high else np.linspace
+    edges = spaced(low, high, _DRAW_BINS + 1) if low < high else np.array([low, high])
+    return {"edges": edges.tolist()} | {
+        name: {
+            "shares": (np.histogram(values.astype(float), edges)[0] / len(values)).tolist(),
+            "median": float(np.median(values.astype(float))),
+        }
+        for name, values in (("held", held), ("drawn", drawn))
+    }
+
+
+def _score_groups(scores: Array, started: Array) -> list[dict[str, Any]]:
+    count = min(len(scores), _SCORE_GROUPS)
+    if not count:
+        return []
+    return [
+        {
+            "episodes": len(group),
+            "started": times.item(0),
+            "low": float(group.min()),
+            # Dividing first keeps a sum of huge scores finite.
+            "mean": float(np.clip((group / len(group)).sum(), group.min(), group.max())),
+            "high": float(group.max()),
+        }
+        for group, times in zip(
+            np.array_split(scores, count), np.array_split(started, count), strict=True
+        )
+    ]
+
+
+def _length_bins(steps: Array) -> list[dict[str, int]]:
+    if not len(steps):
+        return []
+    low, high = int(steps.min()), int(steps.max())
+    widths = (factor * 10**power for power in range(19) for factor in (1, 2, 5))
+    width = next(width for width in widths if high // width - low // width < _LENGTH_BINS)
+    counts = np.bincount(steps // width - low // width).tolist()
+    return [
+        {"low": place * width, "high": (place + 1) * width - 1, "episodes": count}
+        for place, count in enumerate(counts, low // width)
+    ]

@@ -1,0 +1,181 @@
+"""Turns a field's rows into pictures of the size at which they are shown."""
+
+import math
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from replaysvc.api.viewer.queries import PictureQuery, PixelQuery
+from replaysvc.api.viewer.rows import VALUE, Rows
+from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.frames import Frame
+from replaysvc_client._core.pictures import encode_pictures
+from replaysvc_client._core.schema import Field
+from replaysvc_client.errors import InvalidInput
+
+_MAX_PANELS = 16
+_NOT_FINITE = (255, 0, 255)
+_QUALITY = 80
+_SAMPLED_FRAMES, _SAMPLED_NUMBERS = 16, 1 << 18
+# The ranges that pictures are usually normalised to, narrowest first.
+_USUAL = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
+# Bytes that stay below this are labels, and on the whole range would all be black.
+_LABELS = 64
+
+
+class PictureLayout(NamedTuple):
+    """Where a field's pixels are: the axes of a stack, then of height, width and channels."""
+
+    axes: tuple[int, ...]
+    height: int
+    width: int
+    # 3 for colour, and 1 for grey.
+    channels: int
+    # How many pictures a row holds, and how many of them are shown.
+    total: int
+    panels: int
+
+    def arrange(self, row: Array) -> Array:
+        """One row as `[panels, height, width, channels]`."""
+        planes = row.transpose(self.axes).reshape(-1, self.channels, self.height, self.width)
+        return planes[: self.panels].transpose(0, 2, 3, 1)
+
+
+def picture_layout(field: Field, apart: bool = False) -> PictureLayout | None:
+    """None if it is no picture. `apart` makes each colour a grey picture of its own.
+
+    Height and width are the neighbouring axes that make the largest square. Channels come after
+    them or else just before, and any other axis is a stack.
+    """
+    shape = field.shape
+    if len(shape) < 2 or field.role == "action" or 0 in shape:
+        return None
+    y = max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
+    if min(shape[y : y + 2]) < (5 if field.dtype == np.uint8 or len(shape) > 2 else 16):
+        return None
+    others = [axis for axis in range(len(shape)) if axis not in (y, y + 1)]
+    others.sort(key=lambda axis: axis == max((a for a in others if shape[a] == 3), default=None))
+    channels = 3 if others and shape[others[-1]] % 3 == 0 and not apart else 1
+    total = math.prod(shape[axis] for axis in others) // channels
+    size = shape[y], shape[y + 1]
+    return PictureLayout((*others, y, y + 1), *size, channels, total, min(total, _MAX_PANELS))
+
+
+def fitted_range(field: Field, sample: Array) -> tuple[float, float]:
+    """The values to show as black and as white, so that a few wild ones do not hide the rest."""
+    if isinstance(field.classes, int):
+        return 0, max(1, field.classes - 1)
+    # An odd stride, which is no multiple of 3 either, meets every channel.
+    values = sample.ravel()[:: sample.size // _SAMPLED_NUMBERS // 6 * 6 + 1].astype(np.float64)
+    values = values[np.isfinite(values)]
+    if field.dtype.kind in "biu" and len(values):
+        least, most = float(sample.min()), float(sample.max())
+        if field.dtype == np.uint8:
+            return 0, most if 0 < most < _LABELS else 255
+        if most - least < 256:
+            return least, max(most, least + 1)
+        # Depth cameras mark a pixel without a reading so.
+        values = values[values != np.iinfo(field.dtype).max]
+    if not len(values):
+        return 0, 1
+    # Or they mark it with zero.
+    low, high = np.quantile(values[values != 0] if values.any() else values, [0.02, 0.98])
+    with np.errstate(over="ignore"):
+        near = values[(values >= low - (high - low)) & (values <= high + (high - low))]
+    low, high = (
+        float(end)
+        for end in ((near.min(), near.max()) if low < high else (values.min(), values.max()))
+    )
+    for a, b in _USUAL if field.dtype.kind == "f" else ():
+        if (
+            a <= low
+            and high <= b
+            and (high - low > (b - a) / 2 or 3 in field.shape)
+            and (b < 255 or high > _LABELS)
+        ):
+            return a, b
+    return (low, high) if low < high else (min(0, low), max(0, high) or 1)
+
+
+def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Frame:
+    """Each row's panels, as `pixels` where those compress well enough, and else as JPEG `files`.
+
+    `states` says which rows have none, and `outside` which share of each lies beyond the `range`.
+    """
+    field = rows.field(query.field)
+    if (layout := picture_layout(field, query.apart)) is None:
+        raise InvalidInput(f"field {brief(query.field)} is no picture")
+    rows.check_size(query.field, len(steps))
+    low, high = query.low, query.high
+    if field.codec == "jpeg" and low is None:
+        low, high = 0, 255
+    if low is None or high is None:
+        low, high = fitted_range(field, rows.sample(query.field, query.episode, _SAMPLED_FRAMES))
+    if not low < high:
+        raise InvalidInput(f"a range needs its low end below its high one, got {low} and {high}")
+    factor = max(1, round(layout.width / query.width))
+    rows.reserve(9 * len(steps) * layout.panels * layout.height * layout.width // factor**2)
+    shown, states, outside = [], [], []
+    for _, values in rows.blocks(steps, query.field):
+        states += values.states.tolist()
+        for row in values.array:
+            panels = layout.arrange(row)[-1 if query.last else 0 :]
+            whole = field.dtype == np.uint8 and (low, high) == (0, 255)
+            outside.append(0 if whole else np.mean((panels < low) | (panels > high)))
+            shown.append(_shrunk(panels, factor) if whole else _levels(panels, low, high, factor))
+    pixels = np.stack(np.broadcast_arrays(*shown))
+    header = {"range": (low, high), "shape": pixels.shape[1:], "scale": factor}
+    arrays: Columns = {
+        "states": np.array(states, np.uint8),
+        "outside": np.array(outside, np.float32),
+    }
+    example = np.ascontiguousarray(pixels[np.argmax(arrays["states"] == VALUE)])
+    if example.nbytes > query.budget:
+        files = encode_pictures(pixels.reshape(-1, *pixels.shape[2:]), _QUALITY)
+        limit = max(query.budget, sum(map(len, files)) // len(pixels))
+        if field.codec == "jpeg" or len(zlib.compress(example.data, 1)) > limit:
+            return Frame(header, arrays | {"files": files})
+    return Frame(header, arrays | {"pixels": pixels})
+
+
+def pixel(rows: Rows, steps: Array, query: PixelQuery) -> Frame:
+    """The stored `values` of one pixel's channels."""
+    layout = picture_layout(rows.field(query.field), query.apart)
+    place = query.panel, query.y, query.x
+    if not layout or any(
+        at >= size
+        for at, size in zip(place, (layout.panels, layout.height, layout.width), strict=True)
+    ):
+        raise InvalidInput(f"field {brief(query.field)} has no pixel at y {query.y}, x {query.x}")
+    array, states = rows.read(steps, query.field)
+    return Frame({}, {"values": np.array(layout.arrange(array[0])[place]), "states": states})
+
+
+def _levels(panels: Array, low: float, high: float, factor: int) -> Array:
+    """As bytes. A pixel is magenta if any value that it stands for is not finite."""
+    with np.errstate(all="ignore"):
+        shares = (panels.astype(np.float64) / 2 - low / 2) / (high / 2 - low / 2)
+    levels = _shrunk(np.rint(255 * np.nan_to_num(shares).clip(0, 1)).astype(np.uint8), factor)
+    if (flaws := np.asarray(~np.isfinite(panels).all(-1))).any():
+        for axis in (1, 2):
+            flaws = np.logical_or.reduceat(flaws, np.arange(0, flaws.shape[axis], factor), axis)
+        levels = np.where(flaws[..., None], np.array(_NOT_FINITE, np.uint8), levels)
+    return levels
+
+
+def _shrunk(panels: Array, factor: int) -> Array:
+    """Each square of `factor` by `factor` pixels becomes its mean."""
+    if factor == 1:
+        return panels
+    sums, counts = panels, np.ones((), np.uint32)
+    for axis in (1, 2):
+        # Adding slices is several times as fast as `np.add.reduceat`.
+        lines = np.moveaxis(sums, axis, 0)
+        total = lines[::factor].astype(np.uint32)
+        for part in (lines[start::factor] for start in range(1, factor)):
+            total[: len(part)] += part
+        sums = np.moveaxis(total, 0, axis)
+        counts = counts[..., None] * np.minimum(len(lines) - factor * np.arange(len(total)), factor)
+    return np.asarray((sums + counts[..., None] // 2) // counts[..., None], np.uint8)

@@ -1,0 +1,32 @@
+"""The viewer's replies, compressed for slow links."""
+
+import gzip
+import json
+from collections.abc import Mapping
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from replaysvc.api.bodies import BINARY
+from replaysvc_client._core.frames import Frame, Json, encode_frame
+
+# Less gains nothing, and more would keep the page waiting for its first byte.
+_COMPRESSED_BYTES = range(512, 32 << 20)
+
+
+def compressed(
+    request: Request, body: bytes, media_type: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    """A page counts the bytes after decoding, so `Replaysvc-Size` gives their number."""
+    own = {**(headers or {}), "Replaysvc-Size": str(len(body))}
+    if len(body) in _COMPRESSED_BYTES and "gzip" in request.headers.get("accept-encoding", ""):
+        body, own["Content-Encoding"] = gzip.compress(body, 3), "gzip"
+    return Response(body, 200, own, media_type)
+
+
+def reply(request: Request, content: Json | Frame | bytes) -> Response:
+    if isinstance(content, dict):
+        text = json.dumps(content, allow_nan=False)
+        return compressed(request, text.encode(), "application/json")
+    body = b"".join(encode_frame(content)) if isinstance(content, Frame) else content
+    return compressed(request, body, BINARY)

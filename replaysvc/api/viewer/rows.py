@@ -1,0 +1,171 @@
+"""Reads the rows that the viewer names by step id, and says which of them have no value."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from replaysvc.engine.dataset import OpenDataset
+from replaysvc.engine.limits import Limits
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.ranges import heads, spread
+from replaysvc_client._core.schema import PRIORITY, SET, Field, is_reward, parse_field
+from replaysvc_client._core.strings import TEXT
+from replaysvc_client._core.update import NO_STEP, ROW_BITS, ROW_MASK
+from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
+
+# What a cell holds: a value, no row (or no longer), or a mutable field that was never set.
+VALUE, NO_ROW, UNSET = 0, 1, 2
+_BLOCK_BYTES = 8 << 20
+# One search looks through about this much, and the page then asks for the next.
+_SEARCH_BYTES = 64 << 20
+_SAMPLE_STRETCHES = 16
+
+
+class Values(NamedTuple):
+    """One field in some cells: an array with a row for each, and each one's state."""
+
+    array: Array
+    states: Array
+
+
+class Rows:
+    """Any of a dataset's rows, in any order, while the budget erases them."""
+
+    def __init__(
+        self, dataset: OpenDataset, limits: Limits, reserve: Callable[[int], None]
+    ) -> None:
+        self._dataset = dataset
+        self._catalog = dataset.catalog
+        self._limits = limits
+        # Is given the bytes that a reply is about to take, and may wait for them.
+        self.reserve = reserve
+        self._reserved = 0
+
+    def field(self, name: str) -> Field:
+        if name == PRIORITY:
+            return parse_field("priority", {"dtype": "float32"})
+        if (field := self._catalog.schema.fields.get(name)) is None:
+            raise SchemaError(f"dataset {self._dataset.name!r} has no field {brief(name)}")
+        return field
+
+    def check_size(self, name: str, rows: int) -> None:
+        size = rows * self.field(name).row_bytes
+        self._limits.check("max_batch_bytes", size, f"the size in bytes of {rows} rows of {name}")
+
+    def read(self, steps: Array, name: str) -> Values:
+        field = self.field(name)
+        self.check_size(name, len(steps))
+        # The largest read stands for all, with room for what is worked out from it.
+        if (size := 3 * len(steps) * field.row_bytes) > self._reserved:
+            self.reserve(size - self._reserved)
+            self._reserved = size
+        shape = len(steps), *field.shape
+        array = np.full(shape, "", object) if field.dtype == TEXT else np.zeros(shape, field.dtype)
+        states = np.full(len(steps), NO_ROW, np.uint8)
+        names, dataset = [name, SET + name] if field.mutable else [name], self._dataset
+        for at, stop in _stretches(steps):
+            while held := self._held(int(steps[at]), stop - at):
+                episode, start, end = held
+                try:
+                    found = dataset.retrying(dataset.reader.rows, episode, start, end, names)
+                except (NotFound, InvalidInput):
+                    if self._held(int(steps[at]), stop - at) == held:
+                        raise
+                    continue
+                cells = slice(first := at + start - (steps[at] & ROW_MASK), first + end - start)
+                array[cells] = found[name]
+                states[cells] = np.where(found.get(SET + name, True), VALUE, UNSET)
+                break
+        return Values(array, states)
+
+    def frame(self, steps: Array, names: list[str]) -> Frame:
+        """`values/NAME` and `states/NAME` for each of these fields."""
+        size = len(steps) * sum(self.field(name).row_bytes for name in names)
+        self._limits.check("max_batch_bytes", size, "the size of these rows in bytes")
+        self.reserve(2 * size)
+        arrays = {}
+        for name in names:
+            arrays[f"values/{name}"], arrays[f"states/{name}"] = self.read(steps, name)
+        return Frame({}, arrays)
+
+    def blocks(self, steps: Array, name: str) -> Iterator[tuple[int, Values]]:
+        """As `read`, a few megabytes at a time, each with the number of its first cell."""
+        size = max(1, _BLOCK_BYTES // max(8, self.field(name).row_bytes))
+        for start in range(0, len(steps), size):
+            yield start, self.read(steps[start : start + size], name)
+
+    def sample(self, name: str, episode: str | None, most: int) -> Array:
+        """Values from all over an episode, or the dataset: the same while that does not change."""
+        table = self._catalog.table
+        most = max(2, min(most, _BLOCK_BYTES // max(1, self.field(name).row_bytes)))
+        with self._catalog.lock:
+            slots = table.live() if episode is None else [self._dataset.reader.slot(episode)]
+            stops = table.serial[slots] << ROW_BITS | table.stop[slots]
+            ends = (table.stop[slots] - table.first[slots]).cumsum()
+        places = np.arange(min(most, total := ends[-1] if len(ends) else 0))
+        if total > most:
+            # In stretches, since neighbouring rows cost little more than one.
+            length = most // (count := min(most, _SAMPLE_STRETCHES))
+            starts = np.linspace(0, total - length, count).astype(np.int64)
+            places = (starts[:, None] + np.arange(length)).ravel()
+        which = ends.searchsorted(places, "right")
+        values = self.read(stops[which] - (ends[which] - places), name)
+        return np.asarray(values.array[values.states == VALUE])
+
+    def find(self, episode: str, what: str, row: int, backward: bool) -> Json:
+        """The nearest row past this one with a "reward" that is not zero, or a "flaw" in a float.
+
+        Gives its `row` and `field`; or the row that it `reached`, if there are more to look at.
+        """
+        fields, table = self._catalog.schema.fields, self._catalog.table
+        floats = [name for name, field in fields.items() if field.dtype.kind == "f"]
+        names = floats if what == "flaw" else list(filter(is_reward, fields))
+        with self._catalog.lock:
+            slot = self._dataset.reader.slot(episode)
+            first, stop, serial = (c.item(slot) for c in (table.first, table.stop, table.serial))
+        left = (
+            range(min(row, stop) - 1, first - 1, -1)
+            if backward
+            else range(max(row + 1, first), stop)
+        )
+        some = left[: max(1, _SEARCH_BYTES // (64 + sum(fields[n].row_bytes for n in names)))]
+        steps, hits = np.arange(some.start, some.stop, some.step) + (serial << ROW_BITS), []
+        for name in names:
+            array = self.read(np.sort(steps), name).array[:: some.step]
+            odd = ~np.isfinite(array) if what == "flaw" else array != 0
+            hits += [(at, name) for at in np.flatnonzero(odd.any(tuple(range(1, odd.ndim))))[:1]]
+        if hits:
+            return {"row": some[min(hits)[0]], "field": min(hits)[1]}
+        return {"reached": some[-1]} if len(some) < len(left) else {}
+
+    def _held(self, step: int, count: int) -> tuple[str, int, int] | None:
+        """The episode, the start and the stop of those of these steps that are held."""
+        table, row = self._catalog.table, step & ROW_MASK
+        with self._catalog.lock:
+            held, ranges = table.clip(*np.array([[step >> ROW_BITS], [row], [row + count]]))
+            if not held[0]:
+                return None
+            return table.ids[ranges.slots[0]], ranges.first.item(), ranges.stop.item()
+
+
+def parse_steps(text: str, most: int) -> Array:
+    """From stretches such as `4294967296:64,-1:3`: a first step id, or -1 for none, and a count."""
+    pairs = [re.fullmatch(r"(-1|[0-9]{1,18}):([0-9]{1,9})", part) for part in text.split(",")]
+    starts, counts = np.array([pair.groups() for pair in pairs if pair], np.int64).reshape(-1, 2).T
+    if len(starts) < len(pairs) or not 0 < counts.sum() <= most:
+        raise InvalidInput(f"rows must be STEP:COUNT,... for 1 to {most} rows, got {brief(text)}")
+    return np.where(starts.repeat(counts) < 0, NO_STEP, spread(starts, counts))
+
+
+def _stretches(steps: Array) -> Iterator[tuple[int, int]]:
+    """The bounds of each run of consecutive step ids."""
+    bounds = [
+        *np.flatnonzero(heads(steps - np.arange(len(steps))) | heads(steps == NO_STEP)).tolist(),
+        len(steps),
+    ]
+    return ((a, b) for a, b in itertools.pairwise(bounds) if steps[a] != NO_STEP)
