@@ -36,7 +36,7 @@ from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
 T = TypeVar("T")
 # For each kind of work, the threads that one dataset may use. Writers mostly wait for the same
 # fsync, so many threads are cheap and make large groups. "bulk" is rows and weights.
-_THREADS = {"write": 64, "sample": 8, "query": 4, "bulk": 4, "viewer": 2}
+_THREADS = {"write": 64, "sample": 8, "query": 4, "bulk": 4, "viewer": 4}
 # This many datasets may be stuck at once before the others run short of threads.
 _SHARES = 8
 _RECHECK_SECONDS = 0.01

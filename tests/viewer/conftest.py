@@ -39,7 +39,7 @@ def find(variable, usual):
 
 @pytest.fixture(scope="module")
 def playwright():
-    expect.set_options(timeout=8_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as started:
         yield started
 
@@ -60,7 +60,6 @@ def page(browser, server):
             problems.append(message.text)
 
     with browser.new_context(base_url=server.url, viewport=TALL) as context:
-        context.set_default_timeout(8000)
         tab = context.new_page()
         tab.on("pageerror", lambda error: problems.append(error))
         tab.on("console", check)

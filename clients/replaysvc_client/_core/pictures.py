@@ -74,3 +74,11 @@ def decode_picture(file: Buffer, out: Buffer) -> None:
     if height * width * channels != len(out):
         raise ValueError("it has the wrong size")
     simplejpeg.decode_jpeg(file, "GRAY" if channels == 1 else "RGB", buffer=out, strict=False)
+
+
+def decode_smaller(file: bytes, shape: tuple[int, ...], divisor: int) -> Array:
+    """The picture at a half, a quarter or an eighth of its size, which is far less work."""
+    height, width = (-(-side // divisor) for side in shape[:2])
+    colours = "RGB" if shape[2:] == (3,) else "GRAY"
+    size = {"min_height": height, "min_width": width}
+    return np.asarray(simplejpeg.decode_jpeg(file, colours, strict=False, **size))

@@ -1,6 +1,8 @@
 """The viewer's page, scripts and styles."""
 
 import hashlib
+import posixpath
+import re
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -9,7 +11,13 @@ from starlette.responses import Response
 
 from replaysvc.api.viewer.replies import compressed
 
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+# In the order in which they override each other.
+_STYLES = ("base", "controls", "pages", "player", "plots", "batch")
+# The only forms that the modules use. Any other is a syntax error in the browser.
+_IMPORT = re.compile(r'^import (?P<names>\{[^}]*\}|\* as \w+) from "(?P<path>[^"]+)";', re.M)
+_EXPORT = re.compile(
+    r"^export (?P<declaration>(const|class|(async )?function) (?P<name>\w+))", re.M
+)
 
 
 _HEADERS = {
@@ -27,31 +35,50 @@ _HEADERS = {
 
 
 def add_viewer_files(app: FastAPI) -> frozenset[str]:
-    """Returns their paths. Each has its own route, so no request ever names a file on disk."""
+    """Returns their paths. Each has its own route, so no request ever names a file on disk.
+
+    Scripts and styles are sent as one file each. A browser fetches six files at a time, so on a
+    slow link the round trips for forty would take most of a second.
+    """
     folder = Path(__file__).parents[2] / "viewer"
-    files = {
-        file.relative_to(folder).as_posix(): file.read_bytes()
-        for file in sorted(folder.rglob("*.*"))
-        if file.suffix[1:] in _TYPES
-    }
-    # A browser would otherwise find each level of imports a round trip after the last.
-    preloads = [f'<link rel="modulepreload" href="viewer/{n}">' for n in files if n.endswith(".js")]
-    page = files.pop("index.html").replace(b"</head>", f"{''.join(preloads)}</head>".encode())
+    styles = [(folder / "styles" / f"{name}.css").read_bytes() for name in _STYLES]
     senders = {
-        f"/viewer/{n}": _sender(content, n.rpartition(".")[2]) for n, content in files.items()
+        "/": _sender((folder / "index.html").read_bytes(), "text/html"),
+        "/viewer/icon.svg": _sender((folder / "icon.svg").read_bytes(), "image/svg+xml"),
+        "/viewer/main.css": _sender(b"\n".join(styles), "text/css"),
+        "/viewer/main.js": _sender(_joined(folder, "main.js").encode(), "text/javascript"),
     }
-    senders["/"] = _sender(page, "html")
     for path, sender in senders.items():
         app.add_route(path, sender, include_in_schema=False)
     return frozenset(senders)
 
 
-def _sender(content: bytes, kind: str) -> Callable[[Request], Awaitable[Response]]:
+def _joined(folder: Path, entry: str) -> str:
+    """A module and all that it imports, each as a function that returns its exports."""
+    parts: dict[str, str] = {}
+
+    def add(name: str) -> None:
+        def take(match: re.Match[str]) -> str:
+            other = posixpath.normpath(posixpath.join(posixpath.dirname(name), match["path"]))
+            if other not in parts:
+                add(other)
+            return f'const {match["names"].removeprefix("* as ")} = modules["{other}"];'
+
+        text = _IMPORT.sub(take, (folder / name).read_text("utf-8"))
+        exports = ", ".join(match["name"] for match in _EXPORT.finditer(text))
+        text = _EXPORT.sub(r"\g<declaration>", text)
+        parts[name] = f'modules["{name}"] = (() => {{\n{text}return {{ {exports} }};\n}})();\n'
+
+    add(entry)
+    return "const modules = {};\n" + "".join(parts.values())
+
+
+def _sender(content: bytes, media_type: str) -> Callable[[Request], Awaitable[Response]]:
     headers = _HEADERS | {"ETag": f'W/"{hashlib.sha256(content).hexdigest()[:24]}"'}
 
     async def viewer_file(request: Request) -> Response:
         if headers["ETag"] in request.headers.get("if-none-match", ""):
             return Response(None, 304, headers)
-        return compressed(request, content, _TYPES[kind], headers)
+        return compressed(request, content, media_type, headers)
 
     return viewer_file

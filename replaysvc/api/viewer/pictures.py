@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,14 @@ from replaysvc.api.viewer.rows import VALUE, Rows
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.pictures import encode_pictures
+from replaysvc_client._core.pictures import black, decode_smaller, encode_pictures
 from replaysvc_client._core.schema import Field
 from replaysvc_client.errors import InvalidInput
 
 _MAX_PANELS = 16
 _NOT_FINITE = (255, 0, 255)
 _QUALITY = 80
-_SAMPLED_FRAMES, _SAMPLED_NUMBERS = 16, 1 << 18
+_SAMPLED_FRAMES, _SAMPLED_NUMBERS = 16, 1 << 16
 # The ranges that pictures are usually normalised to, narrowest first.
 _USUAL = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
 # Bytes that stay below this are labels, and on the whole range would all be black.
@@ -118,13 +119,11 @@ def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Frame:
     factor = max(1, round(layout.width / query.width))
     rows.reserve(9 * len(steps) * layout.panels * layout.height * layout.width // factor**2)
     shown, states, outside = [], [], []
-    for _, values in rows.blocks(steps, query.field):
-        states += values.states.tolist()
-        for row in values.array:
-            panels = layout.arrange(row)[-1 if query.last else 0 :]
-            whole = field.dtype == np.uint8 and (low, high) == (0, 255)
-            outside.append(0 if whole else np.mean((panels < low) | (panels > high)))
-            shown.append(_shrunk(panels, factor) if whole else _levels(panels, low, high, factor))
+    whole = field.dtype == np.uint8 and (low, high) == (0, 255)
+    for state, panels, rest in _panels(rows, steps, query, layout, factor):
+        states.append(state)
+        outside.append(0 if whole else np.mean((panels < low) | (panels > high)))
+        shown.append(_shrunk(panels, rest) if whole else _levels(panels, low, high, rest))
     pixels = np.stack(np.broadcast_arrays(*shown))
     header = {"range": (low, high), "shape": pixels.shape[1:], "scale": factor}
     arrays: Columns = {
@@ -151,6 +150,22 @@ def pixel(rows: Rows, steps: Array, query: PixelQuery) -> Frame:
         raise InvalidInput(f"field {brief(query.field)} has no pixel at y {query.y}, x {query.x}")
     array, states = rows.read(steps, query.field)
     return Frame({}, {"values": np.array(layout.arrange(array[0])[place]), "states": states})
+
+
+def _panels(
+    rows: Rows, steps: Array, query: PictureQuery, layout: PictureLayout, factor: int
+) -> Iterator[tuple[int, Array, int]]:
+    """Each row's state, its panels, and the factor by which those are still too large."""
+    field = rows.field(query.field)
+    if field.codec == "jpeg" and factor > 1 and layout.total == 1:
+        divisor = next(n for n in (8, 4, 2) if n <= factor)
+        for file, state in zip(*rows.read(steps, query.field, as_files=True), strict=True):
+            picture = decode_smaller(file or black(field.shape), field.shape, divisor)
+            yield state, picture[None], factor // divisor
+        return
+    for _, values in rows.blocks(steps, query.field):
+        for row, state in zip(*values, strict=True):
+            yield state, layout.arrange(row)[-1 if query.last else 0 :], factor
 
 
 def _levels(panels: Array, low: float, high: float, factor: int) -> Array:

@@ -13,7 +13,7 @@ from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.frames import Frame, Json
 from replaysvc_client._core.ranges import heads, spread
-from replaysvc_client._core.schema import PRIORITY, SET, Field, is_reward, parse_field
+from replaysvc_client._core.schema import JPEG_FILES, PRIORITY, SET, Field, is_reward, parse_field
 from replaysvc_client._core.strings import TEXT
 from replaysvc_client._core.update import NO_STEP, ROW_BITS, ROW_MASK
 from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
@@ -57,9 +57,12 @@ class Rows:
         size = rows * self.field(name).row_bytes
         self._limits.check("max_batch_bytes", size, f"the size in bytes of {rows} rows of {name}")
 
-    def read(self, steps: Array, name: str) -> Values:
+    def read(self, steps: Array, name: str, as_files: bool = False) -> Values:
+        """`as_files` leaves a JPEG field's rows as they are stored."""
         field = self.field(name)
         self.check_size(name, len(steps))
+        if as_files:
+            name, field = JPEG_FILES + name, parse_field(name, {"dtype": "str"})
         # The largest read stands for all, with room for what is worked out from it.
         if (size := 3 * len(steps) * field.row_bytes) > self._reserved:
             self.reserve(size - self._reserved)

@@ -4,7 +4,9 @@ import { elements } from "./fields.js";
 import { viewerPath } from "./server.js";
 
 /** What a cell holds: a value, no row (or no longer), or a mutable field that was never set. */
-export const [VALUE, NO_ROW, UNSET] = [0, 1, 2];
+export const VALUE = 0;
+export const NO_ROW = 1;
+export const UNSET = 2;
 export const NO_STEP = -1n;
 
 /** Step ids as the server takes them: each run's first, and its length. */

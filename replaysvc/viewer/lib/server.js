@@ -4,14 +4,16 @@ import { queryOf } from "./address.js";
 import { readFrame } from "./tensors.js";
 import { token } from "./token.js";
 
-export const BASE = new URL("../..", import.meta.url);
-// A browser opens six connections to a server, and one must stay free for its status.
-const AT_ONCE = 5;
+export const BASE = new URL(".", document.baseURI);
+// A browser opens six connections to a server, and one must stay free for its status. Other
+// requests take fewer still, so that the first of them is done sooner.
+const [URGENT_AT_ONCE, AT_ONCE] = [5, 3];
 const waiting = [];
 let running = 0;
+let heard = Date.now();
 
 /** When any byte last came, as `Date.now()`. */
-export let lastHeard = Date.now();
+export const lastHeard = () => heard;
 
 export class ServerError extends Error {
   /** `status` is 0 if no reply came. */
@@ -26,14 +28,23 @@ export const episodePath = (name, id) => `${datasetPath(name)}/episodes/${encode
 export const viewerPath = (name, ...parts) =>
   `viewer/api/datasets/${[name, ...parts].map(encodeURIComponent).join("/")}`;
 
+function startNext() {
+  while (waiting.length && running < (waiting[0].urgent ? URGENT_AT_ONCE : AT_ONCE)) {
+    running++;
+    waiting.shift().start();
+  }
+}
+
 async function inTurn(urgent, task) {
-  if (running < AT_ONCE) running++;
-  else await new Promise((start) => (urgent ? waiting.unshift(start) : waiting.push(start)));
+  await new Promise((start) => {
+    waiting[urgent ? "unshift" : "push"]({ urgent, start });
+    startNext();
+  });
   try {
     return await task();
   } finally {
-    if (waiting.length) waiting.shift()();
-    else running--;
+    running--;
+    startNext();
   }
 }
 
@@ -41,7 +52,7 @@ async function readBody(reply, onProgress) {
   const [reader, parts] = [reply.body.getReader(), []];
   const total = Number(reply.headers.get("Replaysvc-Size") ?? reply.headers.get("Content-Length"));
   for (let done = 0, part; !(part = await reader.read()).done;) {
-    lastHeard = Date.now();
+    heard = Date.now();
     parts.push(part.value);
     onProgress?.((done += part.value.length), total);
   }

@@ -15,7 +15,11 @@ export class View {
   /** `name` is the dataset's, if the page is about one. */
   constructor(watcher, status, name) {
     Object.assign(this, { watcher, status, name, signal: this.#ended.signal });
-    this.server = new Server({ signal: this.signal, identity: this.dataset?.identity });
+    this.server = new Server({
+      signal: this.signal,
+      identity: this.dataset?.identity,
+      urgent: true,
+    });
     this.mayWrite = status.may_write && !this.dataset?.snapshot_of;
     this.about = JSON.parse(this.dataset?.about || "{}");
   }

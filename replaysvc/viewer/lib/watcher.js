@@ -82,13 +82,13 @@ export class Watcher extends EventTarget {
 
   #check() {
     if (!this.#asking || this.#closed) return;
-    const silence = Date.now() - Math.max(this.#asking.since, lastHeard);
+    const silence = Date.now() - Math.max(this.#asking.since, lastHeard());
     if (silence > SILENT_AFTER) this.#markOld();
     if (silence > ASK_ANEW_AFTER) this.#asking.controller.abort();
   }
 
   #markOld(refusal) {
-    const since = timeOfDay(this.#status?.at ?? lastHeard);
+    const since = timeOfDay(this.#status?.at ?? lastHeard());
     const cause = refusal || `No answer from the server since ${since}.`;
     this.#announce(cause + (this.#status ? " What is shown is old." : ""));
     if (!this.#old && this.#status) this.onStatus({ ...this.#status, old: since });

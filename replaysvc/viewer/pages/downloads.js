@@ -23,7 +23,9 @@ function taskButton(view, title, task) {
     running = new AbortController();
     const tell = (text) => (button.textContent = `${text} · Cancel`);
     tell("Preparing…");
-    await view.attempt(() => task(view.server.with({ signal: running.signal }), tell));
+    await view.attempt(() =>
+      task(view.server.with({ signal: running.signal, urgent: false }), tell),
+    );
     [running, button.textContent] = [null, title];
   };
   const button = h("button", { onclick }, title);

@@ -11,7 +11,7 @@ import { Pane } from "../lib/pane.js";
 import * as rows from "../lib/rows.js";
 
 // Pictures are fetched for so many cells at once, and only while those are on the screen.
-const FILM_CELLS = 32;
+const FILM_CELLS = 16;
 const LOSSLESS_BYTES = 6 << 10;
 const MAX_LISTED = 32;
 
@@ -102,9 +102,10 @@ function cellLink(view, kind, cell, ...children) {
 
 /** `scale` is shared by a batch's strips, so that they all have one range. */
 function filmStrip(view, cells, field, scale, signal) {
+  const style = { aspectRatio: field.layout.width / field.layout.height };
   const load = async (_, server) => {
     const [low, high] = scale.range ?? [];
-    const width = rows.devicePixels(pane.content.querySelector(".frame").clientWidth);
+    const width = rows.devicePixels(pane.content.firstChild.clientWidth);
     const query = {
       field: field.name,
       rows: rows.stretches(cells.map(({ step }) => step)),
@@ -126,13 +127,9 @@ function filmStrip(view, cells, field, scale, signal) {
       );
   };
   const frame = (cell, picture) => {
-    const canvas = h("canvas.picture", {
-      width: 1,
-      height: 1,
-      style: { aspectRatio: field.layout.width / field.layout.height },
-    });
-    if (picture?.state === rows.VALUE) rows.paint(canvas, picture.panels[0]);
-    const flags = [...kinds(cell), picture?.state === rows.UNSET && "unset"].filter(Boolean);
+    const canvas = h("canvas.picture", { width: 1, height: 1, style });
+    if (picture.state === rows.VALUE) rows.paint(canvas, picture.panels[0]);
+    const flags = [...kinds(cell), picture.state === rows.UNSET && "unset"].filter(Boolean);
     const reward =
       cell.reward !== 0 &&
       h("strong", null, `${cell.reward > 0 ? "+" : ""}${number(cell.reward, 3)}`);
@@ -153,10 +150,8 @@ function filmStrip(view, cells, field, scale, signal) {
   const pane = new Pane(view, load, { lazy: true, signal });
   pane.content.classList.add("film");
   // These hold its place meanwhile.
-  fill(
-    pane.content,
-    cells.map((cell) => frame({ ...cell, reward: 0 })),
-  );
+  const blank = () => h("div", null, h("div.picture", { style }), h("div.under"));
+  fill(pane.content, cells.map(blank));
   return pane.show(field.name).element;
 }
 

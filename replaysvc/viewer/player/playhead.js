@@ -113,7 +113,11 @@ export class Playhead {
     });
     const goToNumber = () => this.number.reportValidity() && this.seek(this.number.valueAsNumber);
     this.number.addEventListener("change", goToNumber);
-    this.number.addEventListener("keydown", ({ key }) => key === "Enter" && this.number.blur());
+    this.number.addEventListener("keydown", ({ key }) => {
+      if (key !== "Enter") return;
+      goToNumber();
+      this.number.blur();
+    });
     // The number beside a picture must be that picture's.
     this.number.addEventListener("focus", () => this.seek(this.step));
     this.number.addEventListener("blur", () => this.#draw());
