@@ -1,5 +1,6 @@
 """Turns a field's rows into pictures of the size at which they are shown."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterator
@@ -110,10 +111,8 @@ def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Frame:
         raise InvalidInput(f"field {brief(query.field)} is no picture")
     rows.check_size(query.field, len(steps))
     low, high = query.low, query.high
-    if field.codec == "jpeg" and low is None:
-        low, high = 0, 255
     if low is None or high is None:
-        low, high = fitted_range(field, rows.sample(query.field, query.episode, _SAMPLED_FRAMES))
+        low, high = _range(rows, query)
     if not low < high:
         raise InvalidInput(f"a range needs its low end below its high one, got {low} and {high}")
     factor = max(1, round(layout.width / query.width))
@@ -150,6 +149,21 @@ def pixel(rows: Rows, steps: Array, query: PixelQuery) -> Frame:
         raise InvalidInput(f"field {brief(query.field)} has no pixel at y {query.y}, x {query.x}")
     array, states = rows.read(steps, query.field)
     return Frame({}, {"values": np.array(layout.arrange(array[0])[place]), "states": states})
+
+
+def _range(rows: Rows, query: PictureQuery) -> tuple[float, float]:
+    """Two frames are enough to know a camera, and its first picture is not kept waiting."""
+    field, sample = (
+        rows.field(query.field),
+        functools.partial(rows.sample, query.field, query.episode),
+    )
+    if (
+        field.dtype == np.uint8
+        and not field.classes
+        and (field.codec == "jpeg" or sample(2).max(initial=0) >= _LABELS)
+    ):
+        return 0, 255
+    return fitted_range(field, sample(_SAMPLED_FRAMES))
 
 
 def _panels(
