@@ -91,6 +91,7 @@ def test_a_collector_fills_it(make, client, whole):
     assert client.dataset("run").info().episodes == len(expected["collector", "traj_ids"].unique())
 
 
+@pytest.mark.thorough
 def test_collectors_in_other_processes_fill_it_and_empty_nothing(make, request):
     multiprocessing.set_start_method("spawn", force=True)
     request.addfinalizer(lambda: multiprocessing.set_start_method(None, force=True))

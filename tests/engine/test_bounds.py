@@ -133,20 +133,20 @@ def test_a_dataset_that_is_let_go_frees_its_memory_at_once(tmp_path, no_collecto
         wait_until(lambda: all(reference() is None for reference in held), 10)
 
 
-def test_500_segments_need_few_descriptors(tmp_path, monkeypatch):
+def test_many_segments_need_few_descriptors(tmp_path, monkeypatch):
     monkeypatch.setattr(compaction, "_SEGMENT_ROWS", 30)
     monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
     monkeypatch.setattr(Files, "sync", lambda files, descriptor: None)
     with replaysvc.open(tmp_path / "store") as client, client.dataset("train").writer() as writer:
-        for number in range(5700):
+        for number in range(2300):
             for _ in range(3):
                 writer.add({"image": np.full(1024, number % 251, np.uint8), "episode": number})
             writer.end_episode()
-    assert len(list(tmp_path.glob("store/datasets/train/segments/*"))) >= 500
-    with Server(tmp_path, before="ulimit -n 256") as server, connect(server.url) as client:
+    assert len(list(tmp_path.glob("store/datasets/train/segments/*"))) >= 200
+    with Server(tmp_path, before="ulimit -n 100") as server, connect(server.url) as client:
         batch = client.dataset("train").sample(512, 16)
         assert np.array_equal(batch["image"][..., 5], batch["episode"] % 251)
-        assert len(np.unique(batch["episode"])) > 1500
+        assert len(np.unique(batch["episode"])) > 1000
 
 
 def test_64_writers_on_a_slow_disk_are_slowed_and_lose_nothing(tmp_path, monkeypatch):

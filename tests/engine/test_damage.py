@@ -11,6 +11,7 @@ from replaysvc.cli import main
 from replaysvc_client import StorageError, connect
 from support.cells import assert_batch, assert_cells, assert_episode, held, rows
 from support.disk import ROOT, Disk, open_on
+from support.effort import thorough
 from support.model import Real
 from support.server import Server, run_cli
 
@@ -108,7 +109,8 @@ def test_damage_to_any_file_is_found_by_check_and_never_served(original, folder,
     files = [p for p in folder.rglob("*") if p.is_file() and p.parent == folder]
     files += [p for p in newest(folder).rglob("*") if p.is_file()]
     assert check(folder) == 0
-    for path in files:
+    # In a quick run, each file meets one of the two kinds of harm.
+    for path in files if thorough() else sorted(files)[harm is flip :: 2]:
         shutil.rmtree(store)
         shutil.copytree(original, store)
         harm(path)

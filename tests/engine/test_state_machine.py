@@ -217,5 +217,5 @@ def test_the_store_agrees_with_the_model(monkeypatch):
     monkeypatch.setattr(compaction, "_DECODED_BYTES", 600)
     monkeypatch.setattr(schedule, "_BACKLOG", 10**6)
     monkeypatch.setattr(updates, "_SLACK_BYTES", 0)
-    histories = settings(stateful_step_count=40, max_examples=settings.default.max_examples // 2)
+    histories = settings(stateful_step_count=40, max_examples=1000 if thorough() else 25)
     run_state_machine_as_test(Machine, settings=histories)

@@ -1,4 +1,7 @@
-"""A real Ray on loopback. It is slow to start, so one test takes it through every stage."""
+"""A real Ray on loopback. It is slow to start, so one test takes it through every stage.
+
+The quick run leaves out the two stages that load torch in every process again.
+"""
 
 import json
 import os
@@ -19,6 +22,7 @@ import pytest
 
 from replaysvc_client import AccessDenied, connect
 from support import cells
+from support.effort import thorough
 from support.server import clean_environment, wait_until
 
 HERE = Path(__file__).parent
@@ -165,11 +169,12 @@ def test_training_on_ray_survives_kills_and_resumes(tmp_path):
 
         named = "--serve-flags=--allow-host name-{shard}"
         first = command(*TRAIN, "--learners=2", "--updates=0", named)
-        kill_a_learner(first, logdir)
+        if thorough():
+            kill_a_learner(first, logdir)
         flushed, held = check_kills(first, store, logdir)
         check_stop(first, store, logdir)
-
-        check_resume(command, logdir, flushed, held)
+        if thorough():
+            check_resume(command, logdir, flushed, held)
 
         check_wiped_disk(owner, tmp_path / "own")
         assert owner.ends() == 0

@@ -49,7 +49,8 @@ def readout(page, field):
 
 
 def go_to(page, step):
-    page.get_by_label("Go to step").fill(str(step))
+    expect(page.get_by_label("Go to step")).to_be_visible()
+    page.keyboard.type(f"g{step}")
     page.keyboard.press("Enter")
     expect(page.locator(".pane[data-step]")).to_have_attribute("data-step", str(step))
 

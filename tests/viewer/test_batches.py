@@ -218,3 +218,12 @@ def test_the_very_first_step_is_read_after_padding(tmp_path):
     arrays = decode_frame(reply.body).arrays
     assert (step, arrays["values/obs"].tolist()) == (0, [0, 5, 6, 0])
     assert arrays["states/obs"].tolist() == [1, 0, 0, 1]
+
+
+def test_a_batch_that_would_wait_appears_when_its_data_does(page, client):
+    data = client.dataset("train", max_steps=100)
+    page.goto("/#/train/batch?size=1&length=2&min_steps=8")
+    for steps in (0, 5):
+        expect(page.get_by_text("A learner would wait")).to_contain_text(f"has {steps} steps")
+        data.add_episode(rows(steps, 6))
+    expect_cells(page, 2)

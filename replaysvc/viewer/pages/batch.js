@@ -120,7 +120,7 @@ function caption({ header, arrays }, field) {
       field.name !== "is_first" &&
       h("strong", null, ` A learner does not get ${field.name} with these options.`),
     field.layout && " The pictures are previews, of a stack's last frame. Click one for its step.",
-    field.mutable && ` Its ${field.name} is shown as it is now.`,
+    field.mutable && ` Its ${field.name} is shown as it was just now, and not as it was drawn.`,
   );
 }
 
@@ -159,7 +159,7 @@ export function batchPage(view) {
   const { batch_size: size, ...options } = view.options;
   const state = { size, ...options };
   if (!state.learner && !state.seed) remember({ seed: (state.seed = freshSeed()) });
-  let [batch, drawing, looks] = [null, null, 0];
+  let [batch, drawing, looks, waiting] = [null, null, 0, false];
 
   const draw = () => {
     drawing?.abort();
@@ -175,12 +175,16 @@ export function batchPage(view) {
   };
   const pane = new Pane(view, async ({ asked }, server) => {
     drawing?.abort();
-    batch = null;
+    [batch, waiting] = [null, false];
     try {
       const found = await loadBatch(server, view.name, asked);
-      return () => ((batch = found), draw());
+      return () => {
+        batch = found;
+        draw();
+      };
     } catch (error) {
       if (!error.details?.reason) throw error;
+      waiting = true;
       return () =>
         fill(
           pane.content,
@@ -189,6 +193,7 @@ export function batchPage(view) {
     }
   });
   const load = () => pane.show({ asked: { ...state }, looks: looks++ });
+  view.watch(({ old }) => waiting && !old && pane.refresh());
   const controls = h("div");
   const replace = (changes) => {
     for (const key of Object.keys(state)) if (key !== "field") delete state[key];

@@ -27,7 +27,7 @@ export class Playhead {
       ArrowRight: (event) => this.#seekHeld(this.step + stride(event)),
       Home: () => this.#seekHeld(0),
       End: () => this.#seekHeld(Infinity),
-      g: () => this.number.select(),
+      g: () => this.number.focus(),
       l: () => episode.running && this.#follow(),
     });
   }
@@ -67,7 +67,9 @@ export class Playhead {
   #draw() {
     const { first, stop, running } = this.episode;
     Object.assign(this.slider, { min: first, max: stop - 1, value: this.step });
-    if (document.activeElement !== this.number) this.number.value = this.step;
+    // Setting it, even to what it has, would undo a selection or the digits being typed.
+    const typing = document.activeElement === this.number;
+    if (!typing && this.number.valueAsNumber !== this.step) this.number.value = this.step;
     this.total.textContent = `of ${count(stop - 1)}`;
     const action = this.playing || this.following ? "Pause" : "Play";
     if (this.toggle.textContent !== action) this.toggle.textContent = action;
@@ -119,7 +121,10 @@ export class Playhead {
       this.number.blur();
     });
     // The number beside a picture must be that picture's.
-    this.number.addEventListener("focus", () => this.seek(this.step));
+    this.number.addEventListener("focus", () => {
+      this.seek(this.step);
+      this.number.select();
+    });
     this.number.addEventListener("blur", () => this.#draw());
     this.total = h("span");
     this.live = h("button", { onclick: () => this.#follow(), title: "L" }, "Follow live");
