@@ -1,4 +1,4 @@
-"""The main paths again, in the system's own Firefox, which Playwright drives over WebDriver BiDi."""
+"""The main paths again, in the system's own Firefox, driven over WebDriver BiDi."""
 
 import pytest
 

@@ -98,7 +98,8 @@ def test_depth_and_masks_show_their_detail_in_a_range_that_stays(page, data):
     assert np.array_equal(panels(page, "depth")[0, ..., 0], first)
 
     screen(page, "depth").get_by_text("Range", exact=True).click()
-    screen(page, "depth").get_by_label("Value shown as white").fill("885")
+    screen(page, "depth").get_by_label("Value shown as white").press("ControlOrMeta+a")
+    page.keyboard.type("885")
     page.keyboard.press("Enter")
     expect(screen(page, "depth")).to_contain_text("800 to 885")
     assert panels(page, "depth")[0, 0, :3, 0].tolist() == [0, 3, 6]
@@ -109,7 +110,8 @@ def test_depth_and_masks_show_their_detail_in_a_range_that_stays(page, data):
     side = picture.bounding_box()["width"] / 24
     picture.click(position={"x": 6.5 * side, "y": 5.5 * side})
     expect(page.get_by_role("dialog")).to_contain_text("y 5, x 6: 65535")
-    page.get_by_label("y", exact=True).fill("1")
+    page.get_by_label("y", exact=True).press("ControlOrMeta+a")
+    page.keyboard.type("1")
     expect(page.get_by_role("dialog")).to_contain_text("y 1, x 6: 830")
 
 

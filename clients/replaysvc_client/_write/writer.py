@@ -78,9 +78,8 @@ class Writer:
 
         Args:
             row: Numbers, arrays, tensors or strings by field name. A JPEG field takes pixels, or
-            the
-                bytes of a file. A true `is_first` starts a new episode,
-                and a true `is_last` ends one.
+                the bytes of a file. A true `is_first` starts a new episode, and a true `is_last`
+                ends one.
             env: Any key for the environment. Each has one running episode, and its episodes make
                 a chain.
 

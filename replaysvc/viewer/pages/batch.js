@@ -119,7 +119,8 @@ function caption({ header, arrays }, field) {
     !sent &&
       field.name !== "is_first" &&
       h("strong", null, ` A learner does not get ${field.name} with these options.`),
-    field.layout && " The pictures are previews, of a stack's last frame. Click one for its step.",
+    field.layout &&
+      ` The pictures are previews${field.layout.total > 1 ? " of each stack's last frame" : ""}. Click one for its step.`,
     field.mutable && ` Its ${field.name} is shown as it was just now, and not as it was drawn.`,
   );
 }

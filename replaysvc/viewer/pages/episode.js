@@ -55,6 +55,7 @@ function terminalPane(view, episode) {
         Boolean(row.get("is_terminal").values[0]) && h("span.badge", null, "terminal"),
       );
   });
+  pane.content.classList.add("badges");
   view.watch(
     () => fields.length && !episode.running && pane.show(episode.stretch(episode.stop - 1, 1)),
   );
