@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from support.pages import ROOT
 from support.server import run_cli
 
 from .looking import chart, go_to, panels, pixels, readout, screen, settle
@@ -146,8 +145,8 @@ def test_a_mutable_field_is_unset_until_it_is_set_and_priorities_get_a_chart(pag
 
 def test_a_score_is_filtered_as_it_is_shown(page, data):
     for number, rewards in enumerate([[0, 5, -0.9], [0, 3, -0.9], [0, 2.1, 0], [0, 2.099, 0]]):
-        data.add_episode({"reward": np.array(rewards, np.float32) * 1}, id=f"e{number}")
-    assert data.episodes().__next__().score != 4.1
+        data.add_episode({"reward": np.array(rewards, np.float32)}, id=f"e{number}")
+    assert next(data.episodes()).score != 4.1
     page.goto("/#/train/episodes?sort=score")
     scores = page.locator("tbody td:nth-child(3)")
     expect(scores).to_have_text(["4.1", "2.1", "2.1", "2.099"])
@@ -157,9 +156,8 @@ def test_a_score_is_filtered_as_it_is_shown(page, data):
     expect(scores).to_have_text(["2.1", "2.1"])
 
 
-def test_the_recorded_crafter_scores_are_filtered_as_they_are_shown(page, server):
-    if not (source := ROOT.parent / "shared" / "recordings" / "crafter").exists():
-        pytest.skip("the recordings are not here")
+def test_the_recorded_crafter_scores_are_filtered_as_they_are_shown(page, server, reference):
+    source = reference / "recordings" / "crafter"
     assert run_cli("import", source, "--store", server.url, "--dataset", "train").returncode == 0
     for low, count in ((4.1, 1), (2.1, 16)):
         page.goto(f"/#/train/episodes?min_score={low}")
