@@ -117,11 +117,13 @@ def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Frame:
         raise InvalidInput(f"a range needs its low end below its high one, got {low} and {high}")
     factor = max(1, round(layout.width / query.width))
     rows.reserve(9 * len(steps) * layout.panels * layout.height * layout.width // factor**2)
+    # As float64, since the field's own type may not hold them.
+    ends = np.array([[low], [high]], np.float64)
     shown, states, outside = [], [], []
     whole = field.dtype == np.uint8 and (low, high) == (0, 255)
     for state, panels, rest in _panels(rows, steps, query, layout, factor):
         states.append(state)
-        outside.append(0 if whole else np.mean((panels < low) | (panels > high)))
+        outside.append(0 if whole else np.mean((panels < ends[0]) | (panels > ends[1])))
         shown.append(_shrunk(panels, rest) if whole else _levels(panels, low, high, rest))
     pixels = np.stack(np.broadcast_arrays(*shown))
     header = {"range": (low, high), "shape": pixels.shape[1:], "scale": factor}
