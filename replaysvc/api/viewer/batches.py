@@ -35,7 +35,7 @@ def learners(dataset: OpenDataset) -> list[Json]:
 
 
 def learners_batch(dataset: OpenDataset, label: str, stream: int | None) -> Frame:
-    """Of that learner's stream with this number if it still has one, or else its latest."""
+    """The last batch of the learner's stream with this number, or else of its latest stream."""
     with dataset.catalog.lock:
         found = [own for own in dataset.reader.draws.learners() if own.learner.label == label]
         own = min(found, key=lambda own: own.number != stream, default=None)

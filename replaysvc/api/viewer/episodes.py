@@ -22,7 +22,7 @@ _SCORE_DIGITS = 6
 
 
 def episode_json(episode: EpisodeInfo) -> Json:
-    """With what JavaScript's numbers could not hold as text, and the score as filters see it."""
+    """A summary for the page: tags and step ids as text, which keeps their digits in JavaScript."""
     return episode_to_json(episode) | {
         "tags": tag_filter(episode.tags),
         "origin": str(episode.step_id - episode.first_row),

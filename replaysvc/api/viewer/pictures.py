@@ -12,6 +12,7 @@ from replaysvc.api.viewer.queries import PictureQuery, PixelQuery
 from replaysvc.api.viewer.rows import VALUE, Rows
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.codecs import JPEG
 from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.pictures import black, decode_smaller, encode_pictures
 from replaysvc_client._core.schema import Field
@@ -135,7 +136,7 @@ def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Frame:
     if example.nbytes > query.budget:
         files = encode_pictures(pixels.reshape(-1, *pixels.shape[2:]), _QUALITY)
         limit = max(query.budget, sum(map(len, files)) // len(pixels))
-        if field.codec == "jpeg" or len(zlib.compress(example.data, 1)) > limit:
+        if field.codec == JPEG or len(zlib.compress(example.data, 1)) > limit:
             return Frame(header, arrays | {"files": files})
     return Frame(header, arrays | {"pixels": pixels})
 
@@ -155,14 +156,12 @@ def pixel(rows: Rows, steps: Array, query: PixelQuery) -> Frame:
 
 def _range(rows: Rows, query: PictureQuery) -> tuple[float, float]:
     """Two frames are enough to know a camera, and its first picture is not kept waiting."""
-    field, sample = (
-        rows.field(query.field),
-        functools.partial(rows.sample, query.field, query.episode),
-    )
+    field = rows.field(query.field)
+    sample = functools.partial(rows.sample, query.field, query.episode)
     if (
         field.dtype == np.uint8
         and not field.classes
-        and (field.codec == "jpeg" or sample(2).max(initial=0) >= _LABELS)
+        and (field.codec == JPEG or sample(2).max(initial=0) >= _LABELS)
     ):
         return 0, 255
     return fitted_range(field, sample(_SAMPLED_FRAMES))
@@ -173,7 +172,7 @@ def _panels(
 ) -> Iterator[tuple[int, Array, int]]:
     """Each row's state, its panels, and the factor by which those are still too large."""
     field = rows.field(query.field)
-    if field.codec == "jpeg" and factor > 1 and layout.total == 1:
+    if field.codec == JPEG and factor > 1 and layout.total == 1:
         divisor = next(n for n in (8, 4, 2) if n <= factor)
         for file, state in zip(*rows.read(steps, query.field, as_files=True), strict=True):
             picture = decode_smaller(file or black(field.shape), field.shape, divisor)

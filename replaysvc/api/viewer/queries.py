@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from replaysvc.api.models import RowNumber, Strict
+from replaysvc_client._core.options import Order, Sort
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Place = Annotated[int, Field(ge=0, le=2**31)]
@@ -21,8 +22,8 @@ class StatusQuery(Strict):
 class Filters(Strict):
     """Which episodes to list, and in what order."""
 
-    sort: Literal["time", "score", "length"] = "time"
-    order: Literal["asc", "desc"] = "desc"
+    sort: Sort = "time"
+    order: Order = "desc"
     text: str = Field("", description="a part of the id")
     min_score: float | None = None
     max_score: float | None = None

@@ -13,8 +13,15 @@ from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.frames import Frame, Json
 from replaysvc_client._core.ranges import heads, spread
-from replaysvc_client._core.schema import JPEG_FILES, PRIORITY, SET, Field, is_reward, parse_field
-from replaysvc_client._core.strings import TEXT
+from replaysvc_client._core.schema import (
+    JPEG_FILES,
+    PRIORITY,
+    SET,
+    Field,
+    is_reward,
+    parse_field,
+    zeros,
+)
 from replaysvc_client._core.update import NO_STEP, ROW_BITS, ROW_MASK
 from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
 
@@ -67,8 +74,7 @@ class Rows:
         if (size := 3 * len(steps) * field.row_bytes) > self._reserved:
             self.reserve(size - self._reserved)
             self._reserved = size
-        shape = len(steps), *field.shape
-        array = np.full(shape, "", object) if field.dtype == TEXT else np.zeros(shape, field.dtype)
+        array = zeros(field, len(steps))
         states = np.full(len(steps), NO_ROW, np.uint8)
         names, dataset = [name, SET + name] if field.mutable else [name], self._dataset
         for at, stop in _stretches(steps):

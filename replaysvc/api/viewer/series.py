@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from replaysvc.api.viewer.queries import SeriesQuery
-from replaysvc.api.viewer.rows import NO_ROW, UNSET, VALUE, Rows
+from replaysvc.api.viewer.rows import UNSET, VALUE, Rows
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.frames import Frame
@@ -19,8 +19,8 @@ _MAX_CLASSES = 64
 # With so few, each is still two pixels high.
 _MAX_BANDS = 40
 _SAMPLED_ROWS = 2048
-# What a column's `marks` may have: a value that is not finite, a spike, and a row without a value.
-_FLAW, _SPIKE, _UNSET, _NO_ROW = 1, 2, 4, 8
+# What a column's `marks` may have: a value that is not finite, a spike, and an unset value.
+_FLAW, _SPIKE, _UNSET = 1, 2, 4
 # In a heat map, the `levels` run from minus this to this, and one below stands for a flaw.
 _FULL = 127
 
@@ -47,7 +47,6 @@ def series(rows: Rows, steps: Array, query: SeriesQuery) -> Frame:
         high[own] = np.fmax(high[own], np.fmax.reduceat(values, firsts))
         flaws[own] |= np.logical_or.reduceat(odd, firsts)
         marks[column[states == UNSET]] |= _UNSET
-        marks[column[states == NO_ROW]] |= _NO_ROW
         if classes is not None:
             known = (values[:, 0] >= 0) & (values[:, 0] < _MAX_CLASSES)
             classes[column[known], values[known, 0].astype(np.int64)] = True

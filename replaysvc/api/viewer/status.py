@@ -12,7 +12,7 @@ from replaysvc.engine.snapshots import SEPARATOR
 from replaysvc.engine.state.mutable import COLUMN
 from replaysvc.engine.store import OpenStore
 from replaysvc_client._core.frames import Json
-from replaysvc_client._core.info import dataset_to_json
+from replaysvc_client._core.info import DatasetInfo, dataset_to_json
 from replaysvc_client.errors import NotFound
 
 
@@ -20,7 +20,7 @@ def status(store: OpenStore, query: StatusQuery) -> Json:
     """`datasets` lacks one that does not exist. `clock` is for working out rates."""
     found: Json = {"clock": time.monotonic(), "broken": list(store.broken.copy().values())}
     if query.dataset is None:
-        return found | {"datasets": list(map(_activity, store.datasets()))}
+        return found | {"datasets": [_activity(own, own.info()) for own in store.datasets()]}
     try:
         dataset = store.get(query.dataset)
     except NotFound:
@@ -45,12 +45,12 @@ def status(store: OpenStore, query: StatusQuery) -> Json:
     if query.episode is not None:
         found["episode"] = episodes.one_episode(catalog, query.episode)
         found["erased"] = catalog.tombstones.get(query.episode) is not None
-    return found | {"datasets": [_activity(dataset) | details]}
+    return found | {"datasets": [_activity(dataset, info) | details]}
 
 
-def _activity(dataset: OpenDataset) -> Json:
+def _activity(dataset: OpenDataset, info: DatasetInfo) -> Json:
     return {
-        "info": dataset_to_json(dataset.info()) | {"about": None},
+        "info": dataset_to_json(info) | {"about": None},
         "identity": dataset.identity,
         "rows_sampled": dataset.reader.sampled_rows,
         "room": dataset.rate_limit.allowance,

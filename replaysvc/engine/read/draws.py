@@ -1,6 +1,6 @@
 """What has been drawn from a dataset lately: each learner's last batch, and its rows' ages.
 
-It is all for the viewer, so it is kept in memory only, and costs a request a few microseconds.
+It is all for the viewer, so it is kept in memory only.
 Everything here needs the catalog's lock.
 """
 
