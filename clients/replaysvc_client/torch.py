@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
@@ -72,6 +73,50 @@ def _is_too_wide(dtype: np.dtype[Any], device: torch.device) -> bool:
     return dtype == np.float64 and device.type in _WITHOUT_FLOAT64
 
 
+def _indexed(device: torch.device) -> torch.device:
+    """The device, with "cuda" replaced by this thread's current GPU: each thread has its own.
+
+    Until CUDA has started no GPU has been chosen, and asking would start it, after which a forked
+    process cannot use it. So "cuda" is then left as it is.
+    """
+    if device.type == "cuda" and device.index is None and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+class _SideStream:
+    """A CUDA stream whose copies run beside the caller's kernels. Elsewhere it does nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._stream = device, None
+        if device.type == "cuda":
+            # torch lends out each priority's streams in turn, so one of the usual priority might
+            # also be the one on which a caller computes or captures a graph.
+            self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+            self.device = self._stream.device
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Queue the block's work on this stream."""
+        if self._stream is None:
+            yield
+            return
+        # Without the first, leaving the second opens a context on the thread's current GPU.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
+
+    def hand_over(self, batch: Batch) -> Batch:
+        """Make tensors from this stream safe to use on the current one. The host does not wait."""
+        if self._stream is not None:
+            callers = torch.cuda.current_stream(self.device)
+            callers.wait_stream(self._stream)
+            for value in batch.values():
+                if isinstance(value, torch.Tensor):
+                    # Or a later batch could get its memory while the caller's kernels read it.
+                    value.record_stream(callers)
+        return batch
+
+
 class BatchStream(IterableDataset[Batch]):
     """An endless stream of batches on `device`. `options` are those of `Dataset.stream`.
 
@@ -82,6 +127,11 @@ class BatchStream(IterableDataset[Batch]):
 
     With `cache_device`, the stream's decoded chunks are kept there, within `cache_bytes`, and
     batches are gathered there, so that a cached frame is copied to the device only once.
+
+    On CUDA, a batch is ready for whatever is queued on the CUDA stream that was current when it
+    was taken, and taking it does not wait for the GPU. "cuda" with no index means the current GPU
+    of the thread that calls this constructor or, if CUDA has not started by then, of the one that
+    takes the first batch. On MPS, float64 fields arrive as float32.
     """
 
     def __init__(
@@ -96,13 +146,14 @@ class BatchStream(IterableDataset[Batch]):
     ) -> None:
         self._data = data
         self._shape = (batch_size, length)
-        self._device = torch.device(device)
-        self._cache_device = None if cache_device is None else torch.device(cache_device)
+        self._device = _indexed(torch.device(device))
+        self._cache_device = None if cache_device is None else _indexed(torch.device(cache_device))
         self._options = options
         # Opening a stream checks the options and picks a seed, and fetches nothing.
         with data.stream(batch_size, length, **options) as stream:
             self._state = stream.state_dict()
         self._stream: Stream | None = None
+        self._delivery: _Delivery | None = None
         self._rank: int | None = None
         # How many loops each DataLoader worker has begun, in memory that all of them share.
         self._epochs = _shared(torch.zeros(_MAX_WORKERS, dtype=torch.int64))
@@ -122,10 +173,8 @@ class BatchStream(IterableDataset[Batch]):
         return self._batches()
 
     def _batches(self) -> Iterator[Batch]:
-        on_cuda = self._device.type == "cuda"
-        side = torch.cuda.Stream(self._device) if on_cuda else None  # type: ignore[no-untyped-call]
         while True:
-            batch = self._next(side)
+            batch = self._next()
             assert self._stream is not None
             if not self._in_worker:
                 self._state = self._stream.state_dict() | {"seed": self._state["seed"]}
@@ -147,7 +196,7 @@ class BatchStream(IterableDataset[Batch]):
 
     def close(self) -> None:
         """Stop fetching. Iterating again starts anew from the same position."""
-        stream, self._stream = self._stream, None
+        stream, self._stream, self._delivery = self._stream, None, None
         if stream is not None:
             stream.close()
 
@@ -159,38 +208,23 @@ class BatchStream(IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is outside the process group, so it is told its parent's rank.
-        return self.__dict__ | {"_stream": None, "_rank": self._own_rank()}
+        return self.__dict__ | {"_stream": None, "_delivery": None, "_rank": self._own_rank()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         # A copy that is not a worker's has counts of its own, which its workers must share in turn.
         _shared(self._epochs)
 
-    def _next(self, side: torch.cuda.Stream | None) -> Batch:
-        if self._stream is None:
+    def _next(self) -> Batch:
+        if self._stream is None or self._delivery is None:
+            delivery = _Delivery(self._device, self._cache_device)
+            self._device, self._cache_device = delivery.device, delivery.cache_device
             stream = self._data.stream(*self._shape, **self._options)
             stream.load_state_dict(self._state | {"seed": self._own_seed()})
             if self._cache_device is not None:
-                stream._assembler = _DeviceAssembler(self._cache_device)
-            self._stream = stream
-        arrays = next(self._stream)
-        batch = {name: torch.as_tensor(a) for name, a in arrays.items() if a.dtype != object}
-        if side is None:
-            return arrays | {name: tensor.to(self._device) for name, tensor in batch.items()}
-        main = torch.cuda.current_stream(self._device)
-        for name, tensor in batch.items():
-            if tensor.is_cuda:
-                # An assembler's thread gathered it on its device's default stream.
-                main.wait_stream(torch.cuda.default_stream(tensor.device))
-                batch[name] = tensor.to(self._device)
-            else:
-                # The copy runs beside the kernels that the last step has queued. torch's pinned
-                # allocator does not hand a block out again until its copy has finished.
-                with torch.cuda.stream(side):
-                    batch[name] = tensor.pin_memory().to(self._device, non_blocking=True)
-            batch[name].record_stream(main)
-        main.wait_stream(side)
-        return arrays | batch
+                stream._assembler = _StagingAssembler(self._cache_device)
+            self._stream, self._delivery = stream, delivery
+        return self._delivery.deliver(next(self._stream))
 
     def _own_rank(self) -> int:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -341,8 +375,8 @@ class Normalizer(torch.nn.Module):
                 f"and this Normalizer {list(self.mean.shape)}"
             )
         std = np.where(statistics.std < self._min_std, 1, statistics.std)
-        self.mean.copy_(torch.as_tensor(statistics.mean))
-        self.std.copy_(torch.as_tensor(std))
+        self.mean.copy_(_tensor(statistics.mean, self.mean.device))
+        self.std.copy_(_tensor(std, self.std.device))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Normalise values whose last axes have the field's shape."""
@@ -353,29 +387,119 @@ class Normalizer(torch.nn.Module):
         return x * self.std + self.mean
 
 
-class _DeviceAssembler(Assembler):
-    """Keeps decoded chunks as tensors, and joins a batch from them in one operation."""
+@dataclasses.dataclass
+class _DeviceChunk:
+    """A cached chunk's decoded bytes on a device. Only the stream that made them may use them."""
+
+    tensor: torch.Tensor
+    side: _SideStream
+
+    def __getitem__(self, span: slice) -> Array:
+        """Some bytes on the host, for a mixture in which another source has the field as rows."""
+        with self.side.current():
+            return self.tensor[span].cpu().numpy()
+
+
+@dataclasses.dataclass
+class _Staged:
+    """One large field of one batch, with whatever the device lacks of it in one host array."""
+
+    gather: Gather
+    on_device: dict[int, _DeviceChunk]
+    # First the whole chunks that are to be cached, and then the rows that are in no cached chunk.
+    host: Array
+    # The sizes in bytes of those chunks, by key, and of those stretches of rows.
+    chunk_sizes: dict[int, int]
+    row_sizes: list[int]
+
+    def join(self, side: _SideStream) -> torch.Tensor:
+        """Copy to the device once, cache the new chunks there, and put the field together."""
+        gather, row_bytes = self.gather, self.gather.row_bytes
+        sizes = [*self.chunk_sizes.values(), *self.row_sizes]
+        arrived = iter(_tensor(self.host, side.device).split_with_sizes(sizes) if sizes else ())
+        cached = dict(self.on_device)
+        for key in self.chunk_sizes:
+            chunk, decoded = gather.chunks[key], next(arrived)
+            # An earlier batch may have brought it since this one was staged.
+            if not isinstance(content := chunk.content, _DeviceChunk):
+                # A copy, since a view would keep all that came with it alive.
+                content = chunk.content = _DeviceChunk(decoded.clone(), side)
+            cached[key] = content
+        pieces = [
+            cached[key].tensor[first * row_bytes : (first + rows) * row_bytes]
+            if key in cached
+            else next(arrived)
+            for key, first, rows in gather.copies.tolist()
+        ]
+        return torch.cat(pieces).view(getattr(torch, gather.dtype.name)).reshape(gather.shape)
+
+
+class _StagingAssembler(Assembler):
+    """Decodes what a cache on a device lacks of each large field. It never calls the device."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
 
-    def _keep(self, decoded: Array) -> torch.Tensor:
-        return torch.from_numpy(decoded).to(self._device)
+    def _gather(self, gather: Gather) -> Any:
+        if _is_too_wide(gather.dtype, self._device):
+            # It is cached and put together on the host, and narrowed on its way over.
+            return super()._gather(gather)
+        copies, chunks = gather.copies.tolist(), gather.chunks
+        # Each content is read once, since another thread may replace it at any moment.
+        cached = {
+            k: chunks[k].content for k, _, _ in copies if k != ZEROS and chunks[k].keep_decoded
+        }
+        on_device = {key: own for key, own in cached.items() if isinstance(own, _DeviceChunk)}
+        chunk_sizes = {
+            key: chunks[key].codec.decoded_size(own) if type(own) is bytes else len(own)
+            for key, own in cached.items()
+            if key not in on_device
+        }
+        others = [copy for copy in copies if copy[0] not in cached]
+        row_sizes = [rows * gather.row_bytes for _, _, rows in others]
+        host, start = self._pool.lease(sum(chunk_sizes.values()) + sum(row_sizes)), 0
+        for key, size in chunk_sizes.items():
+            if type(cached[key]) is bytes:
+                chunks[key].codec.decode_into(cached[key], host[start : start + size].data)
+            else:
+                # A mixture has decoded it on the host already.
+                host[start : start + size] = cached[key]
+            start += size
+        self._fill(host[start:], gather, others)
+        return _Staged(gather, on_device, host, chunk_sizes, row_sizes)
 
-    def _gather(self, gather: Gather) -> torch.Tensor:
-        row_bytes, copies = gather.row_bytes, gather.copies.tolist()
-        kept = [key != ZEROS and gather.chunks[key].keep_decoded for key, _, _ in copies]
-        # The rows that are not kept there are decoded here, and go over in one copy.
-        others = [copy for copy, there in zip(copies, kept, strict=True) if not there]
-        sizes = [rows * row_bytes for _, _, rows in others]
-        staged = np.empty(sum(sizes), np.uint8)
-        self._fill(staged, gather, others)
-        fresh = iter(self._keep(staged).split_with_sizes(sizes))
-        pieces = [
-            self._decoded(gather.chunks[key])[first * row_bytes : (first + rows) * row_bytes]
-            if there
-            else next(fresh)
-            for (key, first, rows), there in zip(copies, kept, strict=True)
-        ]
-        return torch.cat(pieces).view(getattr(torch, gather.dtype.name)).reshape(gather.shape)
+
+class _Delivery:
+    """Takes one stream's batches to a device, with at most one copy from the host for each field.
+
+    This runs on the caller's thread, and the stream's own threads only decode. So they depend on
+    no current device, and cannot disturb the capture of a CUDA graph.
+    """
+
+    def __init__(self, device: torch.device, cache_device: torch.device | None) -> None:
+        self._side = _SideStream(device)
+        # Cached chunks are made, read and freed in this one stream's order, so need no events.
+        self._cache_side = self._side
+        if cache_device is not None and cache_device != device:
+            self._cache_side = _SideStream(cache_device)
+        self.device = self._side.device
+        self.cache_device = None if cache_device is None else self._cache_side.device
+
+    def deliver(self, assembled: Mapping[str, Any]) -> Batch:
+        """The batch on the device, in memory that no later batch or cached chunk shares."""
+        side, cache_side = self._side, self._cache_side
+        arrays = {name: a for name, a in assembled.items() if not isinstance(a, _Staged)}
+        joined = {}
+        if staged := [name for name in assembled if name not in arrays]:
+            with cache_side.current():
+                joined = {name: assembled[name].join(cache_side) for name in staged}
+            cache_side.hand_over(joined)
+        if cache_side.device.type == "cpu":
+            arrays |= {name: joined.pop(name).numpy() for name in staged}
+        with side.current():
+            batch = _to_device(arrays, self.device)
+        side.hand_over(batch)
+        # Between two GPUs, torch orders a copy after the work of both of their current streams.
+        batch |= {name: tensor.to(self.device) for name, tensor in joined.items()}
+        return {name: batch[name] for name in assembled}

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import replaysvc
-from replaysvc_client import ReplayError, connect
+from replaysvc_client import Mixture, ReplayError, connect
+from replaysvc_client import torch as adapter
 from replaysvc_client.torch import BatchStream, Windows
 from support.cells import assert_batch, assert_same, rows
 
@@ -42,6 +44,78 @@ def test_tensors_equal_the_samples_and_resume(data, device):
     for index, batch in enumerate(batches):
         assert (batch["image"].dtype, batch["image"].device.type) == (torch.uint8, device)
         assert_same(arrays(batch), data.sample(4, 16, seed=7, index=index))
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """A dataset with a small and a large float64 field, and a dozen chunks of images."""
+    with replaysvc.open(tmp_path) as client:
+        fields = {"small": {"dtype": "float64", "shape": [], "optional": True}}
+        fields["large"] = {"dtype": "float64", "shape": [128], "optional": True}
+        data, noise = client.dataset("train", fields=fields), np.random.default_rng(0)
+        floats = {"small": noise.random(1500), "large": noise.random((1500, 128))}
+        data.add_episode(rows(1, 1500) | floats)
+        yield data
+
+
+@pytest.mark.parametrize("cache_device", [None, "cpu", "meta"])
+def test_every_field_lands_on_the_device(wide, cache_device):
+    with BatchStream(wide, 4, 16, device="meta", cache_device=cache_device) as stream:
+        for batch in itertools.islice(stream, 3):
+            assert {tensor.device.type for tensor in batch.values()} == {"meta"}
+            assert batch["image"].shape == (4, 16, 20, 20, 3)
+
+
+@pytest.mark.parametrize("cache_device", [None, "cpu"])
+def test_float64_is_narrowed_for_a_device_without_it(wide, monkeypatch, cache_device):
+    monkeypatch.setattr(adapter, "_WITHOUT_FLOAT64", {"cpu"})
+    with BatchStream(wide, 4, 16, seed=0, cache_device=cache_device) as stream:
+        for index, batch in zip(range(3), stream, strict=False):
+            expected = wide.sample(4, 16, seed=0, index=index)
+            expected |= {name: expected[name].astype(np.float32) for name in ("small", "large")}
+            assert_same(arrays(batch), expected)
+
+
+@pytest.mark.parametrize("cache_bytes", [2**30, 1_000_000, 0])
+def test_a_field_is_at_most_one_copy_made_by_the_caller(wide, monkeypatch, cache_bytes):
+    copies, copy = [], adapter._tensor
+
+    def recording(array, device):
+        copies.append((threading.current_thread(), array.nbytes))
+        return copy(array, device)
+
+    monkeypatch.setattr(adapter, "_tensor", recording)
+    options = {"fields": ["image"], "cache_bytes": cache_bytes, "seed": 0}
+    with BatchStream(wide, 16, 16, device="meta", cache_device="meta", **options) as stream:
+        for batch in itertools.islice(stream, 12):
+            assert {thread for thread, _ in copies} <= {threading.current_thread()}
+            largest = max((size for _, size in copies), default=0)
+            assert len(copies) <= len(batch)
+            copies.clear()
+    # By now a cache with room has every frame.
+    assert (largest < 1200) == (cache_bytes == 2**30)
+
+
+@pytest.mark.parametrize(("started", "expected"), [(True, "cuda:3"), (False, "cuda")])
+def test_cuda_means_the_current_gpu_once_one_is_chosen(wide, monkeypatch, started, expected):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: started)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    stream = BatchStream(wide, 4, 16, device="cuda", cache_device="cuda")
+    assert stream._device == stream._cache_device == torch.device(expected)
+    assert BatchStream(wide, 4, 16, device="cuda:1")._device == torch.device("cuda:1")
+
+
+@pytest.mark.parametrize("prefetch", [0, None])
+def test_a_device_cache_serves_a_field_that_another_source_has_as_rows(tmp_path, prefetch):
+    with replaysvc.open(tmp_path) as client:
+        # Rows this small are kept in chunks only as JPEG.
+        parts = [client.dataset("a", fields={"image": {"codec": "jpeg"}}), client.dataset("b")]
+        for number, part in enumerate(parts):
+            part.add_episode(rows(number, 40, image=(8, 8, 3)))
+        mixture = Mixture({parts[0]: 3, parts[1]: 1})
+        with BatchStream(mixture, 2, 4, seed=0, cache_device="cpu", prefetch=prefetch) as stream:
+            for index, batch in zip(range(20), stream, strict=False):
+                assert_same(arrays(batch), mixture.sample(2, 4, seed=0, index=index))
 
 
 def test_each_rank_has_its_own_sequence(data, monkeypatch):
