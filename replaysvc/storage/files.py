@@ -28,6 +28,7 @@ from replaysvc_client.errors import StorageError, StorageFull
 _MAX_BUFFERS = 512
 _MAX_LENGTH = 120
 _UNSYNCED_FILES = 32
+_UNSUPPORTED = {errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL}
 
 
 class Files:
@@ -64,9 +65,15 @@ class Files:
     def sync(self, descriptor: int) -> None:
         if sys.platform == "darwin":
             # There, fsync leaves the data in the drive's cache.
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-        else:
-            os.fsync(descriptor)
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:
+                # Some file systems, such as SMB shares, have only fsync. Any other error is a
+                # failed write, which a second sync could hide by succeeding.
+                if error.errno not in _UNSUPPORTED:
+                    raise
+        os.fsync(descriptor)
 
     def truncate(self, descriptor: int, size: int) -> None:
         os.ftruncate(descriptor, size)

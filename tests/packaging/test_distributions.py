@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tomllib
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
 FULL, CLIENT = (
@@ -75,6 +76,18 @@ def test_shared_dependencies_agree():
 def test_neither_is_required_by_name(project):
     """Neither is published, so pip would fetch whatever a stranger had put under that name."""
     assert not every_requirement(project).keys() & {FULL["name"], CLIENT["name"]}
+
+
+def test_each_system_has_one_pin_of_torch_and_macos_13_an_older_one():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pins = [Requirement(line) for line in lines if line.startswith("torch==")]
+
+    def pinned(kernel):
+        (pin,) = (pin for pin in pins if pin.marker.evaluate({"platform_version": kernel}))
+        return str(pin.specifier)
+
+    assert pinned("Darwin Kernel Version 22.6.0: Wed Jul  5") == "==2.11.0"
+    assert pinned("Darwin Kernel Version 23.0.0: Fri Sep 15") == pinned("#22-Ubuntu SMP")
 
 
 def test_every_requirement_is_pinned():
