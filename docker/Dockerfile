@@ -24,6 +24,10 @@ ENTRYPOINT ["replaysvc"]
 CMD ["serve", "--host", "0.0.0.0"]
 
 FROM base AS learner
+# torch.compile builds C for a GPU's kernel launchers, and C++ for a CPU's kernels.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc g++ libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 # torch is several gigabytes, so it has a layer that a change to the source does not rebuild.
 RUN pip install --no-cache-dir --constraint constraints.txt torch
 COPY . .
