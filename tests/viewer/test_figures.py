@@ -1,5 +1,7 @@
 """What the server works out for the viewer, and the plot in the terminal. Needs no browser."""
 
+import asyncio
+import gzip
 import itertools
 import re
 import socket
@@ -7,8 +9,10 @@ import sys
 
 import numpy as np
 import pytest
+from starlette.requests import Request
 
 import replaysvc
+from replaysvc.api.viewer.files import _sender
 from replaysvc.cli.terminal import score_plot
 from support.server import run_cli, wait_until
 
@@ -30,6 +34,18 @@ def test_the_files_come_with_a_strict_policy_and_nothing_else_is_served(server):
     assert server.request("GET", "/", None, {"If-None-Match": page.headers["ETag"]}).status == 304
     for path in ("/viewer/../__init__.py", "/viewer/%2e%2e/__init__.py", "/viewer/"):
         assert server.request("GET", path).status == 404
+
+
+def test_a_file_is_compressed_before_any_request(monkeypatch):
+    content = b"text" * 500
+    send = _sender(content, "text/plain")
+    monkeypatch.delattr(gzip, "compress")
+
+    def body(encoding):
+        request = Request({"type": "http", "headers": [(b"accept-encoding", encoding)]})
+        return asyncio.run(send(request)).body
+
+    assert gzip.decompress(body(b"gzip")) == body(b"identity") == content
 
 
 def test_pages_at_any_offset_agree_with_the_public_listing(server, data):

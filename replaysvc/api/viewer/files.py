@@ -1,5 +1,6 @@
 """The viewer's page, scripts and styles."""
 
+import gzip
 import hashlib
 import posixpath
 import re
@@ -75,10 +76,11 @@ def _joined(folder: Path, entry: str) -> str:
 
 def _sender(content: bytes, media_type: str) -> Callable[[Request], Awaitable[Response]]:
     headers = _HEADERS | {"ETag": f'W/"{hashlib.sha256(content).hexdigest()[:24]}"'}
+    gzipped = gzip.compress(content, 6)
 
     async def viewer_file(request: Request) -> Response:
         if headers["ETag"] in request.headers.get("if-none-match", ""):
             return Response(None, 304, headers)
-        return compressed(request, content, media_type, headers)
+        return compressed(request, content, media_type, headers, gzipped)
 
     return viewer_file

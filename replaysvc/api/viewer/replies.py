@@ -15,12 +15,19 @@ _COMPRESSED_BYTES = range(512, 32 << 20)
 
 
 def compressed(
-    request: Request, body: bytes, media_type: str, headers: Mapping[str, str] | None = None
+    request: Request,
+    body: bytes,
+    media_type: str,
+    headers: Mapping[str, str] | None = None,
+    gzipped: bytes | None = None,
 ) -> Response:
-    """A page counts the bytes after decoding, so `Replaysvc-Size` gives their number."""
+    """The body, with gzip if the client takes that. Pass `gzipped` if it is at hand already.
+
+    A page counts the bytes after decoding, so `Replaysvc-Size` gives their number.
+    """
     own = {**(headers or {}), "Replaysvc-Size": str(len(body))}
     if len(body) in _COMPRESSED_BYTES and "gzip" in request.headers.get("accept-encoding", ""):
-        body, own["Content-Encoding"] = gzip.compress(body, 3), "gzip"
+        body, own["Content-Encoding"] = gzipped or gzip.compress(body, 3), "gzip"
     return Response(body, 200, own, media_type)
 
 
