@@ -9,6 +9,7 @@ from tensordict import TensorDict
 
 from replaysvc_client import Conflict, Dataset, Stream
 from replaysvc_client._adapters import Connection, Path, cache_fields, new_name, tensor_fields
+from replaysvc_client.torch import _to_device
 
 __all__ = ["Buffer"]
 
@@ -72,11 +73,12 @@ class Buffer:
                 The rows have no latents of their own, since the learner computes those.
         """
         batch = self._connection.batch(None, self._open_stream)
-        rows = {
-            key: torch.as_tensor(array[..., None] if key in _SCALARS else array).to(self.device)
+        arrays = {
+            key: array[..., None] if key in _SCALARS else array
             for key, array in batch.items()
             if not key.startswith("sample/")
         }
+        rows = _to_device(arrays, self.device)
         initial = tuple(rows.pop(key)[:, 0] for key in _LATENTS)
         rows = {key: cells[:, 1:] for key, cells in rows.items()}
         data = TensorDict(rows, (self.batch_size, self.batch_length), self.device)

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 from replaysvc_client import Dataset, Stream
 from replaysvc_client._adapters import Arrays, Connection, Path, new_name, tensor_fields
+from replaysvc_client.torch import _to_device
 
 __all__ = ["Buffer"]
 
@@ -79,10 +80,8 @@ class Buffer:
 
     def sample(self) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Draw obs `[H + 1, B, ...]`; action, reward and terminated `[H, B, ...]`; task `[B]`."""
-        batch = {
-            key: torch.as_tensor(array).to(self._device).transpose(0, 1).contiguous()
-            for key, array in self._connection.batch(None, self._open_stream).items()
-        }
+        tensors = _to_device(self._connection.batch(None, self._open_stream), self._device)
+        batch = {key: tensor.transpose(0, 1).contiguous() for key, tensor in tensors.items()}
         reward = batch["reward"].unsqueeze(-1)
         terminated = batch.get("is_terminal", torch.zeros_like(batch["reward"]))
         parts = {key[4:]: value for key, value in batch.items() if key.startswith("obs/")}
