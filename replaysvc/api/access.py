@@ -17,7 +17,7 @@ from replaysvc_client.errors import AccessDenied, InvalidInput, error_to_json
 
 _OPEN_PATHS = frozenset({"/healthz", "/docs", "/openapi.json"})
 _READ_ONLY = "replaysvc.read_only"
-_READING_POST = re.compile(r"/v1/datasets/[^/]+/(sample|batches|chunks|chunk-files)")
+_READING_POST = re.compile(r"/v1/datasets/[^/]+/(sample|batches|chunks|chunk-files|limiter)")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,6 +69,7 @@ class LimiterSettings(Strict):
     ratio: float | None = Field(None, description="rows sampled for each step written")
     tolerance: Count | None = Field(None, description="rows by which either side may be ahead")
     min_steps: Count | None = Field(None, description="steps before sampling and counting begin")
+    shards: Positive | None = Field(None, description="makes it one of so many shards' parts")
 
 
 class LimiterState(BaseModel):
@@ -80,6 +81,32 @@ class LimiterState(BaseModel):
     lead: float = Field(description="rows that learners are owed; negative when they are ahead")
     sampled_rows: int
     written_steps: int
+    shards: int | None = Field(None, description="only in a shard's part, as are the next two")
+    started: bool | None = None
+    early_steps: int | None = Field(None, description="steps that await the start")
+
+
+class LimiterCall(BaseModel):
+    """What a client asks of one shard's part of a limiter. With nothing, it only reads."""
+
+    model_config = example({"starved": False})
+    start: Count | None = Field(None, description="start it; so many early steps earn nothing")
+    starved: bool | None = Field(None, description="whether a learner lacks data")
+    charge: Positive | None = Field(None, description="rows to pay for, if it has any credit")
+
+
+class LimiterPart(LimiterState):
+    """One shard's part of a limiter."""
+
+    total_steps: int
+    starved: bool
+
+
+class LimiterReply(BaseModel):
+    """Null unless the dataset has a shard's part of a limiter."""
+
+    model_config = example({"part": None})
+    part: LimiterPart | None
 
 
 class Sharing(Strict):

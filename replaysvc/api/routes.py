@@ -33,6 +33,7 @@ from replaysvc_client._core.identity import USED_HEADER, DatasetRef
 from replaysvc_client._core.info import (
     DatasetSettings,
     EpisodeQuery,
+    LimiterCall,
     dataset_to_json,
     episode_to_json,
     statistics_to_json,
@@ -266,6 +267,21 @@ def add_dataset_routes(app: FastAPI, workers: ThreadPools) -> None:
     async def sharing(ref: Ref) -> Response:
         """What this shard knows of the dataset on the others."""
         return await workers.read(ref, lambda: json_response({"sharing": service.sharing(ref)}))
+
+    @app.post(
+        D + "/limiter",
+        response_model=models.LimiterReply,
+        openapi_extra=body_of(models.LimiterCall),
+    )
+    async def limiter(ref: Ref) -> Response:
+        """Read, start or pay this shard's part of a limiter. The Python client's route."""
+        call = await workers.parsed(
+            ref, lambda body: parse_model(models.LimiterCall, body, workers.limits)
+        )
+        given = cast(LimiterCall, call.model_dump(exclude_none=True))
+        return await workers.read(
+            ref, lambda: json_response({"part": service.limiter(ref, given)}), "sample"
+        )
 
 
 def add_episode_routes(app: FastAPI, workers: ThreadPools) -> None:

@@ -2,14 +2,18 @@
 
 import contextlib
 import time
+from collections.abc import Callable
+from typing import cast
 
 from replaysvc.engine.read.batches import not_ready
 from replaysvc.engine.read.reader import Reader
 from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.state.limiter import ShardLimiter
 from replaysvc.engine.write.commit import Committer
-from replaysvc.storage.records import Answered, Sampled
+from replaysvc.storage.records import Answered, Configure, Record, Sampled
 from replaysvc_client._core.batches import BatchRequest
 from replaysvc_client._core.identity import RequestId
+from replaysvc_client._core.info import LimiterCall, LimiterPart
 from replaysvc_client.errors import SampleTimeout, StorageError, TooLarge
 
 # Longer than the pause between a waiting sample's attempts.
@@ -47,27 +51,52 @@ class RateLimit:
         if request.only and request.count > 1:
             # They would be charged as one batch, and so could overdraw by many.
             raise TooLarge("a dataset with a limiter takes `only` for one batch at a time")
+        rows = request.sequences * options.length
+        if isinstance(self._catalog.limiter, ShardLimiter):
+            # Its client has not paid beforehand. The rows count, but holding them back could
+            # leave it waiting for this shard while writers wait for another.
+            count = self._reader.check_ready(request)
+            return self._store(lambda: (Sampled(count * rows), count), id)
         try:
             count = self._reader.check_ready(request)
         except SampleTimeout:
             # Learners need more data, whatever they are owed, so writers must not be held back.
             self._starved_until = time.monotonic() + _STARVED_SECONDS
             raise
-        self._starved_until, rows = 0.0, request.sequences * options.length
-        # Charges are journalled, so that a restart hands out no credit a second time.
-        with contextlib.suppress(StorageError):
-            return self._committer.commit(lambda _: self._charge(rows, count), _CHARGES, id)
-        # A full disk must not stop samples.
-        with self._committer.exclusive():
-            record, count = self._charge(rows, count)
-            answered = [Answered(id, {"result": count})] if id else []
-            self._committer.apply([record, *answered] if record else [])
-            return count
+        self._starved_until = 0.0
+        return self._store(lambda: self._charge(rows, count), id)
+
+    def serve(self, call: LimiterCall, id: RequestId | None = None) -> LimiterPart | None:
+        """Do what a client asks of a shard's part of a limiter, if the dataset has such a part.
+
+        Raises SampleTimeout if there is no credit for the charge.
+        """
+        if self.part is None:
+            return None
+        if "start" in call:
+            self._start(call["start"])
+        if "starved" in call:
+            self._starved_until = time.monotonic() + _STARVED_SECONDS if call["starved"] else 0.0
+        if "charge" in call:
+            self._store(lambda: self._charge(call["charge"], 1), id)
+        return self.part
+
+    @property
+    def part(self) -> LimiterPart | None:
+        """The limiter's state, if it is one shard's part of one."""
+        with self._catalog.lock:
+            limiter, steps = self._catalog.limiter, self._catalog.counters.total_steps
+            if not (self.applies and isinstance(limiter, ShardLimiter)):
+                return None
+            starved = time.monotonic() < self._starved_until
+            return cast(LimiterPart, vars(limiter) | {"total_steps": steps, "starved": starved})
 
     @property
     def lead(self) -> float | None:
-        """The rows that learners are owed; None without a limiter."""
+        """The rows that learners are owed; None without a limiter that has started."""
         limiter = self._catalog.limiter
+        if isinstance(limiter, ShardLimiter) and not limiter.started:
+            return None
         return limiter.lead if limiter else None
 
     @property
@@ -78,8 +107,35 @@ class RateLimit:
             return None
         steps = limiter.allowance(self._catalog.counters.total_steps)
         if time.monotonic() < self._starved_until:
-            steps = max(steps, 1 + int(limiter.tolerance / limiter.ratio))
+            steps = max(steps, 1 + int(limiter.band / limiter.ratio))
         return steps
+
+    def _start(self, free_steps: int) -> None:
+        catalog = self._catalog
+
+        def admit(_: list[Record]) -> tuple[Record | None, None]:
+            if not isinstance(catalog.limiter, ShardLimiter) or catalog.limiter.started:
+                return None, None
+            state = catalog.limiter.after_start(free_steps)
+            return Configure(catalog.settings, catalog.schema, state, catalog.sharing), None
+
+        with contextlib.suppress(StorageError):
+            return self._committer.commit(admit, None)
+        # A full disk must not stop samples.
+        with self._committer.exclusive():
+            if record := admit([])[0]:
+                self._committer.apply([record])
+
+    def _store(self, charge: Callable[[], tuple[Sampled | None, int]], id: RequestId | None) -> int:
+        # Charges are journalled, so that a restart hands out no credit a second time.
+        with contextlib.suppress(StorageError):
+            return self._committer.commit(lambda _: charge(), _CHARGES, id)
+        # A full disk must not stop samples.
+        with self._committer.exclusive():
+            record, count = charge()
+            answered = [Answered(id, {"result": count})] if id else []
+            self._committer.apply([record, *answered] if record else [])
+            return count
 
     def _charge(self, rows: int, count: int) -> tuple[Sampled | None, int]:
         limiter, steps = self._catalog.limiter, self._catalog.counters.total_steps

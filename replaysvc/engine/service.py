@@ -37,6 +37,8 @@ from replaysvc_client._core.info import (
     EpisodePage,
     EpisodeQuery,
     FieldStatistics,
+    LimiterCall,
+    LimiterPart,
     Sharing,
     SnapshotInfo,
 )
@@ -83,6 +85,11 @@ class Service:
 
     def sharing(self, ref: DatasetRef) -> Sharing | None:
         return self.store.require(ref).catalog.sharing
+
+    def limiter(self, ref: DatasetRef, call: LimiterCall) -> LimiterPart | None:
+        """Serve a client that holds the replay ratio over several shards."""
+        dataset = self.store.require(ref)
+        return dataset.retrying(dataset.rate_limit.serve, call, ref.request)
 
     def current_schema(self, ref: DatasetRef) -> Schema:
         """The dataset's schema, or the one that it would start with."""
@@ -193,7 +200,8 @@ class Service:
         try:
             dataset = self.store.require(ref)
             dataset.reader.note_use(ref.learner, BatchRequest(options, used=used))
-            return dataset.retrying(dataset.reader.sampling_weight, options)
+            weight = dataset.retrying(dataset.reader.sampling_weight, options)
+            return dataclasses.replace(weight, part=dataset.rate_limit.part)
         except DatasetGone:
             raise
         except NotFound as error:

@@ -16,7 +16,7 @@ from crc32c import crc32c
 
 from replaysvc.storage.files import Files
 from replaysvc.storage.journal import Position
-from replaysvc.storage.records import RECORDS, DamageReport, StoredSettings
+from replaysvc.storage.records import RECORDS, SHARD_LIMITER, DamageReport, StoredSettings
 from replaysvc.storage.segment import SegmentEntry
 from replaysvc.storage.values import value_file
 from replaysvc_client._core.codecs import CODECS, codec_features
@@ -139,6 +139,7 @@ def identity_of(uid: str) -> str:
 def check_readable(data: Json, where: object) -> None:
     """Raise StorageError if a manifest is from a later release, which this one would misread."""
     known = codec_features(CODECS) | {kind.feature for kind in RECORDS if kind.feature}
+    known |= {SHARD_LIMITER}
     version, features = data["format_version"], set(data["features"])
     if version not in range(1, FORMAT_VERSION + 1) or not features <= known:
         raise StorageError(

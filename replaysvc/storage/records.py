@@ -32,6 +32,8 @@ _LOGS = "logs/"
 _LISTED_IDS = 100
 # In place of a reference, for a value of a cache that has been overwritten where it was.
 UNCHANGED = -1
+# The feature of a dataset that has held one shard's part of a limiter.
+SHARD_LIMITER = "shard-limiter"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,6 +236,10 @@ class Append(Record):
         return cls(header["time"], tables, entries, header.get("limited", True), schema)
 
 
+def limiter_features(limiter: Json | None) -> frozenset[str]:
+    return frozenset([SHARD_LIMITER] if limiter and "shards" in limiter else ())
+
+
 @dataclasses.dataclass
 class Configure(Record):
     """All of a dataset's settings after a change to some. `limiter` is None if there is none."""
@@ -249,7 +255,7 @@ class Configure(Record):
 
     @property
     def features(self) -> frozenset[str]:
-        return self.schema.features
+        return self.schema.features | limiter_features(self.limiter)
 
     @property
     def version(self) -> int:

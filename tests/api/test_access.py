@@ -32,7 +32,7 @@ def test_tokens_guard_every_route_and_are_never_logged(tmp_path):
                     )
                 reply = server.request(method, path, None, {"Authorization": f"bearer  {READ}"})
                 reads = method == "GET" or path.endswith(
-                    ("sample", "batches", "chunks", "chunk-files")
+                    ("sample", "batches", "chunks", "chunk-files", "limiter")
                 )
                 assert (reply.status == 403) != reads, (method, path)
         with connect(server.url, READ) as client:

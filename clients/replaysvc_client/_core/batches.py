@@ -20,6 +20,7 @@ from replaysvc_client._core.arrays import DTYPES, Array, Columns
 from replaysvc_client._core.checks import check_count
 from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, PackedChunks, codec_to_json
 from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.info import LimiterPart
 from replaysvc_client._core.options import Goal, SampleOptions, check_index, sample_options
 from replaysvc_client._core.schema import Field, field_to_json, parse_field
 from replaysvc_client.errors import InvalidInput, ReplayError
@@ -133,6 +134,8 @@ class SamplingWeight:
     fields: dict[str, Field] | None = None
     # Why the weight is zero, if it is.
     reason: str | None = None
+    # The shard's part of the dataset's limiter, if it has one and was asked only for its weight.
+    part: LimiterPart | None = None
 
     def to_json(self) -> Json:
         data = {key: value for key, value in vars(self).items() if value is not None}
@@ -144,7 +147,7 @@ class SamplingWeight:
     def from_json(cls, data: Json) -> SamplingWeight:
         specs = data.get("fields")
         fields = specs and {name: parse_field(name, spec) for name, spec in specs.items()}
-        return cls(data["weight"], data["steps"], fields, data.get("reason"))
+        return cls(data["weight"], data["steps"], fields, data.get("reason"), data.get("part"))
 
 
 class FieldPlan(NamedTuple):

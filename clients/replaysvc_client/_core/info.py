@@ -26,6 +26,8 @@ DEFAULT_MAX_STEPS = 1_000_000
 LOST_FILE = "every file"
 LOST_PROBLEM = "the store came back without this dataset, so the rows that it had are lost"
 BUDGETS: tuple[Literal["max_steps"], Literal["max_bytes"]] = ("max_steps", "max_bytes")
+LIMITER_SETTINGS = ("ratio", "tolerance", "min_steps")
+_LIMITER_COUNTS = ("lead", "sampled_rows", "written_steps")
 _SUMMED = (
     *("steps", "rows", "episodes", "running_episodes", "total_steps", "total_episodes"),
     *("stored_bytes", "raw_bytes", "skipped_updates"),
@@ -45,6 +47,34 @@ class Lifetime(TypedDict):
 
     total_steps: int
     total_episodes: int
+
+
+class LimiterPart(TypedDict):
+    """One shard's part of a limiter. The settings are the whole dataset's, the counts its own."""
+
+    ratio: float
+    tolerance: int
+    min_steps: int
+    shards: int
+    lead: float
+    sampled_rows: int
+    written_steps: int
+    # Whether the shards are known to have had `min_steps`, and the steps that await that.
+    started: bool
+    early_steps: int
+    total_steps: int
+    # Whether a learner has lately lacked data.
+    starved: bool
+
+
+class LimiterCall(TypedDict, total=False):
+    """What a client asks of one shard's part of a limiter."""
+
+    # Start it unless it has started. So many of its early steps earn nothing.
+    start: int
+    starved: bool
+    # Take these rows off its lead, if it has any credit.
+    charge: int
 
 
 class DatasetSettings(TypedDict, total=False):
@@ -143,15 +173,39 @@ def merge_dataset(shards: Mapping[str, DatasetInfo], lost: list[str]) -> Dataset
         for shard, info in shards.items()
         for report in info.damage
     ]
+    limiters = [
+        info.limiter | {"total_steps": info.total_steps}
+        for info in parts
+        if info.limiter and "shards" in info.limiter
+    ]
     return dataclasses.replace(
         base,
         **sums,
         created=min((i.created for i in parts if i.created), default=None),
         fields=fields,
         damage=damage,
-        limiter=None,
+        limiter=merge_limiter(limiters),
         lost_shards=lost,
     )
+
+
+def merge_limiter(parts: Sequence[Mapping[str, Any]]) -> Json | None:
+    """A limiter's settings and counts as one server would give them, from its `LimiterPart`s."""
+    if not parts:
+        return None
+    whole = {key: parts[0][key] for key in LIMITER_SETTINGS}
+    whole |= {key: sum(part[key] for part in parts) for key in _LIMITER_COUNTS}
+    earning = unstarted_credit(parts)
+    whole["written_steps"] += earning
+    whole["lead"] += earning * whole["ratio"]
+    return whole
+
+
+def unstarted_credit(parts: Sequence[Mapping[str, Any]]) -> int:
+    """How many of the shards' early steps came after `min_steps`, and so are to earn credit."""
+    uncounted: int = sum(part["total_steps"] - part["written_steps"] for part in parts)
+    early: int = sum(part["early_steps"] for part in parts)
+    return max(0, min(early, uncounted - int(parts[0]["min_steps"])))
 
 
 def merge_datasets(shards: Mapping[str, list[DatasetInfo]], lost: list[str]) -> list[DatasetInfo]:

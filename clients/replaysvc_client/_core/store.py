@@ -28,6 +28,8 @@ from replaysvc_client._core.info import (
     EpisodePage,
     EpisodeQuery,
     FieldStatistics,
+    LimiterCall,
+    LimiterPart,
     Sharing,
     SnapshotInfo,
     dataset_from_json,
@@ -217,6 +219,12 @@ class RemoteStore:
     def sharing(self, ref: DatasetRef) -> Sharing | None:
         found: Sharing | None = self.send(_request("GET", ref, "sharing")).header["sharing"]
         return found
+
+    def limiter(self, ref: DatasetRef, call: LimiterCall) -> LimiterPart | None:
+        """A shard's part of the limiter after the call. Raises SampleTimeout if it cannot pay."""
+        request = _request("POST", ref, "limiter", content=dict(call), identified="charge" in call)
+        part: LimiterPart | None = self.send(request).header["part"]
+        return part
 
     def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
         # Offsets make it safe to repeat. An id is needed only to keep it from a dataset's

@@ -131,6 +131,7 @@ class AppendReply:
     idle_timeout: float = 0.0
     running_episodes: int = 0
     # With a limiter: the rows that learners are owed, and the steps that paced writers may add.
+    # A shard whose limiter has not started gives no lead.
     lead: float | None = None
     allowance: int | None = None
     # How many bytes of rows one upload should hold, when that many are waiting.

@@ -24,7 +24,7 @@ from replaysvc_client.errors import InvalidInput, SchemaError, TooLarge
 
 
 @dataclasses.dataclass
-class _Round:
+class Round:
     """Sequences that are being fetched. Those that have come are kept while others are awaited."""
 
     index: int
@@ -49,7 +49,7 @@ class Combiner(Fetcher):
         super().__init__()
         self._names = [name for name, _ in members]
         self._members = [member for _, member in members]
-        self._round: _Round | None = None
+        self._round: Round | None = None
 
     @property
     def cursor(self) -> list[Any] | None:
@@ -84,7 +84,7 @@ class Combiner(Fetcher):
             if sources is None:
                 return []
             numbers = np.array(request.only)
-            self._round = _Round(index, count, numbers, sources[numbers], self.cursor or [])
+            self._round = Round(index, count, numbers, sources[numbers], self.cursor or [])
         current = self._round
 
         def ask(source: int) -> None:
@@ -119,7 +119,7 @@ class Combiner(Fetcher):
         assert self._round
         self._round.abandoned = True
 
-    def _merge(self, done: _Round) -> Recipe:
+    def _merge(self, done: Round) -> Recipe:
         parts = sorted(done.parts.items())
         self._check_alike(parts)
         places = {source: np.flatnonzero(done.sources == source) for source, _ in parts}

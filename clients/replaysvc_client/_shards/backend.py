@@ -49,7 +49,7 @@ class ShardedBackend(Backend):
         self._ring = store.ring
 
     def row_queue(self, ref: DatasetRef, pace: bool, max_delay: float) -> RowQueue:
-        return ShardedRowQueue(self._ring, ref, max_delay)
+        return ShardedRowQueue(self._ring, ref, pace, max_delay)
 
     def new_episode_id(self) -> str:
         return self._ring.new_id(self._ring.live(secrets.randbelow(len(self._ring)), set()))

@@ -19,11 +19,12 @@ from replaysvc_client._core.schema import Field, zeros
 from replaysvc_client._core.store import RemoteStore
 from replaysvc_client._core.update import NO_STEP
 from replaysvc_client._read.cache import ChunkCache
-from replaysvc_client._read.combine import Combiner, member_cursors
+from replaysvc_client._read.combine import Combiner, Round, member_cursors
 from replaysvc_client._read.fetch import DatasetFetcher, Wait
+from replaysvc_client._shards.limiting import ShardLimiters
 from replaysvc_client._shards.ring import Ring, no_chains
 from replaysvc_client._shards.schemas import all_fields, asking_for, check_agreement
-from replaysvc_client.errors import SampleTimeout, Unreachable
+from replaysvc_client.errors import SampleTimeout, TooLarge, Unreachable
 
 # A stream that fetches many batches at once uses the weights in replies, if they are this new.
 _FRESH_SECONDS = 0.1
@@ -50,11 +51,13 @@ class ShardCombiner(Combiner):
         self._dataset = dataset
         # What each shard last said of its weight and steps, and when.
         self._reports: dict[int, tuple[SamplingWeight, float]] = {}
+        # The batch that the limiter has been paid for, which may take several attempts to fetch.
+        self._paid: int | None = None
 
     def _assign(self, request: BatchRequest, wait: Wait) -> Array | None:
         options = request.options
         if options.mode == "chain":
-            raise no_chains("mode 'chain'")
+            raise no_chains("mode 'chain'", len(self._ring))
         if request.at is not None:
             return self._homes(np.array(request.at))
         oldest = min((when for _, when in self._reports.values()), default=0.0)
@@ -63,11 +66,15 @@ class ShardCombiner(Combiner):
         reports = {number: report for number, (report, _) in self._reports.items()}
         weights = [reports[n].weight if n in reports else 0 for n in range(len(self._ring))]
         steps, needed = sum(report.steps for report in reports.values()), options.min_steps
-        if steps >= needed and any(weights):
+        ready = steps >= needed and any(weights)
+        held = self._limit(request, ready, wait) if options.limited else None
+        if ready and not held:
             keys = sequence_keys(options, request.index, request.count)
             return choose(weights, fractions(keys, b"shard", 1)[:, 0])
         fullest = max(reports, key=lambda number: reports[number].steps)
-        if 0 < steps < needed:
+        if held:
+            reason = held
+        elif 0 < steps < needed:
             reason = f"dataset {self._dataset.name!r} has {steps} steps, and min_steps is {needed}"
         else:
             reason = f"on {self._names[fullest]}, the fullest, {reports[fullest].reason}"
@@ -75,6 +82,28 @@ class ShardCombiner(Combiner):
         wait.missed(reason)
         time.sleep(_POLL_SECONDS)
         return None
+
+    def _limit(self, request: BatchRequest, ready: bool, wait: Wait) -> str | None:
+        """Pay the limiter, if there is one and the data is `ready`; or say why it holds back."""
+        parts = {n: report.part for n, (report, _) in self._reports.items() if report.part}
+        self.limited = bool(parts)
+        if not parts:
+            return None
+        if request.count > 1:
+            raise TooLarge("a dataset with a limiter is drawn from one batch at a time")
+        limiters = ShardLimiters(self._ring, self._dataset, parts, wait.left())
+        if limiters.start_if_due():
+            return limiters.waiting_for_minimum()
+        limiters.set_starved(not ready)
+        if ready and self._paid != request.index:
+            if not limiters.pay(request.sequences * request.options.length):
+                return limiters.waiting_for_credit()
+            self._paid = request.index
+        return None
+
+    def _merge(self, done: Round) -> Recipe:
+        self._paid = None
+        return super()._merge(done)
 
     def _homes(self, steps: Array) -> Array:
         """The shard of each step. Cells without a step go to one that has the dataset."""
@@ -111,6 +140,8 @@ class ShardCombiner(Combiner):
         def ask(some: list[str]) -> list[Recipe]:
             # The minimum holds for all shards together, so none is asked to wait for it.
             own = request.with_options(min_steps=0)
+            if self._paid == request.index:
+                own = own.with_options(limited=False)
             own = own.with_fields(some) if names else own
             return member.request(own, wait.briefly())
 

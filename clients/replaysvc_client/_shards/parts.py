@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import BUDGETS, DatasetInfo, DatasetSettings, Sharing
+from replaysvc_client._core.info import (
+    BUDGETS,
+    LIMITER_SETTINGS,
+    DatasetInfo,
+    DatasetSettings,
+    Sharing,
+)
 from replaysvc_client._core.schema import field_to_json
 from replaysvc_client._core.store import RemoteStore, Transport
 from replaysvc_client.errors import DatasetGone, NotFound, ReplayError, Unreachable
@@ -73,6 +79,9 @@ class ShardStore(RemoteStore):
             settings["about"] = info.about
         if info.precision:
             settings["precision"] = info.precision
+        if info.limiter and "shards" in info.limiter:
+            kept = {key: info.limiter[key] for key in LIMITER_SETTINGS}
+            settings["limiter"] = kept | {"shards": count}
         if not (sharing := whole_on(peer, ref, count)):
             return settings, False
         for key in BUDGETS:
@@ -92,6 +101,8 @@ def share_of(settings: DatasetSettings, number: int, count: int) -> DatasetSetti
     for key in BUDGETS:
         if key in settings:
             share[key] = (settings[key] + number) // count
+    if isinstance(limiter := settings.get("limiter"), dict):
+        share["limiter"] = limiter | {"shards": count}
     if number:
         share.pop("lifetime", None)
     return share

@@ -117,6 +117,8 @@ class Ring:
         self.shards = [Shard(transport) for transport in transports]
         self.allow_lost = allow_lost
         self._retry_seconds = math.inf if retry_seconds is None else retry_seconds
+        # For how long to wait for a shard before seeing whether it is lost.
+        self.grace_seconds = _GRACE_SECONDS
         # Each shard as a store: for writes, which wait for it, and for reads, which may not.
         self.writers = shard_stores(self.shards)
         self.readers = shard_stores([_Optional(s) if allow_lost else s for s in self.shards])
@@ -151,6 +153,10 @@ class Ring:
             return None
 
         return self._until_one_answers(attempt)
+
+    def can_skip(self, number: int) -> bool:
+        """Whether a shard is lost, and this client may go on without it. Never blocks."""
+        return self.allow_lost and self.shards[number].is_lost()
 
     def read(
         self,
@@ -227,8 +233,9 @@ class Ring:
         return result
 
 
-def no_chains(what: str) -> InvalidInput:
+def no_chains(what: str, shards: int) -> InvalidInput:
     return InvalidInput(
         f"{what} needs a dataset on one server: shards keep no chains, since an environment's "
-        "episodes are dealt out among them"
+        "episodes are dealt out among them",
+        shards=shards,
     )

@@ -76,14 +76,8 @@ class ShardedStore(RemoteStore):
         self._fields.clear()
 
     def configure(self, ref: DatasetRef, settings: DatasetSettings) -> None:
-        """Each shard gets an equal share of the budgets."""
+        """Each shard gets an equal share of the budgets, and a part of the limiter."""
         count = len(self.ring)
-        if settings.get("limiter"):
-            raise InvalidInput(
-                "a sharded dataset takes no limiter: learners could wait for one shard "
-                "while actors wait for another",
-                shards=count,
-            )
         shares = [share_of(settings, number, count) for number in range(count)]
         for key in BUDGETS:
             if 0 < settings.get(key, 0) < count:
@@ -134,7 +128,7 @@ class ShardedStore(RemoteStore):
     def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
         """Each episode's rows are stored whole or not at all, but one shard may fail alone."""
         if any(link.rows is None for link in upload.runs.follows.values()):
-            raise no_chains("follows")
+            raise no_chains("follows", len(self.ring))
         upload = dataclasses.replace(upload, runs=dataclasses.replace(upload.runs, follows={}))
         homes = list(map(self.ring.home, upload.runs.ids))
         self.forget_fields()

@@ -14,35 +14,40 @@ import numpy as np
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.ranges import distinct
 from replaysvc_client._core.upload import UPLOAD_BYTES
+from replaysvc_client._shards.limiting import ShardLimiters
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import copy_schema
+from replaysvc_client._threads import in_parallel
 from replaysvc_client._write.pending import Pending
 from replaysvc_client._write.queue import RowQueue
 from replaysvc_client._write.sender import Sender
-from replaysvc_client.errors import ReplayError
+from replaysvc_client.errors import DatasetGone, NotFound, ReplayError, Unreachable
 
 # A queue whose writer has been dropped ends at most this much later.
 _LOOK_UP_SECONDS = 5.0
+# What a paced writer adds at a time for a shard that it goes on without. Its episode may end
+# meanwhile, and these steps then go to another shard, whatever that one's lead.
+_STEPS_WHILE_LOST = 16
 
 
 class ShardedRowQueue(RowQueue):
     """A row queue for each shard, behind the interface of one.
 
-    A lost shard holds up only the episodes that were running on it.
+    A lost shard holds up only the episodes that were running on it, unless a limiter paces them.
     """
 
-    def __init__(self, ring: Ring, dataset: DatasetRef, max_delay: float) -> None:
-        # Made first, so that at exit they close last.
-        self._lanes = [
-            RowQueue(
-                Sender(shard, dataset, functools.partial(ring.new_id, number)), False, max_delay
-            )
+    def __init__(self, ring: Ring, dataset: DatasetRef, pace: bool, max_delay: float) -> None:
+        senders = [
+            Sender(shard, dataset, functools.partial(ring.new_id, number))
             for number, shard in enumerate(ring.writers)
         ]
-        dealer = _Dealer(ring, dataset, self._lanes)
+        # Made first, so that at exit they close last.
+        self._lanes = [RowQueue(sender, False, max_delay) for sender in senders]
+        pacer = _Pacer(ring, dataset, self._lanes, senders) if pace else None
+        dealer = _Dealer(ring, dataset, self._lanes, pacer)
         for lane in self._lanes:
             weakref.finalize(dealer, lane.release).atexit = False
-        super().__init__(dealer, False, max_delay)
+        super().__init__(dealer, pace, max_delay)
 
     def wait_for_capacity(self) -> None:
         for lane in self._lanes:
@@ -78,11 +83,11 @@ class _Dealer:
     Stands in for a Sender.
     """
 
-    allowance = math.inf
-    lead = None
     request_bytes = UPLOAD_BYTES
 
-    def __init__(self, ring: Ring, dataset: DatasetRef, lanes: list[RowQueue]) -> None:
+    def __init__(
+        self, ring: Ring, dataset: DatasetRef, lanes: list[RowQueue], pacer: _Pacer | None
+    ) -> None:
         self._ring = ring
         self._dataset = dataset
         self._have_schema: set[int] = set()
@@ -91,6 +96,11 @@ class _Dealer:
         # Writers that each have few episodes must not all begin with the same shard.
         self._turn = secrets.randbelow(len(ring))
         self.heartbeat_due = 0.0
+        self._pacer = pacer
+        # The shards that the writer's next rows are expected to go to.
+        self._in_use: set[int] = set()
+        self.allowance = math.inf
+        self.lead: float | None = None
 
     def id_of(self, episode: int) -> str | None:
         number = self._placed.get(episode)
@@ -101,9 +111,16 @@ class _Dealer:
         self.heartbeat_due = time.monotonic() + _LOOK_UP_SECONDS
 
     def ask_limiter(self) -> None:
-        """There is none."""
+        if self._pacer:
+            self.allowance, self.lead = self._pacer.allowance(self._in_use, ask=True)
 
     def send(self, parts: list[Pending], report: Callable[[ReplayError], None]) -> None:
+        if parts:
+            self._deal(parts)
+        if self._pacer:
+            self.allowance, self.lead = self._pacer.allowance(self._in_use, ask=False)
+
+    def _deal(self, parts: list[Pending]) -> None:
         (pending,), placed = parts, self._placed
         # Shards keep no chains.
         pending.links = pending.links[:0]
@@ -130,3 +147,65 @@ class _Dealer:
             del placed[episode]
         for lane in lanes.values():
             lane.hurry()
+        self._in_use = {*placed.values()} or {*lanes}
+
+
+class _Pacer:
+    """Works out how many steps a paced writer may add, from the shards that it writes to."""
+
+    def __init__(
+        self, ring: Ring, dataset: DatasetRef, lanes: list[RowQueue], senders: list[Sender]
+    ) -> None:
+        self._ring, self._dataset = ring, dataset
+        self._lanes, self._senders = lanes, senders
+
+    def allowance(self, numbers: set[int], ask: bool) -> tuple[float, float | None]:
+        """The least that any of these shards allows, and their lead.
+
+        It goes by their replies to the rows that they were last sent, or it `ask`s them anew.
+        """
+        allowed = in_parallel(lambda number: self._allowed_by(number, ask), list(numbers))
+        steps = dict(zip(numbers, allowed, strict=True))
+        # Those with a limiter that has not started cannot tell how many steps the dataset lacks.
+        early = [n for n in numbers if steps[n] is None]
+        if early:
+            lacking = self._start_if_due()
+            for number in early:
+                sender = self._senders[number]
+                steps[number] = math.ceil(lacking * sender.share / len(self._ring))
+        leads = [lead for n in numbers if (lead := self._senders[n].lead) is not None]
+        least = min((own for own in steps.values() if own is not None), default=1)
+        return least, sum(leads) if leads else None
+
+    def _start_if_due(self) -> int:
+        try:
+            return ShardLimiters.ask(self._ring, self._dataset).start_if_due()
+        except DatasetGone:
+            raise
+        except NotFound:
+            return 1
+
+    def _allowed_by(self, number: int, ask: bool) -> float | None:
+        """None if the shard's limiter has not started."""
+        ring, lane, sender = self._ring, self._lanes[number], self._senders[number]
+        if sender.allowance == math.inf:
+            return math.inf
+        if ring.can_skip(number):
+            return _STEPS_WHILE_LOST
+        if not lane.is_sent_within(ring.grace_seconds):
+            if ring.allow_lost and not ring.shards[number].answers():
+                return _STEPS_WHILE_LOST
+            if ask:
+                lane.raise_if_held_up()
+            return 0
+        if ask:
+            try:
+                # The lane's thread has nothing to send, and so changes nothing in its sender.
+                sender.ask_limiter(ring.grace_seconds if ring.allow_lost else None)
+            except Unreachable:
+                if not ring.allow_lost:
+                    raise
+                return _STEPS_WHILE_LOST
+        if sender.lead is None and sender.allowance != math.inf:
+            return None
+        return sender.allowance

@@ -12,7 +12,13 @@ import numpy as np
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief, check_field_name
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import DatasetInfo, DatasetSettings, EpisodeInfo, Lifetime
+from replaysvc_client._core.info import (
+    LIMITER_SETTINGS,
+    DatasetInfo,
+    DatasetSettings,
+    EpisodeInfo,
+    Lifetime,
+)
 from replaysvc_client._core.schema import (
     FLAGS,
     JPEG_FILES,
@@ -146,7 +152,7 @@ def _prepare(
         settings = DatasetSettings(max_steps=info.max_steps, max_bytes=info.max_bytes)
         settings["about"] = info.about
         if everything is not None:
-            settings |= _whole_settings(info, everything, target._backend.is_sharded)
+            settings |= _whole_settings(info, everything)
     if set(source._ref.identities()) & set(target._ref.identities()):
         raise InvalidInput(f"dataset {source.name!r} cannot be copied into itself")
     settings["fields"] = {}
@@ -166,9 +172,7 @@ def _prepare(
         raise SchemaError(f"{error}, or leave it out with fields=") from None
 
 
-def _whole_settings(
-    info: DatasetInfo, episodes: list[EpisodeInfo], sharded: bool
-) -> DatasetSettings:
+def _whole_settings(info: DatasetInfo, episodes: list[EpisodeInfo]) -> DatasetSettings:
     settings = DatasetSettings(idle_timeout=info.idle_timeout, erase=info.erase)
     # What has been erased. The episodes add the rest as they arrive.
     settings["lifetime"] = Lifetime(
@@ -177,10 +181,8 @@ def _whole_settings(
     )
     if info.precision:
         settings["precision"] = info.precision
-    if info.limiter and sharded:
-        log.warning("the copy has no limiter, since shards take none")
-    elif info.limiter:
-        settings["limiter"] = {k: info.limiter[k] for k in ("ratio", "tolerance", "min_steps")}
+    if info.limiter:
+        settings["limiter"] = {k: info.limiter[k] for k in LIMITER_SETTINGS}
     return settings
 
 

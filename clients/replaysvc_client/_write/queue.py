@@ -187,6 +187,16 @@ class RowQueue(SendQueue[Item]):
         self._wanted = self._last_items()
         self._wake()
 
+    def is_sent_within(self, seconds: float) -> bool:
+        """Wait for all that is queued to be stored, but not for an attempt after one has failed."""
+        self._progress.wait_for(lambda: not self._entries or self._has_error(fatal=False), seconds)
+        return not self._entries
+
+    def raise_if_held_up(self) -> None:
+        """Raise the error that keeps its rows from being stored, if there is one."""
+        if error := self._retryable_error:
+            raise error
+
     def raise_unless_silent(self) -> None:
         """Raise a stored error, unless it says only that the server does not answer."""
         if self._fatal_error or not isinstance(self._retryable_error, Unreachable | None):

@@ -68,6 +68,8 @@ class Sender:
         # The limiter's lead at the last reply, and this writer's share of the steps it allows.
         self.lead: float | None = None
         self.allowance: float = 1
+        # The writer's share of the store's running episodes.
+        self.share = 1.0
         self.request_bytes = UPLOAD_BYTES
 
     @property
@@ -85,9 +87,9 @@ class Sender:
                 self._call(Upload([], Runs.of([]), running), retry_seconds=0)
         self._touched = time.monotonic()
 
-    def ask_limiter(self) -> None:
+    def ask_limiter(self, retry_seconds: float | None = None) -> None:
         try:
-            self._call(Upload([], Runs.of([]), self._open.running(), held=True), None)
+            self._call(Upload([], Runs.of([]), self._open.running(), held=True), retry_seconds)
         except DatasetGone:
             raise
         except NotFound:
@@ -138,7 +140,7 @@ class Sender:
         self._heartbeat_every = min(quarter or _LONGEST_HEARTBEAT, _LONGEST_HEARTBEAT)
         # Writers divide the allowance by their numbers of running episodes.
         own = max(1, self._open.count)
-        share = own / max(own, reply.running_episodes)
+        share = self.share = own / max(own, reply.running_episodes)
         self.lead, self.request_bytes = reply.lead, reply.request_bytes
         self.allowance = math.inf if reply.allowance is None else math.ceil(reply.allowance * share)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaysvc.engine.state.budget import Budget
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges, Tombstones
-from replaysvc.engine.state.limiter import Limiter
+from replaysvc.engine.state.limiter import Limiter, make_limiter
 from replaysvc.engine.state.marks import Marks, in_portions
 from replaysvc.engine.state.mutable import Priorities, References
 from replaysvc.engine.state.placement import Placement
@@ -132,9 +132,7 @@ class Catalog:
                     setattr(self.counters, key, max(least, getattr(self.counters, key)))
                 self.set_schema(schema)
                 self.settings, self.sharing = settings, sharing
-                # A change of its settings keeps what has been written and sampled so far.
-                kept = vars(self.limiter) if self.limiter else {}
-                self.limiter = Limiter(**kept | limiter) if limiter else None
+                self.limiter = make_limiter(limiter, self.limiter) if limiter else None
             case UpdateSteps():
                 self._update(record)
             case MoveValues():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaysvc_client._core.checks import brief, check_count, is_number
+from replaysvc_client._core.info import LIMITER_SETTINGS
 from replaysvc_client.errors import InvalidInput
 
 
@@ -29,6 +30,11 @@ class Limiter:
     def settings(self) -> dict[str, Any]:
         return {"ratio": self.ratio, "tolerance": self.tolerance, "min_steps": self.min_steps}
 
+    @property
+    def band(self) -> float:
+        """How far the lead may stray either way."""
+        return self.tolerance
+
     def wrote(self, steps: int, total_steps: int) -> None:
         """Steps up to the minimum size earn nothing, or learners would start with a burst."""
         earning = max(0, min(steps, total_steps - self.min_steps))
@@ -43,7 +49,7 @@ class Limiter:
         """How many batches of this many rows may go now. Any credit at all admits one."""
         if total_steps < self.min_steps:
             return 0
-        return max(0, math.ceil((self.lead + self.tolerance) / rows))
+        return max(0, math.ceil((self.lead + self.band) / rows))
 
     def waiting_for(self, total_steps: int) -> str:
         if total_steps < self.min_steps:
@@ -56,20 +62,79 @@ class Limiter:
 
     def allowance(self, total_steps: int) -> int:
         """How many steps paced writers may add now."""
-        earning = math.floor((self.tolerance - self.lead) / self.ratio) + 1
-        if self.lead + self.tolerance <= 0:
-            earning = max(1, earning)
-        elif self.lead >= self.tolerance:
-            earning = 0
-        return max(0, self.min_steps - total_steps) + earning
+        return max(0, self.min_steps - total_steps) + self._room()
+
+    def _room(self) -> int:
+        steps = math.floor((self.band - self.lead) / self.ratio) + 1
+        if self.lead + self.band <= 0:
+            return max(1, steps)
+        return 0 if self.lead >= self.band else steps
+
+
+@dataclasses.dataclass
+class ShardLimiter(Limiter):
+    """One shard's part of a limiter: the whole dataset's settings, and counts of its own.
+
+    Its lead stays within an equal share of the tolerance. It cannot tell when all shards together
+    have had `min_steps`, so it keeps its steps aside until a client starts it.
+    """
+
+    shards: int = 1
+    started: bool = False
+    early_steps: int = 0
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"shards": self.shards}
+
+    @property
+    def band(self) -> float:
+        return self.tolerance / self.shards
+
+    def after_start(self, free_steps: int) -> dict[str, Any]:
+        """Its state once started, if so many of its early steps earn nothing."""
+        earning = max(0, self.early_steps - free_steps)
+        return vars(self) | {
+            "started": True,
+            "early_steps": 0,
+            "written_steps": self.written_steps + earning,
+            "lead": self.lead + earning * self.ratio,
+        }
+
+    def wrote(self, steps: int, total_steps: int) -> None:
+        if self.started:
+            self.written_steps += steps
+            self.lead += steps * self.ratio
+        else:
+            self.early_steps += steps
+
+    def affordable(self, rows: int, total_steps: int) -> int:
+        return super().affordable(rows, self.min_steps) if self.started else 0
+
+    def waiting_for(self, total_steps: int) -> str:
+        return "has no credit on this shard"
+
+    def allowance(self, total_steps: int) -> int:
+        """Before its start, that is for a writer that knows of no other shard."""
+        return self._room() if self.started else max(0, self.min_steps - total_steps)
+
+
+def make_limiter(state: Mapping[str, Any], earlier: Limiter | None = None) -> Limiter:
+    """From stored values. A change of its settings keeps what `earlier` has counted so far."""
+    merged = (vars(earlier) if earlier else {}) | dict(state)
+    if "shards" not in merged:
+        return Limiter(**merged)
+    limiter = ShardLimiter(**merged)
+    if earlier and limiter.min_steps > earlier.min_steps:
+        limiter.started = False
+    return limiter
 
 
 def check_limiter(given: Any, current: Limiter | None) -> dict[str, Any] | None:
     """The limiter's settings after a change that may name only some. False turns it off."""
     if given is False:
         return None
-    keys = ("ratio", "tolerance", "min_steps")
-    if not isinstance(given, Mapping) or not set(given) <= set(keys):
+    keys = LIMITER_SETTINGS
+    if not isinstance(given, Mapping) or not set(given) <= {*keys, "shards"}:
         raise InvalidInput(
             f"limiter must be False or a dict with any of {keys}, got {brief(given)}"
         )
@@ -77,5 +142,8 @@ def check_limiter(given: Any, current: Limiter | None) -> dict[str, Any] | None:
     ratio = merged.pop("ratio", None)
     if not (is_number(ratio) and 1e-6 <= ratio <= 1e9):
         raise InvalidInput(f"the limiter's ratio must be from 1e-6 to 1e9, got {brief(ratio)}")
-    counts = {key: check_count(value, f"the limiter's {key}") for key, value in merged.items()}
-    return Limiter(float(ratio), **counts).settings()
+    counts = {
+        key: check_count(value, f"the limiter's {key}", int(key == "shards"))
+        for key, value in merged.items()
+    }
+    return make_limiter(counts | {"ratio": float(ratio)}).settings()

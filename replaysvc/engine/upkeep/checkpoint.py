@@ -26,6 +26,7 @@ from replaysvc.storage.manifest import (
     publish_manifest,
     stage_manifest,
 )
+from replaysvc.storage.records import limiter_features
 from replaysvc.storage.segment import Segment, write_segment
 from replaysvc.storage.values import ValueFiles, value_file
 from replaysvc_client._core.arrays import Array, Columns
@@ -59,8 +60,9 @@ def manifest_of(catalog: Catalog, name: str, uid: str) -> Manifest:
     stretch = serials - np.arange(len(serials))
     starts, stops = serials[heads(stretch)], serials[tails(stretch)] + 1
     trimmed = live[table.first[live] > 0]
+    limiter = dataclasses.asdict(catalog.limiter) if catalog.limiter else None
     return Manifest(
-        features=catalog.schema.features,
+        features=catalog.schema.features | limiter_features(limiter),
         name=name,
         uid=uid,
         created=catalog.created,
@@ -68,7 +70,7 @@ def manifest_of(catalog: Catalog, name: str, uid: str) -> Manifest:
         settings=catalog.settings,
         schema=catalog.schema,
         counters=dataclasses.replace(catalog.counters),
-        limiter=dataclasses.asdict(catalog.limiter) if catalog.limiter else None,
+        limiter=limiter,
         sharing=catalog.sharing,
         live=np.array([starts, stops]).T.tolist(),
         trimmed=np.array([table.serial[trimmed], table.first[trimmed]]).T.tolist(),

@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from replaysvc.engine.state.catalog import Catalog, Orphan
-from replaysvc.engine.state.limiter import Limiter
+from replaysvc.engine.state.limiter import make_limiter
 from replaysvc.engine.upkeep.compaction import to_unpack
 from replaysvc.engine.upkeep.encoding import restore_state
 from replaysvc.engine.upkeep.loading import load_segments
@@ -78,7 +78,7 @@ def _recover(files: Files, directory: Path) -> Recovered:
     for name in ("journal", "segments"):
         files.ensure_directory(directory / name)
     catalog = Catalog(manifest.settings, manifest.schema, dataclasses.replace(manifest.counters))
-    catalog.limiter = Limiter(**manifest.limiter) if manifest.limiter else None
+    catalog.limiter = make_limiter(manifest.limiter) if manifest.limiter else None
     catalog.created = manifest.created
     catalog.damage, catalog.sharing = list(manifest.damage), manifest.sharing
     journal = Journal(files, directory / "journal", manifest.journal)

@@ -200,8 +200,9 @@ def test_snapshots_are_made_on_every_shard_or_none(client, data, parts):
 
 
 def test_what_shards_cannot_do_is_refused(client, urls):
-    with pytest.raises(InvalidInput, match="takes no limiter"):
-        client.dataset("train", limiter={"ratio": 2})
+    with pytest.raises(InvalidInput, match="keep no chains") as refused:
+        client.dataset("train").sample(1, 2, mode="chain", timeout=0)
+    assert refused.value.details["shards"] == 3
     with pytest.raises(InvalidInput, match="must be 3 or more"):
         client.dataset("train", max_steps=2)
     with pytest.raises(InvalidInput, match="listed twice"):
