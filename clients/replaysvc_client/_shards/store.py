@@ -47,6 +47,8 @@ T = TypeVar("T")
 
 # Reads of many episodes do not ask every shard for its fields each time.
 _FIELDS_SECONDS = 1.0
+# What a server says if it is from before shards had limiters.
+_NO_SHARD_LIMITER = "LimiterSettings.shards: is not a known key"
 
 
 class ShardedStore(RemoteStore):
@@ -92,7 +94,16 @@ class ShardedStore(RemoteStore):
         def apply() -> None:
             # A shard that has lost the dataset first gets the settings that this call leaves out.
             in_parallel(lambda shard: shard.prepare(ref, again=True), shards)
-            in_parallel(lambda number: shards[number].configure(ref, shares[number]), range(count))
+            try:
+                in_parallel(lambda n: shards[n].configure(ref, shares[n]), range(count))
+            except InvalidInput as error:
+                if _NO_SHARD_LIMITER not in str(error):
+                    raise
+                # On only some shards, it would hold learners back for steps that it never counts.
+                in_parallel(lambda shard: shard.configure(ref, {"limiter": False}), shards)
+                raise InvalidInput(
+                    "a shard's server is too old to keep a part of a limiter: upgrade them all"
+                ) from None
             record_whole(shards, ref)
 
         self.ring.runner.run(apply)
