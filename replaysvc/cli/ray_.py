@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--learners", type=at_least(1), default=1, help="ranks of DDP (default: 1)")
     add("--address", help="a Ray cluster's (default: RAY_ADDRESS, else a private Ray is started)")
     add("--cpus", type=at_least(0.0), default=1.0, help="to reserve for each process (default: 1)")
-    add("--gpus", type=at_least(0.0), help="for each learner (default: 1 if the cluster has any)")
+    gpus_help = "for each learner (default: 1 if the cluster has any, or can scale up to some)"
+    add("--gpus", type=at_least(0.0), help=gpus_help)
     add(
         "--serve-flags",
         action="append",

@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, state
 from ray.exceptions import RayError, RayTaskError
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
@@ -29,6 +30,11 @@ _OBJECT_STORE_BYTES = 256 * 2**20
 T = TypeVar("T")
 POLL_SECONDS = 0.1
 _REMINDER_SECONDS = 20.0
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+
+class NodeLost(ReplayError):
+    """A node, or a worker on it, has gone while something was being started there."""
 
 
 @contextlib.contextmanager
@@ -107,6 +113,38 @@ def live_nodes() -> dict[str, str]:
     return {node["NodeID"]: node["NodeManagerAddress"] for node in nodes if node["Alive"]}
 
 
+def offers_gpus() -> bool:
+    """Whether a node has a GPU, or the cluster's autoscaler could start one that does."""
+    if ray.cluster_resources().get("GPU"):
+        return True
+    # A client of a `ray://` address has no such state, so a worker is asked.
+    return on_node(min(live_nodes().values()), _could_scale_to_gpus)
+
+
+def _could_scale_to_gpus() -> bool:
+    return bool((state.state.get_max_resources_from_cluster_config() or {}).get("GPU"))
+
+
+def interface_variables(address: str, given: Mapping[str, str]) -> dict[str, str]:
+    """On a node: the variables that have gloo and NCCL use the interface with this address.
+
+    Left alone, gloo goes by the host's name, which often stands for loopback. The node's own
+    values come first, and then those `given`.
+    """
+    chosen = {name: os.environ.get(name) or given.get(name) for name in INTERFACE_VARIABLES}
+    if all(chosen.values()):
+        return {name: value for name, value in chosen.items() if value}
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            # Without the sign, NCCL takes it for a prefix.
+            found = zip(INTERFACE_VARIABLES, (interface, f"={interface}"), strict=True)
+            return {name: chosen[name] or value for name, value in found}
+    raise ReplayError(
+        f"no network interface of node {address} has that address: name the one that the "
+        f"learners are to use in {' and '.join(INTERFACE_VARIABLES)}"
+    )
+
+
 def pinned(node: str) -> dict[str, float]:
     """Resources that only this node has."""
     return {f"node:{node}": 0.001}
@@ -122,9 +160,12 @@ def choose_nodes(count: int, each: Mapping[str, float], what: str) -> list[str]:
     try:
         wait_until(lambda: group.wait(1), lambda: lack(what, count, bundle))
         chosen, addresses = placement_group_table(group)["bundles_to_node_id"], live_nodes()
-        return [addresses[chosen[number]] for number in range(count)]
     finally:
         remove_placement_group(group)
+    if not addresses.keys() >= set(chosen.values()):
+        # A node has gone in this very moment.
+        return choose_nodes(count, each, what)
+    return [addresses[chosen[number]] for number in range(count)]
 
 
 def lack(what: str, count: int, each: Mapping[str, float]) -> str:
@@ -158,6 +199,24 @@ def submit(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
 def on_node(node: str, function: Callable[..., T], *arguments: Any) -> T:
     result: T = _result(node, submit(node, function, *arguments))
     return result
+
+
+def on_live_node(node: str, function: Callable[..., T], *arguments: Any) -> T:
+    """Where `on_node` would wait for a node to come back, this raises NodeLost."""
+    call = submit(node, function, *arguments)
+    try:
+        while not ray.wait([call], timeout=1)[0]:
+            check_live(node)
+    except NodeLost:
+        ray.cancel(call)
+        raise
+    result: T = _result(node, call)
+    return result
+
+
+def check_live(node: str) -> None:
+    if node not in live_nodes().values():
+        raise NodeLost(f"node {node} is lost")
 
 
 def on_every_node(function: Callable[..., T], *arguments: Any) -> dict[str, T]:

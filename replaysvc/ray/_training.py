@@ -16,9 +16,15 @@ from typing import Any
 import ray
 
 from replaysvc.ray._cluster import (
+    INTERFACE_VARIABLES,
     POLL_SECONDS,
+    NodeLost,
     choose_nodes,
+    interface_variables,
+    live_nodes,
+    offers_gpus,
     on_every_node,
+    on_live_node,
     on_node,
     session,
     submit,
@@ -28,7 +34,7 @@ from replaysvc.ray._worker import Command, Worker, settled_size, stop, was_kille
 from replaysvc_client import InvalidInput, ReplayError
 from replaysvc_client._core.checks import check_count, check_name, check_seconds
 from replaysvc_dreamer._command import require_train_extra
-from replaysvc_dreamer._config.schema import Config
+from replaysvc_dreamer._config.schema import Config, default_preset
 from replaysvc_dreamer._config.settings import Settings, resolve
 from replaysvc_dreamer._supervisor import Interruption, last_line
 
@@ -71,14 +77,19 @@ def train(
 
     `settings` are those of `replaysvc train`, by dotted key, such as `task` and `actors`. Each
     learner reserves `cpus` for each of torch's `threads`, and `gpus`: by default one, if the
-    cluster has any. The last five options are those of `start_shards`. Ctrl-C and SIGTERM save a
-    checkpoint, stop everything and raise `KeyboardInterrupt` or `SystemExit`. The same call
-    resumes.
+    cluster has any or can scale up to some. The last five options are those of `start_shards`.
+    Ctrl-C and SIGTERM save a checkpoint, stop everything and raise `KeyboardInterrupt` or
+    `SystemExit`. The same call resumes.
     """
     require_train_extra("torch", "gymnasium", "PIL", "yaml", "tensorboard", "matplotlib")
     fleet = Fleet(store, shards, token, serve_flags, replace_lost)
     folder, learners = absolute(logdir), check_count(learners, "learners", 1)
     gpus = None if gpus is None else check_amount(gpus, "gpus")
+    if learners > 1 and gpus and gpus < 1:
+        raise InvalidInput(
+            f"with gpus={gpus:g}, Ray would put several learners on one GPU, which NCCL refuses: "
+            "give each a whole one, or use one learner"
+        )
     cpus, threads = check_amount(cpus, "cpus"), check_count(threads, "threads", 1)
     role = ["replaysvc_dreamer", f"--dataset={check_name(dataset, 'a dataset name')}"]
     if check_seconds(retry_seconds, "retry_seconds") is None:
@@ -87,13 +98,15 @@ def train(
     assignments = _assignments(settings)
     # Actors get them too, or they could start under those that the last run published.
     role += [f"--set={assignment}" for assignment in assignments]
-    _config(None, assignments)  # a bad setting is refused before Ray is started
+    _config(None, assignments, "cpu")  # a bad setting is refused before Ray is started
     with Interruption() as interruption, contextlib.ExitStack() as cleanup:
-        if cleanup.enter_context(session(address)):
+        if private := cleanup.enter_context(session(address)):
             cpus = 0
         with interruption.allowed():
             earlier = find_earlier_run(folder)
-            config = _config(earlier, assignments)
+            gpus = _default_gpus(private) if gpus is None else gpus
+            device = _device_type(gpus)
+            config = _config(earlier, assignments, device)
             fleet.place(cpus, cleanup)
             if fleet.resumed != bool(earlier):
                 print(_mismatch(fleet.resumed, folder), flush=True)
@@ -111,7 +124,9 @@ def train(
             variables = {"REPLAYSVC_STORE": ",".join(fleet.start()), "REPLAYSVC_TOKEN": fleet.token}
             if ca_file := os.environ.get("REPLAYSVC_CA_FILE"):
                 variables["REPLAYSVC_CA_FILE"] = str(absolute(ca_file))
-            flags = [f"--threads={threads}", *(["--role=learner"] if config.task else [])]
+            # Named, so that a learner that cannot use its GPU fails, and does not take the CPU.
+            flags = [f"--threads={threads}", f"--device={device}"]
+            flags += ["--role=learner"] if config.task else []
             flags += ["--await-evaluator"] if "evaluator" in parts else []
             ranks.start([*role, *flags], variables)
             for worker in followers:
@@ -134,8 +149,8 @@ def _assignments(settings: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _config(earlier: EarlierRun | None, assignments: Sequence[str]) -> Config:
-    """Enough of what the learner will resolve to know whom to start."""
+def _config(earlier: EarlierRun | None, assignments: Sequence[str], device: str) -> Config:
+    """What a learner on this type of device will resolve, which says whom else to start."""
     from replaysvc_dreamer._config.yaml_file import read_assignment, read_file
 
     layers: list[Settings] = []
@@ -143,7 +158,7 @@ def _config(earlier: EarlierRun | None, assignments: Sequence[str]) -> Config:
         with tempfile.TemporaryDirectory() as scratch:
             (path := Path(scratch, "config.yaml")).write_text(earlier.config)
             layers.append(read_file(path))
-    return resolve(None, "tiny", [*layers, *map(read_assignment, assignments)])
+    return resolve(None, default_preset(device), [*layers, *map(read_assignment, assignments)])
 
 
 def _followers(config: Config) -> dict[str, list[str]]:
@@ -154,9 +169,44 @@ def _followers(config: Config) -> dict[str, list[str]]:
     return parts | ({"evaluator": ["--role=eval"]} if config.evaluation.episodes else {})
 
 
-def _learner_needs(cpus: float, gpus: float | None) -> dict[str, float]:
-    if gpus is None:
-        gpus = float("GPU" in ray.cluster_resources())
+def _default_gpus(private: bool) -> float:
+    if offers_gpus():
+        return 1.0
+    if not private:
+        print(
+            "The cluster has no GPU, and tells of none that it could add, so the learners use the "
+            "CPU. To wait for GPUs, give --gpus 1 (gpus=1)",
+            flush=True,
+        )
+    return 0.0
+
+
+def _device_type(gpus: float) -> str:
+    if not gpus:
+        return "cpu"
+    return "mps" if sys.platform == "darwin" else "cuda"
+
+
+def gpu_variables(nodes: Sequence[str], gpus: Sequence[Sequence[str]]) -> list[dict[str, str]]:
+    """Each rank's view of the GPUs, given each one's node and the GPUs that Ray gave it.
+
+    A rank sees those of all ranks on its node, which NCCL needs to copy straight between them,
+    and LOCAL_RANK says which is its own. It sees no others, since they may be another job's.
+    """
+    variables = []
+    for node, own in zip(nodes, gpus, strict=True):
+        shown = [gpu for at, ids in zip(nodes, gpus, strict=True) if at == node for gpu in ids]
+        if len(set(shown)) < len(shown):
+            raise ReplayError(
+                f"Ray gave several learners the same GPU on node {node}, which NCCL refuses: if "
+                "that machine runs several Ray nodes, give each its own CUDA_VISIBLE_DEVICES"
+            )
+        local = shown.index(own[0]) if own else 0
+        variables.append({"CUDA_VISIBLE_DEVICES": ",".join(shown), "LOCAL_RANK": str(local)})
+    return variables
+
+
+def _learner_needs(cpus: float, gpus: float) -> dict[str, float]:
     return {"CPU": cpus if cpus < 1 else math.ceil(cpus), "GPU": gpus}
 
 
@@ -195,22 +245,38 @@ class Learners:
         self._nodes = [self._leader, *choose_nodes(self._count - 1, self._needs, what)]
         for rank in range(1, self._count):
             self._ranks.append(Worker(f"learner-{rank}", self._needs, self._nodes[rank], False))
-        for worker in self._ranks:
-            worker.wait_for_place()
+        try:
+            for worker in self._ranks[1:]:
+                worker.wait_for_place(movable=True)
+        except NodeLost as error:
+            self._place_again(str(error))
 
     def start(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         self._command, self._variables = command, variables
+        while True:
+            try:
+                return self._start()
+            except NodeLost as error:
+                self._place_again(str(error))
+
+    def _place_again(self, cause: str) -> None:
+        print(f"{cause}, so the learners start again", flush=True)
+        self.stop()
+        self.place(self._leader)
+
+    def _start(self) -> None:
         # Before the checkpoint is copied: a leader that has lost its host may still be saving.
         self._shown = on_node(self._leader, settled_size, self._log(0))
         folders = self._logdirs()
-        shared = dict(variables) | (self._rendezvous() if self._count > 1 else {})
-        if not self._needs["GPU"]:
-            # A GPU that Ray has not given to this process may be another's.
-            shared["CUDA_VISIBLE_DEVICES"] = ""
+        shared = dict(self._variables) | (self._rendezvous() if self._count > 1 else {})
+        gpus = gpu_variables(self._nodes, [worker.gpus() for worker in self._ranks])
+        interfaces = self._interfaces()
         for rank, worker in enumerate(self._ranks):
-            # Ray shows each rank only its own GPU.
-            own = {"RANK": str(rank), "WORLD_SIZE": str(self._count), "LOCAL_RANK": "0"}
-            arguments = [*command, f"--logdir={folders[rank]}"]
+            own = {"RANK": str(rank), "WORLD_SIZE": str(self._count)}
+            own |= gpus[rank] | interfaces.get(self._nodes[rank], {})
+            arguments = [*self._command, f"--logdir={folders[rank]}"]
+            if peers := set(self._nodes) - {self._nodes[rank]}:
+                arguments = ["replaysvc.ray._rank", ",".join(sorted(peers)), *arguments]
             worker.start(Command(arguments, self._log(rank), shared | own, restarts=False))
 
     def finished(self) -> bool:
@@ -221,14 +287,17 @@ class Learners:
             return len(ended) == self._count
         # The others fail when one goes, and Ray may tell of them first.
         deadline = time.monotonic() + _CAUSE_SECONDS
-        while not _killed(ended) and len(ended) < self._count and time.monotonic() < deadline:
+        while not _killed(ended) and len(ended) < self._count:
+            # It takes Ray longer still to give up a whole node.
+            running = (worker for rank, worker in enumerate(self._ranks) if rank not in ended)
+            over = time.monotonic() >= deadline and not any(w.is_silent() for w in running)
             time.sleep(POLL_SECONDS)
             ended = self._ended()
+            if over:
+                break
         if not (killed := _killed(ended)):
             raise self._failure(ended)
-        print(f"learner-{killed[0]} was killed, so the learners start again", flush=True)
-        self.stop()
-        self.place(self._leader)
+        self._place_again(f"learner-{killed[0]} was killed")
         self.start(self._command, self._variables)
         return False
 
@@ -237,7 +306,8 @@ class Learners:
         ranks, self._ranks = self._ranks, []
         stop(ranks, _LEARNER_STOP_SECONDS)
         scratch, self._scratch = self._scratch, []
-        if calls := [submit(node, _remove, folder) for node, folder in scratch]:
+        live = live_nodes().values() if scratch else ()
+        if calls := [submit(node, _remove, folder) for node, folder in scratch if node in live]:
             ray.wait(calls, num_returns=len(calls), timeout=_REMOVE_SECONDS)
 
     def _ended(self) -> dict[int, int | None]:
@@ -267,9 +337,17 @@ class Learners:
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         }
 
+    def _interfaces(self) -> dict[str, dict[str, str]]:
+        """By node, the variables that name its network interface, if the ranks span several."""
+        nodes = set(self._nodes)
+        if len(nodes) == 1:
+            return {}
+        given = {name: os.environ.get(name, "") for name in INTERFACE_VARIABLES}
+        return {node: on_live_node(node, interface_variables, node, given) for node in nodes}
+
     def _scratch_folder(self, node: str, checkpoint: object = None) -> Path:
         """Removed when the ranks stop."""
-        folder = on_node(node, _make_folder, checkpoint)
+        folder = on_live_node(node, _make_folder, checkpoint)
         self._scratch.append((node, folder))
         return folder
 

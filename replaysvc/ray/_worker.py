@@ -19,7 +19,15 @@ from typing import Any, BinaryIO, cast
 import ray
 from ray.exceptions import RayError
 
-from replaysvc.ray._cluster import is_ready, lack, own_errors, pinned, wait_until
+from replaysvc.ray._cluster import (
+    NodeLost,
+    check_live,
+    is_ready,
+    lack,
+    own_errors,
+    pinned,
+    wait_until,
+)
 from replaysvc_client import ReplayError
 from replaysvc_dreamer._supervisor import Failures, last_line, launch, reap, stop_children
 
@@ -85,6 +93,10 @@ class Host:
             self._stopping.set()
         if self._process:
             stop_children([self._process], seconds)
+
+    def gpus(self) -> list[str]:
+        """Those that Ray has given it, as CUDA_VISIBLE_DEVICES names them on its node."""
+        return [str(gpu) for gpu in ray.get_gpu_ids()]
 
     def read(self, path: Path, offset: int = 0) -> bytes:
         """Nothing if the file is not there yet."""
@@ -166,9 +178,28 @@ class Worker:
         self._host, self._placed = host, host.__ray_ready__.remote()
         self._run: Any = None
 
-    def wait_for_place(self) -> None:
+    def wait_for_place(self, *, movable: bool = False) -> None:
+        """It waits for a lost node to come back, or raises NodeLost if it is `movable`."""
         what = f"{self.name} on node {self._node}" if self._node else self.name
-        wait_until(lambda: is_ready(self._placed), lambda: lack(what, 1, self._needs))
+
+        def placed() -> bool:
+            if movable and self._node:
+                check_live(self._node)
+            return is_ready(self._placed)
+
+        wait_until(placed, lambda: lack(what, 1, self._needs))
+
+    def is_silent(self) -> bool:
+        """Whether its host does not answer, although Ray has not given it up yet."""
+        return not ray.wait([self._host.__ray_ready__.remote()], timeout=_ANSWER_SECONDS)[0]
+
+    def gpus(self) -> list[str]:
+        """Raises NodeLost if its host has died."""
+        try:
+            gpus: list[str] = ray.get(self._host.gpus.remote())
+        except ray.exceptions.RayActorError:
+            raise NodeLost(f"the Ray worker of {self.name} is lost") from None
+        return gpus
 
     def start(self, command: Command) -> None:
         self._run = self._host.run.options(max_task_retries=self._restarts).remote(command)

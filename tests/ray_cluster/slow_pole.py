@@ -1,4 +1,4 @@
-"""CartPole at a pace that leaves the cores to the others, since no limiter holds its actor."""
+"""CartPole at a pace that leaves the cores to the others."""
 
 import time
 

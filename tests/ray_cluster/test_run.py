@@ -29,6 +29,7 @@ HERE = Path(__file__).parent
 PATIENCE = 300
 TOKEN = "only-in-variables"
 TRAIN = ["--task=gym:slow_pole:SlowPole-v0", "--batch-size=4", "--length=8", "--log-every=1"]
+TRAIN += ["--set=preset=tiny"]
 TRAIN += ["--set=behavior.horizon=3", "--set=replay.prefill=20", "--set=replay.pretrain=1"]
 TRAIN += ["--set=evaluation.episodes=0"]
 
@@ -85,7 +86,8 @@ class Launcher:
             if not name.startswith("RAY_") and not name.lower().endswith("_proxy")
         }
         self.variables |= {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1"}
-        self.variables |= {"RAY_TMPDIR": str(self.ray_folder), "PYTHONPATH": str(HERE)}
+        path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+        self.variables |= {"RAY_TMPDIR": str(self.ray_folder), "PYTHONPATH": path}
 
     def __call__(self, *arguments):
         log = self._folder / f"program-{len(self.programs)}.log"
@@ -185,6 +187,27 @@ def test_training_on_ray_survives_kills_and_resumes(tmp_path):
         assert not [program.output for program in launch.programs if "Traceback" in program.output]
 
 
+@pytest.mark.thorough
+def test_ranks_see_each_others_gpus_and_no_other_jobs(tmp_path):
+    with ExitStack() as cleanup:
+        launch = Launcher(tmp_path, cleanup)
+        launch.variables |= {"RAY_OVERRIDE_RESOURCES": '{"GPU": 3}'}
+        launch.variables |= {"CUDA_VISIBLE_DEVICES": "5,6,7"}
+        run = launch(HERE / "logical_gpus.py", tmp_path)
+        assert run.ends() == 0, run.output
+    told = [(tmp_path / f"learner-{rank}.log").read_text().split() for rank in range(2)]
+    assert told == [[told[0][0], "0"], [told[0][0], "1"]]
+    assert sorted([*told[0][0].split(","), run.says(r"Taken (\d)")[1]]) == ["5", "6", "7"]
+
+
+@pytest.mark.thorough
+def test_gpu_nodes_that_are_scaled_to_zero_count(tmp_path):
+    with ExitStack() as cleanup:
+        launch = Launcher(tmp_path, cleanup)
+        launch.variables |= {"CUDA_VISIBLE_DEVICES": ""}
+        launch(HERE / "logical_gpus.py", tmp_path).says("Could scale up: True")
+
+
 def check_own_shards(facts):
     assert facts["address"].startswith("127.0.0.1:")
     assert facts["home"] == str(Path.home())
@@ -200,7 +223,9 @@ def check_kills(run, store, logdir):
     shards = [store / "shard-0", store / "shard-1"]
     with connect(urls, TOKEN, retry_seconds=PATIENCE) as client, ThreadPoolExecutor() as pool:
         run.trains_on()
-        assert "without the replay-ratio limiter" in run.output
+        assert "so the learners use the CPU" in run.output
+        limiter = client.dataset("train").info().limiter
+        assert limiter["sampled_rows"] and abs(limiter["lead"]) <= 2 * limiter["tolerance"]
         assert json.loads((logdir / "run.json").read_text())["learners"] == 2
         running = processes(store.parent)
         assert not [command for _, command in running.values() if TOKEN in command]
@@ -270,7 +295,6 @@ def check_resume(command, logdir, flushed, held):
         cells.assert_episode(again[episode][1], episode, flushed)
     assert run.ends() == 0, run.output
     assert "Resuming 2 shards" in run.output
-    assert run.output.count("without the replay-ratio limiter") == 1
     assert f"Resuming after update {done:,}" in run.output
     assert saved_updates(logdir) == done + 3
     lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())

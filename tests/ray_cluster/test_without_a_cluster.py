@@ -14,10 +14,17 @@ import pytest
 
 import replaysvc
 from replaysvc.cli import main
-from replaysvc.ray import _cluster, _shards
+from replaysvc.ray import _cluster, _shards, _training
 from replaysvc.ray._shards import Label, claim, locate, read_labels
 from replaysvc.ray._worker import Command, Host, settled_size
-from replaysvc_client import Conflict, InvalidInput, NotFound, StorageError, StoreLocked
+from replaysvc_client import (
+    Conflict,
+    InvalidInput,
+    NotFound,
+    ReplayError,
+    StorageError,
+    StoreLocked,
+)
 from support.server import wait_until
 
 
@@ -94,6 +101,34 @@ def test_folders_that_are_not_what_they_seem_are_refused(tmp_path):
         read_labels(folder)
 
 
+def test_a_rank_sees_the_gpus_of_the_ranks_on_its_node():
+    told = _training.gpu_variables(["a", "b", "a"], [["2", "3"], ["0"], ["0", "1"]])
+    pairs = [(own["CUDA_VISIBLE_DEVICES"], own["LOCAL_RANK"]) for own in told]
+    assert pairs == [("2,3,0,1", "0"), ("0", "0"), ("2,3,0,1", "2")]
+    assert _training.gpu_variables(["a"], [[]]) == [{"CUDA_VISIBLE_DEVICES": "", "LOCAL_RANK": "0"}]
+    with pytest.raises(ReplayError, match="same GPU on node a"):
+        _training.gpu_variables(["a", "a"], [["0"], ["0"]])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_launcher_takes_the_preset_that_the_learner_will(device):
+    assert _training._config(None, [], device).preset == _training.default_preset(device)
+    assert _training._config(None, ["preset=tiny"], device).preset == "tiny"
+
+
+def test_an_interface_is_named_unless_the_user_has(monkeypatch):
+    gloo, nccl = _cluster.INTERFACE_VARIABLES
+    for name in (gloo, nccl):
+        monkeypatch.delenv(name, raising=False)
+    loopback = socket.if_indextoname(1)
+    assert _cluster.interface_variables("127.0.0.1", {}) == {gloo: loopback, nccl: f"={loopback}"}
+    monkeypatch.setenv(nccl, "ib")
+    assert _cluster.interface_variables("127.0.0.1", {nccl: "x"}) == {gloo: loopback, nccl: "ib"}
+    assert _cluster.interface_variables("elsewhere", {gloo: "eth"}) == {gloo: "eth", nccl: "ib"}
+    with pytest.raises(ReplayError, match="no network interface of node elsewhere"):
+        _cluster.interface_variables("elsewhere", {})
+
+
 def test_a_command_that_keeps_failing_is_given_up_with_its_words(tmp_path, capsys):
     job = Command(["json.tool", "--no-such-flag"], tmp_path / "log", {})
     assert re.fullmatch("usage cannot run: .*--no-such-flag", Host("usage").run(job))
@@ -119,6 +154,24 @@ def test_a_successor_waits_for_the_last_words_of_an_orphan(tmp_path):
         assert settled_size(log) == len("ready\nsaved\n")
 
 
+@pytest.mark.thorough
+def test_a_rank_that_waits_for_a_silent_peer_is_freed_when_it_is_stopped():
+    """Like gloo, the read goes on after the signal, until the connection ends."""
+    code = (
+        "import signal, socket, sys\n"
+        "from replaysvc.ray._rank import cut_after_sigterm\n"
+        "signal.signal(signal.SIGTERM, lambda *_: None)\n"
+        "cut_after_sigterm(['127.0.0.1'], 0)\n"
+        "socket.create_connection(('127.0.0.1', int(sys.argv[1]))).recv(1)\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as peer:
+        peer.settimeout(120)
+        rank = subprocess.Popen([sys.executable, "-c", code, str(peer.getsockname()[1])])
+        with peer.accept()[0]:
+            rank.terminate()
+            assert rank.wait(60) == 0
+
+
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
@@ -128,12 +181,14 @@ def test_a_successor_waits_for_the_last_words_of_an_orphan(tmp_path):
         ("--serve-flags='", "cannot read --serve-flags"),
         ("--serve-flags=--archive s3://bucket/run", "put {shard} in its prefix"),
         ("--gpus=1.5", "from 0 to 1, or a whole number"),
+        ("--gpus=0.5", "several learners on one GPU"),
         ("--set=actor=2", "the nearest is 'actors'"),
     ],
 )
 def test_bad_flags_are_refused_before_ray_starts(tmp_path, capsys, monkeypatch, flag, words):
     monkeypatch.setattr(_cluster.ray, "init", lambda **_: pytest.fail("Ray was started"))
-    assert main(["ray", f"--store={tmp_path}", f"--logdir={tmp_path}", "--shards=2", flag]) == 1
+    places = [f"--store={tmp_path}", f"--logdir={tmp_path}"]
+    assert main(["ray", *places, "--shards=2", "--learners=2", flag]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line and "secret" not in line
 
