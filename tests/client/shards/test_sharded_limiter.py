@@ -179,6 +179,7 @@ def held_writers(shards, name):
     return any((wait["dataset"], wait["kind"]) == (name, "paced writer") for wait in waits)
 
 
+@pytest.mark.thorough
 def test_a_restart_neither_gives_nor_takes_credit(shards, client, parts, name):
     data = client.dataset(name, limiter={"ratio": 2, "tolerance": 30, "min_steps": 20})
     parts[0].add_episode(rows(1, 71))
