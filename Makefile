@@ -1,11 +1,11 @@
-# Each target installs what it needs into $(VENV) on its first run.
+# Each target but gpu-check installs what it needs into $(VENV) on its first run.
 PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-thorough lint docs bench
+.PHONY: help demo test test-thorough lint docs bench gpu-check
 # Two pips in one environment would overwrite each other's files.
 .NOTPARALLEL:
 # The tests start hundreds of processes, and with this set each would compile the project again.
@@ -18,6 +18,7 @@ help:
 	@echo "make lint           run ruff, mypy and import-linter"
 	@echo "make docs           build the manual into build/site"
 	@echo "make bench          run the benchmarks"
+	@echo "make gpu-check      test and measure the stream and the agent on a GPU"
 	@echo 'ARGS="..." goes to the demo, pytest or the benchmarks; PYTHON=... picks the interpreter.'
 
 demo: $(VENV)/.has-train
@@ -41,6 +42,10 @@ lint: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# This one installs nothing, so that it works on a machine with no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # A stamp for each extra, written only once its install has succeeded.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip

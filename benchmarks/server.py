@@ -8,8 +8,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import psutil
+# Starting a server needs none of the `bench` extra, so this is imported where it is used.
+if TYPE_CHECKING:
+    import psutil
+
+
+def _process(pid: int) -> "psutil.Process":
+    import psutil
+
+    return psutil.Process(pid)
 
 
 def peak_memory(pid: int) -> int:
@@ -17,10 +26,10 @@ def peak_memory(pid: int) -> int:
     with contextlib.suppress(FileNotFoundError):
         status = Path(f"/proc/{pid}/status").read_text()
         return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-    return psutil.Process(pid).memory_info().rss
+    return _process(pid).memory_info().rss
 
 
-def own_memory(process: psutil.Process) -> int:
+def own_memory(process: "psutil.Process") -> int:
     """Without the pages of mapped files, which belong to the page cache."""
     info = process.memory_info()
     return info.rss - getattr(info, "shared", 0)
@@ -66,10 +75,10 @@ class Server:
         return time.perf_counter() - started
 
     def cpu_seconds(self) -> float:
-        return sum(psutil.Process(self.process.pid).cpu_times()[:2])
+        return sum(_process(self.process.pid).cpu_times()[:2])
 
     def memory(self) -> int:
-        return own_memory(psutil.Process(self.process.pid))
+        return own_memory(_process(self.process.pid))
 
     def peak_memory(self) -> int:
         return peak_memory(self.process.pid)

@@ -33,7 +33,8 @@ Opener = Callable[[Needs, Interruption], AbstractContextManager[Opened]]
 
 _FLAGS = {
     "task": "gym:ID, dmc:DOMAIN_TASK or crafter (default: train only a world model)",
-    "preset": "tiny, small or standard (default: suits the device)",
+    "preset": "cpu, size1m to size400m, dmc_proprio, dmc_vision, atari100k, crafter, or one of the "
+    "older tiny, small and standard (default: suits the device)",
     "seed": "seeds everything",
     "updates": "stop after this many updates; 0 for no limit",
     "steps": "stop once the dataset has had this many environment steps",
@@ -43,7 +44,7 @@ _FLAGS = {
     "min_steps": "wait until the dataset holds this many steps",
     "actors": "actor processes to start",
     "envs": "environments in each actor",
-    "precision": "float32, bfloat16 or float16",
+    "precision": "auto, float32, bfloat16 or float16",
     "log_every": "updates between reports",
     "deterministic": "make the same seed give the same run, at a cost in speed",
     "compile": "use torch.compile",

@@ -1,7 +1,6 @@
 """From the command's arguments to a running learner, actor or evaluator."""
 
 import argparse
-import os
 import secrets
 import time
 
@@ -18,11 +17,13 @@ from replaysvc_dreamer._acting.workers import (
     Workers,
 )
 from replaysvc_dreamer._config import settings
-from replaysvc_dreamer._config.schema import Config, default_preset
+from replaysvc_dreamer._config.presets import default_preset
+from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._config.settings import Settings
 from replaysvc_dreamer._supervisor import Interruption, Processes
 from replaysvc_dreamer._train.checkpoint import read_checkpoint
-from replaysvc_dreamer._train.distributed import choose_device, join_ranks
+from replaysvc_dreamer._train.devices import choose_device, configure_torch
+from replaysvc_dreamer._train.distributed import join_ranks
 from replaysvc_dreamer._train.loop import Training
 
 _POLL_SECONDS = 0.2
@@ -85,10 +86,7 @@ class LearnerSetup:
             threads = max(1, torch.get_num_threads() - config.actors)
         if threads:
             torch.set_num_threads(threads)
-        if config.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(config.deterministic)
-        torch.backends.cudnn.benchmark = not config.deterministic
+        configure_torch(config)
 
 
 def _check(config: Config, acts: bool, collects: bool) -> None:

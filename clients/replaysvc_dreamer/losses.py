@@ -19,6 +19,7 @@ __all__ = [
 ]
 
 _BIN_LIMIT = 20.0
+_VECTOR_LANES = 16
 
 
 def symlog(x: Tensor) -> Tensor:
@@ -35,32 +36,29 @@ def symexp(x: Tensor) -> Tensor:
     return sign * torch.expm1(sign * x)
 
 
-def twohot_loss(logits: Tensor, target: Tensor) -> Tensor:
+def twohot_loss(logits: Tensor, target: Tensor, *, linear: bool = False) -> Tensor:
     """Cross-entropy against the two-hot encoding of symlog(target): [..., bins], [...] -> [...].
 
     The bins are evenly spaced over [-20, 20], and a target beyond them counts as the end bin.
-    No gradient flows to the target.
+    With `linear`, as in today's DreamerV3, the two weights interpolate the target itself between
+    the symexp of its bins. No gradient flows to the target.
     """
     _require_shape("target", target, logits.shape[:-1])
-    log_probs = _as_float(logits).log_softmax(-1)
-    last = logits.shape[-1] - 1
-    value = symlog(target.detach()).to(log_probs.dtype)
-    position = ((value / _BIN_LIMIT + 1) * (last / 2)).clamp(0, last).unsqueeze(-1)
-    # A NaN target must give a NaN loss, through the weight, and not an index out of range.
-    below = position.nan_to_num().long().clamp(max=last - 1)
-    weight = position - below
-    loss = (weight - 1) * log_probs.gather(-1, below) - weight * log_probs.gather(-1, below + 1)
-    return loss.squeeze(-1)
+    return _twohot_losses(logits, target.unsqueeze(-1), linear)
 
 
-def twohot_mean(logits: Tensor) -> Tensor:
-    """The prediction of a two-hot head, symexp of the expected bin: [..., bins] -> [...]."""
+def twohot_mean(logits: Tensor, *, linear: bool = False) -> Tensor:
+    """The prediction of a two-hot head, symexp of the expected bin: [..., bins] -> [...].
+
+    With `linear`, for a head that was trained so, it is the expected symexp of the bin. That is
+    unbiased: a reward of 100 with chance 0.1 gives 10, and not 0.59.
+    """
     probs = _as_float(logits).softmax(-1)
-    bins = torch.linspace(
-        -_BIN_LIMIT, _BIN_LIMIT, probs.shape[-1], dtype=probs.dtype, device=probs.device
-    )
+    half = probs.shape[-1] // 2
+    bins = _bins(probs)[-half:]
     # Mirrored bins cancel before the sum, so a head that starts at zero predicts exactly zero.
-    return symexp(((probs - probs.flip(-1)) * bins).sum(-1) / 2)
+    excess = probs[..., -half:] - probs[..., :half].flip(-1)
+    return (excess * symexp(bins)).sum(-1) if linear else symexp((excess * bins).sum(-1))
 
 
 def symlog_loss(prediction: Tensor, target: Tensor) -> Tensor:
@@ -104,22 +102,50 @@ def kl_loss(
     return dynamics_scale * dynamics + representation_scale * representation
 
 
-def lambda_return(reward: Tensor, value: Tensor, discount: Tensor, lambda_: float = 0.95) -> Tensor:
+def lambda_return(
+    reward: Tensor, value: Tensor, discount: Tensor, lambda_: float | Tensor = 0.95
+) -> Tensor:
     """The λ-return from every state but the last, time first: [T, ...] -> [T - 1, ...].
 
         G[t] = reward[t+1] + discount[t+1] · ((1 - λ) · value[t+1] + λ · G[t+1])
 
     with G[T-1] = value[T-1]. `reward[t]` and `discount[t]` belong to arriving at state t, as in a
-    dataset's rows, so their first entries are not used.
+    dataset's rows, so their first entries are not used. A tensor gives each state a λ of its own:
+    0 at an episode's last row keeps the next episode out of the return.
     """
     _require_shape("reward", reward, value.shape)
     _require_shape("discount", discount, value.shape)
     immediate = reward + discount * (1 - lambda_) * value
-    carried = discount * lambda_
+    steps = list(zip(immediate.unbind(), (discount * lambda_).unbind(), strict=True))
     returns = [value[-1]]
-    for t in range(len(value) - 1, 0, -1):
-        returns.append(immediate[t] + carried[t] * returns[-1])
+    for gained, carried in reversed(steps[1:]):
+        returns.append(gained + carried * returns[-1])
     return torch.stack(returns[::-1])[:-1]
+
+
+def _twohot_losses(logits: Tensor, targets: Tensor, linear: bool) -> Tensor:
+    """The sum of `twohot_loss` over the last axis of `targets`, for the cost of one softmax."""
+    log_probs = _as_float(logits).log_softmax(-1)
+    last = logits.shape[-1] - 1
+    targets = _as_float(targets.detach())
+    value = symlog(targets).to(log_probs.dtype)
+    position = ((value / _BIN_LIMIT + 1) * (last / 2)).clamp(0, last)
+    # A NaN target must give a NaN loss, through the weight, and not an index out of range.
+    below = position.nan_to_num().long().clamp(max=last - 1)
+    if linear:
+        bins = symexp(_bins(log_probs))
+        weight = ((targets - bins[below]) / bins.diff()[below]).clamp(0, 1).to(log_probs.dtype)
+    else:
+        weight = position - below
+    chosen = log_probs.gather(-1, torch.cat([below, below + 1], -1))
+    return (chosen * torch.cat([weight - 1, -weight], -1)).sum(-1)
+
+
+def _bins(like: Tensor) -> Tensor:
+    """The places of the bins along the last axis, exactly symmetric about zero."""
+    last = like.shape[-1] - 1
+    steps = torch.arange(last + 1, dtype=like.dtype, device=like.device)
+    return (steps - last / 2) * (2 * _BIN_LIMIT / last)
 
 
 def _as_float(x: Tensor) -> Tensor:
@@ -136,7 +162,18 @@ def _mixed_log_probs(logits: Tensor, unimix: float) -> Tensor:
     logits = _as_float(logits)
     if not unimix:
         return logits.log_softmax(-1)
-    return (logits.softmax(-1) * (1 - unimix) + unimix / logits.shape[-1]).log()
+    return _mixed_probs(logits, unimix).log()
+
+
+def _mixed_probs(logits: Tensor, unimix: float) -> Tensor:
+    """Probabilities over the last axis, of which the share `unimix` is uniform."""
+    logits, classes = _as_float(logits), logits.shape[-1]
+    if logits.is_cpu and classes < _VECTOR_LANES and logits.ndim > 1:
+        # torch's CPU kernel is twenty times slower along a last axis this short.
+        probs = logits.movedim(-1, 0).softmax(0).movedim(0, -1)
+    else:
+        probs = logits.softmax(-1)
+    return probs * (1 - unimix) + unimix / classes
 
 
 def _divergence(log_p: Tensor, log_q: Tensor) -> Tensor:

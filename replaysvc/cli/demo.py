@@ -13,7 +13,7 @@ from pathlib import Path
 from replaysvc.cli import train
 from replaysvc_dreamer import _command
 from replaysvc_dreamer._command import at_least
-from replaysvc_dreamer._config.schema import PRESETS
+from replaysvc_dreamer._config.presets import PRESETS
 from replaysvc_dreamer._supervisor import Interruption
 
 # A model this small gains nothing from more threads, and the other processes need cores.

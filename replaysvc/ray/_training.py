@@ -34,7 +34,8 @@ from replaysvc.ray._worker import Command, Worker, settled_size, stop, was_kille
 from replaysvc_client import InvalidInput, ReplayError
 from replaysvc_client._core.checks import check_count, check_name, check_seconds
 from replaysvc_dreamer._command import require_train_extra
-from replaysvc_dreamer._config.schema import Config, default_preset
+from replaysvc_dreamer._config.presets import default_preset
+from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._config.settings import Settings, resolve
 from replaysvc_dreamer._supervisor import Interruption, last_line
 

@@ -12,8 +12,8 @@ def digest(tensors):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
-def update_and_note(learner, batches, update=Learner.update):
-    result = update(learner, batches)
+def update_and_note(learner, batches, start=Learner.start):
+    result = start(learner, batches)
     with open(os.path.join(os.environ["NOTES"], f"rank-{os.environ['RANK']}"), "a") as file:
         seen = digest(batch["position"] for batch in batches)
         print(seen, digest(learner.tensors().values()), file=file)
@@ -21,5 +21,5 @@ def update_and_note(learner, batches, update=Learner.update):
 
 
 if __name__ == "__main__":
-    Learner.update = update_and_note
+    Learner.start = update_and_note
     sys.exit(main())

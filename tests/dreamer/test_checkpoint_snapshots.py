@@ -14,7 +14,7 @@ from replaysvc_dreamer._supervisor import Interruption
 from replaysvc_dreamer._train.checkpoint import TrainerCheckpoint, read_checkpoint
 from support.server import wait_until
 
-BRIEF = ["--device=cpu", "--batch-size=2", "--length=4", "--set=behavior.horizon=2"]
+BRIEF = ["--device=cpu", "--batch-size=2", "--length=4", "--set=behavior.horizon=2", "--envs=1"]
 TIED = ["--set=replay.snapshots=true", "--set=checkpoint_seconds=0"]
 WRITES = ["--set=replay.latents=true", "--set=replay.curious=0.5", "--set=replay.online=true"]
 

@@ -9,7 +9,7 @@ import yaml
 
 from replaysvc_client import InvalidInput
 from replaysvc_dreamer._config import settings
-from replaysvc_dreamer._config.schema import PRESETS
+from replaysvc_dreamer._config.presets import PRESETS
 from replaysvc_dreamer._config.yaml_file import read_assignment, read_file
 
 DOCS = Path(__file__).parents[2] / "docs"

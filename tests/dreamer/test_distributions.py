@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from replaysvc_dreamer._config.schema import PRESETS
+from replaysvc_dreamer._config.presets import PRESETS
 from replaysvc_dreamer._model.distributions import Categoricals, Normal, TanhNormal, TruncatedNormal
 from replaysvc_dreamer._model.networks import ScalarHead, regression_loss
 

@@ -12,7 +12,8 @@ from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.schema import OptimizerConfig
 from replaysvc_dreamer._model.inputs import Inputs
 from replaysvc_dreamer._train.distributed import Ranks
-from replaysvc_dreamer._train.learner import BadUpdate, Learner, Optimizer
+from replaysvc_dreamer._train.learner import BadUpdate, Learner
+from replaysvc_dreamer._train.optimizer import Optimizer
 
 FLOAT, BOOL = np.dtype("float32"), np.dtype("bool")
 CONTINUOUS = Field(FLOAT, (2,), "action")
@@ -71,7 +72,9 @@ def test_the_policy_learns_what_pays(action, changes):
 def named_choices():
     for key, field in settings.keys().items():
         if key.startswith(("model.", "world_optimizer.", "precision", "behavior.")):
-            yield from ((key, name) for name in typing.get_args(field.type)[1:])
+            # On a CPU `auto` is float32, and these batches have no pictures.
+            names = typing.get_args(field.type)[1:] if key != "model.image_networks" else ()
+            yield from ((key, name) for name in names if name != "auto")
 
 
 def trained(changes):

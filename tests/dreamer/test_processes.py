@@ -31,7 +31,7 @@ def test_two_ranks_get_different_batches_and_keep_equal_weights(
         Path(__file__).with_name("rank.py"),
         *["train", *BRIEF, *FROZEN, *options],
         NOTES=str(tmp_path),
-        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        **({"GLOO_SOCKET_IFNAME": "lo0"} if sys.platform == "darwin" else {}),
     )
     output, errors = process.communicate(timeout=180)
     assert process.returncode == 0, errors

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from contextlib import closing
 
 import numpy as np
 import PIL.Image
@@ -12,6 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import replaysvc
 from replaysvc.cli import main
+from replaysvc_dreamer._config.schema import EnvConfig
+from replaysvc_dreamer._envs.environment import Environment
 from replaysvc_dreamer._report.logdir import Logdir
 
 BRIEF = ["--device=cpu", "--batch-size=4", "--length=8", "--set=behavior.horizon=3"]
@@ -114,6 +117,20 @@ def test_a_deterministic_agent_repeats_itself_and_logs_everything(train, logs, e
     assert logs("b").metrics("eval/return")[-1]["update"] == 13
 
 
+def test_a_new_run_on_episodes_that_are_too_short_collects_a_chain(train, logs, echo, tmp_path):
+    with (
+        closing(Environment(echo, EnvConfig())) as env,
+        replaysvc.open(tmp_path / "store") as store,
+    ):
+        rows = [env.reset(), *(env.step(env.random_action()) for _ in range(5))]
+        columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        for _ in range(20):
+            store.dataset("train", fields=env.fields).add_episode(columns)
+    options = [f"--task={echo}", "--deterministic", "--envs=1", "--set=replay.prefill=1"]
+    assert train(logs(), *options, "--updates=1", "--set=evaluation.episodes=0") == 0
+    assert logs().metrics()[-1]["steps"] == 100 + 9
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -124,7 +141,10 @@ def test_a_deterministic_agent_repeats_itself_and_logs_everything(train, logs, e
         (["--set=model.hiden=3"], "the nearest is 'model.hidden'"),
         (["--config=missing.yaml"], "missing.yaml"),
         (["--steps=5"], "needs a --task"),
-        (["--seconds=5", "--set=world_optimizer.schedule=cosine"], "needs updates or"),
+        (
+            ["--preset=tiny", "--seconds=5", "--set=world_optimizer.schedule=cosine"],
+            "needs updates or",
+        ),
         (["--task=gym:Nothing-v0", "--deterministic"], "cannot make 'gym:Nothing-v0'"),
         (["--task=gym:CartPole-v1", "--deterministic"], "the stored rows lack it"),
         (["--set=replay.recent=0.6", "--set=replay.curious=0.6"], "their sum is at most 1"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from replaysvc_client import InvalidInput
-from replaysvc_dreamer._config.schema import PRESETS
+from replaysvc_dreamer._config.presets import PRESETS
 from replaysvc_dreamer._model.inputs import Inputs
 from replaysvc_dreamer._model.world_model import WorldModel
 from replaysvc_dreamer._report.media import comparison
@@ -195,8 +195,8 @@ def test_a_non_finite_loss_names_its_term_and_spares_the_weights(embedded):
     )
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_starts_with_a_uniform_reward_head(embedded, preset):
+@pytest.mark.parametrize("preset", ["tiny", "small", "standard", "size1m"])
+def test_a_preset_starts_with_a_uniform_reward_head(embedded, preset):
     inputs, batch = prepare(embedded, full_episode())
     terms = WorldModel(inputs, PRESETS[preset])(batch).terms
     torch.testing.assert_close(

@@ -82,7 +82,7 @@ def test_a_restored_state_goes_on_as_the_whole_episode_does(data, start):
     for _ in range(5):
         batches = take()
         _, outcomes = learner.update(batches)
-        write_back.store(batches, outcomes)
+        write_back.send(write_back.copy(batches, outcomes))
         for batch, outcome in zip(batches, outcomes, strict=True):
             ids = batch["sample/step_id"]
             assert ids.shape == (8, 4)
@@ -105,7 +105,7 @@ def test_with_nothing_stored_a_sequence_starts_cold_and_leaves_its_states(data, 
     cold = plain.agent.world({name: values[:2] for name, values in take_plain()[0].items()})
     torch.testing.assert_close(outcome.states.features(), cold.states.features())
 
-    write_back.store([batch], [outcome])
+    write_back.send(write_back.copy([batch], [outcome]))
     ids = batch["sample/step_id"].flatten().tolist()
     written = dict(zip(ids, outcome.states.deterministic.flatten(0, 1).half(), strict=True))
     found = {}
@@ -157,10 +157,10 @@ def test_what_is_written_back_is_no_input(data, start):
     ],
 )
 def test_states_of_another_size_are_refused(embedded, data, key, message):
-    declare_state(embedded, "train", configure({}).model)
+    declare_state(embedded, "train", configure({}))
     fields = data.info().fields
     with pytest.raises(InvalidInput, match=f"another model.*{message}.*replay.latents=false"):
-        declare_state(embedded, "train", configure({key: 4}).model)
+        declare_state(embedded, "train", configure({key: 4}))
     assert data.info().fields == fields
 
 
@@ -186,7 +186,7 @@ def test_rows_get_their_visits_and_the_priority_of_their_last_loss(data, start, 
     for _ in range(2):
         batches = take()
         metrics, outcomes = learner.update(batches)
-        write_back.store(batches, outcomes)
+        write_back.send(write_back.copy(batches, outcomes))
         loss = torch.cat([outcome.model_loss for outcome in outcomes]).flatten()
         assert loss.mean().item() == pytest.approx(metrics["loss"], rel=1e-2)
         ids = torch.cat([batch["sample/step_id"] for batch in batches]).flatten()

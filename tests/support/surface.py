@@ -26,7 +26,7 @@ from replaysvc_client._core.options import PassKeywords, SampleKeywords
 from replaysvc_dreamer import __main__ as trainer
 from replaysvc_dreamer import actor
 from replaysvc_dreamer._config import settings
-from replaysvc_dreamer._config.schema import PRESETS
+from replaysvc_dreamer._config.presets import PRESETS
 
 MODULES = (
     "replaysvc",

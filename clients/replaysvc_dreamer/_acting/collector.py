@@ -38,7 +38,7 @@ class Collector:
         data = client.dataset(dataset, fields=self._envs[0].fields)
         self._config = config
         if config.replay.latents:
-            latents.declare_state(client, dataset, config.model)
+            latents.declare_state(client, dataset, config)
         # The dataset's age is part of the seed, so a restarted actor does not repeat itself.
         identity = ("actor", index, data.info().total_steps)
         torch.manual_seed(config.seed_for(*identity))

@@ -79,7 +79,8 @@ class Evaluator:
             if policy is None:
                 actions = [env.random_action() for env in self._envs]
             else:
-                chosen, state = policy.act([rows[-1] for rows in episodes], state, mode=True)
+                newest = [rows[-1] for rows in episodes]
+                chosen, state = policy.act(newest, state, mode=not own.sample)
                 actions = list(chosen)
             for env, rows, action in zip(self._envs, episodes, actions, strict=True):
                 if not rows[-1]["is_last"]:

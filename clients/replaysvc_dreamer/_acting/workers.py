@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 
 import torch
 
-from replaysvc_client import Client
+from replaysvc_client import Client, Dataset
 from replaysvc_dreamer._acting.collector import Collector
 from replaysvc_dreamer._acting.evaluator import Evaluator
 from replaysvc_dreamer._acting.policy_channel import Subscription
@@ -89,7 +89,10 @@ class LockstepWorkers(Workers):
         self._subscription.refresh()
         trained = self._subscription.dataset
         self._collector = Collector(self._client, trained, self._config, 0, cleanup)
-        self._steps = self._client.dataset(trained).info().total_steps
+        data = self._client.dataset(trained)
+        self._steps = data.info().total_steps
+        if self._steps and self._lacks_a_window(data):
+            self.keep_up(self._steps + self._config.envs * (self._config.length + 1))
         if self.evaluates:
             self._evaluator = Evaluator(self._client, self._dataset, self._config, cleanup)
         self.published()
@@ -105,3 +108,9 @@ class LockstepWorkers(Workers):
         notice = self._subscription.notice
         if self.evaluates and notice and self._evaluator.is_due(notice):
             self._evaluator.evaluate(notice, self._subscription.policy)
+
+    def _lacks_a_window(self, data: Dataset) -> bool:
+        """Whether the learner would wait for ever: earlier steps may be many, in short episodes."""
+        window = self._config.length + 1
+        chained = self._config.replay.mode == "chain"
+        return chained and all(episode.rows < window for episode in data.episodes())

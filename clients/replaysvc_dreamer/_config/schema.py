@@ -1,4 +1,8 @@
-"""The settings of a run, and the named sizes. Imports no torch."""
+"""The settings of a run. Imports no torch.
+
+The defaults are the preset `standard`. A checkpoint takes them for the settings that it predates,
+so none may change, and a new setting's default must be the behaviour from before it.
+"""
 
 import dataclasses
 import hashlib
@@ -9,7 +13,24 @@ from typing import Any, Literal, TypeVar
 _Number = TypeVar("_Number", int, float)
 
 Regression = Literal["symlog_mse", "symlog_abs", "huber", "mse"]
-Scalar = Literal["twohot", "symlog_mse", "symlog_abs", "huber", "mse"]
+Scalar = Literal["twohot", "symexp_twohot", "symlog_mse", "symlog_abs", "huber", "mse"]
+Preset = Literal[
+    "cpu",
+    "size1m",
+    "size12m",
+    "size25m",
+    "size50m",
+    "size100m",
+    "size200m",
+    "size400m",
+    "dmc_proprio",
+    "dmc_vision",
+    "atari100k",
+    "crafter",
+    "tiny",
+    "small",
+    "standard",
+]
 
 
 def _bounded(default: _Number, low: float = 0, high: float = math.inf) -> _Number:
@@ -18,24 +39,31 @@ def _bounded(default: _Number, low: float = 0, high: float = math.inf) -> _Numbe
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The shape of the networks. The defaults, here and below, are DreamerV3's."""
+    """The shape of the networks."""
 
     deterministic: int = _bounded(512, 1)
+    blocks: int = 0
     latents: int = _bounded(32, 1)
     classes: int = _bounded(32, 2)
     unimix: float = _bounded(0.01, 0, 1)
     hidden: int = _bounded(512, 1)
+    prior_layers: int = _bounded(1, 1)
+    image_networks: Literal["strided", "pooled", "patches"] = "strided"
     image_depth: int = _bounded(32, 1)
     vector_layers: int = _bounded(5, 1)
     vector_width: int = _bounded(1024, 1)
     head_layers: int = _bounded(2, 1)
+    reward_layers: int = 0
     bins: int = _bounded(255, 2)
+    norm: Literal["layer", "rms"] = "layer"
+    bias: bool = False
     activation: Literal["silu", "relu", "gelu", "elu", "mish", "tanh"] = "silu"
     init: Literal["fan_average", "fan_in", "orthogonal"] = "fan_average"
     vector_head: Regression = "symlog_mse"
     reward_head: Scalar = "twohot"
     critic_head: Scalar = "twohot"
     action_head: Literal["normal", "tanh_normal", "truncated_normal"] = "normal"
+    action_init_scale: float = 1.0
 
     @property
     def state_size(self) -> int:
@@ -44,11 +72,12 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
-    """The weights of the world model's KL terms, and their floor."""
+    """The weights of the world model's terms, and the floor of the two KL terms."""
 
     dynamics_scale: float = 0.5
     representation_scale: float = 0.1
     free_nats: float = 1.0
+    vector_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -56,10 +85,13 @@ class BehaviorConfig:
     """How the actor and the critic learn in imagination."""
 
     horizon: int = _bounded(15, 2)
+    starts: int = 0
     discount: float = _bounded(0.997, 0, 1)
     return_lambda: float = _bounded(0.95, 0, 1)
     entropy: float = 3e-4
     gradient: Literal["reinforce", "dynamics"] = "reinforce"
+    weighting: Literal["lagged", "survival"] = "lagged"
+    replay_critic: float = 0.0
     slow_critic_rate: float = _bounded(0.02, 0, 1)
     return_range_rate: float = _bounded(0.01, 0, 1)
 
@@ -68,7 +100,7 @@ class BehaviorConfig:
 class OptimizerConfig:
     """One optimiser, with its gradient clipping and its learning rate schedule."""
 
-    name: Literal["adam", "adamw", "rmsprop", "sgd", "momentum"] = "adam"
+    name: Literal["adam", "adamw", "rmsprop", "sgd", "momentum", "laprop"] = "adam"
     rate: float = 3e-5
     eps: float = 1e-5
     weight_decay: float = 0.0
@@ -89,6 +121,7 @@ class ReplayConfig:
     prefill: int = _bounded(2500, 1)
     pretrain: int = 100
     max_steps: int | None = None
+    mode: Literal["stitch", "chain"] = "stitch"
     latents: bool = False
     curious: float = _bounded(0.0, 0, 1)
     recent: float = _bounded(0.0, 0, 1)
@@ -128,6 +161,7 @@ class EvaluationConfig:
     episodes: int = 10
     every: int = _bounded(2500, 1)
     time_limit: int = _bounded(30_000, 1)
+    sample: bool = False
     render: bool = False
     max_steps: int = 100_000
 
@@ -137,7 +171,7 @@ class Config:
     """One run. A number with no bounds of its own may not be negative."""
 
     task: str = ""
-    preset: Literal["tiny", "small", "standard"] = "standard"
+    preset: Preset = "standard"
     seed: int = 0
     deterministic: bool = False
     updates: int = 250_000
@@ -146,8 +180,9 @@ class Config:
     batch_size: int = _bounded(16, 1)
     length: int = _bounded(64, 1)
     accumulate: int = _bounded(1, 1)
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    precision: Literal["float32", "bfloat16", "float16", "auto"] = "float32"
     compile: bool = False
+    cuda_graph: bool = False
     check_updates: bool = False
     min_steps: int = _bounded(1, 1)
     actors: int = _bounded(1, 1, 1024)
@@ -170,56 +205,3 @@ class Config:
         """A seed of 31 bits, which every simulator takes, unrelated to that of another purpose."""
         digest = hashlib.blake2b(repr((self.seed, *purpose)).encode(), digest_size=4).digest()
         return int.from_bytes(digest, "little") >> 1
-
-
-PRESETS = {
-    "tiny": Config(
-        preset="tiny",
-        updates=2_000,
-        length=16,
-        publish_every=10,
-        checkpoint_seconds=60.0,
-        model=ModelConfig(
-            deterministic=64,
-            latents=8,
-            classes=8,
-            hidden=64,
-            image_depth=8,
-            vector_layers=2,
-            vector_width=64,
-            head_layers=1,
-            bins=63,
-        ),
-        world_optimizer=OptimizerConfig(rate=1e-3, eps=1e-8, clip_at=1000.0),
-        actor_optimizer=OptimizerConfig(rate=3e-4),
-        critic_optimizer=OptimizerConfig(rate=3e-4),
-        replay=ReplayConfig(ratio=32.0, prefill=500),
-        evaluation=EvaluationConfig(every=500),
-    ),
-    "small": Config(
-        preset="small",
-        updates=25_000,
-        length=32,
-        publish_every=25,
-        model=ModelConfig(
-            deterministic=256,
-            latents=32,
-            classes=16,
-            hidden=256,
-            image_depth=16,
-            vector_layers=3,
-            vector_width=256,
-        ),
-        world_optimizer=OptimizerConfig(rate=3e-4, eps=1e-8, clip_at=1000.0),
-        actor_optimizer=OptimizerConfig(rate=1e-4),
-        critic_optimizer=OptimizerConfig(rate=1e-4),
-        replay=ReplayConfig(ratio=128.0),
-        evaluation=EvaluationConfig(every=1000),
-    ),
-    "standard": Config(),
-}
-
-
-def default_preset(device_type: str) -> str:
-    """The largest size that the kind of device trains at an interactive pace."""
-    return {"cuda": "standard", "mps": "small"}.get(device_type, "tiny")

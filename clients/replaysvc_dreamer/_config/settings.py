@@ -10,7 +10,8 @@ from decimal import Decimal
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from replaysvc_client import InvalidInput
-from replaysvc_dreamer._config.schema import PRESETS, Config
+from replaysvc_dreamer._config.presets import PRESETS
+from replaysvc_dreamer._config.schema import Config
 
 Settings = dict[str, Any]
 _Section = TypeVar("_Section")
@@ -19,6 +20,8 @@ _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASC
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = ("", "~", "null")
 _LIMITS = ("updates", "steps", "seconds")
+# Someone else's dataset may have no chains, and is not written to unless that is asked for.
+_WITHOUT_A_TASK = {"replay.mode": "stitch", "replay.latents": False, "replay.online": False}
 # What a checkpoint's weights, optimiser state and data depend on.
 _FIXED = re.compile(r"task|preset|seed|(model|env)\.(?!record$).*|.*_optimizer\.name")
 
@@ -102,7 +105,11 @@ def restore(saved: Mapping[str, Any]) -> Config:
 def resolve(base: Config | None, preset: str, layers: Iterable[Settings]) -> Config:
     """Lay `layers` in turn over `base`, or else over the preset that they name, or `preset`."""
     merged = merge(layers)
-    return _apply(base or PRESETS[merged.get("preset", preset)], merged)
+    if base is None:
+        base = PRESETS[merged.get("preset", preset)]
+        if not merged.get("task", base.task):
+            merged = _WITHOUT_A_TASK | merged
+    return _apply(base, merged)
 
 
 def merge(layers: Iterable[Settings]) -> Settings:

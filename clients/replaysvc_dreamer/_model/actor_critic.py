@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from replaysvc_client import InvalidInput
 from replaysvc_dreamer._config.schema import Config, ModelConfig
@@ -21,6 +22,7 @@ from replaysvc_dreamer._model.world_model import WorldModel
 from replaysvc_dreamer.losses import lambda_return, symlog
 
 _PERCENTILES = (0.05, 0.95)
+_OUTCOMES = ("is_first", "is_terminal", "reward")
 
 
 class ActionHead(nn.Module):
@@ -29,7 +31,9 @@ class ActionHead(nn.Module):
     def __init__(self, inputs: Inputs, config: ModelConfig) -> None:
         super().__init__()
         self._action, self._config = inputs.steered_action(), config
-        self.network = Layers(config).state_head(parameter_count(self._action))
+        self.network = Layers(config).state_head(
+            parameter_count(self._action), config.action_init_scale
+        )
 
     def forward(self, features: Tensor) -> Distribution:
         return action_distribution(self.network(features), self._action, self._config)
@@ -56,49 +60,61 @@ class ActorCritic(nn.Module):
     def forward(
         self, world: WorldModel, states: State, batch: Batch
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The losses of the actor and the critic from every one of `states`, and statistics.
+        """The losses of the actor and the critic, imagined from `states`, and statistics.
 
-        Changes nothing: `track` does, once the update is known to be good. Each loss has a
-        gradient for its own network only.
+        Changes nothing: `track` does, once the update is known to be good. Only `replay_critic`
+        has a gradient for more than its own network: it shapes the world model's states too.
         """
         config = self._config
         through_dynamics = config.gradient == "dynamics"
+        rows = (slice(None), slice(-config.starts, None))
+        states = State(*(part[rows] for part in states))
+        batch = {name: batch[name][rows] for name in _OUTCOMES if name in world.inputs.names}
+        alive = torch.ones_like(batch["is_first"], dtype=torch.float32)
+        if world.inputs.has_terminal:
+            alive = alive - batch["is_terminal"].reshape(alive.shape).float()
+
         start = State(*(part.detach().flatten(0, 1) for part in states))
         with _frozen(world) if through_dynamics else torch.no_grad():
             features, draws = self._imagine(world, start)
-            reward = world.reward(features)
-            continuation = world.continuation(features)
-            if world.inputs.has_terminal:
-                true = 1 - batch["is_terminal"].flatten().float()
-                continuation = torch.cat([true.unsqueeze(0), continuation[1:]])
+            # The reward for arriving at a start is no part of its return.
+            reward = functional.pad(world.reward(features[1:]), (0, 0, 1, 0))
+            continuation = torch.cat([alive.reshape(1, -1), world.continuation(features[1:])])
+        # Mixed precision keeps its casts of the weights, and those just made carry no gradient.
+        torch.clear_autocast_cache()
         discount = config.discount * continuation
-        fixed = features.detach()
+        fixed = features.detach()[:-1]
         outputs = self.critic(fixed)
-        if through_dynamics:
-            with _frozen(self.critic):
+        with _frozen(self.critic):
+            if through_dynamics:
                 value = self.critic.mean(self.critic(features))
-        else:
-            value = self.critic.mean(outputs.detach())
+            else:
+                value = self.critic.mean(torch.cat([outputs.detach(), self.critic(features[-1:])]))
         returns = lambda_return(reward, value, discount, config.return_lambda)
 
         with torch.no_grad():
-            weight = torch.cat([torch.ones_like(discount[:1]), discount[:-2]]).cumprod(0)
-            slow_value = self.slow_critic.mean(self.slow_critic(fixed[:-1]))
+            if config.weighting == "survival":
+                weight = torch.cat([continuation[:1], discount[1:-1]]).cumprod(0)
+            else:
+                weight = torch.cat([torch.ones_like(discount[:1]), discount[:-2]]).cumprod(0)
+            slow_value = self.slow_critic.mean(self.slow_critic(fixed))
             ordered = returns.flatten().sort().values
             percentiles = torch.stack(
                 [ordered[round(p * (len(ordered) - 1))] for p in _PERCENTILES]
             )
             low, high = self.return_range.lerp(percentiles, config.return_range_rate)
         advantage = (returns - value[:-1].detach()) / (high - low).clamp(min=1)
-        policy = self.actor(fixed[:-1])
+        policy = self.actor(fixed)
         entropy = policy.entropy()
         objective = advantage if through_dynamics else advantage * policy.log_prob(draws)
-        critic_loss = self.critic.loss(outputs[:-1], returns)
-        critic_loss = critic_loss + self.critic.loss(outputs[:-1], slow_value)
         losses = {
             "actor": -weight * (objective + config.entropy * entropy),
-            "critic": weight * critic_loss,
+            "critic": weight * self.critic.loss(outputs, returns, slow_value),
         }
+        if config.replay_critic and alive.shape[1] > 1:
+            estimates = (part[0].detach().view_as(alive) for part in (returns, slow_value))
+            replayed = self._replay_loss(states, batch, alive, *estimates)
+            losses["replay_critic"] = config.replay_critic * replayed
         statistics = {
             "entropy": entropy,
             "reward": reward[1:],
@@ -109,12 +125,33 @@ class ActorCritic(nn.Module):
         return losses, statistics
 
     @torch.no_grad()
-    def track(self, low: float, high: float) -> None:
-        """After an update, move the range towards its percentiles, and the slow critic."""
-        percentiles = self.return_range.new_tensor([low, high])
-        self.return_range.lerp_(percentiles, self._config.return_range_rate)
+    def track(self, percentiles: Tensor, good: Tensor) -> None:
+        """After an update, move the range towards its percentiles, and the slow critic.
+
+        Nothing changes unless `good`, a bool on the device.
+        """
+        target = torch.where(good, percentiles, self.return_range)
+        self.return_range.lerp_(target, self._config.return_range_rate)
+        rate = good * self._config.slow_critic_rate
         for slow, fast in zip(self.slow_critic.parameters(), self.critic.parameters(), strict=True):
-            slow.lerp_(fast, self._config.slow_critic_rate)
+            slow.lerp_(fast, rate)
+
+    def _replay_loss(
+        self, states: State, batch: Batch, alive: Tensor, imagined: Tensor, slow_value: Tensor
+    ) -> Tensor:
+        """The critic's loss on real rows [B, T - 1].
+
+        Its target is the λ-return of the real rewards, with each row's `imagined` return as the
+        value there.
+        """
+        config = self._config
+        # Not `is_last`, which a dataset may lack, and which says nothing of a stitched sequence.
+        goes_on = functional.pad(~batch["is_first"][:, 1:].bool(), (0, 1)).float()
+        reward = batch["reward"].reshape(*alive.shape, -1).float().sum(-1)
+        discount, lambda_ = config.discount * alive, config.return_lambda * goes_on
+        returns = lambda_return(reward.T, imagined.T, discount.T, lambda_.T).T
+        outputs = self.critic(states.features()[:, :-1])
+        return goes_on[:, :-1] * self.critic.loss(outputs, returns, slow_value[:, :-1])
 
     def _imagine(self, world: WorldModel, state: State) -> tuple[Tensor, Tensor]:
         """The features of `horizon` states, and the draws that led from each to the next."""

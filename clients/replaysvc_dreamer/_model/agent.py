@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from replaysvc_client.torch import _to_device
 from replaysvc_dreamer._config.schema import Config, ModelConfig
 from replaysvc_dreamer._model.actor_critic import ActionHead, ActorCritic
 from replaysvc_dreamer._model.inputs import Batch, Inputs
@@ -85,11 +86,8 @@ class Policy(nn.Module):
         self, rows: Sequence[Mapping[str, Any]], state: State | None, mode: bool = False
     ) -> tuple[NDArray[Any], State]:
         """An action [elements] for each environment's newest row, and the state to pass next."""
-        device = self.dynamics.start.device
-        batch = {
-            name: torch.from_numpy(np.array([[row[name]] for row in rows])).to(device)
-            for name in self._names
-        }
+        arrays = {name: np.array([[row[name]] for row in rows]) for name in self._names}
+        batch = _to_device(arrays, self.dynamics.start.device)
         states, _ = self.dynamics.observe(
             self.encoder(batch)[0], self._inputs.encode_actions(batch), batch["is_first"], state
         )

@@ -9,13 +9,9 @@ from torch.nn import functional
 
 from replaysvc_dreamer._config.schema import ModelConfig
 from replaysvc_dreamer._model.inputs import Vector
+from replaysvc_dreamer.losses import _mixed_probs
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-
-
-def mix_uniform(logits: Tensor, unimix: float) -> Tensor:
-    """Probabilities, of which the share `unimix` is uniform."""
-    return logits.float().softmax(-1) * (1 - unimix) + unimix / logits.shape[-1]
 
 
 def draw_one_hot(probs: Tensor, mode: bool = False) -> Tensor:
@@ -23,6 +19,10 @@ def draw_one_hot(probs: Tensor, mode: bool = False) -> Tensor:
     fixed = probs.detach()
     if mode:
         index = fixed.argmax(-1, keepdim=True)
+    elif not fixed.is_cpu:
+        # The first of exponential clocks to ring. CUDA's `cumsum` is not always deterministic.
+        waits = torch.empty_like(fixed).exponential_()
+        index = (fixed / waits).argmax(-1, keepdim=True)
     else:
         # By the inverse CDF: one random number for each draw, not one for each class.
         below = fixed.cumsum(-1)[..., :-1]
@@ -47,7 +47,7 @@ class Categoricals:
     """Independent choices, each one-hot, side by side."""
 
     def __init__(self, logits: Tensor, classes: tuple[int, ...], unimix: float) -> None:
-        self._parts = [mix_uniform(part, unimix) for part in torch.split(logits, list(classes), -1)]
+        self._parts = [_mixed_probs(part, unimix) for part in logits.split_with_sizes(classes, -1)]
 
     def draw(self, mode: bool = False) -> Tensor:
         return torch.cat([draw_one_hot(probs, mode) for probs in self._parts], -1)

@@ -4,6 +4,7 @@ The state stored with row t is the posterior after observation t, and so after t
 row t holds. A sequence that starts at row t + 1 goes on from it.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from replaysvc_client import Client, Field, InvalidInput, NotFound
-from replaysvc_dreamer._config.schema import ModelConfig
+from replaysvc_dreamer._config.schema import Config, ModelConfig
 from replaysvc_dreamer._model.inputs import Batch
 from replaysvc_dreamer._model.rssm import State
 
@@ -23,11 +24,14 @@ FIELDS = (DETERMINISTIC, LATENTS)
 _START = ("sample/start/deterministic", "sample/start/latents")
 
 
-def declare_state(client: Client, dataset: str, model: ModelConfig) -> None:
+def declare_state(client: Client, dataset: str, config: Config) -> None:
     """Add the fields. Raises `InvalidInput` if the dataset has those of another size of model."""
+    model = config.model
+    # They are a cache, which is quicker to overwrite, unless a resume must find them exactly.
+    durable = config.deterministic or config.replay.snapshots
     # As extras, they are no input of any model that is built from the schema.
     index = np.dtype("uint8" if model.classes <= 256 else "int32")
-    extra = functools.partial(Field, role="extra", optional=True, mutable=True)
+    extra = functools.partial(Field, role="extra", optional=True, mutable=True, durable=durable)
     fields = {
         DETERMINISTIC: extra(np.dtype("float16"), (model.deterministic,)),
         LATENTS: extra(index, (model.latents,), classes=model.classes),
@@ -37,6 +41,8 @@ def declare_state(client: Client, dataset: str, model: ModelConfig) -> None:
     except NotFound:
         stored = {}
     for name, wanted in fields.items():
+        if name in stored and stored[name].mutable:
+            fields[name] = wanted = dataclasses.replace(wanted, durable=stored[name].durable)
         if wanted != stored.get(name, wanted):
             raise InvalidInput(
                 f"dataset {dataset!r} stores the states of another model: {name!r} is "
@@ -56,9 +62,13 @@ def pack(state: State, model: ModelConfig) -> dict[str, Tensor]:
 
 
 def after_context(batch: Batch, model: ModelConfig) -> Batch:
-    """A batch of 1 + T rows as its last T, with the state that `start_state` finds in it."""
+    """A batch of 1 + T rows as its last T, with the state that `start_state` finds in it.
+
+    The states' own fields need only their first cell.
+    """
     known = batch[f"sample/set/{DETERMINISTIC}"][:, 0] & batch[f"sample/set/{LATENTS}"][:, 0]
-    rows = {name: values[:, 1:] for name, values in batch.items() if values.ndim > 1}
+    cells = (name for name in batch if batch[name].ndim > 1 and not name.endswith(FIELDS))
+    rows = {name: batch[name][:, 1:] for name in cells}
     # Where nothing is stored, the sequence starts as it would without context.
     is_first = rows["is_first"].clone()
     is_first[:, 0] |= ~known

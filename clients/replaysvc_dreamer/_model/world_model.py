@@ -8,19 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from replaysvc_dreamer._config.schema import Config, ModelConfig
+from replaysvc_dreamer._model.images import ImageDecoder, ImageEncoder
 from replaysvc_dreamer._model.inputs import Batch, Inputs
 from replaysvc_dreamer._model.latents import start_state
-from replaysvc_dreamer._model.networks import (
-    ImageDecoder,
-    ImageEncoder,
-    Layers,
-    ScalarHead,
-    regression_loss,
-)
+from replaysvc_dreamer._model.networks import Layers, ScalarHead, regression_loss
 from replaysvc_dreamer._model.rssm import RSSM, State
 from replaysvc_dreamer.losses import continue_loss, kl_loss
 
-_OWN_TERMS = ("reward", "continue", "kl", "actor", "critic")
+_OWN_TERMS = ("reward", "continue", "kl", "actor", "critic", "replay_critic")
 
 
 class Output(NamedTuple):
@@ -42,7 +37,7 @@ class Encoder(nn.Module):
         self._inputs = inputs
         layers = Layers(config)
         # A list, since a field's name may hold characters that a module's may not.
-        encoders = [ImageEncoder(image, config.image_depth, layers) for image in inputs.images]
+        encoders = [ImageEncoder(image, config) for image in inputs.images]
         self.images = nn.ModuleList(encoders)
         self.size = sum(encoder.size for encoder in encoders)
         if inputs.vectors:
@@ -75,22 +70,22 @@ class WorldModel(nn.Module):
         model, layers = config.model, Layers(config.model)
         self._vector_loss = model.vector_head
         self._kl_options = dataclasses.asdict(config.loss) | {"unimix": model.unimix}
+        self._vector_scale = self._kl_options.pop("vector_scale")
 
         self.encoder = Encoder(inputs, model)
         self.dynamics = RSSM(model, self.encoder.size, inputs.action_size)
-        self.image_decoders = nn.ModuleList(
-            ImageDecoder(image, model.image_depth, model.state_size, layers)
-            for image in inputs.images
-        )
+        self.image_decoders = nn.ModuleList(ImageDecoder(image, model) for image in inputs.images)
         if inputs.vectors:
             size = sum(vector.size for vector in inputs.vectors)
             self.vector_decoder = layers.head(
                 model.state_size, model.vector_width, model.vector_layers, size
             )
         if inputs.rewards:
-            self.reward_head = ScalarHead(model.reward_head, model, inputs.rewards)
+            self.reward_head = ScalarHead(
+                model.reward_head, model, inputs.rewards, model.reward_layers
+            )
         if inputs.has_terminal:
-            self.continue_head = layers.state_head(1)
+            self.continue_head = layers.state_head(1, layers=model.reward_layers)
 
     def forward(self, batch: Batch) -> Output:
         """Filter a batch [B, T, ...] of rows, as stored, and score the predictions of them."""
@@ -113,7 +108,7 @@ class WorldModel(nn.Module):
             parts = self.vector_decoder(features).split([item.size for item in inputs.vectors], -1)
             for vector, part in zip(inputs.vectors, parts, strict=True):
                 error = regression_loss(self._vector_loss, part, vector.read(batch))
-                terms[_term(vector.name)] = error.sum(-1)
+                terms[_term(vector.name)] = self._vector_scale * error.sum(-1)
         if inputs.rewards:
             terms["reward"] = self.reward_head.loss(self.reward_head(features), batch["reward"])
         if inputs.has_terminal:

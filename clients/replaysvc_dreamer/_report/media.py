@@ -22,7 +22,7 @@ _COLUMNS = 8
 _FRAME_SIDE = 128
 _CAPTION_HEIGHT = 18
 _RETURNS = {"train/return": "training", "eval/return": "evaluation"}
-_SIGNED = ("loss/actor", "loss/critic")
+_SIGNED = ("loss/actor", "loss/critic", "loss/replay_critic")
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from replaysvc_client import Client, Dataset, EpisodeInfo, NotFound
+from replaysvc_client.torch import _to_device
 from replaysvc_dreamer._acting.evaluator import evaluation_name
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._envs.environment import FRAME_FIELD
@@ -110,8 +111,7 @@ class Reporter:
             fields=world.inputs.names,
             limited=False,
         )
-        device = world.dynamics.start.device
-        batch = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        batch = _to_device(arrays, world.dynamics.start.device)
         self._video(update, "prediction", open_loop(world, batch))
 
     def show_reconstruction(
@@ -180,7 +180,8 @@ class MetricWindow:
     def due(self) -> bool:
         """The first update is reported alone, as the untrained loss to compare the rest with."""
         silent = time.monotonic() - self._reported >= _MAX_SILENCE_SECONDS
-        return self._update == 1 or self._update % self._log_every == 0 or silent
+        counted = self._update == 1 or self._update % self._log_every == 0
+        return self.unreported > 0 and (counted or silent)
 
     def add(self, update: int, metrics: Mapping[str, float], waited: float) -> None:
         """Count update number `update`, whose batches took `waited` seconds to come."""

@@ -1,40 +1,58 @@
 """One gradient update of the agent at a time. No I/O."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 # The optimiser would import this later, at a time when Ctrl-C is free to break the import.
 import torch._dynamo
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from replaysvc_client import ReplayError
-from replaysvc_dreamer._config.schema import Config, OptimizerConfig
+from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.agent import Agent, Outcome
 from replaysvc_dreamer._model.inputs import Batch, Inputs
+from replaysvc_dreamer._train.devices import CudaGraph, HostCopy, casting
 from replaysvc_dreamer._train.distributed import Ranks
+from replaysvc_dreamer._train.optimizer import Optimizer
 
-# Without a floor, adaptive clipping would hold a tensor that starts at zero there.
-_SMALLEST_NORM = 1e-3
+_Pass = tuple[Tensor, dict[str, Tensor], Outcome]
+"""One batch's gradient of all parameters, end to end; its metrics; and its outcome."""
 
 
 class BadUpdate(ReplayError):
     """A loss or a gradient is not finite, or an update has left a network as it was."""
 
 
+@dataclass
+class Update:
+    """An update that the device has been given, and may still be working on."""
+
+    number: int
+    """Counted from 1."""
+    batches: Sequence[Batch]
+    outcomes: list[Outcome]
+    """One for each batch. Only the last has frames."""
+    names: list[str]
+    values: HostCopy
+    """The metrics of those names."""
+    known: dict[str, float] = field(default_factory=dict)
+    """The metrics that do not come from the device."""
+
+
 class Learner:
-    """An agent with its optimisers. `update` trains it on one batch."""
+    """An agent with its optimisers. `update` trains it; so do `start` and, later, `finish`."""
 
     def __init__(self, inputs: Inputs, config: Config, ranks: Ranks, acts: bool) -> None:
-        self._config, self._team = config, ranks
+        self._config, self._ranks = config, ranks
         torch.manual_seed(config.seed_for("weights"))
         self.agent = Agent(inputs, config, acts).to(ranks.device)
+        ranks.copy_from_leader(self.agent.state_dict().values())
         if config.compile:
             self.agent.compile_parts()
-        self._network = DistributedDataParallel(self.agent) if ranks.size > 1 else self.agent
+        self._parameters = {k: p for k, p in self.agent.named_parameters() if p.requires_grad}
         self._optimizers = {
             name: Optimizer(part, getattr(config, f"{name}_optimizer"), config.updates)
             for name, part in self.agent.parts().items()
@@ -42,38 +60,49 @@ class Learner:
         self._scaler = torch.amp.GradScaler(
             ranks.device.type, enabled=config.precision == "float16"
         )
+        self._pass: Callable[[Batch], _Pass] = self._differentiate
+        if config.cuda_graph and ranks.device.type == "cuda" and not config.deterministic:
+            self._pass = CudaGraph(self._differentiate)
+        self.runs_ahead = all(item.can_skip for item in self._optimizers.values()) and not (
+            self._scaler.is_enabled() or config.check_updates or config.deterministic
+        )
+        """Whether `start` returns without waiting for the device."""
+        self._good = torch.ones((), dtype=torch.bool, device=ranks.device)
         self.updates = 0
 
     def update(self, batches: Sequence[Batch]) -> tuple[dict[str, float], list[Outcome]]:
-        """Train on the mean gradient of `batches`. Returns metrics, and each one's outcome.
+        """Train on the mean gradient of `batches`. Returns metrics, and each one's outcome."""
+        update = self.start(batches)
+        return self.finish(update), update.outcomes
 
-        Only the last outcome has frames. A loss that is not finite raises `BadUpdate` on every
-        rank, before anything changes.
+    def start(self, batches: Sequence[Batch]) -> Update:
+        """Give the device an update.
+
+        If a loss is not finite, this or `finish` raises `BadUpdate`, on every rank. Neither that
+        update nor one that was started after it has then changed anything.
         """
         # So the update's number is the whole random state, whatever else this process draws.
-        torch.manual_seed(self._config.seed_for("update", self._team.rank, self.updates))
+        torch.manual_seed(self._config.seed_for("update", self._ranks.rank, self.updates))
         measured, outcomes = self._backward(batches)
         for name, optimizer in self._optimizers.items():
             self._scaler.unscale_(optimizer.inner)
             measured[f"grad_norm/{name}"] = optimizer.clip()
-        # One transfer for all the numbers, so an update waits for the device once.
-        values = self._team.mean(torch.stack(list(measured.values()))).tolist()
-        metrics = dict(zip(measured, values, strict=True))
-
-        broken = [name for name, value in metrics.items() if not math.isfinite(value)]
-        terms = [name for name in broken if name.startswith("loss/")]
-        # In float16, gradients overflow now and then by design: that step is skipped.
-        if terms or (broken and not self._scaler.is_enabled()):
-            raise BadUpdate(
-                f"update {self.updates + 1}: {', '.join(terms or broken)} is not finite; "
-                + _likely_cause(batches)
-            )
-        if not broken:
-            self._step(metrics)
+        values = self._ranks.mean(torch.stack(list(measured.values())))
+        copy = HostCopy({"metrics": values})
+        update = Update(self.updates + 1, batches, outcomes, list(measured), copy)
+        if self.runs_ahead:
+            self._good &= values.isfinite().all()
+        if self.runs_ahead or len(self._finite_metrics(update)) == len(measured):
+            self._step(dict(zip(measured, values, strict=True)), update.known)
         self._scaler.update()
         self.updates += 1
+        return update
+
+    def finish(self, update: Update) -> dict[str, float]:
+        """Wait for an update, and return its metrics."""
+        metrics = self._finite_metrics(update)
         total = sum(value for name, value in metrics.items() if name.startswith("loss/"))
-        return {"loss": total} | {k: v for k, v in metrics.items() if k not in broken}, outcomes
+        return {"loss": total} | metrics | update.known
 
     def tensors(self) -> dict[str, Tensor]:
         """All of the learner's state."""
@@ -104,37 +133,71 @@ class Learner:
         self.updates = int(tensors["updates/count"])
 
     def _backward(self, batches: Sequence[Batch]) -> tuple[dict[str, Tensor], list[Outcome]]:
-        self.agent.zero_grad()
-        rows, outcomes = [], []
-        for left, batch in zip(reversed(range(len(batches))), batches, strict=True):
-            sharing: AbstractContextManager[object] = nullcontext()
-            if left and isinstance(self._network, DistributedDataParallel):
-                sharing = self._network.no_sync()
-            with sharing:
-                with casting(self._config, self._team.device):
-                    metrics, outcome = self._network(batch)
-                losses = [value for name, value in metrics.items() if name.startswith("loss/")]
-                torch.autograd.backward(
-                    self._scaler.scale(torch.stack(losses).sum() / len(batches))
-                )
-            rows.append(torch.stack(list(metrics.values())).detach())
-            outcomes.append(outcome._replace(frames={}) if left else outcome)
-        return dict(zip(metrics, torch.stack(rows).mean(0), strict=True)), outcomes
+        """Set each parameter's gradient to its mean over the batches of all ranks."""
+        gradient, metrics, outcome = self._pass(batches[0])
+        outcomes = [outcome]
+        for batch in batches[1:]:
+            outcomes[-1] = outcomes[-1]._replace(frames={})
+            more, measured, outcome = self._pass(batch)
+            gradient += more
+            metrics = {name: value + measured[name] for name, value in metrics.items()}
+            outcomes.append(outcome)
+        if len(batches) > 1:
+            gradient /= len(batches)
+            metrics = {name: value / len(batches) for name, value in metrics.items()}
+        parameters = self._parameters.values()
+        parts = self._ranks.mean(gradient).split_with_sizes([p.numel() for p in parameters])
+        for parameter, part in zip(parameters, parts, strict=True):
+            parameter.grad = part.view(parameter.shape)
+        return metrics, outcomes
 
-    def _step(self, metrics: dict[str, float]) -> None:
+    def _differentiate(self, batch: Batch) -> _Pass:
+        """The forward and the backward pass. It changes nothing, so a graph can stand in for it."""
+        with casting(self._config, self._ranks.device):
+            metrics, outcome = self.agent(batch)
+        losses = [value for name, value in metrics.items() if name.startswith("loss/")]
+        loss = self._scaler.scale(torch.stack(losses).sum())
+        gradients = torch.autograd.grad(loss, list(self._parameters.values()), allow_unused=True)
+        for name, gradient in zip(self._parameters, gradients, strict=True):
+            if gradient is None:
+                raise BadUpdate(
+                    f"update {self.updates + 1} did not move {name}, which no loss depends on"
+                )
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        return flat, {name: value.detach() for name, value in metrics.items()}, outcome
+
+    def _finite_metrics(self, update: Update) -> dict[str, float]:
+        """Waits for the device. Raises `BadUpdate` for any that are not finite and should be."""
+        values = zip(update.names, update.values.arrays()["metrics"].tolist(), strict=True)
+        metrics = {name: value for name, value in values if math.isfinite(value)}
+        broken = [name for name in update.names if name not in metrics]
+        terms = [name for name in broken if name.startswith("loss/")]
+        # In float16, gradients overflow now and then by design: that step is skipped.
+        if terms or (broken and not self._scaler.is_enabled()):
+            self.updates = update.number - 1
+            self._good.fill_(True)
+            raise BadUpdate(
+                f"update {update.number}: {', '.join(terms or broken)} is not finite; "
+                + _likely_cause(update.batches)
+            )
+        return metrics
+
+    def _step(self, measured: Mapping[str, Tensor], metrics: dict[str, float]) -> None:
+        """Change the weights, and add to `metrics` how."""
         checked = self._networks() if self._config.check_updates else {}
         before = {name: _weights(network) for name, network in checked.items()}
         for name, optimizer in self._optimizers.items():
-            optimizer.step(self.updates)
+            optimizer.step(self.updates, self._good)
             metrics[f"rate/{name}"] = optimizer.rate(self.updates)
         if self.agent.behavior is not None:
-            self.agent.behavior.track(
-                *(metrics[f"imagined/return_{end}"] for end in ("low", "high"))
-            )
+            ends = [measured[f"imagined/return_{end}"] for end in ("low", "high")]
+            self.agent.behavior.track(torch.stack(ends), self._good)
         for name, network in checked.items():
             metrics[f"moved/{name}"] = (_weights(network) != before[name]).float().mean().item()
-            if stuck := _stuck_part(name, network, moved=metrics[f"moved/{name}"] > 0):
-                raise BadUpdate(f"update {self.updates + 1} did not move {stuck}")
+            # A gradient of exactly zero is no fault: a critic has one until the first reward.
+            pushed = any(p.grad is not None and p.grad.any() for p in network.parameters())
+            if pushed and not metrics[f"moved/{name}"]:
+                raise BadUpdate(f"update {self.updates + 1} did not move {name}")
 
     def _networks(self) -> dict[str, nn.Module]:
         networks = dict(self.agent.world.named_children()) | self.agent.parts()
@@ -142,26 +205,8 @@ class Learner:
         return {name: network for name, network in networks.items() if any(network.children())}
 
 
-def casting(config: Config, device: torch.device) -> AbstractContextManager[object]:
-    """The run's mixed precision, if it has any."""
-    if config.precision == "float32":
-        return nullcontext()
-    # A cast that was cached while imagining would carry no gradient afterwards.
-    return torch.autocast(device.type, getattr(torch, config.precision), cache_enabled=False)
-
-
 def _weights(network: nn.Module) -> Tensor:
     return torch.cat([parameter.detach().flatten() for parameter in network.parameters()])
-
-
-def _stuck_part(name: str, network: nn.Module, moved: bool) -> str | None:
-    """A gradient of exactly zero is no fault: a critic has one until the first reward."""
-    pushed = False
-    for key, parameter in network.named_parameters():
-        if parameter.grad is None:
-            return f"{name}.{key}, which no loss depends on"
-        pushed = pushed or bool(parameter.grad.any())
-    return name if pushed and not moved else None
 
 
 def _likely_cause(batches: Sequence[Batch]) -> str:
@@ -174,77 +219,3 @@ def _likely_cause(batches: Sequence[Batch]) -> str:
     if fields:
         return f"the batch holds NaN or infinity in {', '.join(sorted(fields))}"
     return "the batch is finite, so try a lower learning rate"
-
-
-class Optimizer:
-    """A torch optimiser for one network, with its clipping and its schedule."""
-
-    def __init__(self, module: nn.Module, config: OptimizerConfig, run_updates: int) -> None:
-        self._config = config
-        self._decay_updates = config.decay_updates or run_updates
-        self._parameters = list(module.parameters())
-        # Biases and norms do not decay.
-        matrices = [p for p in self._parameters if p.ndim > 1]
-        others = [p for p in self._parameters if p.ndim <= 1]
-        groups = [
-            {"params": matrices, "weight_decay": config.weight_decay},
-            {"params": others, "weight_decay": 0.0},
-        ]
-        self.inner: torch.optim.Optimizer
-        if config.name in ("adam", "adamw"):
-            kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
-            self.inner = kind(groups, config.rate, eps=config.eps, fused=True)
-        elif config.name == "rmsprop":
-            self.inner = torch.optim.RMSprop(groups, config.rate, eps=config.eps)
-        else:
-            momentum = 0.9 if config.name == "momentum" else 0.0
-            self.inner = torch.optim.SGD(groups, config.rate, momentum)
-
-    def rate(self, update: int) -> float:
-        """The rate of the update that follows `update` others."""
-        config = self._config
-        if update < config.warmup_updates:
-            return config.rate * (update + 1) / config.warmup_updates
-        if config.schedule == "constant":
-            return config.rate
-        span = max(1, self._decay_updates - config.warmup_updates)
-        done = min(1.0, (update - config.warmup_updates) / span)
-        left = 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return config.rate * (config.final_share + (1 - config.final_share) * left)
-
-    @torch.no_grad()
-    def clip(self) -> Tensor:
-        """Clip the gradients, and return the norm that they had."""
-        kind, limit = self._config.clipping, self._config.clip_at
-        if kind == "norm":
-            return nn.utils.clip_grad_norm_(self._parameters, limit)
-        pairs = [(p, p.grad) for p in self._parameters if p.grad is not None]
-        norms = torch.stack([torch.linalg.vector_norm(gradient) for _, gradient in pairs])
-        if kind == "value":
-            nn.utils.clip_grad_value_(self._parameters, limit)
-        elif kind == "adaptive":
-            for (parameter, gradient), norm in zip(pairs, norms, strict=True):
-                allowed = limit * torch.linalg.vector_norm(parameter).clamp(min=_SMALLEST_NORM)
-                gradient.div_((norm / allowed).clamp(min=1))
-        return norms.square().sum().sqrt()
-
-    def step(self, update: int) -> None:
-        for group in self.inner.param_groups:
-            group["lr"] = self.rate(update)
-        self.inner.step()
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {
-            f"{index}/{name}": value
-            for index, state in self.inner.state_dict()["state"].items()
-            for name, value in state.items()
-            if value is not None
-        }
-
-    def load(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take the state from `tensors`, and keep the settings of this run."""
-        state: dict[int, dict[str, Tensor]] = {}
-        for key, value in tensors.items():
-            index, name = key.split("/")
-            state.setdefault(int(index), {})[name] = value
-        self.inner.load_state_dict(self.inner.state_dict() | {"state": state})

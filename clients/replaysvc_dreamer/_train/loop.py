@@ -2,13 +2,15 @@
 
 import dataclasses
 import time
-from contextlib import ExitStack, closing
+from collections import deque
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from replaysvc_client import Client
+from replaysvc_client import Client, ReplayError
 from replaysvc_dreamer._acting.policy_channel import Notice, publish, release_actors
 from replaysvc_dreamer._acting.workers import LaunchedWorkers, LockstepWorkers, Workers
 from replaysvc_dreamer._config.schema import Config
@@ -22,12 +24,25 @@ from replaysvc_dreamer._train.checkpoint import (
     TrainerCheckpoint,
     choose_dataset,
 )
+from replaysvc_dreamer._train.devices import HostCopy
 from replaysvc_dreamer._train.distributed import Ranks
-from replaysvc_dreamer._train.learner import Learner
+from replaysvc_dreamer._train.learner import BadUpdate, Learner, Update
 from replaysvc_dreamer._train.replay import Feed, validate
 from replaysvc_dreamer._train.write_back import WriteBack
 
 _POLL_SECONDS = 0.1
+
+
+class _Started(NamedTuple):
+    """An update whose results have not been read yet."""
+
+    update: Update
+    cells: HostCopy
+    """What is to be written back."""
+    position: dict[str, Any]
+    """The stream's, after its batches."""
+    waited: float
+    """The seconds that its batches took to come."""
 
 
 @dataclasses.dataclass
@@ -49,16 +64,19 @@ class Training:
     def run(self) -> None:
         """Train up to the config's limits. Whatever ends it, the last good update is saved."""
         self._latest: tuple[Batch, dict[str, Tensor]] | None = None
+        self._started: deque[_Started] = deque()
         with ExitStack() as cleanup:
             if self.ranks.leads:
                 self._folder = cleanup.enter_context(Logdir(self.logdir))
             self._open_data(cleanup)
             self._prepare(cleanup)
-            cleanup.callback(self._save)
+            cleanup.callback(self._save_at_exit)
             with self.interruption.allowed():
                 finished = self.ranks.leads and self._is_finished(self._steps())
                 while not self.ranks.agree(finished):
                     finished = self._update()
+                with self.interruption.held():
+                    self._read_results()
                 if self.ranks.leads:
                     self._finish()
 
@@ -114,27 +132,46 @@ class Training:
         self.ranks.agree()
         waited = time.monotonic() - asked
         with self.interruption.held():
-            metrics, outcomes = learner.update(batches)
-            self._position, self._latest = self._feed.position, (batches[-1], outcomes[-1].frames)
-            self._write_back.store(batches, outcomes)
+            update = learner.start(batches)
+            cells = self._write_back.copy(batches, update.outcomes)
+            self._started.append(_Started(update, cells, self._feed.position, waited))
+            # The device works on this update while the host deals with the one before.
+            self._read_results(leave=int(learner.runs_ahead))
         if not self.ranks.leads:
             return False
-        progress.add(learner.updates, metrics, waited)
+        if progress.due:
+            self._report()
         publishes = self.acts and learner.updates % config.publish_every == 0
         if self._is_finished(self._steps() if publishes else 0):
             return True
         if publishes or (self.acts and learner.updates == config.replay.pretrain):
             self._publish(self._notice())
             self.workers.published()
-        if progress.due:
-            self._report()
         if learner.updates % config.evaluation.every == 0:
             self._reporter.predict(learner.updates, learner.agent.world)
         if time.monotonic() - self._saved_at >= config.checkpoint_seconds:
             with self.interruption.held():
+                self._read_results()
+            if progress.due:
+                self._report()
+            with self.interruption.held():
                 self._save()
         self.workers.keep_up(self._feed.steps_due(learner.updates + 1))
         return False
+
+    def _read_results(self, leave: int = 0) -> None:
+        """Wait for all but the newest `leave` updates, count them, and write their states back."""
+        while len(self._started) > leave:
+            update, cells, position, waited = self._started.popleft()
+            try:
+                metrics = self._learner.finish(update)
+            except BadUpdate:
+                self._started.clear()
+                raise
+            self._position = position
+            self._latest = update.batches[-1], update.outcomes[-1].frames
+            self._progress.add(update.number, metrics, waited)
+            self._write_back.send(cells)
 
     def _is_finished(self, steps: int) -> bool:
         config = self.config
@@ -185,7 +222,15 @@ class Training:
         valid = validate(self._feed.data, world, self.config) if held_out else {}
         self._reporter.report(self._progress.report() | valid)
 
+    def _save_at_exit(self) -> None:
+        """Save, even if the last update turns out bad or the store does not take its states."""
+        while self._started:
+            with suppress(ReplayError):
+                self._read_results()
+        self._save()
+
     def _save(self) -> None:
+        """Call with no update's results unread, so that weights and position go together."""
         if not self.ranks.leads or self._latest is None:
             return
         folder = self._folder

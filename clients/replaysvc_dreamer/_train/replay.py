@@ -16,13 +16,14 @@ from replaysvc_client import (
     SampleTimeout,
     Unreachable,
 )
-from replaysvc_client.torch import BatchStream
+from replaysvc_client.torch import BatchStream, _to_device
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch
+from replaysvc_dreamer._model.latents import FIELDS as STATE_FIELDS
 from replaysvc_dreamer._model.latents import after_context
 from replaysvc_dreamer._model.world_model import WorldModel
+from replaysvc_dreamer._train.devices import casting
 from replaysvc_dreamer._train.distributed import Ranks
-from replaysvc_dreamer._train.learner import casting
 from replaysvc_dreamer._train.write_back import written_fields
 
 _POLL_SECONDS = 0.1
@@ -38,10 +39,16 @@ class Feed:
     def __init__(
         self, client: Client, dataset: str, config: Config, ranks: Ranks, acts: bool
     ) -> None:
-        self._client, self._config, self._team = client, config, ranks
+        self._client, self._config, self._ranks = client, config, ranks
         self.data: Dataset = client.dataset(dataset)
         self._rows = config.batch_size * config.length * config.accumulate * ranks.size
         self._min_steps = max(config.min_steps, config.replay.prefill if acts else 1)
+        self._mode = config.replay.mode
+        self._context = int(config.replay.latents)
+        if acts and self._mode == "chain":
+            # A window lies within one environment's rows.
+            window = self._context + config.length
+            self._min_steps = max(self._min_steps, config.actors * config.envs * window)
         self._free_updates = config.replay.pretrain if acts else 0
         self.position: dict[str, Any] = {"seed": config.seed_for("batches"), "index": 0}
         """The stream's state after the last `take` that returned."""
@@ -54,14 +61,9 @@ class Feed:
         if on and replay.ratio:
             tolerance = replay.tolerance_updates * self._rows
             limiter = {"ratio": replay.ratio, "tolerance": tolerance, "min_steps": self._min_steps}
-            try:
-                self._client.dataset(self.data.name, limiter=limiter)
-                return
-            except InvalidInput as error:
-                if "shards" not in error.details:
-                    raise
-                print("Training without the replay-ratio limiter, which shards lack", flush=True)
-        self._client.dataset(self.data.name, limiter=False)
+            self._client.dataset(self.data.name, limiter=limiter)
+        else:
+            self._client.dataset(self.data.name, limiter=False)
 
     def steps_due(self, updates: int) -> int:
         """The lifetime steps that the replay ratio asks for before update number `updates`."""
@@ -84,7 +86,7 @@ class Feed:
         """Block until there is enough data to start. The schema is final by then."""
         next_reminder = 0.0
         while reason := self.shortage():
-            if self._team.leads and time.monotonic() >= next_reminder:
+            if self._ranks.leads and time.monotonic() >= next_reminder:
                 print(f"Waiting for data: {reason}", flush=True)
                 next_reminder = time.monotonic() + _REMINDER_SECONDS
             time.sleep(_POLL_SECONDS)
@@ -97,15 +99,15 @@ class Feed:
         if self._stream is None or limited != self._limited:
             self.close()
             self._limited = limited
-            if config.replay.valid_fraction and config.replay.ratio and not limited:
-                # All of the prefill may be held out. The limiter lets actors go on only while a
-                # limited sample lacks data, so one row is asked for in that way.
-                self.data.sample(1, 1, fields=["is_first"], **self._split())
+            if self._mode == "chain" and not self._has_chains():
+                self._mode = "stitch"
+            if config.replay.ratio and not limited:
+                self._wait_for_a_sequence()
             self._stream = BatchStream(
                 self.data,
                 config.batch_size,
                 config.length,
-                device=self._team.device,
+                device=self._ranks.device,
                 fields=fields + written_fields(config),
                 limited=limited,
                 prefetch=0 if config.deterministic else _PREFETCH * config.accumulate,
@@ -123,6 +125,30 @@ class Feed:
         if self._stream is not None:
             self._stream.close()
 
+    def _has_chains(self) -> bool:
+        try:
+            self.data.sample(1, 1, mode="chain", fields=["is_first"], limited=False, timeout=0)
+        except SampleTimeout:
+            pass
+        except InvalidInput as error:
+            if "shards" not in error.details:
+                raise
+            if self._ranks.leads:
+                print("Shards have no chains, so training with replay.mode=stitch", flush=True)
+            return False
+        return True
+
+    def _wait_for_a_sequence(self) -> None:
+        """For a stream that uses no credit: the prefill may be held out, or in too short chains.
+
+        The limiter lets actors go on only while a limited sample lacks data, so one is asked for.
+        """
+        options: dict[str, Any] = self._split() | {"mode": self._mode, "fields": ["is_first"]}
+        if self._mode == "chain":
+            self.data.sample(1, self._config.length, context=self._context, **options)
+        elif self._config.replay.valid_fraction:
+            self.data.sample(1, 1, **options)
+
     def _split(self) -> dict[str, Any]:
         fraction = self._config.replay.valid_fraction
         return {"split": "train", "valid_fraction": fraction} if fraction else {}
@@ -132,13 +158,15 @@ class Feed:
         uniform = max(0.0, 1 - replay.recent - replay.curious)
         return self._split() | {
             "select": {"uniform": uniform, "recent": replay.recent, "priority": replay.curious},
-            # A surprising row is seen with the rows that led to it.
-            "priority_anchor": "any",
+            "mode": self._mode,
+            # A surprising row is seen with the rows that led to it, where the mode allows that.
+            "priority_anchor": "first" if self._mode == "chain" else "any",
             "ids": bool(written_fields(self._config)),
             # The state of the row before a sequence stands for all the earlier ones.
-            "context": int(replay.latents),
+            "context": self._context,
+            "offsets": {name: [-1] for name in STATE_FIELDS} if replay.latents else None,
             # Every stream would get every fresh window, and one checkpoint holds one cursor.
-            "online": replay.online and self._team.leads,
+            "online": replay.online and self._ranks.leads,
         }
 
 
@@ -174,7 +202,7 @@ def validate(data: Dataset, world: WorldModel, config: Config) -> dict[str, floa
     with torch.random.fork_rng(devices=[]), casting(config, device):
         torch.manual_seed(seed)
         for batch in arrays:
-            terms = world({name: torch.as_tensor(a).to(device) for name, a in batch.items()}).terms
+            terms = world(_to_device(batch, device)).terms
             means.append(torch.stack([term[:, context:].float().mean() for term in terms.values()]))
     values = torch.stack(means).mean(0).tolist()
     metrics = {f"valid/loss/{name}": value for name, value in zip(terms, values, strict=True)}

@@ -1,19 +1,19 @@
 """What a learner stores about the rows that it has trained on: states, visits and priorities."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from replaysvc_client import Client
 from replaysvc_dreamer._config.schema import Config, CuriousConfig
 from replaysvc_dreamer._model import latents
 from replaysvc_dreamer._model.agent import Outcome
 from replaysvc_dreamer._model.inputs import Batch
+from replaysvc_dreamer._train.devices import HostCopy
 from replaysvc_dreamer._train.distributed import Ranks
 
 # Well past the updates that a stream plans ahead, and those that wait to be sent.
@@ -21,6 +21,7 @@ _REMEMBERED_UPDATES = 8
 VISITS = "dreamer/visits"
 VISITS_FIELD = {VISITS: {"dtype": "int32", "role": "extra", "mutable": True}}
 _LOSS_FLOOR = 0.01
+_STEP_ID, _LOSS = "sample/step_id", "sample/loss"
 Array = NDArray[Any]
 
 
@@ -37,42 +38,42 @@ class WriteBack:
     """
 
     def __init__(self, client: Client, dataset: str, config: Config, ranks: Ranks) -> None:
-        self._data, self._config, self._team = client.dataset(dataset), config, ranks
+        self._data, self._config, self._ranks = client.dataset(dataset), config, ranks
         # A deterministic run reads what it wrote, and must keep nothing that a resume would lose.
         self._visits = Visits(0 if config.deterministic else _REMEMBERED_UPDATES)
         if config.replay.latents:
-            latents.declare_state(client, dataset, config.model)
+            latents.declare_state(client, dataset, config)
         if config.replay.curious:
             client.dataset(dataset, fields=VISITS_FIELD)
 
-    def store(self, batches: Sequence[Batch], outcomes: Sequence[Outcome]) -> None:
+    def copy(self, batches: Sequence[Batch], outcomes: Sequence[Outcome]) -> HostCopy:
+        """Start bringing to the host what `send` needs of one update, one entry for each cell."""
+        config, parts = self._config, []
+        for batch, outcome in zip(batches, outcomes, strict=True):
+            part = latents.pack(outcome.states, config.model) if config.replay.latents else {}
+            if config.replay.curious:
+                part |= {VISITS: batch[VISITS], _LOSS: outcome.model_loss}
+            parts.append(part | {_STEP_ID: batch[_STEP_ID]} if part else {})
+        return HostCopy({k: torch.cat([part[k].flatten(0, 1) for part in parts]) for k in parts[0]})
+
+    def send(self, cells: HostCopy) -> None:
         """Send one update's results. Waits for them to be stored only in a deterministic run."""
-        config = self._config
-        if not written_fields(config):
+        config, fields, priorities = self._config, cells.arrays(), None
+        if not fields:
             return
-        step_id = _cells(batch["sample/step_id"] for batch in batches)
-        fields, priorities = {}, None
-        if config.replay.latents:
-            states = [latents.pack(outcome.states, config.model) for outcome in outcomes]
-            fields = {name: _cells(state[name] for state in states) for name in latents.FIELDS}
+        step_id = fields.pop(_STEP_ID)
         if config.replay.curious:
-            fields[VISITS] = self._visits.count(step_id, _cells(batch[VISITS] for batch in batches))
-            loss = _cells(outcome.model_loss for outcome in outcomes)
-            priorities = priority(fields[VISITS], loss, config.curious)
+            fields[VISITS] = self._visits.count(step_id, fields[VISITS])
+            priorities = priority(fields[VISITS], fields.pop(_LOSS), config.curious)
         if not config.deterministic:
             self._data.update(step_id, priority=priorities, fields=fields)
             return
         # In turn, since of two ranks that trained on one row the later wins.
-        for rank in range(self._team.size):
-            if rank == self._team.rank:
+        for rank in range(self._ranks.size):
+            if rank == self._ranks.rank:
                 self._data.update(step_id, priority=priorities, fields=fields)
                 self._data.flush()
-            self._team.agree()
-
-
-def _cells(parts: Iterable[Tensor]) -> Array:
-    """Several [B, T, ...] as one [cells, ...]."""
-    return torch.cat([part.flatten(0, 1) for part in parts]).cpu().numpy()
+            self._ranks.agree()
 
 
 def priority(visits: Array, loss: Array, config: CuriousConfig) -> Array:

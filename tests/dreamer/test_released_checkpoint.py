@@ -1,0 +1,20 @@
+"""A run that the first release saved goes on as that release would have."""
+
+import json
+
+import pytest
+
+from replaysvc.cli import main
+from support.released import unpack
+
+
+def test_it_resumes_with_the_same_losses(tmp_path, logs):
+    """The run has pictures, vectors, stored states and Adam's moments after 20 updates."""
+    unpack("checkpoint-1.tar.gz", tmp_path)
+    log = logs()
+    options = [f"--store={tmp_path / 'store'}", f"--logdir={log.path}", "--device=cpu"]
+    assert main(["train", *options, "--role=learner", "--updates=23"]) == 0
+    expected = json.loads((tmp_path / "next-updates.json").read_text())
+    assert [line["update"] for line in log.metrics()] == list(range(1, 24))
+    for line, wanted in zip(log.metrics()[-3:], expected, strict=True):
+        assert {name: line[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
