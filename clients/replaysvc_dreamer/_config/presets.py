@@ -73,12 +73,12 @@ def _for_a_cpu() -> Config:
         rate=2e-3,
         warmup_updates=50,
         schedule="linear",
-        decay_updates=2_000,
+        decay_updates=2_400,
         final_share=0.15,
     )
     return replace(
         config,
-        updates=3_000,
+        updates=2_500,
         batch_size=32,
         length=8,
         envs=8,
@@ -96,11 +96,14 @@ def _for_a_cpu() -> Config:
             vector_layers=2,
             head_layers=2,
             norm="layer",
-            reward_head="symlog_mse",
+            reward_input="deterministic",
+            reward_head="mse",
             critic_head="symlog_mse",
         ),
-        loss=replace(config.loss, vector_scale=10.0),
-        behavior=replace(config.behavior, horizon=11, starts=4, entropy=3e-3, slow_critic_rate=0.1),
+        loss=replace(config.loss, image_scale=0.1, vector_scale=10.0, reward_scale=10.0),
+        behavior=replace(
+            config.behavior, starts=3, discount=0.99, entropy=3e-3, slow_critic_rate=0.1
+        ),
         world_optimizer=optimizer,
         actor_optimizer=replace(optimizer, rate=5e-4),
         critic_optimizer=optimizer,

@@ -54,6 +54,7 @@ class ModelConfig:
     vector_width: int = _bounded(1024, 1)
     head_layers: int = _bounded(2, 1)
     reward_layers: int = 0
+    reward_input: Literal["state", "deterministic"] = "state"
     bins: int = _bounded(255, 2)
     norm: Literal["layer", "rms"] = "layer"
     bias: bool = False
@@ -77,7 +78,9 @@ class LossConfig:
     dynamics_scale: float = 0.5
     representation_scale: float = 0.1
     free_nats: float = 1.0
+    image_scale: float = 1.0
     vector_scale: float = 1.0
+    reward_scale: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -112,11 +112,13 @@ class Layers:
         """An MLP and a linear output, which starts at zero if `scale` is 0."""
         return self.mlp(inputs, width, layers).append(self.output(nn.Linear(width, outputs), scale))
 
-    def state_head(self, outputs: int, scale: float = 1.0, layers: int = 0) -> nn.Sequential:
-        """A head that reads a state's features, with `head_layers` layers unless told otherwise."""
+    def state_head(
+        self, outputs: int, scale: float = 1.0, layers: int = 0, inputs: int = 0
+    ) -> nn.Sequential:
+        """A head that by default reads all of a state's features, through `head_layers` layers."""
         config = self._config
-        layers = layers or config.head_layers
-        return self.head(config.state_size, config.hidden, layers, outputs, scale)
+        inputs, layers = inputs or config.state_size, layers or config.head_layers
+        return self.head(inputs, config.hidden, layers, outputs, scale)
 
     def _fan(self, layer: _Weighted) -> float:
         outputs, inputs, *kernel = layer.weight.shape
@@ -143,12 +145,15 @@ def regression_loss(kind: str, prediction: Tensor, target: Tensor) -> Tensor:
 class ScalarHead(nn.Module):
     """Predicts `count` numbers from a state's features, and at first zeros."""
 
-    def __init__(self, kind: Scalar, config: ModelConfig, count: int = 1, layers: int = 0) -> None:
+    def __init__(
+        self, kind: Scalar, config: ModelConfig, count: int = 1, layers: int = 0, inputs: int = 0
+    ) -> None:
+        """`layers` and `inputs` are as for `Layers.state_head`."""
         super().__init__()
         self._kind, self._count = kind, count
         self._twohot, self._linear = kind.endswith("twohot"), kind == "symexp_twohot"
         outputs = count * (config.bins if self._twohot else 1)
-        self.network = Layers(config).state_head(outputs, 0.0, layers)
+        self.network = Layers(config).state_head(outputs, 0.0, layers, inputs)
 
     def forward(self, features: Tensor) -> Tensor:
         """The outputs that `mean` and `loss` take: [..., features] -> [..., count, each]."""

@@ -1,6 +1,5 @@
 """The world model: encoders, dynamics, decoders and heads, and the terms of its loss."""
 
-import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -69,8 +68,7 @@ class WorldModel(nn.Module):
         self.inputs = inputs
         model, layers = config.model, Layers(config.model)
         self._vector_loss = model.vector_head
-        self._kl_options = dataclasses.asdict(config.loss) | {"unimix": model.unimix}
-        self._vector_scale = self._kl_options.pop("vector_scale")
+        self._loss, self._unimix = config.loss, model.unimix
 
         self.encoder = Encoder(inputs, model)
         self.dynamics = RSSM(model, self.encoder.size, inputs.action_size)
@@ -81,15 +79,17 @@ class WorldModel(nn.Module):
                 model.state_size, model.vector_width, model.vector_layers, size
             )
         if inputs.rewards:
+            whole = model.reward_input == "state"
+            self._reward_inputs = model.state_size if whole else model.deterministic
             self.reward_head = ScalarHead(
-                model.reward_head, model, inputs.rewards, model.reward_layers
+                model.reward_head, model, inputs.rewards, model.reward_layers, self._reward_inputs
             )
         if inputs.has_terminal:
             self.continue_head = layers.state_head(1, layers=model.reward_layers)
 
     def forward(self, batch: Batch) -> Output:
         """Filter a batch [B, T, ...] of rows, as stored, and score the predictions of them."""
-        inputs = self.inputs
+        inputs, loss = self.inputs, self._loss
         shape = batch["is_first"].shape
         embedding, pixels = self.encoder(batch)
         states, posterior = self.dynamics.observe(
@@ -102,25 +102,33 @@ class WorldModel(nn.Module):
             decoded = decoder(features.flatten(0, 1)).float()
             # One kernel each way, where subtracting and squaring make five copies of the frames.
             error = functional.mse_loss(decoded, real, reduction="none")
-            terms[_term(image.name)] = error.sum((1, 2, 3)).view(shape)
+            terms[_term(image.name)] = loss.image_scale * error.sum((1, 2, 3)).view(shape)
             frames[image.name] = decoded.detach()
         if inputs.vectors:
             parts = self.vector_decoder(features).split([item.size for item in inputs.vectors], -1)
             for vector, part in zip(inputs.vectors, parts, strict=True):
                 error = regression_loss(self._vector_loss, part, vector.read(batch))
-                terms[_term(vector.name)] = self._vector_scale * error.sum(-1)
+                terms[_term(vector.name)] = loss.vector_scale * error.sum(-1)
         if inputs.rewards:
-            terms["reward"] = self.reward_head.loss(self.reward_head(features), batch["reward"])
+            error = self.reward_head.loss(self._reward_outputs(features), batch["reward"])
+            terms["reward"] = loss.reward_scale * error
         if inputs.has_terminal:
             logit = self.continue_head(features).squeeze(-1)
             terms["continue"] = continue_loss(logit, batch["is_terminal"])
         prior = self.dynamics.prior(states.deterministic)
-        terms["kl"] = kl_loss(posterior, prior, **self._kl_options)
+        terms["kl"] = kl_loss(
+            posterior,
+            prior,
+            dynamics_scale=loss.dynamics_scale,
+            representation_scale=loss.representation_scale,
+            free_nats=loss.free_nats,
+            unimix=self._unimix,
+        )
         return Output(terms, states, frames)
 
     def reward(self, features: Tensor) -> Tensor:
         """The predicted reward for arriving at each state."""
-        return self.reward_head.mean(self.reward_head(features))
+        return self.reward_head.mean(self._reward_outputs(features))
 
     def continuation(self, features: Tensor) -> Tensor:
         """The predicted chance that each state is not terminal."""
@@ -128,6 +136,10 @@ class WorldModel(nn.Module):
             return features.new_ones(features.shape[:-1])
         logit: Tensor = self.continue_head(features)
         return logit.squeeze(-1).float().sigmoid()
+
+    def _reward_outputs(self, features: Tensor) -> Tensor:
+        outputs: Tensor = self.reward_head(features[..., : self._reward_inputs])
+        return outputs
 
 
 def _term(field: str) -> str:
