@@ -1,4 +1,4 @@
-"""Train a CartPole agent with a server, two actors, an evaluator and a learner."""
+"""Train a CartPole agent with a server, an actor, an evaluator and a learner."""
 
 import argparse
 import functools
@@ -17,12 +17,12 @@ from replaysvc_dreamer._config.presets import PRESETS
 from replaysvc_dreamer._supervisor import Interruption
 
 # A model this small gains nothing from more threads, and the other processes need cores.
-_TRAIN = ["--task=gym:CartPole-v1", "--preset=tiny", "--device=cpu", "--threads=1", "--actors=2"]
+_TRAIN = ["--task=gym:CartPole-v1", "--preset=cpu", "--device=cpu", "--threads=1"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--seconds", type=at_least(0.1), default=180.0, help="train no longer (default: 180)")
+    add("--seconds", type=at_least(0.1), default=100.0, help="train no longer (default: 100)")
     add("--seed", type=at_least(0), default=0, help="seeds everything (default: 0)")
     add("--logdir", type=Path, help="keep the log folder, with the store in it (default: neither)")
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         logdir = args.logdir or Path(scratch)
         options = [f"--store={logdir / 'store'}", f"--logdir={logdir}"]
         options += [f"--seconds={args.seconds}", f"--seed={args.seed}"]
-        options += [f"--updates={PRESETS['tiny'].updates}", "--set=env.record=true"]
+        options += [f"--updates={PRESETS['cpu'].updates}", "--set=env.record=true"]
         given = parser.parse_args(_TRAIN + options)
         _command.run(given, functools.partial(_open, given), keeps_logs=args.logdir is not None)
         lines = map(json.loads, (logdir / "metrics.jsonl").read_text().splitlines())

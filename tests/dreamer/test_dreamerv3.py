@@ -167,6 +167,38 @@ def test_the_replayed_critic_shapes_the_world_model_and_leaves_the_actor():
     assert reached == {"world.encoder", "world.dynamics", "behavior.critic"}
 
 
+def test_imagination_starts_from_the_last_rows_alone():
+    agent, batch = make_agent({"behavior.starts": 3}), make_batch(terminal=(4,))
+    losses, _ = agent.behavior(agent.world, agent.world(batch).states, batch)
+    assert (losses["critic"] != 0).all(0).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(("source", "sees_the_row"), [("state", True), ("deterministic", False)])
+def test_a_reward_from_the_deterministic_state_is_predicted_before_its_row(source, sees_the_row):
+    world, batch = make_agent({"model.reward_input": source}).world, make_batch()
+    nn.init.normal_(world.reward_head.network[-1].weight)
+    world(batch | {"state": batch["state"].requires_grad_()}).terms["reward"][0, 3].backward()
+    assert batch["state"].grad[0].any(-1).tolist() == [True] * 3 + [sees_the_row, False, False]
+
+
+@pytest.mark.parametrize(
+    ("scale", "term"), [("image", "picture"), ("vector", "state"), ("reward", "reward")]
+)
+def test_a_scale_weighs_its_own_term_alone(scale, term):
+    inputs = Inputs.from_fields(
+        FIELDS | {"picture": Field(np.dtype("uint8"), (8, 8), "observation")}
+    )
+    batch = make_batch() | {"picture": torch.randint(256, (1, 6, 8, 8), dtype=torch.uint8)}
+
+    def terms(changes):
+        torch.manual_seed(0)
+        return Agent(inputs, configure(changes), acts=False).world(batch).terms
+
+    plain = terms({})
+    expected = plain | {term: 4 * plain[term]}
+    torch.testing.assert_close(terms({f"loss.{scale}_scale": 4.0}), expected)
+
+
 def test_new_runs_get_dreamerv3s_recipe_and_a_run_without_a_task_only_reads():
     for device in ("cpu", "mps", "cuda"):
         preset = default_preset(device)

@@ -16,6 +16,7 @@ from replaysvc.cli import main
 from replaysvc_dreamer._config.schema import EnvConfig
 from replaysvc_dreamer._envs.environment import Environment
 from replaysvc_dreamer._report.logdir import Logdir
+from support.server import Server
 
 BRIEF = ["--device=cpu", "--batch-size=4", "--length=8", "--set=behavior.horizon=3"]
 FROZEN = ["--role=learner", "--set=replay.prefill=1", "--set=replay.ratio=0"]
@@ -129,6 +130,17 @@ def test_a_new_run_on_episodes_that_are_too_short_collects_a_chain(train, logs, 
     options = [f"--task={echo}", "--deterministic", "--envs=1", "--set=replay.prefill=1"]
     assert train(logs(), *options, "--updates=1", "--set=evaluation.episodes=0") == 0
     assert logs().metrics()[-1]["steps"] == 100 + 9
+
+
+def test_on_shards_a_run_stitches_and_keeps_its_ratio(server, logs, tmp_path, capsys):
+    options = ["--task=gym:CartPole-v1", "--updates=60", "--set=evaluation.episodes=0"]
+    options += ["--set=replay.ratio=4", "--set=replay.prefill=100", "--envs=2"]
+    with Server(tmp_path / "second") as second:
+        store = f"--store={server.url},{second.url}"
+        assert main(["train", store, f"--logdir={logs().path}", *BRIEF, *options]) == 0
+    assert "Shards have no chains" in capsys.readouterr().out
+    # An update of 32 rows is worth 8 steps, and the tolerance is 16 updates.
+    assert logs().metrics()[-1]["steps"] == pytest.approx(100 + 60 * 8, abs=24 * 8)
 
 
 @pytest.mark.parametrize(

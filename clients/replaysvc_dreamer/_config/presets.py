@@ -101,9 +101,7 @@ def _for_a_cpu() -> Config:
             critic_head="symlog_mse",
         ),
         loss=replace(config.loss, image_scale=0.1, vector_scale=10.0, reward_scale=10.0),
-        behavior=replace(
-            config.behavior, starts=3, discount=0.99, entropy=3e-3, slow_critic_rate=0.1
-        ),
+        behavior=replace(config.behavior, starts=3, discount=0.99, slow_critic_rate=0.1),
         world_optimizer=optimizer,
         actor_optimizer=replace(optimizer, rate=5e-4),
         critic_optimizer=optimizer,
