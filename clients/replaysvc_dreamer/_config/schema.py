@@ -92,6 +92,7 @@ class BehaviorConfig:
     discount: float = _bounded(0.997, 0, 1)
     return_lambda: float = _bounded(0.95, 0, 1)
     entropy: float = 3e-4
+    discrete_entropy_scale: float = 1.0
     gradient: Literal["reinforce", "dynamics"] = "reinforce"
     weighting: Literal["lagged", "survival"] = "lagged"
     replay_critic: float = 0.0

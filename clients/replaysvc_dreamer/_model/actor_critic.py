@@ -52,6 +52,9 @@ class ActorCritic(nn.Module):
         if not inputs.rewards:
             raise InvalidInput("a policy needs a field named 'reward', and the dataset has none")
         self._config = config.behavior
+        self._entropy = config.behavior.entropy
+        if inputs.steered_action().classes:
+            self._entropy *= config.behavior.discrete_entropy_scale
         self.actor = ActionHead(inputs, config.model)
         self.critic = ScalarHead(config.model.critic_head, config.model)
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
@@ -108,7 +111,7 @@ class ActorCritic(nn.Module):
         entropy = policy.entropy()
         objective = advantage if through_dynamics else advantage * policy.log_prob(draws)
         losses = {
-            "actor": -weight * (objective + config.entropy * entropy),
+            "actor": -weight * (objective + self._entropy * entropy),
             "critic": weight * self.critic.loss(outputs, returns, slow_value),
         }
         if config.replay_critic and alive.shape[1] > 1:
