@@ -173,6 +173,17 @@ def test_imagination_starts_from_the_last_rows_alone():
     assert (losses["critic"] != 0).all(0).tolist() == [True, False, True]
 
 
+@pytest.mark.parametrize(("classes", "factor"), [(None, 1), (3, 10)])
+def test_only_a_discrete_policy_has_its_entropy_bonus_scaled(classes, factor):
+    action = Field(np.dtype("int64"), (1,), "action", classes=3) if classes else FIELDS["action"]
+    config = configure({"behavior.entropy": 0.5, "behavior.discrete_entropy_scale": 10.0})
+    agent = Agent(Inputs.from_fields(FIELDS | {"action": action}), config, acts=True)
+    batch = make_batch() | {"action": torch.zeros(1, 6, 1, dtype=torch.int64)}
+    losses, seen = agent.behavior(agent.world, agent.world(batch).states, batch)
+    # A new agent predicts no reward and no value, so the bonus is all of the actor's loss.
+    torch.testing.assert_close(losses["actor"][0], -0.5 * factor * seen["entropy"][0])
+
+
 @pytest.mark.parametrize(("source", "sees_the_row"), [("state", True), ("deterministic", False)])
 def test_a_reward_from_the_deterministic_state_is_predicted_before_its_row(source, sees_the_row):
     world, batch = make_agent({"model.reward_input": source}).world, make_batch()
