@@ -73,7 +73,7 @@ def _for_a_cpu() -> Config:
         rate=2e-3,
         warmup_updates=50,
         schedule="linear",
-        decay_updates=2_400,
+        decay_updates=1_500,
         final_share=0.15,
     )
     return replace(
@@ -100,7 +100,9 @@ def _for_a_cpu() -> Config:
             reward_head="mse",
             critic_head="symlog_mse",
         ),
-        loss=replace(config.loss, image_scale=0.1, vector_scale=10.0, reward_scale=10.0),
+        loss=replace(
+            config.loss, image_scale=0.1, vector_scale=100.0, reward_scale=10.0, free_nats=0.1
+        ),
         behavior=replace(
             config.behavior,
             starts=3,
