@@ -1,4 +1,4 @@
-"""A run that the first release saved goes on as that release would have."""
+"""A run that a release saved goes on as that release would have."""
 
 import json
 
@@ -8,13 +8,17 @@ from replaysvc.cli import main
 from support.released import unpack
 
 
-def test_it_resumes_with_the_same_losses(tmp_path, logs):
-    """The run has pictures, vectors, stored states and Adam's moments after 20 updates."""
-    unpack("checkpoint-1.tar.gz", tmp_path)
+@pytest.mark.parametrize("name", ["checkpoint-1.tar.gz", "checkpoint-2.tar.gz"])
+def test_it_resumes_with_the_same_losses(tmp_path, logs, name):
+    """Each has pictures, vectors and stored states after 20 updates.
+
+    The first has a dense GRU and Adam's moments, and the second a block GRU and LaProp's.
+    """
+    unpack(name, tmp_path)
     log = logs()
     options = [f"--store={tmp_path / 'store'}", f"--logdir={log.path}", "--device=cpu"]
     assert main(["train", *options, "--role=learner", "--updates=23"]) == 0
     expected = json.loads((tmp_path / "next-updates.json").read_text())
     assert [line["update"] for line in log.metrics()] == list(range(1, 24))
     for line, wanted in zip(log.metrics()[-3:], expected, strict=True):
-        assert {name: line[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+        assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)

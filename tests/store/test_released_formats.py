@@ -9,7 +9,7 @@ import pytest
 import replaysvc
 from replaysvc.cli import main
 from replaysvc.engine.upkeep import compaction, schedule
-from support.cells import assert_batch, assert_episode, held, rows
+from support.cells import assert_batch, assert_cells, assert_episode, held, rows
 from support.disk import ROOT, Disk, open_on
 from support.effort import thorough
 from support.released import files, unpack
@@ -64,6 +64,31 @@ def test_version_1_with_priorities_values_and_a_snapshot(tmp_path):
             assert [d.statistics()["row"].count for d in (snapshot, data)] == [3, 5]
             assert [(s.name, s.steps) for s in data.snapshots()] == [("Early", 2)]
             assert_batch(data.sample(4, 3, select="priority"))
+
+
+def test_version_2(tmp_path):
+    """Left by a crash: a chain, text, JPEG, marks, a cache, a snapshot and trimmed rows."""
+    store = unpack("version-2.tar.gz", tmp_path) / "store"
+    assert main(["check", "--store", str(store)]) == 0
+    for _ in range(2):
+        with replaysvc.open(store) as client:
+            data = client.dataset("train")
+            assert held(client.dataset("train@early")) == {"0": (0, 10), "1": (0, 7)}
+            assert held(data) == {"0": (2, 8), "1": (0, 7), "2": (0, 6)}
+            assert [summary.tags for summary in data.episodes()] == [[], ["late"], []]
+            info = data.info()
+            assert (info.erase, info.about, info.damage) == ("rows", {"fps": 5}, [])
+            chain = data.sample(1, 21, mode="chain", timeout=0)
+            assert_cells(chain)
+            episodes = [0] * 8 + [1] * 7 + [2] * 6
+            assert chain["episode"].tolist() == [episodes]
+            assert chain["task"].tolist() == [[f"tâche {number}" for number in episodes]]
+            assert np.abs(chain["top"].T - (40 * chain["episode"].T + 20)).max() <= 1
+            for episode, value in (("1", 5), ("2", 3)):
+                marks = data.episode(episode, fields=["sample/priority", "latent", "cache"])
+                assert marks["sample/priority"][:2].tolist() == [value, value]
+                assert marks["latent"][:3].tolist() == [value, value + 1, 0]
+                assert marks["cache"][:3].tolist() == [value, value + 1, 0]
 
 
 @pytest.mark.parametrize("name", ["npz", "zarr", "minari"])
