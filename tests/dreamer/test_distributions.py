@@ -1,12 +1,20 @@
 """The distributions of actions and the heads' losses, against SciPy and literal values."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
 from replaysvc_dreamer._config.presets import PRESETS
-from replaysvc_dreamer._model.distributions import Categoricals, Normal, TanhNormal, TruncatedNormal
+from replaysvc_dreamer._model.distributions import (
+    Categoricals,
+    Normal,
+    TanhNormal,
+    TruncatedNormal,
+    action_distribution,
+)
 from replaysvc_dreamer._model.networks import ScalarHead, regression_loss
 
 DRAWS = 20_000
@@ -54,6 +62,20 @@ def test_each_part_of_a_multi_discrete_action_is_its_own_categorical():
     assert distribution.log_prob(mode)[0] == pytest.approx(np.log(0.675 * 0.52))
     entropy = stats.entropy(mixed[:2]) + stats.entropy(mixed[2:])
     assert distribution.entropy()[0] == pytest.approx(entropy)
+
+
+@pytest.mark.parametrize(
+    ("preset", "least"), [("cpu", [0.005, 0.005, 0.002]), ("size1m", [0.005, 0.0005, 0.0001])]
+)
+def test_a_certain_policy_still_tries_every_action(preset, least):
+    """The floor holds for each class, until a fifth of the choice would be uniform."""
+    for count, expected in zip((2, 20, 100), least, strict=True):
+        choices = torch.eye(count)
+        action = SimpleNamespace(classes=(count,))
+        policy = action_distribution(100 * choices[0], action, PRESETS[preset].model)
+        assert policy.log_prob(choices[1:]).exp().tolist() == pytest.approx(
+            [expected] * (count - 1)
+        )
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ def _for_a_cpu() -> Config:
             reward_input="deterministic",
             reward_head="mse",
             critic_head="symlog_mse",
+            action_floor=0.005,
         ),
         loss=replace(
             config.loss, image_scale=0.1, vector_scale=100.0, reward_scale=10.0, free_nats=0.1

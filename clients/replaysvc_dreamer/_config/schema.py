@@ -65,6 +65,7 @@ class ModelConfig:
     critic_head: Scalar = "twohot"
     action_head: Literal["normal", "tanh_normal", "truncated_normal"] = "normal"
     action_init_scale: float = 1.0
+    action_floor: float = _bounded(0.0, 0, 1)
 
     @property
     def state_size(self) -> int:

@@ -12,6 +12,8 @@ from replaysvc_dreamer._model.inputs import Vector
 from replaysvc_dreamer.losses import _mixed_probs
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+# Among hundreds of classes, a floor for each would leave the policy no say.
+_MAX_FLOOR_SHARE = 0.2
 
 
 def draw_one_hot(probs: Tensor, mode: bool = False) -> Tensor:
@@ -44,10 +46,18 @@ class Distribution(Protocol):
 
 
 class Categoricals:
-    """Independent choices, each one-hot, side by side."""
+    """Independent choices, each one-hot, side by side.
 
-    def __init__(self, logits: Tensor, classes: tuple[int, ...], unimix: float) -> None:
-        self._parts = [_mixed_probs(part, unimix) for part in logits.split_with_sizes(classes, -1)]
+    A share of each is uniform: `unimix`, or more if a class's chance could fall below `floor`.
+    """
+
+    def __init__(
+        self, logits: Tensor, classes: tuple[int, ...], unimix: float, floor: float = 0.0
+    ) -> None:
+        self._parts = [
+            _mixed_probs(part, max(unimix, min(floor * count, _MAX_FLOOR_SHARE)))
+            for part, count in zip(logits.split_with_sizes(classes, -1), classes, strict=True)
+        ]
 
     def draw(self, mode: bool = False) -> Tensor:
         return torch.cat([draw_one_hot(probs, mode) for probs in self._parts], -1)
@@ -138,7 +148,7 @@ def parameter_count(action: Vector) -> int:
 
 def action_distribution(outputs: Tensor, action: Vector, config: ModelConfig) -> Distribution:
     if action.classes:
-        return Categoricals(outputs, action.classes, config.unimix)
+        return Categoricals(outputs, action.classes, config.unimix, config.action_floor)
     kinds = {"normal": Normal, "tanh_normal": TanhNormal, "truncated_normal": TruncatedNormal}
     return kinds[config.action_head](outputs)
 
