@@ -102,16 +102,16 @@ def _for_a_cpu() -> Config:
             action_floor=0.005,
         ),
         loss=replace(
-            config.loss, image_scale=0.1, vector_scale=100.0, reward_scale=10.0, free_nats=0.1
+            config.loss, image_scale=0.1, vector_scale=100.0, reward_scale=100.0, free_nats=0.1
         ),
         behavior=replace(
             config.behavior,
             starts=3,
             discount=0.99,
-            discrete_entropy_scale=10.0,
+            discrete_entropy_scale=30.0,
             slow_critic_rate=0.1,
         ),
-        world_optimizer=optimizer,
+        world_optimizer=replace(optimizer, final_share=0.4),
         actor_optimizer=replace(optimizer, rate=5e-4),
         critic_optimizer=optimizer,
         replay=replace(config.replay, ratio=16.0, prefill=500),
