@@ -22,7 +22,7 @@ help:
 	@echo 'ARGS="..." goes to the demo, pytest or the benchmarks; PYTHON=... picks the interpreter.'
 
 demo: $(VENV)/.has-train
-	$(BIN)/replaysvc demo $(ARGS)
+	$(BIN)/replaysvc demo --seconds 100 $(ARGS)
 
 # Many tests wait for a server, so three workers are quicker than two even on two cores.
 test: $(VENV)/.has-test

@@ -22,7 +22,7 @@ _TRAIN = ["--task=gym:CartPole-v1", "--preset=cpu", "--device=cpu", "--threads=1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--seconds", type=at_least(0.1), default=100.0, help="train no longer (default: 100)")
+    add("--seconds", type=at_least(0.1), default=180.0, help="train no longer (default: 180)")
     add("--seed", type=at_least(0), default=0, help="seeds everything (default: 0)")
     add("--logdir", type=Path, help="keep the log folder, with the store in it (default: neither)")
 
