@@ -51,7 +51,7 @@ def train(tmp_path, ids):
 
 def test_held_out_episodes_are_scored_for_free_and_never_trained_on(train, logs, tmp_path):
     log, options = logs(), ["--deterministic", "--set=world_optimizer.rate=3e-2", "--log-every=10"]
-    assert train(log, *options, "--updates=2", train=1) == 0
+    assert train(log, *options, "--set=loss.reward_scale=1", "--updates=2", train=1) == 0
     assert log.metrics() and not log.metrics("valid/loss")
 
     assert train(log, "--updates=20", valid=-100) == 0
