@@ -130,6 +130,14 @@ def start_thread(thread: threading.Thread) -> None:
         thread.run()
 
 
+def join_named(name: str, seconds: float) -> None:
+    """Wait for every thread of this name to end, for at most `seconds` in all."""
+    deadline = time.monotonic() + seconds
+    for thread in threading.enumerate():
+        if thread.name == name and thread.is_alive():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
 def in_parallel(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """The results in order, or the first error once all calls have ended."""
     results: list[Any] = [None] * len(items)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import hashlib
@@ -24,8 +25,9 @@ from replaysvc_client._core.options import (
     options_without_draws,
 )
 from replaysvc_client._dataset import Dataset, Source
+from replaysvc_client._read.prefetch import end_prefetching
 from replaysvc_client._read.stream import Stream
-from replaysvc_client._threads import in_parallel
+from replaysvc_client._threads import in_parallel, join_named
 from replaysvc_client.errors import InvalidInput
 
 try:
@@ -43,6 +45,19 @@ log = logging.getLogger("replaysvc")
 Batch = dict[str, Any]
 _MAX_WORKERS = 1024
 _WITHOUT_FLOAT64 = {"mps"}
+# A thread that has not ended after this long is waiting on a pipe or a socket, outside torch.
+_EXIT_SECONDS = 2.0
+
+
+@atexit.register
+def _wait_for_threads_in_torch() -> None:
+    """At exit Python ends daemon threads where they stand, and one in torch aborts the process."""
+    if get_worker_info() is not None:
+        # A DataLoader worker does not wait for the thread that sends its last batches.
+        join_named("QueueFeederThread", _EXIT_SECONDS)
+    if _StagingAssembler.used:
+        # A stream's threads free the tensors of a cache on a device.
+        end_prefetching(_EXIT_SECONDS)
 
 
 def _to_device(arrays: Mapping[str, Array], device: torch.device) -> Batch:
@@ -437,8 +452,12 @@ class _Staged:
 class _StagingAssembler(Assembler):
     """Decodes what a cache on a device lacks of each large field. It never calls the device."""
 
+    # Whether this process has made one.
+    used = False
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
+        _StagingAssembler.used = True
         self._device = device
 
     def _gather(self, gather: Gather) -> Any:

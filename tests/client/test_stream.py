@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -121,3 +122,15 @@ def test_closing_or_dropping_a_stream_ends_its_threads(filled):
     wait_until(lambda: not stream_threads())
     with pytest.raises(ReplayError, match="closed"):
         next(closed)
+
+
+@pytest.mark.parametrize("ahead", [0, 1, None])
+def test_closing_frees_the_cache_without_the_garbage_collector(filled, ahead):
+    gc.disable()
+    try:
+        with filled.stream(2, 4, prefetch=ahead) as stream:
+            next(stream), next(stream)
+            cache = weakref.ref(stream._cache)
+        wait_until(lambda: cache() is None)
+    finally:
+        gc.enable()

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.assemble import Assembler, Recipe
 from replaysvc_client._core.batches import BatchRequest
 from replaysvc_client._read.fetch import Fetcher, Wait
-from replaysvc_client._threads import OnDemand, Signal
+from replaysvc_client._threads import OnDemand, Signal, join_named
 from replaysvc_client.errors import ReplayError, SampleTimeout, Unreachable
 
 _MAX_PER_REQUEST = 128
@@ -23,6 +24,17 @@ _IDLE = 1.0
 _ASSEMBLERS = min(4, os.cpu_count() or 1)
 # A planned batch is small and an assembled one is large, so only the nearest are assembled.
 _ASSEMBLED_AHEAD = _ASSEMBLERS + 1
+# The caller's claim on a slot. The prefetcher itself would make a cycle, which keeps the cache.
+_CALLER = object()
+_THREAD_NAME = "replaysvc-stream"
+_PREFETCHERS: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+
+
+def end_prefetching(seconds: float) -> None:
+    """Stop every stream's threads, and wait for them. A stream that is used again starts others."""
+    for prefetcher in list(_PREFETCHERS):
+        prefetcher.stop()
+    join_named(_THREAD_NAME, seconds)
 
 
 @dataclasses.dataclass
@@ -65,9 +77,10 @@ class Prefetcher:
         self._measured = time.monotonic(), first.index
         # These wake the fetching thread, the assembling ones, and the caller.
         self._wanted, self._work, self._done = Signal(), Signal(), Signal()
-        self._thread = OnDemand("replaysvc-stream")
+        self._thread = OnDemand(_THREAD_NAME)
         self._starved = self._assembling = self._failed = False
         self.stopped = False
+        _PREFETCHERS.add(self)
 
     def take(self, index: int) -> tuple[Columns, Any]:
         """The batch and the cursor after it. `index` is the last one asked for, or the next."""
@@ -75,7 +88,7 @@ class Prefetcher:
         if (slot := self._slots.get(index)) is None:
             slot = self._wait_for_fetch(index)
         # Rather than wait for a thread to start on the batch, the caller does it.
-        mine = slot.result is None and slot.claim.setdefault(0, self) is self
+        mine = slot.result is None and slot.claim.setdefault(0, _CALLER) is _CALLER
         if slot.result is None and index > self._first.index + 1:
             # The threads are all busy, and larger requests would leave them more time.
             self._depth = max(self._depth, min(self._depth + 1, _BUSY_DEPTH, self._max_depth))
@@ -87,7 +100,7 @@ class Prefetcher:
         result = self._assembler.assemble(slot.recipe) if mine and slot.recipe else slot.result
         if self._assembling:
             # From now on the batch's memory is the caller's to free.
-            slot.claim[0], slot.result = self, None if slot.recipe else slot.result
+            slot.claim[0], slot.result = _CALLER, None if slot.recipe else slot.result
             if self._next_unassembled():
                 self._work.notify()
         if isinstance(result, Exception):
@@ -167,9 +180,7 @@ class Prefetcher:
         if slots[0].recipe and not self._assembling:
             self._assembling = True
             for _ in range(_ASSEMBLERS):
-                threading.Thread(
-                    target=self._assemble, name="replaysvc-stream", daemon=True
-                ).start()
+                threading.Thread(target=self._assemble, name=_THREAD_NAME, daemon=True).start()
         first, self._fetched, self._starved = self._fetched, self._fetched + len(slots), False
         self._slots.update(enumerate(slots, first))
         self._done.notify()
