@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import replaysvc
 from replaysvc_client import Mixture, ReplayError, connect
-from replaysvc_client import torch as adapter
-from replaysvc_client.torch import BatchStream, Windows
+from replaysvc_client.torch import BatchStream, Windows, _delivery, _devices
 from support.cells import assert_batch, assert_same, rows
 
 # Forking a process that has threads is the point of these tests.
@@ -68,7 +67,7 @@ def test_every_field_lands_on_the_device(wide, cache_device):
 
 @pytest.mark.parametrize("cache_device", [None, "cpu"])
 def test_float64_is_narrowed_for_a_device_without_it(wide, monkeypatch, cache_device):
-    monkeypatch.setattr(adapter, "_WITHOUT_FLOAT64", {"cpu"})
+    monkeypatch.setattr(_devices, "_WITHOUT_FLOAT64", {"cpu"})
     with BatchStream(wide, 4, 16, seed=0, cache_device=cache_device) as stream:
         for index, batch in zip(range(3), stream, strict=False):
             expected = wide.sample(4, 16, seed=0, index=index)
@@ -78,13 +77,14 @@ def test_float64_is_narrowed_for_a_device_without_it(wide, monkeypatch, cache_de
 
 @pytest.mark.parametrize("cache_bytes", [2**30, 1_000_000, 0])
 def test_a_field_is_at_most_one_copy_made_by_the_caller(wide, monkeypatch, cache_bytes):
-    copies, copy = [], adapter._tensor
+    copies, copy = [], _devices._tensor
 
     def recording(array, device):
         copies.append((threading.current_thread(), array.nbytes))
         return copy(array, device)
 
-    monkeypatch.setattr(adapter, "_tensor", recording)
+    for module in (_devices, _delivery):
+        monkeypatch.setattr(module, "_tensor", recording)
     options = {"fields": ["image"], "cache_bytes": cache_bytes, "seed": 0}
     with BatchStream(wide, 16, 16, device="meta", cache_device="meta", **options) as stream:
         for batch in itertools.islice(stream, 12):

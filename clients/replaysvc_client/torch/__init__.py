@@ -1,0 +1,174 @@
+"""Batches and windows as torch tensors, and a module that normalises them."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from replaysvc_client._core.checks import check_count
+from replaysvc_client._dataset import Source
+from replaysvc_client._read.prefetch import end_prefetching
+from replaysvc_client._read.stream import Stream
+from replaysvc_client._threads import join_named
+
+try:
+    import torch
+    from torch.utils.data import IterableDataset, get_worker_info
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("replaysvc_client.torch needs torch: pip install torch") from error
+
+from replaysvc_client.torch._delivery import _Delivery, _StagingAssembler
+from replaysvc_client.torch._devices import Batch, _indexed
+from replaysvc_client.torch._devices import _tensor as _tensor
+from replaysvc_client.torch._devices import _to_device as _to_device
+from replaysvc_client.torch._normalizer import Normalizer
+from replaysvc_client.torch._windows import Windows
+
+__all__ = ["BatchStream", "Normalizer", "Windows"]
+
+_MAX_WORKERS = 1024
+# A thread that has not ended after this long is waiting on a pipe or a socket, outside torch.
+_EXIT_SECONDS = 2.0
+
+
+@atexit.register
+def _wait_for_threads_in_torch() -> None:
+    """At exit Python ends daemon threads where they stand, and one in torch aborts the process."""
+    if get_worker_info() is not None:
+        # A DataLoader worker does not wait for the thread that sends its last batches.
+        join_named("QueueFeederThread", _EXIT_SECONDS)
+    if _StagingAssembler.used:
+        # A stream's threads free the tensors of a cache on a device.
+        end_prefetching(_EXIT_SECONDS)
+
+
+class BatchStream(IterableDataset[Batch]):
+    """An endless stream of batches on `device`. `options` are those of `Dataset.stream`.
+
+    Each DDP rank and DataLoader worker gets its own sequence, derived from the seed. Rank 0
+    without workers gets exactly the batches of `data.stream(..., seed=seed)`. Iterating again
+    goes on where the last loop stopped; with workers, each loop has sequences of its own, which
+    the seed and the loop's number fix. Pixels stay uint8, and text stays an array of strings.
+
+    With `cache_device`, the stream's decoded chunks are kept there, within `cache_bytes`, and
+    batches are gathered there, so that a cached frame is copied to the device only once.
+
+    On CUDA, a batch is ready for whatever is queued on the CUDA stream that was current when it
+    was taken, and taking it does not wait for the GPU. "cuda" with no index means the current GPU
+    of the thread that calls this constructor or, if CUDA has not started by then, of the one that
+    takes the first batch. On MPS, float64 fields arrive as float32.
+    """
+
+    def __init__(
+        self,
+        data: Source,
+        batch_size: int,
+        length: int,
+        *,
+        device: str | torch.device = "cpu",
+        cache_device: str | torch.device | None = None,
+        **options: Any,
+    ) -> None:
+        self._data = data
+        self._shape = (batch_size, length)
+        self._device = _indexed(torch.device(device))
+        self._cache_device = None if cache_device is None else _indexed(torch.device(cache_device))
+        self._options = options
+        # Opening a stream checks the options and picks a seed, and fetches nothing.
+        with data.stream(batch_size, length, **options) as stream:
+            self._state = stream.state_dict()
+        self._stream: Stream | None = None
+        self._delivery: _Delivery | None = None
+        self._rank: int | None = None
+        # How many loops each DataLoader worker has begun, in memory that all of them share.
+        self._epochs = _shared(torch.zeros(_MAX_WORKERS, dtype=torch.int64))
+        self._epoch, self._in_worker = 0, False
+
+    def __iter__(self) -> Iterator[Batch]:
+        if (worker := get_worker_info()) is not None:
+            # A loop's workers are copies, and this count is all that reaches the next loop's.
+            self._epoch = int(self._epochs[worker.id % _MAX_WORKERS])
+            self._epochs[worker.id % _MAX_WORKERS] += 1
+            if self._in_worker:
+                self.close()
+            self._stream, self._in_worker = None, True
+        elif self._stream and self._stream.state_dict()["index"] != self._state["index"]:
+            # Ctrl-C came between taking a batch and handing it out.
+            self.close()
+        return self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
+        while True:
+            batch = self._next()
+            assert self._stream is not None
+            if not self._in_worker:
+                self._state = self._stream.state_dict() | {"seed": self._state["seed"]}
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out. It is the same on every rank."""
+        epoch = int(self._epochs[0])
+        return self._state | ({"epoch": epoch} if epoch else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a position that `state_dict` gave, on any rank."""
+        with self._data.stream(*self._shape, **self._options) as stream:
+            stream.load_state_dict(state)
+            epoch = check_count(state.get("epoch", 0), "a stream's epoch")
+            self.close()
+            self._state = stream.state_dict()
+        self._epochs.fill_(epoch)
+
+    def close(self) -> None:
+        """Stop fetching. Iterating again starts anew from the same position."""
+        stream, self._stream, self._delivery = self._stream, None, None
+        if stream is not None:
+            stream.close()
+
+    def __enter__(self) -> BatchStream:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker is outside the process group, so it is told its parent's rank.
+        return self.__dict__ | {"_stream": None, "_delivery": None, "_rank": self._own_rank()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # A copy that is not a worker's has counts of its own, which its workers must share in turn.
+        _shared(self._epochs)
+
+    def _next(self) -> Batch:
+        if self._stream is None or self._delivery is None:
+            delivery = _Delivery(self._device, self._cache_device)
+            self._device, self._cache_device = delivery.device, delivery.cache_device
+            stream = self._data.stream(*self._shape, **self._options)
+            stream.load_state_dict(self._state | {"seed": self._own_seed()})
+            if self._cache_device is not None:
+                stream._assembler = _StagingAssembler(self._cache_device)
+            self._stream, self._delivery = stream, delivery
+        return self._delivery.deliver(next(self._stream))
+
+    def _own_rank(self) -> int:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank()
+        return int(os.environ.get("RANK", 0)) if self._rank is None else self._rank
+
+    def _own_seed(self) -> int:
+        worker = get_worker_info()
+        identity: tuple[int, ...] = (self._own_rank(), worker.id if worker else 0)
+        identity += (self._epoch,) if self._epoch else ()
+        if identity == (0, 0):
+            return int(self._state["seed"])
+        digest = hashlib.blake2b(repr((self._state["seed"], identity)).encode(), digest_size=8)
+        return int.from_bytes(digest.digest(), "little")
+
+
+def _shared(tensor: torch.Tensor) -> torch.Tensor:
+    tensor.share_memory_()  # type: ignore[no-untyped-call]
+    return tensor

@@ -1,0 +1,136 @@
+"""A dataset's windows as a map-style dataset, for training in epochs."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.assemble import Assembler
+from replaysvc_client._core.batches import BatchRequest
+from replaysvc_client._core.checks import brief
+from replaysvc_client._core.options import (
+    FilterKeywords,
+    PassKeywords,
+    options_without_draws,
+)
+from replaysvc_client._dataset import Dataset
+from replaysvc_client._threads import in_parallel
+from replaysvc_client.errors import InvalidInput
+from replaysvc_client.torch._devices import (
+    Batch,
+)
+
+log = logging.getLogger("replaysvc")
+
+
+class _Window(dict[str, Any]):
+    """An item that knows the batch it is cut from, so that collating need not copy it again."""
+
+    # For each tensor field: the batch's tensor, and the rows that its items were given.
+    source: dict[str, tuple[torch.Tensor, tuple[torch.Tensor, ...]]]
+
+    @classmethod
+    def split(cls, batch: Mapping[str, Array]) -> list[Batch]:
+        tensors = {name: torch.as_tensor(a) for name, a in batch.items() if not a.dtype.hasobject}
+        source = {name: (whole, whole.unbind()) for name, whole in tensors.items()}
+        # DataLoader's own collate function refuses an array of objects, and takes a list.
+        columns = [source[name][1] if name in source else a.tolist() for name, a in batch.items()]
+        items = [cls(zip(batch, own, strict=True)) for own in zip(*columns, strict=True)]
+        for item in items:
+            item.source = source
+        return [*items]
+
+    @staticmethod
+    def collate(items: Sequence[_Window], **_: Any) -> Batch:
+        """Whatever a caller has replaced, reshaped, added or reordered is collated as usual."""
+
+        def column(name: str) -> Any:
+            given = [item[name] for item in items]
+            whole, rows = items[0].source.get(name, (None, ()))
+            same = len(given) == len(rows) and all(map(operator.is_, given, rows))
+            if (
+                whole is not None
+                and same
+                and {row.stride() for row in rows} == {whole.stride()[1:]}
+            ):
+                return whole
+            return default_collate(given)
+
+        return {name: column(name) for name in items[0]}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+default_collate_fn_map[_Window] = _Window.collate
+
+
+class Windows(torch.utils.data.Dataset[Batch]):
+    """The window at every start that a dataset holds now, as a map-style dataset for epochs.
+
+    An item is a dict of `[T, ...]` tensors, as `Dataset.read` gives them, with `sample/mask`. A
+    `DataLoader` makes one request for each batch. A window that has been erased since is masked
+    out, so give it a snapshot if the dataset is being written to.
+
+    Args:
+        data: The dataset.
+        length: The number of rows from each start on.
+        mode: With "pad", every row but an episode's last is a start. With "within", every row is
+            that has `length` rows of its episode from there on.
+        options: Those of `Dataset.read`, and the filters of `Dataset.sample`.
+    """
+
+    def __init__(self, data: Dataset, length: int, *, mode: str = "pad", **options: Any) -> None:
+        if not isinstance(data, Dataset):
+            raise InvalidInput(f"Windows takes one dataset, got {brief(data)}: use ConcatDataset")
+        if mode not in ("pad", "within"):
+            raise InvalidInput(f"mode must be 'pad' or 'within', got {brief(mode)}")
+        checked = options_without_draws("Windows", PassKeywords, 1, length, options)
+        self._data, self._options = data, checked
+        # Kept between batches, since fresh memory costs as much as decoding JPEG into it.
+        self._assembler = Assembler(in_parallel)
+        filters = {key: options[key] for key in FilterKeywords.__annotations__ if key in options}
+        filters["tags"] = checked.tags
+        found = [(episode.step_id, episode.rows) for episode in data.episodes(**filters)]
+        steps, rows = np.array(found, np.int64).reshape(-1, 2).T
+        starts = np.maximum(rows - (1 if mode == "pad" else length - 1), 0)
+        # An episode has the items before its end, and an item's step id is its number plus a shift.
+        self._ends = starts.cumsum()
+        self._shifts = steps - (self._ends - starts)
+        self._warned = False
+
+    def __len__(self) -> int:
+        return int(self._ends[-1]) if len(self._ends) else 0
+
+    def __getitem__(self, index: int) -> Batch:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
+        """Several items, read in one request."""
+        numbers = np.array(list(map(operator.index, indices)), np.int64)
+        for outside in numbers[(numbers < -len(self)) | (numbers >= len(self))]:
+            raise IndexError(f"there is no window {outside} among {len(self)}")
+        numbers[numbers < 0] += len(self)
+        steps = numbers + self._shifts[self._ends.searchsorted(numbers, "right")]
+        if not len(steps):
+            return []
+        request = BatchRequest(
+            dataclasses.replace(self._options, batch_size=len(steps)), at=steps.tolist()
+        )
+        batch = self._data._one_batch(request, None, self._assembler)
+        if not (batch.pop("sample/lengths").all() or self._warned):
+            self._warned = True
+            log.warning("%r has erased some of these windows, which are masked out", self._data)
+        return _Window.split(batch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_assembler": Assembler(in_parallel)}
