@@ -23,7 +23,7 @@ import numpy as np
 import psutil
 
 from replaysvc_client import Dataset, NotFound, connect
-from tests.support.proxy import Chaos, Proxy
+from support.proxy import Chaos, Proxy
 
 from .server import Server, own_memory
 from .soak_clients import (

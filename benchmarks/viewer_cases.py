@@ -13,7 +13,7 @@ import numpy as np
 from replaysvc_client import Dataset, connect
 from replaysvc_client._core.schema import Table
 from replaysvc_client._core.upload import Run, Runs, Upload
-from tests.support.slow_link import SlowLink
+from support.slow_link import SlowLink
 
 from .cases import SETTLE_SECONDS, Bench, serving
 from .episodes import Episode
