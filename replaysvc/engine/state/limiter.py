@@ -49,7 +49,7 @@ class Limiter:
         """How many batches of this many rows may go now. Any credit at all admits one."""
         if total_steps < self.min_steps:
             return 0
-        return max(0, math.ceil((self.lead + self.band) / rows))
+        return max(0, -int(-(self.lead + self.band) // rows))
 
     def waiting_for(self, total_steps: int) -> str:
         if total_steps < self.min_steps:

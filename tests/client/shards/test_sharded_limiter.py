@@ -8,7 +8,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from replaysvc.engine.state.limiter import ShardLimiter
@@ -255,6 +255,7 @@ def test_the_loss_of_the_shard_that_holds_a_writer_back(
 
 
 @given(st.floats(0.01, 1000), st.integers(0, 100), st.integers(1, 200), st.floats(-200, 200))
+@example(ratio=1.0, tolerance=0, count=1, lead=5e-324)
 def test_a_shard_that_holds_writers_back_has_credit(ratio, tolerance, count, lead):
     part = ShardLimiter(ratio, tolerance, 5, lead, shards=count, started=True)
     assert part.affordable(1000, 0) > 0 or part.allowance(0) > 0
