@@ -32,7 +32,8 @@ def test_every_cell_through_growth_erasure_sealing_and_restarts(monkeypatch, see
     monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 500)
     monkeypatch.setattr(compaction, "_DECODED_BYTES", 30_000)
     monkeypatch.setattr(schedule, "_BACKLOG", 10**6)
-    envs, wide, budget = int(random.integers(100, 400)), seed % 2, [4000, 9000][seed // 2 % 2]
+    envs, wide = int(random.integers(100, 400)), seed % 2
+    budget = envs * [16, 40][seed // 2 % 2]
     disk = Disk()
     store, client = open_on(disk)
     data = client.dataset("train", max_steps=budget, fields=MUTABLE)
