@@ -63,6 +63,8 @@ def test_the_film_strip_marks_the_joins_and_spends_no_credit(page, client, serve
     )
 
     page.go_back()
+    # The sequences load in any order.
+    expect_cells(page, 36)
     page.locator(".cell").nth(7).click()
     expect(readout(page, "row")).to_have_text(str(batch["row"][0, 7]))
     expect(readout(page, "episode")).to_have_text(str(batch["episode"][0, 7]))
