@@ -24,7 +24,7 @@ _IDLE = 1.0
 _ASSEMBLERS = min(4, os.cpu_count() or 1)
 # A planned batch is small and an assembled one is large, so only the nearest are assembled.
 _ASSEMBLED_AHEAD = _ASSEMBLERS + 1
-# The caller's claim on a slot. The prefetcher itself would make a cycle, which keeps the cache.
+# Claims a slot for the caller. `self` there would be a cycle, and keep a closed stream's cache.
 _CALLER = object()
 _THREAD_NAME = "replaysvc-stream"
 _PREFETCHERS: weakref.WeakSet[Prefetcher] = weakref.WeakSet()

@@ -11,13 +11,7 @@ import torch
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.assemble import Assembler, Gather
 from replaysvc_client._core.batches import ZEROS
-from replaysvc_client.torch._devices import (
-    Batch,
-    _is_too_wide,
-    _SideStream,
-    _tensor,
-    _to_device,
-)
+from replaysvc_client.torch._devices import Batch, _is_too_wide, _SideStream, _tensor, _to_device
 
 
 @dataclasses.dataclass

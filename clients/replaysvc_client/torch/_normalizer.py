@@ -7,9 +7,7 @@ import torch
 
 from replaysvc_client._core.info import FieldStatistics
 from replaysvc_client.errors import InvalidInput
-from replaysvc_client.torch._devices import (
-    _tensor,
-)
+from replaysvc_client.torch._devices import _tensor
 
 
 class Normalizer(torch.nn.Module):

@@ -25,9 +25,7 @@ from replaysvc_client._core.options import (
 from replaysvc_client._dataset import Dataset
 from replaysvc_client._threads import in_parallel
 from replaysvc_client.errors import InvalidInput
-from replaysvc_client.torch._devices import (
-    Batch,
-)
+from replaysvc_client.torch._devices import Batch
 
 log = logging.getLogger("replaysvc")
 

@@ -49,6 +49,7 @@ class Limiter:
         """How many batches of this many rows may go now. Any credit at all admits one."""
         if total_steps < self.min_steps:
             return 0
+        # Rounded up by floor division, since true division can turn a tiny credit into zero.
         return max(0, -int(-(self.lead + self.band) // rows))
 
     def waiting_for(self, total_steps: int) -> str:
