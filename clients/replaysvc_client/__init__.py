@@ -1,8 +1,8 @@
 """The client of replaysvc: write episodes, query them, and stream batches."""
 
 from replaysvc_client._client import Client, connect
+from replaysvc_client._core.field import Field
 from replaysvc_client._core.info import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
-from replaysvc_client._core.schema import Field
 from replaysvc_client._dataset import Dataset
 from replaysvc_client._mixture import Mixture
 from replaysvc_client._read.stream import Stream

@@ -19,8 +19,9 @@ from replaysvc_client._core.store import Store
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import DatasetFetcher, Fetcher
 from replaysvc_client._threads import in_parallel
-from replaysvc_client._write.queue import RowQueue, UpdateQueue
+from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.sender import Sender, random_id
+from replaysvc_client._write.update_queue import UpdateQueue
 from replaysvc_client.errors import InvalidInput, ReplayError, Unreachable
 
 

@@ -17,10 +17,10 @@ from replaysvc_client._core.checks import (
     check_seconds,
     is_number,
 )
+from replaysvc_client._core.field import field_to_json, parse_field
 from replaysvc_client._core.identity import MAX_LABEL, DatasetRef
 from replaysvc_client._core.info import DatasetInfo, DatasetSettings
 from replaysvc_client._core.owner import server_of
-from replaysvc_client._core.schema import field_to_json, parse_field
 from replaysvc_client._core.store import RemoteStore, Store, Transport
 from replaysvc_client._dataset import Dataset
 from replaysvc_client._http import HttpTransport

@@ -31,8 +31,8 @@ from replaysvc.formats.layouts import ALIASES, FORMATS
 from replaysvc.formats.splitting import BOUNDS
 from replaysvc_client import InvalidInput, ReplayError
 from replaysvc_client._core.codecs import JPEG
+from replaysvc_client._core.field import FLAGS
 from replaysvc_client._core.info import DEFAULT_MAX_STEPS
-from replaysvc_client._core.schema import FLAGS
 
 _ALIGNMENTS = {
     "to": "to (each row has the action that led to it); nothing is shifted",

@@ -44,9 +44,10 @@ from replaysvc.storage.space import Space
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
 from replaysvc_client._core.arrays import Array, Columns
+from replaysvc_client._core.field import JPEG_FILES
 from replaysvc_client._core.identity import RequestId
 from replaysvc_client._core.info import LOST_FILE, DatasetInfo, DatasetSettings, FieldStatistics
-from replaysvc_client._core.schema import JPEG_FILES, Table
+from replaysvc_client._core.schema import Table
 from replaysvc_client._core.strings import size_of
 from replaysvc_client._core.tags import Tags
 from replaysvc_client._core.upload import Upload, with_jpeg_files

@@ -17,7 +17,7 @@ from replaysvc.formats.columns import (
     join,
 )
 from replaysvc.formats.job import Job, mentions_action
-from replaysvc_client._core.schema import FLAGS, guess_role, is_outcome
+from replaysvc_client._core.field import FLAGS, guess_role, is_outcome
 from replaysvc_client.errors import InvalidInput
 
 # The tag of an episode whose last row repeats an observation.

@@ -16,7 +16,7 @@ from replaysvc.formats.job import Job
 from replaysvc_client import Dataset, EpisodeInfo, Field, InvalidInput, NotFound
 from replaysvc_client._core.arrays import Array, Columns, raw_bytes
 from replaysvc_client._core.codecs import DEFAULT_CODEC
-from replaysvc_client._core.schema import field_to_json, zeros
+from replaysvc_client._core.field import field_to_json, zeros
 from replaysvc_client._core.strings import TEXT, objects
 
 _NOT_PORTABLE = re.compile("[\0\ud800-\udfff]")

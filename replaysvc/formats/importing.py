@@ -15,17 +15,10 @@ from replaysvc_client import Client, Conflict, Field, NotFound, TooLarge
 from replaysvc_client._core.arrays import DTYPES, Columns, raw_bytes
 from replaysvc_client._core.checks import brief, check_field_name
 from replaysvc_client._core.codecs import JPEG
+from replaysvc_client._core.field import FLAGS, guess_role, is_reward, zeros
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.pictures import is_picture
-from replaysvc_client._core.schema import (
-    FLAGS,
-    Schema,
-    Table,
-    guess_role,
-    is_reward,
-    narrowed,
-    zeros,
-)
+from replaysvc_client._core.schema import Schema, Table, narrowed
 from replaysvc_client._core.store import schema_or_empty
 from replaysvc_client._core.strings import TEXT, is_text
 from replaysvc_client._core.upload import (

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from replaysvc_client._core.schema import is_reward
+from replaysvc_client._core.field import is_reward
 from replaysvc_client.errors import InvalidInput, ReplayError
 
 T = TypeVar("T")

@@ -50,7 +50,7 @@ from replaysvc.formats.splitting import (
 )
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
-from replaysvc_client._core.schema import goes_with_action, guess_role, is_outcome
+from replaysvc_client._core.field import goes_with_action, guess_role, is_outcome
 from replaysvc_client._core.strings import TEXT
 from replaysvc_client.errors import InvalidInput
 

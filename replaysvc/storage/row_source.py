@@ -9,7 +9,7 @@ import numpy as np
 from replaysvc.storage.records import StoredTable
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.codecs import CODECS, BadChunk, PackedChunks
-from replaysvc_client._core.schema import Field
+from replaysvc_client._core.field import Field
 from replaysvc_client._core.strings import pack_strings
 
 _numbers = itertools.count()

@@ -28,7 +28,7 @@ from replaysvc_client import Client, Conflict, ReplayError, Unreachable, connect
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.schema import Schema
 from replaysvc_client._shards.ring import Ring
-from replaysvc_client._write import queue
+from replaysvc_client._write import row_queue
 from support.catalogs import append
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.disk import Disk, open_on
@@ -167,7 +167,7 @@ def test_64_writers_on_a_slow_disk_are_slowed_and_lose_nothing(tmp_path, monkeyp
     monkeypatch.setattr(Files, "sync", slow)
     monkeypatch.setattr(compaction, "_SEGMENT_ROWS", 100)
     monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
-    monkeypatch.setattr(queue, "_QUEUE_BYTES", 20_000)
+    monkeypatch.setattr(row_queue, "_QUEUE_BYTES", 20_000)
     store = open_store(tmp_path, Limits())
     with Client(EmbeddedStore(store)) as client:
         data = client.dataset("train")

@@ -19,10 +19,10 @@ import numpy as np
 from replaysvc_client._core.arrays import DTYPES, Array, Columns
 from replaysvc_client._core.checks import check_count
 from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, PackedChunks, codec_to_json
+from replaysvc_client._core.field import Field, field_to_json, parse_field
 from replaysvc_client._core.frames import Frame, Json
 from replaysvc_client._core.info import LimiterPart
 from replaysvc_client._core.options import Goal, SampleOptions, check_index, sample_options
-from replaysvc_client._core.schema import Field, field_to_json, parse_field
 from replaysvc_client.errors import InvalidInput, ReplayError
 
 # The key of the chunk that rows without a value come from.

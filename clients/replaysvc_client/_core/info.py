@@ -15,8 +15,8 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Array, array_to_json, json_number
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.field import Field, field_to_json, parse_field
 from replaysvc_client._core.frames import Json
-from replaysvc_client._core.schema import Field, field_to_json, parse_field
 from replaysvc_client._core.tags import Tags
 from replaysvc_client._core.update import NO_STEP
 from replaysvc_client.errors import SchemaError

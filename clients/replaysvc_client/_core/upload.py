@@ -18,9 +18,10 @@ from replaysvc_client._core.codecs import (
     PackedChunks,
     rows_per_chunk,
 )
+from replaysvc_client._core.field import LARGE_ROW_BYTES, Field, parse_field
 from replaysvc_client._core.frames import Frame, Json
 from replaysvc_client._core.pictures import DEFAULT_QUALITY, encode_pictures, is_picture
-from replaysvc_client._core.schema import LARGE_ROW_BYTES, Field, Table, parse_field
+from replaysvc_client._core.schema import Table
 from replaysvc_client._core.strings import size_of, to_values
 from replaysvc_client._core.tags import Tags, check_tags
 from replaysvc_client._core.update import ROW_MASK

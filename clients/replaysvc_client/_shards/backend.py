@@ -27,7 +27,7 @@ from replaysvc_client._shards.schemas import all_fields, asking_for, filled
 from replaysvc_client._shards.store import ShardedStore
 from replaysvc_client._shards.writing import ShardedRowQueue
 from replaysvc_client._threads import in_parallel
-from replaysvc_client._write.queue import RowQueue
+from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client.errors import Unreachable
 
 log = logging.getLogger("replaysvc")

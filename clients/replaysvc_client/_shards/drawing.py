@@ -13,9 +13,9 @@ from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.assemble import Gather, Recipe
 from replaysvc_client._core.batches import ZEROS, BatchRequest, SamplingWeight
 from replaysvc_client._core.draws import choose, fractions, sequence_keys
+from replaysvc_client._core.field import Field, zeros
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.schema import Field, zeros
 from replaysvc_client._core.store import RemoteStore
 from replaysvc_client._core.update import NO_STEP
 from replaysvc_client._read.cache import ChunkCache

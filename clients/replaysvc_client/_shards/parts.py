@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from replaysvc_client._core.field import field_to_json
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import (
     BUDGETS,
@@ -14,7 +15,6 @@ from replaysvc_client._core.info import (
     DatasetSettings,
     Sharing,
 )
-from replaysvc_client._core.schema import field_to_json
 from replaysvc_client._core.store import RemoteStore, Transport
 from replaysvc_client.errors import DatasetGone, NotFound, ReplayError, Unreachable
 

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.field import Field, describe, field_to_json, zeros
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Field, Schema, describe, field_to_json, zeros
+from replaysvc_client._core.schema import Schema
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client.errors import Conflict, NotFound, SchemaError, Unreachable
 

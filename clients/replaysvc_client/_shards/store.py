@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replaysvc_client._core.arrays import Columns
+from replaysvc_client._core.field import Field
 from replaysvc_client._core.frames import Frame, Json
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import (
@@ -24,7 +25,7 @@ from replaysvc_client._core.info import (
     merge_dataset,
     merge_snapshot,
 )
-from replaysvc_client._core.schema import Field, Schema, Table
+from replaysvc_client._core.schema import Schema, Table
 from replaysvc_client._core.store import HttpRequest, RemoteStore
 from replaysvc_client._core.update import Update, UpdateReply
 from replaysvc_client._core.upload import AppendReply, Runs, Upload

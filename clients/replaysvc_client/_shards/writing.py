@@ -19,7 +19,7 @@ from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import copy_schema
 from replaysvc_client._threads import in_parallel
 from replaysvc_client._write.pending import Pending
-from replaysvc_client._write.queue import RowQueue
+from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.sender import Sender
 from replaysvc_client.errors import DatasetGone, NotFound, ReplayError, Unreachable
 

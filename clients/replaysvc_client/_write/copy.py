@@ -11,6 +11,20 @@ import numpy as np
 
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief, check_field_name
+from replaysvc_client._core.field import (
+    FLAGS,
+    JPEG_FILES,
+    PRIORITY,
+    SET,
+    STEP_ID,
+    Field,
+    describe,
+    field_to_json,
+    guess_role,
+    is_reward,
+    lacks_shape,
+    likely_bytes,
+)
 from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.info import (
     LIMITER_SETTINGS,
@@ -19,22 +33,7 @@ from replaysvc_client._core.info import (
     EpisodeInfo,
     Lifetime,
 )
-from replaysvc_client._core.schema import (
-    FLAGS,
-    JPEG_FILES,
-    PRIORITY,
-    SET,
-    STEP_ID,
-    Field,
-    Schema,
-    Table,
-    describe,
-    field_to_json,
-    guess_role,
-    is_reward,
-    lacks_shape,
-    likely_bytes,
-)
+from replaysvc_client._core.schema import Schema, Table
 from replaysvc_client._core.store import Store
 from replaysvc_client._core.strings import TEXT
 from replaysvc_client._core.tags import Tags

@@ -14,8 +14,9 @@ import numpy as np
 
 from replaysvc_client._core.arrays import DTYPES, NATIVE, Array, flatten
 from replaysvc_client._core.checks import brief, check_field_name
+from replaysvc_client._core.field import Field
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Field, Schema, Table
+from replaysvc_client._core.schema import Schema, Table
 from replaysvc_client._core.store import Store, schema_or_empty
 from replaysvc_client._core.strings import TEXT, objects, size_of, to_values
 from replaysvc_client._core.upload import untyped_dtype

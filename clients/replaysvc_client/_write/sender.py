@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from replaysvc_client._core.field import is_outcome
 from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import is_outcome
 from replaysvc_client._core.store import Store, schema_or_empty
 from replaysvc_client._core.upload import UPLOAD_BYTES, Runs, Upload
 from replaysvc_client._write.episodes import OpenEpisodes

@@ -12,16 +12,16 @@ from gymnasium import Space, spaces
 
 from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert
 from replaysvc_client._core.checks import brief
-from replaysvc_client._core.schema import (
+from replaysvc_client._core.field import (
     SCALARS,
     Field,
     describe,
     field_to_json,
     guess_role,
     lacks_shape,
-    narrowed,
     zeros,
 )
+from replaysvc_client._core.schema import narrowed
 from replaysvc_client._core.store import schema_or_empty
 from replaysvc_client._core.strings import TEXT, to_values
 from replaysvc_client._dataset import Dataset

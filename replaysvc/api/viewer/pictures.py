@@ -13,9 +13,9 @@ from replaysvc.api.viewer.rows import VALUE, Rows
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.codecs import JPEG
+from replaysvc_client._core.field import Field
 from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.pictures import black, decode_smaller, encode_pictures
-from replaysvc_client._core.schema import Field
 from replaysvc_client.errors import InvalidInput
 
 _MAX_PANELS = 16

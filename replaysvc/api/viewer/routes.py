@@ -15,8 +15,8 @@ from replaysvc.api.viewer.rows import Rows, parse_steps
 from replaysvc.api.viewer.status import status
 from replaysvc.api.workers import Call, Ref, ThreadPools
 from replaysvc.engine.dataset import OpenDataset
+from replaysvc_client._core.field import SET, STEP_ID
 from replaysvc_client._core.frames import Buffer, Frame, Json
-from replaysvc_client._core.schema import SET, STEP_ID
 from replaysvc_client._core.tags import edited_tags
 from replaysvc_client._core.update import ROW_MASK
 

@@ -11,9 +11,7 @@ from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.limits import Limits
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
-from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.ranges import heads, spread
-from replaysvc_client._core.schema import (
+from replaysvc_client._core.field import (
     JPEG_FILES,
     PRIORITY,
     SET,
@@ -22,6 +20,8 @@ from replaysvc_client._core.schema import (
     parse_field,
     zeros,
 )
+from replaysvc_client._core.frames import Frame, Json
+from replaysvc_client._core.ranges import heads, spread
 from replaysvc_client._core.update import NO_STEP, ROW_BITS, ROW_MASK
 from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
 

@@ -8,9 +8,9 @@ from replaysvc.api.viewer.queries import SeriesQuery
 from replaysvc.api.viewer.rows import UNSET, VALUE, Rows
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.field import Field
 from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.ranges import heads
-from replaysvc_client._core.schema import Field
 from replaysvc_client._core.strings import TEXT
 from replaysvc_client.errors import InvalidInput
 

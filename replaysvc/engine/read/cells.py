@@ -15,9 +15,9 @@ from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.values import ValueFiles
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.batches import FieldPlan
+from replaysvc_client._core.field import SET, STEP_ID, Field
 from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._core.ranges import distinct, heads, spread
-from replaysvc_client._core.schema import SET, STEP_ID, Field
 from replaysvc_client._core.update import NO_STEP, ROW_BITS
 
 

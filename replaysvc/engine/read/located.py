@@ -15,10 +15,10 @@ from replaysvc.storage.row_source import RowSource
 from replaysvc_client._core.arrays import Array, Columns, raw_bytes
 from replaysvc_client._core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
 from replaysvc_client._core.codecs import content_of
+from replaysvc_client._core.field import Field, as_stored
 from replaysvc_client._core.mapping import may_keep_maps
 from replaysvc_client._core.pictures import black
 from replaysvc_client._core.ranges import distinct, groups, heads, spread
-from replaysvc_client._core.schema import Field, as_stored
 from replaysvc_client._core.strings import objects
 
 _WINDOW_BYTES = 8 << 20

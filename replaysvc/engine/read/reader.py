@@ -34,9 +34,9 @@ from replaysvc_client._core.batches import (
 )
 from replaysvc_client._core.checks import brief
 from replaysvc_client._core.codecs import PackedChunks
+from replaysvc_client._core.field import JPEG_FILES, PRIORITY, SET, STEP_ID, Field, likely_bytes
 from replaysvc_client._core.identity import Learner
 from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.schema import JPEG_FILES, PRIORITY, SET, STEP_ID, Field, likely_bytes
 from replaysvc_client._core.strings import objects
 from replaysvc_client._core.update import ROW_BITS
 from replaysvc_client.errors import InvalidInput, NotFound, SchemaError

@@ -14,8 +14,8 @@ from replaysvc.sampling.selectors import BLOCK_BITS
 from replaysvc.storage.records import REFERENCES
 from replaysvc.storage.values import CHECKSUM_BYTES, RECORD_BITS
 from replaysvc_client._core.arrays import Array
+from replaysvc_client._core.field import Field
 from replaysvc_client._core.ranges import distinct
-from replaysvc_client._core.schema import Field
 from replaysvc_client._core.update import ROW_BITS
 
 COLUMN = "priority"

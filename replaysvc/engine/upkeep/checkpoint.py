@@ -31,9 +31,9 @@ from replaysvc.storage.segment import Segment, write_segment
 from replaysvc.storage.values import ValueFiles, value_file
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.codecs import CODECS
+from replaysvc_client._core.field import Field, lacks_shape
 from replaysvc_client._core.frames import Frame
 from replaysvc_client._core.ranges import heads, tails
-from replaysvc_client._core.schema import Field, lacks_shape
 from replaysvc_client._core.strings import TEXT, pack_strings
 from replaysvc_client.errors import StorageError
 

@@ -17,9 +17,10 @@ from replaysvc.storage.records import Append, Configure, Entries, SetTags, Store
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import brief, check_about, check_count, check_seconds
 from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC
+from replaysvc_client._core.field import likely_bytes
 from replaysvc_client._core.info import BUDGETS, DatasetSettings
 from replaysvc_client._core.pictures import black, header_shape, verify
-from replaysvc_client._core.schema import Schema, Table, likely_bytes
+from replaysvc_client._core.schema import Schema, Table
 from replaysvc_client._core.strings import is_files, same_values
 from replaysvc_client._core.upload import Upload, with_jpeg_files
 from replaysvc_client.errors import Conflict, InvalidInput, SchemaError

@@ -24,8 +24,9 @@ from replaysvc.storage.records import UNCHANGED, Answered, Append, MoveValues, R
 from replaysvc.storage.values import ValueFiles
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import brief
+from replaysvc_client._core.field import Field
 from replaysvc_client._core.identity import RequestId
-from replaysvc_client._core.schema import Field, Table
+from replaysvc_client._core.schema import Table
 from replaysvc_client._core.update import ROW_BITS, ROW_MASK, Update, UpdateReply
 from replaysvc_client._core.upload import Upload
 from replaysvc_client.errors import InvalidInput, Unreachable

@@ -28,8 +28,8 @@ from replaysvc.formats.episode import MARK, Episode, Naming, extras, source_tags
 from replaysvc.formats.job import Job, Options, Stop, Way, blame, by_number, need
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.checks import brief, check_name
+from replaysvc_client._core.field import FLAGS
 from replaysvc_client._core.frames import Json
-from replaysvc_client._core.schema import FLAGS
 from replaysvc_client._core.strings import TEXT, objects
 from replaysvc_client._core.tags import check_tags, merged_tags
 from replaysvc_client.errors import InvalidInput

@@ -21,9 +21,9 @@ from replaysvc.formats.job import Job, need
 from replaysvc_client import Field
 from replaysvc_client._core.arrays import Array, Columns
 from replaysvc_client._core.checks import check_number
+from replaysvc_client._core.field import goes_with_action, is_outcome
 from replaysvc_client._core.frames import Json
 from replaysvc_client._core.info import Moments
-from replaysvc_client._core.schema import goes_with_action, is_outcome
 from replaysvc_client._core.strings import TEXT, is_text
 from replaysvc_client._core.tags import Tags
 from replaysvc_client.errors import InvalidInput

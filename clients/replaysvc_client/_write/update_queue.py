@@ -1,0 +1,157 @@
+"""The queue of a client's updates to priorities and mutable values."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from replaysvc_client._core.identity import DatasetRef
+from replaysvc_client._core.schema import Schema
+from replaysvc_client._core.store import Store
+from replaysvc_client._core.update import Update, join_updates
+from replaysvc_client._threads import OnDemand
+from replaysvc_client._write.queue import SendQueue
+from replaysvc_client.errors import DatasetGone, NotFound, ReplayError, SchemaError, TooLarge
+
+log = logging.getLogger("replaysvc")
+
+# Joining larger updates would cost more in copying than it saves in requests.
+_UPDATE_REQUEST_BYTES = 4 << 20
+_UPDATE_QUEUE_BYTES = 256 << 20
+_IDLE_SECONDS = 5.0
+
+
+class _Queued(NamedTuple):
+    """An update, and the dataset whose step ids it has."""
+
+    ref: DatasetRef
+    update: Update
+
+
+class UpdateQueue(SendQueue[_Queued]):
+    """A client's updates to the datasets of one name, on their way to the store.
+
+    Its thread runs only while there has lately been something to send.
+    """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__("updates", OnDemand("replaysvc-updater", ends=True))
+        self._store = store
+        self._schemas = weakref.WeakKeyDictionary[DatasetRef, Schema]()
+        # Among callers only: the sending thread never takes it.
+        self._adding = threading.RLock()
+        self._gone = weakref.WeakSet[DatasetRef]()
+
+    def forget_schema(self) -> None:
+        self._schemas.clear()
+
+    def put(self, ref: DatasetRef, update: Update) -> None:
+        with self._unless_gone(ref):
+            update = self._checked(ref, update)
+            self._raise_stored()
+            if self._bytes >= _UPDATE_QUEUE_BYTES:
+                self._wait_for(lambda: self._bytes < _UPDATE_QUEUE_BYTES, "the queue is full")
+            if len(update.step_id):
+                with self._adding:
+                    self._add([_Queued(ref, update)], 1, update.nbytes)
+                self._wake()
+
+    def flush(self) -> None:
+        items = self._last_items()
+        self._wait_for(lambda: not items, "flush is waiting")
+        self._raise_stored()
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self.flush()
+
+    @contextlib.contextmanager
+    def _unless_gone(self, ref: DatasetRef) -> Iterator[None]:
+        """A deleted dataset's steps are erased ones, and so are passed over."""
+        try:
+            yield
+        except DatasetGone as error:
+            if ref not in self._gone:
+                self._gone.add(ref)
+                log.warning("updates are passed over: %s", error)
+
+    def _checked(self, ref: DatasetRef, update: Update) -> Update:
+        """A private copy in the schema's types, so that a bad value raises in its own call."""
+        if update.fields:
+            try:
+                update = update.conformed(self._schemas.get(ref) or Schema())
+            except SchemaError:
+                try:
+                    schema = self._schemas[ref] = self._store.schema(ref)
+                except DatasetGone:
+                    raise
+                except NotFound:
+                    schema = Schema()
+                update = update.conformed(schema)
+        return update.take(np.arange(len(update.step_id)))
+
+    def _run(self) -> None:
+        idle = 0.0 if threading.current_thread() is threading.main_thread() else _IDLE_SECONDS
+        while self._added.wait_for(self._entries.__len__, idle):
+            self._send_next()
+
+    def _send_next(self) -> None:
+        ref, updates = self._next_request()
+        count = len(updates)
+        try:
+            with self._unless_gone(ref):
+                self._send(ref, updates)
+        except Exception as error:
+            kind = type(error) if isinstance(error, ReplayError) else ReplayError
+            details = getattr(error, "details", {})
+            self._report(kind(f"an earlier update was not stored: {error}", **details))
+            if kind.status >= 500:
+                # Each of those that wait would only fail as slowly.
+                count = len(self._entries)
+        self._finish(count)
+
+    def _next_request(self) -> tuple[DatasetRef, list[Update]]:
+        """The oldest update, with the neighbours that set the same things."""
+        (ref, first), *others = (items[0] for items, *_ in self._entries.copy())
+        updates, size, sets = [first], first.nbytes, first.to_frame().arrays.keys()
+        for own, update in others:
+            size += update.nbytes
+            if size > _UPDATE_REQUEST_BYTES or (own, update.to_frame().arrays.keys()) != (
+                ref,
+                sets,
+            ):
+                break
+            updates.append(update)
+        return ref, updates
+
+    def _send(self, ref: DatasetRef, updates: list[Update]) -> None:
+        try:
+            self._post(ref, join_updates(updates))
+        except ReplayError as error:
+            if len(updates) == 1 or error.status != 400:
+                raise
+            # One is bad, and must not take the others with it.
+            errors = []
+            for update in updates:
+                try:
+                    self._post(ref, update)
+                except ReplayError as own:
+                    errors.append(own)
+            if errors:
+                raise errors[0] from None
+
+    def _post(self, ref: DatasetRef, update: Update) -> None:
+        try:
+            self._store.update(ref, update)
+        except TooLarge:
+            if len(update.step_id) < 2:
+                raise
+            for half in np.array_split(np.arange(len(update.step_id)), 2):
+                self._post(ref, update.take(half))
