@@ -145,6 +145,9 @@ PARTS = {
 
 if __name__ == "__main__":
     part, device_name, file = sys.argv[1:]
+    chosen = choose_device(device_name)
+    if device_name == "auto" and chosen.type == "cpu":
+        sys.exit("there is no GPU to check; --device cpu rehearses the check without one")
     with open(file, "a") as report:
-        for measured in PARTS[part](choose_device(device_name), Path(file).parent):
+        for measured in PARTS[part](chosen, Path(file).parent):
             print(json.dumps(measured), file=report, flush=True)

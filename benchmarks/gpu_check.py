@@ -2,8 +2,9 @@
 
 python -m benchmarks.gpu_check [--device cuda] [--output FILE] [--only PART ...]
 
-It needs pytest and the `train` extra, and no network. With no GPU, it runs small on the CPU. Each
-part has a process and a time limit of its own, and the report is written whatever happens to them.
+It needs pytest and the `train` extra, and no network. Without a usable GPU it fails, and says why.
+`--device cpu` rehearses the same steps at a small size, and checks no GPU. Each part has a process
+and a time limit of its own, and the report is written whatever happens to them.
 """
 
 import argparse
@@ -64,16 +65,19 @@ def run_part(name: str, device: str, seconds: float) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="auto", help="default: a GPU if there is one")
+    parser.add_argument("--device", default="auto", help="default: this machine's GPU")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check.json")
     parser.add_argument("--only", nargs="+", choices=LIMITS, default=list(LIMITS))
     args = parser.parse_args()
     args.output.parent.mkdir(parents=True, exist_ok=True)
     parts = {name: {"ok": False, "error": "not reached"} for name in LIMITS if name in args.only}
 
+    rehearsal = args.device.partition(":")[0] == "cpu"
+
     def write() -> bool:
         succeeded = all(part["ok"] for part in parts.values())
-        args.output.write_text(json.dumps({"ok": succeeded, **parts}, indent=2) + "\n")
+        verdict = "rehearsal_ok" if rehearsal else "ok"
+        args.output.write_text(json.dumps({verdict: succeeded, **parts}, indent=2) + "\n")
         return succeeded
 
     deadline = time.monotonic()
@@ -82,8 +86,11 @@ def main() -> int:
         deadline += LIMITS[name]
         parts[name] = run_part(name, args.device, deadline - time.monotonic())
         print(f"{name}: {json.dumps(parts[name], indent=2)}", flush=True)
+        if name == "machine" and not parts[name]["ok"]:
+            break
     succeeded = write()
-    print(f"{'Passed' if succeeded else 'FAILED'}. The report is {args.output}")
+    outcome = "The rehearsal on the CPU ran through, and checked no GPU" if rehearsal else "Passed"
+    print(f"{outcome if succeeded else 'FAILED'}. The report is {args.output}")
     return 0 if succeeded else 1
 
 

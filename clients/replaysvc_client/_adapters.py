@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc_client import Client, Dataset, Field, InvalidInput, Writer, connect
+from replaysvc_client import Client, Dataset, Field, Writer, connect
 
 Arrays = dict[str, NDArray[Any]]
 Path = str | os.PathLike[str]
@@ -20,6 +20,9 @@ Path = str | os.PathLike[str]
 _STALE_SHARE = 0.01
 # Up to this many environments, a call for each is quicker than one for all.
 _FEW = 8
+# The arguments of `connect` that a `Connection` keeps. Saved buffers hold them in this order, and
+# may lack the last, so a new one goes at the end.
+_ADDRESS = ("url", "token", "retry_seconds", "address_file", "ca_file")
 
 
 class _Batches(Protocol):
@@ -33,16 +36,6 @@ class _Batches(Protocol):
 def new_name(prefix: str) -> str:
     """A dataset's name that no other run has."""
     return f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-
-
-def open_client(
-    store: Path | None, token: str | None, retry_seconds: float | None, address_file: Path | None
-) -> Client:
-    """`connect`, with the store and the token taken from the environment unless they are given."""
-    if not (store or address_file or (store := os.environ.get("REPLAYSVC_STORE"))):
-        raise InvalidInput("name a store, as a URL or a directory, or set REPLAYSVC_STORE")
-    token = token or os.environ.get("REPLAYSVC_TOKEN")
-    return connect(store, token, retry_seconds=retry_seconds, address_file=address_file)
 
 
 def cache_fields(values: Mapping[str, Sequence[int]]) -> dict[str, dict[str, Any]]:
@@ -74,12 +67,13 @@ class Connection:
         token: str | None,
         retry_seconds: float | None,
         address_file: Path | None,
+        ca_file: Path | None,
         writing: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
         """`writing` is for `Dataset.writer`, and `settings` are for `Client.dataset`."""
         self.name = name
-        self._address = store, token, retry_seconds, address_file
+        self._address: tuple[Any, ...] = store, token, retry_seconds, address_file, ca_file
         self._writing, self._settings = writing or {}, settings
         # The options of a stream whose thread also collects, and so must not wait for rows.
         self.unblocked: dict[str, Any] = {"limited": False, "timeout": retry_seconds}
@@ -90,7 +84,9 @@ class Connection:
         if self._pid != os.getpid():
             self._forget()
         if self._data is None:
-            self._client = self._client or open_client(*self._address)
+            self._client = self._client or connect(
+                **dict(zip(_ADDRESS, self._address, strict=False))
+            )
             self._data = self._client.dataset(self.name, **self._settings)
         return self._data
 

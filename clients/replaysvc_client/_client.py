@@ -147,25 +147,33 @@ def connect(
 ) -> Client:
     """Make a client of a server, of several that are the shards of one store, or of a directory.
 
-    Nothing is sent until the first call, so the server may start later.
+    Nothing is sent until the first call, so the server may start later. Every command and adapter
+    connects through this function, and so reads the same environment variables.
 
     Args:
         url: The server's URL. Several are shards, which every client must list in the same order.
-            A directory gives the server that owns it, or else opens the store in this process.
-        token: The bearer token, if the server needs one.
+            A directory gives the server that owns it, or else opens the store in this process. By
+            default `REPLAYSVC_STORE`.
+        token: The bearer token. By default `REPLAYSVC_TOKEN`; an empty string sends none.
         address_file: In place of `url`, the file or files to which servers write their URLs.
         retry_seconds: How long each call retries a silent server before it raises Unreachable. None
             retries for ever.
-        ca_file: The certificate authority to trust for https.
+        ca_file: The certificate authority to trust for https. By default `REPLAYSVC_CA_FILE`.
         trust_env: Use the proxy that the environment's variables name.
         allow_lost_shards: Let reads go on without a lost shard's data, where they would wait for
             it.
         label: The name under which the viewer shows this client's batches and waits. By default
             `REPLAYSVC_LABEL`, or else the script's name and the process id.
     """
+    if url is None and not address_file:
+        url = os.environ.get("REPLAYSVC_STORE")
     url = url if not isinstance(url, str) or url.strip() else None
     if bool(url) == bool(address_file):
-        raise InvalidInput("connect needs either a url or an address_file")
+        raise InvalidInput(
+            "name a store by either a URL, a directory or an address_file, or set REPLAYSVC_STORE"
+        )
+    token = os.environ.get("REPLAYSVC_TOKEN") if token is None else token
+    ca_file = ca_file or os.environ.get("REPLAYSVC_CA_FILE")
     seconds = check_seconds(retry_seconds, "retry_seconds")
     label = os.environ.get("REPLAYSVC_LABEL") if label is None else label
     if label is not None and not (isinstance(label, str) and len(label) <= MAX_LABEL):

@@ -42,10 +42,10 @@ from replaysvc_client._core.identity import (
 )
 from replaysvc_client._core.owner import server_of
 from replaysvc_client._core.store import PARTS_HEADER, HttpRequest
+from replaysvc_client._core.system import limit_unsent
 from replaysvc_client.errors import (
     Conflict,
     InvalidInput,
-    NotFound,
     ReplayError,
     TooLarge,
     Unreachable,
@@ -69,6 +69,12 @@ _WHOLE_BYTES = 64 << 20
 # The sizes of parts to try in turn. The second passes nginx's default limit.
 _PART_BYTES = (4 << 20, 960 << 10, 60 << 10, 4 << 10)
 _LOG_EVERY = 30.0
+# A proxy's status says that the same request may succeed later, unless it is one of the other
+# 4xx codes, or 501 or 505 for a method or a version that the proxy lacks.
+_TRANSIENT = {408, 425, 429, *range(500, 600)} - {501, 505}
+_PROXY_ERRORS: dict[int, type[ReplayError]] = {413: TooLarge} | dict.fromkeys(
+    _TRANSIENT, Unreachable
+)
 # Not the module's generator, whose sequence a seeded program relies on.
 _JITTER = random.SystemRandom()
 
@@ -141,7 +147,7 @@ class Connections:
         try:
             if connection.sock is None:
                 connection.connect()
-                _limit_unsent(connection)
+                limit_unsent(connection.sock, 1 << 18)
             # A server that refuses a body may hang up before it is all sent, and still answer.
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                 connection.request(method, path, pieces(body, _PIECE_BYTES), headers)
@@ -211,13 +217,6 @@ class Connections:
         return {"Proxy-Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
 
 
-def _limit_unsent(connection: http.client.HTTPConnection) -> None:
-    """Have sending wait for the peer's progress, which megabytes of kernel buffer would hide."""
-    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
-        with contextlib.suppress(OSError):
-            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 18)
-
-
 def _closed_by_peer(sock: socket.socket) -> bool:
     if not hasattr(select, "poll"):
         return bool(select.select([sock], [], [], 0)[0])
@@ -248,8 +247,8 @@ class HttpTransport:
         self._reach = (ca_file, trust_env)
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._connections = Connections(url, *self._reach) if url else None
-        # The largest body that is not known to be refused, and whether the server takes parts.
-        self._whole_bytes, self._takes_parts = _WHOLE_BYTES, True
+        # The largest body that is not known to be refused.
+        self._whole_bytes = _WHOLE_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HttpTransport, self._settings
@@ -282,7 +281,7 @@ class HttpTransport:
     def _deliver(self, message: _Message) -> tuple[Frame, str]:
         """In one request if that works, and otherwise in parts."""
         size, restarts = sum(map(len, message.body)), 0
-        if size <= self._whole_bytes or not self._takes_parts:
+        if size <= self._whole_bytes:
             if reply := self._unless_too_large(message):
                 return reply
             part_bytes = _PART_BYTES[1]
@@ -302,13 +301,13 @@ class HttpTransport:
         """The reply; or None if smaller requests may get the body through, as this did not."""
         size = sum(map(len, message.body))
         # A large body that is sent again from its start may never get further.
-        once = self._takes_parts and size > _PART_BYTES[1]
+        once = size > _PART_BYTES[1]
         try:
             return self._retrying(message, once)
         except TooLarge as error:
             # A proxy names no limit.
             about_body = error.details.get("limit", "max_request_bytes") == "max_request_bytes"
-            if not (about_body and self._takes_parts and size > _PART_BYTES[-1]):
+            if not (about_body and size > _PART_BYTES[-1]):
                 raise
             self._whole_bytes = next(part for part in _PART_BYTES if part < size)
         except Unreachable as error:
@@ -323,17 +322,12 @@ class HttpTransport:
             while offset < size:
                 count = min(self._whole_bytes, part_bytes, size - offset)
                 query, part = f"?offset={offset}&size={size}", _between(message.body, offset, count)
-                try:
-                    if self._unless_too_large(
-                        _Message("PUT", path + query, headers, part, message.limit)
-                    ):
-                        offset += count
-                    else:
-                        part_bytes = _PART_BYTES[1]
-                except NotFound:
-                    # The first release has no such route.
-                    self._takes_parts = False
-                    return self._retrying(message)
+                if self._unless_too_large(
+                    _Message("PUT", path + query, headers, part, message.limit)
+                ):
+                    offset += count
+                else:
+                    part_bytes = _PART_BYTES[1]
             whole = message._replace(headers=message.headers | {PARTS_HEADER: id}, body=[])
             return self._retrying(whole)
         finally:
@@ -346,7 +340,7 @@ class HttpTransport:
         method, path, headers, body, limit, wait = message
         headers = self._headers | headers
         started, next_log, pause = None, _LOG_AFTER, 0.02
-        waited, maybe_done = 0.0, False
+        waited = 0.0
         while True:
             silence = min(
                 max(limit - waited, _SHORTEST_SILENCE), _FIRST_SILENCE + waited, _LONGEST_SILENCE
@@ -355,19 +349,13 @@ class HttpTransport:
                 connections = self._locate(again=started is not None)
                 reply = connections.exchange(method, path, headers, body, silence + wait)
                 return self._interpret(reply), reply.identity
-            except NotFound:
-                # The first release does not know a deletion's copy for what it is.
-                if method == "DELETE" and maybe_done:
-                    return Frame(), ""
-                raise
             except ssl.SSLCertVerificationError as error:
                 raise Unreachable(
                     f"the certificate of {self} is not trusted: {error.verify_message}; "
-                    "name its authority with ca_file"
+                    "name its authority with ca_file or REPLAYSVC_CA_FILE"
                 ) from None
             except (OSError, http.client.HTTPException, Unreachable) as error:
                 cause = str(error) or type(error).__name__
-                maybe_done |= not isinstance(error, (ConnectionRefusedError, Unreachable))
                 if started is None:
                     # The time in which bytes were flowing, however long, is no part of the limit.
                     started = time.monotonic() - (silence + wait) * isinstance(error, TimeoutError)
@@ -413,8 +401,7 @@ class HttpTransport:
             if not reply.framed and reply.status != 413 and "html" not in reply.content_type:
                 raise Unreachable(f"a reply with status {reply.status} was cut off") from None
             # Not our server's words: a proxy's, or another program's on that port.
-            kinds = {413: TooLarge, 429: Unreachable, **dict.fromkeys((502, 503, 504), Unreachable)}
-            error = kinds.get(reply.status, ReplayError)(
+            error = _PROXY_ERRORS.get(reply.status, ReplayError)(
                 f"{self} answered HTTP {reply.status}, and not as a replaysvc server does: "
                 f"{bytes(reply.body[:200])!r}"
             )

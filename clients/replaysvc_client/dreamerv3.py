@@ -53,6 +53,7 @@ class Replay:
         token: As for `connect`. By default `REPLAYSVC_TOKEN`.
         retry_seconds: As for `connect`.
         address_file: As for `connect`.
+        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
 
     Attributes:
         name: The dataset's name.
@@ -74,12 +75,13 @@ class Replay:
         token: str | None = None,
         retry_seconds: float | None = 60,
         address_file: Path | None = None,
+        ca_file: Path | None = None,
     ) -> None:
         if selector is not None:
             raise InvalidInput("this replay draws uniformly: set replay.fracs.uniform to 1")
         self.length, self.capacity = length, int(capacity or 0)
         self.name, resumed = _dataset_name(name, directory)
-        address = store, self.name, token, retry_seconds, address_file
+        address = store, self.name, token, retry_seconds, address_file, ca_file
         self._connection = Connection(
             *address, {"action": "from"}, max_steps=self.capacity, erase="rows"
         )

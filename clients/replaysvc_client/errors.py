@@ -97,6 +97,11 @@ class Unreachable(ReplayError):
     status = 503
 
 
+def cause_of(error: BaseException) -> str:
+    """A library's whole message on one line. CUDA and NCCL put the reason on their last."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
 def error_to_json(error: ReplayError) -> dict[str, Any]:
     return {"error": {"code": error.code, "message": str(error), **error.details}}
 

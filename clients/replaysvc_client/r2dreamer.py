@@ -30,6 +30,7 @@ class Buffer:
         token: As for `connect`. By default `REPLAYSVC_TOKEN`.
         retry_seconds: As for `connect`.
         address_file: As for `connect`.
+        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
 
     Attributes:
         name: The dataset's name.
@@ -45,11 +46,12 @@ class Buffer:
         token: str | None = None,
         retry_seconds: float | None = 60,
         address_file: Path | None = None,
+        ca_file: Path | None = None,
     ) -> None:
         self.name = name or new_name("r2dreamer")
         self.device = torch.device(config.device)
         self.batch_size, self.batch_length = int(config.batch_size), int(config.batch_length)
-        address = store, self.name, token, retry_seconds, address_file
+        address = store, self.name, token, retry_seconds, address_file, ca_file
         self._connection = Connection(
             *address, {"action": "from"}, max_steps=int(config.max_size), erase="rows"
         )

@@ -48,6 +48,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         token: As for `connect`. By default `REPLAYSVC_TOKEN`.
         retry_seconds: As for `connect`.
         address_file: As for `connect`.
+        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
 
     Attributes:
         name: The dataset's name.
@@ -71,6 +72,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         token: str | None = None,
         retry_seconds: float | None = 60,
         address_file: Path | None = None,
+        ca_file: Path | None = None,
     ) -> None:
         if optimize_memory_usage:
             raise InvalidInput(
@@ -96,7 +98,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._fields["action"] = _declaration(action_space, "action")
         self._fields["action"]["dtype"] = np.dtype(self._maybe_cast_dtype(action_space.dtype))
         self._fields["reward"] = {"dtype": np.float32, "shape": ()}
-        address = store, self.name, token, retry_seconds, address_file
+        address = store, self.name, token, retry_seconds, address_file, ca_file
         self._connection = Connection(
             *address, _WRITING, max_steps=slots * n_envs, erase="rows", fields=self._fields
         )

@@ -30,6 +30,7 @@ class Buffer:
         token: As for `connect`. By default `REPLAYSVC_TOKEN`.
         retry_seconds: As for `connect`.
         address_file: As for `connect`.
+        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
 
     Attributes:
         name: The dataset's name.
@@ -45,11 +46,12 @@ class Buffer:
         token: str | None = None,
         retry_seconds: float | None = 60,
         address_file: Path | None = None,
+        ca_file: Path | None = None,
     ) -> None:
         self.cfg, self.name = cfg, name or new_name("tdmpc2")
         self._device = torch.device(device or ("cuda:0" if torch.cuda.is_available() else "cpu"))
         self._capacity = int(min(cfg.buffer_size, cfg.steps))
-        address = store, self.name, token, retry_seconds, address_file
+        address = store, self.name, token, retry_seconds, address_file, ca_file
         self._connection = Connection(*address, max_steps=self._capacity, erase="rows")
 
     @property

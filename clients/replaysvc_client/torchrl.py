@@ -54,6 +54,7 @@ class ReplayBuffer:
         token: As for `connect`. By default `REPLAYSVC_TOKEN`.
         retry_seconds: As for `connect`.
         address_file: As for `connect`.
+        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
 
     Attributes:
         name: The dataset's name.
@@ -79,11 +80,12 @@ class ReplayBuffer:
         token: str | None = None,
         retry_seconds: float | None = 60,
         address_file: Path | None = None,
+        ca_file: Path | None = None,
     ) -> None:
         self.name, self.batch_size, self.beta = name or new_name("torchrl"), batch_size, beta
         self._slice_len, self._priority_key = slice_len, priority_key
         self._selector = {"select": "priority", "priority_exponent": alpha} if prioritized else {}
-        address = store, self.name, token, retry_seconds, address_file
+        address = store, self.name, token, retry_seconds, address_file, ca_file
         self._connection = Connection(*address, max_steps=int(max_size), erase="rows")
         self._transforms: list[Any] = []
         self._fields: dict[str, Field] = {}

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
@@ -106,8 +105,7 @@ def run(args: argparse.Namespace, open_store: Opener, keeps_logs: bool = True) -
 
 @contextmanager
 def open_url(url: str, token: str | None, retry_seconds: float) -> Iterator[Opened]:
-    ca_file = os.environ.get("REPLAYSVC_CA_FILE")
-    with connect(url, token, retry_seconds=retry_seconds, ca_file=ca_file) as client:
+    with connect(url, token, retry_seconds=retry_seconds) as client:
         # Children get these as variables, because other users can read a process's arguments.
         yield client, {"REPLAYSVC_STORE": url, "REPLAYSVC_TOKEN": token or ""}
 

@@ -71,8 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        token = os.environ.get("REPLAYSVC_TOKEN") or None
-        with connect(args.store, token=token) as client:
+        with connect(args.store) as client:
             print(f"Posting {args.task} to dataset {args.dataset!r}", flush=True)
             collect(
                 client, args.dataset, args.task, steps=args.steps, rate=args.rate, seed=args.seed

@@ -22,6 +22,7 @@ from replaysvc.api.heap import trim_heap
 from replaysvc.api.workers import ThreadPools
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore
+from replaysvc_client._core.system import limit_unsent
 from replaysvc_client.errors import InvalidInput, ReplayError
 
 # How long a busy thread keeps the interpreter from the others. A request waits for it a dozen
@@ -73,8 +74,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise ReplayError(f"cannot listen on {host} port {port}: {error}") from None
     # Accepted sockets inherit this. Without it, a reply's last bytes can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # So that a reader's progress shows, which megabytes of kernel buffer would hide.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 1 << 19)
+    limit_unsent(listener, 1 << 19)
     return listener
 
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to-store", metavar="STORE", help="its store; by default the same one")
     parser.add_argument(
         "--to-token",
-        default=os.environ.get("REPLAYSVC_TO_TOKEN") or None,
+        default=os.environ.get("REPLAYSVC_TO_TOKEN", ""),
         help="the bearer token of --to-store (or REPLAYSVC_TO_TOKEN)",
     )
     parser.add_argument(
@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
         # A mistake here should leave no store behind.
         source.info()
         if elsewhere:
+            # An empty token keeps the source's own from being sent to the other store.
             there = argparse.Namespace(store=args.to_store, token=args.to_token)
             other = clients.enter_context(open_client(there, writes=True))
         target = other.dataset(name)

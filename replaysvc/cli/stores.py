@@ -45,8 +45,7 @@ def open_client(
             existing_store(args.store)
         if not writes and not server_of(store):
             return replaysvc.open(existing_store(args.store), read_only=True)
-    ca_file = os.environ.get("REPLAYSVC_CA_FILE")
-    return connect(store, args.token, retry_seconds=retry_seconds, ca_file=ca_file)
+    return connect(store, args.token, retry_seconds=retry_seconds)
 
 
 def erased_steps(data: Dataset) -> int:

@@ -23,6 +23,7 @@ from crc32c import crc32c
 from replaysvc_client._core.arrays import Array
 from replaysvc_client._core.frames import Buffer, Frame, decode_frame, encode_frame
 from replaysvc_client._core.mapping import map_file
+from replaysvc_client._core.system import unless_directory_cannot_sync
 from replaysvc_client.errors import StorageError, StorageFull
 
 _MAX_BUFFERS = 512
@@ -178,7 +179,8 @@ class Files:
     def sync_path(self, path: Path) -> None:
         descriptor = self.open(path)
         try:
-            self.sync(descriptor)
+            with unless_directory_cannot_sync(path):
+                self.sync(descriptor)
         finally:
             self.close(descriptor)
 

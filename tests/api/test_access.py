@@ -1,14 +1,20 @@
 """Tokens, TLS, proxies, and other sites' pages."""
 
+import contextlib
 import http.server
 import socket
+import subprocess
+import sys
 import threading
 
+import gymnasium
 import pytest
 import trustme
 
 from replaysvc_client import AccessDenied, ReplayError, Unreachable, connect
+from replaysvc_client.sb3 import ReplayBuffer
 from support.cells import assert_batch, assert_episode, rows
+from support.proxy import Proxy as Relay
 from support.server import Server, run_cli
 
 WRITE, READ = "write-s3cret", "read-s3cret"
@@ -74,21 +80,44 @@ def test_allow_host_adds_a_name(tmp_path):
         assert server.request("GET", "/v1/datasets", None, {"Host": "replay.example"}).status == 200
 
 
-def test_tls(tmp_path):
+def test_tls_with_the_same_settings_at_every_entry_point(tmp_path, monkeypatch):
     authority, ca_file = trustme.CA(), tmp_path / "ca.pem"
     authority.cert_pem.write_to_path(ca_file)
     issued = authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
     issued.private_key_pem.write_to_path(tmp_path / "key.pem")
     flags = ["--tls-cert", tmp_path / "cert.pem", "--tls-key", tmp_path / "key.pem"]
-    with Server(tmp_path, *flags) as server:
-        with connect(server.url, ca_file=ca_file) as client:
+    with Server(tmp_path, *flags, "--token", WRITE) as server:
+        with connect(server.url, WRITE, ca_file=ca_file) as client:
             data = client.dataset("train")
             assert_episode(data.episode(data.add_episode(rows(1, 3000))), 1, 3000)
         with connect(server.url) as client, pytest.raises(Unreachable, match="not trusted"):
             client.datasets()
-        listing = run_cli("ls", "--store", server.store, env={"REPLAYSVC_CA_FILE": str(ca_file)})
-        assert "train" in listing.stdout
+        space = gymnasium.spaces.Box(0, 1)
+        given = {"store": server.url, "name": "sb3", "token": WRITE, "ca_file": ca_file}
+        variables = {"STORE": server.url, "TOKEN": WRITE, "CA_FILE": str(ca_file)}
+        variables = {f"REPLAYSVC_{name}": value for name, value in variables.items()}
+        assert "train" in run_cli("ls", env=variables).stdout
+        for settings in (given, {"name": "sb3"}):
+            with contextlib.closing(ReplayBuffer(10, space, space, **settings)) as buffer:
+                assert buffer._connection.data.info().max_steps == 10
+            for name, value in variables.items():
+                monkeypatch.setenv(name, value)
+        actor = [sys.executable, "-m", "replaysvc_dreamer.actor", "--dataset=actor", "--steps=5"]
+        subprocess.run(actor, check=True, capture_output=True)
+        with connect() as client:
+            assert client.dataset("actor").info().steps == 5
+
+
+def test_a_copy_does_not_send_its_sources_token_to_the_other_store(server, tmp_path):
+    with connect(tmp_path / "store") as client:
+        client.dataset("train").add_episode(rows(1, 3))
+    with Relay(server.address_file) as relay:
+        seen = []
+        relay.rule = lambda request: seen.append(request) or relay.forward(request)
+        places = "--store", tmp_path / "store", "--to-store", relay.url
+        done = run_cli("cp", "--dataset=train", *places, env={"REPLAYSVC_TOKEN": WRITE})
+    assert done.returncode == 0 and seen and WRITE.encode() not in b"".join(seen)
 
 
 def test_a_proxy_is_used_only_when_asked_for(server, monkeypatch):

@@ -5,6 +5,7 @@ import io
 import socket
 import struct
 import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from crc32c import crc32c
 from prometheus_client.parser import text_string_to_metric_families
 
+from replaysvc.api.server import listen
 from replaysvc_client import SchemaError, StorageFull, TooLarge, connect
 from replaysvc_client._core.codecs import CODECS, PackedChunks
 from replaysvc_client._core.frames import Frame, encode_frame
@@ -211,3 +213,10 @@ def test_a_really_full_disk(small_disk, tmp_path):
             (small_disk / "ballast").unlink()
         assert [summary.id for summary in data.episodes()][:-100] == stored
         assert data.info().rows == 100 * len(stored) + 100
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the option's number is Linux's")
+def test_unsent_bytes_are_bounded_on_a_python_that_cannot_name_the_option(monkeypatch):
+    monkeypatch.delattr(socket, "TCP_NOTSENT_LOWAT", raising=False)
+    with listen("127.0.0.1", 0) as listener:
+        assert listener.getsockopt(socket.IPPROTO_TCP, 25) == 1 << 19

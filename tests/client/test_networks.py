@@ -105,3 +105,36 @@ def test_a_transfer_may_outlast_the_silence_that_is_allowed(monkeypatch):
         threading.Thread(target=link.handle_request, daemon=True).start()
         with connect(f"http://127.0.0.1:{link.server_port}", retry_seconds=0) as client:
             assert client.dataset("train").put_weights({"w": NOISE}) == 1
+
+
+@pytest.mark.parametrize("status", [408, 425, 429, 500, 502, 503, 504, 524])
+@pytest.mark.parametrize("page", [b"<html>"])
+def test_a_proxys_passing_refusal_is_retried(proxy, status, page):
+    refusals = [b"HTTP/1.1 %d No\r\nContent-Length: %d\r\n\r\n%s" % (status, len(page), page)]
+    proxy.rule = lambda request: Cut(refusals.pop()) if refusals else proxy.forward(request)
+    with connect(proxy.url) as client:
+        client.dataset("train").add_episode({"x": [1, 2]})
+        assert not refusals and client.dataset("train").info().steps == 1
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+def test_a_deletion_whose_connection_is_cut_tells_the_truth(proxy, arrives):
+    cut = set()
+
+    def cut_each_once(request):
+        if not request.startswith(b"DELETE") or request in cut:
+            return proxy.forward(request)
+        cut.add(request)
+        return Cut(proxy.forward(request)[:0] if arrives else b"")
+
+    with connect(proxy.url) as client:
+        data = client.dataset("train")
+        data.add_episode({"x": [1, 2]}, id="a")
+        data.snapshot("a")
+        proxy.rule = cut_each_once
+        deletions = {data.delete_episode: "a", data.delete_snapshot: "a"}
+        for delete, name in (deletions | {client.delete_dataset: "train"}).items():
+            with pytest.raises(NotFound, match="typo"):
+                delete("typo")
+            delete(name)
+        assert len(cut) == 6 and client.datasets() == []

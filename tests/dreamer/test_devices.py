@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from replaysvc_client import Field, ReplayError
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._model import distributions
 from replaysvc_dreamer._model.inputs import Inputs
+from replaysvc_dreamer._model.networks import Norm
 from replaysvc_dreamer._train import devices
 from replaysvc_dreamer._train.distributed import Ranks, _interface_towards
 from replaysvc_dreamer._train.learner import Learner
@@ -180,3 +182,47 @@ def test_the_gpu_check_reports_a_part_that_fails(tmp_path):
     assert subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True).returncode
     written = json.loads(report.read_text())
     assert not written["ok"] and "cannot use device 'abacus'" in written["stream"]["output"]
+
+
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_a_run_on_the_cpu_is_never_called_a_gpu_check(tmp_path, device):
+    if device == "auto" and devices.choose_device("auto").type != "cpu":
+        pytest.skip("there is a GPU")
+    report = tmp_path / "report.json"
+    command = [sys.executable, "-m", "benchmarks.gpu_check", f"--output={report}"]
+    command += [f"--device={device}", "--only=machine"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert "no GPU" in done.stdout and "Passed" not in done.stdout
+    assert done.returncode == (device == "auto") and not json.loads(report.read_text()).get("ok")
+
+
+def test_a_gpu_that_torch_cannot_use_is_named_and_not_passed_over(monkeypatch):
+    def too_old():
+        warnings.warn("CUDA initialization:\nThe NVIDIA driver is too old", stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", too_old)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(ReplayError, match=r"driver is too old.*--device cpu"):
+        devices.choose_device("auto")
+    assert devices.choose_device("cpu").type == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.choose_device("auto").type != "cuda"
+
+
+def test_a_failed_exchange_gives_the_librarys_whole_reason(monkeypatch):
+    failure = RuntimeError("NCCL error in: a file\nLast error:\nDuplicate GPU detected")
+    monkeypatch.setattr(torch.distributed, "broadcast", mock.Mock(side_effect=failure))
+    ranks = Ranks(torch.device("cpu"))
+    ranks._votes = object()
+    with pytest.raises(ReplayError, match=r"NCCL error in: a file .* Duplicate GPU"):
+        ranks.copy_from_leader([torch.zeros(1)])
+
+
+def test_rms_norm_does_not_round_its_weight_under_autocast():
+    norm = Norm(4, "rms")
+    norm.weight.data.fill_(1.001)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert norm(torch.full((1, 4), 8.0, dtype=torch.bfloat16)).tolist() == [
+            pytest.approx([1.001] * 4, abs=1e-4)
+        ]

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from replaysvc_client._adapters import open_client
+from replaysvc_client import connect
 from replaysvc_client._client import Client
 from replaysvc_client._core.arrays import Columns
 from replaysvc_client._core.checks import brief, check_name
@@ -46,6 +46,7 @@ def install(
     keep_npz: bool = False,
     retry_seconds: float | None = 60,
     address_file: str | os.PathLike[str] | None = None,
+    ca_file: str | os.PathLike[str] | None = None,
 ) -> None:
     """Point the episode functions of `tools`, and dreamer.py's `count_steps`, at a store.
 
@@ -62,6 +63,7 @@ def install(
             for good.
         retry_seconds: As for `connect`.
         address_file: As for `connect`.
+        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
     """
     if missing := [key for key in _FUNCTIONS if not callable(getattr(tools, key, None))]:
         raise InvalidInput(
@@ -75,7 +77,9 @@ def install(
             "found no count_steps to replace, so a resumed run would start from step 0: "
             "call install inside main() of dreamer.py, as its first line"
         )
-    client = open_client(store or url, token, retry_seconds, address_file)
+    client = connect(
+        store or url, token, retry_seconds=retry_seconds, address_file=address_file, ca_file=ca_file
+    )
     functions = {key: getattr(tools, key) for key in _FUNCTIONS}
     functions["count_steps"] = scripts[0]["count_steps"]
     originals = {key: _unhook(key, function) for key, function in functions.items()}

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from replaysvc_client import InvalidInput
+from replaysvc_client.errors import cause_of
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.settings import Settings
 
@@ -49,7 +50,7 @@ def _reading(source: str) -> Iterator[None]:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise InvalidInput(f"{source}{line}: {problem}") from None
     except yaml.YAMLError as error:
-        raise InvalidInput(f"{source} is not UTF-8 text: {str(error).splitlines()[0]}") from None
+        raise InvalidInput(f"{source} is not UTF-8 text: {cause_of(error)}") from None
     except RecursionError:
         raise InvalidInput(f"{source} is nested too deeply") from None
 

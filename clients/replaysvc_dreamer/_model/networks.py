@@ -54,8 +54,8 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self._rms:
             return torch.layer_norm(x, self._shape, self.weight, self.bias, _LAYER_NORM_EPS)
-        # torch's fused kernel needs the two dtypes to agree.
-        return torch.rms_norm(x, self._shape, self.weight.to(x.dtype), _RMS_NORM_EPS)
+        # In float32 on every device, as CUDA's autocast runs it.
+        return torch.rms_norm(x.float(), self._shape, self.weight, _RMS_NORM_EPS)
 
 
 _Weighted = nn.Linear | nn.Conv2d | nn.ConvTranspose2d | BlockLinear

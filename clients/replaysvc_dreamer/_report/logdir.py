@@ -20,6 +20,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2  # type: ignore[impo
 from tensorboard.summary.writer import event_file_writer  # type: ignore[import-untyped]
 
 from replaysvc_client import ReplayError
+from replaysvc_client._core.system import unless_directory_cannot_sync
 from replaysvc_dreamer._config.schema import Config
 
 _METRICS = "metrics.jsonl"
@@ -97,7 +98,8 @@ class Logdir:
         if sys.platform != "win32":
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                with unless_directory_cannot_sync(self.path):
+                    os.fsync(descriptor)
             finally:
                 os.close(descriptor)
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from replaysvc_client import Client, InvalidInput, NotFound, ReplayError
+from replaysvc_client.errors import cause_of
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._train.distributed import Ranks
@@ -65,7 +66,8 @@ def read_checkpoint(logdir: Path) -> TrainerCheckpoint | None:
         )
     except (zipfile.BadZipFile, EOFError, ValueError, KeyError, TypeError) as error:
         raise ReplayError(
-            f"cannot resume from {path}: remove it to start anew ({type(error).__name__})"
+            f"cannot resume from {path} ({type(error).__name__}: {cause_of(error)}): "
+            "remove it to start anew"
         ) from None
 
 

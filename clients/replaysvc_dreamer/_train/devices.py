@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import glob
 import os
 import platform
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from replaysvc_client import ReplayError
+from replaysvc_client.errors import cause_of
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch
 
@@ -34,8 +37,7 @@ def choose_device(name: str) -> torch.device:
     CUDA, so that no rank leaves a context on another's.
     """
     if name == "auto":
-        others = "mps" if torch.backends.mps.is_available() else "cpu"
-        name = "cuda" if torch.cuda.is_available() else others
+        name = _best_device()
     try:
         device = torch.device(name)
         if device.type == "cuda" and torch.cuda.is_available():
@@ -45,8 +47,26 @@ def choose_device(name: str) -> torch.device:
             torch.cuda.set_device(device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # what torch raises, by backend
-        raise ReplayError(f"cannot use device {name!r}: {str(error).splitlines()[0]}") from None
+        raise ReplayError(f"cannot use device {name!r}: {cause_of(error)}") from None
     return device
+
+
+def _best_device() -> str:
+    """Raises ReplayError where the CPU would silently stand in for a GPU that torch cannot use."""
+    with warnings.catch_warnings(record=True) as caught:
+        # torch tells of a driver that is too old only by a warning.
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return "cuda"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not hidden and (caught or torch.cuda.device_count() or glob.glob("/dev/nvidia[0-9]*")):
+        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+        causes = "".join(f" ({cause_of(Warning(warning.message))})" for warning in caught)
+        raise ReplayError(
+            f"this machine has a GPU that torch {torch.__version__}, built with {build}, cannot "
+            f"use{causes}: install a torch that suits the driver, or pass --device cpu"
+        )
+    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def configure_torch(config: Config) -> None:
@@ -134,7 +154,7 @@ class CudaGraph(Generic[_Result]):
             except RuntimeError as error:
                 raise ReplayError(
                     "cannot record an update as a CUDA graph: set cuda_graph=false "
-                    f"({str(error).splitlines()[0]})"
+                    f"({cause_of(error)})"
                 ) from error
         torch.cuda.current_stream().wait_stream(stream)
         self._inputs = inputs

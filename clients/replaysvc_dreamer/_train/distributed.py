@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from replaysvc_client import ReplayError
+from replaysvc_client.errors import cause_of
 
 # A rank may wait for its batch for as long as the actors are away.
 _VOTE_TIMEOUT = datetime.timedelta(days=30)
@@ -43,14 +44,14 @@ class Ranks:
         if self._votes is None:
             return number
         tally = torch.tensor([number])
-        with _reporting_lost_ranks():
+        with _reporting_failures():
             distributed.all_reduce(tally, group=self._votes)
         return int(tally.item())
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean over the ranks, in place. On CUDA the host does not wait for it."""
         if self._votes is not None:
-            with _reporting_lost_ranks():
+            with _reporting_failures():
                 distributed.all_reduce(values)
             values /= self.size
         return values
@@ -58,18 +59,19 @@ class Ranks:
     def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite these with the leader's. One seed need not give two machines equal weights."""
         if self._votes is not None:
-            with _reporting_lost_ranks():
+            with _reporting_failures():
                 for tensor in tensors:
                     distributed.broadcast(tensor, 0)
 
 
 @contextmanager
-def _reporting_lost_ranks() -> Iterator[None]:
+def _reporting_failures() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        cause = str(error).splitlines()[0]
-        raise ReplayError(f"another learner of this run has stopped ({cause})") from None
+        raise ReplayError(
+            f"the learners of this run cannot communicate: {cause_of(error)}"
+        ) from error
 
 
 @contextmanager
