@@ -38,7 +38,7 @@ def read_metrics(logdir: Path) -> Lines:
 
 
 def read_config(logdir: Path) -> Config:
-    return settings.resolve(None, "standard", [read_file(logdir / "config.yaml")])
+    return settings.resolve(None, "cpu", [read_file(logdir / "config.yaml")])
 
 
 def random_return(logdir: Path, episodes: int = 100) -> float:

@@ -30,7 +30,7 @@ HEAD = f"{NETWORK}.1:6379"
 PATIENCE = 400
 RATIO, BATCH_SIZE, LENGTH, LEARNERS, SHARDS = 8, 4, 8, 2, 2
 SETTINGS = {
-    "preset": "tiny",
+    "preset": "cpu",
     "task": "gym:CartPole-v1",
     "updates": 0,
     "actors": 1,

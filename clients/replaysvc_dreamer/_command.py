@@ -32,8 +32,8 @@ Opener = Callable[[Needs, Interruption], AbstractContextManager[Opened]]
 
 _FLAGS = {
     "task": "gym:ID, dmc:DOMAIN_TASK or crafter (default: train only a world model)",
-    "preset": "cpu, size1m to size400m, dmc_proprio, dmc_vision, atari100k, crafter, or one of the "
-    "older tiny, small and standard (default: suits the device)",
+    "preset": "cpu, size1m to size400m, dmc_proprio, dmc_vision, atari100k or crafter "
+    "(default: suits the device)",
     "seed": "seeds everything",
     "updates": "stop after this many updates; 0 for no limit",
     "steps": "stop once the dataset has had this many environment steps",

@@ -21,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset", required=True, metavar="NAME", help="the dataset to copy from")
     parser.add_argument(
         "--to",
-        "--to-dataset",
         metavar="NAME",
         help="the dataset to add to; by default the same name",
     )

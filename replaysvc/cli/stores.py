@@ -68,7 +68,6 @@ def add_filter_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("filters", "an episode must pass all that are given")
     group.add_argument(
         "--tag",
-        "--tags",
         dest="tags",
         action="append",
         metavar="T",

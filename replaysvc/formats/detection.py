@@ -145,8 +145,7 @@ def _guess(path: Path, job: Job) -> Guess:
         if own.signs and path.suffix in own.suffixes and all(_has(tree, sign) for sign in own.signs)
     ]
     if signed:
-        # The format that the first release took it for can still be named.
-        return Guess((*signed, "d4rl") if signed == ["d3rlpy1"] else tuple(signed))
+        return Guess(tuple(signed))
     keys = set(tree.children())
     if path.is_dir() or path.suffix == ".zip":
         guess = _guess_zarr(tree)

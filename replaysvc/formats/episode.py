@@ -49,11 +49,9 @@ class Episode:
     place: tuple[object, int] | None = None
     # Whether its last row only repeats the observation before, to hold the source's last step.
     repeats_last: bool = False
-    # Its id is made from these in place of its columns of the same names. They are as the first
-    # release, or other flags, read them, so that a second reading is refused and not doubled.
+    # Its id is made from these in place of its columns of the same names. They do not depend on
+    # the flags, so that a source which is read again in another way is refused and not doubled.
     former: Table = dataclasses.field(default_factory=dict)
-    # An episode that the first release made of these rows and others.
-    rival: "Episode | None" = None
     # The pictures that are read as the JPEG files which the source has.
     as_files: frozenset[str] = frozenset()
 

@@ -20,7 +20,7 @@ from replaysvc_client._core.identity import DatasetRef
 from replaysvc_client._core.pictures import is_picture
 from replaysvc_client._core.schema import Schema, Table, narrowed
 from replaysvc_client._core.store import schema_or_empty
-from replaysvc_client._core.strings import TEXT, is_text
+from replaysvc_client._core.strings import TEXT
 from replaysvc_client._core.upload import (
     AppendReply,
     Link,
@@ -30,7 +30,7 @@ from replaysvc_client._core.upload import (
     table_from_columns,
     with_jpeg_files,
 )
-from replaysvc_client.errors import InvalidInput, SchemaError
+from replaysvc_client.errors import InvalidInput
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
 _DIGEST_BYTES = 8 << 20
@@ -48,9 +48,7 @@ def select(episodes: Iterable[Episode], job: Job) -> Iterator[Episode]:
         if not number:
             _check_names(episode, job.options)
         with job.skipping(episode.origin):
-            selected = _select(episode, job)
-            selected.rival = episode.rival and _select(episode.rival, Job(job.options))
-            yield selected
+            yield _select(episode, job)
 
 
 def _check_names(episode: Episode, options: Options) -> None:
@@ -164,11 +162,6 @@ class Sink:
         self._links: dict[tuple[object, int], Link] = {}
 
     def add(self, episode: Episode) -> None:
-        if episode.rival and self._progress(next(_ids(episode.rival)))[0]:
-            raise Stop(
-                f"an earlier release imported {episode.origin} into this dataset, and joined the "
-                "episodes that a time limit had ended: import it into a new dataset"
-            )
         layout = [(name, c.dtype, c.shape) for name, c in episode.columns.items()]
         size = episode.rows * episode.row_bytes
         full = len(self._batch) == _BATCH_EPISODES or self._batch_bytes + size > self._part_bytes
@@ -354,11 +347,6 @@ class Sink:
             with self._shrinking(episode, stop - start):
                 table = self._table(episode.read(start, stop))
                 run = Run(id, start, 0, table.rows, stop == have == episode.rows)
-                numbers = table.only([n for n, c in table.columns.items() if not is_text(c)])
-                if len(numbers.columns) < len(table.columns):
-                    # The first release left text out.
-                    with contextlib.suppress(Conflict, SchemaError):
-                        return bool(self._append([numbers], [run]).erased)
                 return bool(self._append([table], [run]).erased)
 
     def _send(self, episode: Episode, id: str, start: int) -> None:

@@ -284,7 +284,6 @@ FORMATS = {
             episodes="last:episode_terminals",
             truncated=("episode_terminals",),
             prepare=_d3rlpy,
-            formerly=_D4RL,
         ),
         ("episode_terminals", "observations", "actions"),
         (*HDF5_SUFFIXES, ".npz"),
@@ -383,7 +382,6 @@ FORMATS = {
 ALIASES = {
     **dict.fromkeys(("dreamerv3-torch", "dreamerv2"), "npz"),
     "act": "aloha",
-    "isaac-lab": "isaaclab",
 }
 WRITERS: dict[str, Callable[[Outgoing, Path], None]] = {
     "npz": plain_export.write_npz,

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -97,7 +96,7 @@ class Layout:
     axes: str = "moved"
     # Mends an episode's arrays, or adds to its tags, before they are read.
     prepare: Callable[[Piece, Job], None] | None = None
-    # How the first release read these files, if that differs.
+    # The reading from which stored episodes' ids are made, if it is another.
     formerly: "Layout | None" = None
 
     def steered(self, options: Options) -> "Layout":
@@ -115,19 +114,16 @@ class Layout:
 
     def read(self, files: list[Path], job: Job) -> Iterator[Episode]:
         layout = self.steered(job.options)
-        for piece, rival in _pieces(layout, files, job):
+        for piece in _pieces(layout, files, job):
             with job.skipping(piece.origin):
-                episode = _episode(layout, piece, job)
-                if rival and layout.formerly:
-                    episode.rival = _episode(layout.formerly, rival, _quiet(job))
-                yield episode
+                yield _episode(layout, piece, job)
 
 
-def _pieces(layout: Layout, files: list[Path], job: Job) -> Iterator[tuple[Piece, Piece | None]]:
-    """Each episode's arrays; with those that the first release joined them to, if it did."""
+def _pieces(layout: Layout, files: list[Path], job: Job) -> Iterator[Piece]:
+    """Each episode's arrays."""
     if layout.episodes in ("shards", "chunks"):
         across = in_shards if layout.episodes == "shards" else in_chunks
-        yield from ((piece, None) for piece in across(files, job))
+        yield from across(files, job)
         return
     for path in job.each(files):
         with job.skipping(path.name):
@@ -142,14 +138,11 @@ def _pieces(layout: Layout, files: list[Path], job: Job) -> Iterator[tuple[Piece
                 yield from _end_to_end(layout, path, tree, kind, names.split(","), job)
             elif kind == "file":
                 list_arrays((piece := whole_file(path, tree)).table, job)
-                yield piece, None
+                yield piece
+            elif kind == "suffixes":
+                yield from by_suffix(path, tree, job)
             else:
-                found = (
-                    by_suffix(path, tree, job)
-                    if kind == "suffixes"
-                    else in_groups(path, tree, names, job)
-                )
-                yield from ((piece, None) for piece in found)
+                yield from in_groups(path, tree, names, job)
 
 
 def find_groups(layout: Layout, tree: Tree, parent: str = "") -> str | None:
@@ -186,7 +179,7 @@ def _find_episodes(layout: Layout, tree: Tree, job: Job) -> str:
 
 def _end_to_end(
     layout: Layout, path: Path, tree: Tree, kind: str, names: list[str], job: Job
-) -> Iterator[tuple[Piece, Piece | None]]:
+) -> Iterator[Piece]:
     list_arrays(table := tree.table(layout.root), job, layout.root)
     table = {
         name: c
@@ -206,17 +199,7 @@ def _end_to_end(
         stops = _flagged_stops(layout, flat, names, job)
     else:
         stops = flat.stops(kind, bound, names[0], with_finals=bool(actions))
-    merged = None
-    if (former := layout.formerly) and former.episodes != layout.episodes and "terminals" in table:
-        quiet = EndToEnd(path, table, count, _quiet(job))
-        ends = np.union1d(quiet.flagged("terminals", False) + 1, [count])
-        if len(extra := np.setdiff1d(stops, ends)):
-            merged = next(
-                itertools.islice(quiet.pieces(ends), int(ends.searchsorted(extra[0])), None)
-            )
-    for piece in flat.pieces(stops, layout.terminal):
-        yield piece, merged
-        merged = None
+    yield from flat.pieces(stops, layout.terminal)
 
 
 def _flagged_stops(layout: Layout, flat: EndToEnd, names: list[str], job: Job) -> Array:
@@ -243,10 +226,12 @@ def _episode(layout: Layout, piece: Piece, job: Job) -> Episode:
         layout.prepare(arrays, job)
     aligned, others = _rows(layout, arrays, job)
     former = aligned.former
-    if layout.formerly and layout.formerly.episodes == layout.episodes:
+    if layout.formerly:
         given = arrays if layout.formerly.prepare is layout.prepare else piece
+        # A job of its own, since nothing is to be told of this reading.
+        quiet = Job(dataclasses.replace(job.options, last_step="drop"))
         with contextlib.suppress(InvalidInput):
-            former = _rows(layout.formerly, given, _quiet(job))[0].columns
+            former = _rows(layout.formerly, given, quiet)[0].columns
     tags = None if arrays.tags is None else source_tags(piece.path.name, job, **arrays.tags)
     spare = {
         name
@@ -432,8 +417,3 @@ def _no_action(layout: Layout, table: Table) -> InvalidInput:
         "name the array of actions with --action",
         ways=[Way({"--action": name}, "that is it") for name in (likely or list(table))[:4]],
     )
-
-
-def _quiet(job: Job) -> Job:
-    """For reading as the first release did, of which nothing is to be told."""
-    return Job(dataclasses.replace(job.options, last_step="drop"))

@@ -1,16 +1,21 @@
 """Settings from YAML and from flags."""
 
 import dataclasses
+import io
+import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
 from replaysvc_client import InvalidInput
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.presets import PRESETS
+from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._config.yaml_file import read_assignment, read_file
+from support.released import files
 
 DOCS = Path(__file__).parents[2] / "docs"
 TEXT = """\
@@ -106,16 +111,19 @@ def test_assignments():
 
 
 def test_later_layers_win_and_a_limit_lifts_those_under_it():
-    file, flags = {"preset": "small", "length": 7, "seed": 1, "steps": 9}, {"seconds": 2, "seed": 3}
-    expected = dataclasses.replace(PRESETS["small"], length=7, seed=3, updates=0, seconds=2)
-    assert settings.resolve(None, "tiny", [file, flags]) == expected
+    file, flags = (
+        {"preset": "crafter", "length": 7, "seed": 1, "steps": 9},
+        {"seconds": 2, "seed": 3},
+    )
+    expected = dataclasses.replace(PRESETS["crafter"], length=7, seed=3, steps=0, seconds=2)
+    assert settings.resolve(None, "cpu", [file, flags]) == expected
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_saved_config_reads_back(read, preset):
     config = settings.resolve(None, preset, [MEANING])
     saved = read(yaml.safe_dump(dataclasses.asdict(config)))
-    assert settings.resolve(None, "tiny", [saved]) == config
+    assert settings.resolve(None, "cpu", [saved]) == config
 
 
 def test_the_manual_lists_every_setting_and_its_example_reads(read):
@@ -123,3 +131,23 @@ def test_the_manual_lists_every_setting_and_its_example_reads(read):
     keys = {re.sub(r"^\w+_optimizer\.", "", key) for key in settings.keys()}  # noqa: SIM118
     assert [key for key in keys if f"`{key}`" not in manual] == []
     assert read(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])["steps"] == 1_000_000
+
+
+def test_the_defaults_are_the_published_recipe():
+    assert Config() == PRESETS["size12m"]
+
+
+def test_a_retired_preset_is_refused_with_the_file_that_replaces_it():
+    with pytest.raises(InvalidInput, match=r"--config examples/configs/tiny\.yaml") as refusal:
+        settings.resolve(None, "cpu", [read_assignment("preset=tiny")])
+    file = DOCS.parent / re.search(r"examples/\S+", str(refusal.value))[0]
+    config = settings.resolve(None, "cpu", [read_file(file)])
+    assert (config.model.bins, config.model.blocks, config.world_optimizer.name) == (63, 0, "adam")
+
+
+def test_the_settings_of_a_released_run_keep_their_meaning(read):
+    with np.load(io.BytesIO(files("checkpoint-1.tar.gz")["logs/checkpoint.npz"])) as arrays:
+        saved = json.loads(arrays["run/json"].tobytes())["config"]
+    config = settings.restore(saved)
+    assert (saved["preset"], config.model.norm, config.replay.mode) == ("tiny", "layer", "stitch")
+    assert settings.resolve(None, "cpu", [read(yaml.safe_dump(saved))]) == config

@@ -89,7 +89,7 @@ def test_regression_losses(kind, expected):
 
 @pytest.mark.parametrize("kind", ["twohot", "mse", "huber", "symlog_mse", "symlog_abs"])
 def test_a_head_starts_at_zero_and_predicts_what_it_was_taught(kind):
-    model = PRESETS["tiny"].model
+    model = PRESETS["cpu"].model
     head, features = ScalarHead(kind, model), torch.randn(1, model.state_size)
     assert head.mean(head(features)) == 0
     optimizer = torch.optim.Adam(head.network[-1].parameters())

@@ -75,7 +75,9 @@ def test_the_linear_mean_of_a_rare_reward_is_its_expectation():
 
 def test_laprop_normalises_before_its_momentum():
     layer = nn.Linear(3, 1)
-    config = OptimizerConfig("laprop", rate=0.1, eps=1e-20, weight_decay=0.5, clipping="none")
+    config = OptimizerConfig(
+        "laprop", rate=0.1, eps=1e-20, weight_decay=0.5, clipping="none", warmup_updates=0
+    )
     optimizer = Optimizer(layer, config, 0)
     wanted = nn.utils.parameters_to_vector(layer.parameters()).detach().double()
     square = momentum = 0

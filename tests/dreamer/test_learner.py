@@ -14,6 +14,7 @@ from replaysvc_dreamer._model.inputs import Inputs
 from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.learner import BadUpdate, Learner
 from replaysvc_dreamer._train.optimizer import Optimizer
+from support.configs import TINY_SETTINGS
 
 FLOAT, BOOL = np.dtype("float32"), np.dtype("bool")
 CONTINUOUS = Field(FLOAT, (2,), "action")
@@ -26,7 +27,7 @@ FIELDS = {
 
 
 def make_learner(changes=None, action=CONTINUOUS, fields=FIELDS):
-    config = settings.resolve(None, "tiny", [{"behavior.horizon": 3}, changes or {}])
+    config = settings.resolve(None, "cpu", [TINY_SETTINGS, {"behavior.horizon": 3}, changes or {}])
     inputs = Inputs.from_fields(fields | {"action": action})
     return Learner(inputs, config, Ranks(torch.device("cpu")), acts=True)
 
@@ -133,7 +134,7 @@ def test_the_policy_forgets_at_is_first():
 def test_accumulation_takes_the_mean_gradient():
     learner = make_learner({"world_optimizer.clipping": "none"})
     batches, world = [make_batch(), make_batch()], learner.agent.world
-    torch.manual_seed(settings.resolve(None, "tiny", []).seed_for("update", 0, 0))
+    torch.manual_seed(settings.resolve(None, "cpu", []).seed_for("update", 0, 0))
     for batch in batches:
         metrics, _ = learner.agent(batch)
         sum(value for name, value in metrics.items() if name.startswith("loss/")).backward()

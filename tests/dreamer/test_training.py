@@ -154,7 +154,7 @@ def test_on_shards_a_run_stitches_and_keeps_its_ratio(server, logs, tmp_path, ca
         (["--config=missing.yaml"], "missing.yaml"),
         (["--steps=5"], "needs a --task"),
         (
-            ["--preset=tiny", "--seconds=5", "--set=world_optimizer.schedule=cosine"],
+            ["--preset=size1m", "--seconds=5", "--set=world_optimizer.schedule=cosine"],
             "needs updates or",
         ),
         (["--task=gym:Nothing-v0", "--deterministic"], "cannot make 'gym:Nothing-v0'"),

@@ -73,7 +73,7 @@ def test_a_bad_held_out_row_stops_nothing(train, logs, capsys):
 
 def test_paced_actors_go_on_while_all_of_the_prefill_is_held_out(embedded, ids):
     changes = {"replay.valid_fraction": 0.5, "replay.prefill": 8, "replay.tolerance_updates": 1}
-    config = settings.resolve(None, "tiny", [changes])
+    config = settings.resolve(None, "cpu", [changes])
     feed, done = (
         Feed(embedded, "train", config, Ranks(torch.device("cpu")), True),
         threading.Event(),
@@ -106,7 +106,7 @@ def test_with_stored_states_the_rows_before_a_sequence_warm_it_up_unscored(embed
     data = embedded.dataset("train")
     data.add_episode(episode(0) | {"reward": np.arange(9, dtype="f4")}, id=ids["valid"])
     changes = {"replay.valid_fraction": 0.5, "replay.latents": True, "length": 3}
-    config = settings.resolve(None, "tiny", [changes])
+    config = settings.resolve(None, "cpu", [changes])
     world, seen = WorldModel(Inputs.from_fields(data.info().fields), config), []
     world.register_forward_hook(lambda _, given, output: seen.append((*given, output.terms)))
     random_state = torch.get_rng_state()

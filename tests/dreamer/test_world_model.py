@@ -8,14 +8,16 @@ import pytest
 import torch
 
 from replaysvc_client import InvalidInput
+from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.presets import PRESETS
 from replaysvc_dreamer._model.inputs import Inputs
 from replaysvc_dreamer._model.world_model import WorldModel
 from replaysvc_dreamer._report.media import comparison
 from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.learner import BadUpdate, Learner
+from support.configs import TINY_SETTINGS
 
-TINY = PRESETS["tiny"]
+TINY = settings.resolve(None, "cpu", [TINY_SETTINGS])
 ALONE = Ranks(torch.device("cpu"))
 ROWS = 12
 
@@ -195,7 +197,7 @@ def test_a_non_finite_loss_names_its_term_and_spares_the_weights(embedded):
     )
 
 
-@pytest.mark.parametrize("preset", ["tiny", "small", "standard", "size1m"])
+@pytest.mark.parametrize("preset", ["size1m", "size12m"])
 def test_a_preset_starts_with_a_uniform_reward_head(embedded, preset):
     inputs, batch = prepare(embedded, full_episode())
     terms = WorldModel(inputs, PRESETS[preset])(batch).terms

@@ -18,6 +18,7 @@ from replaysvc_dreamer._train.distributed import Ranks
 from replaysvc_dreamer._train.learner import Learner
 from replaysvc_dreamer._train.replay import Feed
 from replaysvc_dreamer._train.write_back import VISITS, Visits, WriteBack, priority
+from support.configs import TINY_SETTINGS
 
 ALONE = Ranks(torch.device("cpu"))
 BRIEF = {"batch_size": 8, "length": 4, "behavior.horizon": 2, "deterministic": True}
@@ -26,7 +27,7 @@ CLOSE = {"atol": 2e-3, "rtol": 0}
 
 
 def configure(changes):
-    return settings.resolve(None, "tiny", [BRIEF | {"replay.ratio": 0.0} | changes])
+    return settings.resolve(None, "cpu", [TINY_SETTINGS, BRIEF | {"replay.ratio": 0.0} | changes])
 
 
 @pytest.fixture

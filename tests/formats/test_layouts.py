@@ -58,10 +58,6 @@ def test_d3rlpy_1_ends_episodes_at_its_episode_terminals(cli, source):
     path = write_hdf5(source / "dump.h5", arrays | {"version": "1.0", "discrete_action": False})
     cli.bring(path)
     assert_episodes(cli.episodes(), vectors(map(without_final, three())))
-    # As the first release read it.
-    cli.bring(path, "--format", "d4rl", "--last-step", "drop", dataset="joined")
-    assert "joined the episodes" in cli.bring(path, dataset="joined", status=1).err
-    assert cli.info("joined").episodes == 2
 
 
 def test_d3rlpy_2(cli, source):
@@ -337,7 +333,7 @@ def test_rounding_to_a_datasets_type_is_told(cli, source):
     assert "'state' was rounded from float64" in cli.bring(save(source / "b.npz", wide)).out
 
 
-def test_text_that_an_earlier_release_left_out_doubles_nothing(cli, source):
+def test_text_that_was_left_out_at_first_is_refused_and_doubles_nothing(cli, source):
     rows = {
         "observations": np.ones((3, 2)),
         "actions": np.ones(3),
@@ -350,4 +346,5 @@ def test_text_that_an_earlier_release_left_out_doubles_nothing(cli, source):
     }
     path = write_hdf5(source / "x.hdf5", arrays | rows)
     cli.bring(path, "--fields", "x", "--last-step", "drop")
-    assert "0 episodes (0 steps) into 'd'; 1 were imported before" in cli.bring(path).out
+    assert "field 'said' of rows 0 to 1 differs" in cli.bring(path, status=1).err
+    assert cli.info().episodes == 1

@@ -29,7 +29,7 @@ HERE = Path(__file__).parent
 PATIENCE = 300
 TOKEN = "only-in-variables"
 TRAIN = ["--task=gym:slow_pole:SlowPole-v0", "--batch-size=4", "--length=8", "--log-every=1"]
-TRAIN += ["--set=preset=tiny"]
+TRAIN += ["--set=preset=cpu"]
 TRAIN += ["--set=behavior.horizon=3", "--set=replay.prefill=20", "--set=replay.pretrain=1"]
 TRAIN += ["--set=evaluation.episodes=0"]
 

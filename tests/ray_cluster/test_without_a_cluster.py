@@ -113,7 +113,7 @@ def test_a_rank_sees_the_gpus_of_the_ranks_on_its_node():
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_launcher_takes_the_preset_that_the_learner_will(device):
     assert _training._config(None, [], device).preset == _training.default_preset(device)
-    assert _training._config(None, ["preset=tiny"], device).preset == "tiny"
+    assert _training._config(None, ["preset=cpu"], device).preset == "cpu"
 
 
 def test_an_interface_is_named_unless_the_user_has(monkeypatch):

@@ -1,59 +1,25 @@
-"""The named sets of settings, and the one that each kind of device starts from. Imports no torch.
-
-Programs name these presets, so a released one keeps its values.
-"""
+"""The named sets of settings, and each kind of device's default. Imports no torch."""
 
 from dataclasses import replace
 
 from replaysvc_dreamer._config.schema import (
-    BehaviorConfig,
     Config,
     EnvConfig,
-    EvaluationConfig,
-    LossConfig,
     ModelConfig,
-    OptimizerConfig,
     Preset,
-    ReplayConfig,
 )
 
 
 def _published(name: Preset, width: int) -> Config:
     """DreamerV3 at the size whose hidden layers have this width, from which the rest follows."""
-    optimizer = OptimizerConfig(
-        "laprop", rate=4e-5, eps=1e-20, clipping="adaptive", clip_at=0.3, warmup_updates=1000
+    model = ModelConfig(
+        deterministic=8 * width,
+        classes=width // 16,
+        hidden=width,
+        image_depth=width // 16,
+        vector_width=width,
     )
-    return Config(
-        preset=name,
-        precision="auto",
-        cuda_graph=True,
-        model=ModelConfig(
-            deterministic=8 * width,
-            blocks=8,
-            classes=width // 16,
-            hidden=width,
-            prior_layers=2,
-            image_networks="pooled",
-            image_depth=width // 16,
-            vector_layers=3,
-            vector_width=width,
-            head_layers=3,
-            reward_layers=1,
-            norm="rms",
-            bias=True,
-            init="fan_in",
-            reward_head="symexp_twohot",
-            critic_head="symexp_twohot",
-            action_init_scale=0.01,
-        ),
-        loss=LossConfig(dynamics_scale=1.0),
-        behavior=BehaviorConfig(horizon=16, weighting="survival", replay_critic=0.3),
-        world_optimizer=optimizer,
-        actor_optimizer=optimizer,
-        critic_optimizer=optimizer,
-        replay=ReplayConfig(prefill=1024, pretrain=0, mode="chain", latents=True, online=True),
-        evaluation=EvaluationConfig(sample=True),
-    )
+    return Config(preset=name, model=model)
 
 
 def _benchmark(
@@ -138,50 +104,6 @@ _ALL = (
         "atari100k", 1024, "gym:ALE/Pong-v5", 110_000, 256.0, 1, EnvConfig(options=_NOT_STICKY)
     ),
     _benchmark("crafter", 1024, "crafter", 1_100_000, 512.0, 1, EnvConfig()),
-    Config(
-        preset="tiny",
-        updates=2_000,
-        length=16,
-        publish_every=10,
-        checkpoint_seconds=60.0,
-        model=ModelConfig(
-            deterministic=64,
-            latents=8,
-            classes=8,
-            hidden=64,
-            image_depth=8,
-            vector_layers=2,
-            vector_width=64,
-            head_layers=1,
-            bins=63,
-        ),
-        world_optimizer=OptimizerConfig(rate=1e-3, eps=1e-8, clip_at=1000.0),
-        actor_optimizer=OptimizerConfig(rate=3e-4),
-        critic_optimizer=OptimizerConfig(rate=3e-4),
-        replay=ReplayConfig(ratio=32.0, prefill=500),
-        evaluation=EvaluationConfig(every=500),
-    ),
-    Config(
-        preset="small",
-        updates=25_000,
-        length=32,
-        publish_every=25,
-        model=ModelConfig(
-            deterministic=256,
-            latents=32,
-            classes=16,
-            hidden=256,
-            image_depth=16,
-            vector_layers=3,
-            vector_width=256,
-        ),
-        world_optimizer=OptimizerConfig(rate=3e-4, eps=1e-8, clip_at=1000.0),
-        actor_optimizer=OptimizerConfig(rate=1e-4),
-        critic_optimizer=OptimizerConfig(rate=1e-4),
-        replay=ReplayConfig(ratio=128.0),
-        evaluation=EvaluationConfig(every=1000),
-    ),
-    Config(),
 )
 PRESETS: dict[str, Config] = {config.preset: config for config in _ALL}
 

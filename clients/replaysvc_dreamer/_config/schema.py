@@ -1,7 +1,7 @@
 """The settings of a run. Imports no torch.
 
-The defaults are the preset `standard`. A checkpoint takes them for the settings that it predates,
-so none may change, and a new setting's default must be the behaviour from before it.
+The defaults are DreamerV3's published recipe at the size `size12m`. A new setting also goes into
+`migration.py`, with the value that runs saved before it behaved as.
 """
 
 import dataclasses
@@ -27,9 +27,6 @@ Preset = Literal[
     "dmc_vision",
     "atari100k",
     "crafter",
-    "tiny",
-    "small",
-    "standard",
 ]
 
 
@@ -41,30 +38,30 @@ def _bounded(default: _Number, low: float = 0, high: float = math.inf) -> _Numbe
 class ModelConfig:
     """The shape of the networks."""
 
-    deterministic: int = _bounded(512, 1)
-    blocks: int = 0
+    deterministic: int = _bounded(2048, 1)
+    blocks: int = 8
     latents: int = _bounded(32, 1)
-    classes: int = _bounded(32, 2)
+    classes: int = _bounded(16, 2)
     unimix: float = _bounded(0.01, 0, 1)
-    hidden: int = _bounded(512, 1)
-    prior_layers: int = _bounded(1, 1)
-    image_networks: Literal["strided", "pooled", "patches"] = "strided"
-    image_depth: int = _bounded(32, 1)
-    vector_layers: int = _bounded(5, 1)
-    vector_width: int = _bounded(1024, 1)
-    head_layers: int = _bounded(2, 1)
-    reward_layers: int = 0
+    hidden: int = _bounded(256, 1)
+    prior_layers: int = _bounded(2, 1)
+    image_networks: Literal["strided", "pooled", "patches"] = "pooled"
+    image_depth: int = _bounded(16, 1)
+    vector_layers: int = _bounded(3, 1)
+    vector_width: int = _bounded(256, 1)
+    head_layers: int = _bounded(3, 1)
+    reward_layers: int = 1
     reward_input: Literal["state", "deterministic"] = "state"
     bins: int = _bounded(255, 2)
-    norm: Literal["layer", "rms"] = "layer"
-    bias: bool = False
+    norm: Literal["layer", "rms"] = "rms"
+    bias: bool = True
     activation: Literal["silu", "relu", "gelu", "elu", "mish", "tanh"] = "silu"
-    init: Literal["fan_average", "fan_in", "orthogonal"] = "fan_average"
+    init: Literal["fan_average", "fan_in", "orthogonal"] = "fan_in"
     vector_head: Regression = "symlog_mse"
-    reward_head: Scalar = "twohot"
-    critic_head: Scalar = "twohot"
+    reward_head: Scalar = "symexp_twohot"
+    critic_head: Scalar = "symexp_twohot"
     action_head: Literal["normal", "tanh_normal", "truncated_normal"] = "normal"
-    action_init_scale: float = 1.0
+    action_init_scale: float = 0.01
     action_floor: float = _bounded(0.0, 0, 1)
 
     @property
@@ -76,7 +73,7 @@ class ModelConfig:
 class LossConfig:
     """The weights of the world model's terms, and the floor of the two KL terms."""
 
-    dynamics_scale: float = 0.5
+    dynamics_scale: float = 1.0
     representation_scale: float = 0.1
     free_nats: float = 1.0
     image_scale: float = 1.0
@@ -88,15 +85,15 @@ class LossConfig:
 class BehaviorConfig:
     """How the actor and the critic learn in imagination."""
 
-    horizon: int = _bounded(15, 2)
+    horizon: int = _bounded(16, 2)
     starts: int = 0
     discount: float = _bounded(0.997, 0, 1)
     return_lambda: float = _bounded(0.95, 0, 1)
     entropy: float = 3e-4
     discrete_entropy_scale: float = 1.0
     gradient: Literal["reinforce", "dynamics"] = "reinforce"
-    weighting: Literal["lagged", "survival"] = "lagged"
-    replay_critic: float = 0.0
+    weighting: Literal["lagged", "survival"] = "survival"
+    replay_critic: float = 0.3
     slow_critic_rate: float = _bounded(0.02, 0, 1)
     return_range_rate: float = _bounded(0.01, 0, 1)
 
@@ -105,14 +102,14 @@ class BehaviorConfig:
 class OptimizerConfig:
     """One optimiser, with its gradient clipping and its learning rate schedule."""
 
-    name: Literal["adam", "adamw", "rmsprop", "sgd", "momentum", "laprop"] = "adam"
-    rate: float = 3e-5
-    eps: float = 1e-5
+    name: Literal["adam", "adamw", "rmsprop", "sgd", "momentum", "laprop"] = "laprop"
+    rate: float = 4e-5
+    eps: float = 1e-20
     weight_decay: float = 0.0
-    clipping: Literal["norm", "value", "adaptive", "none"] = "norm"
-    clip_at: float = _bounded(100.0, 1e-12)
+    clipping: Literal["norm", "value", "adaptive", "none"] = "adaptive"
+    clip_at: float = _bounded(0.3, 1e-12)
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_updates: int = 0
+    warmup_updates: int = 1000
     decay_updates: int = 0
     final_share: float = _bounded(0.1, 0, 1)
 
@@ -123,14 +120,14 @@ class ReplayConfig:
 
     ratio: float = 512.0
     tolerance_updates: int = _bounded(16, 1)
-    prefill: int = _bounded(2500, 1)
-    pretrain: int = 100
+    prefill: int = _bounded(1024, 1)
+    pretrain: int = 0
     max_steps: int | None = None
-    mode: Literal["stitch", "chain"] = "stitch"
-    latents: bool = False
+    mode: Literal["stitch", "chain"] = "chain"
+    latents: bool = True
     curious: float = _bounded(0.0, 0, 1)
     recent: float = _bounded(0.0, 0, 1)
-    online: bool = False
+    online: bool = True
     valid_fraction: float = _bounded(0.0, 0, 0.9)
     snapshots: bool = False
 
@@ -166,7 +163,7 @@ class EvaluationConfig:
     episodes: int = 10
     every: int = _bounded(2500, 1)
     time_limit: int = _bounded(30_000, 1)
-    sample: bool = False
+    sample: bool = True
     render: bool = False
     max_steps: int = 100_000
 
@@ -176,7 +173,7 @@ class Config:
     """One run. A number with no bounds of its own may not be negative."""
 
     task: str = ""
-    preset: Preset = "standard"
+    preset: Preset = "size12m"
     seed: int = 0
     deterministic: bool = False
     updates: int = 250_000
@@ -185,9 +182,9 @@ class Config:
     batch_size: int = _bounded(16, 1)
     length: int = _bounded(64, 1)
     accumulate: int = _bounded(1, 1)
-    precision: Literal["float32", "bfloat16", "float16", "auto"] = "float32"
+    precision: Literal["float32", "bfloat16", "float16", "auto"] = "auto"
     compile: bool = False
-    cuda_graph: bool = False
+    cuda_graph: bool = True
     check_updates: bool = False
     min_steps: int = _bounded(1, 1)
     actors: int = _bounded(1, 1, 1024)
@@ -198,7 +195,7 @@ class Config:
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     behavior: BehaviorConfig = BehaviorConfig()
-    world_optimizer: OptimizerConfig = OptimizerConfig(rate=1e-4, eps=1e-8, clip_at=1000.0)
+    world_optimizer: OptimizerConfig = OptimizerConfig()
     actor_optimizer: OptimizerConfig = OptimizerConfig()
     critic_optimizer: OptimizerConfig = OptimizerConfig()
     replay: ReplayConfig = ReplayConfig()

@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from replaysvc_client import InvalidInput
+from replaysvc_dreamer._config.migration import RETIRED_PRESETS, upgraded
 from replaysvc_dreamer._config.presets import PRESETS
 from replaysvc_dreamer._config.schema import Config
 
@@ -66,7 +67,7 @@ def parse(key: str, text: str) -> Any:
             return _TRUTH[text.lower()]
         expected = "true or false"
     elif get_origin(kind) is Literal:
-        if text.lower() in get_args(kind):
+        if text.lower() in (*get_args(kind), *(RETIRED_PRESETS if key == "preset" else ())):
             return text.lower()
         expected = f"one of {', '.join(get_args(kind))}"
     elif get_origin(kind) is dict:
@@ -99,7 +100,7 @@ def restore(saved: Mapping[str, Any]) -> Config:
     """The config that `flatten` gave, in this process or another."""
     for key in saved:
         require_known(key)
-    return _apply(Config(), saved)
+    return _apply(Config(), upgraded(saved, keys()))
 
 
 def resolve(base: Config | None, preset: str, layers: Iterable[Settings]) -> Config:
@@ -118,7 +119,7 @@ def merge(layers: Iterable[Settings]) -> Settings:
     for layer in layers:
         if layer.keys() & _LIMITS:
             merged |= {"updates": 0, "steps": 0, "seconds": 0.0}
-        merged |= layer
+        merged |= upgraded(layer, keys())
     return merged
 
 

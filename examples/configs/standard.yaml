@@ -1,0 +1,58 @@
+# The networks and optimiser of DreamerV3's 2023 version, at a standard size, with a REINFORCE actor.
+# Use it as: replaysvc train --config examples/configs/standard.yaml
+preset: size12m
+precision: float32
+cuda_graph: false
+model:
+  deterministic: 512
+  blocks: 0
+  classes: 32
+  hidden: 512
+  prior_layers: 1
+  image_networks: strided
+  image_depth: 32
+  vector_layers: 5
+  vector_width: 1024
+  head_layers: 2
+  reward_layers: 0
+  norm: layer
+  bias: false
+  init: fan_average
+  reward_head: twohot
+  critic_head: twohot
+  action_init_scale: 1.0
+loss:
+  dynamics_scale: 0.5
+behavior:
+  horizon: 15
+  weighting: lagged
+  replay_critic: 0.0
+world_optimizer:
+  name: adam
+  rate: 0.0001
+  eps: 1.0e-08
+  clipping: norm
+  clip_at: 1000.0
+  warmup_updates: 0
+actor_optimizer:
+  name: adam
+  rate: 3.0e-05
+  eps: 1.0e-05
+  clipping: norm
+  clip_at: 100.0
+  warmup_updates: 0
+critic_optimizer:
+  name: adam
+  rate: 3.0e-05
+  eps: 1.0e-05
+  clipping: norm
+  clip_at: 100.0
+  warmup_updates: 0
+replay:
+  prefill: 2500
+  pretrain: 100
+  mode: stitch
+  latents: false
+  online: false
+evaluation:
+  sample: false
