@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from replaysvc_client import Dataset, Stream, connect
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Run, Runs, Upload
+from replaysvc_core.schema import Table
+from replaysvc_core.upload import Run, Runs, Upload
 
 from . import peers
 from .actors import Actors

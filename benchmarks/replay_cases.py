@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from replaysvc_client import connect
-from replaysvc_client._core.options import sample_options
+from replaysvc_core.options import sample_options
 
 from .actors import Actors
 from .cases import SETTLE_SECONDS, Bench, fill, serving, warmed

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from replaysvc_client import Dataset, connect
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import Run, Runs, Upload
+from replaysvc_core.schema import Table
+from replaysvc_core.upload import Run, Runs, Upload
 from support.slow_link import SlowLink
 
 from .cases import SETTLE_SECONDS, Bench, serving

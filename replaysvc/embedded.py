@@ -21,13 +21,13 @@ from replaysvc.engine.read_only import ReadOnlyStore
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore, open_store
 from replaysvc_client import Client
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.batches import BatchReply, BatchRequest
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.store import Store
-from replaysvc_client._core.upload import AppendReply, Upload, encode_upload
-from replaysvc_client._threads import Runner
-from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
+from replaysvc_core.arrays import Columns
+from replaysvc_core.batches import BatchReply, BatchRequest
+from replaysvc_core.errors import InvalidInput, SampleTimeout, Unreachable
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.store import Store
+from replaysvc_core.threads import Runner
+from replaysvc_core.upload import AppendReply, Upload, encode_upload
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
@@ -132,14 +132,14 @@ class EmbeddedStore(Service):
         return view
 
     def append(self, ref: DatasetRef, upload: Upload) -> AppendReply:
-        # Through a frame, so that it is compressed and checked just as a server's would be.
-        frame = encode_upload(upload)
-        frame.arrays |= {key: a.copy() for key, a in frame.arrays.items() if "/rows/" in key}
+        # Through a message, so that it is compressed and checked just as a server's would be.
+        message = encode_upload(upload)
+        message.arrays |= {key: a.copy() for key, a in message.arrays.items() if "/rows/" in key}
         size = sum(table.nbytes for table in upload.tables)
 
         def store(service: Service) -> AppendReply:
             with self._memory.hold(size):
-                return service.append_frame(ref, frame)
+                return service.append_message(ref, message)
 
         return self._run(store)
 

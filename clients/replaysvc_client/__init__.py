@@ -1,13 +1,11 @@
 """The client of replaysvc: write episodes, query them, and stream batches."""
 
 from replaysvc_client._client import Client, connect
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.info import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
 from replaysvc_client._dataset import Dataset
 from replaysvc_client._mixture import Mixture
 from replaysvc_client._read.stream import Stream
 from replaysvc_client._write.writer import Writer
-from replaysvc_client.errors import (
+from replaysvc_core.errors import (
     AccessDenied,
     Conflict,
     InvalidInput,
@@ -21,6 +19,8 @@ from replaysvc_client.errors import (
     TooLarge,
     Unreachable,
 )
+from replaysvc_core.field import Field
+from replaysvc_core.info import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
 
 __all__ = [
     "AccessDenied",

@@ -9,20 +9,20 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.assemble import Assembler, only_batch
-from replaysvc_client._core.batches import BatchReply, BatchRequest, Cursor
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.store import Store
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import DatasetFetcher, Fetcher
-from replaysvc_client._threads import in_parallel
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.sender import Sender, random_id
 from replaysvc_client._write.update_queue import UpdateQueue
-from replaysvc_client.errors import InvalidInput, ReplayError, Unreachable
+from replaysvc_core.arrays import Columns
+from replaysvc_core.assemble import Assembler, only_batch
+from replaysvc_core.batches import BatchReply, BatchRequest, Cursor
+from replaysvc_core.errors import InvalidInput, ReplayError, Unreachable
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import EpisodeInfo, EpisodeQuery
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.store import Store
+from replaysvc_core.threads import in_parallel
 
 
 class _Closable(Protocol):

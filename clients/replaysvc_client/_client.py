@@ -9,7 +9,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from replaysvc_client._backend import Backend
-from replaysvc_client._core.checks import (
+from replaysvc_client._dataset import Dataset
+from replaysvc_client._http import HttpTransport
+from replaysvc_client._shards.backend import ShardedBackend
+from replaysvc_client._shards.ring import Ring
+from replaysvc_client._shards.store import ShardedStore
+from replaysvc_core.checks import (
     brief,
     check_about,
     check_count,
@@ -17,17 +22,12 @@ from replaysvc_client._core.checks import (
     check_seconds,
     is_number,
 )
-from replaysvc_client._core.field import field_to_json, parse_field
-from replaysvc_client._core.identity import MAX_LABEL, DatasetRef
-from replaysvc_client._core.info import DatasetInfo, DatasetSettings
-from replaysvc_client._core.owner import server_of
-from replaysvc_client._core.store import RemoteStore, Store, Transport
-from replaysvc_client._dataset import Dataset
-from replaysvc_client._http import HttpTransport
-from replaysvc_client._shards.backend import ShardedBackend
-from replaysvc_client._shards.ring import Ring
-from replaysvc_client._shards.store import ShardedStore
-from replaysvc_client.errors import InvalidInput, ReplayError
+from replaysvc_core.errors import InvalidInput, ReplayError
+from replaysvc_core.field import field_to_json, parse_field
+from replaysvc_core.identity import MAX_LABEL, DatasetRef
+from replaysvc_core.info import DatasetInfo, DatasetSettings
+from replaysvc_core.owner import server_of
+from replaysvc_core.store import RemoteStore, Store, Transport
 
 _Path = str | os.PathLike[str]
 

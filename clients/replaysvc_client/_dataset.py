@@ -11,10 +11,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from replaysvc_client._backend import Backend
-from replaysvc_client._core.arrays import Columns, flatten, to_array
-from replaysvc_client._core.assemble import Assembler
-from replaysvc_client._core.batches import BatchRequest
-from replaysvc_client._core.checks import (
+from replaysvc_client._read.cache import ChunkCache
+from replaysvc_client._read.fetch import Fetcher, Wait
+from replaysvc_client._read.stream import Stream
+from replaysvc_client._write.copy import copy_episodes
+from replaysvc_client._write.jpeg import PictureEncoder
+from replaysvc_client._write.sender import random_id
+from replaysvc_client._write.writer import Writer
+from replaysvc_core.arrays import Columns, flatten, to_array
+from replaysvc_core.assemble import Assembler
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.checks import (
     brief,
     check_count,
     check_field_list,
@@ -23,14 +30,15 @@ from replaysvc_client._core.checks import (
     check_number,
     check_seconds,
 )
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import (
+from replaysvc_core.errors import InvalidInput, NotFound, ReplayError, SchemaError, TooLarge
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import (
     DatasetInfo,
     EpisodeInfo,
     FieldStatistics,
     SnapshotInfo,
 )
-from replaysvc_client._core.options import (
+from replaysvc_core.options import (
     CellKeywords,
     EpisodeKeywords,
     PassKeywords,
@@ -41,11 +49,12 @@ from replaysvc_client._core.options import (
     options_without_draws,
     sample_options,
 )
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.store import schema_or_empty
-from replaysvc_client._core.tags import GivenTags, check_tags
-from replaysvc_client._core.update import NO_STEP, check_step_ids, make_update
-from replaysvc_client._core.upload import (
+from replaysvc_core.schema import Table
+from replaysvc_core.store import schema_or_empty
+from replaysvc_core.tags import GivenTags, check_tags
+from replaysvc_core.threads import in_parallel
+from replaysvc_core.update import NO_STEP, check_step_ids, make_update
+from replaysvc_core.upload import (
     Link,
     Run,
     Runs,
@@ -53,15 +62,6 @@ from replaysvc_client._core.upload import (
     check_is_first,
     table_from_columns,
 )
-from replaysvc_client._read.cache import ChunkCache
-from replaysvc_client._read.fetch import Fetcher, Wait
-from replaysvc_client._read.stream import Stream
-from replaysvc_client._threads import in_parallel
-from replaysvc_client._write.copy import copy_episodes
-from replaysvc_client._write.jpeg import PictureEncoder
-from replaysvc_client._write.sender import random_id
-from replaysvc_client._write.writer import Writer
-from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, SchemaError, TooLarge
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -77,7 +77,7 @@ _MAX_UPLOAD_BYTES = 1 << 30
 _ENCODED_HERE_FROM = 1 << 18
 
 
-class Source(abc.ABC):
+class Sampleable(abc.ABC):
     """What a `Dataset` and a `Mixture` have in common: `sample` and `stream`."""
 
     @listing_options(SampleKeywords)
@@ -210,7 +210,7 @@ class Source(abc.ABC):
         """Its datasets with their weights, in the order in which `sample/source` numbers them."""
 
 
-class Dataset(Source):
+class Dataset(Sampleable):
     """A named set of episodes with one schema and one budget. Get one from `Client.dataset`.
 
     A handle stands for the first dataset that it meets under its name. Once that is deleted, calls

@@ -24,26 +24,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from replaysvc_client._core.arrays import BufferPool
-from replaysvc_client._core.frames import (
-    Buffer,
-    Frame,
-    coalesce,
-    decode_frame,
-    encode_frame,
-    pieces,
-)
-from replaysvc_client._core.identity import (
-    DATASET_HEADER,
-    IDENTITY,
-    LABEL_HEADER,
-    REQUEST_HEADER,
-    request_ids,
-)
-from replaysvc_client._core.owner import server_of
-from replaysvc_client._core.store import PARTS_HEADER, HttpRequest
-from replaysvc_client._core.system import limit_unsent
-from replaysvc_client.errors import (
+from replaysvc_core.arrays import BufferPool
+from replaysvc_core.errors import (
     Conflict,
     InvalidInput,
     ReplayError,
@@ -51,6 +33,24 @@ from replaysvc_client.errors import (
     Unreachable,
     error_from_json,
 )
+from replaysvc_core.identity import (
+    DATASET_HEADER,
+    IDENTITY,
+    LABEL_HEADER,
+    REQUEST_HEADER,
+    request_ids,
+)
+from replaysvc_core.messages import (
+    Buffer,
+    Message,
+    coalesce,
+    decode_message,
+    encode_message,
+    pieces,
+)
+from replaysvc_core.owner import server_of
+from replaysvc_core.store import PARTS_HEADER, HttpRequest
+from replaysvc_core.system import limit_unsent
 
 log = logging.getLogger("replaysvc")
 
@@ -91,7 +91,7 @@ class Reply:
     framed: bool
 
 
-class _Message(NamedTuple):
+class _HttpRequest(NamedTuple):
     """A request as it is sent. It is tried for `limit` seconds, and may be held for `wait`."""
 
     method: str
@@ -147,6 +147,7 @@ class Connections:
         try:
             if connection.sock is None:
                 connection.connect()
+                assert connection.sock
                 limit_unsent(connection.sock, 1 << 18)
             # A server that refuses a body may hang up before it is all sent, and still answer.
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):
@@ -262,7 +263,7 @@ class HttpTransport:
         if self._connections:
             self._connections.close()
 
-    def send(self, request: HttpRequest, retry_seconds: float | None) -> Frame:
+    def send(self, request: HttpRequest, retry_seconds: float | None) -> Message:
         path, content_type, body = _encode(request)
         label = self._label or _process_label(os.getpid())
         headers = {"Content-Type": content_type, LABEL_HEADER: label, **request.headers}
@@ -272,24 +273,24 @@ class HttpTransport:
         with request_ids().new() if request.identified else contextlib.nullcontext() as id:
             if id:
                 headers[REQUEST_HEADER] = id.to_text()
-            message = _Message(request.method, path, headers, body, limit, request.wait)
-            frame, identity = self._deliver(message)
+            outgoing = _HttpRequest(request.method, path, headers, body, limit, request.wait)
+            message, identity = self._deliver(outgoing)
         if request.dataset and IDENTITY.fullmatch(identity):
             request.dataset.identity = identity
-        return frame
+        return message
 
-    def _deliver(self, message: _Message) -> tuple[Frame, str]:
+    def _deliver(self, outgoing: _HttpRequest) -> tuple[Message, str]:
         """In one request if that works, and otherwise in parts."""
-        size, restarts = sum(map(len, message.body)), 0
+        size, restarts = sum(map(len, outgoing.body)), 0
         if size <= self._whole_bytes:
-            if reply := self._unless_too_large(message):
+            if reply := self._unless_too_large(outgoing):
                 return reply
             part_bytes = _PART_BYTES[1]
         else:
             part_bytes = _PART_BYTES[0]
         while True:
             try:
-                return self._in_parts(message, size, part_bytes)
+                return self._in_parts(outgoing, size, part_bytes)
             except Conflict as error:
                 # The server has restarted, or has given up on parts that were long in coming.
                 if not error.details.get("parts_missing"):
@@ -297,13 +298,13 @@ class HttpTransport:
                 if (restarts := restarts + 1) > _RESTARTS:
                     raise Unreachable(f"cannot send a large request to {self}: {error}") from None
 
-    def _unless_too_large(self, message: _Message) -> tuple[Frame, str] | None:
+    def _unless_too_large(self, outgoing: _HttpRequest) -> tuple[Message, str] | None:
         """The reply; or None if smaller requests may get the body through, as this did not."""
-        size = sum(map(len, message.body))
+        size = sum(map(len, outgoing.body))
         # A large body that is sent again from its start may never get further.
         once = size > _PART_BYTES[1]
         try:
-            return self._retrying(message, once)
+            return self._retrying(outgoing, once)
         except TooLarge as error:
             # A proxy names no limit.
             about_body = error.details.get("limit", "max_request_bytes") == "max_request_bytes"
@@ -311,33 +312,36 @@ class HttpTransport:
                 raise
             self._whole_bytes = next(part for part in _PART_BYTES if part < size)
         except Unreachable as error:
-            if not once or error.details.get("waited", math.inf) >= message.limit:
+            if not once or error.details.get("waited", math.inf) >= outgoing.limit:
                 raise
         return None
 
-    def _in_parts(self, message: _Message, size: int, part_bytes: int) -> tuple[Frame, str]:
+    def _in_parts(self, outgoing: _HttpRequest, size: int, part_bytes: int) -> tuple[Message, str]:
         id, offset = secrets.token_hex(16), 0
         path, headers = f"/v1/parts/{id}", {"Content-Type": "application/octet-stream"}
         try:
             while offset < size:
                 count = min(self._whole_bytes, part_bytes, size - offset)
-                query, part = f"?offset={offset}&size={size}", _between(message.body, offset, count)
+                query, part = (
+                    f"?offset={offset}&size={size}",
+                    _between(outgoing.body, offset, count),
+                )
                 if self._unless_too_large(
-                    _Message("PUT", path + query, headers, part, message.limit)
+                    _HttpRequest("PUT", path + query, headers, part, outgoing.limit)
                 ):
                     offset += count
                 else:
                     part_bytes = _PART_BYTES[1]
-            whole = message._replace(headers=message.headers | {PARTS_HEADER: id}, body=[])
+            whole = outgoing._replace(headers=outgoing.headers | {PARTS_HEADER: id}, body=[])
             return self._retrying(whole)
         finally:
             if offset:
                 with contextlib.suppress(ReplayError):
-                    self._retrying(_Message("DELETE", path, {}, [], 0))
+                    self._retrying(_HttpRequest("DELETE", path, {}, [], 0))
 
-    def _retrying(self, message: _Message, once: bool = False) -> tuple[Frame, str]:
+    def _retrying(self, outgoing: _HttpRequest, once: bool = False) -> tuple[Message, str]:
         """The reply, and the identity of the dataset that gave it."""
-        method, path, headers, body, limit, wait = message
+        method, path, headers, body, limit, wait = outgoing
         headers = self._headers | headers
         started, next_log, pause = None, _LOG_AFTER, 0.02
         waited = 0.0
@@ -387,15 +391,15 @@ class HttpTransport:
         assert self._connections is not None
         return self._connections
 
-    def _interpret(self, reply: Reply) -> Frame:
+    def _interpret(self, reply: Reply) -> Message:
         if reply.status == 204:
-            return Frame()
+            return Message()
         try:
             if reply.status < 300 and reply.content_type == "application/octet-stream":
-                return decode_frame(reply.body)
+                return decode_message(reply.body)
             body = json.loads(bytes(reply.body))
             if reply.status < 300:
-                return Frame(body)
+                return Message(body)
             error = error_from_json(body)
         except (ValueError, KeyError, TypeError):
             if not reply.framed and reply.status != 413 and "html" not in reply.content_type:
@@ -419,8 +423,8 @@ def _process_label(pid: int) -> str:
 def _encode(request: HttpRequest) -> tuple[str, str, list[Buffer]]:
     """The path with its query, the content type, and the body."""
     path, content = request.path, request.content
-    if isinstance(content, Frame):
-        return path, "application/octet-stream", coalesce(encode_frame(content))
+    if isinstance(content, Message):
+        return path, "application/octet-stream", coalesce(encode_message(content))
     if request.method in ("PUT", "POST"):
         return path, "application/json", [json.dumps(content).encode()]
     given = {key: value for key, value in content.items() if value is not None}

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.assemble import Recipe
-from replaysvc_client._core.batches import BatchRequest
-from replaysvc_client._core.checks import brief, check_weights
-from replaysvc_client._core.draws import choose, fractions, sequence_keys
-from replaysvc_client._dataset import Dataset, Source
+from replaysvc_client._dataset import Dataset, Sampleable
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, member_cursors
 from replaysvc_client._read.fetch import Fetcher, Wait
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.assemble import Recipe
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.checks import brief, check_weights
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
 
 
-class Mixture(Source):
+class Mixture(Sampleable):
     """Datasets with weights, such as `Mixture({demos: 0.25, online: 0.75})`.
 
     Each has its share of every batch, rounded up or down at random, and `sample/source` gives each

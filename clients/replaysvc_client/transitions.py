@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array, BufferPool, Columns
-from replaysvc_client._core.checks import (
+from replaysvc_client._dataset import Sampleable
+from replaysvc_client._read.stream import Stream
+from replaysvc_core.arrays import Array, BufferPool, Columns
+from replaysvc_core.checks import (
     brief,
     check_count,
     check_field_list,
     check_field_name,
     check_number,
 )
-from replaysvc_client._core.options import GOAL_LAWS, FilterKeywords, Goal
-from replaysvc_client._core.update import NO_STEP
-from replaysvc_client._dataset import Source
-from replaysvc_client._read.stream import Stream
-from replaysvc_client.errors import InvalidInput, SchemaError
+from replaysvc_core.errors import InvalidInput, SchemaError
+from replaysvc_core.options import GOAL_LAWS, FilterKeywords, Goal
+from replaysvc_core.update import NO_STEP
 
 __all__ = ["stream_transitions"]
 
@@ -32,7 +32,7 @@ _Names = str | list[str]
 
 
 def stream_transitions(
-    data: Source,
+    data: Sampleable,
     batch_size: int,
     *,
     obs: str | Iterable[str] = "obs",
@@ -231,7 +231,11 @@ def _goals(cells: _Cells, layout: _Layout, anywhere: dict[int, Stream]) -> dict[
 
 
 def _random_rows(
-    data: Source, size: int, names: _Names, window: dict[str, Any], streams: contextlib.ExitStack
+    data: Sampleable,
+    size: int,
+    names: _Names,
+    window: dict[str, Any],
+    streams: contextlib.ExitStack,
 ) -> dict[int, Stream]:
     """For each dataset by its number, a stream of rows drawn evenly from all of its shards."""
     shared = (*FilterKeywords.__annotations__, "index", "timeout", "prefetch")
@@ -265,7 +269,7 @@ def _goal_law(
     return Goal([goals.get(name, 0) for name in GOAL_LAWS], discount)
 
 
-def _flags(data: Source, use_discount: bool, options: dict[str, Any]) -> set[str]:
+def _flags(data: Sampleable, use_discount: bool, options: dict[str, Any]) -> set[str]:
     """Which of `is_terminal` and `discount` the data has. That shows only once it has any."""
     waiting = {key: value for key, value in options.items() if key in ("timeout", "min_steps")}
     used = {"is_terminal", "discount"} if use_discount else {"is_terminal"}

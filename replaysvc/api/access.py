@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from replaysvc.api.bodies import json_response
-from replaysvc_client._core.checks import brief
-from replaysvc_client.errors import AccessDenied, InvalidInput, error_to_json
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import AccessDenied, InvalidInput, error_to_json
 
 _OPEN_PATHS = frozenset({"/healthz", "/docs", "/openapi.json"})
 _READ_ONLY = "replaysvc.read_only"

@@ -1,7 +1,6 @@
 """The FastAPI application."""
 
 import asyncio
-import importlib.metadata
 import logging
 import re
 from collections.abc import Awaitable, Callable
@@ -23,8 +22,9 @@ from replaysvc.api.metrics import Measure, Metrics
 from replaysvc.api.viewer.files import add_viewer_files
 from replaysvc.api.viewer.routes import add_viewer_routes
 from replaysvc.api.workers import Call, ThreadPools
-from replaysvc_client._core.checks import brief
-from replaysvc_client.errors import InvalidInput, NotFound, ReplayError, StorageError, error_to_json
+from replaysvc_core import VERSION
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput, NotFound, ReplayError, StorageError, error_to_json
 
 log = logging.getLogger("replaysvc")
 _BUSY = re.compile(r"/v1/datasets/([^/]+)/(append|batches|chunks|update)")
@@ -49,7 +49,7 @@ def create_app(workers: ThreadPools, access: Access) -> FastAPI:
     app = _App(
         title="replaysvc",
         summary="An episodic replay dataset service for world-model reinforcement learning",
-        version=importlib.metadata.version("replaysvc"),
+        version=VERSION,
         redoc_url=None,
         redirect_slashes=False,
         swagger_ui_oauth2_redirect_url=None,

@@ -14,14 +14,14 @@ from starlette.types import Receive, Scope, Send
 from replaysvc.api.json_rows import tables_from_rows
 from replaysvc.api.models import Rows
 from replaysvc.engine.limits import Limits
-from replaysvc_client._core.arrays import Columns, array_to_json
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.frames import Buffer, Frame, coalesce, decode_frame, encode_frame
-from replaysvc_client._core.npz import read_npz, write_npz
-from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.strings import is_files
-from replaysvc_client._core.upload import table_from_columns
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Columns, array_to_json
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.messages import Buffer, Message, coalesce, decode_message, encode_message
+from replaysvc_core.npz import read_npz, write_npz
+from replaysvc_core.schema import Schema, Table
+from replaysvc_core.strings import is_files
+from replaysvc_core.upload import table_from_columns
 
 Model = TypeVar("Model", bound=BaseModel)
 BINARY = "application/octet-stream"
@@ -33,13 +33,13 @@ _JSON_NUMBER_BYTES = 64
 JSON_GROWTH = 16
 
 
-class FrameResponse(Response):
-    """Sends a frame's buffers as they are: joining them would copy the whole reply."""
+class MessageResponse(Response):
+    """Sends a message's buffers as they are: joining them would copy the whole reply."""
 
     media_type = BINARY
 
-    def __init__(self, frame: Frame) -> None:
-        parts = encode_frame(frame)
+    def __init__(self, message: Message) -> None:
+        parts = encode_message(message)
         size = sum(map(len, parts))
         self._parts = coalesce(parts)
         super().__init__(headers={"Content-Length": str(size)})
@@ -61,7 +61,7 @@ def arrays_response(
     columns: Columns, format: str, limits: Limits, reserve: Callable[[int], None]
 ) -> Response:
     if format == "safetensors":
-        return FrameResponse(Frame({}, columns))
+        return MessageResponse(Message({}, columns))
     if any(map(is_files, columns.values())):
         raise InvalidInput(f"JPEG files cannot be sent as {format}: ask for format=safetensors")
     # Here each cell has a copy of its text, and in an .npz file that of the longest.
@@ -119,7 +119,7 @@ def parse_rows(
 
         return [table_from_columns(read_npz(io.BytesIO(body), check_size))]
     if body[4:8] == bytes(4):
-        return [table_from_columns(decode_frame(body).arrays)]
+        return [table_from_columns(decode_message(body).arrays)]
     reserve(JSON_GROWTH * len(body))
     return tables_from_rows(parse_model(Rows, body, limits).rows, schema)
 

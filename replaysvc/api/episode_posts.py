@@ -6,14 +6,14 @@ import numpy as np
 
 from replaysvc.api.json_rows import tables_from_rows
 from replaysvc.engine.service import Service
-from replaysvc_client._core.arrays import convert, flatten
-from replaysvc_client._core.checks import brief, check_name
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.identity import REQUEST_HEADER, DatasetRef
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.tags import check_tags
-from replaysvc_client._core.upload import Link, Run, Runs, Upload
-from replaysvc_client.errors import Conflict, InvalidInput, NotFound, SchemaError
+from replaysvc_core.arrays import convert, flatten
+from replaysvc_core.checks import brief, check_name
+from replaysvc_core.errors import Conflict, InvalidInput, NotFound, SchemaError
+from replaysvc_core.identity import REQUEST_HEADER, DatasetRef
+from replaysvc_core.messages import Json
+from replaysvc_core.schema import Table
+from replaysvc_core.tags import check_tags
+from replaysvc_core.upload import Link, Run, Runs, Upload
 
 _REQUIRED = ("obs", "action", "reward", "next_obs")
 _FLAGS = ("terminated", "truncated")

@@ -15,7 +15,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from replaysvc_client.errors import Unreachable
+from replaysvc_core.errors import Unreachable
 
 log = logging.getLogger("replaysvc")
 HOLD = "replaysvc.hold"

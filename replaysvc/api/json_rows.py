@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert, flatten
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.strings import TEXT, to_values
-from replaysvc_client.errors import SchemaError
+from replaysvc_core.arrays import DTYPES, Array, Columns, convert, flatten
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import SchemaError
+from replaysvc_core.schema import Schema, Table
+from replaysvc_core.strings import TEXT, to_values
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _MAX_DIMENSIONS = 18

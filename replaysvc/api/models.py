@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from replaysvc_client import Dataset
-from replaysvc_client._core.codecs import DEFAULT_CODEC
-from replaysvc_client._core.options import DEFAULTS, SampleKeywords
+from replaysvc_core.codecs import DEFAULT_CODEC
+from replaysvc_core.options import DEFAULTS, SampleKeywords
 
 
 def _no_boolean(value: Any) -> Any:

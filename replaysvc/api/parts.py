@@ -16,8 +16,8 @@ import numpy as np
 
 from replaysvc.engine.store import OpenStore
 from replaysvc.storage.files import storage_error
-from replaysvc_client._core.frames import Buffer
-from replaysvc_client.errors import Conflict, InvalidInput, Unreachable
+from replaysvc_core.errors import Conflict, InvalidInput, Unreachable
+from replaysvc_core.messages import Buffer
 
 _MAX_BODIES = 256
 # In bodies of the largest size: the most that may wait on the disk.

@@ -16,7 +16,7 @@ from replaysvc.api import models
 from replaysvc.api.bodies import (
     BINARY,
     JSON_GROWTH,
-    FrameResponse,
+    MessageResponse,
     arrays_response,
     json_response,
     parse_model,
@@ -26,11 +26,10 @@ from replaysvc.api.episode_posts import post_rows, post_transitions
 from replaysvc.api.json_rows import arrays_from_json
 from replaysvc.api.metrics import Metrics
 from replaysvc.api.workers import Call, Ref, ThreadPools
-from replaysvc_client._core.assemble import only_batch
-from replaysvc_client._core.batches import BatchRequest, chunks_to_arrays
-from replaysvc_client._core.frames import Buffer, Frame, decode_frame
-from replaysvc_client._core.identity import USED_HEADER, DatasetRef
-from replaysvc_client._core.info import (
+from replaysvc_core.assemble import only_batch
+from replaysvc_core.batches import BatchRequest, chunks_to_arrays
+from replaysvc_core.identity import USED_HEADER, DatasetRef
+from replaysvc_core.info import (
     DatasetSettings,
     EpisodeQuery,
     LimiterCall,
@@ -38,7 +37,8 @@ from replaysvc_client._core.info import (
     episode_to_json,
     statistics_to_json,
 )
-from replaysvc_client._core.update import Update, make_update, update_from_arrays
+from replaysvc_core.messages import Buffer, Message, decode_message
+from replaysvc_core.update import Update, make_update, update_from_arrays
 
 D = "/v1/datasets/{name}"
 E = D + "/episodes/{id}"
@@ -47,7 +47,7 @@ WeightsName = Annotated[str, Path(description="which weights", examples=["policy
 PartsId = Annotated[str, Path(description="any new text", max_length=64, examples=["7f3a"])]
 REFERENCE = "#/components/schemas/{model}"
 _FILE = {"schema": {"type": "string", "format": "binary"}}
-_FRAME: dict[int | str, dict[str, Any]] = {
+_MESSAGE: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "a safetensors file, laid out as docs/reference/http.md says",
         "content": {BINARY: _FILE | {"example": "(a binary file: save it with curl -o FILE)"}},
@@ -87,7 +87,7 @@ def add_sampling_routes(app: FastAPI, workers: ThreadPools) -> None:
             ref, lambda body: parse_model(model, body, limits).model_dump(exclude_unset=True)
         )
 
-    @app.post(D + "/batches", responses=_FRAME, openapi_extra=body_of(models.Batches))
+    @app.post(D + "/batches", responses=_MESSAGE, openapi_extra=body_of(models.Batches))
     async def batches(ref: Ref) -> Response:
         """Several batches, with large fields as their stored chunks. The Python client's route."""
         given = await options(models.Batches, ref)
@@ -99,13 +99,13 @@ def add_sampling_routes(app: FastAPI, workers: ThreadPools) -> None:
 
         def weigh() -> Response:
             weight = service.sampling_weight(ref, wanted.options, wanted.used)
-            return FrameResponse(Frame(weight.to_json()))
+            return MessageResponse(Message(weight.to_json()))
 
         if wanted.only == []:
             # This is how the wire spells the operation `sampling_weight`.
             return await workers.read(ref, weigh, "sample")
         return await workers.when_ready(
-            ref, timeout, lambda: FrameResponse(service.batches(ref, wanted).to_frame())
+            ref, timeout, lambda: MessageResponse(service.batches(ref, wanted).to_message())
         )
 
     @app.get(D + "/cursor", response_model=models.Cursor)
@@ -113,14 +113,14 @@ def add_sampling_routes(app: FastAPI, workers: ThreadPools) -> None:
         """Where the dataset ends now. Pass it to /batches as `online`, to get what comes after."""
         return await workers.read(ref, lambda: json_response(service.cursor(ref)._asdict()))
 
-    @app.post(D + "/chunks", responses=_FRAME, openapi_extra=body_of(models.Chunks))
+    @app.post(D + "/chunks", responses=_MESSAGE, openapi_extra=body_of(models.Chunks))
     async def chunks(ref: Ref) -> Response:
         """The chunks that a client's cache lacks. A 404 means that it must plan again."""
         given = await options(models.Chunks, ref)
 
         def read() -> Response:
             found = service.chunks(ref, given["epoch"], given["keys"])
-            return FrameResponse(Frame({}, chunks_to_arrays(found)))
+            return MessageResponse(Message({}, chunks_to_arrays(found)))
 
         return await workers.read(ref, read, "sample")
 
@@ -168,8 +168,8 @@ def add_writing_routes(app: FastAPI, workers: ThreadPools) -> None:
 
         def store(body: Buffer) -> Response:
             nonlocal held
-            reply = service.append_frame(ref, frame := decode_frame(body))
-            held = frame.header.get("held") is True and reply.allowance == 0
+            reply = service.append_message(ref, message := decode_message(body))
+            held = message.header.get("held") is True and reply.allowance == 0
             return json_response(reply.to_json())
 
         response = await workers.write(ref, store)
@@ -342,12 +342,12 @@ def add_weights_routes(app: FastAPI, workers: ThreadPools) -> None:
         """Store a safetensors file as the next version of these weights."""
 
         def store(body: Buffer) -> Response:
-            version = service.put_weights(ref, id, decode_frame(body).arrays)
+            version = service.put_weights(ref, id, decode_message(body).arrays)
             return json_response({"version": version})
 
         return await workers.write(ref, store)
 
-    @app.get(path, responses=_FRAME | {204: {"description": "there is no newer version"}})
+    @app.get(path, responses=_MESSAGE | {204: {"description": "there is no newer version"}})
     async def get_weights(
         ref: Ref, id: WeightsName, query: Annotated[models.WeightsQuery, Query()]
     ) -> Response:
@@ -358,7 +358,7 @@ def add_weights_routes(app: FastAPI, workers: ThreadPools) -> None:
             if found is None:
                 return Response(status_code=204)
             version, arrays = found
-            response = FrameResponse(Frame({"version": version}, arrays))
+            response = MessageResponse(Message({"version": version}, arrays))
             response.headers["ETag"] = f'"{version}"'
             return response
 
@@ -388,7 +388,7 @@ def add_replay_routes(app: FastAPI, workers: ThreadPools) -> None:
 
         def parse(body: Buffer) -> Update:
             if body[4:8] == bytes(4):
-                return update_from_arrays(decode_frame(body).arrays)
+                return update_from_arrays(decode_message(body).arrays)
             ref.reserve(JSON_GROWTH * len(body))
             given = parse_model(models.Update, body, limits)
             fields = arrays_from_json(given.fields or {}, service.current_schema(ref))

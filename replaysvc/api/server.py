@@ -22,8 +22,8 @@ from replaysvc.api.heap import trim_heap
 from replaysvc.api.workers import ThreadPools
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore
-from replaysvc_client._core.system import limit_unsent
-from replaysvc_client.errors import InvalidInput, ReplayError
+from replaysvc_core.errors import InvalidInput, ReplayError
+from replaysvc_core.system import limit_unsent
 
 # How long a busy thread keeps the interpreter from the others. A request waits for it a dozen
 # times.

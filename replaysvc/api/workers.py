@@ -20,8 +20,8 @@ from replaysvc.api.flow import HOLD, SMALL_BYTES, Flow, Hold
 from replaysvc.api.parts import Parts
 from replaysvc.api.waits import Waits
 from replaysvc.engine.service import Service
-from replaysvc_client._core.frames import Buffer
-from replaysvc_client._core.identity import (
+from replaysvc_core.errors import InvalidInput, SampleTimeout, Unreachable
+from replaysvc_core.identity import (
     DATASET_HEADER,
     LABEL_HEADER,
     MAX_LABEL,
@@ -30,8 +30,8 @@ from replaysvc_client._core.identity import (
     Learner,
     RequestId,
 )
-from replaysvc_client._core.store import PARTS_HEADER
-from replaysvc_client.errors import InvalidInput, SampleTimeout, Unreachable
+from replaysvc_core.messages import Buffer
+from replaysvc_core.store import PARTS_HEADER
 
 T = TypeVar("T")
 # For each kind of work, the threads that one dataset may use. Writers mostly wait for the same

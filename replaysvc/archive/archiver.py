@@ -18,7 +18,7 @@ from replaysvc.engine.limits import Limits
 from replaysvc.engine.store import OpenStore, open_store
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.manifest import Manifest
-from replaysvc_client.errors import ReplayError
+from replaysvc_core.errors import ReplayError
 
 log = logging.getLogger("replaysvc")
 

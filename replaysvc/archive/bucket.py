@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
-from replaysvc_client.errors import InvalidInput, StorageError
+from replaysvc_core.errors import InvalidInput, StorageError
 
 if TYPE_CHECKING:
     from obstore import PutMode

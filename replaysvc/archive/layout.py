@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from replaysvc.storage.files import file_name
 from replaysvc.storage.manifest import Manifest, check_readable
-from replaysvc_client.errors import StorageError
+from replaysvc_core.errors import StorageError
 
 VERSION = 1
 INDEX = "index.json"

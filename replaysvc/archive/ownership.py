@@ -21,7 +21,7 @@ from replaysvc.archive.layout import DATASETS, INDEX, KNOCK, Index
 from replaysvc.engine.store import dataset_directories
 from replaysvc.storage.files import Files
 from replaysvc.storage.manifest import NoManifest, read_manifest
-from replaysvc_client.errors import StorageError, StoreLocked
+from replaysvc_core.errors import StorageError, StoreLocked
 
 log = logging.getLogger("replaysvc")
 LISTEN_SECONDS = 1.0

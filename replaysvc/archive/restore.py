@@ -15,7 +15,7 @@ from replaysvc.storage.files import Files, checked_parts, read_checked
 from replaysvc.storage.journal import Position
 from replaysvc.storage.manifest import Manifest, publish_manifest, stage_manifest
 from replaysvc.storage.records import damage_report
-from replaysvc_client.errors import StorageError
+from replaysvc_core.errors import StorageError
 
 log = logging.getLogger("replaysvc")
 

@@ -2,11 +2,12 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import logging
 import os
 import sys
 from typing import NoReturn
+
+from replaysvc_core import VERSION
 
 # Name: module, summary.
 _COMMANDS = {
@@ -43,9 +44,7 @@ def _run(argv: list[str]) -> int:
     from replaysvc_client import ReplayError
 
     parser = _Parser(prog="replaysvc", description="An episodic replay dataset service.")
-    parser.add_argument(
-        "--version", action="version", version=importlib.metadata.version("replaysvc")
-    )
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
         for name, (module_name, summary) in _COMMANDS.items():

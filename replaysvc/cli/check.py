@@ -12,8 +12,8 @@ from replaysvc.engine.snapshots import SEPARATOR, snapshot_directories
 from replaysvc.engine.store import OpenStore, dataset_directories
 from replaysvc.storage.files import Files, ReadOnlyFiles
 from replaysvc.storage.lock import DirectoryLock
-from replaysvc_client._core.owner import LOCK_FILE
-from replaysvc_client.errors import InvalidInput, StorageError
+from replaysvc_core.errors import InvalidInput, StorageError
+from replaysvc_core.owner import LOCK_FILE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from replaysvc.cli.stores import (
     open_client,
 )
 from replaysvc.cli.terminal import comma_list, renaming
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

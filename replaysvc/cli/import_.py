@@ -30,9 +30,9 @@ from replaysvc.formats.job import Job, Options, Stop, Unreadable
 from replaysvc.formats.layouts import ALIASES, FORMATS
 from replaysvc.formats.splitting import BOUNDS
 from replaysvc_client import InvalidInput, ReplayError
-from replaysvc_client._core.codecs import JPEG
-from replaysvc_client._core.field import FLAGS
-from replaysvc_client._core.info import DEFAULT_MAX_STEPS
+from replaysvc_core.codecs import JPEG
+from replaysvc_core.field import FLAGS
+from replaysvc_core.info import DEFAULT_MAX_STEPS
 
 _ALIGNMENTS = {
     "to": "to (each row has the action that led to it); nothing is shifted",

@@ -5,7 +5,7 @@ import contextlib
 import sys
 
 from replaysvc.cli.stores import add_filter_arguments, add_store_arguments, filters_of, open_client
-from replaysvc_client.errors import InvalidInput, NotFound
+from replaysvc_core.errors import InvalidInput, NotFound
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

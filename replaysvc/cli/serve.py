@@ -19,7 +19,7 @@ from replaysvc.cli.stores import add_store_arguments
 from replaysvc.cli.terminal import count
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.store import open_store
-from replaysvc_client.errors import InvalidInput, ReplayError
+from replaysvc_core.errors import InvalidInput, ReplayError
 
 if TYPE_CHECKING:
     from replaysvc.archive.archiver import Archiver

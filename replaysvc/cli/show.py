@@ -11,7 +11,7 @@ import numpy as np
 from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
-from replaysvc_client._core.field import Field
+from replaysvc_core.field import Field
 
 _NEWEST = 10
 

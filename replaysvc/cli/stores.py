@@ -10,9 +10,9 @@ from typing import Any
 import replaysvc
 from replaysvc.cli.terminal import count
 from replaysvc_client import Client, Dataset, NotFound, connect
-from replaysvc_client._core.options import EpisodeKeywords
-from replaysvc_client._core.owner import server_of
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.options import EpisodeKeywords
+from replaysvc_core.owner import server_of
 
 
 def add_store_arguments(

@@ -29,8 +29,8 @@ from replaysvc.storage.row_source import Damaged
 from replaysvc.storage.segment import Segment, SegmentEntry
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
-from replaysvc_client._core.codecs import BadChunk
-from replaysvc_client._core.schema import Schema
+from replaysvc_core.codecs import BadChunk
+from replaysvc_core.schema import Schema
 
 
 @dataclasses.dataclass

@@ -43,15 +43,8 @@ from replaysvc.storage.row_source import Damaged
 from replaysvc.storage.space import Space
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.field import JPEG_FILES
-from replaysvc_client._core.identity import RequestId
-from replaysvc_client._core.info import LOST_FILE, DatasetInfo, DatasetSettings, FieldStatistics
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.strings import size_of
-from replaysvc_client._core.tags import Tags
-from replaysvc_client._core.upload import Upload, with_jpeg_files
-from replaysvc_client.errors import (
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.errors import (
     Conflict,
     NotFound,
     ReplayError,
@@ -60,6 +53,13 @@ from replaysvc_client.errors import (
     Unreachable,
     error_to_json,
 )
+from replaysvc_core.field import JPEG_FILES
+from replaysvc_core.identity import RequestId
+from replaysvc_core.info import LOST_FILE, DatasetInfo, DatasetSettings, FieldStatistics
+from replaysvc_core.schema import Table
+from replaysvc_core.strings import size_of
+from replaysvc_core.tags import Tags
+from replaysvc_core.upload import Upload, with_jpeg_files
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from replaysvc_client._core.checks import brief, check_count, check_name
-from replaysvc_client._core.schema import Schema
-from replaysvc_client.errors import InvalidInput, TooLarge
+from replaysvc_core.checks import brief, check_count, check_name
+from replaysvc_core.errors import InvalidInput, TooLarge
+from replaysvc_core.schema import Schema
 
 
 def _limit(default: int, meaning: str) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.upkeep.checkpoint import OutOfTime
 from replaysvc.engine.upkeep.schedule import Urgency
-from replaysvc_client.errors import NotFound, ReplayError, Unreachable
+from replaysvc_core.errors import NotFound, ReplayError, Unreachable
 
 log = logging.getLogger("replaysvc")
 _TICK_SECONDS = 0.2

@@ -11,10 +11,10 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.limiter import ShardLimiter
 from replaysvc.engine.write.commit import Committer
 from replaysvc.storage.records import Answered, Configure, Record, Sampled
-from replaysvc_client._core.batches import BatchRequest
-from replaysvc_client._core.identity import RequestId
-from replaysvc_client._core.info import LimiterCall, LimiterPart
-from replaysvc_client.errors import SampleTimeout, StorageError, TooLarge
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.errors import SampleTimeout, StorageError, TooLarge
+from replaysvc_core.identity import RequestId
+from replaysvc_core.info import LimiterCall, LimiterPart
 
 # Longer than the pause between a waiting sample's attempts.
 _STARVED_SECONDS = 2.0

@@ -12,7 +12,7 @@ from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.store import OpenStore
 from replaysvc.storage.files import ReadOnlyFiles, storage_error
-from replaysvc_client.errors import NotFound
+from replaysvc_core.errors import NotFound
 
 _ATTEMPTS = 10
 # By process, since a child may have inherited its parent's while that was held.

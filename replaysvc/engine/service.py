@@ -14,12 +14,11 @@ from replaysvc.engine.store import OpenStore
 from replaysvc.engine.upkeep.compaction import request_bytes
 from replaysvc.engine.write.admit import admit_settings, admit_upload, verify_files
 from replaysvc.engine.write.runs import Receipt
-from replaysvc.sampling.windows import cursor_at_end
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.manifest import Counters
 from replaysvc.storage.records import StoredSettings
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.batches import (
+from replaysvc_core.arrays import Columns
+from replaysvc_core.batches import (
     BatchReply,
     BatchRequest,
     ChunkFiles,
@@ -28,9 +27,9 @@ from replaysvc_client._core.batches import (
     SamplingWeight,
     machine_digest,
 )
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import (
+from replaysvc_core.errors import DatasetGone, InvalidInput, NotFound
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import (
     DatasetInfo,
     DatasetSettings,
     EpisodeInfo,
@@ -42,12 +41,13 @@ from replaysvc_client._core.info import (
     Sharing,
     SnapshotInfo,
 )
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.schema import Schema
-from replaysvc_client._core.tags import Tags, check_tags
-from replaysvc_client._core.update import Update, UpdateReply
-from replaysvc_client._core.upload import AppendReply, Upload, decode_upload
-from replaysvc_client.errors import DatasetGone, InvalidInput, NotFound
+from replaysvc_core.messages import Message
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.sampling.windows import cursor_at_end
+from replaysvc_core.schema import Schema
+from replaysvc_core.tags import Tags, check_tags
+from replaysvc_core.update import Update, UpdateReply
+from replaysvc_core.upload import AppendReply, Upload, decode_upload
 
 
 class Service:
@@ -96,7 +96,7 @@ class Service:
         dataset = self.store.resolve(ref)
         return dataset.catalog.schema if dataset else Schema()
 
-    def append_frame(self, ref: DatasetRef, frame: Frame) -> AppendReply:
+    def append_message(self, ref: DatasetRef, message: Message) -> AppendReply:
         """`Store.append`, for an upload as `encode_upload` gives it."""
         limits = self.limits
 
@@ -104,7 +104,7 @@ class Service:
             limits.check("max_decoded_bytes", size, "the decoded size of the upload in bytes")
             ref.reserve(size)
 
-        receipt = self.store_upload(ref, decode_upload(frame, check_size))
+        receipt = self.store_upload(ref, decode_upload(message, check_size))
         dataset = self.store.require(ref)
         return AppendReply(
             receipt.stored,

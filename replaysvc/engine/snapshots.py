@@ -12,9 +12,9 @@ from replaysvc.engine.locks import NamedLocks
 from replaysvc.storage.files import Files, file_name, storage_error
 from replaysvc.storage.journal import Position
 from replaysvc.storage.manifest import Manifest, NoManifest, clone_dataset, read_manifest
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.info import SnapshotInfo
-from replaysvc_client.errors import Conflict, DatasetGone, InvalidInput, NotFound, StorageError
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import Conflict, DatasetGone, InvalidInput, NotFound, StorageError
+from replaysvc_core.info import SnapshotInfo
 
 # Directories on their way in or out. No dataset's directory starts with a dot.
 TEMPORARY = ".temporary-"

@@ -32,10 +32,8 @@ from replaysvc.storage.manifest import (
 )
 from replaysvc.storage.records import damage_report
 from replaysvc.storage.space import Space
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.identity import DatasetRef, RequestId
-from replaysvc_client._core.info import LOST_FILE, LOST_PROBLEM, SnapshotInfo
-from replaysvc_client.errors import (
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import (
     Conflict,
     DatasetGone,
     NotFound,
@@ -44,6 +42,8 @@ from replaysvc_client.errors import (
     Unreachable,
     error_to_json,
 )
+from replaysvc_core.identity import DatasetRef, RequestId
+from replaysvc_core.info import LOST_FILE, LOST_PROBLEM, SnapshotInfo
 
 log = logging.getLogger("replaysvc")
 # A dataset that stands in for a lost one takes its serials from somewhere in this range, so that

@@ -17,8 +17,8 @@ from replaysvc.formats.columns import (
     join,
 )
 from replaysvc.formats.job import Job, mentions_action
-from replaysvc_client._core.field import FLAGS, guess_role, is_outcome
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.field import FLAGS, guess_role, is_outcome
 
 # The tag of an episode whose last row repeats an observation.
 REPEATS_LAST = "repeats_last_observation"

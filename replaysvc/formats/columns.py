@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from replaysvc.formats.job import Job, need
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.strings import TEXT, is_text, objects
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.strings import TEXT, is_text, objects
 
 # Large enough that Python's share of a pass over a column is small.
 BLOCK_BYTES = 1 << 20

@@ -15,7 +15,7 @@ from replaysvc.formats.layouts import ANY, CRAFTER_NAME, DRQV2_NAME, FORMATS
 from replaysvc.formats.reader import find_groups
 from replaysvc.formats.splitting import CHUNK_NAME
 from replaysvc.formats.tools import minari
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput
 
 _SUFFIXES = (".npz", ".zip", ".arrow", *HDF5_SUFFIXES)
 # Formats that are known and not read, by a pattern of their files' names.

@@ -11,10 +11,10 @@ import numpy as np
 
 from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, in_memory, join
 from replaysvc.formats.job import Job, blame
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.checks import check_name
-from replaysvc_client._core.field import guess_role, is_reward
-from replaysvc_client._core.tags import MAX_TAG_LENGTH, Tags, check_tags
+from replaysvc_core.arrays import Columns
+from replaysvc_core.checks import check_name
+from replaysvc_core.field import guess_role, is_reward
+from replaysvc_core.tags import MAX_TAG_LENGTH, Tags, check_tags
 
 # What is read, sent or written at one time. A longer episode goes in parts.
 PART_BYTES = 16 << 20

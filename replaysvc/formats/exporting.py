@@ -14,10 +14,10 @@ from replaysvc.formats.columns import Column, Table, cut_table, flag, in_memory,
 from replaysvc.formats.episode import PART_BYTES, Episode
 from replaysvc.formats.job import Job
 from replaysvc_client import Dataset, EpisodeInfo, Field, InvalidInput, NotFound
-from replaysvc_client._core.arrays import Array, Columns, raw_bytes
-from replaysvc_client._core.codecs import DEFAULT_CODEC
-from replaysvc_client._core.field import field_to_json, zeros
-from replaysvc_client._core.strings import TEXT, objects
+from replaysvc_core.arrays import Array, Columns, raw_bytes
+from replaysvc_core.codecs import DEFAULT_CODEC
+from replaysvc_core.field import field_to_json, zeros
+from replaysvc_core.strings import TEXT, objects
 
 _NOT_PORTABLE = re.compile("[\0\ud800-\udfff]")
 

@@ -12,16 +12,17 @@ from replaysvc.formats.columns import filled, in_memory, is_measurement, rows_in
 from replaysvc.formats.episode import PART_BYTES, Episode, Naming
 from replaysvc.formats.job import Job, Options, Stop, Unreadable, Way, blame, matches
 from replaysvc_client import Client, Conflict, Field, NotFound, TooLarge
-from replaysvc_client._core.arrays import DTYPES, Columns, raw_bytes
-from replaysvc_client._core.checks import brief, check_field_name
-from replaysvc_client._core.codecs import JPEG
-from replaysvc_client._core.field import FLAGS, guess_role, is_reward, zeros
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.pictures import is_picture
-from replaysvc_client._core.schema import Schema, Table, narrowed
-from replaysvc_client._core.store import schema_or_empty
-from replaysvc_client._core.strings import TEXT
-from replaysvc_client._core.upload import (
+from replaysvc_core.arrays import DTYPES, Columns, raw_bytes
+from replaysvc_core.checks import brief, check_field_name
+from replaysvc_core.codecs import JPEG
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.field import FLAGS, guess_role, is_reward, zeros
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.pictures import is_picture
+from replaysvc_core.schema import Schema, Table, narrowed
+from replaysvc_core.store import schema_or_empty
+from replaysvc_core.strings import TEXT
+from replaysvc_core.upload import (
     AppendReply,
     Link,
     Run,
@@ -30,7 +31,6 @@ from replaysvc_client._core.upload import (
     table_from_columns,
     with_jpeg_files,
 )
-from replaysvc_client.errors import InvalidInput
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
 _DIGEST_BYTES = 8 << 20

@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from replaysvc_client._core.field import is_reward
-from replaysvc_client.errors import InvalidInput, ReplayError
+from replaysvc_core.errors import InvalidInput, ReplayError
+from replaysvc_core.field import is_reward
 
 T = TypeVar("T")
 _ACTION = re.compile(r"actions?($|[./])")

@@ -20,8 +20,8 @@ from replaysvc.formats.job import Job
 from replaysvc.formats.reader import Layout
 from replaysvc.formats.splitting import Piece
 from replaysvc.formats.tools import lerobot, lerobot_export, minari, plain_export
-from replaysvc_client._core.tags import MAX_TAGS
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.tags import MAX_TAGS
 
 T = TypeVar("T")
 CRAFTER_NAME = re.compile(r"\d{8}T\d{6}-ach\d+-len\d+")

@@ -47,11 +47,11 @@ from replaysvc.formats.splitting import (
     in_shards,
     whole_file,
 )
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.field import goes_with_action, guess_role, is_outcome
-from replaysvc_client._core.strings import TEXT
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.field import goes_with_action, guess_role, is_outcome
+from replaysvc_core.strings import TEXT
 
 Names = tuple[str, ...]
 # What bounds episodes that lie end to end, where a layout leaves that to the arrays' names.

@@ -26,9 +26,9 @@ from replaysvc.formats.columns import (
 from replaysvc.formats.containers import Tree, open_tree
 from replaysvc.formats.episode import Naming
 from replaysvc.formats.job import Job, Way, by_number
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.ranges import heads
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.ranges import heads
 
 CHUNK_NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-(\w{22})-(\w{22})-(\d+)")
 # The kinds of array that bound episodes which lie end to end, as `--episodes` names them.

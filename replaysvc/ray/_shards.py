@@ -34,7 +34,7 @@ from replaysvc_client import (
     StorageError,
     connect,
 )
-from replaysvc_client._core.checks import brief, check_count, is_number
+from replaysvc_core.checks import brief, check_count, is_number
 from replaysvc_dreamer._supervisor import last_line
 
 # Only a backstop: a server keeps its own deadline, which an archive's uploads may lengthen.

@@ -32,7 +32,7 @@ from replaysvc.ray._cluster import (
 from replaysvc.ray._shards import Fleet, absolute, check_amount, free_port
 from replaysvc.ray._worker import Command, Worker, settled_size, stop, was_killed
 from replaysvc_client import InvalidInput, ReplayError
-from replaysvc_client._core.checks import check_count, check_name, check_seconds
+from replaysvc_core.checks import check_count, check_name, check_seconds
 from replaysvc_dreamer._command import require_train_extra
 from replaysvc_dreamer._config.presets import default_preset
 from replaysvc_dreamer._config.schema import Config

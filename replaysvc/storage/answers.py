@@ -3,9 +3,9 @@
 import collections
 from typing import Any
 
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.identity import RequestId
-from replaysvc_client.errors import Conflict, error_from_json
+from replaysvc_core.errors import Conflict, error_from_json
+from replaysvc_core.identity import RequestId
+from replaysvc_core.messages import Json
 
 _SENDERS = 4096
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from replaysvc.storage.answers import Answers
 from replaysvc.storage.files import Files, checked_parts, is_full, read_checked
-from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.identity import RequestId
+from replaysvc_core.identity import RequestId
+from replaysvc_core.messages import Json, Message
 
 log = logging.getLogger("replaysvc")
 _REMEMBERED = 4096
@@ -29,10 +29,10 @@ class DeletedDatasets:
         self.unsaved = False
         if not files.exists(self._path):
             return
-        if frame := read_checked(files.read(self._path)):
-            self._answers.load(frame.header["answers"])
-            self._identities = dict.fromkeys(frame.header["identities"])
-            self._serials = frame.header["serials"]
+        if message := read_checked(files.read(self._path)):
+            self._answers.load(message.header["answers"])
+            self._identities = dict.fromkeys(message.header["identities"])
+            self._serials = message.header["serials"]
         else:
             log.error("%s is damaged, so the store has forgotten its deleted datasets", self._path)
 
@@ -74,7 +74,7 @@ class DeletedDatasets:
                 "serials": self._serials,
             }
             try:
-                files.write_file(partial, checked_parts(Frame(header)))
+                files.write_file(partial, checked_parts(Message(header)))
                 files.rename(partial, self._path)
                 # Protects the rename, before the deletion that it tells of is acknowledged.
                 files.sync_path(self._path.parent)

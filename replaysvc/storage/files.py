@@ -20,11 +20,11 @@ from urllib.parse import quote, unquote
 import numpy as np
 from crc32c import crc32c
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.frames import Buffer, Frame, decode_frame, encode_frame
-from replaysvc_client._core.mapping import map_file
-from replaysvc_client._core.system import unless_directory_cannot_sync
-from replaysvc_client.errors import StorageError, StorageFull
+from replaysvc_core.arrays import Array
+from replaysvc_core.errors import StorageError, StorageFull
+from replaysvc_core.mapping import map_file
+from replaysvc_core.messages import Buffer, Message, decode_message, encode_message
+from replaysvc_core.system import unless_directory_cannot_sync
 
 _MAX_BUFFERS = 512
 _MAX_LENGTH = 120
@@ -257,17 +257,17 @@ def verified(data: Buffer) -> memoryview | None:
     return content if with_checksum(content)[-1] == data[-4:] else None
 
 
-def checked_parts(frame: Frame) -> list[Buffer]:
-    """A frame as the content of a file that can tell when it is damaged."""
-    return with_checksum(*encode_frame(frame))
+def checked_parts(message: Message) -> list[Buffer]:
+    """A message as the content of a file that can tell when it is damaged."""
+    return with_checksum(*encode_message(message))
 
 
-def read_checked(data: Buffer) -> Frame | None:
-    """The frame, with writable arrays; None if the file is damaged."""
+def read_checked(data: Buffer) -> Message | None:
+    """The message, with writable arrays; None if the file is damaged."""
     content = verified(data)
     if not content:
         return None
-    return decode_frame(bytearray(content) if content.readonly else content)
+    return decode_message(bytearray(content) if content.readonly else content)
 
 
 def file_name(name: str) -> str:

@@ -1,6 +1,6 @@
 """The journal: checksummed records of every change since the manifest was written.
 
-A record is a header and some frames, and is written with one fsync. A file is named
+A record is a header and some messages, and is written with one fsync. A file is named
 `<file number>-<sequence number of its first record>.log`, and is never written again once a
 write to it has failed or its process has ended.
 """
@@ -15,8 +15,8 @@ from pathlib import Path
 from crc32c import crc32c
 
 from replaysvc.storage.files import Files
-from replaysvc_client._core.frames import Buffer, Frame, decode_frame, encode_frame
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.messages import Buffer, Message, decode_message, encode_message
 
 _MAGIC = b"RSVCJRN1"
 # Magic, sequence number, payload size, payload checksum. The header's own checksum follows.
@@ -53,7 +53,7 @@ class Journal:
         self._name = ""
         self._size = 0
 
-    def replay(self) -> Iterator[Frame | Gap]:
+    def replay(self) -> Iterator[Message | Gap]:
         """Every change from the start position on. Call it once, before `append`."""
         found = [entry for entry in self._list() if entry[0] >= self._next_file]
         for position, (number, first, name) in enumerate(found):
@@ -66,13 +66,13 @@ class Journal:
             end = 0
             if first > self._sequence and (limit is None or first <= limit):
                 yield self._skip_to(first, found[position - 1][2] if position else name)
-            for sequence, frames, stop in _records(name, data):
+            for sequence, messages, stop in _records(name, data):
                 if limit is not None and sequence >= limit:
                     break
                 if sequence > self._sequence:
                     yield self._skip_to(sequence, name)
                 if sequence == self._sequence:
-                    yield from frames
+                    yield from messages
                     self._sequence += 1
                 end = stop
             if limit is None and not _is_torn(name, data, end):
@@ -81,11 +81,11 @@ class Journal:
         if found:
             self._files.sync_path(self._directory)
 
-    def append(self, frames: list[Frame]) -> None:
+    def append(self, messages: list[Message]) -> None:
         """Write one record and make it durable. After an OSError it counts as not written."""
         payload: list[Buffer] = []
-        for frame in frames:
-            parts = encode_frame(frame)
+        for message in messages:
+            parts = encode_message(message)
             size = sum(map(len, parts))
             payload += [size.to_bytes(8, "little"), *parts, bytes(-size % 8)]
         checksum = 0
@@ -167,34 +167,34 @@ def _header(name: str, data: bytes, offset: int) -> tuple[int, int, int] | None:
     return _HEADER.unpack(header)[1:]
 
 
-def _records(name: str, data: bytes) -> Iterator[tuple[int, list[Frame], int]]:
-    """The sound records of a file: sequence number, frames, and the offset of the end."""
+def _records(name: str, data: bytes) -> Iterator[tuple[int, list[Message], int]]:
+    """The sound records of a file: sequence number, messages, and the offset of the end."""
     offset = 0
     while (offset := data.find(_MAGIC, offset)) >= 0:
-        frames = None
+        messages = None
         if header := _header(name, data, offset):
             sequence, size, checksum = header
             stop = offset + _HEADER_BYTES + size
             payload = memoryview(data)[offset + _HEADER_BYTES : stop]
             if len(payload) == size and crc32c(payload) == checksum:
-                frames = _frames(payload)
-        if frames is None:
+                messages = _messages(payload)
+        if messages is None:
             offset += 1
         else:
-            yield sequence, frames, stop
+            yield sequence, messages, stop
             offset = stop
 
 
-def _frames(payload: memoryview) -> list[Frame] | None:
-    frames = []
+def _messages(payload: memoryview) -> list[Message] | None:
+    messages = []
     while payload:
         size = int.from_bytes(payload[:8], "little")
         try:
-            frames.append(decode_frame(payload[8 : 8 + size]))
+            messages.append(decode_message(payload[8 : 8 + size]))
         except InvalidInput:
             return None
         payload = payload[8 + size + -size % 8 :]
-    return frames
+    return messages
 
 
 def _is_torn(name: str, data: bytes, offset: int) -> bool:

@@ -9,8 +9,8 @@ import time
 import weakref
 from pathlib import Path
 
-from replaysvc_client._core.owner import LOCK_FILE, read_owner
-from replaysvc_client.errors import StoreLocked
+from replaysvc_core.errors import StoreLocked
+from replaysvc_core.owner import LOCK_FILE, read_owner
 
 _held: "weakref.WeakSet[DirectoryLock]" = weakref.WeakSet()
 

@@ -19,12 +19,12 @@ from replaysvc.storage.journal import Position
 from replaysvc.storage.records import RECORDS, SHARD_LIMITER, DamageReport, StoredSettings
 from replaysvc.storage.segment import SegmentEntry
 from replaysvc.storage.values import value_file
-from replaysvc_client._core.codecs import CODECS, codec_features
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.info import Sharing, SnapshotInfo
-from replaysvc_client._core.schema import Schema
-from replaysvc_client._core.tags import Tags
-from replaysvc_client.errors import StorageError
+from replaysvc_core.codecs import CODECS, codec_features
+from replaysvc_core.errors import StorageError
+from replaysvc_core.info import Sharing, SnapshotInfo
+from replaysvc_core.messages import Json
+from replaysvc_core.schema import Schema
+from replaysvc_core.tags import Tags
 
 FORMAT_VERSION = 2
 COPIES = ("manifest.json", "manifest.copy.json")

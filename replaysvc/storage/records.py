@@ -1,4 +1,4 @@
-"""The journal's records: each kind of change to a dataset, and the frame that stores it.
+"""The journal's records: each kind of change to a dataset, and the message that stores it.
 
 To add a kind, subclass `Record`, give it a `feature`, list it in `RECORDS`, and handle it in
 `Catalog.apply`. The manifest names the feature before the first such record is written, so that a
@@ -15,15 +15,15 @@ from typing import Any, ClassVar, TypedDict
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.codecs import PackedChunks
-from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.identity import RequestId
-from replaysvc_client._core.info import DEFAULT_MAX_STEPS, Lifetime, Sharing
-from replaysvc_client._core.schema import Schema
-from replaysvc_client._core.strings import TEXT
-from replaysvc_client._core.tags import Tags
-from replaysvc_client.errors import StorageError
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.codecs import PackedChunks
+from replaysvc_core.errors import StorageError
+from replaysvc_core.identity import RequestId
+from replaysvc_core.info import DEFAULT_MAX_STEPS, Lifetime, Sharing
+from replaysvc_core.messages import Json, Message
+from replaysvc_core.schema import Schema
+from replaysvc_core.strings import TEXT
+from replaysvc_core.tags import Tags
 
 # Arrays of references to a mutable field's values are named by this and the field.
 REFERENCES = "values/"
@@ -62,7 +62,7 @@ def damage_report(file: str, problem: str, episodes: Sequence[str] = ()) -> Dama
 
 
 class Record(abc.ABC):
-    """One change to a dataset. Its frame's header keys tell which kind it is."""
+    """One change to a dataset. Its message's header keys tell which kind it is."""
 
     required_keys: ClassVar[set[str]]
     optional_keys: ClassVar[set[str]] = set()
@@ -80,11 +80,11 @@ class Record(abc.ABC):
         return frozenset([self.feature] if self.feature else ())
 
     @abc.abstractmethod
-    def to_frame(self) -> Frame: ...
+    def to_message(self) -> Message: ...
 
     @classmethod
     @abc.abstractmethod
-    def from_frame(cls, frame: Frame) -> Record: ...
+    def from_message(cls, message: Message) -> Record: ...
 
 
 def _column(number: int) -> property:
@@ -183,39 +183,39 @@ class Append(Record):
     def version(self) -> int:
         return 2
 
-    def to_frame(self) -> Frame:
+    def to_message(self) -> Message:
         entries = self.entries
-        frame = Frame(
+        message = Message(
             {"time": self.time, "tables": [], "ids": entries.ids},
             {"entries": entries.matrix, "scores": entries.score} | _prefixed(_LOGS, entries.logs),
         )
         if entries.tags:
-            frame.header["tags"] = list(entries.tags.items())
+            message.header["tags"] = list(entries.tags.items())
         if entries.follows is not None:
-            frame.arrays["follows"] = entries.follows
+            message.arrays["follows"] = entries.follows
         if entries.starts is not None:
-            frame.arrays["starts"] = entries.starts
+            message.arrays["starts"] = entries.starts
         for number, table in enumerate(self.tables):
             small = [name for name in table.columns if name not in table.chunk_rows]
             about = {"rows": table.rows, "small": small, "chunk_rows": table.chunk_rows}
-            frame.header["tables"].append(about)
+            message.header["tables"].append(about)
             for name, column in table.columns.items():
                 if isinstance(column, PackedChunks):
-                    frame.arrays[f"{number}/chunks/{name}"] = column.data
-                    frame.arrays[f"{number}/sizes/{name}"] = column.sizes
+                    message.arrays[f"{number}/chunks/{name}"] = column.data
+                    message.arrays[f"{number}/sizes/{name}"] = column.sizes
                 else:
-                    frame.arrays[f"{number}/rows/{name}"] = column
+                    message.arrays[f"{number}/rows/{name}"] = column
         for number, table in enumerate(self.tables):
-            frame.arrays |= _prefixed(f"{number}/{REFERENCES}", table.references)
+            message.arrays |= _prefixed(f"{number}/{REFERENCES}", table.references)
         if not self.limited:
-            frame.header["limited"] = False
+            message.header["limited"] = False
         if self.schema:
-            frame.header["schema"] = self.schema.to_json()
-        return frame
+            message.header["schema"] = self.schema.to_json()
+        return message
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> Append:
-        header, arrays, tables = frame.header, frame.arrays, []
+    def from_message(cls, message: Message) -> Append:
+        header, arrays, tables = message.header, message.arrays, []
         for number, about in enumerate(header["tables"]):
             references = _under(f"{number}/{REFERENCES}", arrays)
             table = StoredTable(about["rows"], {}, about["chunk_rows"], references)
@@ -264,18 +264,18 @@ class Configure(Record):
         newer = self.settings.erase != "episodes" or self.settings.about or self.lifetime
         return 1 if plain and not newer else 2
 
-    def to_frame(self) -> Frame:
+    def to_message(self) -> Message:
         settings, schema = dict(vars(self.settings)), self.schema.to_json()
         if self.version == 1:
             del settings["erase"], settings["about"]
         header = {"settings": settings, "schema": schema, "limiter": self.limiter}
-        return Frame(
+        return Message(
             header | {key: own for key in ("sharing", "lifetime") if (own := getattr(self, key))}
         )
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> Configure:
-        header = frame.header
+    def from_message(cls, message: Message) -> Configure:
+        header = message.header
         return cls(
             StoredSettings(**header["settings"]),
             Schema.from_json(header["schema"]),
@@ -297,16 +297,16 @@ class UpdateSteps(Record):
     # How many more steps the update named, which had been erased.
     skipped: int
 
-    def to_frame(self) -> Frame:
+    def to_message(self) -> Message:
         arrays = {"step_id": self.step_id}
         if self.priority is not None:
             arrays["priority"] = self.priority
         arrays |= _prefixed(REFERENCES, self.references)
-        return Frame({"update": True, "skipped": self.skipped}, arrays)
+        return Message({"update": True, "skipped": self.skipped}, arrays)
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> UpdateSteps:
-        arrays, skipped = frame.arrays, frame.header["skipped"]
+    def from_message(cls, message: Message) -> UpdateSteps:
+        arrays, skipped = message.arrays, message.header["skipped"]
         return cls(arrays["step_id"], arrays.get("priority"), _under(REFERENCES, arrays), skipped)
 
 
@@ -326,17 +326,17 @@ class MoveValues(Record):
     new: Array
     damage: DamageReport | None = None
 
-    def to_frame(self) -> Frame:
+    def to_message(self) -> Message:
         header = {"update": True, "damage": self.damage} if self.damage else {"update": True}
         references = {REFERENCES + self.field: self.new, _REPLACED + self.field: self.old}
-        return Frame(dict(header), {"step_id": self.step_id} | references)
+        return Message(dict(header), {"step_id": self.step_id} | references)
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> MoveValues:
-        arrays = frame.arrays
+    def from_message(cls, message: Message) -> MoveValues:
+        arrays = message.arrays
         ((field, old),) = _under(_REPLACED, arrays).items()
         return cls(
-            field, arrays["step_id"], old, arrays[REFERENCES + field], frame.header.get("damage")
+            field, arrays["step_id"], old, arrays[REFERENCES + field], message.header.get("damage")
         )
 
 
@@ -348,12 +348,12 @@ class Sampled(Record):
 
     rows: int
 
-    def to_frame(self) -> Frame:
-        return Frame({"sampled": self.rows})
+    def to_message(self) -> Message:
+        return Message({"sampled": self.rows})
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> Sampled:
-        return cls(frame.header["sampled"])
+    def from_message(cls, message: Message) -> Sampled:
+        return cls(message.header["sampled"])
 
 
 @dataclasses.dataclass
@@ -364,12 +364,12 @@ class DeleteEpisodes(Record):
 
     ids: list[str]
 
-    def to_frame(self) -> Frame:
-        return Frame({"delete": self.ids})
+    def to_message(self) -> Message:
+        return Message({"delete": self.ids})
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> DeleteEpisodes:
-        return cls(frame.header["delete"])
+    def from_message(cls, message: Message) -> DeleteEpisodes:
+        return cls(message.header["delete"])
 
 
 @dataclasses.dataclass
@@ -384,12 +384,12 @@ class SetTags(Record):
     def version(self) -> int:
         return 2
 
-    def to_frame(self) -> Frame:
-        return Frame({"set_tags": list(self.tags.items())})
+    def to_message(self) -> Message:
+        return Message({"set_tags": list(self.tags.items())})
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> SetTags:
-        return cls(dict(frame.header["set_tags"]))
+    def from_message(cls, message: Message) -> SetTags:
+        return cls(dict(message.header["set_tags"]))
 
 
 @dataclasses.dataclass
@@ -402,12 +402,12 @@ class SetAside(Record):
     episodes: list[tuple[str, int, int]]
     damage: DamageReport
 
-    def to_frame(self) -> Frame:
-        return Frame({"set_aside": self.episodes, "damage": self.damage})
+    def to_message(self) -> Message:
+        return Message({"set_aside": self.episodes, "damage": self.damage})
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> SetAside:
-        return cls(frame.header["set_aside"], frame.header["damage"])
+    def from_message(cls, message: Message) -> SetAside:
+        return cls(message.header["set_aside"], message.header["damage"])
 
 
 @dataclasses.dataclass
@@ -416,11 +416,11 @@ class ClearDamage(Record):
 
     required_keys: ClassVar = {"clear_damage"}
 
-    def to_frame(self) -> Frame:
-        return Frame({"clear_damage": True})
+    def to_message(self) -> Message:
+        return Message({"clear_damage": True})
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> ClearDamage:
+    def from_message(cls, message: Message) -> ClearDamage:
         return cls()
 
 
@@ -436,12 +436,12 @@ class Answered(Record):
     request: RequestId
     answer: Json
 
-    def to_frame(self) -> Frame:
-        return Frame({"request": self.request.to_text(), "answer": self.answer})
+    def to_message(self) -> Message:
+        return Message({"request": self.request.to_text(), "answer": self.answer})
 
     @classmethod
-    def from_frame(cls, frame: Frame) -> Answered:
-        return cls(RequestId.from_text(frame.header["request"]), frame.header["answer"])
+    def from_message(cls, message: Message) -> Answered:
+        return cls(RequestId.from_text(message.header["request"]), message.header["answer"])
 
 
 RECORDS: list[type[Record]] = [
@@ -458,13 +458,13 @@ RECORDS: list[type[Record]] = [
 ]
 
 
-def record_from_frame(frame: Frame, journal: Path) -> Record:
+def record_from_message(message: Message, journal: Path) -> Record:
     """Raises StorageError for a kind that this release does not know."""
     for kind in RECORDS:
-        if kind.required_keys <= frame.header.keys() <= kind.required_keys | kind.optional_keys:
-            return kind.from_frame(frame)
+        if kind.required_keys <= message.header.keys() <= kind.required_keys | kind.optional_keys:
+            return kind.from_message(message)
     raise StorageError(
-        f"{journal} holds a record with the keys {sorted(frame.header)}, of a kind that this "
+        f"{journal} holds a record with the keys {sorted(message.header)}, of a kind that this "
         "release does not know. Upgrade replaysvc"
     )
 

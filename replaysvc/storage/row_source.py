@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from replaysvc.storage.records import StoredTable
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.codecs import CODECS, BadChunk, PackedChunks
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.strings import pack_strings
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.codecs import CODECS, BadChunk, PackedChunks
+from replaysvc_core.field import Field
+from replaysvc_core.strings import pack_strings
 
 _numbers = itertools.count()
 _CHUNKS_PER_READ = 64

@@ -18,13 +18,13 @@ from replaysvc.storage.zarr_array import (
     encode_array,
     zarr_json,
 )
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.batches import ChunkFile
-from replaysvc_client._core.codecs import CODECS, BadChunk, rows_per_chunk
-from replaysvc_client._core.field import Field, as_stored, field_to_json, parse_field
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.mapping import may_keep_maps
-from replaysvc_client._core.ranges import grown, spread
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.batches import ChunkFile
+from replaysvc_core.codecs import CODECS, BadChunk, rows_per_chunk
+from replaysvc_core.field import Field, as_stored, field_to_json, parse_field
+from replaysvc_core.mapping import may_keep_maps
+from replaysvc_core.messages import Json
+from replaysvc_core.ranges import grown, spread
 
 # Once this share of a segment has been read, the rest is checked too, to be done with checking.
 _CHECK_ALL_FROM = 0.25

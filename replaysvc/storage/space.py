@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from replaysvc.storage.files import Files
-from replaysvc_client.errors import StorageFull
+from replaysvc_core.errors import StorageFull
 
 # Enough for a thousand deletions in a journal, and for the manifest that follows them.
 _RESERVE_BYTES = 256 << 10

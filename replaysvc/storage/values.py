@@ -17,8 +17,8 @@ import numpy as np
 from crc32c import crc32c
 
 from replaysvc.storage.files import Files
-from replaysvc_client._core.arrays import Array, BufferPool, raw_bytes
-from replaysvc_client.errors import NotFound
+from replaysvc_core.arrays import Array, BufferPool, raw_bytes
+from replaysvc_core.errors import NotFound
 
 RECORD_BITS = 32
 CHECKSUM_BYTES = 4

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from replaysvc.storage.answers import Answers
 from replaysvc.storage.files import Files, checked_parts, file_name, read_checked
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.identity import RequestId
-from replaysvc_client.errors import NotFound, StorageError
+from replaysvc_core.arrays import Columns
+from replaysvc_core.errors import NotFound, StorageError
+from replaysvc_core.identity import RequestId
+from replaysvc_core.messages import Json, Message
 
 _PARTIAL = ".partial"
 _SENDERS = 256
@@ -50,7 +50,7 @@ class WeightFiles:
                 if request:
                     answers.note(request, {"result": version})
                 header = {"version": version, "answers": answers.to_json()}
-                self._write(directory / _PARTIAL, Frame(header, arrays))
+                self._write(directory / _PARTIAL, Message(header, arrays))
                 files.rename(directory / _PARTIAL, directory / str(version))
             # Protects the new version's whole path, before the old one goes.
             for path in (directory, self._root, self._root.parent):
@@ -80,9 +80,9 @@ class WeightFiles:
         if self._closed:
             # By now the directory may be that of a new dataset.
             raise NotFound("the dataset has been closed or deleted")
-        if (frame := read_checked(data)) is None:
+        if (message := read_checked(data)) is None:
             raise StorageError(f"version {version} of weights {name!r} is damaged: put them again")
-        return frame.header["version"], frame.arrays
+        return message.header["version"], message.arrays
 
     def answers(self) -> Answers:
         """Each file has those of the requests up to its own, so they reach the disk with it."""
@@ -101,9 +101,9 @@ class WeightFiles:
         with self._lock:
             self._closed = True
 
-    def _write(self, path: Path, frame: Frame) -> None:
+    def _write(self, path: Path, message: Message) -> None:
         try:
-            self._files.write_file(path, checked_parts(frame))
+            self._files.write_file(path, checked_parts(message))
         except OSError:
             # What was written of it may be what has filled the disk.
             with contextlib.suppress(OSError):
@@ -112,8 +112,8 @@ class WeightFiles:
 
     def _header(self, path: Path) -> Json:
         """Empty if the file is damaged, which `get` reports."""
-        frame = read_checked(self._files.read_writable(path))
-        return frame.header if frame else {}
+        message = read_checked(self._files.read_writable(path))
+        return message.header if message else {}
 
     def _paths(self) -> list[Path]:
         names = self._files.names(self._root) if self._files.exists(self._root) else []

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc.storage.files import Files, verified, with_checksum
-from replaysvc_client._core.arrays import DTYPES, Array, raw_bytes
-from replaysvc_client._core.batches import ChunkFile
-from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC, BadChunk, check_chunk
-from replaysvc_client._core.frames import Buffer, Json, pieces
-from replaysvc_client._core.ranges import grown
+from replaysvc_core.arrays import DTYPES, Array, raw_bytes
+from replaysvc_core.batches import ChunkFile
+from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, BadChunk, check_chunk
+from replaysvc_core.messages import Buffer, Json, pieces
+from replaysvc_core.ranges import grown
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from replaysvc.api.server import listen
 from replaysvc_client import SchemaError, StorageFull, TooLarge, connect
-from replaysvc_client._core.codecs import CODECS, PackedChunks
-from replaysvc_client._core.frames import Frame, encode_frame
+from replaysvc_core.codecs import CODECS, PackedChunks
+from replaysvc_core.messages import Message, encode_message
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.server import Server, wait_until
 
@@ -79,7 +79,7 @@ def blosc_bomb(rows, claimed_size=None):
         "compressed": {"x": {"dtype": "uint8", "shape": [200_000]}},
     }
     header = {"tables": [table], "runs": [["e", 0, 0, rows, True]]}
-    return b"".join(encode_frame(Frame(header, {"0/chunks/x": data, "0/sizes/x": sizes})))
+    return b"".join(encode_message(Message(header, {"0/chunks/x": data, "0/sizes/x": sizes})))
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import torch
 
 import replaysvc
 from replaysvc_client import connect
-from replaysvc_client._core import assemble
 from replaysvc_client._read import fetch
 from replaysvc_client.torch import BatchStream
+from replaysvc_core import assemble
 from support.cells import assert_batch, assert_same, rows
 from support.server import Server
 

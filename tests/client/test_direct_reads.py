@@ -9,9 +9,9 @@ import pytest
 
 import replaysvc
 from replaysvc_client import connect
-from replaysvc_client._core.batches import ChunkFile, machine_digest
-from replaysvc_client._core.store import RemoteStore
 from replaysvc_client._read import direct, fetch
+from replaysvc_core.batches import ChunkFile, machine_digest
+from replaysvc_core.store import RemoteStore
 from support.cells import assert_batch, assert_same, rows
 from support.server import Server, wait_until
 

@@ -10,8 +10,8 @@ import pytest
 
 import replaysvc_client
 from replaysvc_client import Dataset
-from replaysvc_client._core.options import DEFAULTS, SampleKeywords
 from replaysvc_client.torch import BatchStream, Normalizer, Windows
+from replaysvc_core.options import DEFAULTS, SampleKeywords
 
 # Only transitions can give a goal.
 OPTIONS = DEFAULTS.keys() - {"batch_size", "length", "goal"}

@@ -5,7 +5,7 @@ import pytest
 
 import replaysvc
 from replaysvc_client import Conflict, Mixture, SchemaError
-from replaysvc_client._core.assemble import Assembler
+from replaysvc_core.assemble import Assembler
 from support.cameras import assert_near, decode, encode, frames
 
 JPEG = {"codec": "jpeg", "quality": 90}
@@ -156,7 +156,7 @@ def test_a_mixture_of_jpeg_and_plain_pictures(client):
 
 def test_threads_share_a_large_batch(tmp_path, monkeypatch):
     shares, fill = [], Assembler._fill
-    monkeypatch.setattr("replaysvc_client._core.assemble._DECODERS", 3)
+    monkeypatch.setattr("replaysvc_core.assemble._DECODERS", 3)
     monkeypatch.setattr(Assembler, "_fill", lambda *given: shares.append(fill(*given)))
     with replaysvc.open(tmp_path) as client:
         data = client.dataset("train", fields={"image": JPEG})

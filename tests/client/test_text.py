@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import replaysvc
 from replaysvc_client import InvalidInput, Mixture, SchemaError, connect
-from replaysvc_client._core.frames import Frame, decode_frame, encode_frame
-from replaysvc_client._core.strings import objects
 from replaysvc_client.torch import BatchStream, Windows
 from replaysvc_client.transitions import stream_transitions
+from replaysvc_core.messages import Message, decode_message, encode_message
+from replaysvc_core.strings import objects
 
 TEXTS = ["pick up the cube", "", "積み木 🧱\n", "NaN", "ends in a null\0", "x" * 70_000, "\ud800"]
 
@@ -130,12 +130,12 @@ def test_over_plain_http(server):
 
 @given(st.lists(st.text(max_size=4)) | st.lists(st.binary(max_size=4), min_size=1))
 def test_a_frame_carries_any_strings(values):
-    data = b"".join(encode_frame(Frame({}, {"x": objects(values)})))
-    assert decode_frame(data).arrays["x"].tolist() == values
+    data = b"".join(encode_message(Message({}, {"x": objects(values)})))
+    assert decode_message(data).arrays["x"].tolist() == values
 
 
 @pytest.mark.parametrize("spans", [[[0, 9]], [[0, 3], [1, 4]], [[-1, 2]], [[0, 2], [1, 2]]])
 def test_spans_that_overlap_or_overrun_are_refused(spans):
     arrays = {"sample/spans/x": np.array(spans), "sample/text/x": np.full(4, 97, np.uint8)}
     with pytest.raises(InvalidInput, match="spans"):
-        decode_frame(b"".join(encode_frame(Frame({}, arrays))))
+        decode_message(b"".join(encode_message(Message({}, arrays))))

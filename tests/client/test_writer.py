@@ -12,7 +12,7 @@ import torch
 
 import replaysvc
 from replaysvc_client import InvalidInput, ReplayError, SchemaError
-from replaysvc_client.errors import NotFound
+from replaysvc_core.errors import NotFound
 from support.cells import assert_episode, assert_same, one_row, values
 from support.server import wait_until
 

@@ -20,15 +20,15 @@ from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.store import open_store
 from replaysvc.engine.upkeep import compaction, schedule
-from replaysvc.sampling.pool import Pool
 from replaysvc.storage.files import Files
 from replaysvc.storage.manifest import Counters
 from replaysvc.storage.records import DeleteEpisodes, StoredSettings
 from replaysvc_client import Client, Conflict, ReplayError, Unreachable, connect
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Schema
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._write import row_queue
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.sampling.pool import Pool
+from replaysvc_core.schema import Schema
 from support.catalogs import append
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.disk import Disk, open_on

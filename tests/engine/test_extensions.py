@@ -13,8 +13,8 @@ import zarr
 import replaysvc
 from replaysvc.storage import records
 from replaysvc_client import StorageError
-from replaysvc_client._core.codecs import CODECS, Codec
-from replaysvc_client._core.frames import Frame
+from replaysvc_core.codecs import CODECS, Codec
+from replaysvc_core.messages import Message
 
 IMAGES = np.random.default_rng(0).integers(4, size=(40, 64, 64, 3), dtype=np.uint8)
 
@@ -40,12 +40,12 @@ class SampledLater(records.Sampled):
     required_keys: ClassVar = {"sampled_later"}
     feature: ClassVar = "sampled-later"
 
-    def to_frame(self):
-        return Frame({"sampled_later": self.rows})
+    def to_message(self):
+        return Message({"sampled_later": self.rows})
 
     @classmethod
-    def from_frame(cls, frame):
-        return cls(frame.header["sampled_later"])
+    def from_message(cls, message):
+        return cls(message.header["sampled_later"])
 
 
 def features(store):

@@ -16,12 +16,12 @@ from replaysvc.engine.service import Service
 from replaysvc.storage.journal import Gap, Journal, Position
 from replaysvc.storage.zarr_array import ArrayLayout, ZarrArray, encode_array
 from replaysvc_client import Conflict, InvalidInput, NotFound
-from replaysvc_client._core.arrays import DTYPES
-from replaysvc_client._core.frames import Frame, decode_frame, encode_frame
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.npz import read_npz
-from replaysvc_client._core.schema import Schema
-from replaysvc_client._core.upload import Run, Runs, Upload, encode_upload, table_from_columns
+from replaysvc_core.arrays import DTYPES
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.messages import Message, decode_message, encode_message
+from replaysvc_core.npz import read_npz
+from replaysvc_core.schema import Schema
+from replaysvc_core.upload import Run, Runs, Upload, encode_upload, table_from_columns
 from support.cells import assert_same, rows
 from support.disk import ROOT, Disk, open_on
 
@@ -66,7 +66,7 @@ def journal_bytes():
     disk.ensure_directory(ROOT)
     journal = Journal(disk, ROOT, Position())
     for number in range(4):
-        journal.append([Frame({"n": number}, {"x": np.full(5, number)})])
+        journal.append([Message({"n": number}, {"x": np.full(5, number)})])
     return disk.read(ROOT / "00000000-0.log")
 
 
@@ -78,7 +78,7 @@ def replay(content):
 
 
 JOURNAL = journal_bytes()
-FRAME = b"".join(encode_frame(Frame({"a": 1}, rows(1, 3, image=None))))
+FRAME = b"".join(encode_message(Message({"a": 1}, rows(1, 3, image=None))))
 LAYOUT, COLUMN = (
     ArrayLayout("x", "int32", (70, 3), 16),
     np.arange(210, dtype=np.int32).reshape(70, 3),
@@ -140,15 +140,19 @@ def test_shard(content):
     )
 )
 def test_frames_are_what_safetensors_reads_and_writes(columns):
-    assert_same(safetensors.numpy.load(b"".join(encode_frame(Frame({"a": 1}, columns)))), columns)
-    assert_same(decode_frame(safetensors.numpy.save(columns)).arrays, columns)
+    assert_same(
+        safetensors.numpy.load(b"".join(encode_message(Message({"a": 1}, columns)))), columns
+    )
+    assert_same(decode_message(safetensors.numpy.save(columns)).arrays, columns)
 
 
 @many
 @given(mangled(FRAME) | st.binary())
 def test_frame_bytes(content):
     with contextlib.suppress(InvalidInput):
-        assert sum(array.nbytes for array in decode_frame(content).arrays.values()) <= len(content)
+        assert sum(array.nbytes for array in decode_message(content).arrays.values()) <= len(
+            content
+        )
 
 
 @many
@@ -156,7 +160,7 @@ def test_frame_bytes(content):
 def test_frame_header(header):
     text, data = json.dumps(header).encode(), FRAME[8 + int.from_bytes(FRAME[:8], "little") :]
     with contextlib.suppress(InvalidInput):
-        decoded = decode_frame(len(text).to_bytes(8, "little") + text + data)
+        decoded = decode_message(len(text).to_bytes(8, "little") + text + data)
         assert sum(array.nbytes for array in decoded.arrays.values()) == len(data)
 
 
@@ -166,7 +170,7 @@ def test_upload_header(header):
     disk = Disk()
     store, client = open_on(disk)
     try:
-        Service(store).append_frame(DatasetRef("train"), Frame(header, UPLOAD.arrays))
+        Service(store).append_message(DatasetRef("train"), Message(header, UPLOAD.arrays))
     except (InvalidInput, Conflict, NotFound):
         assert client.datasets() == []
     else:

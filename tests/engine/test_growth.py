@@ -15,16 +15,16 @@ import pytest
 import replaysvc
 from replaysvc.engine.service import Service
 from replaysvc.engine.upkeep import compaction
-from replaysvc.sampling.pool import Pool
-from replaysvc_client._core.batches import BatchRequest
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.options import sample_options
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.upload import encode_upload
 from replaysvc_client._write.episodes import OpenEpisodes
 from replaysvc_client._write.pending import Pending
 from replaysvc_client._write.sender import random_id
 from replaysvc_client.gym import record
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.options import sample_options
+from replaysvc_core.sampling.pool import Pool
+from replaysvc_core.schema import Table
+from replaysvc_core.upload import encode_upload
 from support.disk import ROOT, Disk, open_on
 
 
@@ -32,7 +32,7 @@ from support.disk import ROOT, Disk, open_on
 def counting_lines():
     lines, before = [0], sys.gettrace()
 
-    def trace(frame, event, argument):
+    def trace(message, event, argument):
         lines[0] += 1
         return trace
 
@@ -50,7 +50,7 @@ def lines_for(envs):
 
     def step():
         upload, note_stored = episodes.upload(Pending.of(table, np.arange(envs)))
-        service.append_frame(DatasetRef("train"), encode_upload(upload))
+        service.append_message(DatasetRef("train"), encode_upload(upload))
         note_stored()
 
     for _ in range(8):

@@ -11,7 +11,7 @@ from replaysvc.engine.upkeep import schedule
 from replaysvc.engine.write import updates
 from replaysvc.storage import values
 from replaysvc_client import InvalidInput, SchemaError
-from replaysvc_client._core.update import make_update
+from replaysvc_core.update import make_update
 from support.cells import assert_episode, rows
 from support.disk import ROOT, Disk, open_on
 

@@ -9,7 +9,7 @@ import replaysvc
 from formats.truth import assert_episodes, end_to_end, episode, three
 from replaysvc.formats import exporting
 from replaysvc.formats.job import Job, Options
-from replaysvc_client._core.arrays import DTYPES
+from replaysvc_core.arrays import DTYPES
 from support.cameras import frames
 from support.pages import code_blocks
 

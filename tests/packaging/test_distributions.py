@@ -10,6 +10,8 @@ import pytest
 import tomllib
 from packaging.requirements import Requirement
 
+from replaysvc_core import VERSION
+
 ROOT = Path(__file__).parents[2]
 FULL, CLIENT = (
     tomllib.loads((folder / "pyproject.toml").read_text())["project"]
@@ -58,7 +60,8 @@ def test_the_tests_install_every_reader():
 
 
 def test_version_and_licence_agree():
-    assert FULL["version"] == CLIENT["version"] == importlib.metadata.version("replaysvc")
+    assert FULL["dynamic"] == CLIENT["dynamic"] == ["version"]
+    assert importlib.metadata.version("replaysvc") == VERSION
     assert (ROOT / "LICENSE").read_text() == (ROOT / "clients" / "LICENSE").read_text()
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.sampling.pool import Pool
-from replaysvc.sampling.selectors import Prioritised
 from replaysvc.storage.manifest import Counters
 from replaysvc.storage.records import StoredSettings, UpdateSteps
-from replaysvc_client._core.schema import Schema
+from replaysvc_core.sampling.pool import Pool
+from replaysvc_core.sampling.selectors import Prioritised
+from replaysvc_core.schema import Schema
 from support.catalogs import append
 
 

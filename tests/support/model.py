@@ -8,9 +8,9 @@ import numpy as np
 from replaysvc.api.episode_posts import post_rows
 from replaysvc.engine.service import Service
 from replaysvc_client import NotFound
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.update import make_update
-from replaysvc_client._core.upload import Run, Runs, Upload, encode_upload, table_from_columns
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.update import make_update
+from replaysvc_core.upload import Run, Runs, Upload, encode_upload, table_from_columns
 
 from .cells import assert_episode, rows
 
@@ -190,7 +190,7 @@ class Real:
             for parts in columns.values()
             if parts
         ]
-        service.append_frame(train(), encode_upload(Upload(tables, Runs.of(listed))))
+        service.append_message(train(), encode_upload(Upload(tables, Runs.of(listed))))
 
     def declare(self):
         self.client.dataset("train", fields=LATENT)

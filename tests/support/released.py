@@ -3,7 +3,7 @@
 import tarfile
 from pathlib import Path
 
-FOLDER = Path(__file__).parents[1] / "store" / "formats"
+FOLDER = Path(__file__).parents[1] / "storage" / "formats"
 
 
 def files(name):

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from replaysvc_client import Mixture, connect
-from replaysvc_client._core.frames import decode_frame
+from replaysvc_core.messages import decode_message
 from support.cells import rows
 from support.server import Server, wait_until
 
@@ -171,7 +171,7 @@ def test_a_learners_last_batch_is_shown_and_its_stream_goes_on_unharmed(page, cl
 
 def last_batch(server, dataset, label):
     reply = server.request("GET", f"/viewer/api/datasets/{dataset}/last-batch?learner={label}")
-    frame = decode_frame(reply.body)
+    frame = decode_message(reply.body)
     return int(frame.header["index"]), frame.arrays
 
 
@@ -217,7 +217,7 @@ def test_the_very_first_step_is_read_after_padding(tmp_path):
         client.dataset("d").add_episode({"obs": [5.0, 6.0]})
         step = next(client.dataset("d").episodes()).step_id
         reply = server.request("GET", f"/viewer/api/datasets/d/values?field=obs&rows=-1:1,{step}:3")
-    arrays = decode_frame(reply.body).arrays
+    arrays = decode_message(reply.body).arrays
     assert (step, arrays["values/obs"].tolist()) == (0, [0, 5, 6, 0])
     assert arrays["states/obs"].tolist() == [1, 0, 0, 1]
 

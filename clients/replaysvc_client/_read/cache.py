@@ -8,9 +8,9 @@ import threading
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from replaysvc_client._core.assemble import Chunk
-from replaysvc_client._core.codecs import Codec
-from replaysvc_client._core.frames import Buffer
+from replaysvc_core.assemble import Chunk
+from replaysvc_core.codecs import Codec
+from replaysvc_core.messages import Buffer
 
 # What Python spends on one entry.
 _ENTRY_BYTES = 400

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.assemble import Assembler, Gather, Recipe
-from replaysvc_client._core.batches import ZEROS, BatchRequest
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.field import describe
-from replaysvc_client._core.options import SampleOptions
 from replaysvc_client._read.fetch import Fetcher, Wait
-from replaysvc_client._threads import in_parallel
-from replaysvc_client.errors import InvalidInput, SchemaError, TooLarge
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.assemble import Assembler, Gather, Recipe
+from replaysvc_core.batches import ZEROS, BatchRequest
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput, SchemaError, TooLarge
+from replaysvc_core.field import describe
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.threads import in_parallel
 
 
 @dataclasses.dataclass

@@ -17,8 +17,8 @@ import weakref
 from collections.abc import Iterable
 from typing import cast
 
-from replaysvc_client._core.assemble import Chunk
-from replaysvc_client._core.batches import (
+from replaysvc_core.assemble import Chunk
+from replaysvc_core.batches import (
     CHUNK_BITS,
     CHUNK_MASK,
     SEALED,
@@ -26,12 +26,12 @@ from replaysvc_client._core.batches import (
     ChunkFile,
     machine_digest,
 )
-from replaysvc_client._core.codecs import BadChunk, check_chunk
-from replaysvc_client._core.frames import Buffer
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.mapping import map_file, may_keep_maps
-from replaysvc_client._core.store import Store
-from replaysvc_client._threads import OnDemand
+from replaysvc_core.codecs import BadChunk, check_chunk
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.mapping import map_file, may_keep_maps
+from replaysvc_core.messages import Buffer
+from replaysvc_core.store import Store
+from replaysvc_core.threads import OnDemand
 
 log = logging.getLogger("replaysvc")
 

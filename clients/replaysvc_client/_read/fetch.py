@@ -9,22 +9,22 @@ import logging
 import time
 from typing import Any, Literal
 
-from replaysvc_client._core.assemble import Chunk, Recipe, recipes_of, unpack_chunks
-from replaysvc_client._core.batches import (
+from replaysvc_client._read.cache import ChunkCache
+from replaysvc_client._read.direct import FILES, HeldChunks
+from replaysvc_core.assemble import Chunk, Recipe, recipes_of, unpack_chunks
+from replaysvc_core.batches import (
     ZEROS,
     BatchReply,
     BatchRequest,
     Cursor,
     SamplingWeight,
 )
-from replaysvc_client._core.codecs import CODECS
-from replaysvc_client._core.frames import Buffer
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.store import Store
-from replaysvc_client._read.cache import ChunkCache
-from replaysvc_client._read.direct import FILES, HeldChunks
-from replaysvc_client.errors import NotFound, ReplayError, SampleTimeout, TooLarge
+from replaysvc_core.codecs import CODECS
+from replaysvc_core.errors import NotFound, ReplayError, SampleTimeout, TooLarge
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.messages import Buffer
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.store import Store
 
 log = logging.getLogger("replaysvc")
 

@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.assemble import Assembler, Recipe
-from replaysvc_client._core.batches import BatchRequest
 from replaysvc_client._read.fetch import Fetcher, Wait
-from replaysvc_client._threads import OnDemand, Signal, join_named
-from replaysvc_client.errors import ReplayError, SampleTimeout, Unreachable
+from replaysvc_core.arrays import Columns
+from replaysvc_core.assemble import Assembler, Recipe
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.errors import ReplayError, SampleTimeout, Unreachable
+from replaysvc_core.threads import OnDemand, Signal, join_named
 
 _MAX_PER_REQUEST = 128
 _BUSY_DEPTH = 32

@@ -9,16 +9,16 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.assemble import Assembler
-from replaysvc_client._core.batches import BatchRequest
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.options import SampleOptions, check_index, check_seed
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.prefetch import Prefetcher
-from replaysvc_client._threads import in_parallel
-from replaysvc_client.errors import InvalidInput, ReplayError
+from replaysvc_core.arrays import Columns
+from replaysvc_core.assemble import Assembler
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput, ReplayError
+from replaysvc_core.options import SampleOptions, check_index, check_seed
+from replaysvc_core.threads import in_parallel
 
 
 class _Position(NamedTuple):

@@ -14,21 +14,21 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client._backend import Backend, pass_batches
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.batches import BatchReply, BatchRequest
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.store import RemoteStore
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher
 from replaysvc_client._shards.drawing import ShardCombiner
 from replaysvc_client._shards.schemas import all_fields, asking_for, filled
 from replaysvc_client._shards.store import ShardedStore
 from replaysvc_client._shards.writing import ShardedRowQueue
-from replaysvc_client._threads import in_parallel
 from replaysvc_client._write.row_queue import RowQueue
-from replaysvc_client.errors import Unreachable
+from replaysvc_core.arrays import Columns
+from replaysvc_core.batches import BatchReply, BatchRequest
+from replaysvc_core.errors import Unreachable
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import EpisodeInfo, EpisodeQuery
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.store import RemoteStore
+from replaysvc_core.threads import in_parallel
 
 log = logging.getLogger("replaysvc")
 _SORT_KEYS: dict[str, Callable[[EpisodeInfo], float]] = {

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.assemble import Gather, Recipe
-from replaysvc_client._core.batches import ZEROS, BatchRequest, SamplingWeight
-from replaysvc_client._core.draws import choose, fractions, sequence_keys
-from replaysvc_client._core.field import Field, zeros
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.store import RemoteStore
-from replaysvc_client._core.update import NO_STEP
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, Round, member_cursors
 from replaysvc_client._read.fetch import DatasetFetcher, Wait
 from replaysvc_client._shards.limiting import ShardLimiters
 from replaysvc_client._shards.ring import Ring, no_chains
 from replaysvc_client._shards.schemas import all_fields, asking_for, check_agreement
-from replaysvc_client.errors import SampleTimeout, TooLarge, Unreachable
+from replaysvc_core.arrays import Array
+from replaysvc_core.assemble import Gather, Recipe
+from replaysvc_core.batches import ZEROS, BatchRequest, SamplingWeight
+from replaysvc_core.errors import SampleTimeout, TooLarge, Unreachable
+from replaysvc_core.field import Field, zeros
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
+from replaysvc_core.store import RemoteStore
+from replaysvc_core.update import NO_STEP
 
 # A stream that fetches many batches at once uses the weights in replies, if they are this new.
 _FRESH_SECONDS = 0.1

@@ -15,11 +15,11 @@ import contextlib
 import math
 from collections.abc import Mapping
 
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import LimiterCall, LimiterPart, merge_limiter, unstarted_credit
 from replaysvc_client._shards.ring import Ring
-from replaysvc_client._threads import in_parallel
-from replaysvc_client.errors import DatasetGone, NotFound, SampleTimeout, Unreachable
+from replaysvc_core.errors import DatasetGone, NotFound, SampleTimeout, Unreachable
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import LimiterCall, LimiterPart, merge_limiter, unstarted_credit
+from replaysvc_core.threads import in_parallel
 
 
 class ShardLimiters:

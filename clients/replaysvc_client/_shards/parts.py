@@ -6,17 +6,17 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from replaysvc_client._core.field import field_to_json
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import (
+from replaysvc_core.errors import DatasetGone, NotFound, ReplayError, Unreachable
+from replaysvc_core.field import field_to_json
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import (
     BUDGETS,
     LIMITER_SETTINGS,
     DatasetInfo,
     DatasetSettings,
     Sharing,
 )
-from replaysvc_client._core.store import RemoteStore, Transport
-from replaysvc_client.errors import DatasetGone, NotFound, ReplayError, Unreachable
+from replaysvc_core.store import RemoteStore, Transport
 
 T = TypeVar("T")
 

@@ -15,14 +15,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.store import HttpRequest, RemoteStore, Transport
-from replaysvc_client._core.update import MAX_SERIALS, NO_STEP, ROW_BITS
 from replaysvc_client._shards.parts import shard_stores
-from replaysvc_client._threads import Runner, in_parallel
-from replaysvc_client.errors import (
+from replaysvc_core.arrays import Array
+from replaysvc_core.errors import (
     Conflict,
     DatasetGone,
     InvalidInput,
@@ -30,6 +25,11 @@ from replaysvc_client.errors import (
     ReplayError,
     Unreachable,
 )
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.messages import Message
+from replaysvc_core.store import HttpRequest, RemoteStore, Transport
+from replaysvc_core.threads import Runner, in_parallel
+from replaysvc_core.update import MAX_SERIALS, NO_STEP, ROW_BITS
 
 log = logging.getLogger("replaysvc")
 
@@ -54,7 +54,7 @@ class Shard:
     def __repr__(self) -> str:
         return repr(self._transport)
 
-    def send(self, request: HttpRequest, retry_seconds: float | None) -> Frame:
+    def send(self, request: HttpRequest, retry_seconds: float | None) -> Message:
         lost = False
         try:
             return self._transport.send(request, retry_seconds)
@@ -102,7 +102,7 @@ class _Optional:
     def close(self) -> None:
         self._shard.close()
 
-    def send(self, request: HttpRequest, retry_seconds: float | None) -> Frame:
+    def send(self, request: HttpRequest, retry_seconds: float | None) -> Message:
         if self._shard.is_lost():
             raise Unreachable(f"shard {self._shard} is lost")
         return self._shard.send(request, _GRACE_SECONDS)

@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.field import Field, describe, field_to_json, zeros
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Schema
 from replaysvc_client._shards.ring import Ring
-from replaysvc_client.errors import Conflict, NotFound, SchemaError, Unreachable
+from replaysvc_core.arrays import Columns
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import Conflict, NotFound, SchemaError, Unreachable
+from replaysvc_core.field import Field, describe, field_to_json, zeros
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.schema import Schema
 
 T = TypeVar("T")
 

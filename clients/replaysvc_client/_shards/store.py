@@ -11,24 +11,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import (
-    BUDGETS,
-    LOST_FILE,
-    LOST_PROBLEM,
-    DatasetInfo,
-    DatasetSettings,
-    SnapshotInfo,
-    merge_dataset,
-    merge_snapshot,
-)
-from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.store import HttpRequest, RemoteStore
-from replaysvc_client._core.update import Update, UpdateReply
-from replaysvc_client._core.upload import AppendReply, Runs, Upload
 from replaysvc_client._shards.parts import record_whole, share_of, whole_on
 from replaysvc_client._shards.ring import Ring, no_chains
 from replaysvc_client._shards.schemas import (
@@ -38,8 +20,26 @@ from replaysvc_client._shards.schemas import (
     filled,
     first_settled,
 )
-from replaysvc_client._threads import in_parallel
-from replaysvc_client.errors import Conflict, InvalidInput, NotFound, ReplayError, Unreachable
+from replaysvc_core.arrays import Columns
+from replaysvc_core.errors import Conflict, InvalidInput, NotFound, ReplayError, Unreachable
+from replaysvc_core.field import Field
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import (
+    BUDGETS,
+    LOST_FILE,
+    LOST_PROBLEM,
+    DatasetInfo,
+    DatasetSettings,
+    SnapshotInfo,
+    merge_dataset,
+    merge_snapshot,
+)
+from replaysvc_core.messages import Json, Message
+from replaysvc_core.schema import Schema, Table
+from replaysvc_core.store import HttpRequest, RemoteStore
+from replaysvc_core.threads import in_parallel
+from replaysvc_core.update import Update, UpdateReply
+from replaysvc_core.upload import AppendReply, Runs, Upload
 
 log = logging.getLogger("replaysvc")
 
@@ -214,16 +214,16 @@ class ShardedStore(RemoteStore):
             ref, lambda shard: shard.fork(ref, to, key), lambda shard: shard.drop(DatasetRef(to))
         )
 
-    def send(self, request: HttpRequest) -> Frame:
+    def send(self, request: HttpRequest) -> Message:
         raise ReplayError(f"{request.method} {request.path} can be asked of one shard only")
 
-    def _send_to_first(self, request: HttpRequest) -> Frame:
+    def _send_to_first(self, request: HttpRequest) -> Message:
         return self.ring.writers[0].send(request)
 
     def _send_to_all(self, request: HttpRequest) -> None:
         self.ring.runner.run(lambda: self._wherever_it_is(lambda shard: shard.send(request)))
 
-    def _send_to_episode(self, id: str, request: HttpRequest) -> Frame:
+    def _send_to_episode(self, id: str, request: HttpRequest) -> Message:
         return self._at_episode(id, lambda shard: shard.send(request))[1]
 
     def _ask_all(

@@ -11,17 +11,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.ranges import distinct
-from replaysvc_client._core.upload import UPLOAD_BYTES
 from replaysvc_client._shards.limiting import ShardLimiters
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import copy_schema
-from replaysvc_client._threads import in_parallel
 from replaysvc_client._write.pending import Pending
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.sender import Sender
-from replaysvc_client.errors import DatasetGone, NotFound, ReplayError, Unreachable
+from replaysvc_core.errors import DatasetGone, NotFound, ReplayError, Unreachable
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.ranges import distinct
+from replaysvc_core.threads import in_parallel
+from replaysvc_core.upload import UPLOAD_BYTES
 
 # A queue whose writer has been dropped ends at most this much later.
 _LOOK_UP_SECONDS = 5.0

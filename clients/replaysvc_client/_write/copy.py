@@ -9,9 +9,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.checks import brief, check_field_name
-from replaysvc_client._core.field import (
+from replaysvc_core.arrays import Columns
+from replaysvc_core.checks import brief, check_field_name
+from replaysvc_core.errors import (
+    Conflict,
+    DatasetGone,
+    InvalidInput,
+    NotFound,
+    SchemaError,
+    TooLarge,
+)
+from replaysvc_core.field import (
     FLAGS,
     JPEG_FILES,
     PRIORITY,
@@ -25,27 +33,19 @@ from replaysvc_client._core.field import (
     lacks_shape,
     likely_bytes,
 )
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import (
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import (
     LIMITER_SETTINGS,
     DatasetInfo,
     DatasetSettings,
     EpisodeInfo,
     Lifetime,
 )
-from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.store import Store
-from replaysvc_client._core.strings import TEXT
-from replaysvc_client._core.tags import Tags
-from replaysvc_client._core.upload import Link, Run, Runs, Trimmed, Upload
-from replaysvc_client.errors import (
-    Conflict,
-    DatasetGone,
-    InvalidInput,
-    NotFound,
-    SchemaError,
-    TooLarge,
-)
+from replaysvc_core.schema import Schema, Table
+from replaysvc_core.store import Store
+from replaysvc_core.strings import TEXT
+from replaysvc_core.tags import Tags
+from replaysvc_core.upload import Link, Run, Runs, Trimmed, Upload
 
 log = logging.getLogger("replaysvc")
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.ranges import groups, heads, spread, tails
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.tags import Tags
-from replaysvc_client._core.upload import Link, Run, Runs, Upload
 from replaysvc_client._write.environments import IDLE_CHAINS
 from replaysvc_client._write.pending import Pending
+from replaysvc_core.arrays import Array
+from replaysvc_core.ranges import groups, heads, spread, tails
+from replaysvc_core.schema import Table
+from replaysvc_core.tags import Tags
+from replaysvc_core.upload import Link, Run, Runs, Upload
 
 
 class OpenEpisodes:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.pictures import is_picture
-from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.store import Store, schema_or_empty
-from replaysvc_client._core.upload import with_jpeg_files
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.pictures import is_picture
+from replaysvc_core.schema import Schema, Table
+from replaysvc_core.store import Store, schema_or_empty
+from replaysvc_core.upload import with_jpeg_files
 
 
 class PictureEncoder:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.ranges import groups
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.tags import Tags
 from replaysvc_client._write.rows import Row, RowLayout, stack
+from replaysvc_core.arrays import Array
+from replaysvc_core.ranges import groups
+from replaysvc_core.schema import Table
+from replaysvc_core.tags import Tags
 
 _NONE, _NO_LINKS = np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
 # What is kept for each row, or for an episode's end, apart from its data.

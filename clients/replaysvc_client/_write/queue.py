@@ -16,8 +16,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from replaysvc_client._threads import OnDemand, Signal
-from replaysvc_client.errors import ReplayError
+from replaysvc_core.errors import ReplayError
+from replaysvc_core.threads import OnDemand, Signal
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")

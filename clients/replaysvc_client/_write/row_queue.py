@@ -7,12 +7,12 @@ import math
 import time
 from collections.abc import Callable
 
-from replaysvc_client._core.upload import UPLOAD_BYTES
-from replaysvc_client._threads import OnDemand
 from replaysvc_client._write.pending import Item, Pending
 from replaysvc_client._write.queue import LOG_EVERY, SendQueue
 from replaysvc_client._write.sender import Sending
-from replaysvc_client.errors import ReplayError, Unreachable
+from replaysvc_core.errors import ReplayError, Unreachable
+from replaysvc_core.threads import OnDemand
+from replaysvc_core.upload import UPLOAD_BYTES
 
 log = logging.getLogger("replaysvc")
 

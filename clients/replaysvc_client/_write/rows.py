@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_client._core.arrays import DTYPES, NATIVE, Array, flatten
-from replaysvc_client._core.checks import brief, check_field_name
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.store import Store, schema_or_empty
-from replaysvc_client._core.strings import TEXT, objects, size_of, to_values
-from replaysvc_client._core.upload import untyped_dtype
-from replaysvc_client.errors import ReplayError, SchemaError
+from replaysvc_core.arrays import DTYPES, NATIVE, Array, flatten
+from replaysvc_core.checks import brief, check_field_name
+from replaysvc_core.errors import ReplayError, SchemaError
+from replaysvc_core.field import Field
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.schema import Schema, Table
+from replaysvc_core.store import Store, schema_or_empty
+from replaysvc_core.strings import TEXT, objects, size_of, to_values
+from replaysvc_core.upload import untyped_dtype
 
 _PLAIN = {bool: "bool", int: "int64", float: "float32"}
 _NUMPY_SCALARS = {dtype.type for dtype in DTYPES.values()}

@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from replaysvc_client._core.field import is_outcome
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.store import Store, schema_or_empty
-from replaysvc_client._core.upload import UPLOAD_BYTES, Runs, Upload
 from replaysvc_client._write.episodes import OpenEpisodes
 from replaysvc_client._write.jpeg import PictureEncoder
 from replaysvc_client._write.pending import Pending
-from replaysvc_client.errors import Conflict, DatasetGone, InvalidInput, NotFound, ReplayError
+from replaysvc_core.errors import Conflict, DatasetGone, InvalidInput, NotFound, ReplayError
+from replaysvc_core.field import is_outcome
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.store import Store, schema_or_empty
+from replaysvc_core.upload import UPLOAD_BYTES, Runs, Upload
 
 log = logging.getLogger("replaysvc")
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Schema
-from replaysvc_client._core.store import Store
-from replaysvc_client._core.update import Update, join_updates
-from replaysvc_client._threads import OnDemand
 from replaysvc_client._write.queue import SendQueue
-from replaysvc_client.errors import DatasetGone, NotFound, ReplayError, SchemaError, TooLarge
+from replaysvc_core.errors import DatasetGone, NotFound, ReplayError, SchemaError, TooLarge
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.schema import Schema
+from replaysvc_core.store import Store
+from replaysvc_core.threads import OnDemand
+from replaysvc_core.update import Update, join_updates
 
 log = logging.getLogger("replaysvc")
 
@@ -120,10 +120,10 @@ class UpdateQueue(SendQueue[_Queued]):
     def _next_request(self) -> tuple[DatasetRef, list[Update]]:
         """The oldest update, with the neighbours that set the same things."""
         (ref, first), *others = (items[0] for items, *_ in self._entries.copy())
-        updates, size, sets = [first], first.nbytes, first.to_frame().arrays.keys()
+        updates, size, sets = [first], first.nbytes, first.to_message().arrays.keys()
         for own, update in others:
             size += update.nbytes
-            if size > _UPDATE_REQUEST_BYTES or (own, update.to_frame().arrays.keys()) != (
+            if size > _UPDATE_REQUEST_BYTES or (own, update.to_message().arrays.keys()) != (
                 ref,
                 sets,
             ):

@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array, flatten, to_array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.field import goes_with_action
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.store import Store
-from replaysvc_client._core.strings import to_values
-from replaysvc_client._core.tags import GivenTags, Tags, check_tags, merged_tags
-from replaysvc_client._core.upload import untyped_dtype
 from replaysvc_client._write.environments import NO_EPISODE, Environments
 from replaysvc_client._write.episodes import by_object
 from replaysvc_client._write.pending import Item, Pending
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.rows import Row, RowChecker, Template
-from replaysvc_client.errors import InvalidInput, ReplayError, SchemaError
+from replaysvc_core.arrays import Array, flatten, to_array
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
+from replaysvc_core.field import goes_with_action
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.schema import Table
+from replaysvc_core.store import Store
+from replaysvc_core.strings import to_values
+from replaysvc_core.tags import GivenTags, Tags, check_tags, merged_tags
+from replaysvc_core.upload import untyped_dtype
 
 
 class _Change(NamedTuple):

@@ -16,11 +16,11 @@ from typing import Any
 
 from replaysvc_client import connect
 from replaysvc_client._client import Client
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.checks import brief, check_name
 from replaysvc_client._dataset import Dataset
 from replaysvc_client.dreamerv3_torch._run_folder import RunFolder
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Columns
+from replaysvc_core.checks import brief, check_name
+from replaysvc_core.errors import InvalidInput
 
 log = logging.getLogger("replaysvc")
 

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client._client import Client
-from replaysvc_client._core.arrays import Columns
-from replaysvc_client._core.npz import read_npz
 from replaysvc_client._dataset import Dataset
-from replaysvc_client.errors import Conflict, InvalidInput, NotFound
+from replaysvc_core.arrays import Columns
+from replaysvc_core.errors import Conflict, InvalidInput, NotFound
+from replaysvc_core.npz import read_npz
 
 log = logging.getLogger("replaysvc")
 

@@ -10,11 +10,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.strings import same_values
 from replaysvc_client._dataset import Dataset
-from replaysvc_client.errors import InvalidInput
 from replaysvc_client.gym._spaces import (
     action_leaves,
     declare,
@@ -22,6 +18,10 @@ from replaysvc_client.gym._spaces import (
     read,
     read_batch,
 )
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.strings import same_values
 
 log = logging.getLogger("replaysvc")
 

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from replaysvc_client._core.arrays import DTYPES, Array, Columns, convert
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.field import (
+from replaysvc_client._dataset import Dataset
+from replaysvc_core.arrays import DTYPES, Array, Columns, convert
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import Conflict, InvalidInput, SchemaError
+from replaysvc_core.field import (
     SCALARS,
     Field,
     describe,
@@ -21,11 +23,9 @@ from replaysvc_client._core.field import (
     lacks_shape,
     zeros,
 )
-from replaysvc_client._core.schema import narrowed
-from replaysvc_client._core.store import schema_or_empty
-from replaysvc_client._core.strings import TEXT, to_values
-from replaysvc_client._dataset import Dataset
-from replaysvc_client.errors import Conflict, InvalidInput, SchemaError
+from replaysvc_core.schema import narrowed
+from replaysvc_core.store import schema_or_empty
+from replaysvc_core.strings import TEXT, to_values
 
 _MIN_IMAGE_SIDE = 8
 

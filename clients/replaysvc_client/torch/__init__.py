@@ -8,11 +8,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from replaysvc_client._core.checks import check_count
-from replaysvc_client._dataset import Source
+from replaysvc_client._dataset import Sampleable
 from replaysvc_client._read.prefetch import end_prefetching
 from replaysvc_client._read.stream import Stream
-from replaysvc_client._threads import join_named
+from replaysvc_core.checks import check_count
+from replaysvc_core.threads import join_named
 
 try:
     import torch
@@ -64,7 +64,7 @@ class BatchStream(IterableDataset[Batch]):
 
     def __init__(
         self,
-        data: Source,
+        data: Sampleable,
         batch_size: int,
         length: int,
         *,

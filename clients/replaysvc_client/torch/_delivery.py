@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.assemble import Assembler, Gather
-from replaysvc_client._core.batches import ZEROS
 from replaysvc_client.torch._devices import Batch, _is_too_wide, _SideStream, _tensor, _to_device
+from replaysvc_core.arrays import Array
+from replaysvc_core.assemble import Assembler, Gather
+from replaysvc_core.batches import ZEROS
 
 
 @dataclasses.dataclass

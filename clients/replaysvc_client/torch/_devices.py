@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaysvc_client._core.arrays import Array
+from replaysvc_core.arrays import Array
 
 # Tensors, except that text stays a numpy array of strings.
 Batch = dict[str, Any]

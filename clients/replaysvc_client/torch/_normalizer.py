@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from replaysvc_client._core.info import FieldStatistics
-from replaysvc_client.errors import InvalidInput
 from replaysvc_client.torch._devices import _tensor
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.info import FieldStatistics
 
 
 class Normalizer(torch.nn.Module):

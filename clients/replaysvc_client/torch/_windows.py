@@ -13,19 +13,19 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.assemble import Assembler
-from replaysvc_client._core.batches import BatchRequest
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.options import (
+from replaysvc_client._dataset import Dataset
+from replaysvc_client.torch._devices import Batch
+from replaysvc_core.arrays import Array
+from replaysvc_core.assemble import Assembler
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.options import (
     FilterKeywords,
     PassKeywords,
     options_without_draws,
 )
-from replaysvc_client._dataset import Dataset
-from replaysvc_client._threads import in_parallel
-from replaysvc_client.errors import InvalidInput
-from replaysvc_client.torch._devices import Batch
+from replaysvc_core.threads import in_parallel
 
 log = logging.getLogger("replaysvc")
 

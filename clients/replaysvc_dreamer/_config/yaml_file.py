@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from replaysvc_client import InvalidInput
-from replaysvc_client.errors import cause_of
+from replaysvc_core.errors import cause_of
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.settings import Settings
 

@@ -20,7 +20,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2  # type: ignore[impo
 from tensorboard.summary.writer import event_file_writer  # type: ignore[import-untyped]
 
 from replaysvc_client import ReplayError
-from replaysvc_client._core.system import unless_directory_cannot_sync
+from replaysvc_core.system import unless_directory_cannot_sync
 from replaysvc_dreamer._config.schema import Config
 
 _METRICS = "metrics.jsonl"

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from replaysvc_client import Client, InvalidInput, NotFound, ReplayError
-from replaysvc_client.errors import cause_of
+from replaysvc_core.errors import cause_of
 from replaysvc_dreamer._config import settings
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._train.distributed import Ranks

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from replaysvc_client import ReplayError
-from replaysvc_client.errors import cause_of
+from replaysvc_core.errors import cause_of
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from replaysvc_client import ReplayError
-from replaysvc_client.errors import cause_of
+from replaysvc_core.errors import cause_of
 
 # A rank may wait for its batch for as long as the actors are away.
 _VOTE_TIMEOUT = datetime.timedelta(days=30)

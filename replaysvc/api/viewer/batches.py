@@ -12,12 +12,12 @@ from replaysvc.api import models
 from replaysvc.api.bodies import invalid
 from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.read.draws import Drawn
-from replaysvc_client._core.batches import BatchRequest
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.update import NO_STEP, ROW_BITS
-from replaysvc_client.errors import InvalidInput, NotFound, TooLarge
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput, NotFound, TooLarge
+from replaysvc_core.messages import Json, Message
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.update import NO_STEP, ROW_BITS
 
 _MAX_CELLS, _MAX_WIDTH = 1 << 18, 4096
 _LISTS = ("fields", "tags")
@@ -34,7 +34,7 @@ def learners(dataset: OpenDataset) -> list[Json]:
     ]
 
 
-def learners_batch(dataset: OpenDataset, label: str, stream: int | None) -> Frame:
+def learners_batch(dataset: OpenDataset, label: str, stream: int | None) -> Message:
     """The last batch of the learner's stream with this number, or else of its latest stream."""
     with dataset.catalog.lock:
         found = [own for own in dataset.reader.draws.learners() if own.learner.label == label]
@@ -42,12 +42,12 @@ def learners_batch(dataset: OpenDataset, label: str, stream: int | None) -> Fram
         if own is None or own.seen is None:
             raise NotFound(f"no learner called {brief(label)} has drawn from this server lately")
         drawn, index, when = own.seen
-    frame = _describe(dataset, drawn, index)
-    frame.header |= {"learner": own.learner._asdict(), "seconds": time.time() - when}
-    return frame
+    message = _describe(dataset, drawn, index)
+    message.header |= {"learner": own.learner._asdict(), "seconds": time.time() - when}
+    return message
 
 
-def sampled_batch(dataset: OpenDataset, given: list[tuple[str, str]]) -> Frame:
+def sampled_batch(dataset: OpenDataset, given: list[tuple[str, str]]) -> Message:
     """`given` has the options of `sample` as an address spells them."""
     options: Json = {}
     for key, text in given:
@@ -82,7 +82,7 @@ def _check_size(options: SampleOptions) -> None:
         )
 
 
-def _describe(dataset: OpenDataset, drawn: Drawn, index: int) -> Frame:
+def _describe(dataset: OpenDataset, drawn: Drawn, index: int) -> Message:
     """`Drawn.batch`, the options, and for each of its `episodes` that is held, the id by serial."""
     options, table = drawn.request.options, dataset.catalog.table
     _check_size(options)
@@ -98,4 +98,4 @@ def _describe(dataset: OpenDataset, drawn: Drawn, index: int) -> Frame:
         "drawn": drawn.request.draws,
         "episodes": dict(zip(serials.tolist(), ids, strict=True)),
     }
-    return Frame(header, arrays)
+    return Message(header, arrays)

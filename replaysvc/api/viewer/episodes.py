@@ -9,13 +9,13 @@ from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.read.listing import matching, sort_keys, still_held, summaries, table_copy
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import EpisodeTable
-from replaysvc.sampling.chains import after
-from replaysvc_client._core.arrays import Array, json_number
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.info import EpisodeInfo, EpisodeQuery, episode_to_json
-from replaysvc_client._core.tags import tag_filter
-from replaysvc_client.errors import Conflict, NotFound
+from replaysvc_core.arrays import Array, json_number
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import Conflict, NotFound
+from replaysvc_core.info import EpisodeInfo, EpisodeQuery, episode_to_json
+from replaysvc_core.messages import Json
+from replaysvc_core.sampling.chains import after
+from replaysvc_core.tags import tag_filter
 
 # Sums of float32 rewards are right to about this many digits.
 _SCORE_DIGITS = 6

@@ -7,9 +7,9 @@ import numpy as np
 from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.read.listing import matching, table_copy
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.info import EpisodeQuery
+from replaysvc_core.arrays import Array
+from replaysvc_core.info import EpisodeQuery
+from replaysvc_core.messages import Json
 
 _SCORE_GROUPS = 120
 _LENGTH_BINS = 30

@@ -10,13 +10,13 @@ import numpy as np
 
 from replaysvc.api.viewer.queries import PictureQuery, PixelQuery
 from replaysvc.api.viewer.rows import VALUE, Rows
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.codecs import JPEG
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.pictures import black, decode_smaller, encode_pictures
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.checks import brief
+from replaysvc_core.codecs import JPEG
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.field import Field
+from replaysvc_core.messages import Message
+from replaysvc_core.pictures import black, decode_smaller, encode_pictures
 
 _MAX_PANELS = 16
 _NOT_FINITE = (255, 0, 255)
@@ -102,7 +102,7 @@ def fitted_range(field: Field, sample: Array) -> tuple[float, float]:
     return (low, high) if low < high else (min(0, low), max(0, high) or 1)
 
 
-def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Frame:
+def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Message:
     """Each row's panels, as `pixels` where those compress well enough, and else as JPEG `files`.
 
     `states` says which rows have none, and `outside` which share of each lies beyond the `range`.
@@ -137,11 +137,11 @@ def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Frame:
         files = encode_pictures(pixels.reshape(-1, *pixels.shape[2:]), _QUALITY)
         limit = max(query.budget, sum(map(len, files)) // len(pixels))
         if field.codec == JPEG or len(zlib.compress(example.data, 1)) > limit:
-            return Frame(header, arrays | {"files": files})
-    return Frame(header, arrays | {"pixels": pixels})
+            return Message(header, arrays | {"files": files})
+    return Message(header, arrays | {"pixels": pixels})
 
 
-def pixel(rows: Rows, steps: Array, query: PixelQuery) -> Frame:
+def pixel(rows: Rows, steps: Array, query: PixelQuery) -> Message:
     """The stored `values` of one pixel's channels."""
     layout = picture_layout(rows.field(query.field), query.apart)
     place = query.panel, query.y, query.x
@@ -151,7 +151,7 @@ def pixel(rows: Rows, steps: Array, query: PixelQuery) -> Frame:
     ):
         raise InvalidInput(f"field {brief(query.field)} has no pixel at y {query.y}, x {query.x}")
     array, states = rows.read(steps, query.field)
-    return Frame({}, {"values": np.array(layout.arrange(array[0])[place]), "states": states})
+    return Message({}, {"values": np.array(layout.arrange(array[0])[place]), "states": states})
 
 
 def _range(rows: Rows, query: PictureQuery) -> tuple[float, float]:

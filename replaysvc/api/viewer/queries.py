@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from replaysvc.api.models import RowNumber, Strict
-from replaysvc_client._core.options import Order, Sort
+from replaysvc_core.options import Order, Sort
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Place = Annotated[int, Field(ge=0, le=2**31)]

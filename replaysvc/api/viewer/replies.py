@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from replaysvc.api.bodies import BINARY
-from replaysvc_client._core.frames import Frame, Json, encode_frame
+from replaysvc_core.messages import Json, Message, encode_message
 
 # Less gains nothing, and more would keep the page waiting for its first byte.
 _COMPRESSED_BYTES = range(512, 32 << 20)
@@ -31,9 +31,9 @@ def compressed(
     return Response(body, 200, own, media_type)
 
 
-def reply(request: Request, content: Json | Frame | bytes) -> Response:
+def reply(request: Request, content: Json | Message | bytes) -> Response:
     if isinstance(content, dict):
         text = json.dumps(content, allow_nan=False)
         return compressed(request, text.encode(), "application/json")
-    body = b"".join(encode_frame(content)) if isinstance(content, Frame) else content
+    body = b"".join(encode_message(content)) if isinstance(content, Message) else content
     return compressed(request, body, BINARY)

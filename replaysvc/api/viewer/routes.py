@@ -15,10 +15,10 @@ from replaysvc.api.viewer.rows import Rows, parse_steps
 from replaysvc.api.viewer.status import status
 from replaysvc.api.workers import Call, Ref, ThreadPools
 from replaysvc.engine.dataset import OpenDataset
-from replaysvc_client._core.field import SET, STEP_ID
-from replaysvc_client._core.frames import Buffer, Frame, Json
-from replaysvc_client._core.tags import edited_tags
-from replaysvc_client._core.update import ROW_MASK
+from replaysvc_core.field import SET, STEP_ID
+from replaysvc_core.messages import Buffer, Json, Message
+from replaysvc_core.tags import edited_tags
+from replaysvc_core.update import ROW_MASK
 
 _D = "/datasets/{name}"
 _E = _D + "/episodes/{id}"
@@ -31,11 +31,11 @@ def add_viewer_routes(app: FastAPI, workers: ThreadPools) -> None:
     router = APIRouter(prefix="/viewer/api", include_in_schema=False)
 
     async def of_dataset(
-        ref: Call, make: Callable[[OpenDataset], Json | Frame | bytes]
+        ref: Call, make: Callable[[OpenDataset], Json | Message | bytes]
     ) -> Response:
         return await workers.view(ref, lambda: reply(ref.http, make(store.require(ref))))
 
-    async def of_rows(ref: Call, make: Callable[[Rows], Json | Frame]) -> Response:
+    async def of_rows(ref: Call, make: Callable[[Rows], Json | Message]) -> Response:
         return await of_dataset(ref, lambda dataset: make(Rows(dataset, limits, ref.reserve)))
 
     @router.get("/status")
@@ -104,7 +104,7 @@ def add_viewer_routes(app: FastAPI, workers: ThreadPools) -> None:
     @router.get(_D + "/values")
     async def viewer_values(ref: Ref, query: Annotated[queries.ValuesQuery, Query()]) -> Response:
         return await of_rows(
-            ref, lambda rows: rows.frame(parse_steps(query.rows, _MAX_VALUES), query.field)
+            ref, lambda rows: rows.message(parse_steps(query.rows, _MAX_VALUES), query.field)
         )
 
     @router.get(_D + "/series")

@@ -9,9 +9,10 @@ import numpy as np
 
 from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.limits import Limits
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.field import (
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
+from replaysvc_core.field import (
     JPEG_FILES,
     PRIORITY,
     SET,
@@ -20,10 +21,9 @@ from replaysvc_client._core.field import (
     parse_field,
     zeros,
 )
-from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.ranges import heads, spread
-from replaysvc_client._core.update import NO_STEP, ROW_BITS, ROW_MASK
-from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
+from replaysvc_core.messages import Json, Message
+from replaysvc_core.ranges import heads, spread
+from replaysvc_core.update import NO_STEP, ROW_BITS, ROW_MASK
 
 # What a cell holds: a value, no row (or no longer), or a mutable field that was never set.
 VALUE, NO_ROW, UNSET = 0, 1, 2
@@ -92,7 +92,7 @@ class Rows:
                 break
         return Values(array, states)
 
-    def frame(self, steps: Array, names: list[str]) -> Frame:
+    def message(self, steps: Array, names: list[str]) -> Message:
         """`values/NAME` and `states/NAME` for each of these fields."""
         size = len(steps) * sum(self.field(name).row_bytes for name in names)
         self._limits.check("max_batch_bytes", size, "the size of these rows in bytes")
@@ -100,7 +100,7 @@ class Rows:
         arrays = {}
         for name in names:
             arrays[f"values/{name}"], arrays[f"states/{name}"] = self.read(steps, name)
-        return Frame({}, arrays)
+        return Message({}, arrays)
 
     def blocks(self, steps: Array, name: str) -> Iterator[tuple[int, Values]]:
         """As `read`, a few megabytes at a time, each with the number of its first cell."""

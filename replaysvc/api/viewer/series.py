@@ -6,13 +6,13 @@ import numpy as np
 
 from replaysvc.api.viewer.queries import SeriesQuery
 from replaysvc.api.viewer.rows import UNSET, VALUE, Rows
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.ranges import heads
-from replaysvc_client._core.strings import TEXT
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.field import Field
+from replaysvc_core.messages import Message
+from replaysvc_core.ranges import heads
+from replaysvc_core.strings import TEXT
 
 _MAX_LINES = 4
 _MAX_CLASSES = 64
@@ -25,7 +25,7 @@ _FLAW, _SPIKE, _UNSET = 1, 2, 4
 _FULL = 127
 
 
-def series(rows: Rows, steps: Array, query: SeriesQuery) -> Frame:
+def series(rows: Rows, steps: Array, query: SeriesQuery) -> Message:
     """For each column: its `marks`, and each line's `low` and `high` or each band's `levels`."""
     field = rows.field(query.field)
     width = math.prod(field.shape)
@@ -55,9 +55,9 @@ def series(rows: Rows, steps: Array, query: SeriesQuery) -> Frame:
     if classes is not None and not (low < 0).any() and top < _MAX_CLASSES:
         count = int(max(top + 1, min(_MAX_CLASSES, np.max(field.classes or 0))))
         levels = _FULL * classes[:, :count].astype(np.int8)
-        return Frame({"elements": count}, {"marks": marks, "levels": levels})
+        return Message({"elements": count}, {"marks": marks, "levels": levels})
     if query.element or width <= _MAX_LINES:
-        return Frame({"lines": elements}, {"marks": marks, "low": low, "high": high})
+        return Message({"lines": elements}, {"marks": marks, "low": low, "high": high})
     sample = rows.sample(query.field, query.episode, _SAMPLED_ROWS).reshape(-1, width)
     levels, spikes = _heat(low, high, sample.astype(np.float64))
     marks[spikes] |= _SPIKE
@@ -65,7 +65,7 @@ def series(rows: Rows, steps: Array, query: SeriesQuery) -> Frame:
     least, most = (ufunc.reduceat(levels, bands, 1) for ufunc in (np.minimum, np.maximum))
     levels = np.where(most >= -least, most, least)
     levels[np.logical_or.reduceat(flaws, bands, 1)] = -_FULL - 1
-    return Frame({"elements": width}, {"marks": marks, "levels": levels})
+    return Message({"elements": width}, {"marks": marks, "levels": levels})
 
 
 def _is_discrete(field: Field) -> bool:

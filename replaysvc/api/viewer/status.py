@@ -11,9 +11,9 @@ from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.snapshots import SEPARATOR
 from replaysvc.engine.state.mutable import COLUMN
 from replaysvc.engine.store import OpenStore
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.info import DatasetInfo, dataset_to_json
-from replaysvc_client.errors import NotFound
+from replaysvc_core.errors import NotFound
+from replaysvc_core.info import DatasetInfo, dataset_to_json
+from replaysvc_core.messages import Json
 
 
 def status(store: OpenStore, query: StatusQuery) -> Json:

@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.sampling.chains import ChainPool
-from replaysvc.sampling.plan import Plan, Selector, make_plan, selected_starts, uniform_starts
-from replaysvc.sampling.pool import Pool, filter_of
-from replaysvc.sampling.selectors import Even, Prioritised, Recent
-from replaysvc.sampling.windows import fresh_windows, next_windows
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.batches import BatchReply, BatchRequest, Cursor, SamplingWeight
-from replaysvc_client._core.draws import sequence_keys
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.update import ROW_BITS, ROW_MASK
-from replaysvc_client.errors import SampleTimeout
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.batches import BatchReply, BatchRequest, Cursor, SamplingWeight
+from replaysvc_core.errors import SampleTimeout
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.sampling.chains import ChainPool
+from replaysvc_core.sampling.draws import sequence_keys
+from replaysvc_core.sampling.plan import Plan, Selector, make_plan, selected_starts, uniform_starts
+from replaysvc_core.sampling.pool import Pool, filter_of
+from replaysvc_core.sampling.selectors import Even, Prioritised, Recent
+from replaysvc_core.sampling.windows import fresh_windows, next_windows
+from replaysvc_core.update import ROW_BITS, ROW_MASK
 
 T = TypeVar("T")
 # Pools and selectors are kept up to about this much memory, but never fewer than `_KEPT`.

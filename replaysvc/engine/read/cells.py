@@ -13,12 +13,12 @@ from replaysvc.engine.state.episodes import EpisodeTable, Ranges
 from replaysvc.engine.state.sources import PADDING
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.values import ValueFiles
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.batches import FieldPlan
-from replaysvc_client._core.field import SET, STEP_ID, Field
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.ranges import distinct, heads, spread
-from replaysvc_client._core.update import NO_STEP, ROW_BITS
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.batches import FieldPlan
+from replaysvc_core.field import SET, STEP_ID, Field
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.ranges import distinct, heads, spread
+from replaysvc_core.update import NO_STEP, ROW_BITS
 
 
 class Cells:

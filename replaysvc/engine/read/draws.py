@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.sampling.episodes import arrival
-from replaysvc.sampling.plan import Plan
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.batches import BatchRequest
-from replaysvc_client._core.identity import Learner
-from replaysvc_client._core.ranges import spread
-from replaysvc_client._core.update import NO_STEP
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.batches import BatchRequest
+from replaysvc_core.identity import Learner
+from replaysvc_core.ranges import spread
+from replaysvc_core.sampling.episodes import arrival
+from replaysvc_core.sampling.plan import Plan
+from replaysvc_core.update import NO_STEP
 
 _LEARNERS = 32
 # A stream that plans further ahead than this many replies shows an earlier batch.

@@ -7,13 +7,13 @@ import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.episodes import EpisodeTable
-from replaysvc.sampling.chains import before
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.info import EpisodeInfo, EpisodePage, EpisodeQuery
-from replaysvc_client._core.tags import tag_test
-from replaysvc_client._core.update import ROW_BITS
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.info import EpisodeInfo, EpisodePage, EpisodeQuery
+from replaysvc_core.sampling.chains import before
+from replaysvc_core.tags import tag_test
+from replaysvc_core.update import ROW_BITS
 
 
 def summaries(catalog: Catalog, slots: list[int]) -> list[EpisodeInfo]:

@@ -12,14 +12,14 @@ from replaysvc.engine.state.episodes import Ranges
 from replaysvc.engine.state.small_fields import gather, view_of
 from replaysvc.engine.state.sources import PADDING
 from replaysvc.storage.row_source import RowSource
-from replaysvc_client._core.arrays import Array, Columns, raw_bytes
-from replaysvc_client._core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
-from replaysvc_client._core.codecs import content_of
-from replaysvc_client._core.field import Field, as_stored
-from replaysvc_client._core.mapping import may_keep_maps
-from replaysvc_client._core.pictures import black
-from replaysvc_client._core.ranges import distinct, groups, heads, spread
-from replaysvc_client._core.strings import objects
+from replaysvc_core.arrays import Array, Columns, raw_bytes
+from replaysvc_core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
+from replaysvc_core.codecs import content_of
+from replaysvc_core.field import Field, as_stored
+from replaysvc_core.mapping import may_keep_maps
+from replaysvc_core.pictures import black
+from replaysvc_core.ranges import distinct, groups, heads, spread
+from replaysvc_core.strings import objects
 
 _WINDOW_BYTES = 8 << 20
 _FILES_AT_ONCE = 256

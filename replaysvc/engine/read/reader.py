@@ -16,12 +16,11 @@ from replaysvc.engine.read.located import LocatedRows, small_names
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import Ranges
-from replaysvc.sampling.plan import Plan
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc.storage.values import ValueFiles
-from replaysvc_client._core.arrays import BufferPool, Columns
-from replaysvc_client._core.batches import (
+from replaysvc_core.arrays import BufferPool, Columns
+from replaysvc_core.batches import (
     CHUNK_BITS,
     CHUNK_MASK,
     SEALED,
@@ -32,14 +31,15 @@ from replaysvc_client._core.batches import (
     KeyedChunks,
     SamplingWeight,
 )
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.codecs import PackedChunks
-from replaysvc_client._core.field import JPEG_FILES, PRIORITY, SET, STEP_ID, Field, likely_bytes
-from replaysvc_client._core.identity import Learner
-from replaysvc_client._core.options import SampleOptions
-from replaysvc_client._core.strings import objects
-from replaysvc_client._core.update import ROW_BITS
-from replaysvc_client.errors import InvalidInput, NotFound, SchemaError
+from replaysvc_core.checks import brief
+from replaysvc_core.codecs import PackedChunks
+from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
+from replaysvc_core.field import JPEG_FILES, PRIORITY, SET, STEP_ID, Field, likely_bytes
+from replaysvc_core.identity import Learner
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.sampling.plan import Plan
+from replaysvc_core.strings import objects
+from replaysvc_core.update import ROW_BITS
 
 # What planning costs in memory for each cell of a batch, at most.
 _PLAN_BYTES = 64

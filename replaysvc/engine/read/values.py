@@ -7,8 +7,8 @@ import numpy as np
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.storage.records import MoveValues, damage_report
 from replaysvc.storage.values import RECORD_BITS, ValueFiles, value_file
-from replaysvc_client._core.arrays import Array, BufferPool
-from replaysvc_client._core.field import Field
+from replaysvc_core.arrays import Array, BufferPool
+from replaysvc_core.field import Field
 
 _MOVED_AT_ONCE = 16 << 20
 

@@ -36,15 +36,15 @@ from replaysvc.storage.records import (
     UpdateSteps,
 )
 from replaysvc.storage.row_source import Block
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.codecs import JPEG
-from replaysvc_client._core.field import likely_bytes
-from replaysvc_client._core.info import Sharing
-from replaysvc_client._core.ranges import distinct, heads, spread, tails
-from replaysvc_client._core.schema import Schema
-from replaysvc_client._core.strings import TEXT
-from replaysvc_client._core.tags import Tags
-from replaysvc_client._core.update import ROW_BITS
+from replaysvc_core.arrays import Array
+from replaysvc_core.codecs import JPEG
+from replaysvc_core.field import likely_bytes
+from replaysvc_core.info import Sharing
+from replaysvc_core.ranges import distinct, heads, spread, tails
+from replaysvc_core.schema import Schema
+from replaysvc_core.strings import TEXT
+from replaysvc_core.tags import Tags
+from replaysvc_core.update import ROW_BITS
 
 
 class Orphan(NamedTuple):

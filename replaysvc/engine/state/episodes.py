@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc.sampling.episodes import PAGE_BITS
 from replaysvc.storage.files import verified, with_checksum
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.tags import Tags
-from replaysvc_client._core.update import ROW_BITS, ROW_MASK
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.sampling.episodes import PAGE_BITS
+from replaysvc_core.tags import Tags
+from replaysvc_core.update import ROW_BITS, ROW_MASK
 
 _COLUMNS = {
     "serial": np.int64,

@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from replaysvc_client._core.checks import brief, check_count, is_number
-from replaysvc_client._core.info import LIMITER_SETTINGS
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.checks import brief, check_count, is_number
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.info import LIMITER_SETTINGS
 
 
 @dataclasses.dataclass

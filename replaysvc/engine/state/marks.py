@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges
-from replaysvc.sampling.selectors import BLOCK_BITS
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.ranges import distinct, groups, heads, spread
-from replaysvc_client._core.update import ROW_BITS
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.ranges import distinct, groups, heads, spread
+from replaysvc_core.sampling.selectors import BLOCK_BITS
+from replaysvc_core.update import ROW_BITS
 
 # Positions are grouped in pages, for those who keep a summary of each.
 PAGE_BITS = 8

@@ -10,13 +10,13 @@ import numpy as np
 
 from replaysvc.engine.state.episodes import Ranges
 from replaysvc.engine.state.marks import PAGE_BITS, Marks
-from replaysvc.sampling.selectors import BLOCK_BITS
 from replaysvc.storage.records import REFERENCES
 from replaysvc.storage.values import CHECKSUM_BYTES, RECORD_BITS
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.ranges import distinct
-from replaysvc_client._core.update import ROW_BITS
+from replaysvc_core.arrays import Array
+from replaysvc_core.field import Field
+from replaysvc_core.ranges import distinct
+from replaysvc_core.sampling.selectors import BLOCK_BITS
+from replaysvc_core.update import ROW_BITS
 
 COLUMN = "priority"
 # The blocks of at least this many updates are remembered for selectors that have missed them.

@@ -15,9 +15,9 @@ import numpy as np
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges
 from replaysvc.engine.state.sources import PADDING, Sources
 from replaysvc.storage.row_source import RowSource
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.ranges import heads, spread, tails
-from replaysvc_client._core.update import ROW_BITS, ROW_MASK
+from replaysvc_core.arrays import Array
+from replaysvc_core.ranges import heads, spread, tails
+from replaysvc_core.update import ROW_BITS, ROW_MASK
 
 # A few running episodes get more spare room, up to this in all, so that their lists move less
 # often.

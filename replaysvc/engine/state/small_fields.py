@@ -13,9 +13,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.field import Field, as_stored
-from replaysvc_client._core.ranges import grown, spread
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.field import Field, as_stored
+from replaysvc_core.ranges import grown, spread
 
 # The address of that array's element 0, which numpy does not allow to be null.
 _ORIGIN = 4096

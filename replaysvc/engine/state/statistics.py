@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.storage.row_source import Block
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.field import Field, is_outcome
-from replaysvc_client._core.info import FieldStatistics, Moments
+from replaysvc_core.arrays import Array
+from replaysvc_core.field import Field, is_outcome
+from replaysvc_core.info import FieldStatistics, Moments
 
 _MAX_ELEMENTS = 4096
 _ELEMENTS_AT_ONCE = 1 << 16

@@ -29,13 +29,13 @@ from replaysvc.storage.manifest import (
 from replaysvc.storage.records import limiter_features
 from replaysvc.storage.segment import Segment, write_segment
 from replaysvc.storage.values import ValueFiles, value_file
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.codecs import CODECS
-from replaysvc_client._core.field import Field, lacks_shape
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.ranges import heads, tails
-from replaysvc_client._core.strings import TEXT, pack_strings
-from replaysvc_client.errors import StorageError
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.codecs import CODECS
+from replaysvc_core.errors import StorageError
+from replaysvc_core.field import Field, lacks_shape
+from replaysvc_core.messages import Message
+from replaysvc_core.ranges import heads, tails
+from replaysvc_core.strings import TEXT, pack_strings
 
 log = logging.getLogger("replaysvc")
 
@@ -177,7 +177,7 @@ class Checkpoint:
     """
 
     def __init__(
-        self, catalog: Catalog, choice: Choice, manifest: Manifest, marks: Frame | None
+        self, catalog: Catalog, choice: Choice, manifest: Manifest, marks: Message | None
     ) -> None:
         self._fields = catalog.schema.fixed
         self._log_names = list(catalog.table.logs)

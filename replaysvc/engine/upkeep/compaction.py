@@ -12,10 +12,10 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.ranges import groups, spread
+from replaysvc_core.arrays import Array
+from replaysvc_core.codecs import CODECS, DEFAULT_CODEC
+from replaysvc_core.field import Field
+from replaysvc_core.ranges import groups, spread
 
 _SEGMENT_ROWS = 1 << 18
 _SEGMENT_RAW_BYTES = 128 << 20

@@ -16,10 +16,10 @@ from replaysvc.storage.files import Files
 from replaysvc.storage.records import SetAside, damage_report
 from replaysvc.storage.row_source import Damaged, RowSource
 from replaysvc.storage.segment import Segment
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.npz import write_npz
-from replaysvc_client._core.ranges import distinct
-from replaysvc_client._core.strings import unpack_strings
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.npz import write_npz
+from replaysvc_core.ranges import distinct
+from replaysvc_core.strings import unpack_strings
 
 log = logging.getLogger("replaysvc")
 

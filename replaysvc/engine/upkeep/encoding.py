@@ -7,10 +7,10 @@ import numpy as np
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges
 from replaysvc.engine.state.statistics import Counted, Totals
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.frames import Frame, Json
-from replaysvc_client._core.info import Moments
-from replaysvc_client._core.tags import Tags
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.info import Moments
+from replaysvc_core.messages import Json, Message
+from replaysvc_core.tags import Tags
 
 
 def build_meta(table: EpisodeTable, pieces: Ranges) -> Columns:
@@ -79,13 +79,13 @@ def _unpack_text(column: Array) -> list[str]:
     return [text.decode() for text in column.view(f"S{column.shape[1]}").ravel().tolist()]
 
 
-def build_state(totals: Totals, answers: Json) -> Frame:
+def build_state(totals: Totals, answers: Json) -> Message:
     counts = {name: (own.given, own.moments.rows) for name, own in totals.fields.items()}
     arrays = {f"statistics/{name}": own.moments.values for name, own in totals.fields.items()}
-    return Frame({"rows": totals.rows, "counts": counts, "answers": answers}, arrays)
+    return Message({"rows": totals.rows, "counts": counts, "answers": answers}, arrays)
 
 
-def restore_state(catalog: Catalog, state: Frame) -> None:
+def restore_state(catalog: Catalog, state: Message) -> None:
     header, arrays = state.header, state.arrays
     fields = {
         name: Counted(given, Moments(rows, np.array(arrays[f"statistics/{name}"])))

@@ -19,10 +19,10 @@ from replaysvc.storage.manifest import Manifest
 from replaysvc.storage.records import damage_report
 from replaysvc.storage.row_source import Damaged, RowSource
 from replaysvc.storage.segment import Segment
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.codecs import BadChunk
-from replaysvc_client._core.ranges import distinct, heads, spread, tails
-from replaysvc_client._core.tags import Tags
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.codecs import BadChunk
+from replaysvc_core.ranges import distinct, heads, spread, tails
+from replaysvc_core.tags import Tags
 
 
 def load_segments(

@@ -15,12 +15,12 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import Ranges
 from replaysvc.engine.state.marks import in_portions
 from replaysvc.engine.state.mutable import COLUMN
-from replaysvc.sampling.selectors import BLOCK_BITS
 from replaysvc.storage.records import REFERENCES
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.ranges import distinct, spread
-from replaysvc_client._core.update import ROW_BITS, ROW_MASK
+from replaysvc_core.arrays import Array
+from replaysvc_core.messages import Message
+from replaysvc_core.ranges import distinct, spread
+from replaysvc_core.sampling.selectors import BLOCK_BITS
+from replaysvc_core.update import ROW_BITS, ROW_MASK
 
 _PREFIX = "marks/"
 _SERIAL_SHIFT = ROW_BITS - BLOCK_BITS
@@ -43,12 +43,12 @@ class MarksFiles:
         # What the files will be, once the checkpoint in progress is published.
         self._next: list[_File] = []
 
-    def load(self, name: str | None, frame: Frame) -> None:
+    def load(self, name: str | None, message: Message) -> None:
         """Apply a file's marks, as far as their rows are held.
 
         Without a name, they are from a version 1 state file, which the next checkpoint drops.
         """
-        catalog, arrays = self._catalog, frame.arrays
+        catalog, arrays = self._catalog, message.arrays
         steps, rows = arrays["steps"], arrays["rows"]
         serials, first = steps >> ROW_BITS, steps & ROW_MASK
         held, ranges = catalog.table.clip(serials, first, first + rows)
@@ -72,7 +72,7 @@ class MarksFiles:
         else:
             self._unsaved = blocks
 
-    def capture(self, name: str) -> tuple[list[str], Frame | None]:
+    def capture(self, name: str) -> tuple[list[str], Message | None]:
         """A new manifest's files, and the content of the last if it is new. Needs the turn."""
         catalog, files = self._catalog, self._files.copy()
         blocks = self._unsaved = distinct(
@@ -84,18 +84,18 @@ class MarksFiles:
             blocks = distinct(np.concatenate([blocks, files.pop().blocks]))
         first = blocks << BLOCK_BITS & ROW_MASK
         held, ranges = catalog.table.clip(blocks >> _SERIAL_SHIFT, first, first + (1 << BLOCK_BITS))
-        frame = None
+        message = None
         if held.any():
             files.append(_File(name, blocks[held]))
-            frame = self._copy(Ranges.union(ranges))
+            message = self._copy(Ranges.union(ranges))
         self._next = files
-        return [file.name for file in files], frame
+        return [file.name for file in files], message
 
     def published(self) -> None:
         """Note that the manifest which `capture` was last called for is on disk."""
         self._files, self._unsaved = self._next, np.zeros(0, np.int64)
 
-    def _copy(self, ranges: Ranges) -> Frame:
+    def _copy(self, ranges: Ranges) -> Message:
         marks, serials = self._catalog.marks, self._catalog.table.serial[ranges.slots]
         total, filled = int(ranges.rows.sum()), 0
         copies = {name: np.empty(total, column.dtype) for name, column in marks.columns.items()}
@@ -105,6 +105,6 @@ class MarksFiles:
                 copies[name][filled : filled + len(positions)] = column[positions]
             filled += len(positions)
         arrays = {_PREFIX + name: copy for name, copy in copies.items()}
-        return Frame(
+        return Message(
             {}, arrays | {"steps": serials << ROW_BITS | ranges.first, "rows": ranges.rows}
         )

@@ -14,10 +14,10 @@ from replaysvc.engine.upkeep.marks_files import MarksFiles
 from replaysvc.storage.files import Files, read_checked
 from replaysvc.storage.journal import Gap, Journal
 from replaysvc.storage.manifest import Manifest, NoManifest, read_manifest
-from replaysvc.storage.records import damage_report, record_from_frame
+from replaysvc.storage.records import damage_report, record_from_message
 from replaysvc.storage.row_source import Damaged
 from replaysvc.storage.segment import Segment
-from replaysvc_client.errors import StorageError
+from replaysvc_core.errors import StorageError
 
 _ATTEMPTS = 10
 
@@ -110,7 +110,7 @@ def _recover(files: Files, directory: Path) -> Recovered:
         if isinstance(change := changes.popleft(), Gap):
             catalog.report(damage_report(f"journal/{change.file}", change.problem))
         else:
-            result.orphans += catalog.apply(record_from_frame(change, directory / "journal"))
+            result.orphans += catalog.apply(record_from_message(change, directory / "journal"))
     # On a full disk, the data of a segment whose rows are all erased goes before the manifest does.
     result.damaged = [d for d in result.damaged if catalog.sources.live_rows(d.source)]
     result.stale |= catalog.damage != manifest.damage
@@ -137,9 +137,9 @@ def _load_state(result: Recovered, contents: dict[str, bytes]) -> None:
     marks = {name: read_checked(contents.pop(name, b"")) for name in manifest.marks or ()}
     # Without one of them, the others would bring back values that have been replaced.
     sound = all(marks.values())
-    for name, frame in marks.items():
-        if frame is None:
+    for name, message in marks.items():
+        if message is None:
             problem = "it cannot be read; priorities and mutable values start anew"
             catalog.report(damage_report(name, problem))
         elif sound:
-            result.marks.load(name, frame)
+            result.marks.load(name, message)

@@ -19,7 +19,7 @@ from replaysvc.storage.records import (
     SetTags,
     UpdateSteps,
 )
-from replaysvc_client.errors import StorageError, Unreachable
+from replaysvc_core.errors import StorageError, Unreachable
 
 _QUIET_SECONDS = 5.0
 _OLDEST_SECONDS = 60.0

@@ -14,16 +14,16 @@ from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.limiter import check_limiter
 from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat, going_on
 from replaysvc.storage.records import Append, Configure, Entries, SetTags, StoredTable
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import brief, check_about, check_count, check_seconds
-from replaysvc_client._core.codecs import CODECS, DEFAULT_CODEC
-from replaysvc_client._core.field import likely_bytes
-from replaysvc_client._core.info import BUDGETS, DatasetSettings
-from replaysvc_client._core.pictures import black, header_shape, verify
-from replaysvc_client._core.schema import Schema, Table
-from replaysvc_client._core.strings import is_files, same_values
-from replaysvc_client._core.upload import Upload, with_jpeg_files
-from replaysvc_client.errors import Conflict, InvalidInput, SchemaError
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.checks import brief, check_about, check_count, check_seconds
+from replaysvc_core.codecs import CODECS, DEFAULT_CODEC
+from replaysvc_core.errors import Conflict, InvalidInput, SchemaError
+from replaysvc_core.field import likely_bytes
+from replaysvc_core.info import BUDGETS, DatasetSettings
+from replaysvc_core.pictures import black, header_shape, verify
+from replaysvc_core.schema import Schema, Table
+from replaysvc_core.strings import is_files, same_values
+from replaysvc_core.upload import Upload, with_jpeg_files
 
 # Reads all fields of an episode's rows, and JPEG ones as files: (id, start, stop).
 ReadRows = Callable[[str, int, int], Columns]

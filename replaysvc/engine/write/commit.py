@@ -14,9 +14,9 @@ from replaysvc.storage.answers import replay
 from replaysvc.storage.files import is_full, storage_error
 from replaysvc.storage.journal import Journal
 from replaysvc.storage.records import Answered, Append, Configure, DeleteEpisodes, Record
-from replaysvc_client._core.frames import Frame
-from replaysvc_client._core.identity import RequestId
-from replaysvc_client.errors import Conflict, NotFound, ReplayError, StorageError, error_to_json
+from replaysvc_core.errors import Conflict, NotFound, ReplayError, StorageError, error_to_json
+from replaysvc_core.identity import RequestId
+from replaysvc_core.messages import Message
 
 T = TypeVar("T")
 _MAX_GROUP_BYTES = 64 << 20
@@ -86,7 +86,7 @@ class Committer:
     def fatal_error(self) -> ReplayError | None:
         """Once set, every write raises it.
 
-        Each gets a copy: one error would gather the frames, and so the rows, of all who raise it.
+        Each gets a copy: one error would hold the tracebacks, and so the rows, of all callers.
         """
         return self._fatal_error and copy.copy(self._fatal_error)
 
@@ -151,7 +151,7 @@ class Committer:
     def force(self, record: Record) -> None:
         """Apply a record even if the disk is full; a checkpoint will store it. Needs the turn."""
         with contextlib.suppress(OSError):
-            self._journal.append([record.to_frame()])
+            self._journal.append([record.to_message()])
         self.apply([record])
 
     def apply(self, records: list[Record]) -> None:
@@ -170,7 +170,7 @@ class Committer:
     def _commit_group(self) -> None:
         group: list[_Write] = []
         records: list[Record] = []
-        frames: list[Frame] = []
+        messages: list[Message] = []
         claimed: set[str] = set()
         size = 0
         while self._queue and size < _MAX_GROUP_BYTES:
@@ -188,13 +188,13 @@ class Committer:
                 continue
             group.append(write)
             records += own
-            frames += (record.to_frame() for record in own)
-            size += sum(array.nbytes for array in frames[-len(own)].arrays.values())
+            messages += (record.to_message() for record in own)
+            size += sum(array.nbytes for array in messages[-len(own)].arrays.values())
             if write.episodes is None or (isinstance(own[0], Append) and own[0].schema):
                 break
             claimed |= write.episodes
         if records:
-            self._write(group, records, frames)
+            self._write(group, records, messages)
 
     def _admit(self, write: _Write, group: list[Record]) -> list[Record]:
         """A write's records: its change if it has one, and its request's answer."""
@@ -221,23 +221,23 @@ class Committer:
             records.append(Answered(write.request, {"result": result}))
         return records
 
-    def _append(self, records: list[Record], frames: list[Frame]) -> None:
+    def _append(self, records: list[Record], messages: list[Message]) -> None:
         try:
-            self._journal.append(frames)
+            self._journal.append(messages)
         except OSError as error:
             frees = all(
                 isinstance(record, (Configure, DeleteEpisodes, Answered)) for record in records
             )
             if not (frees and is_full(error) and self._make_room()):
                 raise
-            self._journal.append(frames)
+            self._journal.append(messages)
 
-    def _write(self, group: list[_Write], records: list[Record], frames: list[Frame]) -> None:
+    def _write(self, group: list[_Write], records: list[Record], messages: list[Message]) -> None:
         failure: ReplayError | None = None
         try:
             started = time.perf_counter()
             try:
-                self._append(records, frames)
+                self._append(records, messages)
             except OSError as error:
                 failure = storage_error(error, "write the journal")
                 return

@@ -14,13 +14,13 @@ import numpy as np
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.storage.records import Entries
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.ranges import groups, heads, tails
-from replaysvc_client._core.tags import Tags
-from replaysvc_client._core.update import MAX_SERIALS, ROW_BITS
-from replaysvc_client._core.upload import Runs, Upload, check_is_first
-from replaysvc_client.errors import Conflict, InvalidInput, NotFound
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import Conflict, InvalidInput, NotFound
+from replaysvc_core.ranges import groups, heads, tails
+from replaysvc_core.tags import Tags
+from replaysvc_core.update import MAX_SERIALS, ROW_BITS
+from replaysvc_core.upload import Runs, Upload, check_is_first
 
 _MAX_ROWS = 1 << ROW_BITS
 

@@ -22,14 +22,14 @@ from replaysvc.storage.answers import replay
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.records import UNCHANGED, Answered, Append, MoveValues, Record, UpdateSteps
 from replaysvc.storage.values import ValueFiles
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.field import Field
-from replaysvc_client._core.identity import RequestId
-from replaysvc_client._core.schema import Table
-from replaysvc_client._core.update import ROW_BITS, ROW_MASK, Update, UpdateReply
-from replaysvc_client._core.upload import Upload
-from replaysvc_client.errors import InvalidInput, Unreachable
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput, Unreachable
+from replaysvc_core.field import Field
+from replaysvc_core.identity import RequestId
+from replaysvc_core.schema import Table
+from replaysvc_core.update import ROW_BITS, ROW_MASK, Update, UpdateReply
+from replaysvc_core.upload import Upload
 
 # Replaced values may take this share of the live ones, in files that still hold some of those.
 _DEAD_SHARE = 0.5

@@ -10,9 +10,9 @@ import numpy as np
 
 from replaysvc.formats.columns import BLOCK_BYTES, OPAQUE, Column, ForwardReader, Table, rows_in
 from replaysvc.formats.job import blame, need
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.strings import TEXT, objects, size_of
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.strings import TEXT, objects, size_of
 
 # What an encoded image is taken to weigh, in choosing how many rows to read at once.
 _FILE_BYTES = 64 << 10

@@ -6,8 +6,8 @@ from typing import Any
 
 from replaysvc.formats.columns import BLOCK_BYTES, BlockCache, Column, Table, rows_in, with_strings
 from replaysvc.formats.job import need
-from replaysvc_client._core.arrays import Array
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.errors import InvalidInput
 
 # h5py's own choice of chunks spans more rows the longer the array is, so this needs a bound.
 _MAX_BLOCK_BYTES = 64 << 20

@@ -12,10 +12,10 @@ from numpy.lib import format as npy
 
 from replaysvc.formats.columns import Column, ForwardReader, Table, in_memory, rows_in, with_strings
 from replaysvc.formats.job import Unreadable, blame
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.npz import PICKLED, Header, read_header
-from replaysvc_client._core.strings import TEXT
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief
+from replaysvc_core.npz import PICKLED, Header, read_header
+from replaysvc_core.strings import TEXT
 
 # Arrays up to this size are read at once. It is also what a streamed one keeps in memory.
 _BLOCK_BYTES = 256 << 10

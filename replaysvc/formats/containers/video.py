@@ -9,8 +9,8 @@ import numpy as np
 
 from replaysvc.formats.columns import Column
 from replaysvc.formats.job import blame, need
-from replaysvc_client._core.arrays import Array
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.errors import InvalidInput
 
 # A nearer frame is reached sooner by decoding on than by going back to a key frame.
 _SEEK_FRAMES = 64

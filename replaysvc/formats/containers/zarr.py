@@ -33,10 +33,10 @@ from replaysvc.formats.columns import (
     rows_in,
 )
 from replaysvc.formats.job import need
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief
-from replaysvc_client._core.strings import TEXT
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.strings import TEXT
 
 # Codecs that only turn bytes into numbers. Version 3 may write `numcodecs.` before a name.
 _PLAIN_CODECS = frozenset(

@@ -26,13 +26,13 @@ from replaysvc.formats.containers.arrow import Parquet, reshaped
 from replaysvc.formats.containers.video import Video
 from replaysvc.formats.episode import MARK, Episode, Naming, extras, source_tags
 from replaysvc.formats.job import Job, Options, Stop, Way, blame, by_number, need
-from replaysvc_client._core.arrays import Array
-from replaysvc_client._core.checks import brief, check_name
-from replaysvc_client._core.field import FLAGS
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.strings import TEXT, objects
-from replaysvc_client._core.tags import check_tags, merged_tags
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import brief, check_name
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.field import FLAGS
+from replaysvc_core.messages import Json
+from replaysvc_core.strings import TEXT, objects
+from replaysvc_core.tags import check_tags, merged_tags
 
 _BOOKKEEPING = frozenset({"timestamp", "frame_index", "episode_index", "index", "task_index"})
 _PREFIX = "observation."

@@ -19,14 +19,14 @@ from replaysvc.formats.episode import MARK, PART_BYTES, Episode, label
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, need
 from replaysvc_client import Field
-from replaysvc_client._core.arrays import Array, Columns
-from replaysvc_client._core.checks import check_number
-from replaysvc_client._core.field import goes_with_action, is_outcome
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.info import Moments
-from replaysvc_client._core.strings import TEXT, is_text
-from replaysvc_client._core.tags import Tags
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.checks import check_number
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.field import goes_with_action, is_outcome
+from replaysvc_core.info import Moments
+from replaysvc_core.messages import Json
+from replaysvc_core.strings import TEXT, is_text
+from replaysvc_core.tags import Tags
 
 _DEFAULT_FPS = 30
 _FILES_PER_CHUNK = 1000

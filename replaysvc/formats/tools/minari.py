@@ -40,9 +40,9 @@ from replaysvc.formats.episode import MARK, Episode, extras, label, restore, sou
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, blame, by_number, need
 from replaysvc_client import Field
-from replaysvc_client._core.frames import Json
-from replaysvc_client._core.strings import TEXT
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.messages import Json
+from replaysvc_core.strings import TEXT
 
 MAIN_FILE = "main_data.hdf5"
 METADATA = "metadata.json"

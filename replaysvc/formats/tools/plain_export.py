@@ -21,7 +21,7 @@ from replaysvc.formats.job import Job, Stop
 from replaysvc.formats.reader import Layout
 from replaysvc.formats.splitting import EndToEnd
 from replaysvc.storage.files import file_name
-from replaysvc_client.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput
 
 _PREFIX = f"{MARK} ".encode()
 _MAX_COMMENT_BYTES = 0xFFFF

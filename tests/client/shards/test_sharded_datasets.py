@@ -14,11 +14,11 @@ from replaysvc_client import (
     SchemaError,
     connect,
 )
-from replaysvc_client._core.identity import DatasetRef
-from replaysvc_client._core.info import EpisodeQuery
-from replaysvc_client._core.upload import Run, Runs, Upload, table_from_columns
 from replaysvc_client._dataset import Dataset
 from replaysvc_client.transitions import stream_transitions
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import EpisodeQuery
+from replaysvc_core.upload import Run, Runs, Upload, table_from_columns
 from support.cells import (
     assert_batch,
     assert_episode,

@@ -1,0 +1,261 @@
+"""The laws for where a sequence starts, other than the uniform one: by priority, and by age."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from replaysvc_core.arrays import Array
+from replaysvc_core.ranges import distinct, grown, spread
+from replaysvc_core.sampling.draws import choose, points_between
+from replaysvc_core.sampling.episodes import arrival, maybe_changed, pace
+from replaysvc_core.sampling.pool import Pool
+from replaysvc_core.update import ROW_BITS, ROW_MASK
+
+BLOCK_BITS = 6
+_BLOCK = np.arange(1 << BLOCK_BITS)
+_GROUP = 128
+_BLOCKS_AT_ONCE = 2048
+# Without a half-life, the rows held span this many.
+_HALF_LIVES_HELD = 10
+
+
+class PrioritySource(Protocol):
+    """Where the priority selector reads priorities, and learns which have changed."""
+
+    # The number of updates so far.
+    updates: int
+
+    def at(self, positions: Array) -> Array: ...
+
+    def blocks_updated_since(self, updates: int) -> list[Array] | None:
+        """Each as `slot << ROW_BITS | block`; None if that is no longer known."""
+
+
+class Prioritised:
+    """Draws starts in proportion to a power of their priority, from sums kept by block and by
+    episode.
+    """
+
+    def __init__(
+        self, pool: Pool, priorities: PrioritySource, exponent: float, anywhere_in: int | None
+    ) -> None:
+        """The drawn step starts its sequence, or lies anywhere in the first `anywhere_in` rows."""
+        self._pool = pool
+        self._priorities = priorities
+        self._exponent = exponent
+        self._length = anywhere_in
+        self._layout = self._updates = -1
+        self.total = 0.0
+
+    def refresh(self) -> None:
+        """The pool is fresh."""
+        episodes = self._pool.episodes
+        updated = None
+        if self._layout == episodes.layout:
+            updated = self._priorities.blocks_updated_since(self._updates)
+        if updated is None:
+            updated = []
+            self._reset()
+        self._updates = self._priorities.updates
+        blocks, slots = [*updated], []
+        if self._seen != episodes.changes:
+            if (changed := self._follow_episodes()) is None:
+                self._layout = -1
+                return self.refresh()
+            blocks.append(changed[0])
+            slots.append(changed[1])
+        if blocks:
+            keys = distinct(np.concatenate(blocks))
+            self._sum_blocks(keys >> ROW_BITS, keys & ROW_MASK)
+            self._sum_episodes(distinct(np.concatenate([keys >> ROW_BITS, *slots])))
+
+    def draw(self, draws: Array) -> tuple[Array, Array]:
+        groups = choose(self._groups, draws[:, 0])
+        slots = groups * _GROUP + choose_in_rows(self._by_group()[groups], draws[:, 1])
+        (low, counts), base = self._block_range(slots), self._base[slots]
+        blocks = choose_in_ranges(self._blocks, base + low, counts, draws[:, 2]) - base
+        rows = blocks << BLOCK_BITS
+        rows += choose_in_rows(self._weights(slots, rows[:, None] + _BLOCK), draws[:, 3])
+        if self._length:
+            earliest, choices = self._starts_around(slots, rows[:, None])
+            rows = earliest[:, 0] + (draws[:, 4] * choices[:, 0]).astype(np.int64)
+        return slots, rows
+
+    def chance(self, slots: Array, rows: Array) -> Array:
+        """Of a sequence starting at each of these rows."""
+        steps = rows[:, None] + np.arange(self._length or 1)
+        weights = self._weights(slots, steps)
+        if self._length:
+            weights /= np.maximum(1, self._starts_around(slots, steps)[1])
+        return np.asarray(weights.sum(axis=1) / self.total)
+
+    def _starts_around(self, slots: Array, steps: Array) -> tuple[Array, Array]:
+        """The earliest start whose sequence holds each step, and how many such there are."""
+        first = self._first[slots][:, None]
+        earliest = np.maximum(first, steps - ((self._length or 1) - 1))
+        latest = np.minimum(steps, first + self._pool.starts(slots)[:, None] - 1)
+        return earliest, latest - earliest + 1
+
+    def _reset(self) -> None:
+        episodes = self._pool.episodes
+        self._layout, self._seen = episodes.layout, -1
+        # An episode's rows `first` to `limit - 1` can be drawn. The sum of its block b is at
+        # `base + b` of `_blocks`, where it has space up to block `block_limit - 1`.
+        self._first, self._limit, self._base, self._block_limit = np.zeros((4, 0), np.int64)
+        self._masses, self._groups = np.zeros(0), np.zeros(0)
+        rows = int((episodes.stop - episodes.first).sum())
+        self._blocks, self._top = np.zeros(4 * ((rows >> BLOCK_BITS) + episodes.count) + 1024), 0
+
+    def _follow_episodes(self) -> tuple[Array, Array] | None:
+        """The blocks and episodes that have gained or lost rows; None if space has run out."""
+        episodes = self._pool.episodes
+        groups = len(episodes.stop) // _GROUP + 1
+        self._groups = grown(self._groups, groups)
+        for name in ("_first", "_limit", "_base", "_block_limit", "_masses"):
+            setattr(self, name, grown(getattr(self, name), groups * _GROUP))
+        slots = maybe_changed(self._pool.page_changes, episodes.count, self._seen)
+        first, starts = self._pool.first(slots), self._pool.starts(slots)
+        limit = (
+            np.where(starts > 0, episodes.stop[slots], first) if self._length else first + starts
+        )
+        differs = (first != self._first[slots]) | (limit != self._limit[slots])
+        changed = slots[differs]
+        # In a chain, an episode's starts may also shrink at their end, or grow at their beginning.
+        old_limit = np.minimum(self._limit[changed], limit[differs] - 1)
+        self._block_limit[slots[first < self._first[slots]]] = 0
+        self._first[changed], self._limit[changed] = first[differs], limit[differs]
+        low, counts = self._block_range(changed)
+        slots, old_limit, low, counts = (c[counts > 0] for c in (changed, old_limit, low, counts))
+        moves = low + counts > self._block_limit[slots]
+        sizes = (counts + counts * episodes.running[slots] // 2)[moves]
+        if self._top + sizes.sum() > len(self._blocks):
+            return None
+        self._base[slots[moves]] = self._top + sizes.cumsum() - sizes - low[moves]
+        self._block_limit[slots[moves]] = low[moves] + sizes
+        self._top += int(sizes.sum())
+        self._seen = episodes.changes
+        new = np.where(moves, low, np.clip(old_limit >> BLOCK_BITS, low, low + counts))
+        keys = slots << ROW_BITS
+        return np.concatenate([keys | low, spread(keys | new, low + counts - new)]), changed
+
+    def _block_range(self, slots: Array) -> tuple[Array, Array]:
+        first, limit = self._first[slots], self._limit[slots]
+        low = first >> BLOCK_BITS
+        return low, (((limit - 1) >> BLOCK_BITS) + 1 - low) * (limit > first)
+
+    def _sum_blocks(self, slots: Array, blocks: Array) -> None:
+        low, counts = self._block_range(slots)
+        held = (low <= blocks) & (blocks < low + counts)
+        slots, blocks = slots[held], blocks[held]
+        for start in range(0, len(slots), _BLOCKS_AT_ONCE):
+            some, numbers = (c[start : start + _BLOCKS_AT_ONCE] for c in (slots, blocks))
+            weights = self._weights(some, (numbers[:, None] << BLOCK_BITS) + _BLOCK)
+            self._blocks[self._base[some] + numbers] = weights.sum(axis=1)
+
+    def _sum_episodes(self, slots: Array) -> None:
+        self._masses[slots] = 0
+        groups = distinct(slots // _GROUP)
+        low, counts = self._block_range(slots)
+        slots, low, counts = (column[counts > 0] for column in (slots, low, counts))
+        if len(slots):
+            blocks = self._blocks[spread(self._base[slots] + low, counts)]
+            self._masses[slots] = np.add.reduceat(blocks, counts.cumsum() - counts)
+        self._groups[groups] = self._by_group()[groups].sum(axis=1)
+        self.total = float(self._groups.sum())
+
+    def _by_group(self) -> Array:
+        return self._masses.reshape(-1, _GROUP)
+
+    def _weights(self, slots: Array, rows: Array) -> Array:
+        """For a row of row numbers in each episode; zero for those that cannot be drawn."""
+        drawable = (rows >= self._first[slots][:, None]) & (rows < self._limit[slots][:, None])
+        positions = self._pool.episodes.base[slots][:, None] + rows
+        weights = np.zeros(rows.shape)
+        values = self._priorities.at(positions[drawable]).astype(np.float64)
+        weights[drawable] = values if self._exponent == 1 else values**self._exponent
+        return weights
+
+
+class Even:
+    """Draws all starts alike, which is what priorities to the power of 0 come to."""
+
+    def __init__(self, pool: Pool) -> None:
+        """The pool weighs each episode by its starts."""
+        self._pool = pool
+        self.total = 0.0
+
+    def refresh(self) -> None:
+        self._pool.refresh()
+        self.total = self._pool.total
+
+    def draw(self, draws: Array) -> tuple[Array, Array]:
+        slots = self._pool.find((draws[:, 0] * self.total).astype(np.uint64))
+        rows = (draws[:, 1] * self._pool.starts(slots)).astype(np.int64)
+        return slots, self._pool.first(slots) + rows
+
+    def chance(self, slots: Array, rows: Array) -> Array:
+        return np.full(len(slots), 1 / self.total)
+
+
+class Recent:
+    """Draws starts with a chance that halves with age.
+
+    Ages count the rows that have arrived since, so episodes side by side age alike.
+    """
+
+    def __init__(self, pool: Pool, half_life: float | None) -> None:
+        self._pool = pool
+        self._half_life = half_life
+        self._seen = -1
+        self.total = 0.0
+
+    def refresh(self) -> None:
+        """The pool is fresh, and not empty."""
+        episodes = self._pool.episodes
+        if self._seen == episodes.changes:
+            return
+        rows = int((episodes.stop - episodes.first).sum())
+        self._rate = math.log(2) / (self._half_life or max(1, rows / _HALF_LIVES_HELD))
+        starts = self._pool.starts(slice(episodes.count))
+        slots = self._slots = np.flatnonzero(starts)
+        starts = starts[slots]
+        times = arrival(episodes, slots, self._pool.first(slots) + starts - 1)
+        self._newest = times.max()
+        # Back from an episode's last start, the chances are a geometric series.
+        decay = self._decay(slots)
+        series = np.expm1(-decay * starts) / np.expm1(-decay)
+        self._mass = np.exp((times - self._newest) * self._rate) * series
+        self.total, self._seen = float(self._mass.sum()), episodes.changes
+
+    def draw(self, draws: Array) -> tuple[Array, Array]:
+        slots = self._slots[choose(self._mass, draws[:, 0])]
+        starts, decay = self._pool.starts(slots), self._decay(slots)
+        back = (-np.log1p(draws[:, 1] * np.expm1(-decay * starts)) / decay).astype(np.int64)
+        return slots, self._pool.first(slots) + np.maximum(starts - 1 - back, 0)
+
+    def chance(self, slots: Array, rows: Array) -> Array:
+        times = arrival(self._pool.episodes, slots, rows)
+        return np.asarray(np.exp((times - self._newest) * self._rate) / self.total)
+
+    def _decay(self, slots: Array) -> Array:
+        return np.maximum(pace(self._pool.episodes, slots) * self._rate, 1e-30)
+
+
+def choose_in_rows(weights: Array, draws: Array) -> Array:
+    """A column for each row of `weights`."""
+    sums = weights.cumsum(axis=1)
+    return np.asarray((sums > points_between(0, sums[:, -1], draws)[:, None]).argmax(axis=1))
+
+
+def choose_in_ranges(weights: Array, starts: Array, counts: Array, draws: Array) -> Array:
+    """An index from each range of `weights`. Ranges with the same start are the same."""
+    starts, examples, which = np.unique(starts, return_index=True, return_inverse=True)
+    counts = counts[examples]
+    indices, ends = spread(starts, counts), counts.cumsum()
+    # Each range is scaled to a sum of one, so that a heavy one costs the next no precision.
+    shares = weights[indices]
+    shares /= np.repeat(np.add.reduceat(shares, ends - counts), counts)
+    sums = np.concatenate([[0], shares.cumsum()])
+    points = points_between(sums[(ends - counts)[which]], sums[ends[which]], draws)
+    return np.asarray(indices[sums.searchsorted(points, "right") - 1])

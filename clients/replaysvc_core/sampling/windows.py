@@ -1,0 +1,112 @@
+"""Windows that are served in turn instead of drawn: fresh ones, and those of an ordered pass.
+
+Whoever reads them keeps its own place, so a repeated request or a restart serves none twice.
+"""
+
+import numpy as np
+
+from replaysvc_core.arrays import Array
+from replaysvc_core.batches import Cursor
+from replaysvc_core.ranges import heads, spread, tails
+from replaysvc_core.sampling.chains import ChainPool, before
+from replaysvc_core.sampling.episodes import EpisodeColumns, arrival
+from replaysvc_core.sampling.pool import Pool
+from replaysvc_core.update import ROW_BITS, ROW_MASK
+
+# Of more fresh windows than this, the oldest are passed over.
+QUEUE_WINDOWS = 1024
+
+
+def cursor_at_end(episodes: EpisodeColumns, next_serial: int) -> Cursor:
+    slots = np.flatnonzero(episodes.running)
+    return Cursor(next_serial, (episodes.serial[slots] << ROW_BITS | episodes.stop[slots]).tolist())
+
+
+def fresh_windows(
+    pool: Pool, cursor: Cursor, next_serial: int, length: int, most: int
+) -> tuple[Array, Array, Cursor]:
+    """The episodes and first rows of up to `most` windows, oldest first, and the cursor after.
+
+    The fresh rows are laid end to end, chain by chain, and cut into windows there. Unless the pool
+    follows chains, each episode is a chain by itself.
+    """
+    episodes, chained = pool.episodes, isinstance(pool, ChainPool)
+    slots, rows = _unserved(episodes, cursor)
+    chain = _chains(pool, slots) if chained else np.arange(len(slots))
+    order = chain.argsort(kind="stable")
+    slots, chain = slots[order], heads(chain[order]).cumsum() - 1
+    rows = np.clip(rows[order], pool.first(slots), episodes.stop[slots])
+    usable = pool.rows(slots) if chained else pool.starts(slots)
+    left = (episodes.stop[slots] - rows) * (usable > 0)
+    ends = left.cumsum()
+    low, high = (ends - left)[heads(chain)], ends[tails(chain)]
+    running = episodes.running[slots[tails(chain)]]
+
+    def locate(places: Array) -> tuple[Array, Array]:
+        owners = ends.searchsorted(places, "right")
+        return slots[owners], episodes.stop[slots[owners]] + places - ends[owners]
+
+    # An ended episode's last window may be short, unless windows must be whole.
+    counts = (high - low + (~running & (pool.window is None)) * (length - 1)) // length
+    bound = max(QUEUE_WINDOWS, most)
+    passed = np.maximum(counts - bound, 0)
+    owners = np.arange(len(counts)).repeat(counts - passed)
+    starts = low[owners] + spread(passed, counts - passed) * length
+    lasts = np.minimum(starts + length, high[owners]) - 1
+    order = arrival(episodes, *locate(lasts)).argsort(kind="stable")
+    dropped = max(0, len(order) - bound)
+    passed += np.bincount(owners[order[: dropped + most]], minlength=len(counts))
+    used = np.clip((low + passed * length)[chain] - (ends - left), 0, left)
+    waiting = running | (passed < counts)
+    if chained:
+        # An ended chain may yet go on, so the newest keep the rows that are short of a window.
+        (short,) = (~waiting & (low + passed * length < high)).nonzero()
+        newest = episodes.last[slots[tails(chain)][short]].argsort(kind="stable")[-bound:]
+        waiting[short[newest]] = True
+    more = episodes.running[slots] | (waiting[chain] & (used < left))
+    steps = (episodes.serial[slots] << ROW_BITS) + rows + used
+    served = locate(starts[order[dropped : dropped + most]])
+    return *served, Cursor(next_serial, steps[more].tolist())
+
+
+def _chains(pool: Pool, slots: Array) -> Array:
+    """For each of these slots, which rise, the position of the first among them in its chain."""
+    own, previous = np.arange(len(slots)), before(pool.episodes, slots)
+    found = np.minimum(slots.searchsorted(previous), own)
+    joined = (slots[found] == previous) & (pool.rows(previous) > 0) & (pool.rows(slots) > 0)
+    first = np.where(joined, found, own)
+    while (first != first[first]).any():
+        first = first[first]
+    return first
+
+
+def next_windows(
+    pool: Pool, step: int, end_serial: int, length: int, most: int
+) -> tuple[Array, Array, int | None]:
+    """Up to `most` windows from this step id on, and the id after them; None at the end."""
+    episodes = pool.episodes
+    serials = episodes.serial[: episodes.count]
+    low, high = serials.searchsorted([step >> ROW_BITS, end_serial]).tolist()
+    slots = low + np.flatnonzero(pool.rows(slice(low, high)))[: most + 2]
+    rows = episodes.first[slots]
+    rows = np.maximum(rows, (step & ROW_MASK) * (serials[slots] == step >> ROW_BITS))
+    counts = np.clip(-((rows - episodes.stop[slots]) // length), 0, most + 1)
+    counts[counts.cumsum() - counts > most] = 0
+    owners = np.repeat(slots, counts)
+    starts = np.repeat(rows, counts) + spread(np.zeros_like(counts), counts) * length
+    after = int(serials[owners[most]] << ROW_BITS | starts[most]) if len(owners) > most else None
+    return owners[:most], starts[:most], after
+
+
+def _unserved(episodes: EpisodeColumns, cursor: Cursor) -> tuple[Array, Array]:
+    """The episodes that may have fresh rows, and the first such row of each."""
+    serials, steps = episodes.serial[: episodes.count], np.array(cursor.steps, np.int64)
+    new = int(serials.searchsorted(cursor.serial))
+    slots = serials.searchsorted(steps >> ROW_BITS)
+    steps, slots = steps[slots < new], slots[slots < new]
+    known = serials[slots] == steps >> ROW_BITS
+    slots, once = np.unique(slots[known], return_index=True)
+    steps = steps[known][once]
+    slots = np.concatenate([slots, np.arange(new, episodes.count)])
+    rows = np.concatenate([steps & ROW_MASK, np.zeros(episodes.count - new, np.int64)])
+    return slots, rows

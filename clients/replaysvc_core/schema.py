@@ -1,0 +1,427 @@
+"""A dataset's fields: how they are added and inferred, and how rows are made to fit them."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from replaysvc_core.arrays import DTYPES, Array, Columns, convert
+from replaysvc_core.checks import brief
+from replaysvc_core.codecs import JPEG, PackedChunks, codec_features
+from replaysvc_core.errors import Conflict, SchemaError
+from replaysvc_core.field import (
+    FLAGS,
+    SCALARS,
+    Field,
+    check_kind,
+    describe,
+    field_to_json,
+    guess_role,
+    is_outcome,
+    is_reward,
+    lacks_shape,
+    parse_field,
+)
+from replaysvc_core.pictures import whole_shape
+from replaysvc_core.strings import TEXT, is_files, is_text, size_of
+
+# Fields that some sources have and others lack. Any row may be the first to bring one.
+_ADDED_ANY_TIME = ("is_last", "is_terminal", "reward", "logprob")
+_TIME = re.compile(r"(^|[\W_])(time|(time)?stamps?)($|[\W_])", re.IGNORECASE)
+# From here on float32 lacks some whole numbers.
+_FLOAT32_WHOLE = 2**24
+_FLOAT32_ERROR = 1e-3
+_IS_FIRST = Field(DTYPES["bool"], (), "extra")
+
+
+@dataclasses.dataclass
+class Table:
+    """Rows that have the same fields, as columns."""
+
+    rows: int
+    columns: Columns
+    # For columns made from plain numbers: the dtype to infer, if the schema has none yet.
+    untyped: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Large columns as they arrived, compressed, so that the store need not compress them again.
+    chunks: dict[str, PackedChunks] = dataclasses.field(default_factory=dict)
+
+    def take(self, rows: Array) -> Table:
+        """A copy of the rows with these numbers."""
+        columns = {name: column.take(rows, axis=0) for name, column in self.columns.items()}
+        return Table(len(rows), columns, self.untyped)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(size_of, self.columns.values()))
+
+    def only(self, names: Collection[str]) -> Table:
+        """The same rows, with those of their fields that are named."""
+        columns = {name: column for name, column in self.columns.items() if name in names}
+        return Table(self.rows, columns, {n: t for n, t in self.untyped.items() if n in names})
+
+    def beside(self, other: Table) -> Table:
+        """The same rows, with another table's fields as well."""
+        return Table(self.rows, self.columns | other.columns, self.untyped | other.untyped)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """A dataset's fields, and the rules by which rows add to them and are converted to them.
+
+    Immutable: a method that changes nothing returns the same object.
+    """
+
+    fields: dict[str, Field] = dataclasses.field(default_factory=lambda: {"is_first": _IS_FIRST})
+    precision: int | None = None
+    # True until some episode has two rows. Until then new fields are inferred.
+    provisional: bool = True
+    declared: frozenset[str] = frozenset()
+    # Inferred from nothing but zeros in row 0, so a later row may still give the real type.
+    blank: frozenset[str] = frozenset()
+
+    @cached_property
+    def fixed(self) -> dict[str, Field]:
+        """The fields that segments hold."""
+        return {name: field for name, field in self.fields.items() if not field.mutable}
+
+    @cached_property
+    def mutable(self) -> dict[str, Field]:
+        return {name: field for name, field in self.fields.items() if field.mutable}
+
+    @cached_property
+    def pictures(self) -> dict[str, Field]:
+        """The fields that hold JPEG files."""
+        return {name: field for name, field in self.fields.items() if field.codec == JPEG}
+
+    @cached_property
+    def rewards(self) -> list[str]:
+        """The fields whose sum is an episode's score: `reward`, or else its parts."""
+        if "reward" in self.fields:
+            return ["reward"]
+        return [n for n, field in self.fixed.items() if is_reward(n) and field.role == "extra"]
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """What a release must support to read rows of this schema."""
+        return codec_features(field.codec for field in self.fields.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "fields": {name: field_to_json(field) for name, field in self.fields.items()},
+            "precision": self.precision,
+            "provisional": self.provisional,
+            "declared": sorted(self.declared),
+            "blank": sorted(self.blank),
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Schema:
+        fields = {name: parse_field(name, spec) for name, spec in data["fields"].items()}
+        declared, blank = frozenset(data["declared"]), frozenset(data["blank"])
+        return cls(fields, data["precision"], data["provisional"], declared, blank)
+
+    def declare(self, specs: Mapping[str, Any], *, empty: bool) -> Schema:
+        """Add declared fields. Unless the dataset is `empty`, stored rows must stay valid."""
+        fields = dict(self.fields)
+        for name, spec in specs.items():
+            new, old = parse_field(name, spec), fields.get(name)
+            if name == "is_first":
+                if new.dtype != _IS_FIRST.dtype:
+                    raise SchemaError(f"field 'is_first' is always bool, not {new.dtype}")
+                continue
+            if old is None and not (new.optional or self.provisional):
+                raise Conflict(
+                    f"field {brief(name)} is new, and the stored rows lack it: "
+                    "declare it with optional=True"
+                )
+            if old is not None and lacks_shape(old):
+                old = dataclasses.replace(old, shape=new.shape)
+            elif old is not None and lacks_shape(new):
+                new = dataclasses.replace(new, shape=old.shape)
+            if old is not None and (old.dtype, old.shape) == (new.dtype, new.shape):
+                new = _restate(old, new, spec)
+                check_kind(name, new)
+            elif old is not None and not empty:
+                raise Conflict(
+                    f"field {brief(name)} is stored as {describe(old.dtype, old.shape)} and "
+                    f"cannot become {describe(new.dtype, new.shape)}: use another dataset"
+                )
+            for key in ("mutable", "durable") if old is not None and not empty else ():
+                if (was := getattr(old, key)) != getattr(new, key):
+                    raise Conflict(
+                        f"field {brief(name)} is stored as {'' if was else 'not '}{key}, "
+                        "which cannot change: use another name"
+                    )
+            for key in ("codec", "quality") if old is not None and not empty else ():
+                if (was := getattr(old, key)) != getattr(new, key):
+                    raise Conflict(
+                        f"field {brief(name)} is stored with the {key} {was!r}, which cannot "
+                        "change: use another name"
+                    )
+            fields[name] = new
+        names = frozenset(specs) - {"is_first"}
+        return self._with(fields=fields, declared=self.declared | names, blank=self.blank - names)
+
+    def with_precision(self, precision: int | None) -> Schema:
+        for name, field in self.fields.items():
+            if name not in self.declared and narrowed(field.dtype, precision) != field.dtype:
+                raise Conflict(
+                    f"precision {precision} cannot apply: field {brief(name)} is already stored "
+                    f"as {field.dtype}"
+                )
+        return self._with(precision=precision)
+
+    def absorb(self, tables: Iterable[tuple[Table, bool]]) -> Schema:
+        """The schema after these tables, each paired with whether it has rows past row 0."""
+        schema = self
+        for table, later in sorted(tables, key=lambda pair: pair[1]):
+            known = table.columns.keys() <= schema.fields.keys()
+            if schema.provisional or not known or any(map(lacks_shape, schema.pictures.values())):
+                schema = schema._absorb(table, later)
+        return schema
+
+    def conform(self, table: Table, later: bool) -> Columns:
+        """The table's columns in the schema's types. A field left out reads as zeros.
+
+        A JPEG field's column stays as it came: as pixels, or as files.
+        """
+        columns = {}
+        for name, field in self.fields.items():
+            column = table.columns.get(name)
+            if column is None:
+                if name == "discount" and field.storage == "memory" and not later:
+                    columns[name] = np.ones((table.rows, *field.shape), field.dtype)
+                elif later and not field.optional and name not in ("is_first", "is_last"):
+                    columns[name] = _derived(name, field, table)
+            elif column.dtype.hasobject or field.dtype == TEXT:
+                if later or not _is_no_action(column, field):
+                    columns[name] = _check_strings(name, column, field)
+            elif column.shape[1:] == field.shape:
+                columns[name] = _check_classes(name, convert(name, column, field.dtype), field)
+            elif name in SCALARS and column.shape[1:] == (1,) and not field.shape:
+                columns[name] = convert(name, column[:, 0], field.dtype)
+            elif later or not _is_no_action(column, field):
+                hint = "; pass a JPEG file as bytes" * (field.codec == JPEG and column.ndim == 2)
+                raise SchemaError(
+                    f"field {brief(name)} has the wrong shape: expected "
+                    f"{describe(field.dtype, field.shape)} per row, got "
+                    f"{describe(column.dtype, column.shape[1:])}{hint}"
+                )
+        return columns
+
+    def without_filler(self, table: Table, firsts: Array | slice) -> Table:
+        """The table with no NaN for the action, reward or logs of these rows, which are rows 0.
+
+        Some trainers mark in that way that no step led there. They become what a field that is
+        left out reads as.
+        """
+        cleared = {}
+        for name, column in table.columns.items():
+            if column.dtype.kind == "f" and np.isnan(own := column[firsts]).any():
+                role = self.role_of(name)
+                if role == "log" or is_outcome(name, role):
+                    cleared[name] = column.copy()
+                    cleared[name][firsts] = np.where(np.isnan(own), name == "discount", own)
+        chunks = {name: sent for name, sent in table.chunks.items() if name not in cleared}
+        return (
+            Table(table.rows, table.columns | cleared, table.untyped, chunks) if cleared else table
+        )
+
+    def role_of(self, name: str) -> str:
+        """A field's role, or the one that it would get."""
+        return self.fields[name].role if name in self.fields else guess_role(name)
+
+    def conform_mutable(self, columns: Columns) -> Columns:
+        """New values for mutable fields, in the schema's types."""
+        for name in columns:
+            if name not in self.mutable:
+                known = ", ".join(map(repr, self.mutable)) or "none"
+                raise SchemaError(
+                    f"field {brief(name)} is not declared with mutable=True; those are: {known}"
+                )
+        return Schema(self.mutable).conform(Table(0, columns), later=True) if columns else {}
+
+    def _absorb(self, table: Table, later: bool) -> Schema:
+        fields, blank = dict(self.fields), set(self.blank)
+        for name, column in table.columns.items():
+            old = fields.get(name)
+            if old is None:
+                self._check_new(name)
+                fields[name] = self._infer(name, table)
+                small = fields[name].storage == "memory" and not column.dtype.hasobject
+                if self.provisional and small and not column.any():
+                    blank.add(name)
+            elif lacks_shape(old):
+                shape = _file_shape(name, column[0]) if is_files(column) else column.shape[1:]
+                grey = is_files(column) and shape[2] == 1
+                fields[name] = dataclasses.replace(old, shape=shape[:2] if grey else shape)
+                if not fields[name].shape:
+                    raise SchemaError(
+                        f"field {brief(name)} needs a picture, got {brief(column[0])}"
+                    )
+                check_kind(name, fields[name])
+            elif name in blank:
+                new = self._infer(name, table)
+                if (later or column.any()) and _replaces(old, new, name in table.untyped):
+                    fields[name] = new
+                if column.any():
+                    blank.remove(name)
+        provisional = self.provisional and not later
+        return self._with(
+            fields=fields, provisional=provisional, blank=frozenset(blank if provisional else ())
+        )
+
+    def _check_new(self, name: str) -> None:
+        role = guess_role(name)
+        # Whoever declares an observation has listed the observations, unless it is only to make
+        # one JPEG or text.
+        listed = any(
+            field.role == "observation"
+            and not (field.optional or field.quality or field.dtype == TEXT)
+            for field in map(self.fields.__getitem__, self.declared)
+        )
+        # A reward beside those of each agent would change what the score means.
+        welcome = name in _ADDED_ANY_TIME and not (name == "reward" and self.rewards)
+        if name.split("/")[0] == "next_obs":
+            raise SchemaError(
+                f"field {brief(name)} suggests transitions, not rows: post them to "
+                "/transitions, which aligns them, or declare the field if you mean to store it"
+            )
+        if (
+            role != "log"
+            and not welcome
+            and (not self.provisional or (listed and role == "observation"))
+        ):
+            raise SchemaError(
+                f"field {brief(name)} is unknown: expected only {brief(', '.join(self.fields))}. "
+                "To add it, declare it with optional=True"
+            )
+
+    def _infer(self, name: str, table: Table) -> Field:
+        column = table.columns[name]
+        dtype = TEXT if column.dtype.hasobject else column.dtype
+        if is_files(column):
+            raise _not_jpeg(name)
+        if name in table.untyped:
+            dtype = DTYPES["bool" if name in FLAGS else table.untyped[name]]
+        if is_reward(name) or name.partition("/")[0] == "discount":
+            dtype = DTYPES["float32"] if dtype.kind in "biu" else dtype
+        elif name in table.untyped and dtype == np.float32 and _needs_float64(name, column):
+            dtype = DTYPES["float64"]
+        spec = {"dtype": narrowed(dtype, self.precision), "shape": column.shape[1:]}
+        return parse_field(name, spec | {"optional": not self.provisional})
+
+    def _with(self, **changes: Any) -> Schema:
+        changed = dataclasses.replace(self, **changes)
+        return self if changed == self else changed
+
+
+def _restate(old: Field, new: Field, spec: Any) -> Field:
+    """A repeated declaration keeps what it does not mention."""
+    if isinstance(spec, Field):
+        return new
+    keys = ("role", "optional", "classes", "mutable", "codec", "durable")
+    field = dataclasses.replace(new, **{key: getattr(old, key) for key in keys if key not in spec})
+    if field.mutable and field.role == "log":
+        raise SchemaError("a log field cannot be mutable, since it is summed as it arrives")
+    optional = field.optional or field.mutable or field.role == "log"
+    quality = (spec.get("quality") or old.quality or new.quality) if field.codec == JPEG else None
+    durable = field.durable or not field.mutable
+    return dataclasses.replace(field, optional=optional, durable=durable, quality=quality)
+
+
+def narrowed(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:
+    if precision is None or dtype.itemsize * 8 <= precision:
+        return dtype
+    return np.dtype(f"{dtype.kind}{precision // 8}")
+
+
+def _replaces(old: Field, new: Field, widens: bool) -> bool:
+    """Whether a type seen only as zeros in row 0 gives way to the one that came after it.
+
+    With `widens`, a float gives way to a wider one too.
+    """
+    if old.role == "action":
+        return old.shape in ((), new.shape)
+    wider = old.dtype.kind != "f" or (widens and old.dtype.itemsize < new.dtype.itemsize)
+    return old.shape == new.shape and new.dtype.kind == "f" and wider
+
+
+def _needs_float64(name: str, column: Array) -> bool:
+    """Whether plain numbers are times, or so large that float32 would make near ones equal."""
+    values = column[np.isfinite(column)]
+    if _TIME.search(name) or (np.abs(values) >= _FLOAT32_WHOLE).any():
+        return True
+    return bool((np.abs(values.astype(np.float32) - values) > _FLOAT32_ERROR).any())
+
+
+def _derived(name: str, field: Field, table: Table) -> Array:
+    """A required field that rows past row 0 lack. Only a discount follows from the others."""
+    terminal = table.columns.get("is_terminal")
+    if (
+        name == "discount"
+        and terminal is not None
+        and terminal.size == table.rows
+        and not field.shape
+    ):
+        return np.asarray(terminal.reshape(-1) == 0, field.dtype)
+    raise SchemaError(
+        f"field {brief(name)} is missing: expected {describe(field.dtype, field.shape)}, got only "
+        f"{brief(', '.join(table.columns))}"
+    )
+
+
+def _is_no_action(column: Array, field: Field) -> bool:
+    """A lone 0 is a fair way to write row 0's action, whatever its type."""
+    return field.role == "action" and column.ndim == 1 and not column.any()
+
+
+def _check_strings(name: str, column: Array, field: Field) -> Array:
+    """The column, if it is text for a text field, or JPEG files of a JPEG field's shape."""
+    if is_files(column) and field.codec != JPEG:
+        raise _not_jpeg(name)
+    if column.ndim > 1 or is_text(column) != (field.dtype == TEXT):
+        raise SchemaError(
+            f"field {brief(name)} must hold {describe(field.dtype, field.shape)} in each row, got "
+            f"{brief(column[:1].tolist()[0])}"
+        )
+    for file in column if field.codec == JPEG else ():
+        if (shape := _file_shape(name, file)) != (*field.shape, 1)[:3]:
+            raise SchemaError(
+                f"field {brief(name)} has the wrong shape: expected {list(field.shape)} per row, "
+                f"got a JPEG file of {list(shape)}"
+            )
+    return column
+
+
+def _file_shape(name: str, file: bytes) -> tuple[int, ...]:
+    try:
+        return whole_shape(file)
+    except ValueError as error:
+        raise SchemaError(f"field {brief(name)} cannot take these bytes: {error}") from None
+
+
+def _not_jpeg(name: str) -> SchemaError:
+    return SchemaError(
+        f"field {brief(name)} was given bytes: declare it with codec='jpeg' if they are JPEG "
+        "files, or decode them if they are text"
+    )
+
+
+def _check_classes(name: str, column: Array, field: Field) -> Array:
+    if field.classes is None or field.dtype.kind not in "iu":
+        return column
+    limit = np.asarray(field.classes)
+    if limit.shape in ((), field.shape):
+        outside = (column < 0) | (column >= limit)
+        if outside.any():
+            raise SchemaError(
+                f"field {brief(name)} has {field.classes} classes, counted from 0, "
+                f"got {column[outside].flat[0]}"
+            )
+    return column

@@ -1,0 +1,133 @@
+"""An episode's tags: what they may hold, how more are added, and what a filter matches."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from replaysvc_core.checks import UNPRINTABLE, brief
+from replaysvc_core.errors import InvalidInput
+
+Tags = list[str] | dict[str, Any]
+# As callers give them.
+GivenTags = str | Iterable[str] | Mapping[str, Any]
+
+MAX_TAGS = 64
+MAX_TAG_LENGTH = 256
+_NUMBER = re.compile(r"-?(0|[1-9]\d*)(?P<float>(\.\d*)?([eE][-+]?\d+)?)", re.ASCII)
+_BOOLEANS = {"true": True, "True": True, "false": False, "False": False}
+
+
+def check_tags(tags: Any, longest: int = MAX_TAG_LENGTH) -> Tags:
+    """A list of strings, or a mapping from strings to strings, numbers or booleans."""
+    checked: Tags
+    if isinstance(tags, Mapping):
+        checked = {key: _plain(value) for key, value in tags.items()}
+        texts = [*checked, *(value for value in checked.values() if not _is_plain_number(value))]
+    elif isinstance(tags, (set, frozenset)):
+        checked = texts = sorted(tags, key=str)
+    else:
+        several = isinstance(tags, Iterable) and not isinstance(tags, (str, bytes))
+        checked = texts = list(tags) if several else [tags]
+    if len(checked) > MAX_TAGS:
+        raise InvalidInput(f"tags: an episode takes at most {MAX_TAGS}, got {len(checked)}")
+    for text in texts:
+        if not isinstance(text, str) or len(text) > longest or UNPRINTABLE.search(text):
+            raise InvalidInput(
+                f"tags must be printable strings of at most {longest} characters, got {brief(text)}"
+            )
+    return checked
+
+
+def merged_tags(old: Tags, more: Tags) -> Tags:
+    """Both, with the later value of a key. Beside a dict, a list's tags are keys that are true."""
+    if not (old and more):
+        return old or more
+    if isinstance(old, list) and isinstance(more, list):
+        return check_tags(list(dict.fromkeys(old + more)))
+    first, second = (t if isinstance(t, dict) else dict.fromkeys(t, True) for t in (old, more))
+    return check_tags(first | second)
+
+
+def tag_filter(tags: Any) -> tuple[str, ...]:
+    """A filter as the strings that `tag_test` takes."""
+    checked = check_tags(tags, 2 * MAX_TAG_LENGTH + 1)
+    if isinstance(checked, list):
+        return tuple(checked)
+    return tuple(f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in checked.items())
+
+
+def tag_test(tag: str) -> Callable[[Tags | None], bool]:
+    """Whether tags have this tag, or this `key=value`, however its number or boolean is spelt.
+
+    It is taken apart once, so that an episode costs a look-up and no formatting.
+    """
+    pairs = [
+        (tag[:at], tag[at + 1 :], _meaning(tag[at + 1 :]))
+        for at, letter in enumerate(tag[: MAX_TAG_LENGTH + 1])
+        if letter == "="
+    ]
+
+    def test(tags: Tags | None) -> bool:
+        if not tags or tag in tags:
+            return bool(tags)
+        for key, text, wanted in pairs:
+            if isinstance(tags, list):
+                found = [_meaning(own[len(key) + 1 :]) for own in tags if own.startswith(f"{key}=")]
+                if any(_same(value, wanted) for value in found) or (wanted is True and key in tags):
+                    return True
+            # A string is not taken for a number, since "1.10" and "1.1" may be two versions.
+            elif key in tags and (
+                tags[key] == text or _same(_BOOLEANS.get(tags[key], tags[key]), wanted)
+            ):
+                return True
+        return False
+
+    return test
+
+
+def _meaning(text: str) -> object:
+    """The number or the boolean that a text spells, or else the text."""
+    if len(text) <= MAX_TAG_LENGTH and (number := _NUMBER.fullmatch(text)):
+        return float(text) if number["float"] else int(text)
+    return _BOOLEANS.get(text, text)
+
+
+def _same(one: object, other: object) -> bool:
+    return one == other and isinstance(one, bool) == isinstance(other, bool)
+
+
+def _plain(value: Any) -> Any:
+    """A numpy or torch scalar as Python's, since that is how an environment reports success."""
+    if isinstance(value, np.floating):
+        # By its shortest digits, so that a float32 0.1 is found by the filter 0.1.
+        return float(str(value))
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def _is_plain_number(value: object) -> bool:
+    return isinstance(value, (int, float)) and abs(value) < 1e300
+
+
+def edited_tags(tags: Tags, add: list[str], remove: list[str]) -> Tags:
+    """After changes that are spelt as filters are. A new `key=value` replaces that key's value.
+
+    A list stays a list, and what is not named keeps its type and its digits.
+    """
+    gone = set(remove)
+    if isinstance(tags, list) and (tags or not any("=" in tag for tag in add)):
+        edited = [tag for tag in tags if tag not in gone]
+        for tag in add:
+            key, valued, _ = tag.partition("=")
+            edited = [t for t in edited if t != tag and not (valued and t.split("=")[0] == key)]
+            edited.append(tag)
+        return check_tags(edited)
+    pairs = zip(tags.items() if isinstance(tags, dict) else (), tag_filter(tags), strict=True)
+    kept = dict(pair for pair, text in pairs if text not in gone)
+    for key, valued, text in (tag.partition("=") for tag in add):
+        kept[key] = _meaning(text) if valued else True
+    return check_tags(kept)
