@@ -19,7 +19,7 @@ from replaysvc_core.errors import (
     TooLarge,
     Unreachable,
 )
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.info import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
 
 __all__ = [

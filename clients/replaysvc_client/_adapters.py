@@ -215,4 +215,4 @@ def differ(old: Arrays, new: Arrays) -> NDArray[Any]:
 
 def tensor_fields(data: Dataset) -> dict[str, Field]:
     """The dataset's fields without text, which a trainer could not put on its device."""
-    return {name: field for name, field in data.info().fields.items() if field.dtype.kind != "U"}
+    return {name: field for name, field in data.info().fields.items() if field.kind.is_numeric}

@@ -23,7 +23,7 @@ from replaysvc_core.checks import (
     is_number,
 )
 from replaysvc_core.errors import InvalidInput, ReplayError
-from replaysvc_core.field import field_to_json, parse_field
+from replaysvc_core.fields import field_to_json, parse_field
 from replaysvc_core.identity import MAX_LABEL, DatasetRef
 from replaysvc_core.info import DatasetInfo, DatasetSettings
 from replaysvc_core.owner import server_of

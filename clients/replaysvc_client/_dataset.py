@@ -15,7 +15,7 @@ from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.stream import Stream
 from replaysvc_client._write.copy import copy_episodes
-from replaysvc_client._write.jpeg import PictureEncoder
+from replaysvc_client._write.packing import Packer
 from replaysvc_client._write.sender import random_id
 from replaysvc_client._write.writer import Writer
 from replaysvc_core.arrays import Columns, flatten, to_array
@@ -73,8 +73,8 @@ log = logging.getLogger("replaysvc")
 _ONLINE_PREFETCH = 2
 # Past this an episode is split without first finding out whether the store would take it whole.
 _MAX_UPLOAD_BYTES = 1 << 30
-# The store encodes fewer pixels than this sooner than it could be asked which fields are JPEG.
-_ENCODED_HERE_FROM = 1 << 18
+# The store packs an episode below this size sooner than it could be asked for its schema.
+_PACKED_HERE_FROM = 1 << 18
 
 
 class Sampleable(abc.ABC):
@@ -296,8 +296,8 @@ class Dataset(Sampleable):
         run = Run(episode, 0, 0, table.rows, True, tags=None if tags is None else check_tags(tags))
         link = None if follows is None else Link(check_name(follows, "follows"))
         self._renew()
-        if table.nbytes > _ENCODED_HERE_FROM:
-            (table,) = PictureEncoder(self._store, self._ref).encoded([table])
+        if table.nbytes > _PACKED_HERE_FROM:
+            table = Packer(self._store, self._ref).packed(table)
         size = table.nbytes
         if size <= _MAX_UPLOAD_BYTES:
             try:
@@ -572,11 +572,11 @@ class Dataset(Sampleable):
         self, table: Table, run: Run, step: int, limited: bool, link: Link | None
     ) -> None:
         # The whole is checked first, so that a fault in a late row stores no early ones.
-        later = table.rows > 1
+        past_first_row = table.rows > 1
         schema = schema_or_empty(self._store, self._ref)
         table = schema.without_filler(table, slice(1))
-        schema = schema.absorb([(table, later)])
-        columns = schema.conform(table, later)
+        schema = schema.absorb([(table, past_first_row)])
+        columns = schema.conform(table, past_first_row)
         if "is_first" in columns:
             check_is_first(columns["is_first"], 0, run.episode)
         offset, step = 0, max(1, min(step, table.rows // 2))

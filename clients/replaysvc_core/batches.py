@@ -20,7 +20,7 @@ from replaysvc_core.arrays import DTYPES, Array, Columns
 from replaysvc_core.checks import check_count
 from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, PackedChunks, codec_to_json
 from replaysvc_core.errors import InvalidInput, ReplayError
-from replaysvc_core.field import Field, field_to_json, parse_field
+from replaysvc_core.fields import Field, field_to_json, parse_field
 from replaysvc_core.info import LimiterPart
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.options import Goal, SampleOptions, check_index, sample_options

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import math
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -19,9 +18,8 @@ from numcodecs import blosc
 
 from replaysvc_core.arrays import Array, raw_bytes
 from replaysvc_core.messages import Buffer, Json
-from replaysvc_core.pictures import decode_picture, header_shape
 
-DEFAULT_CODEC, JPEG = "blosc", "jpeg"
+DEFAULT_CODEC = "blosc"
 # Smaller chunks compress worse; larger ones decode rows that a sequence does not need.
 _CHUNK_BYTES = 200_000
 _CRC_BYTES = 4
@@ -34,7 +32,7 @@ class BadChunk(Exception):
 
 
 class PackedChunks(NamedTuple):
-    """Chunks as two arrays that a frame can carry: their bytes end to end, and their sizes."""
+    """Chunks as two arrays that a message can carry: their bytes end to end, and their sizes."""
 
     data: Array
     sizes: Array
@@ -144,32 +142,7 @@ class Blosc(Codec):
         return {"name": "blosc", "configuration": configuration}
 
 
-class Jpeg(Codec):
-    """A JPEG file for each row."""
-
-    keeps_files = True
-
-    def compress(self, rows: Array, *, sealed: bool) -> bytes:
-        (file,) = rows
-        return bytes(file)
-
-    def decompress(self, data: memoryview, out: Buffer) -> None:
-        try:
-            decode_picture(data, out)
-        except ValueError as error:
-            raise BadChunk(f"a picture cannot be decoded: {error}") from None
-
-    def decoded_size(self, chunk: Buffer) -> int:
-        return math.prod(header_shape(chunk))
-
-    def zarr_metadata(self, dtype: np.dtype[Any]) -> Json:
-        return {"name": "imagecodecs_jpeg", "configuration": {}}
-
-
-CODECS: dict[str, Codec] = {
-    DEFAULT_CODEC: Blosc(unsealed=("lz4", 5), sealed=("lz4hc", 1)),
-    JPEG: Jpeg(),
-}
+CODECS: dict[str, Codec] = {DEFAULT_CODEC: Blosc(unsealed=("lz4", 5), sealed=("lz4hc", 1))}
 
 
 def codec_to_json(name: str) -> Json:

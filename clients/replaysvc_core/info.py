@@ -16,7 +16,7 @@ import numpy as np
 from replaysvc_core.arrays import Array, array_to_json, json_number
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import SchemaError
-from replaysvc_core.field import Field, field_to_json, parse_field
+from replaysvc_core.fields import Field, field_to_json, parse_field
 from replaysvc_core.messages import Json
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import NO_STEP

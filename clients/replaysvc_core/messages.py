@@ -2,7 +2,7 @@
 
 The safetensors library copies on load and cannot read from a buffer of ours, so the layout is
 read and written here. The header travels as a string under `__metadata__`, and an array of text or
-of files as two arrays, under names that no field can have.
+of bytes as two arrays, under names that no field can have.
 """
 
 from __future__ import annotations

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+from typing import Any
 
 import numpy as np
-import simplejpeg
 
 from replaysvc_core.arrays import Array
+from replaysvc_core.errors import ReplayError
 from replaysvc_core.messages import Buffer
 from replaysvc_core.strings import objects
 
-DEFAULT_QUALITY = 90
 _MAX_SIDE = 65_500
 _CHANNELS = {"Gray": 1, "YCbCr": 3, "RGB": 3}
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+HAS_JPEG = importlib.util.find_spec("simplejpeg") is not None
+
+
+@functools.cache
+def _library() -> Any:
+    """simplejpeg is installed with replaysvc only on the Pythons that it has wheels for."""
+    if not HAS_JPEG:
+        raise ReplayError("JPEG fields need a package that is missing: pip install simplejpeg")
+    return importlib.import_module("simplejpeg")
 
 
 def is_picture(dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> bool:
@@ -27,7 +37,7 @@ def encode_pictures(rows: Array, quality: int) -> Array:
     """A JPEG file for each picture."""
     pixels = np.ascontiguousarray(rows).reshape(*rows.shape[:3], -1)
     colours = ("GRAY", "Gray") if pixels.shape[3] == 1 else ("RGB", "420")
-    return objects([simplejpeg.encode_jpeg(p, quality, *colours, fastdct=False) for p in pixels])
+    return objects([_library().encode_jpeg(p, quality, *colours, fastdct=False) for p in pixels])
 
 
 @functools.lru_cache(16)
@@ -39,7 +49,7 @@ def black(shape: tuple[int, ...]) -> bytes:
 def header_shape(file: Buffer) -> tuple[int, int, int]:
     """A file's height, width and channels. Raises ValueError unless it is grey or RGB JPEG."""
     try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(file, strict=False)
+        height, width, colours, _ = _library().decode_jpeg_header(file, strict=False)
     except (ValueError, KeyError, IndexError):
         raise ValueError("it is not a JPEG file, or its header is cut off") from None
     if colours not in _CHANNELS or not height * width:
@@ -60,12 +70,12 @@ def verify(file: bytes) -> None:
     """Raise ValueError unless the whole file can be decoded."""
     try:
         # The smallest grey picture still needs every byte.
-        simplejpeg.decode_jpeg(file, "GRAY", min_height=1, min_width=1)
+        _library().decode_jpeg(file, "GRAY", min_height=1, min_width=1)
     except ValueError as error:
         # Many webcams leave a few bytes between the parts of a sound file.
         if "extraneous bytes" not in str(error):
             raise ValueError(f"its JPEG file is damaged ({error})") from None
-        simplejpeg.decode_jpeg(file, "GRAY", min_height=1, min_width=1, strict=False)
+        _library().decode_jpeg(file, "GRAY", min_height=1, min_width=1, strict=False)
 
 
 def decode_picture(file: Buffer, out: Buffer) -> None:
@@ -73,7 +83,7 @@ def decode_picture(file: Buffer, out: Buffer) -> None:
     height, width, channels = header_shape(file)
     if height * width * channels != len(out):
         raise ValueError("it has the wrong size")
-    simplejpeg.decode_jpeg(file, "GRAY" if channels == 1 else "RGB", buffer=out, strict=False)
+    _library().decode_jpeg(file, "GRAY" if channels == 1 else "RGB", buffer=out, strict=False)
 
 
 def decode_smaller(file: bytes, shape: tuple[int, ...], divisor: int) -> Array:
@@ -81,4 +91,4 @@ def decode_smaller(file: bytes, shape: tuple[int, ...], divisor: int) -> Array:
     height, width = (-(-side // divisor) for side in shape[:2])
     colours = "RGB" if shape[2:] == (3,) else "GRAY"
     size = {"min_height": height, "min_width": width}
-    return np.asarray(simplejpeg.decode_jpeg(file, colours, strict=False, **size))
+    return np.asarray(_library().decode_jpeg(file, colours, strict=False, **size))

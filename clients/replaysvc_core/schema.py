@@ -10,25 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_core.arrays import DTYPES, Array, Columns, convert
+from replaysvc_core.arrays import DTYPES, Array, Columns
 from replaysvc_core.checks import brief
-from replaysvc_core.codecs import JPEG, PackedChunks, codec_features
+from replaysvc_core.codecs import PackedChunks, codec_features
 from replaysvc_core.errors import Conflict, SchemaError
-from replaysvc_core.field import (
-    FLAGS,
-    SCALARS,
+from replaysvc_core.fields import (
     Field,
-    check_kind,
     describe,
     field_to_json,
-    guess_role,
-    is_outcome,
-    is_reward,
-    lacks_shape,
     parse_field,
+    restated,
+    unexpected_bytes,
 )
-from replaysvc_core.pictures import whole_shape
-from replaysvc_core.strings import TEXT, is_files, is_text, size_of
+from replaysvc_core.fields.names import FLAGS, guess_role, is_outcome, is_reward
+from replaysvc_core.strings import TEXT, is_bytes, size_of
 
 # Fields that some sources have and others lack. Any row may be the first to bring one.
 _ADDED_ANY_TIME = ("is_last", "is_terminal", "reward", "logprob")
@@ -64,6 +59,11 @@ class Table:
         columns = {name: column for name, column in self.columns.items() if name in names}
         return Table(self.rows, columns, {n: t for n, t in self.untyped.items() if n in names})
 
+    def with_columns(self, columns: Columns) -> Table:
+        """The same rows, with these columns in place of those of their names."""
+        chunks = {name: sent for name, sent in self.chunks.items() if name not in columns}
+        return Table(self.rows, self.columns | columns, self.untyped, chunks) if columns else self
+
     def beside(self, other: Table) -> Table:
         """The same rows, with another table's fields as well."""
         return Table(self.rows, self.columns | other.columns, self.untyped | other.untyped)
@@ -94,9 +94,9 @@ class Schema:
         return {name: field for name, field in self.fields.items() if field.mutable}
 
     @cached_property
-    def pictures(self) -> dict[str, Field]:
-        """The fields that hold JPEG files."""
-        return {name: field for name, field in self.fields.items() if field.codec == JPEG}
+    def packed(self) -> dict[str, Field]:
+        """The fields whose values are packed on their way in, such as pictures into JPEG."""
+        return {name: field for name, field in self.fields.items() if field.kind.is_packed}
 
     @cached_property
     def rewards(self) -> list[str]:
@@ -139,13 +139,12 @@ class Schema:
                     f"field {brief(name)} is new, and the stored rows lack it: "
                     "declare it with optional=True"
                 )
-            if old is not None and lacks_shape(old):
+            if old is not None and old.lacks_shape:
                 old = dataclasses.replace(old, shape=new.shape)
-            elif old is not None and lacks_shape(new):
+            elif old is not None and new.lacks_shape:
                 new = dataclasses.replace(new, shape=old.shape)
             if old is not None and (old.dtype, old.shape) == (new.dtype, new.shape):
-                new = _restate(old, new, spec)
-                check_kind(name, new)
+                new = new if isinstance(spec, Field) else restated(name, old, spec)
             elif old is not None and not empty:
                 raise Conflict(
                     f"field {brief(name)} is stored as {describe(old.dtype, old.shape)} and "
@@ -179,40 +178,47 @@ class Schema:
     def absorb(self, tables: Iterable[tuple[Table, bool]]) -> Schema:
         """The schema after these tables, each paired with whether it has rows past row 0."""
         schema = self
-        for table, later in sorted(tables, key=lambda pair: pair[1]):
+        for table, past_first_row in sorted(tables, key=lambda pair: pair[1]):
             known = table.columns.keys() <= schema.fields.keys()
-            if schema.provisional or not known or any(map(lacks_shape, schema.pictures.values())):
-                schema = schema._absorb(table, later)
+            if (
+                schema.provisional
+                or not known
+                or any(f.lacks_shape for f in schema.packed.values())
+            ):
+                schema = schema._absorb(table, past_first_row)
         return schema
 
-    def conform(self, table: Table, later: bool) -> Columns:
+    def conform(self, table: Table, past_first_row: bool) -> Columns:
         """The table's columns in the schema's types. A field left out reads as zeros.
 
-        A JPEG field's column stays as it came: as pixels, or as files.
+        Values that came packed stay packed, and the others are not packed yet.
         """
         columns = {}
         for name, field in self.fields.items():
             column = table.columns.get(name)
             if column is None:
-                if name == "discount" and field.storage == "memory" and not later:
+                if name == "discount" and field.storage == "memory" and not past_first_row:
                     columns[name] = np.ones((table.rows, *field.shape), field.dtype)
-                elif later and not field.optional and name not in ("is_first", "is_last"):
+                elif past_first_row and not field.optional and name not in ("is_first", "is_last"):
                     columns[name] = _derived(name, field, table)
-            elif column.dtype.hasobject or field.dtype == TEXT:
-                if later or not _is_no_action(column, field):
-                    columns[name] = _check_strings(name, column, field)
-            elif column.shape[1:] == field.shape:
-                columns[name] = _check_classes(name, convert(name, column, field.dtype), field)
-            elif name in SCALARS and column.shape[1:] == (1,) and not field.shape:
-                columns[name] = convert(name, column[:, 0], field.dtype)
-            elif later or not _is_no_action(column, field):
-                hint = "; pass a JPEG file as bytes" * (field.codec == JPEG and column.ndim == 2)
-                raise SchemaError(
-                    f"field {brief(name)} has the wrong shape: expected "
-                    f"{describe(field.dtype, field.shape)} per row, got "
-                    f"{describe(column.dtype, column.shape[1:])}{hint}"
-                )
+                continue
+            try:
+                columns[name] = field.kind.conform(name, field, column)
+            except SchemaError:
+                if past_first_row or not _is_no_action(column, field):
+                    raise
         return columns
+
+    def pack(self, table: Table) -> Table:
+        """The table with the values packed that can be. Any that do not fit stay as they are."""
+        packed = {
+            name: field.kind.pack(field, column)
+            for name, field in self.packed.items()
+            if (column := table.columns.get(name)) is not None
+            and (column.dtype, column.shape[1:]) == (field.dtype, field.shape)
+            and field.kind.can_pack(column)
+        }
+        return table.with_columns(packed)
 
     def without_filler(self, table: Table, firsts: Array | slice) -> Table:
         """The table with no NaN for the action, reward or logs of these rows, which are rows 0.
@@ -222,15 +228,12 @@ class Schema:
         """
         cleared = {}
         for name, column in table.columns.items():
-            if column.dtype.kind == "f" and np.isnan(own := column[firsts]).any():
+            if column.dtype.kind == "f" and np.isnan(fillers := column[firsts]).any():
                 role = self.role_of(name)
                 if role == "log" or is_outcome(name, role):
                     cleared[name] = column.copy()
-                    cleared[name][firsts] = np.where(np.isnan(own), name == "discount", own)
-        chunks = {name: sent for name, sent in table.chunks.items() if name not in cleared}
-        return (
-            Table(table.rows, table.columns | cleared, table.untyped, chunks) if cleared else table
-        )
+                    cleared[name][firsts] = np.where(np.isnan(fillers), name == "discount", fillers)
+        return table.with_columns(cleared)
 
     def role_of(self, name: str) -> str:
         """A field's role, or the one that it would get."""
@@ -244,9 +247,11 @@ class Schema:
                 raise SchemaError(
                     f"field {brief(name)} is not declared with mutable=True; those are: {known}"
                 )
-        return Schema(self.mutable).conform(Table(0, columns), later=True) if columns else {}
+        return (
+            Schema(self.mutable).conform(Table(0, columns), past_first_row=True) if columns else {}
+        )
 
-    def _absorb(self, table: Table, later: bool) -> Schema:
+    def _absorb(self, table: Table, past_first_row: bool) -> Schema:
         fields, blank = dict(self.fields), set(self.blank)
         for name, column in table.columns.items():
             old = fields.get(name)
@@ -256,22 +261,16 @@ class Schema:
                 small = fields[name].storage == "memory" and not column.dtype.hasobject
                 if self.provisional and small and not column.any():
                     blank.add(name)
-            elif lacks_shape(old):
-                shape = _file_shape(name, column[0]) if is_files(column) else column.shape[1:]
-                grey = is_files(column) and shape[2] == 1
-                fields[name] = dataclasses.replace(old, shape=shape[:2] if grey else shape)
-                if not fields[name].shape:
-                    raise SchemaError(
-                        f"field {brief(name)} needs a picture, got {brief(column[0])}"
-                    )
-                check_kind(name, fields[name])
+            elif old.lacks_shape:
+                shaped = dataclasses.replace(old, shape=old.kind.shape_of(name, column))
+                fields[name] = parse_field(name, shaped)
             elif name in blank:
                 new = self._infer(name, table)
-                if (later or column.any()) and _replaces(old, new, name in table.untyped):
+                if (past_first_row or column.any()) and _replaces(old, new, name in table.untyped):
                     fields[name] = new
                 if column.any():
                     blank.remove(name)
-        provisional = self.provisional and not later
+        provisional = self.provisional and not past_first_row
         return self._with(
             fields=fields, provisional=provisional, blank=frozenset(blank if provisional else ())
         )
@@ -279,10 +278,9 @@ class Schema:
     def _check_new(self, name: str) -> None:
         role = guess_role(name)
         # Whoever declares an observation has listed the observations, unless it is only to make
-        # one JPEG or text.
+        # give one another kind, such as JPEG.
         listed = any(
-            field.role == "observation"
-            and not (field.optional or field.quality or field.dtype == TEXT)
+            field.role == "observation" and field.kind.is_plain and not field.optional
             for field in map(self.fields.__getitem__, self.declared)
         )
         # A reward beside those of each agent would change what the score means.
@@ -305,8 +303,8 @@ class Schema:
     def _infer(self, name: str, table: Table) -> Field:
         column = table.columns[name]
         dtype = TEXT if column.dtype.hasobject else column.dtype
-        if is_files(column):
-            raise _not_jpeg(name)
+        if is_bytes(column):
+            raise unexpected_bytes(name)
         if name in table.untyped:
             dtype = DTYPES["bool" if name in FLAGS else table.untyped[name]]
         if is_reward(name) or name.partition("/")[0] == "discount":
@@ -319,20 +317,6 @@ class Schema:
     def _with(self, **changes: Any) -> Schema:
         changed = dataclasses.replace(self, **changes)
         return self if changed == self else changed
-
-
-def _restate(old: Field, new: Field, spec: Any) -> Field:
-    """A repeated declaration keeps what it does not mention."""
-    if isinstance(spec, Field):
-        return new
-    keys = ("role", "optional", "classes", "mutable", "codec", "durable")
-    field = dataclasses.replace(new, **{key: getattr(old, key) for key in keys if key not in spec})
-    if field.mutable and field.role == "log":
-        raise SchemaError("a log field cannot be mutable, since it is summed as it arrives")
-    optional = field.optional or field.mutable or field.role == "log"
-    quality = (spec.get("quality") or old.quality or new.quality) if field.codec == JPEG else None
-    durable = field.durable or not field.mutable
-    return dataclasses.replace(field, optional=optional, durable=durable, quality=quality)
 
 
 def narrowed(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:
@@ -379,49 +363,3 @@ def _derived(name: str, field: Field, table: Table) -> Array:
 def _is_no_action(column: Array, field: Field) -> bool:
     """A lone 0 is a fair way to write row 0's action, whatever its type."""
     return field.role == "action" and column.ndim == 1 and not column.any()
-
-
-def _check_strings(name: str, column: Array, field: Field) -> Array:
-    """The column, if it is text for a text field, or JPEG files of a JPEG field's shape."""
-    if is_files(column) and field.codec != JPEG:
-        raise _not_jpeg(name)
-    if column.ndim > 1 or is_text(column) != (field.dtype == TEXT):
-        raise SchemaError(
-            f"field {brief(name)} must hold {describe(field.dtype, field.shape)} in each row, got "
-            f"{brief(column[:1].tolist()[0])}"
-        )
-    for file in column if field.codec == JPEG else ():
-        if (shape := _file_shape(name, file)) != (*field.shape, 1)[:3]:
-            raise SchemaError(
-                f"field {brief(name)} has the wrong shape: expected {list(field.shape)} per row, "
-                f"got a JPEG file of {list(shape)}"
-            )
-    return column
-
-
-def _file_shape(name: str, file: bytes) -> tuple[int, ...]:
-    try:
-        return whole_shape(file)
-    except ValueError as error:
-        raise SchemaError(f"field {brief(name)} cannot take these bytes: {error}") from None
-
-
-def _not_jpeg(name: str) -> SchemaError:
-    return SchemaError(
-        f"field {brief(name)} was given bytes: declare it with codec='jpeg' if they are JPEG "
-        "files, or decode them if they are text"
-    )
-
-
-def _check_classes(name: str, column: Array, field: Field) -> Array:
-    if field.classes is None or field.dtype.kind not in "iu":
-        return column
-    limit = np.asarray(field.classes)
-    if limit.shape in ((), field.shape):
-        outside = (column < 0) | (column >= limit)
-        if outside.any():
-            raise SchemaError(
-                f"field {brief(name)} has {field.classes} classes, counted from 0, "
-                f"got {column[outside].flat[0]}"
-            )
-    return column

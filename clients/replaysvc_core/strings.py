@@ -1,4 +1,4 @@
-"""Columns whose values differ in length: text as `str`, and JPEG files as `bytes`.
+"""Columns whose values differ in length: text as `str`, and packed values as `bytes`.
 
 In memory such a column is an array of objects. In a message or a segment it is two arrays: the
 distinct values' bytes end to end, and for each row the start and the stop of its own.
@@ -49,10 +49,10 @@ def objects(values: Any) -> Array:
 
 
 def is_text(array: Array) -> bool:
-    return array.dtype.hasobject and not is_files(array)
+    return array.dtype.hasobject and not is_bytes(array)
 
 
-def is_files(array: Array) -> bool:
+def is_bytes(array: Array) -> bool:
     return array.dtype.hasobject and array.size > 0 and type(array.flat[0]) is bytes
 
 

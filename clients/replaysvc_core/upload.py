@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +19,8 @@ from replaysvc_core.codecs import (
     rows_per_chunk,
 )
 from replaysvc_core.errors import InvalidInput, SchemaError
-from replaysvc_core.field import LARGE_ROW_BYTES, Field, parse_field
+from replaysvc_core.fields import LARGE_ROW_BYTES, parse_field
 from replaysvc_core.messages import Json, Message
-from replaysvc_core.pictures import DEFAULT_QUALITY, encode_pictures, is_picture
 from replaysvc_core.schema import Table
 from replaysvc_core.strings import size_of, to_values
 from replaysvc_core.tags import Tags, check_tags
@@ -172,19 +171,6 @@ def table_from_columns(arrays: Any) -> Table:
     if not table.columns:
         raise SchemaError("there are no fields to store")
     return table
-
-
-def with_jpeg_files(table: Table, fields: Mapping[str, Field]) -> Table:
-    """The table with JPEG files in place of these fields' pixels, if they have the right type."""
-    files = {
-        name: encode_pictures(column, fields[name].quality or DEFAULT_QUALITY)
-        for name, column in table.columns.items()
-        if name in fields
-        and column.shape[1:] == fields[name].shape
-        and is_picture(column.dtype, column.shape[1:])
-    }
-    chunks = {name: sent for name, sent in table.chunks.items() if name not in files}
-    return Table(table.rows, table.columns | files, table.untyped, chunks) if files else table
 
 
 def check_is_first(flags: Array, offset: int, episode: str) -> None:

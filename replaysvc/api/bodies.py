@@ -20,7 +20,7 @@ from replaysvc_core.errors import InvalidInput
 from replaysvc_core.messages import Buffer, Message, coalesce, decode_message, encode_message
 from replaysvc_core.npz import read_npz, write_npz
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.strings import is_files
+from replaysvc_core.strings import is_bytes
 from replaysvc_core.upload import table_from_columns
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -62,8 +62,10 @@ def arrays_response(
 ) -> Response:
     if format == "safetensors":
         return MessageResponse(Message({}, columns))
-    if any(map(is_files, columns.values())):
-        raise InvalidInput(f"JPEG files cannot be sent as {format}: ask for format=safetensors")
+    if any(map(is_bytes, columns.values())):
+        raise InvalidInput(
+            f"JPEG files and other bytes cannot be sent as {format}: ask for format=safetensors"
+        )
     # Here each cell has a copy of its text, and in an .npz file that of the longest.
     texts = [array for array in columns.values() if array.dtype.hasobject]
     size = 4 * sum(array.size * max(map(len, array.flat), default=0) for array in texts)

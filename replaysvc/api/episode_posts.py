@@ -139,10 +139,10 @@ def _check_joins(service: Service, ref: DatasetRef, episode: str, row: int, star
         raise
     except (NotFound, InvalidInput):
         return  # The row has just been erased.
-    pictures = service.current_schema(ref).pictures
+    fields = service.current_schema(ref).fields
     for field, column in start.columns.items():
-        if field in pictures:
-            # The stored pixels are near the given ones, and not equal to them.
+        if not fields[field].kind.is_exact:
+            # The stored values are near the given ones, and not equal to them.
             continue
         text = column.dtype.hasobject or stored[field].dtype.hasobject
         given = column if text else convert(field, column, stored[field].dtype)

@@ -11,7 +11,7 @@ from replaysvc_core.arrays import DTYPES, Array, Columns, convert, flatten
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import SchemaError
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.strings import TEXT, to_values
+from replaysvc_core.strings import to_values
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _MAX_DIMENSIONS = 18
@@ -54,7 +54,7 @@ def _table(rows: list[dict[str, Any]], schema: Schema) -> Table:
         values = [row[name] for row in rows]
         # The words for numbers that are not finite are text only in a field that is known to be.
         words = any(type(value) is str and value not in _NON_FINITE for value in values)
-        if field.dtype == TEXT if field and name not in schema.blank else words:
+        if not field.kind.is_numeric if field and name not in schema.blank else words:
             table.columns[name] = to_values(name, values)[0]
             continue
         column = _column(name, values, shape, field.dtype if field else DTYPES["float32"])

@@ -30,8 +30,8 @@ from replaysvc.formats.job import Job, Options, Stop, Unreadable
 from replaysvc.formats.layouts import ALIASES, FORMATS
 from replaysvc.formats.splitting import BOUNDS
 from replaysvc_client import InvalidInput, ReplayError
-from replaysvc_core.codecs import JPEG
-from replaysvc_core.field import FLAGS
+from replaysvc_core.fields.jpeg import JPEG
+from replaysvc_core.fields.names import FLAGS
 from replaysvc_core.info import DEFAULT_MAX_STEPS
 
 _ALIGNMENTS = {

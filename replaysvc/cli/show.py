@@ -11,7 +11,7 @@ import numpy as np
 from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 
 _NEWEST = 10
 
@@ -67,7 +67,7 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
 
 
 def _remarks(field: Field) -> str:
-    remarks = ["optional"] * field.optional + [f"JPEG {field.quality}"] * bool(field.quality)
+    remarks = ["optional"] * field.optional + [*filter(None, [field.kind.remark(field)])]
     return ", ".join(remarks)
 
 

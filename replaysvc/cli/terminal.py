@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_core.field import Field, field_to_json
+from replaysvc_core.fields import Field, field_to_json
 
 _WIDTH, _HEIGHT = 60, 6
 # A cell from empty to full in eighths, then the axis.

@@ -53,13 +53,12 @@ from replaysvc_core.errors import (
     Unreachable,
     error_to_json,
 )
-from replaysvc_core.field import JPEG_FILES
 from replaysvc_core.identity import RequestId
 from replaysvc_core.info import LOST_FILE, DatasetInfo, DatasetSettings, FieldStatistics
 from replaysvc_core.schema import Table
 from replaysvc_core.strings import size_of
 from replaysvc_core.tags import Tags
-from replaysvc_core.upload import Upload, with_jpeg_files
+from replaysvc_core.upload import Upload
 
 log = logging.getLogger("replaysvc")
 T = TypeVar("T")
@@ -169,9 +168,9 @@ class OpenDataset:
 
     def _append(self, upload: Upload, episodes: set[str], request: RequestId | None) -> Receipt:
         self.schedule.wait_for_sealing(self._committer)
-        if pictures := self.catalog.schema.pictures:
+        if self.catalog.schema.packed:
             # Here, so that no other write waits for it.
-            tables = [with_jpeg_files(table, pictures) for table in upload.tables]
+            tables = list(map(self.catalog.schema.pack, upload.tables))
             upload = dataclasses.replace(upload, tables=tables)
         # Twice, since the rows are written again when they are sealed.
         self.require_space(2 * sum(map(_stored_bytes, upload.tables)))
@@ -490,11 +489,9 @@ class OpenDataset:
         return self.reader.rows(episode, start, stop, list(self.catalog.schema.fixed))
 
     def _read_stored(self, episode: str, start: int, stop: int) -> Columns:
-        """As `_read_rows`, but with JPEG fields as their files."""
+        """As `_read_rows`, but with the values packed."""
         schema = self.catalog.schema
-        names = {
-            JPEG_FILES + name if name in schema.pictures else name: name for name in schema.fixed
-        }
+        names = {field.packed_name(name): name for name, field in schema.fixed.items()}
         rows = self.reader.rows(episode, start, stop, list(names))
         return {names[key]: column for key, column in rows.items()}
 

@@ -12,7 +12,7 @@ from replaysvc.engine.read.reader import batch_bytes
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.store import OpenStore
 from replaysvc.engine.upkeep.compaction import request_bytes
-from replaysvc.engine.write.admit import admit_settings, admit_upload, verify_files
+from replaysvc.engine.write.admit import admit_settings, admit_upload, verify_packed
 from replaysvc.engine.write.runs import Receipt
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.manifest import Counters
@@ -118,7 +118,7 @@ class Service:
 
     def store_upload(self, ref: DatasetRef, upload: Upload) -> Receipt:
         """Store an upload that has been decoded, and create the dataset if need be."""
-        verify_files(upload, self.limits, ref.reserve)
+        verify_packed(upload, self.current_schema(ref), self.limits, ref.reserve)
         dataset = self.store.resolve(ref)
         if dataset is None:
             # A first write that is refused must not leave an empty dataset behind.

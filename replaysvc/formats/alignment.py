@@ -18,7 +18,7 @@ from replaysvc.formats.columns import (
 )
 from replaysvc.formats.job import Job, mentions_action
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.field import FLAGS, guess_role, is_outcome
+from replaysvc_core.fields.names import FLAGS, guess_role, is_outcome
 
 # The tag of an episode whose last row repeats an observation.
 REPEATS_LAST = "repeats_last_observation"

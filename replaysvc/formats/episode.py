@@ -13,7 +13,7 @@ from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, in
 from replaysvc.formats.job import Job, blame
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import check_name
-from replaysvc_core.field import guess_role, is_reward
+from replaysvc_core.fields.names import guess_role, is_reward
 from replaysvc_core.tags import MAX_TAG_LENGTH, Tags, check_tags
 
 # What is read, sent or written at one time. A longer episode goes in parts.

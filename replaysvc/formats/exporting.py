@@ -16,8 +16,8 @@ from replaysvc.formats.job import Job
 from replaysvc_client import Dataset, EpisodeInfo, Field, InvalidInput, NotFound
 from replaysvc_core.arrays import Array, Columns, raw_bytes
 from replaysvc_core.codecs import DEFAULT_CODEC
-from replaysvc_core.field import field_to_json, zeros
-from replaysvc_core.strings import TEXT, objects
+from replaysvc_core.fields import field_to_json
+from replaysvc_core.strings import objects
 
 _NOT_PORTABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -39,7 +39,7 @@ class Outgoing:
         # Asked for second, so that it has every field of the episodes listed.
         info = data.info()
         self.about, self.fps = info.about, fps
-        # Pictures go out decoded, and must not be encoded a second time if they come back.
+        # Values go out unpacked, and pictures must not be encoded a second time if they come back.
         self.fields = {
             name: dataclasses.replace(field, codec=DEFAULT_CODEC, quality=None)
             for name, field in info.fields.items()
@@ -112,7 +112,7 @@ class _Spool:
 
     def __init__(self, file: IO[bytes], fields: dict[str, Field], rows: int) -> None:
         self._file, self._fields, self._rows = file, fields, rows
-        self._texts = {n: zeros(f, rows) for n, f in fields.items() if f.dtype == TEXT}
+        self._texts = {n: f.zeros(rows) for n, f in fields.items() if not f.kind.is_numeric}
         sizes = (rows * field.row_bytes for field in fields.values())
         self._bases = dict(zip(fields, itertools.accumulate(sizes, initial=0), strict=False))
 

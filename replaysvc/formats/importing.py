@@ -14,9 +14,9 @@ from replaysvc.formats.job import Job, Options, Stop, Unreadable, Way, blame, ma
 from replaysvc_client import Client, Conflict, Field, NotFound, TooLarge
 from replaysvc_core.arrays import DTYPES, Columns, raw_bytes
 from replaysvc_core.checks import brief, check_field_name
-from replaysvc_core.codecs import JPEG
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.field import FLAGS, guess_role, is_reward, zeros
+from replaysvc_core.fields.jpeg import JPEG
+from replaysvc_core.fields.names import FLAGS, guess_role, is_reward
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.pictures import is_picture
 from replaysvc_core.schema import Schema, Table, narrowed
@@ -29,7 +29,6 @@ from replaysvc_core.upload import (
     Runs,
     Upload,
     table_from_columns,
-    with_jpeg_files,
 )
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
@@ -226,13 +225,13 @@ class Sink:
                     "shape": column.shape,
                 }
         row = {
-            name: zeros(Field(np.dtype(c.dtype.name), c.shape, "extra"), 1)
+            name: Field(np.dtype(c.dtype.name), c.shape, "extra").zeros(1)
             for name, c in columns.items()
         }
-        table, later = Table(1, row), episode.rows > 1
+        table, past_first_row = Table(1, row), episode.rows > 1
         try:
-            self._schema = schema.declare(specs, empty=False).absorb([(table, later)])
-            self._schema.conform(table, later)
+            self._schema = schema.declare(specs, empty=False).absorb([(table, past_first_row)])
+            self._schema.conform(table, past_first_row)
         except (InvalidInput, Conflict) as error:
             return f"{error}; --fields, --rename and --keep-axes can make a source fit the dataset"
         if specs:
@@ -244,7 +243,7 @@ class Sink:
         fields, job, columns = self._schema.fields, self._job, dict(episode.columns)
         specs, rows = dict(episode.specs), episode.rows
         if "reward" in fields and "reward" not in columns and not fields["reward"].optional:
-            columns["reward"] = filled(in_memory(zeros(fields["reward"], 1)), rows)
+            columns["reward"] = filled(in_memory(fields["reward"].zeros(1)), rows)
             specs["reward"] = {"optional": True}
             job.note("the source has no reward, and the dataset needs one, so it is 0")
         if "discount" in columns and "discount" not in fields and not self._schema.provisional:
@@ -378,7 +377,7 @@ class Sink:
             self._part_bytes = rows // 2 * episode.row_bytes
 
     def _table(self, columns: Columns) -> Table:
-        return with_jpeg_files(table_from_columns(columns), self._schema.pictures)
+        return self._schema.pack(table_from_columns(columns))
 
     def _link(self, episode: Episode, id: str) -> Link | None:
         """Note the id under which an episode goes, and return the link to its predecessor."""

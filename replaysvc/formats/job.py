@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from replaysvc_core.errors import InvalidInput, ReplayError
-from replaysvc_core.field import is_reward
+from replaysvc_core.fields.names import is_reward
 
 T = TypeVar("T")
 _ACTION = re.compile(r"actions?($|[./])")

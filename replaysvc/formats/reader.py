@@ -50,7 +50,7 @@ from replaysvc.formats.splitting import (
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.field import goes_with_action, guess_role, is_outcome
+from replaysvc_core.fields.names import goes_with_action, guess_role, is_outcome
 from replaysvc_core.strings import TEXT
 
 Names = tuple[str, ...]

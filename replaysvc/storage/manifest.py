@@ -19,8 +19,9 @@ from replaysvc.storage.journal import Position
 from replaysvc.storage.records import RECORDS, SHARD_LIMITER, DamageReport, StoredSettings
 from replaysvc.storage.segment import SegmentEntry
 from replaysvc.storage.values import value_file
-from replaysvc_core.codecs import CODECS, codec_features
+from replaysvc_core.codecs import codec_features
 from replaysvc_core.errors import StorageError
+from replaysvc_core.fields import codec_names
 from replaysvc_core.info import Sharing, SnapshotInfo
 from replaysvc_core.messages import Json
 from replaysvc_core.schema import Schema
@@ -138,7 +139,7 @@ def identity_of(uid: str) -> str:
 
 def check_readable(data: Json, where: object) -> None:
     """Raise StorageError if a manifest is from a later release, which this one would misread."""
-    known = codec_features(CODECS) | {kind.feature for kind in RECORDS if kind.feature}
+    known = codec_features(codec_names()) | {kind.feature for kind in RECORDS if kind.feature}
     known |= {SHARD_LIMITER}
     version, features = data["format_version"], set(data["features"])
     if version not in range(1, FORMAT_VERSION + 1) or not features <= known:

@@ -22,7 +22,6 @@ from replaysvc_core.identity import RequestId
 from replaysvc_core.info import DEFAULT_MAX_STEPS, Lifetime, Sharing
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.schema import Schema
-from replaysvc_core.strings import TEXT
 from replaysvc_core.tags import Tags
 
 # Arrays of references to a mutable field's values are named by this and the field.
@@ -260,7 +259,7 @@ class Configure(Record):
     @property
     def version(self) -> int:
         fields = self.schema.fields.values()
-        plain = all(field.durable and field.dtype != TEXT and not field.quality for field in fields)
+        plain = all(field.durable and field.kind.is_plain for field in fields)
         newer = self.settings.erase != "episodes" or self.settings.about or self.lifetime
         return 1 if plain and not newer else 2
 

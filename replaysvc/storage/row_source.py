@@ -9,7 +9,7 @@ import numpy as np
 from replaysvc.storage.records import StoredTable
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import CODECS, BadChunk, PackedChunks
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.strings import pack_strings
 
 _numbers = itertools.count()
@@ -48,8 +48,8 @@ class RowSource:
         """
         return True
 
-    def text_bytes(self, name: str) -> Array:
-        """The bytes that a text field's small column has the spans of. Raises Damaged."""
+    def heap(self, name: str) -> Array:
+        """The bytes that a field's small column has the spans of. Raises Damaged."""
         raise NotImplementedError
 
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
@@ -108,7 +108,9 @@ class Block(RowSource):
 
     def __init__(self, table: StoredTable) -> None:
         self.small: Columns = {}
-        self.texts: Columns = {}
+        # Those whose `small` column holds spans, as they came.
+        self.strings: Columns = {}
+        self._heaps: Columns = {}
         self._chunks: dict[str, list[memoryview]] = {}
         nbytes = table.rows
         for name, column in table.columns.items():
@@ -116,8 +118,9 @@ class Block(RowSource):
                 self._chunks[name] = column.unpack()
                 nbytes += column.data.nbytes
             elif column.dtype.hasobject:
-                self.small[name], self.texts[name] = pack_strings(column)
-                nbytes += self.small[name].nbytes + self.texts[name].nbytes
+                self.strings[name] = column
+                self.small[name], self._heaps[name] = pack_strings(column)
+                nbytes += self.small[name].nbytes + self._heaps[name].nbytes
             else:
                 self.small[name] = column
                 nbytes += column.nbytes
@@ -126,8 +129,8 @@ class Block(RowSource):
     def small_columns(self) -> Columns:
         return self.small
 
-    def text_bytes(self, name: str) -> Array:
-        return self.texts[name]
+    def heap(self, name: str) -> Array:
+        return self._heaps[name]
 
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
         return [len(self._chunks[name][number]) for number in numbers]

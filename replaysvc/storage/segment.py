@@ -21,17 +21,17 @@ from replaysvc.storage.zarr_array import (
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import ChunkFile
 from replaysvc_core.codecs import CODECS, BadChunk, rows_per_chunk
-from replaysvc_core.field import Field, as_stored, field_to_json, parse_field
+from replaysvc_core.fields import Field, field_to_json, parse_field
 from replaysvc_core.mapping import may_keep_maps
 from replaysvc_core.messages import Json
 from replaysvc_core.ranges import grown, spread
 
 # Once this share of a segment has been read, the rest is checked too, to be done with checking.
 _CHECK_ALL_FROM = 0.25
-# A field's text lies in rows of this many bytes, which makes its checksums few.
-_TEXT_WIDTH = 64
-# Less text than this is kept in memory, and more is mapped.
-_MAPPED_TEXT = 1 << 14
+# A heap lies in rows of this many bytes, which makes its checksums few.
+_HEAP_WIDTH = 64
+# A smaller heap than this is kept in memory, and a larger one is mapped.
+_MAPPED_HEAP = 1 << 14
 
 
 class SegmentEntry(NamedTuple):
@@ -63,9 +63,9 @@ class Segment(RowSource):
         self.fields: dict[str, Field] = {}
         self._data: dict[str, ZarrArray] = {}
         self._raw: dict[str, RawArray] = {}
-        self._texts: dict[str, RawArray] = {}
-        # For the text that has passed its checksums: its bytes, unless they cannot be kept.
-        self._sound_texts: dict[str, Array | None] = {}
+        self._heaps: dict[str, RawArray] = {}
+        # For each heap that has passed its checksums: its bytes, unless they cannot be kept.
+        self._sound_heaps: dict[str, Array | None] = {}
 
         def shard(layout: ArrayLayout) -> ZarrArray:
             return ZarrArray(files, self.path, layout, about["checksums"][layout.path])
@@ -73,12 +73,12 @@ class Segment(RowSource):
         for name, spec in about["fields"].items():
             path, step, raw = spec.pop("path"), spec.pop("chunk_rows"), spec.pop("raw", False)
             if text := spec.pop("text", None):
-                layout = _text_layout(**text)
-                self._texts[name] = RawArray(
+                layout = _heap_layout(**text)
+                self._heaps[name] = RawArray(
                     files, self.path, layout, about["checksums"][layout.path]
                 )
             self.fields[name] = parse_field(name, spec)
-            field = as_stored(self.fields[name])
+            field = self.fields[name].stored
             codec = None if raw else field.codec
             layout = ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, codec)
             if raw:
@@ -92,7 +92,9 @@ class Segment(RowSource):
         super().__init__(rows, about["bytes"], {n: self._data[n].layout.chunk_rows for n in large})
         # The small fields that must be decoded into memory to be read, and their size there.
         self.compressed = self._data.keys() - large
-        self.decoded_bytes = rows * sum(self.fields[name].row_bytes for name in self.compressed)
+        self.decoded_bytes = rows * sum(
+            self.fields[name].stored.row_bytes for name in self.compressed
+        )
         # The blocks of the raw arrays that have not been checked, and the rows found damaged.
         self._unchecked = np.full(-(-rows // BLOCK_ROWS), bool(self._raw))
         self._bad: dict[str, Array] = {}
@@ -128,13 +130,13 @@ class Segment(RowSource):
                 self._bad[name] = ~sound
         return columns
 
-    def text_bytes(self, name: str) -> Array:
-        if (data := self._sound_texts.get(name)) is None:
-            if name not in self._sound_texts and not self._texts[name].verify().all():
-                raise Damaged(self, f"the text of field {name!r} is cut off or corrupt")
-            data = self._texts[name].map()
-            data = data.copy() if (small := data.nbytes < _MAPPED_TEXT) else data
-            self._sound_texts[name] = data if small or may_keep_maps() else None
+    def heap(self, name: str) -> Array:
+        if (data := self._sound_heaps.get(name)) is None:
+            if name not in self._sound_heaps and not self._heaps[name].verify().all():
+                raise Damaged(self, f"the heap of field {name!r} is cut off or corrupt")
+            data = self._heaps[name].map()
+            data = data.copy() if (small := data.nbytes < _MAPPED_HEAP) else data
+            self._sound_heaps[name] = data if small or may_keep_maps() else None
         return data
 
     def check_small(self, starts: Array, counts: Array) -> bool:
@@ -157,17 +159,17 @@ class Segment(RowSource):
 
     def incomplete(self) -> list[str]:
         """The fields in which a quick look finds damage."""
-        arrays = (*self._arrays().items(), *self._texts.items())
+        arrays = (*self._arrays().items(), *self._heaps.items())
         return [name for name, array in arrays if not array.is_complete()]
 
     def verify(self) -> Array:
         sound = np.all([shard.verify() for shard in self._arrays().values()], axis=0)
-        return np.asarray(sound & all(text.verify().all() for text in self._texts.values()))
+        return np.asarray(sound & all(heap.verify().all() for heap in self._heaps.values()))
 
     def wrong_metadata(self) -> list[str]:
         """The files, needed only by other zarr readers, that are not what was written."""
         expected = {f"{group}/zarr.json": zarr_json("group") for group in ("data", "meta")}
-        for shard in (*self._arrays().values(), *self._texts.values(), *self._meta.values()):
+        for shard in (*self._arrays().values(), *self._heaps.values(), *self._meta.values()):
             expected[f"{shard.layout.path}/zarr.json"] = shard.layout.metadata()
         return [
             path
@@ -180,8 +182,8 @@ class Segment(RowSource):
         return {**self._data, **self._raw}
 
 
-def _text_layout(path: str, rows: int) -> ArrayLayout:
-    return ArrayLayout(path, "uint8", (rows, _TEXT_WIDTH), rows, None)
+def _heap_layout(path: str, rows: int) -> ArrayLayout:
+    return ArrayLayout(path, "uint8", (rows, _HEAP_WIDTH), rows, None)
 
 
 def write_segment(
@@ -190,14 +192,14 @@ def write_segment(
     name: str,
     fields: Mapping[str, tuple[Field, Iterable[Array]]],
     raw: Collection[str],
-    texts: Columns,
+    heaps: Columns,
     meta: Columns,
     log_names: list[str],
 ) -> Segment:
     """Write a segment under a staging name and rename it. The caller syncs `directory`.
 
-    The fields named in `raw` are not compressed, and must come as one stretch. A text field comes
-    as its spans, with its bytes in `texts`, and a JPEG field as its files.
+    The fields named in `raw` are not compressed, and must come as one stretch. A field with a
+    heap comes as its spans, and one whose codec keeps files as those files.
     """
     staging, rows = directory / f".{name}", int(meta["episode_ends"][-1])
     files.make_directory(staging)
@@ -225,17 +227,17 @@ def write_segment(
             about["checksums"][layout.path] = checksums
 
         for field_name, (field, stretches) in fields.items():
-            codec = None if field_name in raw else field.codec
-            step = min(rows, CODECS[codec].chunk_rows(field.row_bytes)) if codec else rows
-            path, stored = f"data/{file_name(field_name)}", as_stored(field)
+            codec = None if field_name in raw else field.stored.codec
+            step = min(rows, CODECS[codec].chunk_rows(field.stored.row_bytes)) if codec else rows
+            path, stored = f"data/{file_name(field_name)}", field.stored
             write_array(
                 ArrayLayout(path, stored.dtype.name, (rows, *stored.shape), step, codec), stretches
             )
             where: Json = {"path": path, "chunk_rows": step} | ({} if codec else {"raw": True})
-            if (data := texts.get(field_name)) is not None:
-                where["text"] = {"path": f"{path}@text", "rows": len(data) // _TEXT_WIDTH + 1}
-                layout = _text_layout(**where["text"])
-                write_array(layout, [grown(data, layout.shape[0] * _TEXT_WIDTH)])
+            if (data := heaps.get(field_name)) is not None:
+                where["text"] = {"path": f"{path}@text", "rows": len(data) // _HEAP_WIDTH + 1}
+                layout = _heap_layout(**where["text"])
+                write_array(layout, [grown(data, layout.shape[0] * _HEAP_WIDTH)])
             about["fields"][field_name] = field_to_json(field) | where
         for meta_name, column in meta.items():
             step = min(len(column), rows_per_chunk(column[:1].nbytes))

@@ -18,7 +18,7 @@ from replaysvc_core.assemble import Assembler, Gather, Recipe
 from replaysvc_core.batches import ZEROS, BatchRequest
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, SchemaError, TooLarge
-from replaysvc_core.field import describe
+from replaysvc_core.fields import describe
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.threads import in_parallel
 

@@ -19,7 +19,7 @@ from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Gather, Recipe
 from replaysvc_core.batches import ZEROS, BatchRequest, SamplingWeight
 from replaysvc_core.errors import SampleTimeout, TooLarge, Unreachable
-from replaysvc_core.field import Field, zeros
+from replaysvc_core.fields import Field
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
@@ -176,4 +176,4 @@ def _add_zeros(recipe: Recipe, fields: dict[str, Field], options: SampleOptions)
             copies = np.tile([ZEROS, 0, length], (size, 1))
             recipe.gathers[name] = Gather(field.dtype, shape, copies, {})
         else:
-            recipe.arrays[name] = zeros(field, size, length)
+            recipe.arrays[name] = field.zeros(size, length)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from replaysvc_core.errors import DatasetGone, NotFound, ReplayError, Unreachable
-from replaysvc_core.field import field_to_json
+from replaysvc_core.fields import field_to_json
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.info import (
     BUDGETS,

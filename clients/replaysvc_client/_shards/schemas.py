@@ -10,7 +10,7 @@ from replaysvc_client._shards.ring import Ring
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, NotFound, SchemaError, Unreachable
-from replaysvc_core.field import Field, describe, field_to_json, zeros
+from replaysvc_core.fields import Field, describe, field_to_json
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.schema import Schema
 
@@ -100,7 +100,7 @@ def filled(arrays: Columns, fields: Mapping[str, Field], shape: tuple[int, ...])
         own: Any = arrays.get(name)
         full = (*shape, *field.shape)
         if own is None or ((own.dtype, own.shape) != (field.dtype, full) and not own.any()):
-            arrays[name] = zeros(field, *shape)
+            arrays[name] = field.zeros(*shape)
             if name == "discount" and not field.optional:
                 arrays[name][...] = 1
     return arrays

@@ -22,7 +22,7 @@ from replaysvc_client._shards.schemas import (
 )
 from replaysvc_core.arrays import Columns
 from replaysvc_core.errors import Conflict, InvalidInput, NotFound, ReplayError, Unreachable
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.info import (
     BUDGETS,

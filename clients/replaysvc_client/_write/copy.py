@@ -19,20 +19,8 @@ from replaysvc_core.errors import (
     SchemaError,
     TooLarge,
 )
-from replaysvc_core.field import (
-    FLAGS,
-    JPEG_FILES,
-    PRIORITY,
-    SET,
-    STEP_ID,
-    Field,
-    describe,
-    field_to_json,
-    guess_role,
-    is_reward,
-    lacks_shape,
-    likely_bytes,
-)
+from replaysvc_core.fields import Field, describe, field_to_json
+from replaysvc_core.fields.names import FLAGS, PRIORITY, SET, STEP_ID, guess_role, is_reward
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.info import (
     LIMITER_SETTINGS,
@@ -43,7 +31,6 @@ from replaysvc_core.info import (
 )
 from replaysvc_core.schema import Schema, Table
 from replaysvc_core.store import Store
-from replaysvc_core.strings import TEXT
 from replaysvc_core.tags import Tags
 from replaysvc_core.upload import Link, Run, Runs, Trimmed, Upload
 
@@ -188,8 +175,8 @@ def _whole_settings(info: DatasetInfo, episodes: list[EpisodeInfo]) -> DatasetSe
 def _loses(field: Field, into: Field) -> bool:
     """Whether its values would be refused, or rounded without a word."""
     narrower = field.dtype.kind == into.dtype.kind == "f" and into.dtype < field.dtype
-    unlike = (field.dtype == TEXT) != (into.dtype == TEXT)
-    return narrower or unlike or (field.shape != into.shape and not lacks_shape(into))
+    unlike = field.kind.is_numeric != into.kind.is_numeric
+    return narrower or unlike or (field.shape != into.shape and not into.lacks_shape)
 
 
 def _type(field: Field) -> str:
@@ -229,22 +216,21 @@ class _Copier:
     ) -> None:
         self._source, self._target = source, target
         schema = target._store.schema(target._ref)
-        # By the names to read: a JPEG field's files, unless the target wants pixels.
+        # By the names to read: packed values, if the target packs them in the same way.
         self._fixed = {
-            JPEG_FILES + old if fields[old].quality and new in schema.pictures else old: new
+            fields[old].packed_name(old)
+            if fields[old].codec == schema.fields[new].codec
+            else old: new
             for old, new in names.items()
             if not (fields[old].mutable and schema.fields[new].mutable)
-            and not lacks_shape(fields[old])
+            and not fields[old].lacks_shape
         }
         self._mutable = {
             old: new for old, new in names.items() if fields[old].mutable and old not in self._fixed
         }
         rewards, self._new_rewards = Schema(fields).rewards, schema.rewards
         self._rewards = rewards if [names.get(name) for name in rewards] == schema.rewards else []
-        sizes = (
-            likely_bytes(fields[n]) if JPEG_FILES + n in self._fixed else fields[n].row_bytes
-            for n in names
-        )
+        sizes = (fields[n].row_bytes if n in self._fixed else fields[n].packed_bytes for n in names)
         self._step = max(1, _PART_BYTES // max(1, sum(sizes)))
         self._there = {episode.id: episode for episode in target.episodes()}
         self._stops: dict[str, int] = {}

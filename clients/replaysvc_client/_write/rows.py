@@ -15,11 +15,11 @@ import numpy as np
 from replaysvc_core.arrays import DTYPES, NATIVE, Array, flatten
 from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import ReplayError, SchemaError
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.schema import Schema, Table
 from replaysvc_core.store import Store, schema_or_empty
-from replaysvc_core.strings import TEXT, objects, size_of, to_values
+from replaysvc_core.strings import objects, size_of, to_values
 from replaysvc_core.upload import untyped_dtype
 
 _PLAIN = {bool: "bool", int: "int64", float: "float32"}
@@ -98,9 +98,9 @@ class RowChecker:
         self._schema, count = mark
         del self._examples[count:]
 
-    def take(self, row: Mapping[str, Any], later: bool) -> Row:
-        """A private, checked copy of a row. `later` is false for an episode's row 0."""
-        key: list[Any] = [later]
+    def take(self, row: Mapping[str, Any], past_first_row: bool) -> Row:
+        """A private, checked copy of a row. `past_first_row` is false for an episode's row 0."""
+        key: list[Any] = [past_first_row]
         values = []
         untyped = {}
         for name, value in row.items():
@@ -116,13 +116,13 @@ class RowChecker:
                 # Rows of a layout count alike against the queue's size, so they must be near.
                 key += (name, kind, (len(value) >> 8).bit_length())
             elif isinstance(value, Mapping):
-                return self.take(flatten(row), later)
+                return self.take(flatten(row), past_first_row)
             else:
                 array, plain = to_values(name, value)
                 if array.dtype.hasobject:
                     if array.ndim:
                         raise SchemaError(f"field {brief(name)} takes one string in each row")
-                    return self.take({**row, name: array.item()}, later)
+                    return self.take({**row, name: array.item()}, past_first_row)
                 key += (name, array.dtype, array.shape, plain)
                 value = array.copy()
                 if plain:
@@ -132,7 +132,7 @@ class RowChecker:
         if layout is None or not self._fits(layout, values):
             if layout is None:
                 layout = _new_layout(dict(zip(row, values, strict=True)), untyped)
-            self._check(Row(layout, values), later)
+            self._check(Row(layout, values), past_first_row)
             if len(self._layouts) >= _MAX_LAYOUTS:
                 self._layouts.clear()
             # Which row settles a blank field depends on values, so those rows are all looked at.
@@ -148,56 +148,54 @@ class RowChecker:
             named = dict(zip(layout.names, values, strict=True))
             table = Table(1, {name: _as_column(named[name]) for name in layout.inspect})
             try:
-                self.schema.conform(table, later=False)
+                self.schema.conform(table, past_first_row=False)
             except SchemaError:
                 return False
         return True
 
-    def check_table(self, table: Table, later: Array) -> None:
-        """Check many rows at once. `later` says of each whether it is past its episode's row 0."""
-        if not later.all():
-            table = self.schema.without_filler(table, ~later)
-        if later.all() or not self.schema.provisional:
-            self._check_table(table, bool(later.any()))
+    def check_table(self, table: Table, past_first_row: Array) -> None:
+        """Check many rows at once. `past_first_row` has a flag for each."""
+        if not past_first_row.all():
+            table = self.schema.without_filler(table, ~past_first_row)
+        if past_first_row.all() or not self.schema.provisional:
+            self._check_table(table, bool(past_first_row.any()))
             return
-        self._check_table(table.take(np.flatnonzero(~later)), False)
-        if later.any():
-            self._check_table(table.take(np.flatnonzero(later)), True)
+        self._check_table(table.take(np.flatnonzero(~past_first_row)), False)
+        if past_first_row.any():
+            self._check_table(table.take(np.flatnonzero(past_first_row)), True)
 
-    def _check_table(self, table: Table, later: bool) -> Schema:
+    def _check_table(self, table: Table, past_first_row: bool) -> Schema:
         if not table.columns:
             raise SchemaError("a row needs at least one field")
         for name in table.columns:
             check_field_name(name)
         try:
             base = self.schema
-            schema = base.absorb([(table, later)])
-            schema.conform(table, later)
+            schema = base.absorb([(table, past_first_row)])
+            schema.conform(table, past_first_row)
         except SchemaError:
             # Someone may have declared the field since this writer last looked.
             fresh = self._fetch()
             if fresh is None:
                 raise
             base = fresh.absorb(self._examples)
-            schema = base.absorb([(table, later)])
-            schema.conform(table, later)
+            schema = base.absorb([(table, past_first_row)])
+            schema.conform(table, past_first_row)
         if schema is not base:
-            self._examples.append((table, later))
+            self._examples.append((table, past_first_row))
         if schema is not self._schema:
             self._layouts.clear()
             self._schema = schema
         return schema
 
-    def _check(self, row: Row, later: bool) -> None:
+    def _check(self, row: Row, past_first_row: bool) -> None:
         table, layout = stack([row]), row.layout
-        cleared = table if later else self.schema.without_filler(table, slice(None))
-        schema = self._check_table(cleared, later)
+        cleared = table if past_first_row else self.schema.without_filler(table, slice(None))
+        schema = self._check_table(cleared, past_first_row)
         ranges, inspect = [], []
         for position, (name, column) in enumerate(table.columns.items()):
             field = schema.fields[name]
-            if (column.dtype, column.shape[1:], None) == (field.dtype, field.shape, field.classes):
-                continue
-            if field.dtype == TEXT and column.dtype.hasobject:
+            if field.kind.takes_all_like(field, column):
                 continue
             if column.ndim == 1 and (safe := _safe_range(column.dtype, field)):
                 ranges.append((position, *safe))
@@ -226,7 +224,7 @@ def _as_column(value: Any) -> Array:
 
 def _safe_range(source: np.dtype[Any], field: Field) -> tuple[float, float] | None:
     target = field.dtype
-    if field.shape or isinstance(field.classes, tuple) or source == np.float16 or target == TEXT:
+    if not field.kind.is_plain or field.shape or isinstance(field.classes, tuple) or source == "f2":
         return None
     if target.kind == "f":
         info = np.finfo(target if source.kind != "f" else min(source, target))

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from replaysvc_client._write.episodes import OpenEpisodes
-from replaysvc_client._write.jpeg import PictureEncoder
+from replaysvc_client._write.packing import Packer
 from replaysvc_client._write.pending import Pending
 from replaysvc_core.errors import Conflict, DatasetGone, InvalidInput, NotFound, ReplayError
-from replaysvc_core.field import is_outcome
+from replaysvc_core.fields.names import is_outcome
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.store import Store, schema_or_empty
 from replaysvc_core.upload import UPLOAD_BYTES, Runs, Upload
@@ -62,7 +62,7 @@ class Sender:
         self._store = store
         self._dataset = dataset
         self._open = OpenEpisodes(new_id)
-        self._pictures = PictureEncoder(store, dataset)
+        self._packer = Packer(store, dataset)
         self._heartbeat_every = _LONGEST_HEARTBEAT
         self._touched = time.monotonic()
         # The limiter's lead at the last reply, and this writer's share of the steps it allows.
@@ -128,7 +128,7 @@ class Sender:
         if now >= self.heartbeat_due:
             upload.touch = self._open.running()
         if upload.runs or upload.touch:
-            upload.tables = self._pictures.encoded(upload.tables)
+            upload.tables = list(map(self._packer.packed, upload.tables))
             self._call(upload, None)
         if upload.touch:
             self._touched = now

@@ -18,7 +18,7 @@ from replaysvc_client._write.rows import Row, RowChecker, Template
 from replaysvc_core.arrays import Array, flatten, to_array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
-from replaysvc_core.field import goes_with_action
+from replaysvc_core.fields.names import goes_with_action
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.schema import Table
 from replaysvc_core.store import Store
@@ -246,7 +246,7 @@ class Writer:
         }
         if actions and not ends:
             # Checked now, as the next row will hold them: later it would be too late to refuse.
-            checked = self._checker.take(fields | actions, later=not starts)
+            checked = self._checker.take(fields | actions, past_first_row=not starts)
             copies = dict(zip(checked.layout.names, checked.values, strict=True))
             actions = {
                 name: copies[name].tolist() if isinstance(value, (list, tuple)) else copies[name]

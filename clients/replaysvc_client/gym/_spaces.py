@@ -14,15 +14,8 @@ from replaysvc_client._dataset import Dataset
 from replaysvc_core.arrays import DTYPES, Array, Columns, convert
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, InvalidInput, SchemaError
-from replaysvc_core.field import (
-    SCALARS,
-    Field,
-    describe,
-    field_to_json,
-    guess_role,
-    lacks_shape,
-    zeros,
-)
+from replaysvc_core.fields import Field, describe, field_to_json
+from replaysvc_core.fields.names import SCALARS, guess_role
 from replaysvc_core.schema import narrowed
 from replaysvc_core.store import schema_or_empty
 from replaysvc_core.strings import TEXT, to_values
@@ -58,7 +51,7 @@ class Leaf:
                 f"{describe(dtype, shape)}, got {describe(array.dtype, given)}"
             )
         array = array.reshape(batch + shape)
-        if dtype == TEXT or array.dtype.hasobject:
+        if not self.field.kind.is_numeric or array.dtype.hasobject:
             # The writer checks that the two agree.
             return array.copy()
         if self.start is not None:
@@ -93,7 +86,7 @@ def read_batch(leaves: Sequence[Leaf], value: Any, wanted: Array) -> Columns:
         if wanted.all():
             columns[leaf.name] = leaf.copy(column, batched=True)
         else:
-            columns[leaf.name] = zeros(leaf.field, len(wanted))
+            columns[leaf.name] = leaf.field.zeros(len(wanted))
             if wanted.any():
                 columns[leaf.name][wanted] = leaf.copy(column[wanted], batched=True)
     return columns
@@ -111,7 +104,7 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
     fields = {}
     for leaf in leaves:
         new, old = leaf.field, schema.fields.get(leaf.name)
-        if old is not None and lacks_shape(old):
+        if old is not None and old.lacks_shape:
             old = dataclasses.replace(old, shape=new.shape)
         if old is None or old.shape != new.shape or _kind(old) != _kind(new):
             # If the dataset holds rows of another type, the store refuses this and says why.

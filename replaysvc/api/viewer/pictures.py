@@ -12,11 +12,10 @@ from replaysvc.api.viewer.queries import PictureQuery, PixelQuery
 from replaysvc.api.viewer.rows import VALUE, Rows
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import brief
-from replaysvc_core.codecs import JPEG
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.messages import Message
-from replaysvc_core.pictures import black, decode_smaller, encode_pictures
+from replaysvc_core.pictures import HAS_JPEG, encode_pictures
 
 _MAX_PANELS = 16
 _NOT_FINITE = (255, 0, 255)
@@ -133,10 +132,10 @@ def pictures(rows: Rows, steps: Array, query: PictureQuery) -> Message:
         "outside": np.array(outside, np.float32),
     }
     example = np.ascontiguousarray(pixels[np.argmax(arrays["states"] == VALUE)])
-    if example.nbytes > query.budget:
+    if example.nbytes > query.budget and HAS_JPEG:
         files = encode_pictures(pixels.reshape(-1, *pixels.shape[2:]), _QUALITY)
         limit = max(query.budget, sum(map(len, files)) // len(pixels))
-        if field.codec == JPEG or len(zlib.compress(example.data, 1)) > limit:
+        if not field.kind.is_exact or len(zlib.compress(example.data, 1)) > limit:
             return Message(header, arrays | {"files": files})
     return Message(header, arrays | {"pixels": pixels})
 
@@ -161,7 +160,7 @@ def _range(rows: Rows, query: PictureQuery) -> tuple[float, float]:
     if (
         field.dtype == np.uint8
         and not field.classes
-        and (field.codec == JPEG or sample(2).max(initial=0) >= _LABELS)
+        and (not field.kind.is_exact or sample(2).max(initial=0) >= _LABELS)
     ):
         return 0, 255
     return fitted_range(field, sample(_SAMPLED_FRAMES))
@@ -172,10 +171,12 @@ def _panels(
 ) -> Iterator[tuple[int, Array, int]]:
     """Each row's state, its panels, and the factor by which those are still too large."""
     field = rows.field(query.field)
-    if field.codec == JPEG and factor > 1 and layout.total == 1:
+    if (decode_smaller := field.kind.decode_smaller) and factor > 1 and layout.total == 1:
         divisor = next(n for n in (8, 4, 2) if n <= factor)
-        for file, state in zip(*rows.read(steps, query.field, as_files=True), strict=True):
-            picture = decode_smaller(file or black(field.shape), field.shape, divisor)
+        for file, state in zip(*rows.read(steps, query.field, packed=True), strict=True):
+            picture = decode_smaller(
+                file or field.kind.packed_zeros(field)[0], field.shape, divisor
+            )
             yield state, picture[None], factor // divisor
         return
     for _, values in rows.blocks(steps, query.field):

@@ -15,7 +15,7 @@ from replaysvc.api.viewer.rows import Rows, parse_steps
 from replaysvc.api.viewer.status import status
 from replaysvc.api.workers import Call, Ref, ThreadPools
 from replaysvc.engine.dataset import OpenDataset
-from replaysvc_core.field import SET, STEP_ID
+from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.messages import Buffer, Json, Message
 from replaysvc_core.tags import edited_tags
 from replaysvc_core.update import ROW_MASK

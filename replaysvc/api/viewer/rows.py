@@ -12,15 +12,8 @@ from replaysvc.engine.limits import Limits
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
-from replaysvc_core.field import (
-    JPEG_FILES,
-    PRIORITY,
-    SET,
-    Field,
-    is_reward,
-    parse_field,
-    zeros,
-)
+from replaysvc_core.fields import Field, parse_field
+from replaysvc_core.fields.names import PRIORITY, SET, is_reward
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.ranges import heads, spread
 from replaysvc_core.update import NO_STEP, ROW_BITS, ROW_MASK
@@ -64,17 +57,17 @@ class Rows:
         size = rows * self.field(name).row_bytes
         self._limits.check("max_batch_bytes", size, f"the size in bytes of {rows} rows of {name}")
 
-    def read(self, steps: Array, name: str, as_files: bool = False) -> Values:
-        """`as_files` leaves a JPEG field's rows as they are stored."""
+    def read(self, steps: Array, name: str, packed: bool = False) -> Values:
+        """With `packed`, the values come as bytes, and a cell without a row is empty."""
         field = self.field(name)
         self.check_size(name, len(steps))
-        if as_files:
-            name, field = JPEG_FILES + name, parse_field(name, {"dtype": "str"})
+        if packed:
+            name, field = field.packed_name(name), parse_field(name, {"dtype": "str"})
         # The largest read stands for all, with room for what is worked out from it.
         if (size := 3 * len(steps) * field.row_bytes) > self._reserved:
             self.reserve(size - self._reserved)
             self._reserved = size
-        array = zeros(field, len(steps))
+        array = field.zeros(len(steps))
         states = np.full(len(steps), NO_ROW, np.uint8)
         names, dataset = [name, SET + name] if field.mutable else [name], self._dataset
         for at, stop in _stretches(steps):

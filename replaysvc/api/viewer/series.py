@@ -9,10 +9,9 @@ from replaysvc.api.viewer.rows import UNSET, VALUE, Rows
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.messages import Message
 from replaysvc_core.ranges import heads
-from replaysvc_core.strings import TEXT
 
 _MAX_LINES = 4
 _MAX_CLASSES = 64
@@ -29,7 +28,7 @@ def series(rows: Rows, steps: Array, query: SeriesQuery) -> Message:
     """For each column: its `marks`, and each line's `low` and `high` or each band's `levels`."""
     field = rows.field(query.field)
     width = math.prod(field.shape)
-    if field.dtype == TEXT or not width or any(element >= width for element in query.element):
+    if not field.kind.is_numeric or not width or any(element >= width for element in query.element):
         raise InvalidInput(f"field {brief(query.field)} has no such numbers to chart")
     rows.check_size(query.field, len(steps))
     elements = query.element or list(range(width))

@@ -15,7 +15,8 @@ from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.values import ValueFiles
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import FieldPlan
-from replaysvc_core.field import SET, STEP_ID, Field
+from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.ranges import distinct, heads, spread
 from replaysvc_core.update import NO_STEP, ROW_BITS
@@ -64,7 +65,8 @@ class Cells:
         arrays: Columns = {}
         made, starts = self._made, self._made["is_first"]
         for fields, located in self._located:
-            arrays |= located.small(self._options.cells(next(iter(fields))))
+            for name, packed in located.small(self._options.cells(next(iter(fields)))).items():
+                arrays[name] = fields[name].kind.unpack(fields[name], packed)
         for name, refs in self._references.items():
             steps = self._of(name, self._steps)
             arrays[name], is_set = read_values(values, name, self._fields[name], steps, refs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -15,9 +16,8 @@ from replaysvc.storage.row_source import RowSource
 from replaysvc_core.arrays import Array, Columns, raw_bytes
 from replaysvc_core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
 from replaysvc_core.codecs import content_of
-from replaysvc_core.field import Field, as_stored
+from replaysvc_core.fields import Field
 from replaysvc_core.mapping import may_keep_maps
-from replaysvc_core.pictures import black
 from replaysvc_core.ranges import distinct, groups, heads, spread
 from replaysvc_core.strings import objects
 
@@ -68,26 +68,40 @@ class LocatedRows:
         )
 
     def small(self, length: int = 0) -> Columns:
-        """The small fields that were named.
+        """The packed values of the small fields that were named.
 
         It is quicker if they are sequences of this `length`, and no stretch runs across two.
         """
         if not self._checked.all():
             self._load()
-        fields = {name: as_stored(self._fields[name]) for name in self._places}
+        fields = {name: self._fields[name].stored for name in self._places}
         columns = gather(fields, self._layouts, self._start, self.rows, length)
-        for name, field in fields.items():
-            if field is not self._fields[name]:
-                columns[name] = self._text(name, columns[name])
+        for name, column in columns.items():
+            if not (field := self._fields[name]).kind.is_plain:
+                columns[name] = field.kind.gather(
+                    field, column, functools.partial(self._heap, name)
+                )
         return columns
 
+    def values(self, name: str, field: Field, small: Columns, *, packed: bool) -> Array:
+        """All rows of one field that is not mutable. `small` is what that method gave."""
+        if field.storage == "memory":
+            return small[name] if packed else field.kind.unpack(field, small[name])
+        if packed:
+            return np.concatenate([objects([]), *self.files(name, field)])
+        column, filled = np.empty((self.rows.sum(), *field.shape), field.dtype), 0
+        for rows in self.large(name, field):
+            column[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        return column
+
     def files(self, name: str, field: Field) -> Iterator[Array]:
-        """A JPEG field's files as they are stored, in consecutive arrays."""
+        """The files of a field whose codec keeps them, in consecutive arrays."""
         copies, sources = self.chunk_copies(name)
         keys = copies[:, 0].repeat(copies[:, 2]).tolist()
         for at in range(0, len(keys), _FILES_AT_ONCE):
             some = keys[at : at + _FILES_AT_ONCE]
-            found = {ZEROS: black(field.shape or (1, 1))} if ZEROS in some else {}
+            found = {ZEROS: field.kind.packed_zeros(field)[0]} if ZEROS in some else {}
             for number, wanted in _by_source(sorted(set(some) - {ZEROS})):
                 chunks = sources[number].chunks(name, [key & CHUNK_MASK for key in wanted])
                 found |= zip(wanted, map(content_of, chunks), strict=True)
@@ -124,18 +138,17 @@ class LocatedRows:
         keys = np.where(absent, ZEROS, number[owner] << CHUNK_BITS | chunk)
         return np.stack([keys, first * ~absent, rows], 1), {s.number: s for s in sources}
 
-    def _text(self, name: str, spans: Array) -> Array:
-        """The strings that these spans stand for, each in its own source's bytes."""
+    def _heap(self, name: str, spans: Array, decode: Callable[[memoryview], object]) -> Array:
+        """What `decode` makes of each span's bytes, which lie in its own source's heap."""
         stretch = np.arange(len(self.rows)).repeat(self.rows)
         index, stops = self._index[stretch], spans[:, 1]
-        # Neighbours mostly have the same text, so only the first of each run is looked up.
+        # Neighbours mostly have the same value, so only the first of each run is looked up.
         (firsts,) = (heads(index) | heads(stops)).nonzero()
-        found = {(0, 0): ""}
+        found = {(0, 0): decode(memoryview(b""))}
         values = []
         for at, (start, stop) in zip(stretch[firsts].tolist(), spans[firsts].tolist(), strict=True):
             if (key := (self._index.item(at) if stop else 0, stop)) not in found:
-                data = raw_bytes(self._sources[at].text_bytes(name))
-                found[key] = str(data[start:stop], "utf-8", "surrogatepass")
+                found[key] = decode(raw_bytes(self._sources[at].heap(name))[start:stop])
             values.append(found[key])
         return objects(values).repeat(np.diff(firsts, append=len(spans)))
 

@@ -34,11 +34,11 @@ from replaysvc_core.batches import (
 from replaysvc_core.checks import brief
 from replaysvc_core.codecs import PackedChunks
 from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
-from replaysvc_core.field import JPEG_FILES, PRIORITY, SET, STEP_ID, Field, likely_bytes
+from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import PRIORITY, SET, STEP_ID
 from replaysvc_core.identity import Learner
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.sampling.plan import Plan
-from replaysvc_core.strings import objects
 from replaysvc_core.update import ROW_BITS
 
 # What planning costs in memory for each cell of a batch, at most.
@@ -183,9 +183,10 @@ class Reader:
                 slot = self.slot(episode)
                 names = list(catalog.schema.fields) if names is None else names
                 made = {STEP_ID, PRIORITY, *(SET + name for name in catalog.schema.mutable)}
-                pictures = catalog.schema.pictures.items()
-                files = {name: field for name, field in pictures if JPEG_FILES + name in names}
-                made |= {JPEG_FILES + name for name in files}
+                packed = {
+                    n: f for n, f in catalog.schema.packed.items() if f.packed_name(n) in names
+                }
+                made |= {field.packed_name(name) for name, field in packed.items()}
                 fields = self._select([name for name in names if name not in made])
                 # Whether a cache's value is set shows only when it is read.
                 mutable = catalog.schema.mutable.items()
@@ -193,7 +194,7 @@ class Reader:
                 self.may_have_given_ids |= STEP_ID in names
                 start, stop = self._range(slot, start, stop)
                 row_bytes = sum(field.row_bytes for field in fields.values())
-                row_bytes += sum(map(likely_bytes, files.values()))
+                row_bytes += sum(field.packed_bytes for field in packed.values())
                 self._limits.check(
                     "max_batch_bytes",
                     (stop - start) * row_bytes,
@@ -207,24 +208,19 @@ class Reader:
                 steps = np.arange(start, stop) + (catalog.table.serial[slot] << ROW_BITS)
                 refs = {n: catalog.references.at(n, positions) for n in catalog.schema.mutable}
                 columns |= {STEP_ID: steps, PRIORITY: catalog.priorities.at(positions)}
-                ranges, small = Ranges.one(slot, start, stop), small_names(fields)
-                located = LocatedRows.of(catalog, ranges.take(ranges.rows > 0), small)
+                ranges, wanted = Ranges.one(slot, start, stop), small_names(fields | packed)
+                located = LocatedRows.of(catalog, ranges.take(ranges.rows > 0), wanted)
             reserve((stop - start) * row_bytes)
-            columns |= located.small() | {SET + name: own != 0 for name, own in refs.items()}
+            small = located.small()
+            columns |= {SET + name: references != 0 for name, references in refs.items()}
             for name, field in fields.items():
                 if field.mutable:
                     found = read_values(self._values, name, field, steps, refs[name])
                     columns[name], columns[SET + name] = found
-                elif field.storage == "chunks":
-                    columns[name] = np.empty((stop - start, *field.shape), field.dtype)
-                    filled = 0
-                    for rows in located.large(name, field):
-                        columns[name][filled : filled + len(rows)] = rows
-                        filled += len(rows)
-            for name, field in files.items():
-                columns[JPEG_FILES + name] = np.concatenate(
-                    [objects([]), *located.files(name, field)]
-                )
+                elif name != "is_first":
+                    columns[name] = located.values(name, field, small, packed=False)
+            for name, field in packed.items():
+                columns[field.packed_name(name)] = located.values(name, field, small, packed=True)
             return {name: columns[name] for name in names}
 
     def slot(self, episode: str) -> int:

@@ -8,7 +8,7 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.storage.records import MoveValues, damage_report
 from replaysvc.storage.values import RECORD_BITS, ValueFiles, value_file
 from replaysvc_core.arrays import Array, BufferPool
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 
 _MOVED_AT_ONCE = 16 << 20
 

@@ -37,12 +37,9 @@ from replaysvc.storage.records import (
 )
 from replaysvc.storage.row_source import Block
 from replaysvc_core.arrays import Array
-from replaysvc_core.codecs import JPEG
-from replaysvc_core.field import likely_bytes
 from replaysvc_core.info import Sharing
 from replaysvc_core.ranges import distinct, heads, spread, tails
 from replaysvc_core.schema import Schema
-from replaysvc_core.strings import TEXT
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import ROW_BITS
 
@@ -96,10 +93,12 @@ class Catalog:
     def set_schema(self, schema: Schema) -> None:
         self.schema = schema
         self.row_bytes = sum(field.row_bytes for field in schema.fixed.values())
-        self.likely_row_bytes = sum(map(likely_bytes, schema.fixed.values()))
-        self.has_strings = any(f.dtype == TEXT or f.codec == JPEG for f in schema.fields.values())
+        self.packed_row_bytes = sum(field.packed_bytes for field in schema.fixed.values())
+        self.is_plain = all(field.kind.is_plain for field in schema.fields.values())
         self.sources.small_fields.set_fields(schema.fixed)
-        self.small_row_bytes = sum(f.row_bytes for f in self.sources.small_fields.fields.values())
+        self.small_row_bytes = sum(
+            f.stored.row_bytes for f in self.sources.small_fields.fields.values()
+        )
         self.references.set_fields(schema.mutable)
 
     def loaded(self) -> None:
@@ -362,5 +361,5 @@ class Catalog:
 def is_summed(name: str, schema: Schema) -> bool:
     """Whether an episode's summary has the field's total."""
     field = schema.fields[name]
-    numeric = field.dtype != TEXT and field.storage == "memory"
+    numeric = field.kind.is_plain and field.storage == "memory"
     return field.role == "log" and numeric and field.shape in ((), (1,))

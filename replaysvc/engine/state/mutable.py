@@ -13,7 +13,7 @@ from replaysvc.engine.state.marks import PAGE_BITS, Marks
 from replaysvc.storage.records import REFERENCES
 from replaysvc.storage.values import CHECKSUM_BYTES, RECORD_BITS
 from replaysvc_core.arrays import Array
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.ranges import distinct
 from replaysvc_core.sampling.selectors import BLOCK_BITS
 from replaysvc_core.update import ROW_BITS

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.field import Field, as_stored
+from replaysvc_core.fields import Field
 from replaysvc_core.ranges import grown, spread
 
 # The address of that array's element 0, which numpy does not allow to be null.
@@ -84,7 +84,7 @@ def view_of(columns: Columns, fields: Mapping[str, Field], *, padding: bool = Fa
     """
     arrays, layout = [], []
     for name, declared in fields.items():
-        column, step, field = columns.get(name), declared.row_bytes, as_stored(declared)
+        column, step, field = columns.get(name), declared.stored.row_bytes, declared.stored
         if column is None or (column.dtype, column.shape[1:]) != (field.dtype, field.shape):
             one = name == "discount" and column is None and not (field.optional or padding)
             column, step = np.full(field.shape, one, field.dtype), 0

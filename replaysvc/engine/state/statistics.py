@@ -12,7 +12,8 @@ import numpy as np
 
 from replaysvc.storage.row_source import Block
 from replaysvc_core.arrays import Array
-from replaysvc_core.field import Field, is_outcome
+from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import is_outcome
 from replaysvc_core.info import FieldStatistics, Moments
 
 _MAX_ELEMENTS = 4096
@@ -78,12 +79,8 @@ class RunningStatistics:
 
 def _is_vector(field: Field) -> bool:
     is_image = len(field.shape) > 1 and (field.storage == "chunks" or field.dtype == np.uint8)
-    return not (
-        is_image
-        or field.quality
-        or field.dtype.kind in "bU"
-        or math.prod(field.shape) > _MAX_ELEMENTS
-    )
+    is_small = math.prod(field.shape) <= _MAX_ELEMENTS
+    return field.kind.is_plain and field.dtype != bool and is_small and not is_image
 
 
 def _columns(noted: list[Rows], name: str, field: Field) -> Iterator[Array]:

@@ -32,10 +32,10 @@ from replaysvc.storage.values import ValueFiles, value_file
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import CODECS
 from replaysvc_core.errors import StorageError
-from replaysvc_core.field import Field, lacks_shape
+from replaysvc_core.fields import Field
 from replaysvc_core.messages import Message
 from replaysvc_core.ranges import heads, tails
-from replaysvc_core.strings import TEXT, pack_strings
+from replaysvc_core.strings import pack_strings
 
 log = logging.getLogger("replaysvc")
 
@@ -202,7 +202,7 @@ class Checkpoint:
             if late():
                 raise OutOfTime
             name = f"{self._manifest.generation:08d}-{secrets.token_hex(8)}"
-            fields, raw, texts = self._arrays(draft, late)
+            fields, raw, heaps = self._arrays(draft, late)
             self._written.append(
                 write_segment(
                     files,
@@ -210,7 +210,7 @@ class Checkpoint:
                     name,
                     fields,
                     raw,
-                    texts,
+                    heaps,
                     draft.meta,
                     self._log_names,
                 )
@@ -259,24 +259,24 @@ class Checkpoint:
     def _arrays(
         self, draft: _Draft, late: Callable[[], bool]
     ) -> tuple[dict[str, tuple[Field, Iterable[Array]]], list[str], Columns]:
-        """A segment's fields with their rows, the names of those to stay raw, and its text."""
-        texts: Columns = {}
+        """A segment's fields with their rows, the names of those to stay raw, and its heaps."""
+        heaps: Columns = {}
         fields: dict[str, tuple[Field, Iterable[Array]]] = {}
         raw, rows, sources = [], draft.rows, draft.rows.sources()
         small = rows.small() | {"is_first": _is_first(draft.meta)}
         for name, field in self._fields.items():
             if field.storage == "memory":
-                if field.dtype == TEXT:
-                    small[name], texts[name] = pack_strings(small[name])
+                if small[name].dtype.hasobject:
+                    small[name], heaps[name] = pack_strings(small[name])
                 fields[name] = field, [small[name]]
-                if self._compression.stays_raw(name, field, small[name], sources):
+                if self._compression.stays_raw(name, field.stored, small[name], sources):
                     raw.append(name)
-            elif not (field.optional or lacks_shape(field)) or any(
+            elif not (field.optional or field.lacks_shape) or any(
                 name in s.chunk_rows for s in sources
             ):
                 read = rows.files if CODECS[field.codec].keeps_files else rows.large
                 fields[name] = field, _in_time(read(name, field), late)
-        return fields, raw, texts
+        return fields, raw, heaps
 
 
 def _is_first(meta: Columns) -> Array:

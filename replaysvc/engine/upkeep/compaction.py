@@ -14,7 +14,7 @@ from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc_core.arrays import Array
 from replaysvc_core.codecs import CODECS, DEFAULT_CODEC
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.ranges import groups, spread
 
 _SEGMENT_ROWS = 1 << 18
@@ -79,10 +79,10 @@ def request_bytes(catalog: Catalog) -> int:
 
 
 def _row_bytes(catalog: Catalog) -> int:
-    """What a row takes in memory. For text and JPEG files, only the rows held can tell."""
-    if not catalog.has_strings:
+    """What a row takes in memory. Where values vary in size, only the rows held can tell."""
+    if catalog.is_plain:
         return catalog.row_bytes
-    return max(catalog.likely_row_bytes, catalog.sources.nbytes // max(1, catalog.rows))
+    return max(catalog.packed_row_bytes, catalog.sources.nbytes // max(1, catalog.rows))
 
 
 def choose(
@@ -103,7 +103,7 @@ def choose(
     live = {segment: catalog.sources.live_rows(segment) for segment in segments}
     unsealed, allowance = placement.unsealed(), _REWRITE_LIMIT * target
     # Large fields are read in chunks, which short pieces would waste.
-    joins = catalog.row_bytes > catalog.small_row_bytes
+    joins = any(field.storage == "chunks" for field in catalog.schema.fixed.values())
     joined, unfinished = unsealed.take(slice(0)), False
     if joins and rewrites is None:
         joined, unfinished = _to_join(table, target, allowance - target)

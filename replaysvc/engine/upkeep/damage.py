@@ -19,7 +19,6 @@ from replaysvc.storage.segment import Segment
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.npz import write_npz
 from replaysvc_core.ranges import distinct
-from replaysvc_core.strings import unpack_strings
 
 log = logging.getLogger("replaysvc")
 
@@ -76,10 +75,11 @@ def save_orphans(files: Files, directory: Path, catalog: Catalog, orphans: list[
     name, expected = "", None
     for entry in sorted(orphans, key=lambda orphan: (orphan.serial, orphan.offset)):
         block, start, stop = entry.block, entry.start, entry.start + entry.rows
-        rows = {key: column[start:stop] for key, column in block.small.items()}
-        rows |= {key: unpack_strings(rows[key], data) for key, data in block.texts.items()}
+        rows = {key: column[start:stop] for key, column in (block.small | block.strings).items()}
         for key, field in catalog.schema.fixed.items():
-            if field.storage == "chunks" and key in block.chunk_rows:
+            if key in block.strings:
+                rows[key] = field.kind.unpack(field, rows[key])
+            elif field.storage == "chunks" and key in block.chunk_rows:
                 rows[key] = np.concatenate(list(block.read_rows(key, field, start, stop)))
         if stretch and (entry.serial, entry.offset, rows.keys()) != expected:
             _save(files, directory, name, _join(stretch))

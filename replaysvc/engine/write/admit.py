@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,15 +16,14 @@ from replaysvc.storage.records import Append, Configure, Entries, SetTags, Store
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import brief, check_about, check_count, check_seconds
 from replaysvc_core.codecs import CODECS, DEFAULT_CODEC
-from replaysvc_core.errors import Conflict, InvalidInput, SchemaError
-from replaysvc_core.field import likely_bytes
+from replaysvc_core.errors import Conflict, InvalidInput
+from replaysvc_core.fields import unexpected_bytes
 from replaysvc_core.info import BUDGETS, DatasetSettings
-from replaysvc_core.pictures import black, header_shape, verify
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.strings import is_files, same_values
-from replaysvc_core.upload import Upload, with_jpeg_files
+from replaysvc_core.strings import is_bytes, same_values
+from replaysvc_core.upload import Upload
 
-# Reads all fields of an episode's rows, and JPEG ones as files: (id, start, stop).
+# Reads all fields of an episode's rows, with their values packed: (id, start, stop).
 ReadRows = Callable[[str, int, int], Columns]
 
 
@@ -34,32 +32,35 @@ def admit_upload(
 ) -> tuple[Append | SetTags | None, Receipt]:
     """The record that stores what is new in the upload; None if it is all a repeat."""
     if simple := going_on(catalog, upload):
-        runs, later, (entries, receipt) = None, [True], simple
+        runs, past_first_row, (entries, receipt) = None, [True], simple
     else:
         runs = LocatedRuns(catalog, upload, limits, next_serial)
-        later, entries, receipt = runs.later(len(upload.tables)), runs.entries(), runs.receipt
+        past_first_row, entries, receipt = (
+            runs.past_first_row(len(upload.tables)),
+            runs.entries(),
+            runs.receipt,
+        )
         if len(firsts := runs.rows_0()):
             cleared = [
                 catalog.schema.without_filler(table, firsts[firsts[:, 0] == number, 1])
                 for number, table in enumerate(upload.tables)
             ]
             upload = dataclasses.replace(upload, tables=cleared)
-    pairs = list(zip(upload.tables, later, strict=False))
+    pairs = list(zip(upload.tables, past_first_row, strict=False))
     for table in upload.tables:
         limits.check("max_fields", len(table.columns), "the number of fields")
     schema = catalog.schema.absorb(pairs)
     limits.check_schema(schema, catalog.schema)
     # What the rows will take here, with the small fields that they leave out.
     size = sum(
-        table.rows * likely_bytes(field)
+        table.rows * field.packed_bytes
         for table in upload.tables
         for name, field in schema.fixed.items()
         if name in table.columns or field.storage == "memory"
     )
     limits.check("max_decoded_bytes", size, "the size of the rows in bytes")
     tables = [
-        with_jpeg_files(Table(table.rows, schema.conform(table, flag)), schema.pictures).columns
-        for table, flag in pairs
+        schema.pack(Table(table.rows, schema.conform(table, flag))).columns for table, flag in pairs
     ]
     for number, columns in enumerate(tables):
         flags = columns.pop("is_first", None)
@@ -90,7 +91,7 @@ def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadR
     if first >= stop:
         return
     held = Table(stop - first, read_rows(entry.episode, first, stop))
-    # The first release kept the NaN with which some trainers fill row 0.
+    # Rows of format version 1 may hold the NaN with which some trainers fill row 0.
     for name, stored in catalog.schema.without_filler(held, slice(first == 0)).columns.items():
         if name in columns:
             given = columns[name][entry.start + first - entry.offset : entry.start + entry.rows]
@@ -99,8 +100,8 @@ def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadR
             else:
                 same = not given.any() and not stored.any()
         else:
-            blank = black(catalog.schema.fields[name].shape or (1, 1)) if is_files(stored) else None
-            same = name == "is_first" or not (stored != blank if blank else stored).any()
+            field = catalog.schema.fields[name]
+            same = name == "is_first" or not (stored != field.kind.packed_zeros(field)).any()
         if not same:
             rows = catalog.table.stop.item(slot)
             raise Conflict(
@@ -113,14 +114,14 @@ def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadR
 
 def _stored(given: Table, columns: Columns, schema: Schema) -> StoredTable:
     """A table's conformed columns, with the large ones compressed unless they arrived so."""
-    table = StoredTable(given.rows, dict(columns), {})
+    table = StoredTable(given.rows, {}, {})
     for name, column in columns.items():
-        field = schema.fields[name]
+        field, sent = schema.fields[name], None
         if field.storage == "chunks":
-            as_sent = column is given.columns.get(name) and field.codec == DEFAULT_CODEC
-            sent = given.chunks.get(name) if as_sent else None
-            table.columns[name] = sent or CODECS[field.codec].encode_column(column)
             table.chunk_rows[name] = CODECS[field.codec].chunk_rows(field.row_bytes)
+            if column is given.columns.get(name) and field.codec == DEFAULT_CODEC:
+                sent = given.chunks.get(name)
+        table.columns[name] = sent or field.kind.store(field, column)
     return table
 
 
@@ -153,26 +154,24 @@ def _sum_rows(column: Array, entries: Entries, table: int, out: Array) -> None:
     out[own] += np.add.reduceat(values, bounds)[::2]
 
 
-def verify_files(upload: Upload, limits: Limits, reserve: Callable[[int], None]) -> None:
-    """Refuse JPEG files that cannot be decoded, which would spoil every batch that drew them."""
-    largest = 0
+def verify_packed(
+    upload: Upload, schema: Schema, limits: Limits, reserve: Callable[[int], None]
+) -> None:
+    """Refuse packed values that cannot be decoded, which would spoil every batch that drew them."""
+    reserved = 0
+
+    def reserve_one(size: int) -> None:
+        nonlocal reserved
+        limits.check("max_decoded_bytes", size, "the decoded size of one value in bytes")
+        reserve(max(0, size - reserved))
+        reserved = max(reserved, size)
+
     for table in upload.tables:
         for name, column in table.columns.items():
-            for file in set(column.flat) if is_files(column) else ():
-                try:
-                    size = math.prod(header_shape(file))
-                except ValueError:
-                    # Admission says why, in the terms of the field.
-                    continue
-                limits.check("max_decoded_bytes", size, "the size of a picture in bytes")
-                reserve(max(0, size - largest))
-                largest = max(largest, size)
-                try:
-                    verify(file)
-                except ValueError as error:
-                    raise SchemaError(
-                        f"field {brief(name)} cannot take these bytes: {error}"
-                    ) from None
+            if is_bytes(column):
+                if (field := schema.packed.get(name)) is None:
+                    raise unexpected_bytes(name)
+                field.kind.verify(name, field, column, reserve_one)
 
 
 def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> Configure | None:

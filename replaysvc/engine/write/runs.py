@@ -87,7 +87,7 @@ class LocatedRuns:
         self.receipt.rows, self.receipt.stored = final, int((final - had[firsts]).sum())
         self.receipt.running = (self._open & (self._end == 0))[tails(self._serial)]
 
-    def later(self, tables: int) -> list[bool]:
+    def past_first_row(self, tables: int) -> list[bool]:
         """Whether each table has rows past an episode's row 0."""
         counts = np.bincount(self.table, (self.rows > 0) & (self.stop > 1), tables)
         return [count > 0 for count in counts.tolist()]

@@ -25,7 +25,7 @@ from replaysvc.storage.values import ValueFiles
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, Unreachable
-from replaysvc_core.field import Field
+from replaysvc_core.fields import Field
 from replaysvc_core.identity import RequestId
 from replaysvc_core.schema import Table
 from replaysvc_core.update import ROW_BITS, ROW_MASK, Update, UpdateReply

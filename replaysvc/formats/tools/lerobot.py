@@ -29,7 +29,7 @@ from replaysvc.formats.job import Job, Options, Stop, Way, blame, by_number, nee
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief, check_name
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.field import FLAGS
+from replaysvc_core.fields.names import FLAGS
 from replaysvc_core.messages import Json
 from replaysvc_core.strings import TEXT, objects
 from replaysvc_core.tags import check_tags, merged_tags

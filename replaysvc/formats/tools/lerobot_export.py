@@ -22,10 +22,10 @@ from replaysvc_client import Field
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import check_number
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.field import goes_with_action, is_outcome
+from replaysvc_core.fields.names import goes_with_action, is_outcome
 from replaysvc_core.info import Moments
 from replaysvc_core.messages import Json
-from replaysvc_core.strings import TEXT, is_text
+from replaysvc_core.strings import is_text
 from replaysvc_core.tags import Tags
 
 _DEFAULT_FPS = 30
@@ -124,7 +124,7 @@ def _features(fields: dict[str, Field], job: Job) -> dict[str, _Feature]:
     actions = [name for name, field in fields.items() if field.role == "action"]
     features: dict[str, _Feature] = {}
     for name, field in fields.items():
-        if name in ("is_first", "is_last") or (name == "task" and field.dtype == TEXT):
+        if name in ("is_first", "is_last") or (name == "task" and not field.kind.is_numeric):
             continue
         if len(field.shape) > _MAX_AXES:
             raise InvalidInput(f"field {name!r} has more axes than LeRobot's {_MAX_AXES}")
@@ -169,7 +169,7 @@ def _features(fields: dict[str, Field], job: Job) -> dict[str, _Feature]:
 
 def _kind(name: str, field: Field) -> str:
     shape = field.shape
-    if field.dtype == TEXT:
+    if not field.kind.is_numeric:
         return "string"
     if len(shape) > 1 and min(shape[:2]) >= _MIN_SIDE and field.role != "action":
         if field.dtype == np.uint8 and shape[2:] == (3,) and not is_measurement(name):

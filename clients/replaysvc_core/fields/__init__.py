@@ -1,0 +1,21 @@
+"""Fields: their names, their declarations, and the kinds that handle their values."""
+
+from replaysvc_core.fields import jpeg, text
+from replaysvc_core.fields.declaration import field_to_json, parse_field, restated
+from replaysvc_core.fields.field import KINDS, LARGE_ROW_BYTES, Field, codec_names, describe
+from replaysvc_core.fields.numbers import unexpected_bytes
+
+# Importing a kind's module registers the kind.
+__all__ = [
+    "KINDS",
+    "LARGE_ROW_BYTES",
+    "Field",
+    "codec_names",
+    "describe",
+    "field_to_json",
+    "jpeg",
+    "parse_field",
+    "restated",
+    "text",
+    "unexpected_bytes",
+]

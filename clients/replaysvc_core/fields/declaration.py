@@ -1,0 +1,116 @@
+"""A field's declaration, as users give it and as files and JSON hold it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replaysvc_core.arrays import DTYPES
+from replaysvc_core.checks import brief, check_count, check_field_name
+from replaysvc_core.codecs import DEFAULT_CODEC, codec_to_json
+from replaysvc_core.errors import SchemaError
+from replaysvc_core.fields.field import KINDS, Field, codec_names
+from replaysvc_core.fields.names import FLAGS, ROLES, SCALARS, guess_role
+from replaysvc_core.strings import TEXT
+
+_MAX_ROW_BYTES = 2**30
+_MAX_DIMENSIONS = 16
+
+
+def field_to_json(field: Field) -> dict[str, Any]:
+    classes = list(field.classes) if isinstance(field.classes, tuple) else field.classes
+    return {
+        "dtype": field.dtype.name,
+        "shape": list(field.shape),
+        "role": field.role,
+        "optional": field.optional,
+        "classes": classes,
+        "mutable": field.mutable,
+        **codec_to_json(field.codec),
+        **({} if field.durable else {"durable": False}),
+        **({"quality": field.quality} if field.quality else {}),
+    }
+
+
+def parse_field(name: str, spec: Any) -> Field:
+    """A checked field from a declaration such as `{"dtype": "uint8", "shape": [64, 64, 3]}`."""
+    label = f"field {brief(check_field_name(name))}"
+    if isinstance(spec, Field):
+        spec = dataclasses.asdict(spec)
+    keys = [key.name for key in dataclasses.fields(Field)]
+    if isinstance(spec, Mapping):
+        spec = {key: value for key, value in spec.items() if value is not None or key not in keys}
+        for kind in KINDS:
+            if kind.dtype and isinstance(codec := spec.get("codec"), str) and codec == kind.codec:
+                spec.setdefault("dtype", kind.dtype)
+    if not isinstance(spec, Mapping) or "dtype" not in spec or not set(spec) <= set(keys):
+        raise SchemaError(f"{label} needs a dict with dtype and any of {keys[1:]}: {brief(spec)}")
+    dtype = _parse_dtype(label, spec["dtype"])
+    shape = _parse_sizes(f"{label}: shape", spec.get("shape", ()))
+    if name in SCALARS and shape == (1,):
+        shape = ()
+    if name in FLAGS and shape:
+        raise SchemaError(f"{label} must be one value per row, got shape {list(shape)}")
+    optional, mutable = (_parse_switch(label, spec, key) for key in ("optional", "mutable"))
+    durable = _parse_switch(label, spec, "durable", default=True)
+    if not (durable or mutable):
+        raise SchemaError(f"{label}: durable=False is for a field that has mutable=True")
+    if mutable and name in (*SCALARS, "discount"):
+        raise SchemaError(f"{label} cannot be mutable: store the new values under another name")
+    role = spec.get("role") or ("extra" if mutable else guess_role(name))
+    if role not in ROLES:
+        raise SchemaError(f"{label}: role must be one of {ROLES}, got {brief(role)}")
+    if mutable and role == "log":
+        raise SchemaError(f"{label} cannot be mutable, since a log is summed as it arrives")
+    classes = spec.get("classes")
+    if classes is not None:
+        sizes = _parse_sizes(f"{label}: classes", classes)
+        classes = sizes if isinstance(classes, (list, tuple, np.ndarray)) else sizes[0]
+    codec = spec.get("codec", DEFAULT_CODEC)
+    if not isinstance(codec, str) or codec not in codec_names():
+        raise SchemaError(f"{label}: codec must be one of {codec_names()}, got {brief(codec)}")
+    optional = optional or mutable or role == "log"
+    if (quality := spec.get("quality")) is not None:
+        quality = check_count(quality, f"{label}: quality", 1, 100)
+    field = Field(dtype, shape, role, optional, classes, mutable, codec, durable, quality)
+    field = field.kind.declare(name, field)
+    if len(shape) > _MAX_DIMENSIONS or field.row_bytes > _MAX_ROW_BYTES:
+        raise SchemaError(
+            f"{label}: a row takes at most {_MAX_DIMENSIONS} dimensions and {_MAX_ROW_BYTES} "
+            f"bytes, got shape {brief(list(shape))}"
+        )
+    return field
+
+
+def restated(name: str, old: Field, spec: Mapping[str, Any]) -> Field:
+    """The field after a second declaration of its type, which keeps what it does not mention."""
+    given = {key: value for key, value in spec.items() if value is not None}
+    merged = field_to_json(old) | given | {"shape": old.shape}
+    # These two settings go with the ones that they depend on.
+    if not merged["mutable"]:
+        merged["durable"] = given.get("durable")
+    if given.get("codec", old.codec) != old.codec:
+        merged["quality"] = given.get("quality")
+    return parse_field(name, merged)
+
+
+def _parse_switch(label: str, spec: Mapping[str, Any], key: str, default: bool = False) -> bool:
+    value = spec.get(key, default)
+    if not isinstance(value, bool):
+        raise SchemaError(f"{label}: {key} must be true or false, got {brief(value)}")
+    return value
+
+
+def _parse_dtype(label: str, dtype: Any) -> np.dtype[Any]:
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+        return TEXT if name == TEXT.name else DTYPES[name]
+    except (TypeError, ValueError, KeyError, SyntaxError, Warning):
+        known = [*DTYPES, TEXT.name]
+        raise SchemaError(f"{label}: dtype must be one of {known}, got {brief(dtype)}") from None
+
+
+def _parse_sizes(label: str, sizes: Any) -> tuple[int, ...]:
+    sizes = sizes if isinstance(sizes, (list, tuple, np.ndarray)) else [sizes]
+    return tuple(check_count(size, label, 1, 2**31) for size in sizes)

@@ -1,0 +1,39 @@
+"""What a field's name implies, and the names that a read may give beside those of fields."""
+
+import re
+
+FLAGS = ("is_first", "is_last", "is_terminal")
+SCALARS = (*FLAGS, "reward")
+ROLES = ("observation", "action", "extra", "log")
+STEP_ID, PRIORITY = "sample/step_id", "sample/priority"
+# Before a mutable field's name, this asks whether each row's value is set.
+SET = "sample/set/"
+_REWARDS = ("reward", "rewards")
+_LOGPROB = re.compile(r"(action_)?log(p|_?probs?)(/.*)?")
+
+
+def guess_role(name: str) -> str:
+    parts = name.split("/")
+    if parts[0] == "log" or any(part.startswith("log_") for part in parts):
+        return "log"
+    if parts[0] in ("action", "actions"):
+        return "action"
+    if parts[0] in (*FLAGS, *_REWARDS, "discount", "logprob"):
+        return "extra"
+    return "observation"
+
+
+def is_reward(name: str) -> bool:
+    """Whether this is the name of the reward, or of one agent's or one term's."""
+    return name.partition("/")[0] in _REWARDS
+
+
+def goes_with_action(name: str, role: str) -> bool:
+    """Whether a field is an action, or the probability with which that was chosen."""
+    return role == "action" or bool(_LOGPROB.fullmatch(name))
+
+
+def is_outcome(name: str, role: str) -> bool:
+    """Whether a field tells of the step that led to its row, so that row 0 has only a filler."""
+    of_step = is_reward(name) or name.partition("/")[0] == "discount"
+    return of_step or goes_with_action(name, role)
