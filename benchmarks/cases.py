@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from replaysvc_client import Dataset, Stream, connect
+from replaysvc_core.requests import Append
 from replaysvc_core.schema import Table
 from replaysvc_core.upload import Run, Runs, Upload
 
@@ -216,7 +217,7 @@ def many_episodes(bench: Bench, name: str, episodes: list[Episode]) -> None:
         # Many episodes to a request, as a writer sends them, without a call for each row.
         for data in [small] + [large] * (many // few):
             runs = [Run(uuid.uuid4().hex, 0, 0, 25, True) for _ in range(few)]
-            data._store.append(data._ref, Upload([table], Runs.of(runs)))
+            data._channel.send(Append(Upload([table], Runs.of(runs))))
         time.sleep(SETTLE_SECONDS)
         streams = {"few": small.stream(BATCH, LENGTH), f"{OURS}, many": large.stream(BATCH, LENGTH)}
         contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}

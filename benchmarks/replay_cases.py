@@ -8,6 +8,7 @@ import numpy as np
 
 from replaysvc_client import connect
 from replaysvc_core.options import sample_options
+from replaysvc_core.requests import GetWeight
 
 from .actors import Actors
 from .cases import SETTLE_SECONDS, Bench, fill, serving, warmed
@@ -104,7 +105,7 @@ def costs(bench: Bench, name: str, episodes: list[Episode]) -> None:
                     count = seconds / 2 * batches_per_second(stream.__next__, seconds / 2, drain=0)
                     each = 1e3 * (server.cpu_seconds() - before) / count
                 report.figure(f"a request for {size} {label} sequences", each, "ms")
-        weigh = functools.partial(data._store.sampling_weight, data._ref, sample_options(2, LENGTH))
+        weigh = functools.partial(data._channel.send, GetWeight(sample_options(2, LENGTH)))
         before = server.cpu_seconds()
         count = seconds / 2 * batches_per_second(weigh, seconds / 2, drain=0)
         each = 1e3 * (server.cpu_seconds() - before) / count

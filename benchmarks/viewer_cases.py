@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from replaysvc_client import Dataset, connect
+from replaysvc_core.requests import Append
 from replaysvc_core.schema import Table
 from replaysvc_core.upload import Run, Runs, Upload
 from support.slow_link import SlowLink
@@ -52,8 +53,8 @@ def viewer(bench: Bench) -> None:
                 for n, rows in enumerate(random.integers(2, 20, at_once).tolist())
             ]
             rewards = random.random(sum(run.rows for run in runs), np.float32)
-            data._store.append(
-                data._ref, Upload([Table(len(rewards), {"reward": rewards})], Runs.of(runs))
+            data._channel.send(
+                Append(Upload([Table(len(rewards), {"reward": rewards})], Runs.of(runs)))
             )
         time.sleep(SETTLE_SECONDS)
         for page in (page.format(middle=count // 2) for page in _PAGES):

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from replaysvc.embedded import open
     from replaysvc.engine.limits import Limits
+    from replaysvc.opening import open
 
 __all__ = ["Limits", "open"]
 
@@ -13,7 +13,7 @@ def __getattr__(name: str) -> Any:
     """The engine is imported on first use, so that each command loads only what it needs."""
     if name not in __all__:
         raise AttributeError(f"module 'replaysvc' has no attribute {name!r}")
-    from replaysvc.embedded import open
     from replaysvc.engine.limits import Limits
+    from replaysvc.opening import open
 
     return {"Limits": Limits, "open": open}[name]

@@ -8,12 +8,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from replaysvc_client._backend import Backend
 from replaysvc_client._dataset import Dataset
-from replaysvc_client._http import HttpTransport
-from replaysvc_client._shards.backend import ShardedBackend
+from replaysvc_client._http import HttpStore
+from replaysvc_client._session import Session
 from replaysvc_client._shards.ring import Ring
-from replaysvc_client._shards.store import ShardedStore
+from replaysvc_core import requests
 from replaysvc_core.checks import (
     brief,
     check_about,
@@ -24,10 +23,10 @@ from replaysvc_core.checks import (
 )
 from replaysvc_core.errors import InvalidInput, ReplayError
 from replaysvc_core.fields import field_to_json, parse_field
-from replaysvc_core.identity import MAX_LABEL, DatasetRef
+from replaysvc_core.identity import MAX_LABEL
 from replaysvc_core.info import DatasetInfo, DatasetSettings
 from replaysvc_core.owner import server_of
-from replaysvc_core.store import RemoteStore, Store, Transport
+from replaysvc_core.requests import Store
 
 _Path = str | os.PathLike[str]
 
@@ -35,9 +34,9 @@ _Path = str | os.PathLike[str]
 class Client:
     """A store, over HTTP (`connect`) or in process (`replaysvc.open`). Safe between threads."""
 
-    def __init__(self, store: Store, backend: Backend | None = None) -> None:
+    def __init__(self, store: Store | Ring) -> None:
         self._store = store
-        self._backend = backend or Backend(store)
+        self._session = Session(store)
 
     def dataset(
         self,
@@ -76,7 +75,7 @@ class Client:
                 last, and `info().about` gives it back.
         """
         check_name(name, "a dataset's name")
-        ref, settings = DatasetRef(name), DatasetSettings()
+        channel, settings = self._session.channel(name), DatasetSettings()
         if max_steps is not None:
             settings["max_steps"] = check_count(max_steps, "max_steps")
         if max_bytes is not None:
@@ -96,14 +95,14 @@ class Client:
         if limiter is not None:
             settings["limiter"] = _limiter(limiter)
         if settings:
-            self._store.configure(ref, settings | {"shrink": bool(shrink)})
-            self._backend.forget_schema(name)
-        ref.settings = settings
-        return Dataset(self._backend, ref)
+            channel.send(requests.Configure(settings | {"shrink": bool(shrink)}))
+            self._session.forget_schema(name)
+        channel.settings.update(settings)
+        return Dataset(self._session, channel)
 
     def datasets(self) -> list[DatasetInfo]:
         """List the size and settings of every dataset, sorted by name."""
-        return self._store.list_datasets()
+        return self._session.channel("").send(requests.ListDatasets())
 
     def delete_dataset(self, name: str) -> None:
         """Erase a dataset with all that it holds. Raises NotFound if it does not exist.
@@ -111,18 +110,17 @@ class Client:
         Its handles, writers and streams raise NotFound from then on, even if the name is used
         again.
         """
-        ref = DatasetRef(check_name(name, "a dataset's name"))
-        self._store.drop(ref)
-        self._backend.deleted.update(ref.identities())
+        channel = self._session.channel(check_name(name, "a dataset's name"))
+        channel.send(requests.DeleteDataset())
+        self._session.deleted.update(channel.identities())
 
     def close(self) -> None:
-        """Store all rows and updates that are still queued, and then close the connection or the
-        store.
+        """Store all queued rows and updates, and then close the connection or the store.
 
         This closes the client's writers and streams. If any rows cannot be stored, it raises and
         says how many.
         """
-        self._backend.close()
+        self._session.close()
 
     def __enter__(self) -> Client:
         return self
@@ -190,16 +188,12 @@ def connect(
     token, ca_file = token.strip() if token else None, os.path.abspath(ca_file) if ca_file else None
     addresses: list[tuple[str | None, str | None]] = [(one, None) for one in url or ()]
     addresses += [(None, os.path.abspath(path)) for path in address_file or ()]
-    transports: list[Transport] = [
-        HttpTransport(one, file, token, seconds, ca_file, trust_env, label)
-        for one, file in addresses
+    stores: list[Store] = [
+        HttpStore(one, file, token, seconds, ca_file, trust_env, label) for one, file in addresses
     ]
-    if len({repr(transport).rstrip("/") for transport in transports}) < len(transports):
-        raise InvalidInput(f"a shard is listed twice in {transports}")
-    if len(transports) == 1:
-        return Client(RemoteStore(transports[0]))
-    store = ShardedStore(Ring(transports, bool(allow_lost_shards), seconds))
-    return Client(store, ShardedBackend(store))
+    if len({repr(store).rstrip("/") for store in stores}) < len(stores):
+        raise InvalidInput(f"a shard is listed twice in {stores}")
+    return Client(Ring(stores, bool(allow_lost_shards), seconds) if stores[1:] else stores[0])
 
 
 def _is_directory(text: str) -> bool:
@@ -209,13 +203,14 @@ def _is_directory(text: str) -> bool:
 
 
 def _open_in_process(directory: str, retry_seconds: float | None) -> Client:
+    """The store is optional, so it is found by its name. It imports nothing of the client."""
     try:
         embedded = importlib.import_module("replaysvc.embedded")
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         raise ReplayError(
             f"no server owns {directory}, and opening it in this process needs the package "
-            "replaysvc: install that, or run `replaysvc serve` on the directory"
-        ) from error
+            f"replaysvc ({error}): install that, or run `replaysvc serve` on the directory"
+        ) from None
     return Client(embedded.shared_store(directory, retry_seconds))
 
 

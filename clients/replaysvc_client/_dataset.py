@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import abc
-import contextlib
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from replaysvc_client._backend import Backend
+from replaysvc_client._channel import DatasetChannel
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
+from replaysvc_client._read.passes import one_pass
 from replaysvc_client._read.stream import Stream
+from replaysvc_client._session import Session
 from replaysvc_client._write.copy import copy_episodes
-from replaysvc_client._write.packing import Packer
 from replaysvc_client._write.sender import random_id
+from replaysvc_client._write.whole import add_episode
 from replaysvc_client._write.writer import Writer
+from replaysvc_core import requests
 from replaysvc_core.arrays import Columns, flatten, to_array
 from replaysvc_core.assemble import Assembler
-from replaysvc_core.batches import BatchRequest
 from replaysvc_core.checks import (
     brief,
     check_count,
@@ -30,8 +30,7 @@ from replaysvc_core.checks import (
     check_number,
     check_seconds,
 )
-from replaysvc_core.errors import InvalidInput, NotFound, ReplayError, SchemaError, TooLarge
-from replaysvc_core.identity import DatasetRef
+from replaysvc_core.errors import InvalidInput, NotFound, SchemaError, TooLarge
 from replaysvc_core.info import (
     DatasetInfo,
     EpisodeInfo,
@@ -41,6 +40,7 @@ from replaysvc_core.info import (
 from replaysvc_core.options import (
     CellKeywords,
     EpisodeKeywords,
+    FilterKeywords,
     PassKeywords,
     SampleKeywords,
     check_index,
@@ -49,32 +49,21 @@ from replaysvc_core.options import (
     options_without_draws,
     sample_options,
 )
-from replaysvc_core.schema import Table
-from replaysvc_core.store import schema_or_empty
+from replaysvc_core.requests import schema_or_empty
 from replaysvc_core.tags import GivenTags, check_tags
 from replaysvc_core.threads import in_parallel
 from replaysvc_core.update import NO_STEP, check_step_ids, make_update
 from replaysvc_core.upload import (
     Link,
-    Run,
-    Runs,
-    Upload,
-    check_is_first,
     table_from_columns,
 )
 
 if TYPE_CHECKING:
     from typing import Unpack
 
-log = logging.getLogger("replaysvc")
-
 
 # An online stream plans this far ahead, so that its fresh windows are still fresh when used.
 _ONLINE_PREFETCH = 2
-# Past this an episode is split without first finding out whether the store would take it whole.
-_MAX_UPLOAD_BYTES = 1 << 30
-# The store packs an episode below this size sooner than it could be asked for its schema.
-_PACKED_HERE_FROM = 1 << 18
 
 
 class Sampleable(abc.ABC):
@@ -138,8 +127,12 @@ class Sampleable(abc.ABC):
             InvalidInput: An option is unknown or out of range, or would have no effect.
             TooLarge: The batch is past one of the store's limits.
         """
-        request = BatchRequest(sample_options(batch_size, length, **options), check_index(index))
-        return self._one_batch(request, check_seconds(timeout, "timeout"))
+        checked = sample_options(batch_size, length, **options)
+        request = requests.DrawBatches(checked, check_index(index))
+        fetcher, wait = self._fetcher(None, None), Wait(check_seconds(timeout, "timeout"))
+        while not (recipes := fetcher.fetch(request, wait)):
+            pass
+        return Assembler(in_parallel).assemble(recipes[0])
 
     @listing_options(SampleKeywords)
     def stream(
@@ -167,7 +160,7 @@ class Sampleable(abc.ABC):
             online: Put each window that is written from now on into a batch once, in place of a
                 drawn sequence.
             prefetch: The most batches to plan ahead. By default it grows with the caller's speed,
-                up to 128. With 0, each batch is planned when it is asked for.
+                up to 256. With 0, each batch is planned when it is asked for.
             cache_bytes: The memory that keeps images and other large fields from being sent twice.
                 0 keeps none.
         """
@@ -183,20 +176,9 @@ class Sampleable(abc.ABC):
             check_count(cache_bytes, "cache_bytes"),
             self._cursor() if online else None,
         )
-        for backend in self._backends():
-            backend.handles.add(stream)
+        for dataset in self._members():
+            dataset._session.handles.add(stream)
         return stream
-
-    def _one_batch(
-        self, request: BatchRequest, timeout: float | None, assembler: Assembler | None = None
-    ) -> Columns:
-        fetcher, wait = self._fetcher(None, None), Wait(timeout)
-        while not (recipes := fetcher.fetch(request, wait)):
-            pass
-        return (assembler or Assembler(in_parallel)).assemble(recipes[0])
-
-    def _backends(self) -> list[Backend]:
-        return [dataset._backend for dataset in self._members()]
 
     @abc.abstractmethod
     def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher: ...
@@ -217,14 +199,13 @@ class Dataset(Sampleable):
     raise NotFound and updates are passed over, even if the name is used again.
     """
 
-    def __init__(self, backend: Backend, ref: DatasetRef) -> None:
-        self._backend = backend
-        self._store = backend.store
-        self._ref = ref
-        self.name = ref.name
+    def __init__(self, session: Session, channel: DatasetChannel) -> None:
+        self._session = session
+        self._channel = channel
+        self.name = channel.name
 
     def __repr__(self) -> str:
-        return f"<replaysvc Dataset {self.name!r} of {self._store}>"
+        return f"<replaysvc Dataset {self.name!r} of {self._channel.address}>"
 
     def writer(
         self,
@@ -251,11 +232,9 @@ class Dataset(Sampleable):
             raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
         checked = None if tags is None else check_tags(tags)
         self._renew()
-        queue = self._backend.keep(self._backend.row_queue(self._ref, pace, max_delay))
-        writer = Writer(
-            self._store, self._ref, queue, shifts_actions=action == "from", tags=checked
-        )
-        self._backend.handles.add(writer)
+        queue = self._session.keep(self._channel.row_queue(pace, max_delay))
+        writer = Writer(self._channel, queue, shifts_actions=action == "from", tags=checked)
+        self._session.handles.add(writer)
         return writer
 
     def add_episode(
@@ -287,39 +266,20 @@ class Dataset(Sampleable):
                 it follows is running or already has a successor.
             NotFound: There is no episode with the id in `follows`.
         """
-        episode = (
-            self._backend.new_episode_id() if id is None else check_name(id, "an episode's id")
-        )
+        checked = None if id is None else check_name(id, "an episode's id")
         table = table_from_columns(arrays)
         if not table.rows:
             raise SchemaError("an episode needs at least one row")
-        run = Run(episode, 0, 0, table.rows, True, tags=None if tags is None else check_tags(tags))
+        labels = None if tags is None else check_tags(tags)
         link = None if follows is None else Link(check_name(follows, "follows"))
         self._renew()
-        if table.nbytes > _PACKED_HERE_FROM:
-            table = Packer(self._store, self._ref).packed(table)
-        size = table.nbytes
-        if size <= _MAX_UPLOAD_BYTES:
-            try:
-                self._append(table, run, limited, link)
-                return episode
-            except TooLarge as error:
-                if "max_bytes" not in error.details:
-                    raise
-        try:
-            step = _MAX_UPLOAD_BYTES * table.rows // size // 4
-            self._append_in_parts(table, run, step, limited, link)
-        except BaseException:
-            # With an id of the caller's, the same call can finish it. With ours, nothing could.
-            if id is None:
-                with contextlib.suppress(ReplayError):
-                    self._store.retrying_for(0).delete_episode(self._ref, episode)
-            raise
+        episode = checked or self._channel.new_episode_id()
+        add_episode(self._channel, episode, table, labels, link, bool(limited), can_resume=bool(id))
         return episode
 
     def info(self) -> DatasetInfo:
         """The dataset's size, settings and fields. Raises NotFound if it does not exist."""
-        return self._store.info(self._ref)
+        return self._channel.send(requests.GetInfo())
 
     @listing_options(EpisodeKeywords)
     def episodes(self, **filters: Unpack[EpisodeKeywords]) -> Iterator[EpisodeInfo]:
@@ -332,7 +292,7 @@ class Dataset(Sampleable):
         to give.
         """
         listing = check_listing(filters)
-        return listing.keep(self._backend.episodes(self._ref, listing.query))
+        return listing.keep(self._channel.episodes(listing.query))
 
     def episode(
         self,
@@ -363,13 +323,13 @@ class Dataset(Sampleable):
             for key, row in (("start", start), ("stop", stop))
         )
         try:
-            return self._store.read_rows(self._ref, id, start, stop, names)
+            return self._channel.send(requests.ReadRows(id, start, stop, names))
         except TooLarge as error:
             if not error.details.get("max_rows"):
                 raise
             first, end, step = (error.details[key] for key in ("start", "stop", "max_rows"))
         pages = [
-            self._store.read_rows(self._ref, id, row, min(row + step, end), names)
+            self._channel.send(requests.ReadRows(id, row, min(row + step, end), names))
             for row in range(first, end, step)
         ]
         return {name: np.concatenate([page[name] for page in pages]) for name in pages[0]}
@@ -403,21 +363,25 @@ class Dataset(Sampleable):
             TooLarge: The windows are past one of the store's limits.
         """
         steps = np.atleast_1d(check_step_ids(step_id))
-        at, given = steps.ravel().tolist() or [NO_STEP], {"context": context, "fields": fields}
+        at = steps.flatten() if steps.size else np.array([NO_STEP])
+        given = {"context": context, "fields": fields}
         checked = options_without_draws("a read", CellKeywords, len(at), length, options | given)
-        batch = self._one_batch(BatchRequest(checked, at=at), None)
+        batch = Assembler(in_parallel).assemble(
+            self._channel.windows(requests.ReadWindows(checked, at))
+        )
         return {n: a[: steps.size].reshape(*steps.shape, *a.shape[1:]) for n, a in batch.items()}
 
     def delete_episode(self, episode_id: str) -> None:
         """Erase an episode now, whatever the budget. Raises NotFound if it is not held."""
-        self._store.delete_episode(self._ref, check_name(episode_id, "an episode's id"))
+        self._channel.send(requests.DeleteEpisode(check_name(episode_id, "an episode's id")))
 
     def set_tags(self, episode_id: str, tags: GivenTags) -> None:
         """Replace all of an episode's tags, and return once that is on disk.
 
         Snapshots and forks keep the tags that they had. Raises NotFound if it is not held.
         """
-        self._store.set_tags(self._ref, check_name(episode_id, "an episode's id"), check_tags(tags))
+        id = check_name(episode_id, "an episode's id")
+        self._channel.send(requests.SetTags(id, check_tags(tags)))
 
     @listing_options(EpisodeKeywords)
     def copy_to(
@@ -463,7 +427,9 @@ class Dataset(Sampleable):
         Each episode is cut into windows of `length` rows. Episodes that begin later are left out.
         """
         checked = options_without_draws("a pass", PassKeywords, batch_size, length, options)
-        return self._backend.one_pass(self._ref, checked)
+        filters = {key: options.get(key) for key in FilterKeywords.__annotations__}
+        listing = check_listing(filters | {"tags": checked.tags})
+        return one_pass(self._channel, listing, checked)
 
     def update(
         self, step_id: Any, *, priority: Any = None, fields: Mapping[str, Any] | None = None
@@ -483,18 +449,20 @@ class Dataset(Sampleable):
             InvalidInput: A value or a shape is wrong.
             ReplayError: An earlier update could not be stored.
         """
-        self._backend.update_queue(self.name).put(self._ref, make_update(step_id, priority, fields))
+        self._session.update_queue(self.name).put(
+            self._channel, make_update(step_id, priority, fields)
+        )
 
     def flush(self) -> None:
         """Block until this client's updates so far are on disk, or raise what prevented it."""
-        self._backend.update_queue(self.name).flush()
+        self._session.update_queue(self.name).flush()
 
     def statistics(self) -> dict[str, FieldStatistics]:
         """The mean, deviation and range of each numeric vector field, by the field's name.
 
         They cover all rows ever written, erased or not. `Normalizer` takes one.
         """
-        return self._store.statistics(self._ref)
+        return self._channel.send(requests.GetStatistics())
 
     def snapshot(self, name: str) -> Dataset:
         """Keep the dataset as it is now, and return that: a read-only dataset called `NAME@name`.
@@ -503,12 +471,12 @@ class Dataset(Sampleable):
         """
         check_name(name, "a snapshot's name")
         self.flush()
-        self._store.snapshot(self._ref, name, random_id())
-        return Dataset(self._backend, DatasetRef(f"{self.name}@{name}"))
+        self._channel.send(requests.MakeSnapshot(name, random_id()))
+        return Dataset(self._session, self._session.channel(f"{self.name}@{name}"))
 
     def snapshots(self) -> list[SnapshotInfo]:
         """List the dataset's snapshots, oldest first. Each opens as the dataset `NAME@snapshot`."""
-        return self._store.list_snapshots(self._ref)
+        return self._channel.send(requests.ListSnapshots())
 
     def delete_snapshot(self, name: str) -> None:
         """Delete a snapshot, and free the files that nothing else uses.
@@ -516,14 +484,14 @@ class Dataset(Sampleable):
         Datasets that were forked from it keep their rows. Raises NotFound if there is no such
         snapshot.
         """
-        self._store.delete_snapshot(self._ref, check_name(name, "a snapshot's name"))
+        self._channel.send(requests.DeleteSnapshot(check_name(name, "a snapshot's name")))
 
     def fork(self, name: str) -> Dataset:
         """A new dataset that starts as this snapshot or dataset, without copying its rows."""
         check_name(name, "a dataset's name")
         self.flush()
-        self._store.fork(self._ref, name, random_id())
-        return Dataset(self._backend, DatasetRef(name))
+        self._channel.send(requests.Fork(name, random_id()))
+        return Dataset(self._session, self._session.channel(name))
 
     def put_weights(self, arrays: Mapping[str, Any], name: str = "policy") -> int:
         """Store arrays or tensors as the next version of these weights, and return its number."""
@@ -531,67 +499,41 @@ class Dataset(Sampleable):
             key: to_array(check_field_name(key), value)[0] for key, value in flatten(arrays).items()
         }
         self._renew()
-        return self._store.put_weights(self._ref, check_name(name, "the name of weights"), flat)
+        return self._channel.send(
+            requests.PutWeights(check_name(name, "the name of weights"), flat)
+        )
 
     def get_weights(self, name: str = "policy", newer_than: int = 0) -> tuple[int, Columns] | None:
         """The newest version's number and arrays, or None if there is none past `newer_than`."""
         version = check_count(newer_than, "newer_than", 0, 2**62)
-        return self._store.get_weights(self._ref, check_name(name, "the name of weights"), version)
+        return self._channel.send(
+            requests.GetWeights(check_name(name, "the name of weights"), version)
+        )
 
     def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher:
-        return self._backend.fetcher(self._ref, cache, cursor)
+        return self._channel.fetcher(cache, cursor)
 
     def _cursor(self) -> Any:
-        return self._backend.cursor(self._ref)
+        return self._channel.cursor()
 
     def _members(self) -> dict[Dataset, float]:
         return {self: 1.0}
 
     def _settled_fields(self, waiting: dict[str, Any]) -> set[str]:
-        """Its fields, once it has data. `waiting` has options of `sample`."""
+        """The dataset's fields, once it has data. `waiting` has options of `sample`."""
         self.sample(1, 1, fields=[], limited=False, **waiting)
-        return set(schema_or_empty(self._store, self._ref).fields)
+        return set(schema_or_empty(self._channel).fields)
 
     def _renew(self) -> None:
         """A client that has deleted a dataset may create it again by a write to the same handle."""
-        if not self._backend.deleted.isdisjoint(self._ref.identities()):
+        if not self._session.deleted.isdisjoint(self._channel.identities()):
+            channel = self._session.channel(self.name)
             try:
-                self._store.schema(DatasetRef(self.name))
+                channel.send(requests.GetSchema())
             except NotFound:
-                self._ref = DatasetRef(self.name)
+                self._channel = channel
 
-    def _append(self, table: Table, run: Run, limited: bool, link: Link | None) -> None:
-        upload = Upload([table], Runs.of([run]), limited=bool(limited), retags=True)
-        if link:
-            upload.runs.follows[0] = link
-        reply = self._store.append(self._ref, upload)
-        if reply.erased and run.end:
-            log.warning("episode %r was stored and erased before, and stays erased", run.episode)
 
-    def _append_in_parts(
-        self, table: Table, run: Run, step: int, limited: bool, link: Link | None
-    ) -> None:
-        # The whole is checked first, so that a fault in a late row stores no early ones.
-        past_first_row = table.rows > 1
-        schema = schema_or_empty(self._store, self._ref)
-        table = schema.without_filler(table, slice(1))
-        schema = schema.absorb([(table, past_first_row)])
-        columns = schema.conform(table, past_first_row)
-        if "is_first" in columns:
-            check_is_first(columns["is_first"], 0, run.episode)
-        offset, step = 0, max(1, min(step, table.rows // 2))
-        while offset < table.rows:
-            rows = min(step, table.rows - offset)
-            part = {name: column[offset : offset + rows] for name, column in table.columns.items()}
-            try:
-                self._append(
-                    Table(rows, part, table.untyped),
-                    run._replace(offset=offset, rows=rows, end=offset + rows == table.rows),
-                    limited,
-                    link,
-                )
-                offset += rows
-            except TooLarge:
-                if rows == 1:
-                    raise
-                step = rows // 2
+def channel_of(dataset: Dataset) -> DatasetChannel:
+    """For the recorder and the importer, whose requests have no public call."""
+    return dataset._channel

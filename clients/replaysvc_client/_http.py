@@ -1,10 +1,8 @@
-"""HTTP to one server: kept-alive connections, and retries."""
+"""Requests to one server over HTTP: its address, its token, retries, and large bodies."""
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import dataclasses
 import functools
 import http.client
 import json
@@ -13,21 +11,21 @@ import math
 import os
 import random
 import secrets
-import select
-import socket
 import ssl
 import sys
 import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlencode
 
-from replaysvc_core.arrays import BufferPool
+from replaysvc_client._connections import Connections, Reply
 from replaysvc_core.errors import (
+    AccessDenied,
     Conflict,
     InvalidInput,
+    NotFound,
     ReplayError,
     TooLarge,
     Unreachable,
@@ -37,7 +35,10 @@ from replaysvc_core.identity import (
     DATASET_HEADER,
     IDENTITY,
     LABEL_HEADER,
+    PARTS_HEADER,
+    RELEASE_HEADER,
     REQUEST_HEADER,
+    DatasetRef,
     request_ids,
 )
 from replaysvc_core.messages import (
@@ -46,11 +47,19 @@ from replaysvc_core.messages import (
     coalesce,
     decode_message,
     encode_message,
-    pieces,
 )
 from replaysvc_core.owner import server_of
-from replaysvc_core.store import PARTS_HEADER, HttpRequest
-from replaysvc_core.system import limit_unsent
+from replaysvc_core.requests import (
+    PROTOCOL,
+    RELEASE,
+    UNNUMBERED_RELEASE,
+    Append,
+    DrawBatches,
+    R,
+    Request,
+    mismatch,
+)
+from replaysvc_core.wire import from_message, to_message
 
 log = logging.getLogger("replaysvc")
 
@@ -60,10 +69,9 @@ log = logging.getLogger("replaysvc")
 _SHORTEST_SILENCE = 2.0
 _FIRST_SILENCE = 15.0
 _LONGEST_SILENCE = 60.0
+_BINARY = "application/octet-stream"
 _LOG_AFTER = 2.0
 _RESTARTS = 10
-# A socket's timeout bounds the sending of this much, so it must be little on a slow link.
-_PIECE_BYTES = 1 << 16
 # A body up to this size goes in one request, unless that is refused or fails.
 _WHOLE_BYTES = 64 << 20
 # The sizes of parts to try in turn. The second passes nginx's default limit.
@@ -79,18 +87,6 @@ _PROXY_ERRORS: dict[int, type[ReplayError]] = {413: TooLarge} | dict.fromkeys(
 _JITTER = random.SystemRandom()
 
 
-@dataclasses.dataclass
-class Reply:
-    """An HTTP response, read in full."""
-
-    status: int
-    content_type: str
-    body: Buffer
-    identity: str
-    # Whether its head gave its length. If not, it may have been cut off anywhere.
-    framed: bool
-
-
 class _HttpRequest(NamedTuple):
     """A request as it is sent. It is tried for `limit` seconds, and may be held for `wait`."""
 
@@ -102,132 +98,8 @@ class _HttpRequest(NamedTuple):
     wait: float = 0
 
 
-def parse_url(url: str) -> urllib.parse.SplitResult:
-    try:
-        parts = urllib.parse.urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return parts
-    except (ValueError, AttributeError):
-        pass
-    raise InvalidInput(f"{url!r} is not a server's URL, such as http://127.0.0.1:8765")
-
-
-class Connections:
-    """A pool of kept-alive connections to one URL, safe between threads."""
-
-    def __init__(self, url: str, ca_file: str | None, trust_env: bool) -> None:
-        self.url = url
-        self._parts = parse_url(url)
-        self._tls = None
-        if self._parts.scheme == "https":
-            try:
-                self._tls = ssl.create_default_context(cafile=ca_file)
-            except OSError as error:
-                raise InvalidInput(f"cannot load ca_file {ca_file!r}: {error}") from None
-        self._proxy = None
-        if trust_env and not urllib.request.proxy_bypass(self._parts.netloc):
-            proxy = urllib.request.getproxies().get(self._parts.scheme)
-            self._proxy = (
-                parse_url(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
-            )
-        self._idle: list[http.client.HTTPConnection] = []
-        self._pid = os.getpid()
-        self._pool = BufferPool()
-
-    def exchange(
-        self, method: str, path: str, headers: dict[str, str], body: list[Buffer], timeout: float
-    ) -> Reply:
-        """One request and its reply. `timeout` bounds each silence, not the whole."""
-        path = self._parts.path.rstrip("/") + path
-        headers = headers | {"Content-Length": str(sum(map(len, body)))}
-        if self._proxy and not self._tls:
-            path = f"http://{self._parts.netloc}{path}"
-            headers |= self._proxy_headers()
-        connection = self._take(timeout)
-        try:
-            if connection.sock is None:
-                connection.connect()
-                assert connection.sock
-                limit_unsent(connection.sock, 1 << 18)
-            # A server that refuses a body may hang up before it is all sent, and still answer.
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                connection.request(method, path, pieces(body, _PIECE_BYTES), headers)
-            response = connection.getresponse()
-            framed = response.length is not None or response.chunked
-            kind, identity = (response.getheader(k, "") for k in ("Content-Type", DATASET_HEADER))
-            reply = Reply(response.status, kind, self._read(response), identity, framed)
-        except BaseException:
-            connection.close()
-            raise
-        self._idle.append(connection)
-        return reply
-
-    def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_idle"):
-            self.close()
-
-    def _read(self, response: http.client.HTTPResponse) -> Buffer:
-        """The body in writable memory that nothing else uses."""
-        if not response.length:
-            return bytearray(response.read())
-        body = self._pool.lease(response.length).data
-        filled = 0
-        while filled < len(body):
-            count = response.readinto(body[filled:])
-            if not count:
-                raise http.client.IncompleteRead(b"", len(body) - filled)
-            filled += count
-        return body
-
-    def _take(self, timeout: float) -> http.client.HTTPConnection:
-        if self._pid != os.getpid():
-            # A forked child must not talk on its parent's sockets.
-            self.close()
-            self._pid = os.getpid()
-        while True:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                return self._open(timeout)
-            if connection.sock is not None and not _closed_by_peer(connection.sock):
-                connection.sock.settimeout(timeout)
-                return connection
-            connection.close()
-
-    def _open(self, timeout: float) -> http.client.HTTPConnection:
-        peer = self._proxy or self._parts
-        host = peer.hostname or ""
-        port = peer.port or (443 if peer.scheme == "https" else 80)
-        if not self._tls:
-            return http.client.HTTPConnection(host, port, timeout=timeout)
-        connection = http.client.HTTPSConnection(host, port, timeout=timeout, context=self._tls)
-        if self._proxy:
-            server = self._parts
-            connection.set_tunnel(server.hostname or "", server.port or 443, self._proxy_headers())
-        return connection
-
-    def _proxy_headers(self) -> dict[str, str]:
-        if not self._proxy or not self._proxy.username:
-            return {}
-        login = urllib.parse.unquote(f"{self._proxy.username}:{self._proxy.password or ''}")
-        return {"Proxy-Authorization": "Basic " + base64.b64encode(login.encode()).decode()}
-
-
-def _closed_by_peer(sock: socket.socket) -> bool:
-    if not hasattr(select, "poll"):
-        return bool(select.select([sock], [], [], 0)[0])
-    poller = select.poll()
-    poller.register(sock, select.POLLIN)
-    return bool(poller.poll(0))
-
-
-class HttpTransport:
-    """The `Transport` to one server. It finds the address, sends the token, and retries."""
+class HttpStore:
+    """One server as a `Store`. It finds the address, sends the token, and retries."""
 
     def __init__(
         self,
@@ -246,13 +118,15 @@ class HttpTransport:
         self._address_file = address_file
         self._retry_seconds = math.inf if retry_seconds is None else retry_seconds
         self._reach = (ca_file, trust_env)
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._headers = {RELEASE_HEADER: RELEASE} | (
+            {"Authorization": f"Bearer {token}"} if token else {}
+        )
         self._connections = Connections(url, *self._reach) if url else None
         # The largest body that is not known to be refused.
         self._whole_bytes = _WHOLE_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HttpTransport, self._settings
+        return HttpStore, self._settings
 
     def __repr__(self) -> str:
         if self._connections:
@@ -263,21 +137,35 @@ class HttpTransport:
         if self._connections:
             self._connections.close()
 
-    def send(self, request: HttpRequest, retry_seconds: float | None) -> Message:
-        path, content_type, body = _encode(request)
+    def send(self, ref: DatasetRef, request: Request[R], retry_seconds: float | None = None) -> R:
         label = self._label or _process_label(os.getpid())
-        headers = {"Content-Type": content_type, LABEL_HEADER: label, **request.headers}
-        if request.dataset and request.dataset.identity:
-            headers[DATASET_HEADER] = request.dataset.identity
+        headers = {"Content-Type": _BINARY, LABEL_HEADER: label}
+        if ref.identity:
+            headers[DATASET_HEADER] = ref.identity
         limit = min(self._retry_seconds, math.inf if retry_seconds is None else retry_seconds)
-        with request_ids().new() if request.identified else contextlib.nullcontext() as id:
+        wait = request.wait if isinstance(request, DrawBatches) else 0
+        # Offsets make an upload safe to repeat. It needs an id only to keep it from a dataset's
+        # successor, or to put it after a request that was given up.
+        by_offsets = isinstance(request, Append) and ref.identity and not request_ids().gave_up
+        with (
+            request_ids().new()
+            if request.needs_id and not by_offsets
+            else contextlib.nullcontext() as id
+        ):
             if id:
                 headers[REQUEST_HEADER] = id.to_text()
-            outgoing = _HttpRequest(request.method, path, headers, body, limit, request.wait)
-            message, identity = self._deliver(outgoing)
-        if request.dataset and IDENTITY.fullmatch(identity):
-            request.dataset.identity = identity
-        return message
+            path, body = _encode(ref, request)
+            message, identity = self._deliver(
+                _HttpRequest(request.method, path, headers, body, limit, wait)
+            )
+        if IDENTITY.fullmatch(identity):
+            ref.identity = identity
+        try:
+            return cast(R, from_message(request.reply, message))
+        except InvalidInput as error:
+            raise ReplayError(
+                f"{self} did not answer as a replaysvc server does: {error}"
+            ) from None
 
     def _deliver(self, outgoing: _HttpRequest) -> tuple[Message, str]:
         """In one request if that works, and otherwise in parts."""
@@ -318,7 +206,7 @@ class HttpTransport:
 
     def _in_parts(self, outgoing: _HttpRequest, size: int, part_bytes: int) -> tuple[Message, str]:
         id, offset = secrets.token_hex(16), 0
-        path, headers = f"/v1/parts/{id}", {"Content-Type": "application/octet-stream"}
+        path, headers = f"/v1/parts/{id}", {"Content-Type": _BINARY}
         try:
             while offset < size:
                 count = min(self._whole_bytes, part_bytes, size - offset)
@@ -392,24 +280,28 @@ class HttpTransport:
         return self._connections
 
     def _interpret(self, reply: Reply) -> Message:
-        if reply.status == 204:
-            return Message()
-        try:
-            if reply.status < 300 and reply.content_type == "application/octet-stream":
-                return decode_message(reply.body)
-            body = json.loads(bytes(reply.body))
+        with contextlib.suppress(ValueError, KeyError, TypeError):
             if reply.status < 300:
-                return Message(body)
-            error = error_from_json(body)
-        except (ValueError, KeyError, TypeError):
-            if not reply.framed and reply.status != 413 and "html" not in reply.content_type:
-                raise Unreachable(f"a reply with status {reply.status} was cut off") from None
-            # Not our server's words: a proxy's, or another program's on that port.
-            error = _PROXY_ERRORS.get(reply.status, ReplayError)(
-                f"{self} answered HTTP {reply.status}, and not as a replaysvc server does: "
-                f"{bytes(reply.body[:200])!r}"
-            )
-        raise error
+                is_binary = reply.content_type == _BINARY
+                return (
+                    decode_message(reply.body)
+                    if is_binary
+                    else Message(json.loads(bytes(reply.body)))
+                )
+        refusal = None
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            refusal = error_from_json(json.loads(bytes(reply.body)))
+        if refusal and reply.release:
+            raise refusal
+        if isinstance(refusal, (NotFound, AccessDenied)):
+            raise mismatch(RELEASE, UNNUMBERED_RELEASE)
+        if not reply.framed and reply.status != 413 and "html" not in reply.content_type:
+            raise Unreachable(f"a reply with status {reply.status} was cut off")
+        # These are a proxy's words, or those of another program on that port.
+        raise _PROXY_ERRORS.get(reply.status, ReplayError)(
+            f"{self} answered HTTP {reply.status}, and not as a replaysvc server does: "
+            f"{bytes(reply.body[:200])!r}"
+        )
 
 
 @functools.cache
@@ -420,16 +312,13 @@ def _process_label(pid: int) -> str:
     return urllib.parse.quote(f"{script[:80]}:{pid}", errors="replace")
 
 
-def _encode(request: HttpRequest) -> tuple[str, str, list[Buffer]]:
-    """The path with its query, the content type, and the body."""
-    path, content = request.path, request.content
-    if isinstance(content, Message):
-        return path, "application/octet-stream", coalesce(encode_message(content))
-    if request.method in ("PUT", "POST"):
-        return path, "application/json", [json.dumps(content).encode()]
-    given = {key: value for key, value in content.items() if value is not None}
-    query = urlencode(given, doseq=True, errors="replace")
-    return f"{path}?{query}" if query else path, "application/json", [b""]
+def _encode(ref: DatasetRef, request: Request[Any]) -> tuple[str, list[Buffer]]:
+    """The path and the body. A server of another protocol has no such path, and so does nothing."""
+    dataset = f"/datasets/{urllib.parse.quote(ref.name, safe='')}" if ref.name else ""
+    path = f"/python/{PROTOCOL}{dataset}/{request.operation}"
+    if request.method == "DELETE":
+        return f"{path}?{urlencode(vars(request))}", [b""]
+    return path, coalesce(encode_message(to_message(request)))
 
 
 def _between(parts: list[Buffer], offset: int, count: int) -> list[Buffer]:

@@ -13,9 +13,9 @@ from replaysvc_client._read.combine import Combiner, member_cursors
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Recipe
-from replaysvc_core.batches import BatchRequest
 from replaysvc_core.checks import brief, check_weights
 from replaysvc_core.errors import InvalidInput
+from replaysvc_core.requests import DrawBatches
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
 
 
@@ -58,7 +58,7 @@ class _Mixer(Combiner):
         super().__init__(members)
         self._weights = weights
 
-    def _assign(self, request: BatchRequest, wait: Wait) -> Array:
+    def _assign(self, request: DrawBatches, wait: Wait) -> Array:
         size = request.options.batch_size
         keys = sequence_keys(request.options, request.index, request.count)
         draws = fractions(keys.reshape(request.count, size), b"mixture", 2)
@@ -66,8 +66,8 @@ class _Mixer(Combiner):
         points = (draws[..., 0].argsort(axis=1) + draws[:, :1, 1]) / size
         return choose(self._weights, points.ravel())
 
-    def _ask(self, source: int, request: BatchRequest, wait: Wait) -> list[Recipe]:
-        recipes = super()._ask(source, request, wait)
+    def _ask(self, member: int, request: DrawBatches, wait: Wait) -> list[Recipe]:
+        recipes = super()._ask(member, request, wait)
         for recipe in recipes:
-            recipe.arrays["sample/source"] = np.full(request.sequences, source, np.int64)
+            recipe.arrays["sample/source"] = np.full(request.shape[1], member, np.int64)
         return recipes

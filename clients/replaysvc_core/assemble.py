@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,18 @@ _BYTES_PER_DECODER = 1 << 19
 class Chunk:
     """One chunk as a stream holds it: compressed, or decoded if it is to be kept so."""
 
-    # Compressed; or, once used, if `keep_decoded`, as its assembler keeps it.
+    # Compressed bytes. With `keep_decoded`, its first use puts the decoded ones here.
     content: Any
     codec: Codec
     keep_decoded: bool = False
+
+    def decoded(self) -> Any:
+        """A cached chunk's bytes, decoded at their first use. Two threads may both do that."""
+        if type(content := self.content) is bytes:
+            decoded = np.empty(self.codec.decoded_size(content), np.uint8)
+            self.codec.decode_into(content, decoded.data)
+            content = self.content = decoded
+        return content
 
 
 @dataclasses.dataclass
@@ -77,51 +85,47 @@ class Assembler:
             parts = np.array_split(copies, count)
             stops = np.cumsum([part[:, 2].sum() * gather.row_bytes for part in parts])
             shares = list(zip(np.split(out, stops[:-1]), parts, strict=True))
-            self._in_parallel(lambda own: self._fill(own[0], gather, own[1].tolist()), shares)
+            self._in_parallel(
+                lambda share: copy_rows(share[0], share[1], gather.chunks, gather.row_bytes), shares
+            )
         else:
-            self._fill(out, gather, copies.tolist())
+            copy_rows(out, copies, gather.chunks, gather.row_bytes)
         return out.view(gather.dtype).reshape(gather.shape)
 
-    def _fill(self, out: Array, gather: Gather, copies: list[list[int]]) -> None:
-        # numpy copies without the GIL, so that several threads can. A memoryview keeps it, which
-        # is quicker for a small copy than handing it over.
-        row_bytes, chunks, target, position = gather.row_bytes, gather.chunks, out.data, 0
-        scratch, in_scratch = target[:0], ZEROS
-        for key, first, rows in copies:
-            start, size = first * row_bytes, rows * row_bytes
-            stop = position + size
+
+def copy_rows(out: Array, copies: Array, chunks: Mapping[int, Chunk], row_bytes: int) -> None:
+    """Fill the bytes of `out` with stretches of chunks, given as in `Gather.copies`.
+
+    Each chunk is decoded at most once. Raises BadChunk, with the chunk's `key` if one is to blame.
+    """
+    sizes = copies[:, 2] * row_bytes
+    if sizes.sum() != len(out):
+        raise BadChunk("its plan does not cover it")
+    plan = np.stack([copies[:, 0], copies[:, 1] * row_bytes, sizes, sizes.cumsum() - sizes], 1)
+    # numpy copies without the GIL, so that several threads can. A memoryview keeps it, which is
+    # quicker for a small copy than handing it over.
+    target, scratch, in_scratch = out.data, out.data[:0], ZEROS
+    try:
+        for key, start, size, place in plan[copies[:, 0].argsort(kind="stable")].tolist():
             if key == ZEROS:
-                out[position:stop] = 0
+                out[place : place + size] = 0
             elif (chunk := chunks[key]).keep_decoded:
-                decoded = self._decoded(chunk)[start : start + size]
+                decoded = chunk.decoded()[start : start + size]
                 if size >= _WITHOUT_GIL_FROM:
-                    out[position:stop] = decoded
+                    out[place : place + size] = decoded
                 else:
-                    target[position:stop] = decoded.data
+                    target[place : place + size] = decoded.data
+            elif in_scratch == key:
+                target[place : place + size] = scratch[start : start + size]
             elif (whole := chunk.codec.decoded_size(chunk.content)) == size:
-                chunk.codec.decode_into(chunk.content, target[position:stop])
+                chunk.codec.decode_into(chunk.content, target[place : place + size])
             else:
-                if len(scratch) != whole:
-                    scratch = np.empty(whole, np.uint8).data
-                if in_scratch != key:
-                    chunk.codec.decode_into(chunk.content, scratch)
-                    in_scratch = key
-                target[position:stop] = scratch[start : start + size]
-            position = stop
-        if position != len(out):
-            raise BadChunk("its plan does not cover it")
-
-    def _decoded(self, chunk: Chunk) -> Any:
-        """A cached chunk's bytes, decoded at their first use. Two threads may both do that."""
-        content = chunk.content
-        if type(content) is bytes:
-            decoded = np.empty(chunk.codec.decoded_size(content), np.uint8)
-            chunk.codec.decode_into(content, decoded.data)
-            content = chunk.content = self._keep(decoded)
-        return content
-
-    def _keep(self, decoded: Array) -> Any:
-        return decoded
+                scratch = scratch if len(scratch) == whole else np.empty(whole, np.uint8).data
+                chunk.codec.decode_into(chunk.content, scratch)
+                target[place : place + size], in_scratch = scratch[start : start + size], key
+    except BadChunk as error:
+        error.key = key
+        raise
 
 
 def unpack_chunks(chunks: KeyedChunks, name: str) -> dict[int, Buffer]:
@@ -150,9 +154,11 @@ def recipes_of(reply: BatchReply, chunks: dict[str, dict[int, Chunk]]) -> list[R
         for recipe, rows in zip(recipes, array, strict=True):
             recipe.arrays[name] = rows
     for name, plan in reply.plans.items():
-        own, start = chunks[name], 0
+        start = 0
         for recipe, stop in zip(recipes, plan.ends.tolist(), strict=True):
-            recipe.gathers[name] = Gather(plan.dtype, plan.shape, plan.copies[start:stop], own)
+            recipe.gathers[name] = Gather(
+                plan.dtype, plan.shape, plan.copies[start:stop], chunks[name]
+            )
             start = stop
     return recipes
 

@@ -30,6 +30,8 @@ _KEEP_GIL = 0
 class BadChunk(Exception):
     """The bytes are not the chunk that they should be."""
 
+    key: int | None = None
+
 
 class PackedChunks(NamedTuple):
     """Chunks as two arrays that a message can carry: their bytes end to end, and their sizes."""

@@ -97,6 +97,13 @@ class Unreachable(ReplayError):
     status = 503
 
 
+class ProtocolMismatch(ReplayError):
+    """The client and the server are releases that cannot talk to each other. Nothing was done."""
+
+    code = "protocol_mismatch"
+    status = 400
+
+
 def cause_of(error: BaseException) -> str:
     """A library's whole message on one line. CUDA and NCCL put the reason on their last."""
     return " ".join(str(error).split()) or type(error).__name__

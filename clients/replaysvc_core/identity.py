@@ -13,11 +13,14 @@ from typing import NamedTuple
 
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, Unreachable
-from replaysvc_core.info import DatasetSettings
 
 REQUEST_HEADER = "replaysvc-request"
 DATASET_HEADER = "replaysvc-dataset"
-LABEL_HEADER, USED_HEADER = "replaysvc-label", "replaysvc-used"
+LABEL_HEADER = "replaysvc-label"
+# Names a body that has been sent in parts, in place of the request's own.
+PARTS_HEADER = "replaysvc-parts"
+# The client sends its release in this header, and the server does with each refusal.
+RELEASE_HEADER = "replaysvc-release"
 MAX_LABEL = 120
 # A dataset's identity. A header that was cut off does not match this.
 IDENTITY = re.compile("[0-9a-f]{32}")
@@ -55,7 +58,7 @@ class RequestIds:
         self._sender = secrets.token_hex(12)
         self._numbers = itertools.count(1)
         self._unfinished: dict[object, int] = {}
-        # Whether one has ended with no answer, and so may yet arrive.
+        # Whether a request has ended with no answer, and so may yet arrive.
         self.gave_up = False
 
     @contextlib.contextmanager
@@ -81,15 +84,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def request_ids() -> RequestIds:
-    """This process's. A forked child is a sender of its own."""
+    """This process's request ids. A forked child is a sender of its own."""
     return _current[-1]
-
-
-class Learner(NamedTuple):
-    """A client that draws batches, as the viewer lists it."""
-
-    label: str
-    host: str
 
 
 @dataclasses.dataclass(eq=False)
@@ -102,22 +98,3 @@ class DatasetRef:
 
     name: str
     identity: str | None = None
-    # On a server: the id of the request that is being served, if it has one.
-    request: RequestId | None = None
-    # On a server: the client that asks for batches.
-    learner: Learner | None = None
-    # In a client: the settings that it gave, with which it makes a lost dataset anew.
-    settings: DatasetSettings = dataclasses.field(default_factory=DatasetSettings)
-    # With shards: its part on each, and whether they are known to record that all have one.
-    parts: dict[int, DatasetRef] = dataclasses.field(default_factory=dict)
-    recorded_whole: bool = False
-
-    def part(self, shard: int) -> DatasetRef:
-        return self.parts.get(shard) or self.parts.setdefault(shard, DatasetRef(self.name))
-
-    def identities(self) -> list[str]:
-        """Those that it has met so far: one for each shard. A fork has the same on all."""
-        return [ref.identity for ref in (self, *list(self.parts.values())) if ref.identity]
-
-    def reserve(self, nbytes: int) -> None:
-        """Called before an operation takes much memory. A server's request waits here for it."""

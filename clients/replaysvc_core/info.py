@@ -1,25 +1,19 @@
-"""A dataset's settings, and what a store says about datasets, episodes, fields and snapshots.
-
-Each record comes with its JSON form, and with the way to merge the answers of several shards.
-"""
+"""A dataset's settings, and what a store says about datasets, episodes, fields and snapshots."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
+from msgspec import Meta
 
-from replaysvc_core.arrays import Array, array_to_json, json_number
-from replaysvc_core.checks import brief
-from replaysvc_core.errors import SchemaError
-from replaysvc_core.fields import Field, field_to_json, parse_field
+from replaysvc_core.arrays import Array
+from replaysvc_core.fields import Field
 from replaysvc_core.messages import Json
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import NO_STEP
+from replaysvc_core.wire import Count, Number, RowNumber, Seconds
 
 DEFAULT_MAX_STEPS = 1_000_000
 # The file and the problem in the damage report of a store that has lost a whole dataset.
@@ -27,26 +21,24 @@ LOST_FILE = "every file"
 LOST_PROBLEM = "the store came back without this dataset, so the rows that it had are lost"
 BUDGETS: tuple[Literal["max_steps"], Literal["max_bytes"]] = ("max_steps", "max_bytes")
 LIMITER_SETTINGS = ("ratio", "tolerance", "min_steps")
-_LIMITER_COUNTS = ("lead", "sampled_rows", "written_steps")
-_SUMMED = (
-    *("steps", "rows", "episodes", "running_episodes", "total_steps", "total_episodes"),
-    *("stored_bytes", "raw_bytes", "skipped_updates"),
-)
+Erase = Literal["episodes", "rows"]
+Sort = Literal["time", "score", "length"]
+Order = Literal["asc", "desc"]
 
 
 class Sharing(TypedDict):
     """What each shard notes once all have a dataset: how many they are, and the whole budgets."""
 
-    count: int
-    max_steps: int
-    max_bytes: int
+    count: Count
+    max_steps: Count
+    max_bytes: Count
 
 
 class Lifetime(TypedDict):
     """Counts for a copy to start from, so that it goes on from those of its source."""
 
-    total_steps: int
-    total_episodes: int
+    total_steps: Count
+    total_episodes: Count
 
 
 class LimiterPart(TypedDict):
@@ -67,26 +59,17 @@ class LimiterPart(TypedDict):
     starved: bool
 
 
-class LimiterCall(TypedDict, total=False):
-    """What a client asks of one shard's part of a limiter."""
-
-    # Start it unless it has started. So many of its early steps earn nothing.
-    start: int
-    starved: bool
-    # Take these rows off its lead, if it has any credit.
-    charge: int
-
-
 class DatasetSettings(TypedDict, total=False):
     """The settings to change, as `Client.dataset` describes them. The others stay as they are."""
 
-    max_steps: int
-    max_bytes: int
-    idle_timeout: float
-    erase: str
+    max_steps: Count
+    max_bytes: Count
+    idle_timeout: Seconds
+    erase: Erase
     precision: int
     fields: dict[str, Json]
-    limiter: dict[str, float] | Literal[False]
+    # False turns it off.
+    limiter: Json | bool
     shrink: bool
     about: Json
     # The least that its lifetime counts are to be.
@@ -121,7 +104,7 @@ class DatasetInfo:
         lost_shards: The shards that did not answer, whose data the figures lack.
         erase: What the budget takes at a time: "episodes" or "rows".
         about: What its user has said of it, such as the frame rate or the joints' names.
-        created: When it was made, in seconds since 1970. None if the first release made it.
+        created: When it was made, in seconds since 1970. None if the store did not record that.
     """
 
     name: str
@@ -141,79 +124,10 @@ class DatasetInfo:
     limiter: dict[str, Any] | None
     damage: list[dict[str, Any]]
     skipped_updates: int
-    lost_shards: list[str]
-    erase: str = "episodes"
+    lost_shards: list[str] = dataclasses.field(default_factory=list)
+    erase: Erase = "episodes"
     about: dict[str, Any] = dataclasses.field(default_factory=dict)
     created: float | None = None
-
-
-def dataset_to_json(info: DatasetInfo) -> Json:
-    data = vars(info) | {"fields": {name: field_to_json(f) for name, f in info.fields.items()}}
-    # Only a client knows of shards.
-    del data["lost_shards"]
-    return data
-
-
-def dataset_from_json(data: Json) -> DatasetInfo:
-    fields = {name: parse_field(name, spec) for name, spec in data["fields"].items()}
-    return DatasetInfo(**_known(DatasetInfo, data | {"fields": fields, "lost_shards": []}))
-
-
-def merge_dataset(shards: Mapping[str, DatasetInfo], lost: list[str]) -> DatasetInfo:
-    """One dataset's info from that of each shard, which is given by the shard's address."""
-    parts = list(shards.values())
-    # A shard that has had no rows yet knows only the declared fields.
-    base = max(parts, key=lambda info: info.total_steps > 0)
-    sums: Json = {key: sum(getattr(info, key) for info in parts) for key in (*_SUMMED, *BUDGETS)}
-    for key in BUDGETS:
-        sums[key] *= all(getattr(info, key) for info in parts)
-    fields = {name: field for info in (base, *parts, base) for name, field in info.fields.items()}
-    damage = [
-        report | {"file": f"{report['file']} on {shard}"}
-        for shard, info in shards.items()
-        for report in info.damage
-    ]
-    limiters = [
-        info.limiter | {"total_steps": info.total_steps}
-        for info in parts
-        if info.limiter and "shards" in info.limiter
-    ]
-    return dataclasses.replace(
-        base,
-        **sums,
-        created=min((i.created for i in parts if i.created), default=None),
-        fields=fields,
-        damage=damage,
-        limiter=merge_limiter(limiters),
-        lost_shards=lost,
-    )
-
-
-def merge_limiter(parts: Sequence[Mapping[str, Any]]) -> Json | None:
-    """A limiter's settings and counts as one server would give them, from its `LimiterPart`s."""
-    if not parts:
-        return None
-    whole = {key: parts[0][key] for key in LIMITER_SETTINGS}
-    whole |= {key: sum(part[key] for part in parts) for key in _LIMITER_COUNTS}
-    earning = unstarted_credit(parts)
-    whole["written_steps"] += earning
-    whole["lead"] += earning * whole["ratio"]
-    return whole
-
-
-def unstarted_credit(parts: Sequence[Mapping[str, Any]]) -> int:
-    """How many of the shards' early steps came after `min_steps`, and so are to earn credit."""
-    uncounted: int = sum(part["total_steps"] - part["written_steps"] for part in parts)
-    early: int = sum(part["early_steps"] for part in parts)
-    return max(0, min(early, uncounted - int(parts[0]["min_steps"])))
-
-
-def merge_datasets(shards: Mapping[str, list[DatasetInfo]], lost: list[str]) -> list[DatasetInfo]:
-    by_name: dict[str, dict[str, DatasetInfo]] = {}
-    for shard, infos in shards.items():
-        for info in infos:
-            by_name.setdefault(info.name, {})[shard] = info
-    return [merge_dataset(by_name[name], lost) for name in sorted(by_name)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,57 +153,49 @@ class EpisodeInfo:
     rows: int
     steps: int
     first_row: int
-    score: float
+    score: Number
     running: bool
     tags: Tags
-    logs: dict[str, float]
+    logs: dict[str, Number]
     started: float
     updated: float
     step_id: int = NO_STEP
     follows: str | None = None
 
 
-def episode_to_json(episode: EpisodeInfo) -> Json:
-    logs = {name: json_number(total) for name, total in episode.logs.items()}
-    return vars(episode) | {"score": json_number(episode.score), "logs": logs}
-
-
-def episode_from_json(data: Json) -> EpisodeInfo:
-    # float() also reads the strings that stand for non-finite numbers in JSON.
-    logs = {name: float(total) for name, total in data["logs"].items()}
-    return EpisodeInfo(**_known(EpisodeInfo, data | {"score": float(data["score"]), "logs": logs}))
-
-
 @dataclasses.dataclass(frozen=True)
-class EpisodeQuery:
-    """Which episodes to list, and in what order. A filter that is None lets all pass."""
+class EpisodeFilters:
+    """Which episodes to list, and in what order. A filter that is None lets all pass.
 
-    limit: int = 100
-    cursor: str | None = None
-    sort: str = "time"
-    order: str = "asc"
+    Lengths count rows. Each `tag` is a tag or "key=value", and an episode must have all.
+    """
+
+    sort: Sort = "time"
+    order: Order = "asc"
     min_score: float | None = None
     max_score: float | None = None
-    min_length: int | None = None
-    max_length: int | None = None
+    min_length: RowNumber | None = None
+    max_length: RowNumber | None = None
     since: float | None = None
     until: float | None = None
     tag: list[str] | None = None
     running: bool | None = None
 
 
-class EpisodePage(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class EpisodeQuery(EpisodeFilters):
+    """One page of the episodes that pass the filters."""
+
+    limit: Annotated[int, Meta(ge=1, le=10_000)] = 100
+    cursor: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class EpisodePage:
     """Some episodes, and the query's `cursor` for those after them; None on the last page."""
 
     episodes: list[EpisodeInfo]
     next: str | None
-
-    def to_json(self) -> Json:
-        return {"episodes": list(map(episode_to_json, self.episodes)), "next": self.next}
-
-    @classmethod
-    def from_json(cls, data: Json) -> EpisodePage:
-        return cls(list(map(episode_from_json, data["episodes"])), data["next"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -333,35 +239,6 @@ class Moments(NamedTuple):
         )
 
 
-def statistics_to_json(fields: Mapping[str, FieldStatistics]) -> Json:
-    return {
-        "fields": {
-            name: {key: array_to_json(np.asarray(value)) for key, value in vars(own).items()}
-            for name, own in fields.items()
-        }
-    }
-
-
-def statistics_from_json(data: Json) -> dict[str, FieldStatistics]:
-    keys = ("mean", "std", "min", "max")
-    return {
-        name: FieldStatistics(own["count"], *(np.array(own[key], np.float64) for key in keys))
-        for name, own in data["fields"].items()
-    }
-
-
-def merge_statistics(
-    shards: Mapping[str, dict[str, FieldStatistics]], lost: list[str]
-) -> dict[str, FieldStatistics]:
-    merged = {}
-    for name in dict.fromkeys(name for fields in shards.values() for name in fields):
-        parts = [Moments.of(fields[name]) for fields in shards.values() if name in fields]
-        if len({part.values.shape for part in parts}) > 1:
-            raise SchemaError(f"field {brief(name)} has different shapes on different shards")
-        merged[name] = functools.reduce(Moments.merged, parts).statistics()
-    return merged
-
-
 @dataclasses.dataclass(frozen=True)
 class SnapshotInfo:
     """A snapshot's name, when it was made in seconds since 1970, and its size."""
@@ -370,27 +247,3 @@ class SnapshotInfo:
     created: float
     steps: int
     episodes: int
-
-
-def snapshot_from_json(data: Json) -> SnapshotInfo:
-    return SnapshotInfo(**_known(SnapshotInfo, data))
-
-
-def merge_snapshot(parts: Sequence[SnapshotInfo]) -> SnapshotInfo:
-    steps, episodes = sum(part.steps for part in parts), sum(part.episodes for part in parts)
-    return dataclasses.replace(parts[0], steps=steps, episodes=episodes)
-
-
-def merge_snapshots(
-    shards: Mapping[str, list[SnapshotInfo]], lost: list[str]
-) -> list[SnapshotInfo]:
-    """A snapshot that some shard lacks was never finished, and is left out."""
-    by_name: dict[str, list[SnapshotInfo]] = {}
-    for snapshot in itertools.chain.from_iterable(shards.values()):
-        by_name.setdefault(snapshot.name, []).append(snapshot)
-    return [merge_snapshot(parts) for parts in by_name.values() if len(parts) == len(shards)]
-
-
-def _known(record: type[Any], data: Json) -> Json:
-    """The record's own keys. A server of another release may say more, or less."""
-    return {f.name: data[f.name] for f in dataclasses.fields(record) if f.name in data}

@@ -25,7 +25,7 @@ from replaysvc_core.checks import (
     is_number,
 )
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.info import EpisodeInfo, EpisodeQuery
+from replaysvc_core.info import EpisodeInfo, EpisodeQuery, Order, Sort
 from replaysvc_core.messages import Json
 from replaysvc_core.tags import tag_filter
 
@@ -36,8 +36,6 @@ Fill = Literal["zeros", "edge"]
 SelectorName = Literal["uniform", "recent", "priority"]
 Anchor = Literal["first", "any"]
 Split = Literal["train", "valid"]
-Sort = Literal["time", "score", "length"]
-Order = Literal["asc", "desc"]
 SELECTORS = get_args(SelectorName)
 GOAL_LAWS = ("current", "future", "final", "episode", "random")
 _MAX_OFFSETS = 1 << 16
@@ -222,6 +220,10 @@ class SampleOptions:
         offsets = {n: own for n, own in (self.offsets or {}).items() if n in (*names, "is_first")}
         return dataclasses.replace(self, fields=names, offsets=offsets or None)
 
+    def checked(self) -> SampleOptions:
+        """The same options, after the checks that a caller's get. Raises InvalidInput."""
+        return sample_options(**self.to_json())
+
     def to_json(self) -> Json:
         """The options that are not at their defaults."""
         return {key: value for key, value in vars(self).items() if value != DEFAULTS[key]}
@@ -266,6 +268,8 @@ def sample_options(batch_size: Any, length: Any, **given: Any) -> SampleOptions:
     options = SampleOptions(*shape, **checked)
     if options.mode == "chain" and options.priority_anchor == "any":
         raise InvalidInput("mode 'chain' draws a window by its start: priority_anchor is 'first'")
+    if options.goal and options.mode not in ("within", "pad"):
+        raise InvalidInput("a goal needs mode 'within' or 'pad'")
     for name, offsets in (options.offsets or {}).items():
         _check_offsets(options, name, offsets)
     return options

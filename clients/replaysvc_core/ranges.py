@@ -42,6 +42,11 @@ def tails(numbers: Array) -> Array:
     return differs
 
 
+def matrix_row(number: int) -> property:
+    """Names one row of an object's `matrix`, whose rows are the columns of a table."""
+    return property(lambda table: table.matrix[number])
+
+
 def groups(numbers: Array) -> list[Array]:
     """The indices of equal numbers, in order, for each number from the least."""
     order = numbers.argsort(kind="stable")

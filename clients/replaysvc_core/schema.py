@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -53,6 +53,21 @@ class Table:
     @property
     def nbytes(self) -> int:
         return sum(map(size_of, self.columns.values()))
+
+    @property
+    def layout(self) -> Hashable:
+        """The same for tables that `joined` can take."""
+        columns = [(name, c.dtype, c.shape[1:]) for name, c in self.columns.items()]
+        return *columns, *self.untyped.items()
+
+    @classmethod
+    def joined(cls, tables: Sequence[Table]) -> Table:
+        if len(tables) == 1:
+            return tables[0]
+        columns = {
+            name: np.concatenate([t.columns[name] for t in tables]) for name in tables[0].columns
+        }
+        return cls(sum(table.rows for table in tables), columns, tables[0].untyped)
 
     def only(self, names: Collection[str]) -> Table:
         """The same rows, with those of their fields that are named."""

@@ -18,7 +18,6 @@ from replaysvc_core.arrays import (
 )
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, SchemaError
-from replaysvc_core.messages import Message
 from replaysvc_core.schema import Schema
 
 # A step's id is its episode's serial and, in these low bits, its row number.
@@ -43,7 +42,7 @@ class Update:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.to_message().arrays.values())
+        return sum(array.nbytes for array in self.arrays.values())
 
     def take(self, which: Array) -> Update:
         """A copy of the entries that these numbers, or this mask, pick."""
@@ -67,11 +66,13 @@ class Update:
             return self
         return self.take(np.sort(len(self.step_id) - 1 - last))
 
-    def to_message(self) -> Message:
+    @property
+    def arrays(self) -> Columns:
+        """As the route `/update` takes them in a safetensors file."""
         arrays = {f"fields/{name}": values for name, values in self.fields.items()}
         if self.priority is not None:
             arrays["priority"] = self.priority
-        return Message({}, arrays | {"step_id": self.step_id})
+        return arrays | {"step_id": self.step_id}
 
 
 class UpdateReply(TypedDict):
@@ -85,14 +86,14 @@ def join_updates(updates: list[Update]) -> Update:
     """Updates that set the same things, in order, as one."""
     if len(updates) == 1:
         return updates[0]
-    messages = [update.to_message().arrays for update in updates]
+    messages = [update.arrays for update in updates]
     return update_from_arrays(
         {key: np.concatenate([f[key] for f in messages]) for key in messages[0]}
     )
 
 
 def update_from_arrays(arrays: Columns) -> Update:
-    """The reverse of `to_message`, with every check."""
+    """The reverse of `Update.arrays`, with every check."""
     rest = dict(arrays)
     step_id, priority = rest.pop("step_id", None), rest.pop("priority", None)
     if step_id is None or not all(key.startswith("fields/") for key in rest):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 
-from replaysvc_core.arrays import DTYPES, Array, Columns, flatten
+from replaysvc_core.arrays import DTYPES, Array, flatten
 from replaysvc_core.checks import brief, check_count, check_name
 from replaysvc_core.codecs import (
     CODECS,
@@ -19,17 +20,17 @@ from replaysvc_core.codecs import (
     rows_per_chunk,
 )
 from replaysvc_core.errors import InvalidInput, SchemaError
-from replaysvc_core.fields import LARGE_ROW_BYTES, parse_field
-from replaysvc_core.messages import Json, Message
+from replaysvc_core.fields import LARGE_ROW_BYTES
+from replaysvc_core.ranges import matrix_row
 from replaysvc_core.schema import Table
-from replaysvc_core.strings import size_of, to_values
+from replaysvc_core.strings import to_values
 from replaysvc_core.tags import Tags, check_tags
 from replaysvc_core.update import ROW_MASK
+from replaysvc_core.wire import Count
 
 # What a row costs in memory even if it has no fields.
 _ROW_BYTES = 16
 
-_REPLY_KEYS = {"allowance": "room"}
 _RUN_COLUMNS = 6
 # Far past any episode's end, and far from overflowing.
 _MAX_OFFSET = 2**62
@@ -57,13 +58,13 @@ class Link(NamedTuple):
     episode: str
     # The rows that it was given. If it has another number, or is unknown, the chain has a gap.
     # None is for a link made by hand, which is refused in such a case.
-    rows: int | None = None
+    rows: Count | None = None
 
 
 class Trimmed(NamedTuple):
     """What a copy of an episode lacks: its rows before this one, and the sum of their rewards."""
 
-    first_row: int
+    first_row: Annotated[int, Meta(ge=0, le=ROW_MASK)]
     score: float
 
 
@@ -72,14 +73,20 @@ class Runs:
     """Any number of runs, as columns."""
 
     ids: list[str]
-    # Its rows are each run's offset (-1 for None), table, rows, end, first tick and last tick.
+    # The properties name its rows, which are as in `Run`. An offset of -1 stands for None.
     matrix: Array
     # By the run's number.
     tags: dict[int, Tags] = dataclasses.field(default_factory=dict)
     follows: dict[int, Link] = dataclasses.field(default_factory=dict)
 
+    offset, table, rows, end, first_tick, last_tick = map(matrix_row, range(_RUN_COLUMNS))
+
     def __len__(self) -> int:
         return len(self.ids)
+
+    @classmethod
+    def blank(cls, ids: list[str]) -> Runs:
+        return cls(ids, np.zeros((_RUN_COLUMNS, len(ids)), np.int64))
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> Runs:
@@ -124,9 +131,10 @@ class Upload:
 class AppendReply:
     """What an upload did, and what a writer needs to pace itself and keep its episodes open."""
 
-    # The number of rows that were new.
+    # The numbers of rows and of episodes that were new.
     stored: int
-    # The ids in it of episodes that were erased before, and so were not stored again.
+    started: int
+    # The upload's ids of episodes that were erased before, and so were not stored again.
     erased: list[str]
     idle_timeout: float = 0.0
     running_episodes: int = 0
@@ -137,15 +145,14 @@ class AppendReply:
     # How many bytes of rows one upload should hold, when that many are waiting.
     request_bytes: int = UPLOAD_BYTES
 
-    def to_json(self) -> Json:
-        return {_REPLY_KEYS.get(key, key): value for key, value in vars(self).items()}
 
-    @classmethod
-    def from_json(cls, data: Json) -> AppendReply:
-        keys = {
-            field.name: _REPLY_KEYS.get(field.name, field.name) for field in dataclasses.fields(cls)
-        }
-        return cls(**{name: data[key] for name, key in keys.items() if key in data})
+class Progress(NamedTuple):
+    """What a dataset has had of one episode."""
+
+    # The rows that it has been given, erased or not. 0 if the id is new.
+    rows: int = 0
+    ended: bool = False
+    erased: bool = False
 
 
 def untyped_dtype(array: Array) -> str:
@@ -184,151 +191,80 @@ def check_is_first(flags: Array, offset: int, episode: str) -> None:
         )
 
 
-def encode_upload(upload: Upload, *, runs_as_json: bool = False) -> Message:
-    """The body of `POST .../append`; docs/reference/http.md describes it.
+def compressed(upload: Upload) -> Upload:
+    """The upload as it travels, in memory that no caller shares.
 
-    A server of the first release takes only `runs_as_json`, which for one run is also quicker.
+    A large column goes as chunks. Its place is kept by a column of no rows, which gives its type.
     """
-    arrays: Columns = {}
     tables = []
-    for number, table in enumerate(upload.tables):
-        compressed = {}
-        for name, column in table.columns.items():
-            if table.rows and column.nbytes >= table.rows * LARGE_ROW_BYTES:
-                data, sizes = CODECS[DEFAULT_CODEC].encode_column(column)
-                arrays[f"{number}/chunks/{name}"], arrays[f"{number}/sizes/{name}"] = data, sizes
-                compressed[name] = {"dtype": column.dtype.name, "shape": column.shape[1:]}
-            else:
-                arrays[f"{number}/rows/{name}"] = column
-        tables.append(
-            {
-                "rows": table.rows,
-                "fields": list(table.columns),
-                "untyped": table.untyped,
-                "compressed": compressed,
-            }
-        )
-    runs = upload.runs
-    header: Json = {"tables": tables, "touch": upload.touch, "limited": upload.limited}
-    header |= {key: own for key in ("retags", "trimmed", "held") if (own := getattr(upload, key))}
-    if runs.follows:
-        header["follows"] = [(number, *link) for number, link in runs.follows.items()]
-    if runs_as_json or len(runs) < 2:
-        return Message(header | {"runs": runs.to_list()}, arrays)
-    if runs.tags:
-        header["tags"] = list(runs.tags.items())
-    ids = np.frombuffer("/".join(runs.ids).encode(), np.uint8)
-    return Message(header, arrays | {"runs": runs.matrix, "ids": ids})
+    for given in upload.tables:
+        tables.append(table := Table(given.rows, {}, given.untyped))
+        for name, column in given.columns.items():
+            if given.rows and column.nbytes >= given.rows * LARGE_ROW_BYTES:
+                table.chunks[name], column = CODECS[DEFAULT_CODEC].encode_column(column), column[:0]
+            table.columns[name] = column.copy()
+    return dataclasses.replace(upload, tables=tables)
 
 
-def decode_upload(message: Message, reserve: Callable[[int], None]) -> Upload:
-    """The reverse of `encode_upload`. Raises InvalidInput.
+def decompressed(upload: Upload, reserve: Callable[[int], None]) -> Upload:
+    """The reverse of `compressed`. Raises InvalidInput.
 
-    It trusts nothing in the message, but leaves the store to check the ids of new episodes.
+    It trusts nothing but the types, and leaves the store to check the ids of new episodes.
     `reserve` is given the decoded size before that much is allocated, and may raise.
     """
+    runs = upload.runs
     try:
-        specs = message.header["tables"]
-        size = sum(map(size_of, message.arrays.values())) + sum(map(_decoded_size, specs))
-        reserve(size)
-        tables = [_table(message, number, spec) for number, spec in enumerate(specs)]
-        if "runs" in message.header:
-            runs = Runs.of([_run(Run(*run)) for run in message.header["runs"]])
-        else:
-            runs = _runs(message)
+        reserve(sum(map(decoded_size, upload.tables)))
+        tables = list(map(_decompressed, upload.tables))
         _check_runs(runs, [table.rows for table in tables] or [0])
-        for number, episode, rows in message.header.get("follows", ()):
-            runs.follows[check_count(number, "a run with a link", 0, len(runs) - 1)] = Link(
-                check_name(episode, "follows"), None if rows is None else check_count(rows, "rows")
-            )
-        touch = list(message.header.get("touch", ()))
-        if not set(map(type, touch)) <= {str}:
-            raise TypeError("touch must list episodes' ids")
-        trimmed = {
-            episode: Trimmed(check_count(row, "a first row", 0, ROW_MASK), float(score))
-            for episode, (row, score) in message.header.get("trimmed", {}).items()
-        }
     except InvalidInput:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, BadChunk) as error:
+    except (KeyError, ValueError, BadChunk) as error:
         raise InvalidInput(f"not a valid upload: {type(error).__name__}: {error}") from None
-    limited, retags = (
-        message.header.get("limited") is not False,
-        message.header.get("retags") is True,
+    for number in (*runs.tags, *runs.follows):
+        check_count(number, "the number of a run", 0, len(runs) - 1)
+    for link in runs.follows.values():
+        check_name(link.episode, "follows")
+    tags = {number: check_tags(given) for number, given in runs.tags.items()}
+    return dataclasses.replace(
+        upload, tables=tables, runs=Runs(runs.ids, runs.matrix, tags, runs.follows)
     )
-    return Upload(tables, runs, touch, limited, retags, trimmed)
 
 
-def _decoded_size(spec: dict[str, Any]) -> int:
-    compressed = spec.get("compressed", {}).items()
-    row_bytes = sum(parse_field(name, field).row_bytes for name, field in compressed)
-    return check_count(spec["rows"], "rows", 1) * (row_bytes + _ROW_BYTES)
+def decoded_size(table: Table) -> int:
+    columns = map(table.columns.__getitem__, table.chunks)
+    row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in columns)
+    return table.nbytes + check_count(table.rows, "rows", 1) * (row_bytes + _ROW_BYTES)
 
 
-def _table(message: Message, number: int, spec: dict[str, Any]) -> Table:
-    table = Table(int(spec["rows"]), {})
-    for name in dict.fromkeys(spec["fields"]):
-        if not isinstance(name, str):
-            raise TypeError(f"field name {brief(name)} is not a string")
-        if name in spec.get("compressed", {}):
-            field = parse_field(name, spec["compressed"][name])
-            packed = PackedChunks(
-                *(message.arrays[f"{number}/{part}/{name}"] for part in ("chunks", "sizes"))
-            )
-            column = np.empty((table.rows, *field.shape), field.dtype)
-            _decompress(packed, column)
-            table.chunks[name] = packed
-        else:
-            column = message.arrays[f"{number}/rows/{name}"]
-            if column.shape[:1] != (table.rows,):
-                raise ValueError(f"field {brief(name)} does not have {table.rows} rows")
-        table.columns[name] = column
-    table.untyped = {name: DTYPES[dtype].name for name, dtype in spec.get("untyped", {}).items()}
-    return table
+def _decompressed(table: Table) -> Table:
+    columns = {}
+    for name, column in table.columns.items():
+        if name in table.chunks:
+            column = np.empty((table.rows, *column.shape[1:]), DTYPES[column.dtype.name])
+            _decompress(table.chunks[name], column)
+        if column.shape[:1] != (table.rows,):
+            raise ValueError(f"field {brief(name)} does not have {table.rows} rows")
+        columns[name] = column
+    untyped = {name: DTYPES[dtype].name for name, dtype in table.untyped.items()}
+    return Table(table.rows, columns, untyped, table.chunks)
 
 
 def _decompress(packed: PackedChunks, column: Array) -> None:
-    sizes, step = packed.sizes, rows_per_chunk(column[:1].nbytes)
+    sizes, step = packed.sizes, rows_per_chunk(max(1, column[:1].nbytes))
+    if packed.data.dtype != np.uint8 or packed.data.ndim != 1:
+        raise ValueError("expected chunks as one row of bytes")
     if sizes.dtype != np.int64 or sizes.shape != (math.ceil(len(column) / step),):
         raise ValueError(f"expected one int64 size for each chunk of {step} rows")
     for number, chunk in enumerate(packed.unpack()):
         CODECS[DEFAULT_CODEC].decode_into(chunk, column[number * step : (number + 1) * step])
 
 
-def _run(run: Run) -> Run:
-    """A run as JSON gave it, with its types checked."""
-    ticks = None
-    if run.ticks is not None:
-        first, last = (check_count(tick, "a tick") for tick in run.ticks)
-        ticks = first, last
-    if not isinstance(run.end, bool):
-        raise TypeError("a run's end must be true or false")
-    return Run(
-        check_name(run.episode, "an episode's id"),
-        None if run.offset is None else min(check_count(run.offset, "offset"), _MAX_OFFSET),
-        check_count(run.table, "a run's table"),
-        check_count(run.rows, "a run's rows"),
-        run.end,
-        ticks,
-        None if run.tags is None else check_tags(run.tags),
-    )
-
-
-def _runs(message: Message) -> Runs:
-    text, matrix = message.arrays["ids"].tobytes(), message.arrays["runs"]
-    count = text.count(b"/") + 1
-    if matrix.dtype != np.int64 or matrix.shape != (_RUN_COLUMNS, count):
-        raise ValueError(f"runs must be int64 [{_RUN_COLUMNS}, {count}], a column for each id")
-    tags = {
-        check_count(number, "a run with tags", 0, count - 1): check_tags(own)
-        for number, own in message.header.get("tags", ())
-    }
-    return Runs(text.decode().split("/"), matrix, tags)
-
-
 def _check_runs(runs: Runs, sizes: list[int]) -> None:
     """`sizes` are the tables' numbers of rows."""
     total, matrix = sum(sizes), runs.matrix
+    if matrix.dtype != np.int64 or matrix.shape != (_RUN_COLUMNS, len(runs)):
+        raise ValueError(f"runs must be int64 [{_RUN_COLUMNS}, {len(runs)}], a column for each id")
     ranges = {
         "offset": (-1, _MAX_OFFSET),
         "table": (0, len(sizes) - 1),
@@ -342,7 +278,9 @@ def _check_runs(runs: Runs, sizes: list[int]) -> None:
         if not all(low <= value <= high for value in values):
             raise ValueError(f"a run's {name} must be from {low} to {high}")
     covered = (
-        matrix[2] if len(runs) == len(sizes) == 1 else np.bincount(matrix[1], matrix[2], len(sizes))
+        runs.rows
+        if len(runs) == len(sizes) == 1
+        else np.bincount(runs.table, runs.rows, len(sizes))
     )
     if covered.tolist() != sizes:
         raise InvalidInput("not a valid upload: the runs do not add up to the tables' rows")

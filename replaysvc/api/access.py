@@ -11,13 +11,22 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from replaysvc.api.bodies import json_response
+from replaysvc.api.bodies import error_response
 from replaysvc_core.checks import brief
-from replaysvc_core.errors import AccessDenied, InvalidInput, error_to_json
+from replaysvc_core.errors import AccessDenied, InvalidInput, ReplayError
+from replaysvc_core.identity import RELEASE_HEADER
+from replaysvc_core.requests import PROTOCOL, RELEASE, UNNUMBERED_RELEASE, mismatch
 
 _OPEN_PATHS = frozenset({"/healthz", "/docs", "/openapi.json"})
 _READ_ONLY = "replaysvc.read_only"
-_READING_POST = re.compile(r"/v1/datasets/[^/]+/(sample|batches|chunks|chunk-files|limiter)")
+PYTHON_ROUTES = f"/python/{PROTOCOL}/"
+# The Python client's routes refuse a write themselves, since they know what each request does.
+_READING_POST = re.compile(rf"/v1/datasets/[^/]+/sample|{PYTHON_ROUTES}.*")
+# The routes of a Python client that has another protocol, or is from before there was one.
+_OTHER_PROTOCOL = re.compile(
+    rf"(?!{PYTHON_ROUTES})/python/.*"
+    r"|/v1/datasets/[^/]+/(append|batches|chunks|chunk-files|cursor|schema|sharing|limiter)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +49,13 @@ def may_write(scope: Scope) -> bool:
     return not scope.get(_READ_ONLY, False)
 
 
+def require_writer(scope: Scope) -> None:
+    if not may_write(scope):
+        raise AccessDenied("this token is read-only")
+
+
 class Guard:
-    """ASGI middleware that checks each request's token, host and origin.
+    """ASGI middleware that checks each request's token, host, origin and protocol.
 
     Refuses a request before any of its body is read. `pages` hold no data, and need no token.
     """
@@ -55,32 +69,37 @@ class Guard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        denial = self._denial(scope) if scope["type"] == "http" else None
+        try:
+            denial = self._denial(scope) if scope["type"] == "http" else None
+        except ReplayError as error:
+            denial = error_response(error)
         await (denial or self._app)(scope, receive, send)
 
     def _denial(self, scope: Scope) -> Response | None:
+        """A reply that asks for a token, if one is lacking. Raises any other refusal."""
         if b"%2f" in scope["raw_path"].lower():
             # Routing sees the decoded path, where this would pass for a separator.
-            return json_response(error_to_json(InvalidInput("a name or id cannot hold '/'")), 400)
-        headers = Headers(scope=scope)
+            raise InvalidInput("a name or id cannot hold '/'")
+        headers, method, path = Headers(scope=scope), scope["method"], scope["path"]
         if not (self._writer or self._reader):
-            return self._check_site(headers)
-        if scope["path"] in self._open:
-            return None
-        scheme, _, token = headers.get("authorization", "").strip().partition(" ")
-        given = _digest(token.strip() if scheme.lower() == "bearer" else "")
-        # Digests have one length, so the time taken says nothing of the token's.
-        writes = hmac.compare_digest(given, self._writer)
-        if not (hmac.compare_digest(given, self._reader) or writes):
-            problem = "the token is wrong" if token else "this server needs a bearer token"
-            return _deny(f"{problem}: pass token=, --token or REPLAYSVC_TOKEN", 401)
-        reads = scope["method"] in ("GET", "HEAD") or (
-            scope["method"] == "POST" and _READING_POST.fullmatch(scope["path"])
-        )
-        scope[_READ_ONLY] = not writes
-        return None if writes or reads else _deny("this token is read-only")
+            self._check_site(headers)
+        elif path not in self._open:
+            scheme, _, token = headers.get("authorization", "").strip().partition(" ")
+            given = _digest(token.strip() if scheme.lower() == "bearer" else "")
+            # Digests have one length, so the time taken says nothing of the token's.
+            writes = hmac.compare_digest(given, self._writer)
+            if not (hmac.compare_digest(given, self._reader) or writes):
+                problem = "the token is wrong" if token else "this server needs a bearer token"
+                error = AccessDenied(f"{problem}: pass token=, --token or REPLAYSVC_TOKEN")
+                return error_response(error, 401, {"WWW-Authenticate": "Bearer"})
+            scope[_READ_ONLY] = not writes
+        if _OTHER_PROTOCOL.fullmatch(path):
+            raise mismatch(headers.get(RELEASE_HEADER, UNNUMBERED_RELEASE)[:40], RELEASE)
+        if not (method in ("GET", "HEAD") or (method == "POST" and _READING_POST.fullmatch(path))):
+            require_writer(scope)
+        return None
 
-    def _check_site(self, headers: Headers) -> Response | None:
+    def _check_site(self, headers: Headers) -> None:
         """A page elsewhere can send a request here, or point its own name at this address."""
         host = headers.get("host", "localhost").lower()
         try:
@@ -88,7 +107,7 @@ class Guard:
         except ValueError:
             name = ""
         if name not in self._hosts and not _address(name):
-            return _deny(
+            raise AccessDenied(
                 f"this server has no token, and does not answer to the name {brief(host)}: "
                 "start it with --token, or with --allow-host for that name"
             )
@@ -97,9 +116,8 @@ class Guard:
         embedded = headers.get("sec-fetch-site") in ("cross-site", "same-site") and (
             headers.get("sec-fetch-dest") != "document"
         )
-        return (
-            _deny("requests from another site's page are refused") if foreign or embedded else None
-        )
+        if foreign or embedded:
+            raise AccessDenied("requests from another site's page are refused")
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -111,8 +129,3 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode()).digest()
-
-
-def _deny(message: str, status: int = 403) -> Response:
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    return json_response(error_to_json(AccessDenied(message)), status, headers)

@@ -1,13 +1,15 @@
 """Request bodies in, replies out, each within the store's limits."""
 
+import functools
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
 
+import msgspec
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from starlette.datastructures import QueryParams
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -16,14 +18,16 @@ from replaysvc.api.models import Rows
 from replaysvc.engine.limits import Limits
 from replaysvc_core.arrays import Columns, array_to_json
 from replaysvc_core.checks import brief
-from replaysvc_core.errors import InvalidInput
+from replaysvc_core.errors import InvalidInput, ReplayError, error_to_json
+from replaysvc_core.identity import RELEASE_HEADER
 from replaysvc_core.messages import Buffer, Message, coalesce, decode_message, encode_message
 from replaysvc_core.npz import read_npz, write_npz
+from replaysvc_core.requests import RELEASE
 from replaysvc_core.schema import Schema, Table
 from replaysvc_core.strings import is_bytes
 from replaysvc_core.upload import table_from_columns
 
-Model = TypeVar("Model", bound=BaseModel)
+T = TypeVar("T")
 BINARY = "application/octet-stream"
 _STRINGS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -55,6 +59,14 @@ def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(json.dumps(content, allow_nan=False), status, headers, "application/json")
+
+
+def error_response(
+    error: ReplayError, status: int | None = None, headers: Mapping[str, str] | None = None
+) -> Response:
+    """The release header tells a client that the refusal is a server's, and not a proxy's."""
+    headers = {**(headers or {}), RELEASE_HEADER: RELEASE}
+    return json_response(error_to_json(error), status or error.status, headers)
 
 
 def arrays_response(
@@ -99,11 +111,42 @@ def parse_json(body: Buffer, limits: Limits) -> Any:
         raise InvalidInput(f"the body is not valid JSON: {error}") from None
 
 
-def parse_model(model: type[Model], body: Buffer, limits: Limits) -> Model:
+def parse_body(kind: type[T], body: Buffer, limits: Limits) -> T:
+    return parse_object(kind, parse_json(body, limits) if len(body) else {})
+
+
+def parse_query(kind: type[T], query: QueryParams) -> T:
+    hints = _hints(cast(Any, kind))
+    lists = {key for key in query if _parts(hints.get(key), list)}
+    return parse_object(kind, {k: query.getlist(k) if k in lists else query[k] for k in query})
+
+
+def parse_object(kind: type[T], given: Any) -> T:
+    """A null stands for a key's default. A misspelt key is refused, and never passed over."""
+    if not isinstance(given, dict):
+        raise InvalidInput(f"the body must be a JSON object, got {brief(given)}")
+    hints = _hints(cast(Any, kind))
+    for key in given.keys() - hints.keys():
+        raise InvalidInput(f"{key:.80}: is not a known key; those are {', '.join(hints)}")
     try:
-        return model.model_validate(parse_json(body, limits) if len(body) else {})
-    except ValidationError as error:
-        raise invalid(error.errors()) from None
+        named = {key: value for key, value in given.items() if value is not None}
+        return msgspec.convert(named, kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        problem, _, place = str(error).rpartition(" - at `$.")
+        key = place.rstrip("`")
+        if "enum" in problem and (choices := _parts(hints.get(key), Literal)):
+            problem = f"must be one of {choices}, got {brief(given[key])}"
+        raise InvalidInput(
+            f"{key:.100}: {problem:.200}" if problem else f"{error!s:.300}"
+        ) from None
+
+
+_hints = functools.cache(get_type_hints)
+
+
+def _parts(hint: Any, origin: Any) -> tuple[Any, ...]:
+    """The arguments of a type that has this origin, or of such a member of a union."""
+    return next((get_args(h) for h in (hint, *get_args(hint)) if get_origin(h) is origin), ())
 
 
 def parse_rows(
@@ -123,22 +166,7 @@ def parse_rows(
     if body[4:8] == bytes(4):
         return [table_from_columns(decode_message(body).arrays)]
     reserve(JSON_GROWTH * len(body))
-    return tables_from_rows(parse_model(Rows, body, limits).rows, schema)
-
-
-def invalid(errors: Iterable[Mapping[str, Any]]) -> InvalidInput:
-    """pydantic's first few complaints as one error."""
-    lines = []
-    for error in list(errors)[:3]:
-        place = ".".join(str(part)[:80] for part in error["loc"] if part != "query") or "the body"
-        got = (
-            ""
-            if error["type"] in ("missing", "extra_forbidden")
-            else f", got {brief(error['input'])}"
-        )
-        message = "is not a known key" if error["type"] == "extra_forbidden" else error["msg"]
-        lines.append(f"{place}: {message}{got}")
-    return InvalidInput("; ".join(lines))
+    return tables_from_rows(parse_body(Rows, body, limits).rows, schema)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 
 from replaysvc.api.json_rows import tables_from_rows
+from replaysvc.api.models import Posted, PostQuery, RowsQuery
+from replaysvc.engine.call import Call
 from replaysvc.engine.service import Service
 from replaysvc_core.arrays import convert, flatten
 from replaysvc_core.checks import brief, check_name
 from replaysvc_core.errors import Conflict, InvalidInput, NotFound, SchemaError
-from replaysvc_core.identity import REQUEST_HEADER, DatasetRef
+from replaysvc_core.identity import REQUEST_HEADER
 from replaysvc_core.messages import Json
+from replaysvc_core.requests import GetEpisode, ReadRows
 from replaysvc_core.schema import Table
 from replaysvc_core.tags import check_tags
 from replaysvc_core.upload import Link, Run, Runs, Upload
@@ -20,50 +23,38 @@ _FLAGS = ("terminated", "truncated")
 
 
 def post_rows(
-    service: Service,
-    ref: DatasetRef,
-    episode: str,
-    tables: list[Table],
-    offset: int | None,
-    end: bool,
-    tags: list[str] | None,
-    follows: str | None = None,
-) -> Json:
+    service: Service, call: Call, episode: str, tables: list[Table], query: RowsQuery
+) -> Posted:
+    offset, end = query.offset, query.end
     service.limits.check_name(episode, "an episode's id")
     tables = [table for table in tables if table.rows]
     if not (tables or end):
         raise InvalidInput("the request holds no rows, and does not end the episode")
-    checked_tags = check_tags(tags) if tags else None
+    checked_tags = check_tags(query.tag) if query.tag else None
     runs = []
     for number, rows in enumerate([table.rows for table in tables] or [0]):
         runs.append(Run(episode, offset, number, rows, tags=checked_tags))
         offset = None if offset is None else offset + rows
     runs[-1] = runs[-1]._replace(end=end)
-    if ref.request and offset is None:
+    if call.id and offset is None:
         raise InvalidInput(f"a post is made safe to repeat by `offset`, not by {REQUEST_HEADER}")
     upload = Upload(tables, Runs.of(runs), retags=True)
-    if follows is not None:
-        upload.runs.follows[0] = Link(check_name(follows, "follows"))
-    receipt = service.store_upload(ref, upload)
+    if query.follows is not None:
+        upload.runs.follows[0] = Link(check_name(query.follows, "follows"))
+    receipt = service.store_upload(call, upload)
     return {
         "id": episode,
         "rows": receipt.rows.item(0),
         "stored": receipt.stored,
         "running": receipt.running.item(0),
         "erased": bool(receipt.erased),
-        "lead": service.store.require(ref).rate_limit.lead,
+        "lead": service.store.require(call).rate_limit.lead,
     }
 
 
 def post_transitions(
-    service: Service,
-    ref: DatasetRef,
-    episode: str,
-    transitions: list[Any],
-    offset: int | None,
-    tags: list[str] | None,
-    follows: str | None = None,
-) -> Json:
+    service: Service, call: Call, episode: str, transitions: list[Json], query: PostQuery
+) -> Posted:
     """Transition t becomes row t + 1, and the first one's `obs` becomes row 0."""
     if not transitions:
         raise InvalidInput("transitions is empty")
@@ -76,24 +67,20 @@ def post_transitions(
             )
         if transitions[number]["obs"] != transitions[number - 1]["next_obs"]:
             raise InvalidInput(f"the obs of transition {number} is not the next_obs before it")
-    stored = _stored_rows(service, ref, episode)
-    if offset is None:
-        offset = max(0, stored.stop - 1)
+    stored = _stored_rows(service, call, episode)
+    offset = max(0, stored.stop - 1) if query.offset is None else query.offset
     start = _observation(transitions[0]["obs"])
-    schema = service.current_schema(ref)
+    schema = service.current_schema(call)
     if offset == 0:
         rows.insert(0, start | {"is_terminal": False, "is_last": False})
     elif offset in stored:
-        _check_joins(service, ref, episode, offset, tables_from_rows([start], schema)[0])
+        _check_joins(service, call, episode, offset, tables_from_rows([start], schema)[0])
     tables = tables_from_rows(rows, schema)
-    return post_rows(
-        service, ref, episode, tables, offset and offset + 1, rows[-1]["is_last"], tags, follows
-    )
+    as_rows = RowsQuery(offset and offset + 1, query.tag, query.follows, rows[-1]["is_last"])
+    return post_rows(service, call, episode, tables, as_rows)
 
 
-def _row(number: int, transition: Any) -> dict[str, Any]:
-    if not isinstance(transition, dict):
-        raise InvalidInput(f"transition {number} must be an object, got {brief(transition)}")
+def _row(number: int, transition: Json) -> Json:
     rest = dict(transition)
     if "done" in rest and not any(flag in rest for flag in _FLAGS):
         raise InvalidInput(
@@ -123,23 +110,23 @@ def _observation(value: Any) -> dict[str, Any]:
     return flatten(value) if isinstance(value, dict) else {"obs": value}
 
 
-def _stored_rows(service: Service, ref: DatasetRef, episode: str) -> range:
+def _stored_rows(service: Service, call: Call, episode: str) -> range:
     try:
-        summary = service.episode(ref, episode)
+        summary = service.serve(call, GetEpisode(episode))
     except NotFound:
         return range(0)
     return range(summary.first_row, summary.first_row + summary.rows)
 
 
-def _check_joins(service: Service, ref: DatasetRef, episode: str, row: int, start: Table) -> None:
+def _check_joins(service: Service, call: Call, episode: str, row: int, start: Table) -> None:
     """The first `obs` is not stored, so this is the only chance to see that it fits."""
     try:
-        stored = service.read_rows(ref, episode, row, row + 1, list(start.columns))
+        stored = service.serve(call, ReadRows(episode, row, row + 1, list(start.columns)))
     except SchemaError:
         raise
     except (NotFound, InvalidInput):
         return  # The row has just been erased.
-    fields = service.current_schema(ref).fields
+    fields = service.current_schema(call).fields
     for field, column in start.columns.items():
         if not fields[field].kind.is_exact:
             # The stored values are near the given ones, and not equal to them.
@@ -147,7 +134,7 @@ def _check_joins(service: Service, ref: DatasetRef, episode: str, row: int, star
         text = column.dtype.hasobject or stored[field].dtype.hasobject
         given = column if text else convert(field, column, stored[field].dtype)
         if not np.array_equal(given, stored[field], equal_nan=not text):
-            rows = _stored_rows(service, ref, episode).stop
+            rows = _stored_rows(service, call, episode).stop
             raise Conflict(
                 f"episode {brief(episode)} has {rows} rows, and the first obs here is not the "
                 f"next_obs of its transition {row - 1}",

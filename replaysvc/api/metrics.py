@@ -11,6 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from replaysvc.api.workers import ThreadPools
 from replaysvc_core.messages import Json
 
+# The key in a request's scope under which its route puts its name.
+ROUTE = "replaysvc.route"
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _GAUGES = {
     "steps": "Steps held",
@@ -110,7 +112,7 @@ class Measure:
 
         async def measured(message: Message) -> None:
             if message["type"] == "http.response.start":
-                route = getattr(scope.get("route"), "name", "none")
+                route = scope.get(ROUTE, "none")
                 latency = self._metrics.latency.labels(route, message["status"])
                 latency.observe(time.perf_counter() - started)
             else:

@@ -53,6 +53,7 @@ class Parts:
 
     def add(self, id: str, offset: int, size: int, part: Buffer) -> int:
         """Take the bytes from `offset` on, and return how many have come. Safe to repeat."""
+        self._store.limits.check_length(id, "a body's id")
         self._store.limits.check("max_decoded_bytes", size, "the size of the request in bytes")
         try:
             body = self._find(id, offset) if offset else self._begin(id, size)

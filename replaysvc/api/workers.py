@@ -7,11 +7,10 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, TypeVar
+from typing import TypeVar
 from urllib.parse import unquote
 
 import numpy as np
-from fastapi import Depends, Path
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
@@ -19,19 +18,19 @@ from replaysvc.api.bodies import JSON_GROWTH
 from replaysvc.api.flow import HOLD, SMALL_BYTES, Flow, Hold
 from replaysvc.api.parts import Parts
 from replaysvc.api.waits import Waits
+from replaysvc.engine.call import Call, Learner
 from replaysvc.engine.service import Service
 from replaysvc_core.errors import InvalidInput, SampleTimeout, Unreachable
 from replaysvc_core.identity import (
     DATASET_HEADER,
     LABEL_HEADER,
     MAX_LABEL,
+    PARTS_HEADER,
     REQUEST_HEADER,
     DatasetRef,
-    Learner,
     RequestId,
 )
 from replaysvc_core.messages import Buffer
-from replaysvc_core.store import PARTS_HEADER
 
 T = TypeVar("T")
 # For each kind of work, the threads that one dataset may use. Writers mostly wait for the same
@@ -43,44 +42,24 @@ _RECHECK_SECONDS = 0.01
 _JOINED_AT_ONCE = 4 << 20
 
 
-class Call(DatasetRef):
-    """One HTTP request, as the `DatasetRef` that the service is given."""
+class HttpCall(Call):
+    """A call that came over HTTP."""
 
     def __init__(self, http: Request, name: str = "") -> None:
-        headers = http.headers
-        id = headers.get(REQUEST_HEADER)
-        super().__init__(name, headers.get(DATASET_HEADER), RequestId.from_text(id) if id else None)
+        headers, host = http.headers, http.client.host if http.client else ""
         self.http = http
         self.hold: Hold = http.scope[HOLD]
-
-    @property
-    def label(self) -> str:
-        """What the client calls itself, if anything."""
-        return unquote(self.http.headers.get(LABEL_HEADER, ""))[:MAX_LABEL]
-
-    def name_learner(self) -> None:
-        """Have the batches that it asks for noted under its client's name."""
-        host = self.http.client.host if self.http.client else ""
-        self.learner = Learner(self.label or host, host)
-
-    def reserve(self, nbytes: int) -> None:
-        self.hold.reserve(nbytes)
+        # What the client calls itself, if anything.
+        self.label = unquote(headers.get(LABEL_HEADER, ""))[:MAX_LABEL]
+        id = RequestId.from_text(text) if (text := headers.get(REQUEST_HEADER)) else None
+        ref = DatasetRef(name, headers.get(DATASET_HEADER))
+        super().__init__(ref, id, Learner(self.label or host, host), self.hold.reserve)
 
     def identified(self, response: Response) -> Response:
         """Tell the client which dataset has answered."""
-        if self.identity:
-            response.raw_headers.append((DATASET_HEADER.encode(), self.identity.encode("latin-1")))
+        if identity := self.ref.identity:
+            response.raw_headers.append((DATASET_HEADER.encode(), identity.encode("latin-1")))
         return response
-
-
-async def _dataset_call(
-    name: Annotated[str, Path(description="the dataset", examples=["train"])], request: Request
-) -> Call:
-    return Call(request, name)
-
-
-# The parameter of a route below /v1/datasets/{name}.
-Ref = Annotated[Call, Depends(_dataset_call)]
 
 
 class ThreadPools:
@@ -111,33 +90,33 @@ class ThreadPools:
         self.service.store.notify()
 
     async def read(
-        self, call: Call, reply: Callable[[], Response], kind: str = "query"
+        self, call: HttpCall, reply: Callable[[], Response], kind: str = "query"
     ) -> Response:
-        return call.identified(await self.run(kind, call.name, reply))
+        return call.identified(await self.run(kind, call.ref.name, reply))
 
-    async def write(self, call: Call, reply: Callable[[Buffer], Response]) -> Response:
+    async def write(self, call: HttpCall, reply: Callable[[Buffer], Response]) -> Response:
         """Run a write on the request's body."""
         with self.waits.writing(call.http.scope, call.label):
             body = await self.body(call)
             with self._counted("writes"):
-                return call.identified(await self.run("write", call.name, lambda: reply(body)))
+                return call.identified(await self.run("write", call.ref.name, lambda: reply(body)))
 
-    async def parsed(self, call: Call, parse: Callable[[Buffer], T]) -> T:
+    async def parsed(self, call: HttpCall, parse: Callable[[Buffer], T]) -> T:
         """What `parse` makes of the body of a request that changes nothing."""
         body = await self.body(call)
         if len(body) <= SMALL_BYTES:
             return parse(body)
         await call.hold.reserve_soon(JSON_GROWTH * len(body))
         call.hold.stop_waiting()
-        return await self.run("query", call.name, lambda: parse(body))
+        return await self.run("query", call.ref.name, lambda: parse(body))
 
     async def run(self, kind: str, dataset: str, job: Callable[[], T]) -> T:
         async with self._share(kind, dataset):
             return await asyncio.get_running_loop().run_in_executor(self._pools[kind], job)
 
-    async def view(self, call: Call, reply: Callable[[], Response]) -> Response:
+    async def view(self, call: HttpCall, reply: Callable[[], Response]) -> Response:
         """A read for the viewer. One that the page has cancelled by its turn is not carried out."""
-        async with self._share("viewer", call.name):
+        async with self._share("viewer", call.ref.name):
             if await call.http.is_disconnected():
                 raise ClientDisconnect
             return await asyncio.get_running_loop().run_in_executor(self._pools["viewer"], reply)
@@ -148,7 +127,7 @@ class ThreadPools:
         return share
 
     async def when_ready(
-        self, call: Call, timeout: float | None, reply: Callable[[], Response]
+        self, call: HttpCall, timeout: float | None, reply: Callable[[], Response]
     ) -> Response:
         """Try again after each change, for as long as `reply` raises SampleTimeout."""
         try:
@@ -164,7 +143,7 @@ class ThreadPools:
             with contextlib.suppress(RuntimeError):  # The loop has just closed.
                 loop.call_soon_threadsafe(changed.set)
 
-        with self._counted("samples"), self.service.store.watching(call.name, wake):
+        with self._counted("samples"), self.service.store.watching(call.ref.name, wake):
             while not self.flow.stopping and not await call.http.is_disconnected():
                 changed.clear()
                 try:
@@ -178,7 +157,7 @@ class ThreadPools:
                 self.waited_seconds += loop.time() - now
         raise Unreachable("the server is stopping")
 
-    async def _try_sample(self, call: Call, reply: Callable[[], Response]) -> Response:
+    async def _try_sample(self, call: HttpCall, reply: Callable[[], Response]) -> Response:
         try:
             response = await self.read(call, reply, "sample")
         except SampleTimeout as error:
@@ -189,7 +168,7 @@ class ThreadPools:
         self.waits.may_go_on(call.http.scope)
         return response
 
-    async def body(self, call: Call) -> Buffer:
+    async def body(self, call: HttpCall) -> Buffer:
         """The request's body. It counts against the memory as it arrives, and no sooner."""
         headers, hold = call.http.headers, call.hold
         limit, what = "max_request_bytes", "the size of the request in bytes"
@@ -198,7 +177,7 @@ class ThreadPools:
         if headers.get("content-encoding", "identity") != "identity":
             raise InvalidInput("Content-Encoding is not supported: send the body as it is")
         if id := headers.get(PARTS_HEADER):
-            return await self.run("write", call.name, lambda: self.parts.read(id, hold.reserve))
+            return await self.run("write", call.ref.name, lambda: self.parts.read(id, hold.reserve))
         self.limits.check(limit, int(headers.get("content-length", 0)), what)
         pieces, size = [], 0
         hold.wait_for_peer()
@@ -213,7 +192,7 @@ class ThreadPools:
             hold.stop_waiting()
         if size <= _JOINED_AT_ONCE:
             return b"".join(pieces)
-        return await self.run("write", call.name, lambda: _joined(pieces, size))
+        return await self.run("write", call.ref.name, lambda: _joined(pieces, size))
 
     @contextlib.contextmanager
     def _counted(self, kind: str) -> Iterator[None]:

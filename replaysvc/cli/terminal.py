@@ -1,7 +1,6 @@
 """Text for the terminal: numbers, tables, JSON, a plot of scores, and progress."""
 
 import argparse
-import dataclasses
 import json
 import math
 import sys
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_core.fields import Field, field_to_json
+from replaysvc_core.wire import to_json
 
 _WIDTH, _HEIGHT = 60, 6
 # A cell from empty to full in eighths, then the axis.
@@ -48,7 +47,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(_plain(value), indent=2))
+    print(json.dumps(to_json(value), indent=2))
 
 
 def _cell(value: object) -> str:
@@ -57,22 +56,6 @@ def _cell(value: object) -> str:
     text = f"{value:,}" if type(value) is int else str(value)
     # Users' text must not be able to steer the terminal.
     return text if text.isprintable() else ascii(text)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Field):
-        return field_to_json(value)
-    if dataclasses.is_dataclass(value):
-        return {
-            field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value
 
 
 def score_plot(scores: Sequence[float], encoding: str | None) -> list[str]:

@@ -69,15 +69,15 @@ def repair(files: Files, store: OpenStore) -> None:
     for dataset in store.datasets():
         for path in dataset.weights.damaged():
             files.remove(path)
-        for segment in list(dataset.checkpointer.segments):
+        for segment in list(dataset.upkeep.checkpointer.segments):
             if damage := _find_damage(segment):
-                dataset.set_aside(damage)
+                dataset.guard.set_aside(damage)
         for bad in _find_bad_values(files, dataset.directory, dataset.catalog):
-            dataset.unset(bad)
+            dataset.guard.unset(bad)
         if dataset.catalog.damage:
-            dataset.seal(Effort.CLOSING)
-            dataset.clear_damage()
-            dataset.seal()
+            dataset.upkeep.seal(Effort.CLOSING)
+            dataset.guard.clear_reports()
+            dataset.upkeep.seal()
 
 
 def _find_damage(segment: Segment) -> Damaged | None:

@@ -86,21 +86,21 @@ class Maintenance:
         for name in self._unsettled.copy():
             # Taken out first, so that a change during this look puts it back.
             self._unsettled.discard(name)
-            if (dataset := self._datasets.get(name)) is None or dataset.is_settled:
+            if (dataset := self._datasets.get(name)) is None or dataset.upkeep.is_settled:
                 self._reported.pop(name, None)
                 continue
             self._unsettled.add(name)
             self._guarded(name, functools.partial(self._queue, dataset))
-            if dataset.has_open_files:
+            if dataset.upkeep.has_open_files:
                 with_files.append(dataset)
         for dataset in with_files[_OPEN_DATASETS:]:
             if dataset.name not in self._running and dataset.schedule.is_quiet(time.monotonic()):
-                self._guarded(dataset.name, dataset.close_files)
+                self._guarded(dataset.name, dataset.upkeep.close_files)
 
     def _queue(self, dataset: OpenDataset) -> None:
         if dataset.name in self._running:
             return
-        urgency = dataset.urgency(time.monotonic())
+        urgency = dataset.upkeep.urgency(time.monotonic())
         if urgency is not None and dataset.name not in self._queues[urgency]:
             with self._queued:
                 self._queues[urgency][dataset.name] = None
@@ -130,7 +130,7 @@ class Maintenance:
 
     def _maintain(self, name: str) -> None:
         if dataset := self._datasets.get(name):
-            dataset.maintain(time.monotonic(), self._late)
+            dataset.upkeep.maintain(time.monotonic(), self._late)
             self.changed(name)
 
     def _guarded(self, name: str, call: Callable[[], None]) -> None:

@@ -11,10 +11,10 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.limiter import ShardLimiter
 from replaysvc.engine.write.commit import Committer
 from replaysvc.storage.records import Answered, Configure, Record, Sampled
-from replaysvc_core.batches import BatchRequest
 from replaysvc_core.errors import SampleTimeout, StorageError, TooLarge
 from replaysvc_core.identity import RequestId
-from replaysvc_core.info import LimiterCall, LimiterPart
+from replaysvc_core.info import LimiterPart
+from replaysvc_core.requests import CallLimiter, DrawBatches
 
 # Longer than the pause between a waiting sample's attempts.
 _STARVED_SECONDS = 2.0
@@ -40,18 +40,18 @@ class RateLimit:
         # False where no charge could be stored.
         self.applies = True
 
-    def admit(self, request: BatchRequest, id: RequestId | None = None) -> int:
+    def admit(self, request: DrawBatches, id: RequestId | None = None) -> int:
         """Charge for some of the batches, and return how many. Raises SampleTimeout for none.
 
         A request that is repeated, because its reply was lost, is not charged again.
         """
         options = request.options
-        if not (self.applies and options.limited and self._catalog.limiter and request.draws):
+        if not (self.applies and options.limited and self._catalog.limiter):
             return request.count
         if request.only and request.count > 1:
             # They would be charged as one batch, and so could overdraw by many.
             raise TooLarge("a dataset with a limiter takes `only` for one batch at a time")
-        rows = request.sequences * options.length
+        rows = request.shape[1] * options.length
         if isinstance(self._catalog.limiter, ShardLimiter):
             # Its client has not paid beforehand. The rows count, but holding them back could
             # leave it waiting for this shard while writers wait for another.
@@ -66,19 +66,19 @@ class RateLimit:
         self._starved_until = 0.0
         return self._store(lambda: self._charge(rows, count), id)
 
-    def serve(self, call: LimiterCall, id: RequestId | None = None) -> LimiterPart | None:
+    def serve(self, request: CallLimiter, id: RequestId | None = None) -> LimiterPart | None:
         """Do what a client asks of a shard's part of a limiter, if the dataset has such a part.
 
         Raises SampleTimeout if there is no credit for the charge.
         """
         if self.part is None:
             return None
-        if "start" in call:
-            self._start(call["start"])
-        if "starved" in call:
-            self._starved_until = time.monotonic() + _STARVED_SECONDS if call["starved"] else 0.0
-        if "charge" in call:
-            self._store(lambda: self._charge(call["charge"], 1), id)
+        if request.start is not None:
+            self._start(request.start)
+        if request.starved is not None:
+            self._starved_until = time.monotonic() + _STARVED_SECONDS * request.starved
+        if rows := request.charge:
+            self._store(lambda: self._charge(rows, 1), id)
         return self.part
 
     @property

@@ -46,7 +46,7 @@ class ReadOnlyStore(OpenStore):
         self.check_process()
         with self._naming.hold(name):
             dataset = super().find(name)
-            if dataset is None or not dataset.is_superseded:
+            if dataset is None or not dataset.guard.is_superseded:
                 return dataset
             if dataset.is_snapshot:
                 self.snapshots.release_idle(math.inf)

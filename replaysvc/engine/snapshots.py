@@ -83,7 +83,7 @@ class SnapshotManager:
         with _reporting(f"make snapshot {name!r}"):
             if not self._files.exists(path):
                 self._files.ensure_directory(path.parent)
-                with dataset.pinned() as manifest:
+                with dataset.upkeep.pinned() as manifest:
                     about = SnapshotInfo(name, time.time(), **manifest.size or {})
                     own = dataclasses.replace(manifest, name=full_name, uid=uid, snapshot=about)
                     self._clone(dataset, own, path)
@@ -102,7 +102,7 @@ class SnapshotManager:
 
         The caller syncs `path`'s parent.
         """
-        with _reporting(f"fork dataset {dataset.name!r}"), dataset.pinned() as manifest:
+        with _reporting(f"fork dataset {dataset.name!r}"), dataset.upkeep.pinned() as manifest:
             serial = max(first_serial, manifest.counters.next_serial)
             counters = dataclasses.replace(manifest.counters, next_serial=serial)
             own = dataclasses.replace(

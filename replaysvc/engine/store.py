@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from replaysvc.engine.call import Call
 from replaysvc.engine.dataset import Hooks, OpenDataset, opened_read_only
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.locks import NamedLocks
@@ -30,6 +31,7 @@ from replaysvc.storage.manifest import (
     publish_manifest,
     stage_manifest,
 )
+from replaysvc.storage.migration import is_outdated
 from replaysvc.storage.records import damage_report
 from replaysvc.storage.space import Space
 from replaysvc_core.checks import brief
@@ -39,6 +41,7 @@ from replaysvc_core.errors import (
     NotFound,
     ReplayError,
     StorageError,
+    StorageFull,
     Unreachable,
     error_to_json,
 )
@@ -116,6 +119,10 @@ class OpenStore:
             raise StorageError(f"{twin} and {directory} both hold dataset {dataset.name!r}")
         self.broken.pop(directory.name, None)
         dataset.reader.may_have_given_ids = not new
+        if is_outdated(dataset.manifest) and not dataset.is_read_only:
+            # On a full disk the dataset is still served, and a later checkpoint upgrades it.
+            with contextlib.suppress(StorageFull):
+                dataset.upkeep.seal()
         self._datasets[dataset.name] = dataset
         self.notify(dataset.name)
 
@@ -140,21 +147,22 @@ class OpenStore:
         return dataset
 
     def get(self, name: str) -> OpenDataset:
-        return self.require(DatasetRef(name))
+        return self.require(Call(DatasetRef(name)))
 
-    def resolve(self, ref: DatasetRef) -> OpenDataset | None:
-        """The dataset that `ref` means, whose identity it then has; None if there is none yet.
+    def resolve(self, call: Call) -> OpenDataset | None:
+        """The call's dataset, whose identity its `ref` then has; None if there is none yet.
 
         Raises DatasetGone if it means one that has been deleted or replaced.
         """
+        ref = call.ref
         dataset = self.find(ref.name)
         if dataset and dataset.identity == ref.identity:
             return dataset
         if ref.identity is None:
             # A copy of a request that a deleted dataset has answered was meant for that one.
-            gone = self._deleted.answer(ref.request) is not None
+            gone = self._deleted.answer(call.id) is not None
         else:
-            is_lost = dataset.was_lost if dataset else SEPARATOR not in ref.name
+            is_lost = dataset.guard.was_lost if dataset else SEPARATOR not in ref.name
             gone = ref.identity in self._deleted or not is_lost
         if gone:
             raise _gone(ref.name, replaced=dataset is not None)
@@ -162,34 +170,34 @@ class OpenStore:
             ref.identity = dataset.identity
         return dataset
 
-    def require(self, ref: DatasetRef) -> OpenDataset:
-        dataset = self.resolve(ref)
+    def require(self, call: Call) -> OpenDataset:
+        dataset = self.resolve(call)
         if dataset is None:
             known = heapq.nsmallest(50, self._datasets.copy())
-            if parent := self._datasets.get(ref.name.rpartition(SEPARATOR)[0]):
+            if parent := self._datasets.get(call.ref.name.rpartition(SEPARATOR)[0]):
                 snapshots = self.snapshots.describe(parent)
                 known[:0] = (f"{parent.name}{SEPARATOR}{about.name}" for about in snapshots)
             names = ", ".join(map(repr, known[:50])) or "none"
-            raise NotFound(f"there is no dataset {brief(ref.name)}; the store has: {names}")
+            raise NotFound(f"there is no dataset {brief(call.ref.name)}; the store has: {names}")
         return dataset
 
-    def writable(self, ref: DatasetRef) -> OpenDataset:
-        dataset = self.require(ref)
+    def writable(self, call: Call) -> OpenDataset:
+        dataset = self.require(call)
         if dataset.is_read_only:
             raise dataset.read_only()
         return dataset
 
-    def create(self, ref: DatasetRef, catalog: Catalog, lost: bool = False) -> OpenDataset:
+    def create(self, call: Call, catalog: Catalog, lost: bool = False) -> OpenDataset:
         """A dataset with this empty catalog's settings, or the one that has the name by now.
 
         With `lost`, it stands in for one that the store came back without, and reports that.
         """
-        name, files = ref.name, self.files
+        name, files = call.ref.name, self.files
         directory = self._root / file_name(name)
         with self._holding(name):
-            if dataset := self.resolve(ref):
+            if dataset := self.resolve(call):
                 return dataset
-            if ref.identity and not lost:
+            if call.ref.identity and not lost:
                 # Only the client can say what its settings were.
                 raise DatasetGone(f"the store has come back without dataset {name!r}", lost=True)
             catalog.created = time.time()
@@ -216,33 +224,33 @@ class OpenStore:
                     files.remove_tree(staging)
                 raise storage_error(error, f"create dataset {name!r}") from error
             log.info("created dataset %r", name)
-            return self.require(ref)
+            return self.require(call)
 
-    def snapshot(self, ref: DatasetRef, snapshot: str, uid: str) -> SnapshotInfo:
-        full_name = f"{ref.name}{SEPARATOR}{snapshot}"
+    def snapshot(self, call: Call, snapshot: str, uid: str) -> SnapshotInfo:
+        full_name = f"{call.ref.name}{SEPARATOR}{snapshot}"
         self.limits.check_name(full_name, "a snapshot's full name")
-        with self._holding(ref.name):
+        with self._holding(call.ref.name):
             if full_name in self._datasets:
                 raise Conflict(f"{full_name!r} would be the snapshot's name, but is a dataset's")
-            dataset = self.writable(ref)
+            dataset = self.writable(call)
             # Its step ids are the dataset's.
             dataset.reader.may_have_given_ids = True
-            made = dataset.once(
-                ref.request, lambda: vars(self.snapshots.create(dataset, snapshot, uid))
+            made = dataset.changes.once(
+                call.id, lambda: vars(self.snapshots.create(dataset, snapshot, uid))
             )
         self.notify(full_name)
         return SnapshotInfo(**made)
 
-    def delete_snapshot(self, ref: DatasetRef, snapshot: str) -> None:
-        with self._holding(ref.name):
-            dataset = self.writable(ref)
+    def delete_snapshot(self, call: Call, snapshot: str) -> None:
+        with self._holding(call.ref.name):
+            dataset = self.writable(call)
             # Which one is meant is stored first, so that a copy can never take a later namesake.
-            uid = dataset.once(ref.request, lambda: self.snapshots.uid(dataset, snapshot))
+            uid = dataset.changes.once(call.id, lambda: self.snapshots.uid(dataset, snapshot))
             self.snapshots.delete(dataset, snapshot, uid)
 
-    def fork(self, source: DatasetRef, name: str, uid: str) -> OpenDataset:
-        """Repeating a call with the same `uid` gives the dataset that the first one made."""
-        with self._holding(source.name, name):
+    def fork(self, source: Call, name: str, uid: str) -> None:
+        """Repeating a call with the same `uid` makes no second dataset."""
+        with self._holding(source.ref.name, name):
             if self.find(name) is None:
                 if identity_of(uid) in self._deleted:
                     raise Conflict(f"this fork was made as {name!r}, and has been deleted since")
@@ -257,33 +265,32 @@ class OpenStore:
                     self.load(directory)
                 except OSError as error:
                     raise storage_error(error, f"create dataset {name!r}") from error
-                log.info("forked %r as dataset %r", source.name, name)
+                log.info("forked %r as dataset %r", source.ref.name, name)
             dataset = self.get(name)
         if dataset.manifest.uid != uid:
             raise Conflict(f"there is a dataset {name!r} already: a fork needs a new name")
-        return dataset
 
-    def drop(self, ref: DatasetRef) -> None:
+    def drop(self, call: Call) -> None:
         """Delete the dataset that has this name, and fill in its identity."""
-        name, deleted = ref.name, self._deleted
+        ref, name, deleted = call.ref, call.ref.name, self._deleted
         with self._holding(name):
             dataset = self.find(name)
-            if answer := deleted.answer(ref.request):
+            if answer := deleted.answer(call.id):
                 # The answer is stored first, so the deletion itself may be still to do.
                 ref.identity = replay(answer)
                 if not dataset or dataset.identity != ref.identity:
                     return
             try:
-                dataset = self.writable(ref)
-                dataset.catalog.answers.find(ref.request)
+                dataset = self.writable(call)
+                dataset.catalog.answers.find(call.id)
             except NotFound as error:
-                if ref.request:
-                    deleted.note(ref.request, error_to_json(error))
+                if call.id:
+                    deleted.note(call.id, error_to_json(error))
                     with contextlib.suppress(OSError):
                         deleted.save()
                 raise
             try:
-                self._remove(dataset, ref.request)
+                self._remove(dataset, call.id)
             except OSError as error:
                 raise storage_error(error, f"delete dataset {name!r}") from error
         log.info("deleted dataset %r", name)

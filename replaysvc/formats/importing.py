@@ -4,40 +4,34 @@ import contextlib
 import dataclasses
 import glob
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from replaysvc.formats.columns import filled, in_memory, is_measurement, rows_in
 from replaysvc.formats.episode import PART_BYTES, Episode, Naming
 from replaysvc.formats.job import Job, Options, Stop, Unreadable, Way, blame, matches
-from replaysvc_client import Client, Conflict, Field, NotFound, TooLarge
-from replaysvc_core.arrays import DTYPES, Columns, raw_bytes
+from replaysvc_client import Client, Conflict, Field
+from replaysvc_client._dataset import channel_of
+from replaysvc_core import uploader
+from replaysvc_core.arrays import DTYPES, raw_bytes
 from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields.jpeg import JPEG
 from replaysvc_core.fields.names import FLAGS, guess_role, is_reward
-from replaysvc_core.identity import DatasetRef
 from replaysvc_core.pictures import is_picture
+from replaysvc_core.requests import schema_or_empty
 from replaysvc_core.schema import Schema, Table, narrowed
-from replaysvc_core.store import schema_or_empty
 from replaysvc_core.strings import TEXT
 from replaysvc_core.upload import (
-    AppendReply,
     Link,
-    Run,
-    Runs,
-    Upload,
     table_from_columns,
 )
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
 _DIGEST_BYTES = 8 << 20
-# A batch shares one fsync.
-_BATCH_EPISODES = 256
 # An id takes 256 bytes, and a suffix needs some of them.
 _NAME_BYTES = 200
-_PAST_ANY_END = 2**40
 # A smaller grid is more likely a board than a picture.
 _MIN_SIDE = 16
 
@@ -150,21 +144,20 @@ class Sink:
     def __init__(self, client: Client, dataset: str, job: Job, tick: Callable[[], None]) -> None:
         self.tally = Tally()
         self._client, self._name, self._job, self._tick = client, dataset, job, tick
-        self._target, self._ref = client._store, DatasetRef(dataset)
+        self._uploader = uploader.Uploader(channel_of(client.dataset(dataset)), PART_BYTES)
         self._batch: list[Episode] = []
         self._batch_bytes = 0
         self._layout: object = None
         self._misfit: str | None = None
         self._schema = Schema()
-        self._part_bytes = PART_BYTES
         # The link to each episode of a chain that has been sent, by its place.
         self._links: dict[tuple[object, int], Link] = {}
 
     def add(self, episode: Episode) -> None:
         layout = [(name, c.dtype, c.shape) for name, c in episode.columns.items()]
         size = episode.rows * episode.row_bytes
-        full = len(self._batch) == _BATCH_EPISODES or self._batch_bytes + size > self._part_bytes
-        if full or layout != self._layout:
+        fits = self._uploader.has_room(len(self._batch) + 1, self._batch_bytes + size)
+        if not fits or layout != self._layout:
             self.flush()
         if layout != self._layout:
             self._layout, self._misfit = layout, self._declare(episode)
@@ -176,7 +169,7 @@ class Sink:
             return
         with self._skipping(episode):
             episode = self._fitted(episode)
-            if size <= self._part_bytes:
+            if self._uploader.has_room(1, size):
                 self._batch.append(episode.holding(episode.rows))
                 self._batch_bytes += size
             else:
@@ -205,7 +198,7 @@ class Sink:
 
     def _declare(self, episode: Episode) -> str | None:
         """Declare what inference would miss. Says why if the fields do not fit the dataset."""
-        schema = self._schema = schema_or_empty(self._target, self._ref)
+        schema = self._schema = schema_or_empty(self._uploader.channel)
         pictures = to_encode(episode) if self._job.options.codec == JPEG else []
         columns, specs = self._fitted(episode).columns, {}
         for name, column in columns.items():
@@ -276,16 +269,8 @@ class Sink:
         )
 
     def _store_together(self, batch: list[Episode]) -> None:
-        parts = [episode.read(0, episode.rows) for episode in batch]
-        table = self._table({n: np.concatenate([p[n] for p in parts]) for n in parts[0]})
-        runs = [Run(next(_ids(e)), 0, 0, e.rows, True, tags=e.tags) for e in batch]
-        known = self._lifetime_episodes()
-        links = [self._link(episode, run.episode) for episode, run in zip(batch, runs, strict=True)]
-        reply = self._append([table], runs, links)
-        new = len(batch) if reply.stored else 0
-        if 0 < reply.stored < table.rows:
-            # The reply counts rows only. This is the batch in which an earlier run stopped.
-            new = min(len(batch), self._lifetime_episodes() - known)
+        reply = self._uploader.send_together([self._linked(e, next(_ids(e))) for e in batch])
+        new = reply.started
         self.tally.episodes += new
         self.tally.steps += reply.stored - new
         self.tally.before += len(batch) - new
@@ -295,15 +280,16 @@ class Sink:
         """Store what is new of one episode, under the first of its ids that no other has."""
         conflict = None
         for number, id in enumerate(_ids(episode)):
-            have, ended = self._progress(id)
             try:
-                erased = bool(have) and self._compare(episode, id, have, ended)
+                have, ended, erased = self._uploader.compare(
+                    self._outgoing(episode, id), id_is_proof=episode.naming is not Naming.CHOSEN
+                )
             except Conflict as error:
                 conflict = error
                 continue
             if erased and have != episode.rows and episode.naming is Naming.CHOSEN and not number:
                 continue
-            self._link(episode, id)
+            outgoing = self._linked(episode, id)
             if ended and episode.repeats_last and have == episode.rows - 1:
                 text = "some were imported before without their last step; a new dataset gets it"
                 self._job.note(text, "episode")
@@ -318,87 +304,40 @@ class Sink:
                 name = f"{_shorten(id)}+{have - 1}"
                 self._store(dataclasses.replace(rest, name=name, naming=Naming.UNIQUE, place=None))
             else:
-                self._send(episode, id, have)
+                self._send(outgoing, have, episode.origin)
             return
         raise Conflict(
             "it was imported before with other values, by other flags or an earlier release: "
             f"import it into a new dataset ({conflict})"
         )
 
-    def _progress(self, id: str) -> tuple[int, bool]:
-        """The rows that an id has been given, and whether it takes no more."""
-        # Only a refused write tells this of an erased episode too, and it changes nothing.
+    def _send(self, episode: uploader.Episode, start: int, origin: str) -> None:
         try:
-            self._append([], [Run(id, _PAST_ANY_END, 0, 0)])
-        except Conflict as error:
-            return error.details["rows"], "ended" in error.details
-        raise AssertionError("the store took a write that left a gap")
-
-    def _compare(self, episode: Episode, id: str, have: int, ended: bool) -> bool:
-        """Repeat the last rows that the store has. Says whether the episode has been erased."""
-        # Of two versions, the shorter has `is_last` on a row where the longer does not.
-        stop = min(have, episode.rows) - (have != episode.rows and ended)
-        if not stop and episode.naming is not Naming.CHOSEN:
-            return False
-        stop = max(stop, 1)
-        while True:
-            start = max(0, stop - rows_in(self._part_bytes, episode.row_bytes))
-            with self._shrinking(episode, stop - start):
-                table = self._table(episode.read(start, stop))
-                run = Run(id, start, 0, table.rows, stop == have == episode.rows)
-                return bool(self._append([table], [run]).erased)
-
-    def _send(self, episode: Episode, id: str, start: int) -> None:
-        while start < episode.rows:
-            stop = min(episode.rows, start + rows_in(self._part_bytes, episode.row_bytes))
-            try:
-                with self._shrinking(episode, stop - start):
-                    table = self._table(episode.read(start, stop))
-                    run = Run(id, start, 0, table.rows, stop == episode.rows, tags=episode.tags)
-                    self._append([table], [run], [self._link(episode, id)])
-                    self.tally.steps += table.rows - (start == 0)
-                    start = stop
-            except InvalidInput as error:
-                if not start:
-                    raise
-                kept = f"its first {start} rows are stored as {id!r}"
-                raise Unreadable(episode.origin, f"{error}; {kept}") from None
-            self._tick()
+            for rows, _ in self._uploader.send(episode, start):
+                self.tally.steps += len(rows) - (rows.start == 0)
+                start = rows.stop
+                self._tick()
+        except InvalidInput as error:
+            if not start:
+                raise
+            kept = f"its first {start} rows are stored as {episode.id!r}"
+            raise Unreadable(origin, f"{error}; {kept}") from None
         self.tally.episodes += 1
 
-    @contextlib.contextmanager
-    def _shrinking(self, episode: Episode, rows: int) -> Iterator[None]:
-        """If the store finds a part too large, make the next try smaller."""
-        try:
-            yield
-        except TooLarge as error:
-            if rows == 1 or "max_bytes" not in error.details:
-                raise
-            self._part_bytes = rows // 2 * episode.row_bytes
+    def _outgoing(self, episode: Episode, id: str) -> uploader.Episode:
+        def read(start: int, stop: int) -> Table:
+            return self._schema.pack(table_from_columns(episode.read(start, stop)))
 
-    def _table(self, columns: Columns) -> Table:
-        return self._schema.pack(table_from_columns(columns))
+        return uploader.Episode(id, range(episode.rows), read, episode.row_bytes, tags=episode.tags)
 
-    def _link(self, episode: Episode, id: str) -> Link | None:
-        """Note the id under which an episode goes, and return the link to its predecessor."""
-        if episode.place is None:
-            return None
-        chain, number = episode.place
-        self._links[episode.place] = Link(id, episode.rows)
-        return self._links.get((chain, number - 1))
-
-    def _append(
-        self, tables: list[Table], runs: list[Run], links: Sequence[Link | None] = ()
-    ) -> AppendReply:
-        upload = Upload(tables, Runs.of(runs), limited=False)
-        upload.runs.follows = {number: link for number, link in enumerate(links) if link}
-        return self._target.append(self._ref, upload)
-
-    def _lifetime_episodes(self) -> int:
-        try:
-            return self._client.dataset(self._name).info().total_episodes
-        except NotFound:
-            return 0
+    def _linked(self, episode: Episode, id: str) -> uploader.Episode:
+        """Note the id under which an episode goes, and link it to its predecessor."""
+        outgoing = self._outgoing(episode, id)
+        if episode.place is not None:
+            chain, number = episode.place
+            self._links[episode.place] = Link(id, episode.rows)
+            outgoing.follows = self._links.get((chain, number - 1))
+        return outgoing
 
 
 def _ids(episode: Episode) -> Iterator[str]:

@@ -92,7 +92,7 @@ class Manifest:
     # The file of statistics and answers, and the file of erased ids.
     state: str | None = None
     erased: str | None = None
-    # The files of priorities and references, oldest first. Version 1 has them in the state file.
+    # The files of priorities and references, oldest first.
     marks: list[str] | None = None
     segments: list[SegmentEntry] = dataclasses.field(default_factory=list)
     snapshot: SnapshotInfo | None = None

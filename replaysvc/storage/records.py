@@ -11,7 +11,7 @@ import abc
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import ClassVar, TypedDict
 
 import numpy as np
 
@@ -19,15 +19,16 @@ from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import PackedChunks
 from replaysvc_core.errors import StorageError
 from replaysvc_core.identity import RequestId
-from replaysvc_core.info import DEFAULT_MAX_STEPS, Lifetime, Sharing
+from replaysvc_core.info import DEFAULT_MAX_STEPS, Erase, Lifetime, Sharing
 from replaysvc_core.messages import Json, Message
+from replaysvc_core.ranges import matrix_row
 from replaysvc_core.schema import Schema
 from replaysvc_core.tags import Tags
 
 # Arrays of references to a mutable field's values are named by this and the field.
 REFERENCES = "values/"
 _REPLACED = "was/"
-_LOGS = "logs/"
+LOGS = "logs/"
 _LISTED_IDS = 100
 # In place of a reference, for a value of a cache that has been overwritten where it was.
 UNCHANGED = -1
@@ -44,7 +45,7 @@ class StoredSettings:
     max_steps: int = DEFAULT_MAX_STEPS
     max_bytes: int = 0
     idle_timeout: float = 600.0
-    erase: str = "episodes"
+    erase: Erase = "episodes"
     about: Json = dataclasses.field(default_factory=dict)
 
 
@@ -65,13 +66,8 @@ class Record(abc.ABC):
 
     required_keys: ClassVar[set[str]]
     optional_keys: ClassVar[set[str]] = set()
-    # What a manifest must list before this kind is written. The first release's kinds need none.
+    # What a manifest must list before this kind is written.
     feature: ClassVar[str | None] = None
-
-    @property
-    def version(self) -> int:
-        """The format version that a manifest must have reached before this is written."""
-        return 1
 
     @property
     def features(self) -> frozenset[str]:
@@ -84,10 +80,6 @@ class Record(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def from_message(cls, message: Message) -> Record: ...
-
-
-def _column(number: int) -> property:
-    return property(lambda entries: entries.matrix[number])
 
 
 @dataclasses.dataclass
@@ -112,17 +104,17 @@ class Entries:
     # The serial of each of `ids`, if any of them starts past row 0.
     starts: Array | None = None
 
-    serial = _column(0)
+    serial = matrix_row(0)
     # The number, in the episode, of the first of the rows.
-    offset = _column(1)
-    table = _column(2)
-    start = _column(3)
-    rows = _column(4)
+    offset = matrix_row(1)
+    table = matrix_row(2)
+    start = matrix_row(3)
+    rows = matrix_row(4)
     # 1 if the episode ends with them.
-    end = _column(5)
+    end = matrix_row(5)
     # Where the first and the last of them stood among the record's rows, as they were produced.
-    first_tick = _column(6)
-    last_tick = _column(7)
+    first_tick = matrix_row(6)
+    last_tick = matrix_row(7)
 
     def take(self, which: Array) -> Entries:
         """Some of the entries. The ids, tags and links stay as they are."""
@@ -136,19 +128,6 @@ class Entries:
         entries = cls(np.zeros((8, len(rows)), np.int64), np.zeros(len(rows)), {}, [], {})
         entries.serial[:], entries.offset[:], entries.end[:] = serials, rows, 1
         return entries
-
-    @classmethod
-    def from_version_1(cls, listed: list[list[Any]]) -> Entries:
-        """There each is a list: the id, the eight whole numbers, the score, log sums and tags."""
-        listed = sorted(listed, key=lambda entry: entry[1])
-        names = {name: None for entry in listed for name in entry[10] or ()}
-        return cls(
-            np.array([entry[1:9] for entry in listed], np.int64).T,
-            np.array([entry[9] for entry in listed], float),
-            {name: np.array([(e[10] or {}).get(name, 0.0) for e in listed]) for name in names},
-            [entry[0] for entry in listed if entry[2] == 0],
-            {entry[1]: entry[11] for entry in listed if entry[11] and entry[5]},
-        )
 
 
 @dataclasses.dataclass
@@ -168,7 +147,7 @@ class Append(Record):
     """New rows for any number of episodes, and the ends of episodes."""
 
     required_keys: ClassVar = {"time", "tables"}
-    optional_keys: ClassVar = {"ids", "tags", "entries", "limited", "schema"}
+    optional_keys: ClassVar = {"ids", "tags", "limited", "schema"}
 
     time: float
     tables: list[StoredTable]
@@ -178,15 +157,11 @@ class Append(Record):
     # The new schema, if the rows changed it.
     schema: Schema | None = None
 
-    @property
-    def version(self) -> int:
-        return 2
-
     def to_message(self) -> Message:
         entries = self.entries
         message = Message(
             {"time": self.time, "tables": [], "ids": entries.ids},
-            {"entries": entries.matrix, "scores": entries.score} | _prefixed(_LOGS, entries.logs),
+            {"entries": entries.matrix, "scores": entries.score} | _prefixed(LOGS, entries.logs),
         )
         if entries.tags:
             message.header["tags"] = list(entries.tags.items())
@@ -225,12 +200,9 @@ class Append(Record):
                     arrays[f"{number}/chunks/{name}"], arrays[f"{number}/sizes/{name}"]
                 )
             tables.append(table)
-        if "entries" in header:
-            entries = Entries.from_version_1(header["entries"])
-        else:
-            sums, tags = (arrays["scores"], _under(_LOGS, arrays)), dict(header.get("tags", ()))
-            new = arrays.get("follows"), arrays.get("starts")
-            entries = Entries(arrays["entries"], *sums, header["ids"], tags, *new)
+        sums, tags = (arrays["scores"], _under(LOGS, arrays)), dict(header.get("tags", ()))
+        new = arrays.get("follows"), arrays.get("starts")
+        entries = Entries(arrays["entries"], *sums, header["ids"], tags, *new)
         schema = Schema.from_json(header["schema"]) if "schema" in header else None
         return cls(header["time"], tables, entries, header.get("limited", True), schema)
 
@@ -256,17 +228,8 @@ class Configure(Record):
     def features(self) -> frozenset[str]:
         return self.schema.features | limiter_features(self.limiter)
 
-    @property
-    def version(self) -> int:
-        fields = self.schema.fields.values()
-        plain = all(field.durable and field.kind.is_plain for field in fields)
-        newer = self.settings.erase != "episodes" or self.settings.about or self.lifetime
-        return 1 if plain and not newer else 2
-
     def to_message(self) -> Message:
         settings, schema = dict(vars(self.settings)), self.schema.to_json()
-        if self.version == 1:
-            del settings["erase"], settings["about"]
         header = {"settings": settings, "schema": schema, "limiter": self.limiter}
         return Message(
             header | {key: own for key in ("sharing", "lifetime") if (own := getattr(self, key))}
@@ -379,10 +342,6 @@ class SetTags(Record):
 
     tags: dict[int, Tags]
 
-    @property
-    def version(self) -> int:
-        return 2
-
     def to_message(self) -> Message:
         return Message({"set_tags": list(self.tags.items())})
 
@@ -425,10 +384,7 @@ class ClearDamage(Record):
 
 @dataclasses.dataclass
 class Answered(Record):
-    """A request's answer, which shares a write to the journal with what the request changed.
-
-    It needs no feature: the first release passes over it, and then holds the same data.
-    """
+    """A request's answer, which shares a write to the journal with what the request changed."""
 
     required_keys: ClassVar = {"request", "answer"}
 

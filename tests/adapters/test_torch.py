@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import replaysvc
 from replaysvc_client import Mixture, ReplayError, connect
 from replaysvc_client.torch import BatchStream, Windows, _delivery, _devices
+from replaysvc_core.requests import ReadWindows
 from support.cells import assert_batch, assert_same, rows
 
 # Forking a process that has threads is the point of these tests.
@@ -216,11 +217,12 @@ def test_an_epoch_of_windows_has_each_start_once(data):
 def test_a_batch_of_windows_is_one_request_and_an_erased_one_is_masked(data, monkeypatch, caplog):
     for number in range(2):
         data.add_episode(rows(number, 3), id=str(number))
-    windows, read, calls = Windows(data, 2), data._one_batch, []
-    monkeypatch.setattr(data, "_one_batch", lambda *a, **k: calls.append(a) or read(*a, **k))
+    windows, read, calls = Windows(data, 2), data._channel.send, []
+    monkeypatch.setattr(data._channel, "send", lambda *a, **k: calls.append(a) or read(*a, **k))
     data.delete_episode("0")
     (batch,) = DataLoader(windows, 4)
-    assert (len(calls), batch["sample/mask"].any(1).tolist()) == (1, [False, False, True, True])
+    reads = [request for request, *_ in calls if isinstance(request, ReadWindows)]
+    assert (len(reads), batch["sample/mask"].any(1).tolist()) == (1, [False, False, True, True])
     assert "has erased some of these windows" in caplog.text
 
 

@@ -30,16 +30,14 @@ def test_tokens_guard_every_route_and_are_never_logged(tmp_path):
             assert server.request("GET", path).status == 200
         del paths["/healthz"]
         for template, methods in paths.items():
-            path = template.format(name="train", id="e")
+            path = template.format(name="train", id="e", episode="e", weights="w", snapshot="s")
             for method in map(str.upper, methods):
                 for token in ("", "Bearer", f"Bearer {WRITE[:-1]}", f"Basic {WRITE}", "Bearer é"):
                     assert (
                         server.request(method, path, None, {"Authorization": token}).status == 401
                     )
                 reply = server.request(method, path, None, {"Authorization": f"bearer  {READ}"})
-                reads = method == "GET" or path.endswith(
-                    ("sample", "batches", "chunks", "chunk-files", "limiter")
-                )
+                reads = method == "GET" or path.endswith("sample")
                 assert (reply.status == 403) != reads, (method, path)
         with connect(server.url, READ) as client:
             data = client.dataset("train")
@@ -122,7 +120,7 @@ def test_a_copy_does_not_send_its_sources_token_to_the_other_store(server, tmp_p
 
 def test_a_proxy_is_used_only_when_asked_for(server, monkeypatch):
     class Proxy(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
+        def do_POST(self):
             seen.append(self.path)
             self.send_error(418)
 
@@ -142,7 +140,7 @@ def test_a_proxy_is_used_only_when_asked_for(server, monkeypatch):
                 client.datasets()
         finally:
             proxy.shutdown()
-    assert seen == [f"{server.url}/v1/datasets"]
+    assert seen == [f"{server.url}/python/1/list_datasets"]
 
 
 def test_a_request_that_is_not_http_does_no_harm(server):

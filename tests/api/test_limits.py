@@ -16,11 +16,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from replaysvc.api.server import listen
 from replaysvc_client import SchemaError, StorageFull, TooLarge, connect
 from replaysvc_core.codecs import CODECS, PackedChunks
-from replaysvc_core.messages import Message, encode_message
+from replaysvc_core.messages import encode_message
+from replaysvc_core.requests import PROTOCOL, Append
+from replaysvc_core.schema import Table
+from replaysvc_core.upload import Run, Runs, Upload
+from replaysvc_core.wire import to_message
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.server import Server, wait_until
 
 D = "/v1/datasets/train"
+APPEND = f"/python/{PROTOCOL}/datasets/train/append"
 LIMITS = {
     "request-bytes": 200_000,
     "json-bytes": 20_000,
@@ -72,14 +77,10 @@ def blosc_bomb(rows, claimed_size=None):
     chunk = bytearray(CODECS["blosc"].encode(np.zeros((1, 200_000), np.uint8), sealed=False)[:-4])
     if claimed_size:
         struct.pack_into("<I", chunk, 4, claimed_size)
-    data, sizes = PackedChunks.pack([bytes(chunk) + crc32c(chunk).to_bytes(4, "little")] * rows)
-    table = {
-        "rows": rows,
-        "fields": ["x"],
-        "compressed": {"x": {"dtype": "uint8", "shape": [200_000]}},
-    }
-    header = {"tables": [table], "runs": [["e", 0, 0, rows, True]]}
-    return b"".join(encode_message(Message(header, {"0/chunks/x": data, "0/sizes/x": sizes})))
+    chunks = PackedChunks.pack([bytes(chunk) + crc32c(chunk).to_bytes(4, "little")] * rows)
+    table = Table(rows, {"x": np.zeros((0, 200_000), np.uint8)}, chunks={"x": chunks})
+    upload = Upload([table], Runs.of([Run("e", 0, 0, rows, True)]))
+    return b"".join(encode_message(to_message(Append(upload))))
 
 
 @pytest.mark.parametrize(
@@ -92,8 +93,8 @@ def blosc_bomb(rows, claimed_size=None):
         ("episodes/e/rows", zip_bomb, 413, "max_decoded_bytes"),
         ("episodes/e/rows", lambda: zip_bomb(claimed_size=1000), 400, "not a readable .npz"),
         ("episodes/e/rows", bzip2_npz, 400, "numpy does not write"),
-        ("append", lambda: blosc_bomb(100), 413, "max_decoded_bytes"),
-        ("append", lambda: blosc_bomb(1, claimed_size=2**30), 400, "wrong size"),
+        (APPEND, lambda: blosc_bomb(100), 413, "max_decoded_bytes"),
+        (APPEND, lambda: blosc_bomb(1, claimed_size=2**30), 400, "wrong size"),
         ("episodes/e/rows", lambda: {"rows": [dict.fromkeys("abcdefghij", 1)]}, 413, "max_fields"),
         ("episodes/e/rows", lambda: {"rows": [{"x" * 41: 1}]}, 400, "max_name_bytes"),
         (f"episodes/{'e' * 41}/rows", lambda: {"rows": [{"x": 1}]}, 400, "max_name_bytes"),
@@ -102,7 +103,7 @@ def blosc_bomb(rows, claimed_size=None):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_past_a_limit_comes_a_refusal_that_names_it(tight, route, body, status, words):
-    reply = tight.request("POST", f"{D}/{route}", body())
+    reply = tight.request("POST", route if route == APPEND else f"{D}/{route}", body())
     assert (reply.status, words in reply.message) == (status, True), reply.message
     assert tight.request("GET", D).status == 404
 
@@ -115,7 +116,7 @@ def test_brackets_in_strings_are_not_nesting(tight):
 
 def test_a_huge_body_is_refused_before_any_of_it_is_sent(tight):
     with socket.create_connection(("127.0.0.1", tight.port)) as connection:
-        connection.sendall(f"POST {D}/append HTTP/1.1\r\nContent-Length: {10**12}\r\n\r\n".encode())
+        connection.sendall(f"POST {APPEND} HTTP/1.1\r\nContent-Length: {10**12}\r\n\r\n".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 

@@ -16,8 +16,8 @@ import replaysvc
 from replaysvc.api import flow
 from replaysvc.cli import main
 from replaysvc.engine import maintenance
-from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.upkeep import compaction, schedule
+from replaysvc.engine.upkeep.housekeeping import Upkeep
 from replaysvc_client import StorageFull, connect
 from support.cells import rows
 from support.server import Server, wait_until
@@ -98,19 +98,19 @@ def test_stuck_upkeep_holds_up_no_other_dataset(tmp_path, monkeypatch):
     monkeypatch.setattr(compaction, "_SMALLEST_ROWS", 1)
     monkeypatch.setattr(schedule, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(maintenance, "_OPEN_DATASETS", 4)
-    stuck, released, maintain = threading.Event(), threading.Event(), OpenDataset.maintain
+    stuck, released, maintain = threading.Event(), threading.Event(), Upkeep.maintain
 
-    def slow(dataset, *arguments):
-        if dataset.name != "busy":
+    def slow(upkeep, *arguments):
+        if upkeep._name != "busy":
             stuck.set()
             released.wait()
-        maintain(dataset, *arguments)
+        maintain(upkeep, *arguments)
 
     def journals():
         links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
         return sum(link.startswith(str(tmp_path)) and link.endswith(".log") for link in links)
 
-    monkeypatch.setattr(OpenDataset, "maintain", slow)
+    monkeypatch.setattr(Upkeep, "maintain", slow)
     with replaysvc.open(tmp_path) as client, contextlib.ExitStack() as stack:
         stack.callback(released.set)
         for number in range(20):
@@ -122,15 +122,15 @@ def test_stuck_upkeep_holds_up_no_other_dataset(tmp_path, monkeypatch):
 
 
 def test_a_snapshot_that_is_slow_to_open_holds_up_nothing_else(tmp_path, monkeypatch):
-    opening, released, begin = threading.Event(), threading.Event(), OpenDataset.__init__
+    opening, released, begin = threading.Event(), threading.Event(), Upkeep.__init__
 
-    def slow(dataset, files, directory, *arguments):
+    def slow(upkeep, files, directory, *arguments):
         if directory.name == "slow":
             opening.set()
             released.wait()
-        begin(dataset, files, directory, *arguments)
+        begin(upkeep, files, directory, *arguments)
 
-    monkeypatch.setattr(OpenDataset, "__init__", slow)
+    monkeypatch.setattr(Upkeep, "__init__", slow)
     with replaysvc.open(tmp_path) as client, concurrent.futures.ThreadPoolExecutor() as pool:
         data = client.dataset("train")
         data.add_episode(rows(0, 5))
@@ -207,7 +207,7 @@ def test_a_crash_after_erased_rows_were_freed_is_no_damage(tmp_path, monkeypatch
     with replaysvc.open(tmp_path / "store") as client:
         client.dataset("train").delete_episode("0")
         dataset = client._store.store.get("train")
-        assert dataset.cleanup.free_erased(dataset.checkpointer.segments)
+        assert dataset.cleanup.free_erased(dataset.upkeep.checkpointer.segments)
         shutil.copytree(tmp_path / "store", tmp_path / "crashed")
     assert main(["check", "--store", str(tmp_path / "crashed")]) == 0
     with replaysvc.open(tmp_path / "crashed") as client:

@@ -16,7 +16,7 @@ import schemathesis
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    if case.path.endswith(("/sample", "/batches")) and isinstance(case.body, dict):
+    if case.path.endswith("/sample") and isinstance(case.body, dict):
         case.body = {**case.body, "timeout": 0}
 """
 CONFIG = """

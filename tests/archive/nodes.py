@@ -82,7 +82,7 @@ class Node:
     def seal(self):
         for dataset in self.store.datasets():
             if dataset.schedule.unsealed_since:
-                dataset.seal()
+                dataset.upkeep.seal()
 
     def settle(self):
         """Until the archive has everything."""

@@ -9,9 +9,10 @@ import pytest
 
 import replaysvc
 from replaysvc_client import connect
+from replaysvc_client._http import HttpStore
 from replaysvc_client._read import direct, fetch
 from replaysvc_core.batches import ChunkFile, machine_digest
-from replaysvc_core.store import RemoteStore
+from replaysvc_core.requests import GetChunkFiles
 from support.cells import assert_batch, assert_same, rows
 from support.server import Server, wait_until
 
@@ -77,10 +78,13 @@ def test_only_unsealed_frames_cross_the_socket_and_a_read_token_is_enough(serve,
 
 @pytest.mark.parametrize("fault", ["elsewhere", "forbidden", "another machine", "another file"])
 def test_it_falls_back_by_itself(serve, sent, monkeypatch, fault):
-    ask, asked, opened = RemoteStore.chunk_files, [], []
+    ask, asked, opened = HttpStore.send, [], []
 
-    def misleading(*arguments):
-        asked.append(found := ask(*arguments))
+    def misleading(store, ref, request, *more):
+        found = ask(store, ref, request, *more)
+        if not isinstance(request, GetChunkFiles):
+            return found
+        asked.append(found)
         prefix = {"elsewhere": "/nowhere"}.get(fault, "")
         paths = {
             n: "/etc/passwd" if fault == "another file" else prefix + f.path
@@ -95,7 +99,7 @@ def test_it_falls_back_by_itself(serve, sent, monkeypatch, fault):
         return real(path, *flags, **more)
 
     with serve() as server, connect(server.url) as client, monkeypatch.context() as patch:
-        patch.setattr(RemoteStore, "chunk_files", misleading)
+        patch.setattr(HttpStore, "send", misleading)
         patch.setattr(os, "open", forbidding)
         if fault == "another machine":
             patch.setattr(direct, "machine_digest", lambda *_: "0" * 32)
@@ -110,13 +114,8 @@ def test_paths_are_told_only_to_the_same_machine(serve):
         draw(data)
         epoch, _, number = next(key for key in reversed(direct.FILES._mapped.copy()))
         for speaker, told in (("reader", True), ("store", False)):
-            body = {
-                "epoch": epoch,
-                "machine": machine_digest(epoch, speaker),
-                "segments": {"image": [number]},
-            }
-            reply = server.request("POST", "/v1/datasets/train/chunk-files", body)
-            assert (reply.status, str(server.store).encode() in reply.body) == (200, told)
+            request = GetChunkFiles(epoch, machine_digest(epoch, speaker), {"image": [number]})
+            assert (str(server.store) in repr(data._channel.send(request))) == told
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")

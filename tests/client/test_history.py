@@ -19,12 +19,12 @@ NOTE = {"note": {"dtype": "int64", "mutable": True}}
 LIMITER = {"ratio": 1, "tolerance": 10**9}
 # For each kind of change, how its request begins and what else its first line holds.
 REQUESTS = {
-    "update": (b"POST", b"/update"),
-    "put_weights": (b"PUT", b"/weights/"),
-    "configure": (b"PUT", b"/train "),
-    "sample": (b"POST", b"/batches"),
-    "add_or_delete_episode": (b"DELETE", b"/episodes/"),
-    "make_or_delete_snapshot": (b"", b"/snapshots/"),
+    "update": (b"POST", b"/update_steps"),
+    "put_weights": (b"POST", b"/put_weights"),
+    "configure": (b"POST", b"/train/configure"),
+    "sample": (b"POST", b"/draw_batches"),
+    "add_or_delete_episode": (b"DELETE", b"/delete_episode"),
+    "make_or_delete_snapshot": (b"", b"_snapshot"),
     "make_or_delete_dataset": (b"", b"/side"),
 }
 

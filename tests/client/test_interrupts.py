@@ -9,7 +9,8 @@ import pytest
 
 import replaysvc
 import replaysvc_client
-from replaysvc_client import Writer, _threads
+from replaysvc_client import Writer
+from replaysvc_core import threads
 from support.cells import assert_episode, assert_same, one_row, rows
 from support.effort import thorough
 
@@ -220,7 +221,7 @@ def test_an_interrupted_close_can_be_repeated(tmp_path):
 
 
 def test_it_shows_a_store_that_works_in_the_callers_thread(tmp_path, monkeypatch):
-    monkeypatch.setattr(_threads.Runner, "run", lambda runner, call: call())
+    monkeypatch.setattr(threads.Runner, "run", lambda runner, call: call())
     with (
         replaysvc.open(tmp_path) as client,
         pytest.raises((AssertionError, ValueError, IndexError)),

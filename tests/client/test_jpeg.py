@@ -5,7 +5,7 @@ import pytest
 
 import replaysvc
 from replaysvc_client import Conflict, Mixture, SchemaError
-from replaysvc_core.assemble import Assembler
+from replaysvc_core import assemble
 from support.cameras import assert_near, decode, encode, frames
 
 JPEG = {"codec": "jpeg", "quality": 90}
@@ -155,9 +155,9 @@ def test_a_mixture_of_jpeg_and_plain_pictures(client):
 
 
 def test_threads_share_a_large_batch(tmp_path, monkeypatch):
-    shares, fill = [], Assembler._fill
+    shares, fill = [], assemble.copy_rows
     monkeypatch.setattr("replaysvc_core.assemble._DECODERS", 3)
-    monkeypatch.setattr(Assembler, "_fill", lambda *given: shares.append(fill(*given)))
+    monkeypatch.setattr(assemble, "copy_rows", lambda *given: shares.append(fill(*given)))
     with replaysvc.open(tmp_path) as client:
         data = client.dataset("train", fields={"image": JPEG})
         data.add_episode({"image": frames(7, 240, 320)}, id="e")

@@ -85,9 +85,9 @@ def test_labels_survive_crashes_checkpoints_and_compaction(tmp_path):
                         data.delete_episode(id)
                         del expected[id]
                     case 5:
-                        client._store.store.get("train").seal()
+                        client._store.store.get("train").upkeep.seal()
             if round % 2:
-                with client._store.store.get("train")._upkeep:
+                with client._store.store.get("train").upkeep._lock:
                     store = shutil.copytree(store, tmp_path / str(round))
         with replaysvc.open(store, read_only=True) as client:
             data = client.dataset("train")

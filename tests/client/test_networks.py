@@ -92,13 +92,13 @@ def test_parts_are_sent_again_to_a_restarted_server(tmp_path):
 
 def test_a_transfer_may_outlast_the_silence_that_is_allowed(monkeypatch):
     class Slow(http.server.BaseHTTPRequestHandler):
-        def do_PUT(self):
+        def do_POST(self):
             left = int(self.headers["content-length"])
             while left:
                 left -= len(self.rfile.read(min(left, 1 << 15)))
                 # This is the link's speed, and no wait for anything.
                 time.sleep(0.025)
-            self.wfile.write(b'HTTP/1.1 200 OK\r\nContent-Length: 14\r\n\r\n{"version": 1}')
+            self.wfile.write(b'HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\n{"value": 1}')
 
     monkeypatch.setattr(_http, "_SHORTEST_SILENCE", 1.5)
     with http.server.HTTPServer(("127.0.0.1", 0), Slow) as link:
@@ -108,7 +108,7 @@ def test_a_transfer_may_outlast_the_silence_that_is_allowed(monkeypatch):
 
 
 @pytest.mark.parametrize("status", [408, 425, 429, 500, 502, 503, 504, 524])
-@pytest.mark.parametrize("page", [b"<html>"])
+@pytest.mark.parametrize("page", [b"<html>", b'{"error": {"code": 1, "message": "later"}}'])
 def test_a_proxys_passing_refusal_is_retried(proxy, status, page):
     refusals = [b"HTTP/1.1 %d No\r\nContent-Length: %d\r\n\r\n%s" % (status, len(page), page)]
     proxy.rule = lambda request: Cut(refusals.pop()) if refusals else proxy.forward(request)

@@ -103,7 +103,7 @@ def test_read_only_beside_an_owner_that_deletes_its_files(tmp_path):
     with replaysvc.open(tmp_path) as owner:
         own = owner.dataset("train", max_steps=600, fields=LATENT)
         own.add_episode(rows(0, 500) | {"latent": np.arange(500)}, id="0")
-        seal = owner._store.store.get("train").seal
+        seal = owner._store.store.get("train").upkeep.seal
         seal()
         with replaysvc.open(tmp_path, read_only=True) as client:
             data = client.dataset("train")

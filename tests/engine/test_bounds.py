@@ -14,7 +14,6 @@ import pytest
 from hypothesis import settings
 
 import replaysvc
-from replaysvc import embedded
 from replaysvc.embedded import EmbeddedStore
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog
@@ -27,6 +26,7 @@ from replaysvc_client import Client, Conflict, ReplayError, Unreachable, connect
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._write import row_queue
 from replaysvc_core.identity import DatasetRef
+from replaysvc_core.requests import DeleteDataset
 from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.schema import Schema
 from support.catalogs import append
@@ -80,7 +80,7 @@ def test_a_slow_actor_among_fast_ones_pins_no_disk():
             writer.add_batch({"noise": noise}, mask=[step % 100 == 0, *[True] * 4])
             if step % 100 == 99:
                 writer.flush()
-                store.get("train").maintain(time.monotonic())
+                store.get("train").upkeep.maintain(time.monotonic())
                 sizes.append(disk.used())
         segment = compaction.segment_rows(store.get("train").catalog) * 1024
         assert max(sizes) < 1.25 * data.info().raw_bytes + 2 * segment
@@ -92,8 +92,8 @@ def test_sporadic_checkpoints_leave_few_segments():
     store, client = open_on(Disk())
     for number in range(100):
         client.dataset("train").add_episode(rows(number, 5, image=None))
-        store.get("train").seal()
-    assert len(store.get("train").checkpointer.segments) <= 7
+        store.get("train").upkeep.seal()
+    assert len(store.get("train").upkeep.checkpointer.segments) <= 7
 
 
 @pytest.fixture
@@ -199,15 +199,15 @@ def test_a_write_in_process_waits_for_a_busy_store_as_one_over_http_does(monkeyp
     with concurrent.futures.ThreadPoolExecutor() as pool:
         write = pool.submit(data.add_episode, rows(1, 50), id="1")
         wait_until(lambda: write.done() or "not keeping up" in caplog.text)
-        store.get("train").seal()
+        store.get("train").upkeep.seal()
         assert_episode(data.episode(write.result()), 1, 50)
     with monkeypatch.context() as patch, pytest.raises(Unreachable, match="not keeping up"):
-        patch.setattr(embedded, "_RETRY_SECONDS", 0.05)
+        patch.setattr(client._store, "_retry_seconds", 0.05)
         data.add_episode(rows(2, 50))
     caplog.clear()
     client.close()
     with pytest.raises(Unreachable, match="closed"):
-        EmbeddedStore(store).drop(DatasetRef("train"))
+        EmbeddedStore(store).send(DatasetRef("train"), DeleteDataset())
     assert "still trying" not in caplog.text
 
 
@@ -217,12 +217,12 @@ def test_rows_erased_between_planning_and_reading_are_still_right(read):
     store, client = open_on(disk)
     data = client.dataset("train")
     data.add_episode(rows(1, 300), id="1")
-    store.get("train").seal()
+    store.get("train").upkeep.seal()
 
     def erase_first(number, call):
         disk.fault = lambda number, call: None
         data.delete_episode("1")
-        store.get("train").seal()
+        store.get("train").upkeep.seal()
 
     disk.fault = erase_first
     if read == "sample":
@@ -230,7 +230,7 @@ def test_rows_erased_between_planning_and_reading_are_still_right(read):
     else:
         assert_episode(data.episode("1"), 1, 300)
     assert (data.info().episodes, data.info().damage) == (0, [])
-    store.get("train").maintain(time.monotonic())
+    store.get("train").upkeep.maintain(time.monotonic())
     assert disk.used() < 5000
 
 
@@ -251,11 +251,11 @@ def test_concurrent_uploads_share_the_memory_for_decoded_rows(tmp_path):
 def test_step_ids_never_overflow(tmp_path):
     with replaysvc.open(tmp_path) as client:
         data = client.dataset("train", max_steps=0)
-        data._store.store.get("train").catalog.counters.next_serial = 2**31 - 1
+        client._store.store.get("train").catalog.counters.next_serial = 2**31 - 1
         data.add_episode(rows(0, 2))
         steps = data.sample(1, 2, ids=True)["sample/step_id"]
         assert steps.tolist() == [[2**63 - 2**32, 2**63 - 2**32 + 1]]
         with pytest.raises(ReplayError, match="episodes in its life"):
             data.add_episode(rows(1, 2))
         with pytest.raises(ReplayError, match="more serials than"):
-            Ring([data._store] * 2, False, 0).global_ids(steps, 0)
+            Ring([client._store] * 2, False, 0).global_ids(steps, 0)

@@ -64,7 +64,7 @@ def assert_refused(store, text):
 
 def commit(client, record):
     dataset = client._store.store.get("train")
-    dataset.retrying(lambda: dataset._committer.commit_record(record))
+    dataset.changes.commit(lambda _: (record, None), set())
 
 
 def test_a_codec_is_one_entry_of_the_table(tmp_path, monkeypatch):

@@ -83,7 +83,7 @@ class Run:
             self.disk.calls, self.disk.fault = self.calls, self.fault
         self.real = self.real or Real(*open_on(self.disk))
         if action == "seal":
-            self.real.store.get("train").seal(Effort.CLOSING)
+            self.real.store.get("train").upkeep.seal(Effort.CLOSING)
         elif action == "clean":
             self.real.clean()
         elif action != "kill":
@@ -230,7 +230,7 @@ def test_a_full_disk_opens_serves_reads_and_recovers():
     disk.fault = full
     store, client = open_on(disk)
     data, used = client.dataset("train"), disk.used()
-    for attempt in (lambda: data.add_episode(rows(2, 5)), store.get("train").seal):
+    for attempt in (lambda: data.add_episode(rows(2, 5)), store.get("train").upkeep.seal):
         with pytest.raises(StorageFull, match="the disk is full"):
             attempt()
     assert_batch(data.sample(4, 8))

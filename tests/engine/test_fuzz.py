@@ -11,17 +11,20 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from replaysvc.api.bodies import parse_rows
+from replaysvc.engine.call import Call
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.service import Service
 from replaysvc.storage.journal import Gap, Journal, Position
 from replaysvc.storage.zarr_array import ArrayLayout, ZarrArray, encode_array
 from replaysvc_client import Conflict, InvalidInput, NotFound
+from replaysvc_core import requests
 from replaysvc_core.arrays import DTYPES
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.messages import Message, decode_message, encode_message
 from replaysvc_core.npz import read_npz
 from replaysvc_core.schema import Schema
-from replaysvc_core.upload import Run, Runs, Upload, encode_upload, table_from_columns
+from replaysvc_core.upload import Run, Runs, Upload, compressed, table_from_columns
+from replaysvc_core.wire import from_message, to_message
 from support.cells import assert_same, rows
 from support.disk import ROOT, Disk, open_on
 
@@ -85,10 +88,9 @@ LAYOUT, COLUMN = (
 )
 PARTS, CHECKSUMS = encode_array(LAYOUT, [COLUMN])
 SHARD = b"".join(PARTS)
-UPLOAD = encode_upload(
-    Upload(
-        [table_from_columns(rows(1, 3))], Runs.of([Run("e", 0, 0, 3, True, (0, 2), ["t"])]), ["f"]
-    )
+RUNS = Runs.of([Run("e", 0, 0, 3, True, (0, 2), ["t"])])
+UPLOAD = to_message(
+    requests.Append(compressed(Upload([table_from_columns(rows(1, 3))], RUNS, ["f"])))
 )
 
 
@@ -170,7 +172,8 @@ def test_upload_header(header):
     disk = Disk()
     store, client = open_on(disk)
     try:
-        Service(store).append_message(DatasetRef("train"), Message(header, UPLOAD.arrays))
+        request = from_message(requests.Append, Message(header, UPLOAD.arrays))
+        Service(store).serve(Call(DatasetRef("train")), request)
     except (InvalidInput, Conflict, NotFound):
         assert client.datasets() == []
     else:

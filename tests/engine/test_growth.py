@@ -13,18 +13,19 @@ import numpy as np
 import pytest
 
 import replaysvc
+from replaysvc.engine.call import Call
 from replaysvc.engine.service import Service
 from replaysvc.engine.upkeep import compaction
 from replaysvc_client._write.episodes import OpenEpisodes
 from replaysvc_client._write.pending import Pending
 from replaysvc_client._write.sender import random_id
 from replaysvc_client.gym import record
-from replaysvc_core.batches import BatchRequest
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.options import sample_options
+from replaysvc_core.requests import Append, DrawBatches
 from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.schema import Table
-from replaysvc_core.upload import encode_upload
+from replaysvc_core.upload import compressed
 from support.disk import ROOT, Disk, open_on
 
 
@@ -50,18 +51,18 @@ def lines_for(envs):
 
     def step():
         upload, note_stored = episodes.upload(Pending.of(table, np.arange(envs)))
-        service.append_message(DatasetRef("train"), encode_upload(upload))
+        service.serve(Call(DatasetRef("train")), Append(compressed(upload)))
         note_stored()
 
     for _ in range(8):
         step()
     data.sample(4, 4, split="train")
     reader, counts = store.get("train").reader, {}
-    request = BatchRequest(sample_options(batch_size=4, length=4, seed=0, split="train"))
+    request = DrawBatches(sample_options(batch_size=4, length=4, seed=0, split="train"))
     for name, work in {
         "append": step,
         "sample": lambda: reader.batches(request, lambda _: None),
-        "checkpoint": store.get("train").seal,
+        "checkpoint": store.get("train").upkeep.seal,
     }.items():
         with counting_lines() as lines:
             work()
@@ -101,7 +102,7 @@ def test_a_checkpoint_writes_only_the_priorities_that_have_changed():
     written, folder = {}, ROOT / "datasets" / "train"
     for turn in range(40):
         data.flush()
-        store.get("train").seal()
+        store.get("train").upkeep.seal()
         names = [name for name in disk.names(folder) if name.startswith("marks-")]
         written |= {name: disk.size(folder / name) for name in names}
         assert len(names) < 8
@@ -159,5 +160,5 @@ def test_the_disk_stays_within_a_byte_budget_under_one_fast_episode():
                     disk.fault = lambda _, call: (
                         most.append(disk.used()) if call == "rename" else None
                     )
-                    store.get("train").maintain(time.monotonic())
+                    store.get("train").upkeep.maintain(time.monotonic())
     assert budget < max(most) < 1.35 * budget

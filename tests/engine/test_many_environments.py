@@ -59,7 +59,7 @@ def test_every_cell_through_growth_erasure_sealing_and_restarts(monkeypatch, see
         data.flush()
         latents.update(zip(chosen.tolist(), (chosen + step).tolist(), strict=True))
         if random.random() < 0.2:
-            store.get("train").seal(random.choice(list(Effort)))
+            store.get("train").upkeep.seal(random.choice(list(Effort)))
         if step % 50 == 49:
             held = everything(data, wide)
             assert len(held["row"]) == data.info().rows

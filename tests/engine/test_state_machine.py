@@ -125,7 +125,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(effort=st.sampled_from(compaction.Effort))
     def seal(self, effort):
-        self.unchanged_by(lambda: self.real.store.get("train").seal(effort))
+        self.unchanged_by(lambda: self.real.store.get("train").upkeep.seal(effort))
 
     @rule(rows=st.integers(1, 45), pick=PICKS)
     def write_during_a_seal(self, rows, pick):
@@ -141,7 +141,7 @@ class Machine(RuleBasedStateMachine):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(checkpoint.Checkpoint, "stage_manifest", interleaved)
-            self.real.store.get("train").seal()
+            self.real.store.get("train").upkeep.seal()
 
     @rule(how=st.sampled_from(["stop", "kill", "power"]), seed=PICKS, calls=st.integers(0, 400))
     def reopen(self, how, seed, calls):

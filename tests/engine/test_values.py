@@ -7,10 +7,14 @@ import pytest
 
 import replaysvc
 from replaysvc.cli import main
+from replaysvc.engine.call import Call
+from replaysvc.engine.service import Service
 from replaysvc.engine.upkeep import schedule
 from replaysvc.engine.write import updates
 from replaysvc.storage import values
 from replaysvc_client import InvalidInput, SchemaError
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.requests import UpdateSteps
 from replaysvc_core.update import make_update
 from support.cells import assert_episode, rows
 from support.disk import ROOT, Disk, open_on
@@ -34,17 +38,17 @@ def test_replaced_erased_and_refused_values_give_their_disk_back(monkeypatch):
     for version in range(300):
         steps = random.integers(0, 490) + np.arange(10)
         expected[steps] = version
-        dataset.updater.update(make_update(steps, None, {"latent": latents(expected[steps])}))
+        overwrite(store, steps, version)
         with pytest.raises(SchemaError):
             data.add_episode({"wrong": np.zeros(2), "latent": latents([0, 0])})
-        dataset.maintain(time.monotonic())
+        dataset.upkeep.maintain(time.monotonic())
         sizes.append(disk.used(folder))
     assert max(sizes[100:]) < 2.1 * 500 * 1004
     reopened = open_on(disk.after_power_loss())
     data = reopened[1].dataset("train")
     assert np.array_equal(data.episode("0")["latent"], latents(expected))
     data.delete_episode("0")
-    reopened[0].get("train").maintain(time.monotonic())
+    reopened[0].get("train").upkeep.maintain(time.monotonic())
     assert reopened[0].files.names(ROOT / "datasets/train/values") == []
 
 
@@ -113,7 +117,7 @@ def cached(disk):
 
 def overwrite(store, steps, number, name="train"):
     update = make_update(np.array(steps), None, {"latent": latents([number] * len(steps))})
-    store.get(name).updater.update(update)
+    Service(store).serve(Call(DatasetRef(name)), UpdateSteps(update))
 
 
 def versions(data):

@@ -91,7 +91,7 @@ def test_trimmed_running_and_long_episodes_come_back(cli, tmp_path, name, monkey
             writer.add({field: column[row] for field, column in rows.items()})
         writer.flush()
         # Closing the writer would end its episode.
-        client._backend.handles.clear()
+        client._session.handles.clear()
     assert [(s.first_row, s.running) for s in cli.summaries()] == [(33, False), (0, True)]
     result = assert_round_trip(cli, tmp_path / "out", name)
     assert "trimmed episodes" in result.out

@@ -22,6 +22,7 @@ from formats.truth import (
     write_hdf5,
 )
 from replaysvc.formats import importing
+from replaysvc_core.uploader import Uploader
 from support.server import Server, wait_until
 
 
@@ -209,7 +210,7 @@ def test_what_the_budget_erased_is_told_and_stays_erased(cli, source):
 def interrupt(cli, monkeypatch):
     """Runs an import in small parts, and presses Ctrl-C once it has stored some."""
     monkeypatch.setattr(importing, "PART_BYTES", 8000)
-    append = importing.Sink._append
+    append = Uploader._append
 
     def run(source, writes):
         def counted(*arguments):
@@ -221,7 +222,7 @@ def interrupt(cli, monkeypatch):
             return reply
 
         with monkeypatch.context() as patch:
-            patch.setattr(importing.Sink, "_append", counted)
+            patch.setattr(Uploader, "_append", counted)
             assert "the same command goes on" in cli.bring(source, status=130).err
 
     return run

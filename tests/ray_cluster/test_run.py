@@ -127,7 +127,9 @@ def server(shard):
 
 
 def contents(data):
-    return {one.id: data.episode(one.id) for one in data.episodes()}
+    """Without the latents, which learners go on writing back."""
+    fixed = [name for name, field in data.info().fields.items() if not field.mutable]
+    return {one.id: data.episode(one.id, fields=fixed) for one in data.episodes()}
 
 
 def held_cells(urls):
@@ -254,7 +256,9 @@ def check_kills(run, store, logdir):
         writing.result()
         assert acted
         for episode, arrays in acted.items():
-            cells.assert_same(train.episode(episode, stop=len(arrays["reward"])), arrays)
+            cells.assert_same(
+                train.episode(episode, stop=len(arrays["reward"]), fields=list(arrays)), arrays
+            )
 
     held = held_cells(urls)
     assert sorted(number for number, _ in held.values()) == [0, 0, 1, 1]

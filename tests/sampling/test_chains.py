@@ -114,7 +114,7 @@ def test_the_windows_are_right_after_every_change(seed, erase):
         if chance.random() < 0.1 and (ended := [e for e in data.episodes() if not e.running]):
             data.delete_episode(chance.choice(ended).id)
         if chance.random() < 0.1:
-            store.get("train").seal(Effort.CLOSING)
+            store.get("train").upkeep.seal(Effort.CLOSING)
         held = {cell for batch in data.one_pass(99, 1) for (cell,) in laws.count_sequences(batch)}
         chains = [
             list(cells)

@@ -124,35 +124,34 @@ def test_a_crash_at_any_call_of_the_move_to_version_2_loses_nothing(monkeypatch,
         disk.write_file(ROOT.parent / path, [content])
         disk.sync_path((ROOT.parent / path).parent)
     expected = contents(open_on(disk.copy())[1])
-    store, _ = open_on(disk)
-    dataset = store.get("train")
-    assert dataset.manifest.format_version == 1
+    assert b'"format_version": 1' in disk.read(ROOT / "datasets/train/manifest.json")
 
     def note(number, call):
         for after in (disk.copy().after_kill(), disk.copy().after_power_loss(seed=number)):
             crashes[after.digest()] = after
 
     disk.fault = note
-    dataset.maintain(math.inf)
+    dataset = open_on(disk)[0].get("train")
     assert dataset.manifest.format_version == 2
-    assert not any(segment.decoded_bytes for segment in dataset.checkpointer.segments)
+    dataset.upkeep.maintain(math.inf)
+    assert not any(segment.decoded_bytes for segment in dataset.upkeep.checkpointer.segments)
     for crashed in [*list(crashes.values())[:: 1 if thorough() else 4], disk.copy()]:
         assert contents(open_on(crashed)[1]) == expected
 
 
-def test_version_1_is_marked_as_2_before_it_gets_a_row_and_not_for_being_read(tmp_path):
+def test_a_fork_of_version_1_is_upgraded_and_its_snapshot_is_not(tmp_path):
     store = unpack("version-1-updates.tar.gz", tmp_path) / "store"
     snapshot = store / "datasets" / "train" / "snapshots"
     with replaysvc.open(store) as client:
         fork = client.dataset("train@Early").fork("fork")
-
-        def version():
-            return json.loads((store / "datasets/fork/manifest.json").read_text())["format_version"]
-
-        arrays = fork.episode("0")
-        assert version() == 1
-        fork.add_episode(arrays)
-        assert version() == 2
+        assert fork.episode("0", fields=["sample/priority"])["sample/priority"].tolist() == [
+            1,
+            4,
+            1,
+        ]
+        assert (
+            json.loads((store / "datasets/fork/manifest.json").read_text())["format_version"] == 2
+        )
     assert json.loads(next(snapshot.glob("*/manifest.json")).read_text())["format_version"] == 1
 
 

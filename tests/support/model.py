@@ -6,11 +6,14 @@ import dataclasses
 import numpy as np
 
 from replaysvc.api.episode_posts import post_rows
+from replaysvc.api.models import RowsQuery
+from replaysvc.engine.call import Call
 from replaysvc.engine.service import Service
 from replaysvc_client import NotFound
 from replaysvc_core.identity import DatasetRef
+from replaysvc_core.requests import Append, Fork, MakeSnapshot, UpdateSteps
 from replaysvc_core.update import make_update
-from replaysvc_core.upload import Run, Runs, Upload, encode_upload, table_from_columns
+from replaysvc_core.upload import Run, Runs, Upload, compressed, table_from_columns
 
 from .cells import assert_episode, rows
 
@@ -155,7 +158,7 @@ def ticks(runs):
 
 
 def train():
-    return DatasetRef("train")
+    return Call(DatasetRef("train"))
 
 
 class Real:
@@ -172,7 +175,8 @@ class Real:
         columns, service = rows(number, stop, offset), Service(self.store)
         if number % 2 and service.current_schema(train()).mutable:
             columns["latent"] = np.repeat(columns["row"][:, None] + 1, 40, axis=1)
-        post_rows(service, train(), str(number), [table_from_columns(columns)], offset, end, None)
+        query = RowsQuery(offset, end=end)
+        post_rows(service, train(), str(number), [table_from_columns(columns)], query)
 
     def step(self, runs):
         service, columns = Service(self.store), {0: [], 1: []}
@@ -190,7 +194,7 @@ class Real:
             for parts in columns.values()
             if parts
         ]
-        service.append_message(train(), encode_upload(Upload(tables, Runs.of(listed))))
+        service.serve(train(), Append(compressed(Upload(tables, Runs.of(listed)))))
 
     def declare(self):
         self.client.dataset("train", fields=LATENT)
@@ -201,19 +205,19 @@ class Real:
         priorities = None if priority is None else priority * (numbers % 3)
         fields = latent and {"latent": np.repeat(numbers[:, None] + latent, 40, axis=1)}
         update = make_update(serials << 32 | numbers, priorities, fields)
-        Service(self.store).update(train(), update)
+        Service(self.store).serve(train(), UpdateSteps(update))
 
     def snapshot(self, name):
-        Service(self.store).snapshot(train(), name, key=name)
+        Service(self.store).serve(train(), MakeSnapshot(name, key=name))
 
     def fork(self, snapshot, name):
-        Service(self.store).fork(DatasetRef(f"train@{snapshot}"), name, key=name)
+        Service(self.store).serve(Call(DatasetRef(f"train@{snapshot}")), Fork(name, key=name))
 
     def delete_snapshot(self, name):
         self.data.delete_snapshot(name)
 
     def clean(self):
-        self.store.get("train").clean()
+        self.store.get("train").upkeep.clean()
 
     def delete(self, number):
         self.data.delete_episode(str(number))

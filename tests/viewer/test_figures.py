@@ -115,7 +115,7 @@ def test_the_profile_counts_each_ended_episode_once(server, data):
 @pytest.mark.parametrize(
     ("route", "body", "kind", "words"),
     [
-        ("batches", b'{"batch_size": 1, "length": 2}', "sample", "there is no dataset 'typo'"),
+        ("sample", b'{"batch_size": 1, "length": 2}', "sample", "there is no dataset 'typo'"),
         ("episodes/e/rows", b"{", "write", "is slow"),
     ],
 )

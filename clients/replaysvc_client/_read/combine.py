@@ -1,7 +1,7 @@
 """Batches whose sequences come from several datasets.
 
-Each sequence is assigned a source, which plans it just as it would in a batch of its own with the
-same seed and index. So a source is asked only for the sequences that are used.
+Each sequence is assigned a member, which plans it just as it would in a batch of its own with the
+same seed and index. So a member is asked only for the sequences that are used.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ import numpy as np
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.assemble import Assembler, Gather, Recipe
-from replaysvc_core.batches import ZEROS, BatchRequest
+from replaysvc_core.batches import ZEROS
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, SchemaError, TooLarge
 from replaysvc_core.fields import describe
 from replaysvc_core.options import SampleOptions
+from replaysvc_core.requests import DrawBatches
 from replaysvc_core.threads import in_parallel
 
 
@@ -29,9 +30,9 @@ class Round:
 
     index: int
     count: int
-    # The sequences' numbers through the batches, and each one's source.
+    # The sequences' numbers through the batches, and each one's member.
     numbers: Array
-    sources: Array
+    members: Array
     # The members' cursors before it, and the sequences that have come.
     cursors: list[Any]
     parts: dict[int, Recipe] = dataclasses.field(default_factory=dict)
@@ -41,7 +42,7 @@ class Round:
 class Combiner(Fetcher):
     """A fetcher that makes each batch from the sequences of several other fetchers.
 
-    A subclass says which source each sequence has.
+    A subclass says which member each sequence has.
     """
 
     def __init__(self, members: list[tuple[str, Fetcher]]) -> None:
@@ -61,13 +62,13 @@ class Combiner(Fetcher):
         for member, cursor in zip(self._members, cursors or (), strict=False):
             member.cursor = cursor
 
-    def _count_for(self, request: BatchRequest) -> int:
+    def _count_for(self, request: DrawBatches) -> int:
         if self._round and self._round.index == request.index:
             return self._round.count
-        # A source cannot give part of a request, as a limiter would need it to.
+        # A member cannot give part of a request, as a limiter would need it to.
         return 1 if self.limited else super()._count_for(request)
 
-    def _fetch_batches(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
+    def _fetch_batches(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
         count, size = request.count, request.options.batch_size
         try:
             whole = self.request(dataclasses.replace(request, only=list(range(count * size))), wait)
@@ -76,85 +77,86 @@ class Combiner(Fetcher):
             raise
         return _split(whole[0], count, size) if whole else []
 
-    def request(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
+    def request(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
         """One batch of the sequences in `only`; none if the call should be made again."""
         index, count = request.index, request.count
         if not (self._round and (self._round.index, self._round.count) == (index, count)):
-            sources = self._assign(request, wait)
-            if sources is None:
+            members = self._assign(request, wait)
+            if members is None:
                 return []
             numbers = np.array(request.only)
-            self._round = Round(index, count, numbers, sources[numbers], self.cursor or [])
+            self._round = Round(index, count, numbers, members[numbers], self.cursor or [])
         current = self._round
 
-        def ask(source: int) -> None:
-            only = current.numbers[current.sources == source].tolist()
-            for recipe in self._ask(source, dataclasses.replace(request, only=only), wait):
-                current.parts[source] = recipe
+        def ask(member: int) -> None:
+            only = current.numbers[current.members == member].tolist()
+            for recipe in self._ask(member, dataclasses.replace(request, only=only), wait):
+                current.parts[member] = recipe
 
-        wanted = np.unique(current.sources).tolist()
-        in_parallel(ask, [source for source in wanted if source not in current.parts])
+        wanted = np.unique(current.members).tolist()
+        in_parallel(ask, [member for member in wanted if member not in current.parts])
         if current.abandoned:
             # Fresh windows among the sequences that did come must be served again.
             self._round, self.cursor = None, current.cursors
         if len(current.parts) < len(wanted):
             return []
-        self._round, members = None, [self._members[source] for source in wanted]
-        self.received = sum(member.received for member in members)
-        self.limited |= any(member.limited for member in members)
-        return [self._merge(current)]
+        self._round, fetchers = None, [self._members[member] for member in wanted]
+        self.received = sum(fetcher.received for fetcher in fetchers)
+        self.limited |= any(fetcher.limited for fetcher in fetchers)
+        return [merge_recipes(current.parts, current.members, self._names)]
 
     def report(self, options: SampleOptions, used: int) -> None:
         in_parallel(lambda member: member.report(options, used), self._members)
 
     @abc.abstractmethod
-    def _assign(self, request: BatchRequest, wait: Wait) -> Array | None:
-        """The source of each sequence of the request's batches; None to be called again."""
+    def _assign(self, request: DrawBatches, wait: Wait) -> Array | None:
+        """The member of each sequence of the request's batches; None to be called again."""
 
-    def _ask(self, source: int, request: BatchRequest, wait: Wait) -> list[Recipe]:
-        return self._members[source].request(request, wait)
+    def _ask(self, member: int, request: DrawBatches, wait: Wait) -> list[Recipe]:
+        return self._members[member].request(request, wait)
 
     def _start_again(self) -> None:
-        """For `_ask` to call if its source will not give its sequences."""
+        """For `_ask` to call if its member will not give its sequences."""
         assert self._round
         self._round.abandoned = True
 
-    def _merge(self, done: Round) -> Recipe:
-        parts = sorted(done.parts.items())
-        self._check_alike(parts)
-        places = {source: np.flatnonzero(done.sources == source) for source, _ in parts}
-        arrays: Columns = {}
-        ready = {name for _, part in parts for name in part.arrays}
-        for source, part in parts:
-            # One source may keep in chunks what another sends as rows.
-            for name in ready & part.gathers.keys():
-                part.arrays |= Assembler().assemble(Recipe({}, {name: part.gathers.pop(name)}))
-            for name, array in part.arrays.items():
-                if name not in arrays:
-                    arrays[name] = np.empty((len(done.sources), *array.shape[1:]), array.dtype)
-                arrays[name][places[source]] = array
-        gathers = {
-            name: _merge_gathers([(places[source], part.gathers[name]) for source, part in parts])
-            for name in parts[0][1].gathers
-        }
-        return Recipe(arrays, gathers)
 
-    def _check_alike(self, parts: list[tuple[int, Recipe]]) -> None:
-        def types(part: Recipe) -> dict[str, tuple[Any, ...]]:
-            arrays: dict[str, Array | Gather] = {**part.arrays, **part.gathers}
-            return {name: (array.dtype, array.shape[2:]) for name, array in arrays.items()}
+def merge_recipes(by_member: dict[int, Recipe], members: Array, names: list[str]) -> Recipe:
+    """One batch, in which sequence i is the next of member `members[i]`. Errors use `names`."""
+    parts = sorted(by_member.items())
+    _check_alike(parts, names)
+    places = {member: np.flatnonzero(members == member) for member, _ in parts}
+    arrays: Columns = {}
+    ready = {name for _, part in parts for name in part.arrays}
+    for member, part in parts:
+        # One member may keep in chunks what another sends as rows.
+        for name in ready & part.gathers.keys():
+            part.arrays |= Assembler().assemble(Recipe({}, {name: part.gathers.pop(name)}))
+        for name, array in part.arrays.items():
+            if name not in arrays:
+                arrays[name] = np.empty((len(members), *array.shape[1:]), array.dtype)
+            arrays[name][places[member]] = array
+    gathers = {
+        name: _merge_gathers([(places[member], part.gathers[name]) for member, part in parts])
+        for name in parts[0][1].gathers
+    }
+    return Recipe(arrays, gathers)
 
-        (first, expected), *others = ((source, types(part)) for source, part in parts)
-        for source, found in others:
-            for name in expected | found:
-                if expected.get(name) != found.get(name):
-                    a, b = (
-                        describe(*t[name]) if name in t else "missing" for t in (expected, found)
-                    )
-                    raise SchemaError(
-                        f"field {brief(name)} is {a} in {self._names[first]} but {b} in "
-                        f"{self._names[source]}: pass fields= with those that they share"
-                    )
+
+def _check_alike(parts: list[tuple[int, Recipe]], names: list[str]) -> None:
+    def types(part: Recipe) -> dict[str, tuple[Any, ...]]:
+        arrays: dict[str, Array | Gather] = {**part.arrays, **part.gathers}
+        return {name: (array.dtype, array.shape[2:]) for name, array in arrays.items()}
+
+    (first, expected), *others = ((member, types(part)) for member, part in parts)
+    for member, found in others:
+        for name in expected | found:
+            if expected.get(name) != found.get(name):
+                a, b = (describe(*t[name]) if name in t else "missing" for t in (expected, found))
+                raise SchemaError(
+                    f"field {brief(name)} is {a} in {names[first]} but {b} in "
+                    f"{names[member]}: pass fields= with those that they share"
+                )
 
 
 def member_cursors(cursor: Any, members: int) -> list[Any]:

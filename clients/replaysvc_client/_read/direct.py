@@ -27,10 +27,9 @@ from replaysvc_core.batches import (
     machine_digest,
 )
 from replaysvc_core.codecs import BadChunk, check_chunk
-from replaysvc_core.identity import DatasetRef
 from replaysvc_core.mapping import map_file, may_keep_maps
 from replaysvc_core.messages import Buffer
-from replaysvc_core.store import Store
+from replaysvc_core.requests import Channel, GetChunkFiles
 from replaysvc_core.threads import OnDemand
 
 log = logging.getLogger("replaysvc")
@@ -76,21 +75,20 @@ class _Files:
         self._failed: set[str] = set()
         self._thread = OnDemand("replaysvc-files")
 
-    def note(self, store: Store, reply: BatchReply) -> None:
+    def note(self, channel: Channel, reply: BatchReply) -> None:
         """Learn from a reply with plans whether the store's files can be read from here."""
         offered = reply.machine == machine_digest(reply.epoch, "store")
         if offered and reply.epoch not in self._failed:
-            self._offers.add(repr(store))
+            self._offers.add(channel.address)
         else:
-            self._offers.discard(repr(store))
+            self._offers.discard(channel.address)
 
-    def can_read(self, store: Store) -> bool:
-        return repr(store) in self._offers
+    def can_read(self, channel: Channel) -> bool:
+        return channel.address in self._offers
 
     def read(
         self,
-        store: Store,
-        dataset: DatasetRef,
+        channel: Channel,
         epoch: str,
         name: str,
         keys: Iterable[int],
@@ -104,7 +102,7 @@ class _Files:
                 by_segment.setdefault(key >> CHUNK_BITS, []).append(key)
         files = {number: self._mapped.get((epoch, name, number)) for number in by_segment}
         if lacking := [number for number, file in files.items() if file is None]:
-            files |= self._map(store, dataset, epoch, name, lacking)
+            files |= self._map(channel, epoch, name, lacking)
         found, now = {}, time.monotonic()
         for number, file in files.items():
             # The store is asked for what is damaged, and so finds out.
@@ -115,9 +113,9 @@ class _Files:
         return cast(dict[int, Buffer], found)
 
     def _map(
-        self, store: Store, dataset: DatasetRef, epoch: str, name: str, numbers: list[int]
+        self, channel: Channel, epoch: str, name: str, numbers: list[int]
     ) -> dict[int, _Mapped]:
-        found = store.chunk_files(dataset, epoch, machine_digest(epoch, "reader"), {name: numbers})
+        found = channel.send(GetChunkFiles(epoch, machine_digest(epoch, "reader"), {name: numbers}))
         mapped = {}
         for number, file in found.get(name, {}).items():
             try:
@@ -127,10 +125,12 @@ class _Files:
                 segments = file.path.rpartition("/segments/")[0] + "/segments"
                 if not (isinstance(error, FileNotFoundError) and os.path.exists(segments)):
                     log.debug(
-                        "%s will send frames, since its files cannot be read: %s", store, error
+                        "%s will send frames, since its files cannot be read: %s",
+                        channel.address,
+                        error,
                     )
                     self._failed.add(epoch)
-                    self._offers.discard(repr(store))
+                    self._offers.discard(channel.address)
         if may_keep_maps():
             self._mapped.update({(epoch, name, number): file for number, file in mapped.items()})
         self._thread.ensure(self._watch, self._mapped.__len__)

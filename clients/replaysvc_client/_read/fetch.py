@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from typing import Any, Literal
+from typing import Any
 
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.direct import FILES, HeldChunks
@@ -15,16 +15,14 @@ from replaysvc_core.assemble import Chunk, Recipe, recipes_of, unpack_chunks
 from replaysvc_core.batches import (
     ZEROS,
     BatchReply,
-    BatchRequest,
     Cursor,
     SamplingWeight,
 )
 from replaysvc_core.codecs import CODECS
 from replaysvc_core.errors import NotFound, ReplayError, SampleTimeout, TooLarge
-from replaysvc_core.identity import DatasetRef
 from replaysvc_core.messages import Buffer
 from replaysvc_core.options import SampleOptions
-from replaysvc_core.store import Store
+from replaysvc_core.requests import BatchRequest, Channel, DrawBatches, GetChunks, NoteUse
 
 log = logging.getLogger("replaysvc")
 
@@ -47,12 +45,12 @@ class Wait:
         self._slice = 0.0
         self._brief = False
 
-    def attempt(
-        self, store: Store, dataset: DatasetRef, request: BatchRequest
-    ) -> BatchReply | None:
+    def attempt(self, channel: Channel, request: BatchRequest) -> BatchReply | None:
         """The reply, or None to be called again. Raises SampleTimeout when the time is up."""
         try:
-            return store.retrying_for(self.left()).batches(dataset, request, self._slice)
+            if self._slice and isinstance(request, DrawBatches):
+                request = dataclasses.replace(request, wait=self._slice)
+            return channel.send(request, self.left())
         except SampleTimeout as error:
             if self._brief:
                 raise
@@ -99,7 +97,7 @@ class Fetcher(abc.ABC):
         # How many batches make a request of a good size.
         self._affordable = 1
 
-    def fetch(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
+    def fetch(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
         """The first of the request's batches, as many as suit one round trip."""
         if (count := self._count_for(request)) != request.count:
             request = dataclasses.replace(request, count=count)
@@ -115,17 +113,17 @@ class Fetcher(abc.ABC):
         return recipes
 
     @abc.abstractmethod
-    def request(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
+    def request(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
         """Make the request as it is."""
 
     @abc.abstractmethod
     def report(self, options: SampleOptions, used: int) -> None:
         """Try to tell the store, for its viewer, which batch the caller has taken last."""
 
-    def _count_for(self, request: BatchRequest) -> int:
+    def _count_for(self, request: DrawBatches) -> int:
         return 1 if self.cursor else min(request.count, self._affordable)
 
-    def _fetch_batches(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
+    def _fetch_batches(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
         return self.request(request, wait)
 
 
@@ -136,28 +134,24 @@ class DatasetFetcher(Fetcher):
     the chunks that the store must send come with their plans.
     """
 
-    def __init__(
-        self, store: Store, dataset: DatasetRef, cache: ChunkCache | None, cursor: Any
-    ) -> None:
+    def __init__(self, channel: Channel, cache: ChunkCache | None, cursor: Any) -> None:
         super().__init__()
-        self._store = store
-        self._dataset = dataset
+        self._channel = channel
         self._cache = cache
         # Whether the last plan named a chunk that was gone before it could be read.
         self._lost_race = False
         self.cursor = cursor
 
     def request(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
-        chunks: bool | Literal["unsealed"] = self._lost_race or not self._cache
+        changes: dict[str, Any] = {"online": Cursor(**self.cursor)} if self.cursor else {}
         if self._lost_race:
             # The limiter has been paid for these batches already.
             request = request.with_options(limited=False)
-        elif chunks and FILES.can_read(self._store):
-            chunks = "unsealed"
-        online = Cursor(**self.cursor) if self.cursor else None
-        request = dataclasses.replace(request, online=online, chunks=chunks)
+        elif self._cache or FILES.can_read(self._channel):
+            changes["chunks"] = "none" if self._cache else "unsealed"
+        request = dataclasses.replace(request, **changes)
         self.received, self.limited = 0, False
-        reply = wait.attempt(self._store, self._dataset, request)
+        reply = wait.attempt(self._channel, request)
         if reply is None:
             return []
         self.limited, self.weight = reply.limiter, reply.weight
@@ -174,17 +168,17 @@ class DatasetFetcher(Fetcher):
 
     def report(self, options: SampleOptions, used: int) -> None:
         with contextlib.suppress(ReplayError):
-            self._store.retrying_for(0).sampling_weight(self._dataset, options, used)
+            self._channel.send(NoteUse(options, used), 0)
 
     def _chunks(self, reply: BatchReply) -> dict[str, dict[int, Chunk]]:
         """The chunks that the reply's plans name. Raises NotFound if any has gone since."""
-        store = self._store
-        FILES.note(store, reply)
-        cache, direct = self._cache, FILES.can_read(store)
+        channel = self._channel
+        FILES.note(channel, reply)
+        cache, direct = self._cache, FILES.can_read(channel)
         if cache:
             # The page cache has the sealed chunks of a store whose files can be read.
             stored = reply.unsealed_bytes if direct else reply.stored_bytes
-            cache.fit((id(self._store), self._dataset.name), reply.raw_bytes, stored)
+            cache.fit((channel.address, channel.name), reply.raw_bytes, stored)
         found: dict[str, dict[int, Chunk]] = {}
         missing = {}
         for name, plan in reply.plans.items():
@@ -193,13 +187,11 @@ class DatasetFetcher(Fetcher):
             if name in reply.chunks:
                 held |= self._keep(reply, name, unpack_chunks(reply.chunks[name], name))
             if direct and (lacking := keys - held.keys()):
-                mapped = FILES.read(store, self._dataset, reply.epoch, name, lacking, held)
+                mapped = FILES.read(channel, reply.epoch, name, lacking, held)
                 held |= self._keep(reply, name, mapped, mapped=True)
             if lacking := keys - held.keys():
                 missing[name] = list(lacking)
-        for name, sent in (
-            store.chunks(self._dataset, reply.epoch, missing).items() if missing else ()
-        ):
+        for name, sent in channel.send(GetChunks(reply.epoch, missing)).items() if missing else ():
             found[name] |= self._keep(reply, name, unpack_chunks(sent, name))
         return found
 

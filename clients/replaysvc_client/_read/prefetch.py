@@ -13,8 +13,8 @@ from typing import Any
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_core.arrays import Columns
 from replaysvc_core.assemble import Assembler, Recipe
-from replaysvc_core.batches import BatchRequest
 from replaysvc_core.errors import ReplayError, SampleTimeout, Unreachable
+from replaysvc_core.requests import DrawBatches
 from replaysvc_core.threads import OnDemand, Signal, join_named
 
 _MAX_PER_REQUEST = 128
@@ -59,7 +59,7 @@ class Prefetcher:
         self,
         fetcher: Fetcher,
         assembler: Assembler,
-        first: BatchRequest,
+        first: DrawBatches,
         timeout: float | None,
         depth: int | None,
     ) -> None:
@@ -156,7 +156,7 @@ class Prefetcher:
                 wait, counts = Wait(self._timeout), self._starved
             try:
                 used = max(self._next - 1, self._first.index)
-                request = BatchRequest(self._first.options, self._fetched, max(1, count), used=used)
+                request = DrawBatches(self._first.options, self._fetched, max(1, count), used=used)
                 recipes = self._fetcher.fetch(request, wait)
             except Exception as error:
                 wait = None

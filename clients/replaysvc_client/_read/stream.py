@@ -14,10 +14,10 @@ from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.prefetch import Prefetcher
 from replaysvc_core.arrays import Columns
 from replaysvc_core.assemble import Assembler
-from replaysvc_core.batches import BatchRequest
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, ReplayError
 from replaysvc_core.options import SampleOptions, check_index, check_seed
+from replaysvc_core.requests import DrawBatches
 from replaysvc_core.threads import in_parallel
 
 
@@ -120,7 +120,7 @@ class Stream:
 
     def _fetch_now(self) -> tuple[Columns, Any]:
         fetcher = self._fetcher = self._fetcher or self._new_fetcher()
-        request, wait = BatchRequest(*self._position[:2]), Wait(self._timeout)
+        request, wait = DrawBatches(*self._position[:2]), Wait(self._timeout)
         while not (recipes := fetcher.fetch(request, wait)):
             if self._closed:
                 raise ReplayError("this stream is closed")
@@ -128,7 +128,7 @@ class Stream:
 
     def _ahead(self) -> Prefetcher:
         if self._prefetcher is None or self._prefetcher.stopped:
-            first = BatchRequest(*self._position[:2])
+            first = DrawBatches(*self._position[:2])
             prefetcher = Prefetcher(
                 self._new_fetcher(), self._assembler, first, self._timeout, self._prefetch
             )

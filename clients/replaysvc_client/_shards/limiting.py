@@ -15,10 +15,11 @@ import contextlib
 import math
 from collections.abc import Mapping
 
-from replaysvc_client._shards.ring import Ring
+from replaysvc_client._shards.dataset import ShardedDataset
+from replaysvc_client._shards.merging import merge_limiter, unstarted_credit
 from replaysvc_core.errors import DatasetGone, NotFound, SampleTimeout, Unreachable
-from replaysvc_core.identity import DatasetRef
-from replaysvc_core.info import LimiterCall, LimiterPart, merge_limiter, unstarted_credit
+from replaysvc_core.info import LimiterPart
+from replaysvc_core.requests import CallLimiter
 from replaysvc_core.threads import in_parallel
 
 
@@ -27,18 +28,17 @@ class ShardLimiters:
 
     def __init__(
         self,
-        ring: Ring,
-        dataset: DatasetRef,
+        dataset: ShardedDataset,
         parts: Mapping[int, LimiterPart],
         retry_seconds: float | None = None,
     ) -> None:
-        self._ring, self._dataset, self._retry_seconds = ring, dataset, retry_seconds
+        self._dataset, self._retry_seconds = dataset, retry_seconds
         self._parts = dict(parts)
 
     @classmethod
-    def ask(cls, ring: Ring, dataset: DatasetRef) -> ShardLimiters:
-        found = ring.read(dataset, lambda reader: reader.limiter(dataset, {}))[0]
-        return cls(ring, dataset, {number: part for number, part in found.items() if part})
+    def ask(cls, dataset: ShardedDataset) -> ShardLimiters:
+        found = dataset.read(lambda reader: reader.send(CallLimiter()))[0]
+        return cls(dataset, {number: part for number, part in found.items() if part})
 
     def start_if_due(self) -> int:
         """Start those that have not started, or return how many steps `min_steps` still lacks."""
@@ -50,19 +50,19 @@ class ShardLimiters:
             return lacking
         # The steps that earn are shared out by where they were written.
         earning, early = unstarted_credit(parts), sum(part["early_steps"] for part in parts)
-        calls: dict[int, LimiterCall] = {}
+        calls: dict[int, CallLimiter] = {}
         for number, part in self._parts.items():
             if not part["started"]:
                 own = earning * part["early_steps"] // early if early else 0
                 earning, early = earning - own, early - part["early_steps"]
-                calls[number] = {"start": part["early_steps"] - own}
+                calls[number] = CallLimiter(start=part["early_steps"] - own)
         self._call(calls)
         return 0
 
     def set_starved(self, starved: bool) -> None:
         """While a learner lacks data, whatever it is owed, no shard may hold writers back."""
         told = [number for number, part in self._parts.items() if starved or part["starved"]]
-        self._call({number: {"starved": starved} for number in told})
+        self._call({number: CallLimiter(starved=starved) for number in told})
 
     def pay(self, rows: int) -> bool:
         """Charge one shard for these rows. False if none has any credit."""
@@ -70,7 +70,7 @@ class ShardLimiters:
             if part["lead"] > -part["tolerance"] / part["shards"]:
                 # Another learner may have been quicker.
                 with contextlib.suppress(SampleTimeout):
-                    if self._at(number, {"charge": rows}):
+                    if self._at(number, CallLimiter(charge=rows)):
                         return True
         return False
 
@@ -91,20 +91,19 @@ class ShardLimiters:
             f"{whole['tolerance']}): more steps must be written"
         )
 
-    def _call(self, calls: Mapping[int, LimiterCall]) -> None:
+    def _call(self, calls: Mapping[int, CallLimiter]) -> None:
         def call(number: int) -> None:
             if part := self._at(number, calls[number]):
                 self._parts[number] = part
 
         in_parallel(call, list(calls))
 
-    def _at(self, number: int, call: LimiterCall) -> LimiterPart | None:
+    def _at(self, number: int, call: CallLimiter) -> LimiterPart | None:
         """None if the shard has lost its limiter since it reported, or may be done without."""
-        shard = self._ring.readers[number].retrying_for(self._retry_seconds)
         try:
-            return shard.limiter(self._dataset, call)
+            return self._dataset.readers[number].send(call, self._retry_seconds)
         except (NotFound, Unreachable) as error:
             lost = isinstance(error, Unreachable)
-            if isinstance(error, DatasetGone) or (lost and not self._ring.allow_lost):
+            if isinstance(error, DatasetGone) or (lost and not self._dataset.ring.allow_lost):
                 raise
             return None

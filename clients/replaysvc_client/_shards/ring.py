@@ -15,20 +15,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replaysvc_client._shards.parts import shard_stores
 from replaysvc_core.arrays import Array
 from replaysvc_core.errors import (
-    Conflict,
-    DatasetGone,
     InvalidInput,
-    NotFound,
     ReplayError,
     Unreachable,
 )
 from replaysvc_core.identity import DatasetRef
-from replaysvc_core.messages import Message
-from replaysvc_core.store import HttpRequest, RemoteStore, Transport
-from replaysvc_core.threads import Runner, in_parallel
+from replaysvc_core.requests import Ping, R, Request, Store
+from replaysvc_core.threads import Runner
 from replaysvc_core.update import MAX_SERIALS, NO_STEP, ROW_BITS
 
 log = logging.getLogger("replaysvc")
@@ -41,23 +36,23 @@ _GRACE_SECONDS = 3.0
 
 
 class Shard:
-    """A transport that remembers whether its server answered."""
+    """A `Store` that remembers whether its server answered."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._lost = self._closed = False
         self._prober: threading.Thread | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self._transport,)
+        return Shard, (self._store,)
 
     def __repr__(self) -> str:
-        return repr(self._transport)
+        return repr(self._store)
 
-    def send(self, request: HttpRequest, retry_seconds: float | None) -> Message:
+    def send(self, ref: DatasetRef, request: Request[R], retry_seconds: float | None = None) -> R:
         lost = False
         try:
-            return self._transport.send(request, retry_seconds)
+            return self._store.send(ref, request, retry_seconds)
         except (Unreachable, KeyboardInterrupt) as error:
             lost = self._lost or isinstance(error, Unreachable)
             raise
@@ -69,7 +64,7 @@ class Shard:
 
     def close(self) -> None:
         self._closed = True
-        self._transport.close()
+        self._store.close()
 
     def is_lost(self) -> bool:
         """Never blocks. A lost shard is looked for in the background, until it is back."""
@@ -89,7 +84,7 @@ class Shard:
 
     def answers(self) -> bool:
         with contextlib.suppress(ReplayError):
-            self.send(HttpRequest("GET", "/healthz", {}), 0)
+            self.send(DatasetRef(""), Ping(), 0)
         return not self._lost
 
 
@@ -99,34 +94,43 @@ class _Optional:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
 
+    def __repr__(self) -> str:
+        return repr(self._shard)
+
     def close(self) -> None:
         self._shard.close()
 
-    def send(self, request: HttpRequest, retry_seconds: float | None) -> Message:
+    def send(self, ref: DatasetRef, request: Request[R], retry_seconds: float | None = None) -> R:
         if self._shard.is_lost():
             raise Unreachable(f"shard {self._shard} is lost")
-        return self._shard.send(request, _GRACE_SECONDS)
+        return self._shard.send(ref, request, _GRACE_SECONDS)
 
 
 class Ring:
     """A store's shards in order. It maps episodes and step ids to shards, and tracks lost ones."""
 
-    def __init__(
-        self, transports: list[Transport], allow_lost: bool, retry_seconds: float | None
-    ) -> None:
-        self.shards = [Shard(transport) for transport in transports]
+    def __init__(self, stores: list[Store], allow_lost: bool, retry_seconds: float | None) -> None:
+        self.shards = [Shard(store) for store in stores]
         self.allow_lost = allow_lost
         self._retry_seconds = math.inf if retry_seconds is None else retry_seconds
         # For how long to wait for a shard before seeing whether it is lost.
         self.grace_seconds = _GRACE_SECONDS
-        # Each shard as a store: for writes, which wait for it, and for reads, which may not.
-        self.writers = shard_stores(self.shards)
-        self.readers = shard_stores([_Optional(s) if allow_lost else s for s in self.shards])
+        # The same shards for reads, which may go on without one.
+        self.readers: list[Store] = [_Optional(s) if allow_lost else s for s in self.shards]
+        # Rises whenever this client may have changed a dataset's fields, or learnt of new ones.
+        self.changes = 0
         # For work on all shards that Ctrl-C must not leave half done.
         self.runner = Runner()
 
     def __len__(self) -> int:
         return len(self.shards)
+
+    def __repr__(self) -> str:
+        return ",".join(map(repr, self.shards))
+
+    def close(self) -> None:
+        for shard in self.shards:
+            shard.close()
 
     def home(self, episode: str) -> int:
         """Stored episodes are looked for by this hash, so it can never change."""
@@ -152,56 +156,11 @@ class Ring:
                     return number
             return None
 
-        return self._until_one_answers(attempt)
+        return self.until_one_answers(attempt)
 
     def can_skip(self, number: int) -> bool:
         """Whether a shard is lost, and this client may go on without it. Never blocks."""
         return self.allow_lost and self.shards[number].is_lost()
-
-    def read(
-        self,
-        dataset: DatasetRef,
-        call: Callable[[RemoteStore], T],
-        retry_seconds: float | None = None,
-    ) -> tuple[dict[int, T], list[str]]:
-        """Each shard's result, and the shards that are lost. Raises NotFound if all of them do."""
-
-        def one(reader: RemoteStore) -> T | ReplayError:
-            try:
-                return call(reader)
-            except (NotFound, Unreachable) as error:
-                if isinstance(error, Unreachable) and not self.allow_lost:
-                    raise
-                return error
-
-        def attempt() -> list[T | ReplayError] | None:
-            results = in_parallel(one, self.readers)
-            return None if all(isinstance(r, Unreachable) for r in results) else results
-
-        results = self._until_one_answers(attempt, retry_seconds)
-        found = {n: r for n, r in enumerate(results) if not isinstance(r, ReplayError)}
-        if not found:
-            # What was asked for may be on a lost shard.
-            errors = [r for r in results if isinstance(r, ReplayError)]
-            raise max(errors, key=lambda error: isinstance(error, (Unreachable, DatasetGone)))
-        lacking = [s for s, r in zip(self.shards, results, strict=True) if isinstance(r, NotFound)]
-        self.check_whole(dataset, min(found), lacking)
-        for result in results:
-            if isinstance(result, DatasetGone):
-                raise result
-        lost = [repr(self.shards[n]) for n, r in enumerate(results) if isinstance(r, Unreachable)]
-        return found, lost
-
-    def check_whole(self, dataset: DatasetRef, holder: int, lacking: list[Shard]) -> None:
-        """A shard may not have had a dataset's first write yet, but it must have a snapshot."""
-        owner, _, name = dataset.name.rpartition("@")
-        if owner and lacking:
-            with contextlib.suppress(NotFound):
-                if any(
-                    about.name == name
-                    for about in self.writers[holder].list_snapshots(DatasetRef(owner))
-                ):
-                    raise Conflict(f"snapshot {dataset.name!r} is not whole: {lacking} lack it")
 
     def global_ids(self, steps: Array, number: int) -> Array:
         """Shards count their serials apart, so each gets every Nth of the client's."""
@@ -220,7 +179,7 @@ class Ring:
         serials, rows = np.divmod(steps, 1 << ROW_BITS)
         return serials % len(self), serials // len(self) << ROW_BITS | rows
 
-    def _until_one_answers(
+    def until_one_answers(
         self, attempt: Callable[[], T | None], retry_seconds: float | None = None
     ) -> T:
         deadline = time.monotonic() + min(

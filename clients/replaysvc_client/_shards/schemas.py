@@ -6,26 +6,29 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from replaysvc_client._shards.dataset import ShardedDataset
 from replaysvc_client._shards.ring import Ring
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, NotFound, SchemaError, Unreachable
 from replaysvc_core.fields import Field, describe, field_to_json
-from replaysvc_core.identity import DatasetRef
+from replaysvc_core.requests import Configure, GetSchema
 from replaysvc_core.schema import Schema
 
 T = TypeVar("T")
 
 
-def first_settled(ring: Ring, dataset: DatasetRef) -> Schema:
-    """Or else a provisional one. Writers ask this, so it waits for no shard."""
+def first_settled(dataset: ShardedDataset) -> Schema:
+    """A schema that some shard has settled on, or else a provisional one. It waits for no shard."""
     schemas: list[Schema] = []
     errors: list[Exception] = []
-    for number, shard in sorted(enumerate(ring.shards), key=lambda entry: entry[1].is_lost()):
+    for number, shard in sorted(
+        enumerate(dataset.ring.shards), key=lambda entry: entry[1].is_lost()
+    ):
         if shard.is_lost() and (schemas or any(isinstance(e, NotFound) for e in errors)):
             break
         try:
-            schemas.append(ring.writers[number].retrying_for(0).schema(dataset))
+            schemas.append(dataset.shards[number].send(GetSchema(), 0))
             if not schemas[-1].provisional:
                 return schemas[-1]
         except (NotFound, Unreachable) as error:
@@ -35,28 +38,28 @@ def first_settled(ring: Ring, dataset: DatasetRef) -> Schema:
     return schemas[0]
 
 
-def copy_schema(ring: Ring, number: int, dataset: DatasetRef) -> bool:
+def copy_schema(dataset: ShardedDataset, number: int) -> bool:
     """Give a shard the schema that another has settled on. Says whether it has one now."""
-    shard = ring.writers[number].retrying_for(0)
+    shard = dataset.shards[number]
     with contextlib.suppress(NotFound, Unreachable, Conflict):
         try:
-            if not shard.schema(dataset).provisional:
+            if not shard.send(GetSchema(), 0).provisional:
                 return True
         except NotFound:
             # The write will give it the others' settings, and their fields with those.
             return False
-        if not (schema := first_settled(ring, dataset)).provisional:
+        if not (schema := first_settled(dataset)).provisional:
             fields = {name: field_to_json(field) for name, field in schema.fields.items()}
-            shard.configure(dataset, {"fields": fields})
+            shard.send(Configure({"fields": fields}), 0)
             return True
     return False
 
 
-def all_fields(ring: Ring, dataset: DatasetRef) -> dict[str, Field]:
-    """Those of every shard. A log field may have reached only some, and so may a row 1."""
-    schemas = ring.read(dataset, lambda reader: reader.schema(dataset))[0]
+def all_fields(dataset: ShardedDataset) -> dict[str, Field]:
+    """The fields of every shard. A log field may have reached only some, and so may a row 1."""
+    schemas = dataset.read(lambda reader: reader.send(GetSchema()))[0]
     settled = {number: s.fields for number, s in schemas.items() if not s.provisional}
-    check_agreement(ring, settled)
+    check_agreement(dataset.ring, settled)
     fields: dict[str, Field] = {}
     for schema in sorted(schemas.values(), key=lambda schema: schema.provisional):
         fields |= {name: field for name, field in schema.fields.items() if name not in fields}

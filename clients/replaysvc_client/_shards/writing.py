@@ -11,14 +11,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from replaysvc_client._shards.dataset import ShardedDataset
 from replaysvc_client._shards.limiting import ShardLimiters
-from replaysvc_client._shards.ring import Ring
 from replaysvc_client._shards.schemas import copy_schema
 from replaysvc_client._write.pending import Pending
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.sender import Sender
 from replaysvc_core.errors import DatasetGone, NotFound, ReplayError, Unreachable
-from replaysvc_core.identity import DatasetRef
 from replaysvc_core.ranges import distinct
 from replaysvc_core.threads import in_parallel
 from replaysvc_core.upload import UPLOAD_BYTES
@@ -36,15 +35,15 @@ class ShardedRowQueue(RowQueue):
     A lost shard holds up only the episodes that were running on it, unless a limiter paces them.
     """
 
-    def __init__(self, ring: Ring, dataset: DatasetRef, pace: bool, max_delay: float) -> None:
+    def __init__(self, dataset: ShardedDataset, pace: bool, max_delay: float) -> None:
         senders = [
-            Sender(shard, dataset, functools.partial(ring.new_id, number))
-            for number, shard in enumerate(ring.writers)
+            Sender(dataset.writer(number), functools.partial(dataset.ring.new_id, number))
+            for number in range(len(dataset.ring))
         ]
         # Made first, so that at exit they close last.
         self._lanes = [RowQueue(sender, False, max_delay) for sender in senders]
-        pacer = _Pacer(ring, dataset, self._lanes, senders) if pace else None
-        dealer = _Dealer(ring, dataset, self._lanes, pacer)
+        pacer = _Pacer(dataset, self._lanes, senders) if pace else None
+        dealer = _Dealer(dataset, self._lanes, pacer)
         for lane in self._lanes:
             weakref.finalize(dealer, lane.release).atexit = False
         super().__init__(dealer, pace, max_delay)
@@ -78,23 +77,20 @@ class ShardedRowQueue(RowQueue):
 
 
 class _Dealer:
-    """Hands each episode's rows to the queue of its shard.
-
-    Stands in for a Sender.
-    """
+    """Hands each episode's rows to the queue of its shard, in the place of a `Sender`."""
 
     request_bytes = UPLOAD_BYTES
 
     def __init__(
-        self, ring: Ring, dataset: DatasetRef, lanes: list[RowQueue], pacer: _Pacer | None
+        self, dataset: ShardedDataset, lanes: list[RowQueue], pacer: _Pacer | None
     ) -> None:
-        self._ring = ring
+        self._ring = dataset.ring
         self._dataset = dataset
         self._have_schema: set[int] = set()
         self._lanes = lanes
         self._placed: dict[int, int] = {}
         # Writers that each have few episodes must not all begin with the same shard.
-        self._turn = secrets.randbelow(len(ring))
+        self._turn = secrets.randbelow(len(self._ring))
         self.heartbeat_due = 0.0
         self._pacer = pacer
         # The shards that the writer's next rows are expected to go to.
@@ -131,7 +127,7 @@ class _Dealer:
             placed[episode] = self._ring.live(self._turn, checked, held_up)
             self._turn = placed[episode] + 1
         self._have_schema |= {
-            n for n in checked - self._have_schema if copy_schema(self._ring, n, self._dataset)
+            n for n in checked - self._have_schema if copy_schema(self._dataset, n)
         }
         homes = np.array(list(map(placed.__getitem__, episodes)))
         lanes = {number: self._lanes[number] for number in distinct(homes).tolist()}
@@ -154,9 +150,9 @@ class _Pacer:
     """Works out how many steps a paced writer may add, from the shards that it writes to."""
 
     def __init__(
-        self, ring: Ring, dataset: DatasetRef, lanes: list[RowQueue], senders: list[Sender]
+        self, dataset: ShardedDataset, lanes: list[RowQueue], senders: list[Sender]
     ) -> None:
-        self._ring, self._dataset = ring, dataset
+        self._ring, self._dataset = dataset.ring, dataset
         self._lanes, self._senders = lanes, senders
 
     def allowance(self, numbers: set[int], ask: bool) -> tuple[float, float | None]:
@@ -179,7 +175,7 @@ class _Pacer:
 
     def _start_if_due(self) -> int:
         try:
-            return ShardLimiters.ask(self._ring, self._dataset).start_if_due()
+            return ShardLimiters.ask(self._dataset).start_if_due()
         except DatasetGone:
             raise
         except NotFound:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,11 +17,9 @@ from replaysvc_core.errors import (
     InvalidInput,
     NotFound,
     SchemaError,
-    TooLarge,
 )
 from replaysvc_core.fields import Field, describe, field_to_json
 from replaysvc_core.fields.names import FLAGS, PRIORITY, SET, STEP_ID, guess_role, is_reward
-from replaysvc_core.identity import DatasetRef
 from replaysvc_core.info import (
     LIMITER_SETTINGS,
     DatasetInfo,
@@ -29,25 +27,33 @@ from replaysvc_core.info import (
     EpisodeInfo,
     Lifetime,
 )
+from replaysvc_core.requests import Channel, Configure, GetSchema
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.store import Store
 from replaysvc_core.tags import Tags
-from replaysvc_core.upload import Link, Run, Runs, Trimmed, Upload
+from replaysvc_core.upload import Link
+from replaysvc_core.uploader import Episode, Uploader
 
 log = logging.getLogger("replaysvc")
 
-# What is read and sent at one time. Small episodes share a request, and so an fsync.
+# What is read and sent at one time.
 _PART_BYTES = 8 << 20
-_EPISODES_AT_ONCE = 256
+
+
+class _Channel(Channel, Protocol):
+    """What a copy needs of a `DatasetChannel`."""
+
+    keeps_chains: bool
+
+    def identities(self) -> list[str]: ...
 
 
 class _Handle(Protocol):
     """What a copy needs of a `Dataset`."""
 
     name: str
-    _store: Store
-    _ref: DatasetRef
-    _backend: Any
+
+    @property
+    def _channel(self) -> _Channel: ...
 
     def info(self) -> DatasetInfo: ...
 
@@ -75,13 +81,13 @@ def copy_episodes(
     """`Dataset.copy_to`. `whole` says that no filter was given."""
     # Oldest first, whatever order picked them, so that each follows its predecessor.
     listed = sorted(episodes, key=lambda episode: (episode.started, episode.step_id))
-    if not source._backend.is_sharded:
+    if source._channel.keeps_chains:
         listed.sort(key=lambda episode: episode.step_id)
     # Asked for second, so that it has every field of the episodes listed.
     info = source.info()
     names = _new_names(info, fields, rename or {})
     _prepare(source, target, info, names, listed if whole else None)
-    if target._backend.is_sharded and any(episode.follows for episode in listed):
+    if not target._channel.keeps_chains and any(episode.follows for episode in listed):
         log.warning("the copy has no chains, since shards keep none")
     copier = _Copier(source, target, info.fields, names)
     for episode in listed:
@@ -129,7 +135,7 @@ def _prepare(
     fields = {new: _renamed(info.fields[old], old, new) for old, new in names.items()}
     settings = DatasetSettings()
     try:
-        schema = target._store.schema(target._ref)
+        schema = target._channel.send(GetSchema())
     except DatasetGone:
         raise
     except NotFound:
@@ -139,7 +145,7 @@ def _prepare(
         settings["about"] = info.about
         if everything is not None:
             settings |= _whole_settings(info, everything)
-    if set(source._ref.identities()) & set(target._ref.identities()):
+    if set(source._channel.identities()) & set(target._channel.identities()):
         raise InvalidInput(f"dataset {source.name!r} cannot be copied into itself")
     settings["fields"] = {}
     for name, field in fields.items():
@@ -153,7 +159,7 @@ def _prepare(
                 f"{target.name!r}: leave it out with fields=, or rename it"
             )
     try:
-        target._store.configure(target._ref, settings)
+        target._channel.send(Configure(settings))
     except Conflict as error:
         raise SchemaError(f"{error}, or leave it out with fields=") from None
 
@@ -183,31 +189,6 @@ def _type(field: Field) -> str:
     return describe(field.dtype, field.shape)
 
 
-class _Part(NamedTuple):
-    """Consecutive rows of an episode, on their way to the one with this `id` in the target."""
-
-    episode: EpisodeInfo
-    id: str
-    start: int
-    table: Table
-    ends: bool
-    trimmed: Trimmed | None
-    # Their priorities, their mutable values, and whether those are set.
-    marks: Columns
-
-    def halves(self) -> list[_Part]:
-        cut = self.table.rows // 2
-        early, late = (
-            self._replace(
-                start=self.start + rows.item(0),
-                table=self.table.take(rows),
-                marks={name: column[rows] for name, column in self.marks.items()},
-            )
-            for rows in np.split(np.arange(self.table.rows), [cut])
-        )
-        return [early._replace(ends=False), late._replace(trimmed=None)]
-
-
 class _Copier:
     """Sends what the target lacks of each episode, under the same row numbers."""
 
@@ -215,7 +196,7 @@ class _Copier:
         self, source: _Handle, target: _Handle, fields: dict[str, Field], names: dict[str, str]
     ) -> None:
         self._source, self._target = source, target
-        schema = target._store.schema(target._ref)
+        schema = target._channel.send(GetSchema())
         # By the names to read: packed values, if the target packs them in the same way.
         self._fixed = {
             fields[old].packed_name(old)
@@ -231,45 +212,31 @@ class _Copier:
         rewards, self._new_rewards = Schema(fields).rewards, schema.rewards
         self._rewards = rewards if [names.get(name) for name in rewards] == schema.rewards else []
         sizes = (fields[n].row_bytes if n in self._fixed else fields[n].packed_bytes for n in names)
-        self._step = max(1, _PART_BYTES // max(1, sum(sizes)))
+        self._row_bytes = sum(sizes)
+        self._uploader = Uploader(target._channel, _PART_BYTES)
         self._there = {episode.id: episode for episode in target.episodes()}
         self._stops: dict[str, int] = {}
-        self._waiting: list[_Part] = []
+        # The episodes that are to share a request, and their rows in all.
+        self._waiting: list[EpisodeInfo] = []
+        self._waiting_rows = 0
+        # By id: the priorities and mutable values of the rows that were read last.
+        self._marks: dict[str, Columns] = {}
         self._copied: set[str] = set()
         self._prioritised = False
         self._conflicts: dict[str, Conflict] = {}
 
-    def add(self, episode: EpisodeInfo, id: str | None = None) -> None:
-        """Copy an episode, under another `id` if it is the rest of one that takes no more."""
-        id, there = id or episode.id, self._there.get(id or episode.id)
-        self._stops[episode.id] = stop = episode.first_row + episode.rows
-        try:
-            if there is None:
-                self._send(episode, id, episode.first_row)
-                return
-            have = there.first_row + there.rows
-            if not self._agrees(episode, there):
-                return
-            if have < stop and not (there.running and episode.first_row <= have):
-                # As a writer does: what was stored stays, and a new episode goes on from its end.
-                first = max(have - 1, episode.first_row)
-                rest = dataclasses.replace(
-                    episode, first_row=first, rows=stop - first, follows=None
-                )
-                self.add(rest, f"{id}+{have - 1}")
-            elif have < stop or (have == stop and there.running and not episode.running):
-                self._send(episode, id, min(have, stop - 1))
-            if there.tags != episode.tags:
-                self._target.set_tags(id, episode.tags)
-        except (NotFound, InvalidInput) as error:
-            # A budget has erased it meanwhile, or its beginning.
-            if "first_row" in error.details:
-                self._flush()
-                self._there = {own.id: own for own in self._target.episodes()}
-                if (first := error.details["first_row"]) < stop:
-                    self.add(dataclasses.replace(episode, first_row=first, rows=stop - first), id)
-            elif isinstance(error, (InvalidInput, DatasetGone)):
-                raise
+    def add(self, episode: EpisodeInfo) -> None:
+        self._stops[episode.id] = episode.first_row + episode.rows
+        has_room = self._uploader.has_room
+        alone = episode.id in self._there or not has_room(1, episode.rows * self._row_bytes)
+        rows = self._waiting_rows + episode.rows
+        if alone or not has_room(len(self._waiting) + 1, rows * self._row_bytes):
+            self._flush()
+        if alone:
+            self._copy(episode, episode.id)
+        else:
+            self._waiting.append(episode)
+            self._waiting_rows += episode.rows
 
     def finish(self) -> int:
         self._flush()
@@ -283,100 +250,99 @@ class _Copier:
             )
         return len(self._copied)
 
-    def _agrees(self, episode: EpisodeInfo, there: EpisodeInfo) -> bool:
-        """Have the target compare the last rows that both hold."""
-        stop = min(own.first_row + own.rows for own in (episode, there))
-        start = max(episode.first_row, there.first_row, stop - self._step)
-        if start < stop:
-            self._append([self._read(episode, there.id, start, stop)._replace(ends=False)])
-        longer = there.first_row + there.rows > stop
-        if longer and not episode.running:
-            problem = f"episode {brief(there.id)} has more rows there"
-            self._conflicts.setdefault(there.id, Conflict(problem))
-        return there.id not in self._conflicts
-
-    def _send(self, episode: EpisodeInfo, id: str, start: int) -> None:
-        stop = episode.first_row + episode.rows
-        for row in range(start, stop, self._step):
-            part = self._read(episode, id, row, min(row + self._step, stop))
-            rows = sum(own.table.rows for own in self._waiting) + part.table.rows
-            if rows > self._step or len(self._waiting) == _EPISODES_AT_ONCE:
-                self._flush()
-            if id in self._conflicts:
-                return
-            self._waiting.append(part)
-
-    def _read(self, episode: EpisodeInfo, id: str, start: int, stop: int) -> _Part:
-        marks = [PRIORITY, *self._mutable, *(SET + name for name in self._mutable)]
-        rows = self._source.episode(episode.id, start, stop, [*self._fixed, *marks])
-        table = Table(stop - start, {new: rows[old] for old, new in self._fixed.items()})
-        trimmed = None
-        if start == episode.first_row > 0:
-            # The rest of an episode begins with a row whose reward its first part has counted.
-            own = (table.columns[name][0] for name in self._new_rewards if name in table.columns)
-            repeated = -sum(float(np.sum(reward)) for reward in own)
-            trimmed = Trimmed(start, self._erased_score(episode) if id == episode.id else repeated)
-        ends = stop == episode.first_row + episode.rows and not episode.running
-        return _Part(episode, id, start, table, ends, trimmed, {name: rows[name] for name in marks})
-
-    def _erased_score(self, episode: EpisodeInfo) -> float:
-        if not self._rewards:
-            return 0.0
-        stop = episode.first_row + episode.rows
-        held = self._source.episode(episode.id, episode.first_row, stop, self._rewards)
-        return episode.score - sum(float(own.sum(dtype=np.float64)) for own in held.values())
-
     def _flush(self) -> None:
-        parts, self._waiting = self._waiting, []
-        for part in self._append(parts) if parts else ():
-            self._copied.add(part.episode.id)
-            self._send_marks(part)
-
-    def _append(self, parts: list[_Part]) -> list[_Part]:
-        """Returns those that the target has taken."""
-        runs = [
-            Run(p.id, p.start, number, p.table.rows, p.ends, tags=p.episode.tags)
-            for number, p in enumerate(parts)
-        ]
-        upload = Upload([part.table for part in parts], Runs.of(runs), limited=False)
-        for number, part in enumerate(parts):
-            if part.trimmed:
-                upload.trimmed[part.id] = part.trimmed
-            if (previous := part.episode.follows) in self._stops and not part.start:
-                upload.runs.follows[number] = Link(str(previous), self._stops[str(previous)])
+        episodes, self._waiting, self._waiting_rows = self._waiting, [], 0
         try:
-            erased = self._target._store.append(self._target._ref, upload).erased
-            return [part for part in parts if part.id not in erased]
-        except (Conflict, TooLarge) as error:
-            if len(parts) > 1:
-                return [done for part in parts for done in self._append([part])]
-            if isinstance(error, Conflict):
-                # Any other, such as that the target is a snapshot, would meet every episode.
-                if "episode" not in error.details:
-                    raise
-                self._conflicts.setdefault(parts[0].id, error)
-                return []
-            if parts[0].table.rows == 1:
-                raise
-            return [done for half in parts[0].halves() for done in self._append([half])]
+            outgoing = [self._outgoing(episode, episode.id) for episode in episodes]
+            erased = self._uploader.send_together(outgoing).erased if outgoing else []
+        except (NotFound, InvalidInput, Conflict):
+            for episode in episodes:
+                self._copy(episode, episode.id)
+        else:
+            for sent in outgoing:
+                if sent.id not in erased:
+                    self._copied.add(sent.id)
+                    self._send_marks(sent.id, sent.rows)
+        self._marks.clear()
 
-    def _send_marks(self, part: _Part) -> None:
+    def _copy(self, episode: EpisodeInfo, id: str) -> None:
+        """Copy an episode, under another `id` if it is the rest of one that takes no more."""
+        stop = episode.first_row + episode.rows
+        try:
+            outgoing = self._outgoing(episode, id)
+            had = self._uploader.compare(outgoing)
+            if had.rows > stop and not episode.running:
+                raise Conflict(f"episode {brief(id)} has more rows there", episode=id)
+            if 0 < had.rows < stop and (had.ended or had.rows < episode.first_row):
+                # As a writer does: what was stored stays, and a new episode goes on from its end.
+                first = max(had.rows - 1, episode.first_row)
+                rest = dataclasses.replace(
+                    episode, first_row=first, rows=stop - first, follows=None
+                )
+                self._copy(rest, f"{id}+{had.rows - 1}")
+            else:
+                for rows, _ in self._uploader.send(outgoing, max(had.rows, episode.first_row)):
+                    self._copied.add(episode.id)
+                    self._send_marks(id, rows)
+            if id in self._there and self._there[id].tags != episode.tags:
+                self._target.set_tags(id, episode.tags)
+        except Conflict as error:
+            # Any other, such as that the target is a snapshot, would meet every episode.
+            if "episode" not in error.details:
+                raise
+            self._conflicts.setdefault(id, error)
+        except (NotFound, InvalidInput) as error:
+            # A budget has erased it meanwhile, or its beginning.
+            if (first := error.details.get("first_row", stop)) < stop:
+                self._copy(dataclasses.replace(episode, first_row=first, rows=stop - first), id)
+            elif "first_row" not in error.details and isinstance(
+                error, (InvalidInput, DatasetGone)
+            ):
+                raise
+        self._marks.pop(id, None)
+
+    def _outgoing(self, episode: EpisodeInfo, id: str) -> Episode:
+        marks = [PRIORITY, *self._mutable, *(SET + name for name in self._mutable)]
+
+        def read(start: int, stop: int) -> Table:
+            rows = self._source.episode(episode.id, start, stop, [*self._fixed, *marks])
+            self._marks[id] = {name: rows[name] for name in marks}
+            return Table(stop - start, {new: rows[old] for old, new in self._fixed.items()})
+
+        rows, previous = range(episode.first_row, episode.first_row + episode.rows), episode.follows
+        outgoing = Episode(id, rows, read, self._row_bytes, not episode.running, episode.tags)
+        if previous and previous in self._stops:
+            outgoing.follows = Link(previous, self._stops[previous])
+        if rows.start and id != episode.id:
+            # The rest of an episode begins with a row whose reward its first part has counted.
+            columns = read(rows.start, rows.start + 1).only(self._new_rewards).columns
+            outgoing.earlier_score = -_total(columns)
+        elif rows.start and self._rewards:
+            held = self._source.episode(episode.id, rows.start, rows.stop, self._rewards)
+            outgoing.earlier_score = episode.score - _total(held)
+        return outgoing
+
+    def _send_marks(self, id: str, rows: range) -> None:
         """Priorities and mutable values go as updates, so that unset values stay unset."""
-        marks, stop = part.marks, part.start + part.table.rows
-        set_ = {name: marks[SET + name] for name in self._mutable}
+        marks = self._marks[id]
+        is_set = {name: marks[SET + name] for name in self._mutable}
         # Once some are set, new rows no longer start at 1.
         self._prioritised |= bool((marks[PRIORITY] != 1).any())
-        if not (self._prioritised or any(own.any() for own in set_.values())):
+        if not (self._prioritised or any(flags.any() for flags in is_set.values())):
             return
         try:
-            steps = self._target.episode(part.id, None, stop, [STEP_ID])[STEP_ID]
+            steps = self._target.episode(id, None, rows.stop, [STEP_ID])[STEP_ID]
         except NotFound:
             return
         # Its budget may have taken the first rows already.
-        held = slice(max(0, part.table.rows - len(steps)), None)
-        steps = steps[-part.table.rows :]
+        held = slice(max(0, len(rows) - len(steps)), None)
+        steps = steps[-len(rows) :]
         if self._prioritised:
             self._target.update(steps, priority=marks[PRIORITY][held])
         for old, new in self._mutable.items():
-            own = set_[old][held]
-            self._target.update(steps[own], fields={new: marks[old][held][own]})
+            flags = is_set[old][held]
+            self._target.update(steps[flags], fields={new: marks[old][held][flags]})
+
+
+def _total(rewards: Columns) -> float:
+    return sum(float(column.sum(dtype=np.float64)) for column in rewards.values())

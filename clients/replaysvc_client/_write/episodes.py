@@ -100,36 +100,28 @@ class OpenEpisodes:
             position[members] = np.arange(len(members))
             tables.append(pending.tables[number[own[0]] % len(pending.tables)].take(row[members]))
             number[own] = len(tables) - 1
-        matrix = np.zeros((6, len(firsts)), np.int64)
-        matrix[:3] = stored[owner] + firsts - starts[owner], number, rows
-        matrix[4:] = order[firsts], order[firsts + rows - 1]
-        last_runs = tails(owner)
-        ending = (
-            np.flatnonzero(np.isin(self._numbers, pending.ended))
-            if len(pending.ended)
-            else places[:0]
+        last_runs, (ending, tagged) = tails(owner), self._ending_and_tagged(pending, places)
+        # An episode that only ends, or only has new tags, gets a run without rows.
+        quiet = (
+            np.setdiff1d(np.union1d(ending, tagged), places)
+            if len(ending) + len(tagged)
+            else ending
+        )
+        quiet = quiet[self._stored[quiet] > 0]
+        all_places, with_rows = np.concatenate([run_places, quiet]), slice(len(firsts))
+        runs = Runs.blank(self._ids[all_places].tolist())
+        runs.offset[:] = self._stored[all_places]
+        runs.offset[with_rows] += firsts - starts[owner]
+        runs.table[with_rows], runs.rows[with_rows] = number, rows
+        runs.first_tick[with_rows], runs.last_tick[with_rows] = (
+            order[firsts],
+            order[firsts + rows - 1],
         )
         if len(ending):
-            matrix[3] = last_runs & np.isin(run_places, ending)
-            quiet = ending[~np.isin(ending, places) & (self._stored[ending] > 0)]
-            more = np.zeros((6, len(quiet)), np.int64)
-            more[0], more[3] = self._stored[quiet], 1
-            matrix, run_places = np.hstack([matrix, more]), np.concatenate([run_places, quiet])
-
-        tagged = np.zeros(0, np.int64)
-        if self._untagged:
-            due = np.isin(self._numbers, list(self._untagged))
-            (tagged,) = (
-                due & ((self._stored > 0) | np.isin(np.arange(len(due)), places))
-            ).nonzero()
-            quiet = tagged[~np.isin(tagged, run_places)]
-            more = np.zeros((6, len(quiet)), np.int64)
-            more[0] = self._stored[quiet]
-            matrix, run_places = np.hstack([matrix, more]), np.concatenate([run_places, quiet])
-
-        runs = Runs(self._ids[run_places].tolist(), matrix)
-        for run in np.flatnonzero(np.isin(run_places, tagged)).tolist() if len(tagged) else ():
-            runs.tags[run] = self._tags[self._numbers.item(run_places[run])]
+            runs.end[:] = np.isin(all_places, ending)
+            runs.end[with_rows] &= last_runs
+        for run in np.flatnonzero(np.isin(all_places, tagged)).tolist() if len(tagged) else ():
+            runs.tags[run] = self._tags[self._numbers.item(all_places[run])]
         if len(pending.links):
             new = stored == 0
             numbers = zip(
@@ -159,6 +151,17 @@ class OpenEpisodes:
             self._cut = []
 
         return Upload(tables, runs), note_stored
+
+    def _ending_and_tagged(self, pending: Pending, places: Array) -> tuple[Array, Array]:
+        """The places of the episodes that end, and of those whose new tags can be sent now."""
+        ending = tagged = places[:0]
+        if len(pending.ended):
+            ending = np.flatnonzero(np.isin(self._numbers, pending.ended))
+        if self._untagged:
+            begun = self._stored > 0
+            begun[places] = True
+            tagged = np.flatnonzero(begun & np.isin(self._numbers, list(self._untagged)))
+        return ending, tagged
 
     def _going_on(self, pending: Pending) -> tuple[Upload, Callable[[], None]] | None:
         """`upload` in plain numbers, for when the only episode has gained one table of rows."""

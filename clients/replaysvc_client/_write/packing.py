@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from replaysvc_core.fields import KINDS
-from replaysvc_core.identity import DatasetRef
+from replaysvc_core.requests import Channel, schema_or_empty
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.store import Store, schema_or_empty
 
 
 class Packer:
@@ -14,9 +13,8 @@ class Packer:
     The store packs any values that this misses, as when a field is declared meanwhile.
     """
 
-    def __init__(self, store: Store, dataset: DatasetRef) -> None:
-        self._store = store
-        self._dataset = dataset
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._schema = Schema()
 
     def packed(self, table: Table) -> Table:
@@ -24,6 +22,6 @@ class Packer:
         for name, column in table.columns.items():
             unsettled = name not in known or known[name].lacks_shape
             if unsettled and any(kind.can_pack(column) for kind in KINDS):
-                self._schema = schema_or_empty(self._store, self._dataset)
+                self._schema = schema_or_empty(self._channel)
                 break
         return self._schema.pack(table)

@@ -73,7 +73,7 @@ class Pending:
         numbers: dict[Hashable, int] = {}
         sizes, places = collections.Counter[Hashable](), []
         for table in (table for part in parts for table in part.tables):
-            kind = _kind(table)
+            kind = table.layout
             kinds.setdefault(kind, []).append(table)
             places.append((numbers.setdefault(kind, len(numbers)), sizes[kind]))
             sizes[kind] += table.rows
@@ -84,7 +84,7 @@ class Pending:
         counts = np.array([(len(part.tables), len(part.episode)) for part in parts]).T
         old += (counts[0].cumsum() - counts[0]).repeat(counts[1])
         new, shift = np.array(places, np.int64).reshape(-1, 2).T
-        tables = list(map(_concatenated, kinds.values()))
+        tables = list(map(Table.joined, kinds.values()))
         tags = {number: own for part in parts for number, own in part.tags.items()}
         return cls(tables, episode, new[old], row + shift[old], ended, links, tags)
 
@@ -122,17 +122,3 @@ def _stacked(items: Iterable[tuple[int, Row]]) -> Pending:
         rows.append(row)
     episodes, table, row_numbers = np.array(places, np.int64).reshape(-1, 3).T
     return Pending([stack(rows) for _, rows in kinds.values()], episodes, table, row_numbers, _NONE)
-
-
-def _kind(table: Table) -> Hashable:
-    columns = [(name, c.dtype, c.shape[1:]) for name, c in table.columns.items()]
-    return *columns, *table.untyped.items()
-
-
-def _concatenated(tables: list[Table]) -> Table:
-    if len(tables) == 1:
-        return tables[0]
-    columns = {
-        name: np.concatenate([t.columns[name] for t in tables]) for name in tables[0].columns
-    }
-    return Table(sum(table.rows for table in tables), columns, tables[0].untyped)

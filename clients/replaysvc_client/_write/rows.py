@@ -16,9 +16,8 @@ from replaysvc_core.arrays import DTYPES, NATIVE, Array, flatten
 from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import ReplayError, SchemaError
 from replaysvc_core.fields import Field
-from replaysvc_core.identity import DatasetRef
+from replaysvc_core.requests import Channel, schema_or_empty
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.store import Store, schema_or_empty
 from replaysvc_core.strings import objects, size_of, to_values
 from replaysvc_core.upload import untyped_dtype
 
@@ -72,12 +71,11 @@ def stack(rows: Sequence[Row]) -> Table:
 class RowChecker:
     """Copies a writer's rows, and checks them against the schema that they will meet.
 
-    The store's schema as it will be once this writer's rows have arrived.
+    That is the store's schema as it will be once this writer's rows have arrived.
     """
 
-    def __init__(self, store: Store, dataset: DatasetRef) -> None:
-        self._store = store
-        self._dataset = dataset
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
         self._schema: Schema | None = None
         # The rows that changed the schema, to be applied again to a fresher one.
         self._examples: list[tuple[Table, bool]] = []
@@ -205,7 +203,7 @@ class RowChecker:
 
     def _fetch(self) -> Schema | None:
         try:
-            return schema_or_empty(self._store.retrying_for(0), self._dataset)
+            return schema_or_empty(self._channel, 0)
         except ReplayError:
             # `add` does not wait for a server. The sender meets the same error and reports it.
             return None

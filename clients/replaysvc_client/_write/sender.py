@@ -15,8 +15,7 @@ from replaysvc_client._write.packing import Packer
 from replaysvc_client._write.pending import Pending
 from replaysvc_core.errors import Conflict, DatasetGone, InvalidInput, NotFound, ReplayError
 from replaysvc_core.fields.names import is_outcome
-from replaysvc_core.identity import DatasetRef
-from replaysvc_core.store import Store, schema_or_empty
+from replaysvc_core.requests import Append, Channel, schema_or_empty
 from replaysvc_core.upload import UPLOAD_BYTES, Runs, Upload
 
 log = logging.getLogger("replaysvc")
@@ -56,13 +55,10 @@ def random_id() -> str:
 class Sender:
     """Sends a row queue's rows to one store, and keeps their episodes from timing out."""
 
-    def __init__(
-        self, store: Store, dataset: DatasetRef, new_id: Callable[[], str] = random_id
-    ) -> None:
-        self._store = store
-        self._dataset = dataset
+    def __init__(self, channel: Channel, new_id: Callable[[], str] = random_id) -> None:
+        self._channel = channel
         self._open = OpenEpisodes(new_id)
-        self._packer = Packer(store, dataset)
+        self._packer = Packer(channel)
         self._heartbeat_every = _LONGEST_HEARTBEAT
         self._touched = time.monotonic()
         # The limiter's lead at the last reply, and this writer's share of the steps it allows.
@@ -135,7 +131,7 @@ class Sender:
         note_stored()
 
     def _call(self, upload: Upload, retry_seconds: float | None) -> None:
-        reply = self._store.retrying_for(retry_seconds).append(self._dataset, upload)
+        reply = self._channel.send(Append(upload), retry_seconds)
         quarter = reply.idle_timeout / 4
         self._heartbeat_every = min(quarter or _LONGEST_HEARTBEAT, _LONGEST_HEARTBEAT)
         # Writers divide the allowance by their numbers of running episodes.
@@ -152,7 +148,7 @@ class Sender:
         episodes = self._open.numbers(ended or [error.details.get("episode", "")])
         if not len(episodes):
             raise error
-        schema = schema_or_empty(self._store, self._dataset)
+        schema = schema_or_empty(self._channel)
         if ended:
             log.warning("%d idle episodes were ended; their rows go on in new ones", len(episodes))
         else:

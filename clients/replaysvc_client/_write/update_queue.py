@@ -14,9 +14,8 @@ import numpy as np
 
 from replaysvc_client._write.queue import SendQueue
 from replaysvc_core.errors import DatasetGone, NotFound, ReplayError, SchemaError, TooLarge
-from replaysvc_core.identity import DatasetRef
+from replaysvc_core.requests import Channel, GetSchema, UpdateSteps
 from replaysvc_core.schema import Schema
-from replaysvc_core.store import Store
 from replaysvc_core.threads import OnDemand
 from replaysvc_core.update import Update, join_updates
 
@@ -31,7 +30,7 @@ _IDLE_SECONDS = 5.0
 class _Queued(NamedTuple):
     """An update, and the dataset whose step ids it has."""
 
-    ref: DatasetRef
+    channel: Channel
     update: Update
 
 
@@ -41,26 +40,25 @@ class UpdateQueue(SendQueue[_Queued]):
     Its thread runs only while there has lately been something to send.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self) -> None:
         super().__init__("updates", OnDemand("replaysvc-updater", ends=True))
-        self._store = store
-        self._schemas = weakref.WeakKeyDictionary[DatasetRef, Schema]()
+        self._schemas = weakref.WeakKeyDictionary[Channel, Schema]()
         # Among callers only: the sending thread never takes it.
         self._adding = threading.RLock()
-        self._gone = weakref.WeakSet[DatasetRef]()
+        self._gone = weakref.WeakSet[Channel]()
 
     def forget_schema(self) -> None:
         self._schemas.clear()
 
-    def put(self, ref: DatasetRef, update: Update) -> None:
-        with self._unless_gone(ref):
-            update = self._checked(ref, update)
+    def put(self, channel: Channel, update: Update) -> None:
+        with self._unless_gone(channel):
+            update = self._checked(channel, update)
             self._raise_stored()
             if self._bytes >= _UPDATE_QUEUE_BYTES:
                 self._wait_for(lambda: self._bytes < _UPDATE_QUEUE_BYTES, "the queue is full")
             if len(update.step_id):
                 with self._adding:
-                    self._add([_Queued(ref, update)], 1, update.nbytes)
+                    self._add([_Queued(channel, update)], 1, update.nbytes)
                 self._wake()
 
     def flush(self) -> None:
@@ -73,23 +71,23 @@ class UpdateQueue(SendQueue[_Queued]):
             self.flush()
 
     @contextlib.contextmanager
-    def _unless_gone(self, ref: DatasetRef) -> Iterator[None]:
+    def _unless_gone(self, channel: Channel) -> Iterator[None]:
         """A deleted dataset's steps are erased ones, and so are passed over."""
         try:
             yield
         except DatasetGone as error:
-            if ref not in self._gone:
-                self._gone.add(ref)
+            if channel not in self._gone:
+                self._gone.add(channel)
                 log.warning("updates are passed over: %s", error)
 
-    def _checked(self, ref: DatasetRef, update: Update) -> Update:
+    def _checked(self, channel: Channel, update: Update) -> Update:
         """A private copy in the schema's types, so that a bad value raises in its own call."""
         if update.fields:
             try:
-                update = update.conformed(self._schemas.get(ref) or Schema())
+                update = update.conformed(self._schemas.get(channel) or Schema())
             except SchemaError:
                 try:
-                    schema = self._schemas[ref] = self._store.schema(ref)
+                    schema = self._schemas[channel] = channel.send(GetSchema())
                 except DatasetGone:
                     raise
                 except NotFound:
@@ -103,11 +101,11 @@ class UpdateQueue(SendQueue[_Queued]):
             self._send_next()
 
     def _send_next(self) -> None:
-        ref, updates = self._next_request()
+        channel, updates = self._next_request()
         count = len(updates)
         try:
-            with self._unless_gone(ref):
-                self._send(ref, updates)
+            with self._unless_gone(channel):
+                self._send(channel, updates)
         except Exception as error:
             kind = type(error) if isinstance(error, ReplayError) else ReplayError
             details = getattr(error, "details", {})
@@ -117,23 +115,23 @@ class UpdateQueue(SendQueue[_Queued]):
                 count = len(self._entries)
         self._finish(count)
 
-    def _next_request(self) -> tuple[DatasetRef, list[Update]]:
+    def _next_request(self) -> tuple[Channel, list[Update]]:
         """The oldest update, with the neighbours that set the same things."""
-        (ref, first), *others = (items[0] for items, *_ in self._entries.copy())
-        updates, size, sets = [first], first.nbytes, first.to_message().arrays.keys()
+        (channel, first), *others = (items[0] for items, *_ in self._entries.copy())
+        updates, size, sets = [first], first.nbytes, first.arrays.keys()
         for own, update in others:
             size += update.nbytes
-            if size > _UPDATE_REQUEST_BYTES or (own, update.to_message().arrays.keys()) != (
-                ref,
+            if size > _UPDATE_REQUEST_BYTES or (own, update.arrays.keys()) != (
+                channel,
                 sets,
             ):
                 break
             updates.append(update)
-        return ref, updates
+        return channel, updates
 
-    def _send(self, ref: DatasetRef, updates: list[Update]) -> None:
+    def _send(self, channel: Channel, updates: list[Update]) -> None:
         try:
-            self._post(ref, join_updates(updates))
+            self._post(channel, join_updates(updates))
         except ReplayError as error:
             if len(updates) == 1 or error.status != 400:
                 raise
@@ -141,17 +139,17 @@ class UpdateQueue(SendQueue[_Queued]):
             errors = []
             for update in updates:
                 try:
-                    self._post(ref, update)
+                    self._post(channel, update)
                 except ReplayError as own:
                     errors.append(own)
             if errors:
                 raise errors[0] from None
 
-    def _post(self, ref: DatasetRef, update: Update) -> None:
+    def _post(self, channel: Channel, update: Update) -> None:
         try:
-            self._store.update(ref, update)
+            channel.send(UpdateSteps(update))
         except TooLarge:
             if len(update.step_id) < 2:
                 raise
             for half in np.array_split(np.arange(len(update.step_id)), 2):
-                self._post(ref, update.take(half))
+                self._post(channel, update.take(half))

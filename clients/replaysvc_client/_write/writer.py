@@ -19,9 +19,8 @@ from replaysvc_core.arrays import Array, flatten, to_array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
 from replaysvc_core.fields.names import goes_with_action
-from replaysvc_core.identity import DatasetRef
+from replaysvc_core.requests import Channel
 from replaysvc_core.schema import Table
-from replaysvc_core.store import Store
 from replaysvc_core.strings import to_values
 from replaysvc_core.tags import GivenTags, Tags, check_tags, merged_tags
 from replaysvc_core.upload import untyped_dtype
@@ -49,8 +48,7 @@ class Writer:
 
     def __init__(
         self,
-        store: Store,
-        dataset: DatasetRef,
+        channel: Channel,
         queue: RowQueue,
         *,
         shifts_actions: bool,
@@ -58,7 +56,7 @@ class Writer:
     ) -> None:
         self._shifts = shifts_actions
         self._tags = tags or []
-        self._checker = RowChecker(store, dataset)
+        self._checker = RowChecker(channel)
         self._queue = queue
         self._envs, self._next_episode = Environments(), 0
         self._template: Template | None = None
@@ -68,7 +66,7 @@ class Writer:
         # Protects the environments and the checker, so that threads can share a writer.
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._dataset = dataset.name
+        self._dataset = channel.name
         # Rows of a writer that is dropped, or still open at exit, are sent all the same.
         weakref.finalize(self, self._queue.release)
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from replaysvc_client._dataset import Dataset
+from replaysvc_client._dataset import Dataset, channel_of
 from replaysvc_core.arrays import DTYPES, Array, Columns, convert
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, InvalidInput, SchemaError
 from replaysvc_core.fields import Field, describe, field_to_json
 from replaysvc_core.fields.names import SCALARS, guess_role
+from replaysvc_core.requests import Configure, schema_or_empty
 from replaysvc_core.schema import narrowed
-from replaysvc_core.store import schema_or_empty
 from replaysvc_core.strings import TEXT, to_values
 
 _MIN_IMAGE_SIDE = 8
@@ -100,7 +100,7 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
             f"cannot record the keys {clashes}: other fields have those names. Rename or drop "
             "them in a wrapper, such as gymnasium.wrappers.FilterObservation"
         )
-    schema = schema_or_empty(data._store, data._ref)
+    schema = schema_or_empty(channel_of(data))
     fields = {}
     for leaf in leaves:
         new, old = leaf.field, schema.fields.get(leaf.name)
@@ -119,7 +119,7 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
                 f"and this environment needs {new.classes}: use another dataset"
             )
         fields[leaf.name] = field_to_json(new)
-    data._store.configure(data._ref, {"fields": fields})
+    channel_of(data).send(Configure({"fields": fields}))
 
 
 def space_leaves(

@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from replaysvc_client.torch._devices import Batch, _is_too_wide, _SideStream, _tensor, _to_device
 from replaysvc_core.arrays import Array
-from replaysvc_core.assemble import Assembler, Gather
+from replaysvc_core.assemble import Assembler, Gather, copy_rows
 from replaysvc_core.batches import ZEROS
 
 
@@ -97,7 +98,7 @@ class _StagingAssembler(Assembler):
                 # A mixture has decoded it on the host already.
                 host[start : start + size] = cached[key]
             start += size
-        self._fill(host[start:], gather, others)
+        copy_rows(host[start:], np.array(others, np.int64).reshape(-1, 3), chunks, gather.row_bytes)
         return _Staged(gather, on_device, host, chunk_sizes, row_sizes)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import operator
 from collections.abc import Mapping, Sequence
@@ -13,11 +12,10 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from replaysvc_client._dataset import Dataset
+from replaysvc_client._dataset import Dataset, channel_of
 from replaysvc_client.torch._devices import Batch
 from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Assembler
-from replaysvc_core.batches import BatchRequest
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.options import (
@@ -25,6 +23,7 @@ from replaysvc_core.options import (
     PassKeywords,
     options_without_draws,
 )
+from replaysvc_core.requests import ReadWindows
 from replaysvc_core.threads import in_parallel
 
 log = logging.getLogger("replaysvc")
@@ -121,10 +120,8 @@ class Windows(torch.utils.data.Dataset[Batch]):
         steps = numbers + self._shifts[self._ends.searchsorted(numbers, "right")]
         if not len(steps):
             return []
-        request = BatchRequest(
-            dataclasses.replace(self._options, batch_size=len(steps)), at=steps.tolist()
-        )
-        batch = self._data._one_batch(request, None, self._assembler)
+        recipe = channel_of(self._data).windows(ReadWindows.at(steps, self._options))
+        batch = self._assembler.assemble(recipe)
         if not (batch.pop("sample/lengths").all() or self._warned):
             self._warned = True
             log.warning("%r has erased some of these windows, which are masked out", self._data)

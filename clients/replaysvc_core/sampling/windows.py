@@ -1,6 +1,6 @@
-"""Windows that are served in turn instead of drawn: fresh ones, and those of an ordered pass.
+"""The online queue: fresh windows, which are served in turn instead of drawn.
 
-Whoever reads them keeps its own place, so a repeated request or a restart serves none twice.
+A stream keeps its own cursor, so a repeated request or a restart serves none twice.
 """
 
 import numpy as np
@@ -78,24 +78,6 @@ def _chains(pool: Pool, slots: Array) -> Array:
     while (first != first[first]).any():
         first = first[first]
     return first
-
-
-def next_windows(
-    pool: Pool, step: int, end_serial: int, length: int, most: int
-) -> tuple[Array, Array, int | None]:
-    """Up to `most` windows from this step id on, and the id after them; None at the end."""
-    episodes = pool.episodes
-    serials = episodes.serial[: episodes.count]
-    low, high = serials.searchsorted([step >> ROW_BITS, end_serial]).tolist()
-    slots = low + np.flatnonzero(pool.rows(slice(low, high)))[: most + 2]
-    rows = episodes.first[slots]
-    rows = np.maximum(rows, (step & ROW_MASK) * (serials[slots] == step >> ROW_BITS))
-    counts = np.clip(-((rows - episodes.stop[slots]) // length), 0, most + 1)
-    counts[counts.cumsum() - counts > most] = 0
-    owners = np.repeat(slots, counts)
-    starts = np.repeat(rows, counts) + spread(np.zeros_like(counts), counts) * length
-    after = int(serials[owners[most]] << ROW_BITS | starts[most]) if len(owners) > most else None
-    return owners[:most], starts[:most], after
 
 
 def _unserved(episodes: EpisodeColumns, cursor: Cursor) -> tuple[Array, Array]:

@@ -6,13 +6,11 @@ import time
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
 from replaysvc.api import models
-from replaysvc.api.bodies import invalid
+from replaysvc.api.bodies import parse_object
 from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.read.draws import Drawn
-from replaysvc_core.batches import BatchRequest
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, NotFound, TooLarge
 from replaysvc_core.messages import Json, Message
@@ -55,14 +53,9 @@ def sampled_batch(dataset: OpenDataset, given: list[tuple[str, str]]) -> Message
         if key in options and not (key in _LISTS and type(value) is type(options[key]) is list):
             raise InvalidInput(f"the option {brief(key)} is given twice")
         options[key] = options[key] + value if key in options else value
-    try:
-        checked = models.Sample.model_validate(options).model_dump(exclude_unset=True)
-    except ValidationError as error:
-        raise invalid(error.errors()) from None
-    checked.pop("timeout", None)
-    request = BatchRequest.from_json(checked)
+    request = models.draw_request(parse_object(models.Sample, options))
     _check_size(request.options)
-    return _describe(dataset, dataset.retrying(dataset.reader.look, request), request.index)
+    return _describe(dataset, dataset.guard.retrying(dataset.reader.look, request), request.index)
 
 
 def _value(key: str, text: str) -> Any:
@@ -95,7 +88,7 @@ def _describe(dataset: OpenDataset, drawn: Drawn, index: int) -> Message:
         # A seed may have more digits than JavaScript's numbers.
         "options": options.to_json() | {"seed": str(options.seed)},
         "index": str(index),
-        "drawn": drawn.request.draws,
+        "drawn": not drawn.is_read,
         "episodes": dict(zip(serials.tolist(), ids, strict=True)),
     }
     return Message(header, arrays)

@@ -12,10 +12,11 @@ from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc_core.arrays import Array, json_number
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, NotFound
-from replaysvc_core.info import EpisodeInfo, EpisodeQuery, episode_to_json
+from replaysvc_core.info import EpisodeInfo
 from replaysvc_core.messages import Json
 from replaysvc_core.sampling.chains import after
 from replaysvc_core.tags import tag_filter
+from replaysvc_core.wire import to_json
 
 # Sums of float32 rewards are right to about this many digits.
 _SCORE_DIGITS = 6
@@ -23,7 +24,8 @@ _SCORE_DIGITS = 6
 
 def episode_json(episode: EpisodeInfo) -> Json:
     """A summary for the page: tags and step ids as text, which keeps their digits in JavaScript."""
-    return episode_to_json(episode) | {
+    summary: Json = to_json(episode)
+    return summary | {
         "tags": tag_filter(episode.tags),
         "origin": str(episode.step_id - episode.first_row),
         "shown_score": json_number(_rounded(np.array(episode.score)).item()),
@@ -76,15 +78,14 @@ def erase(dataset: OpenDataset, query: EraseQuery) -> int:
     slots = slots[(table.updated[slots] <= query.time) & (table.labelled[slots] <= query.changes)]
     if len(slots) > query.matches:
         raise Conflict(f"{len(slots)} episodes match now, and not {query.matches}: none was erased")
-    return dataset.delete_held([table.ids[slot] for slot in slots.tolist()])
+    return dataset.changes.delete_held([table.ids[slot] for slot in slots.tolist()])
 
 
 def _matching(catalog: Catalog, query: Filters) -> tuple[EpisodeTable, Array]:
     """A copy of the table whose scores are as they are shown, and the slots that match in it."""
     table = table_copy(catalog)
     table.score = _rounded(table.score)
-    given = query.model_dump(include=set(Filters.model_fields) - {"text"})
-    slots = matching(table, EpisodeQuery(**given))
+    slots = matching(table, query)
     if query.text:
         slots = slots[np.array([query.text in episode for episode in table.ids], bool)[slots]]
     return table, slots

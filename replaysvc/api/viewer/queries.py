@@ -1,67 +1,69 @@
 """What the viewer's routes take."""
 
+from dataclasses import dataclass
+from sys import float_info
 from typing import Annotated, Literal
 
-from pydantic import Field
+from msgspec import Meta, Struct
 
-from replaysvc.api.models import RowNumber, Strict
-from replaysvc_core.options import Order, Sort
+from replaysvc_core.info import EpisodeFilters, Order
+from replaysvc_core.wire import Count, Positive, RowNumber
 
-Finite = Annotated[float, Field(allow_inf_nan=False)]
-Place = Annotated[int, Field(ge=0, le=2**31)]
+Finite = Annotated[float, Meta(ge=-float_info.max, le=float_info.max)]
+Place = Annotated[int, Meta(ge=0, le=2**31)]
 
 
-class StatusQuery(Strict):
+class StatusQuery(Struct):
     """What a page is showing."""
 
-    dataset: str | None = Field(None, description="only this one, which may be a snapshot")
+    # It may be a snapshot. None stands for all datasets.
+    dataset: str | None = None
     episode: str | None = None
-    about_digest: str | None = Field(None, description="of the `about` that the page has")
+    # Of the `about` that the page has.
+    about_digest: str | None = None
 
 
-class Filters(Strict):
-    """Which episodes to list, and in what order."""
+@dataclass(frozen=True)
+class Filters(EpisodeFilters):
+    """Which episodes to list, and in what order. `text` is a part of the id."""
 
-    sort: Sort = "time"
     order: Order = "desc"
-    text: str = Field("", description="a part of the id")
-    min_score: float | None = None
-    max_score: float | None = None
-    min_length: RowNumber | None = Field(None, description="in rows")
-    max_length: RowNumber | None = None
-    tag: list[str] | None = Field(None, max_length=64, description="a tag, or key=value")
-    running: bool | None = None
+    tag: Annotated[list[str], Meta(max_length=64)] | None = None
+    text: str = ""
 
 
+@dataclass(frozen=True)
 class PageQuery(Filters):
-    """Which page of them."""
+    """Which page of the episodes."""
 
-    offset: int = Field(0, ge=0, le=2**62)
-    limit: int = Field(25, ge=1, le=1000)
+    offset: Count = 0
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 25
 
 
+@dataclass(frozen=True)
 class NeighbourQuery(Filters):
-    """Which way to go through them."""
+    """Which way to go through the episodes."""
 
     backward: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
 class EraseQuery(Filters):
     """The filters, and what a page said was `counted`."""
 
     time: float
-    changes: int = Field(ge=0, le=2**62)
+    changes: Count
     matches: int
 
 
-class TagEdit(Strict):
+class TagEdit(Struct):
     """Tags, each spelt as a filter is."""
 
-    add: list[str] = Field([])
-    remove: list[str] = Field([])
+    add: list[str] = []
+    remove: list[str] = []
 
 
-class FindQuery(Strict):
+class FindQuery(Struct):
     """What to look for, past which row."""
 
     what: Literal["flaw", "reward"]
@@ -69,49 +71,51 @@ class FindQuery(Strict):
     backward: bool = False
 
 
-class ValuesQuery(Strict):
-    """Some fields in some rows."""
+class ValuesQuery(Struct):
+    """Some fields in some rows. `rows` is STEP:COUNT,... where a step id of -1 is no row."""
 
-    field: list[str] = Field(max_length=256)
-    rows: str = Field(description="STEP:COUNT,... where a step id of -1 stands for no row")
+    field: Annotated[list[str], Meta(max_length=256)]
+    rows: str
 
 
-class FieldQuery(Strict):
-    """One field in some rows."""
+class FieldQuery(Struct, kw_only=True):
+    """One field in some rows. The scale is fitted to `episode`, or else to the dataset."""
 
     field: str
     rows: str
-    episode: str | None = Field(None, description="to which to fit the scale; else the dataset")
+    episode: str | None = None
 
 
 class SeriesQuery(FieldQuery):
-    """A chart."""
+    """A chart, and the elements to draw as lines."""
 
-    columns: int = Field(ge=1, le=4096)
-    element: list[Place] = Field([], max_length=8, description="those to draw as lines")
+    columns: Annotated[int, Meta(ge=1, le=4096)]
+    element: Annotated[list[Place], Meta(max_length=8)] = []
 
 
 class PictureQuery(FieldQuery):
-    """Pictures."""
+    """Pictures that will be shown `width` pixels wide."""
 
-    width: int = Field(ge=1, description="in pixels, as they will be shown")
-    budget: int = Field(ge=0, description="the bytes that a row may take to be sent losslessly")
+    width: Positive
+    # The bytes that a row may take to be sent losslessly.
+    budget: Count
     low: Finite | None = None
     high: Finite | None = None
-    apart: bool = Field(False, description="whether each colour is a grey picture")
-    last: bool = Field(False, description="whether to give only a stack's last picture")
+    # Whether each colour is a grey picture; and whether to give only a stack's last picture.
+    apart: bool = False
+    last: bool = False
 
 
 class PixelQuery(FieldQuery):
     """One pixel of one picture."""
 
-    apart: bool = False
     panel: Place
     y: Place
     x: Place
+    apart: bool = False
 
 
-class LearnerQuery(Strict):
+class LearnerQuery(Struct):
     """Whose batch."""
 
     learner: str

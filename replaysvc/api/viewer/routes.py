@@ -1,143 +1,134 @@
 """The routes that only the viewer uses."""
 
 from collections.abc import Callable
-from typing import Annotated
 
 import numpy as np
-from fastapi import APIRouter, FastAPI, Query, Request
 from starlette.responses import Response
 
 from replaysvc.api.access import may_write
-from replaysvc.api.bodies import JSON_GROWTH, arrays_response, json_response, parse_model
+from replaysvc.api.bodies import arrays_response, json_response
+from replaysvc.api.router import Router
+from replaysvc.api.routes import write_json
 from replaysvc.api.viewer import batches, episodes, figures, pictures, queries, series
 from replaysvc.api.viewer.replies import reply
 from replaysvc.api.viewer.rows import Rows, parse_steps
 from replaysvc.api.viewer.status import status
-from replaysvc.api.workers import Call, Ref, ThreadPools
+from replaysvc.api.workers import HttpCall, ThreadPools
 from replaysvc.engine.dataset import OpenDataset
 from replaysvc_core.fields.names import SET, STEP_ID
-from replaysvc_core.messages import Buffer, Json, Message
+from replaysvc_core.messages import Json, Message
+from replaysvc_core.requests import ReadRows
 from replaysvc_core.tags import edited_tags
 from replaysvc_core.update import ROW_MASK
 
-_D = "/datasets/{name}"
+_D = "/viewer/api/datasets/{name}"
 _E = _D + "/episodes/{id}"
 _MAX_PICTURES, _MAX_VALUES, _MAX_CHARTED = 256, 1 << 16, 1 << 22
 _FIRST_ROW = "sample/first_row"
 
 
-def add_viewer_routes(app: FastAPI, workers: ThreadPools) -> None:
+def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
     store, limits = workers.service.store, workers.limits
-    router = APIRouter(prefix="/viewer/api", include_in_schema=False)
 
     async def of_dataset(
-        ref: Call, make: Callable[[OpenDataset], Json | Message | bytes]
+        call: HttpCall, make: Callable[[OpenDataset], Json | Message | bytes]
     ) -> Response:
-        return await workers.view(ref, lambda: reply(ref.http, make(store.require(ref))))
+        return await workers.view(call, lambda: reply(call.http, make(store.require(call))))
 
-    async def of_rows(ref: Call, make: Callable[[Rows], Json | Message]) -> Response:
-        return await of_dataset(ref, lambda dataset: make(Rows(dataset, limits, ref.reserve)))
+    async def of_rows(call: HttpCall, make: Callable[[Rows], Json | Message]) -> Response:
+        return await of_dataset(call, lambda dataset: make(Rows(dataset, limits, call.reserve)))
 
-    @router.get("/status")
-    async def viewer_status(
-        request: Request, query: Annotated[queries.StatusQuery, Query()]
-    ) -> Response:
-        own = {"may_write": may_write(request.scope), "waits": workers.waits.current()}
+    @router.add("GET", "/viewer/api/status")
+    async def viewer_status(call: HttpCall, query: queries.StatusQuery) -> Response:
+        extra = {"may_write": may_write(call.http.scope), "waits": workers.waits.current()}
         # Not on the viewer's threads, where it would wait behind pictures and pass for silence.
-        call = Call(request, query.dataset or "")
-        return await workers.read(call, lambda: reply(request, status(store, query) | own))
+        call.ref.name = query.dataset or ""
+        return await workers.read(call, lambda: reply(call.http, status(store, query) | extra))
 
-    @router.get(_D + "/profile")
-    async def viewer_profile(ref: Ref) -> Response:
-        return await of_dataset(ref, lambda dataset: figures.profile(dataset.catalog))
+    @router.add("GET", _D + "/profile")
+    async def viewer_profile(call: HttpCall) -> Response:
+        return await of_dataset(call, lambda dataset: figures.profile(dataset.catalog))
 
-    @router.get(_D + "/draws")
-    async def viewer_draws(ref: Ref) -> Response:
-        return await of_dataset(ref, figures.draws)
+    @router.add("GET", _D + "/draws")
+    async def viewer_draws(call: HttpCall) -> Response:
+        return await of_dataset(call, figures.draws)
 
-    @router.get(_D + "/episodes")
-    async def viewer_episodes(ref: Ref, query: Annotated[queries.PageQuery, Query()]) -> Response:
-        return await of_dataset(ref, lambda dataset: episodes.browse(dataset.catalog, query))
+    @router.add("GET", _D + "/episodes")
+    async def viewer_episodes(call: HttpCall, query: queries.PageQuery) -> Response:
+        return await of_dataset(call, lambda dataset: episodes.browse(dataset.catalog, query))
 
-    @router.delete(_D + "/episodes")
-    async def viewer_erase(ref: Ref, query: Annotated[queries.EraseQuery, Query()]) -> Response:
+    @router.add("DELETE", _D + "/episodes")
+    async def viewer_erase(call: HttpCall, query: queries.EraseQuery) -> Response:
         return await workers.write(
-            ref, lambda _: json_response({"erased": episodes.erase(store.writable(ref), query)})
+            call, lambda _: json_response({"erased": episodes.erase(store.writable(call), query)})
         )
 
-    @router.get(_E + "/next")
-    async def viewer_next(
-        ref: Ref, id: str, query: Annotated[queries.NeighbourQuery, Query()]
-    ) -> Response:
-        return await of_dataset(ref, lambda dataset: {"id": episodes.neighbour(dataset, id, query)})
+    @router.add("GET", _E + "/next")
+    async def viewer_next(call: HttpCall, id: str, query: queries.NeighbourQuery) -> Response:
+        return await of_dataset(
+            call, lambda dataset: {"id": episodes.neighbour(dataset, id, query)}
+        )
 
-    @router.post(_E + "/tags")
-    async def viewer_tags(ref: Ref, id: str) -> Response:
-        def edit(body: Buffer) -> Response:
-            ref.reserve(JSON_GROWTH * len(body))
-            given = parse_model(queries.TagEdit, body, limits)
-            store.writable(ref).change_tags(
+    @router.add("POST", _E + "/tags")
+    async def viewer_tags(call: HttpCall, id: str) -> Response:
+        def edit(given: queries.TagEdit) -> Json:
+            store.writable(call).changes.change_tags(
                 id, lambda old: edited_tags(old, given.add, given.remove)
             )
-            return json_response({})
+            return {}
 
-        return await workers.write(ref, edit)
+        return await write_json(workers, call, queries.TagEdit, edit)
 
-    @router.get(_E + "/find")
-    async def viewer_find(
-        ref: Ref, id: str, query: Annotated[queries.FindQuery, Query()]
-    ) -> Response:
-        return await of_rows(ref, lambda rows: rows.find(id, query.what, query.row, query.backward))
+    @router.add("GET", _E + "/find")
+    async def viewer_find(call: HttpCall, id: str, query: queries.FindQuery) -> Response:
+        return await of_rows(
+            call, lambda rows: rows.find(id, query.what, query.row, query.backward)
+        )
 
-    @router.get(_E + "/npz")
-    async def viewer_npz(ref: Ref, id: str) -> Response:
+    @router.add("GET", _E + "/npz")
+    async def viewer_npz(call: HttpCall, id: str) -> Response:
         def pack(dataset: OpenDataset) -> bytes:
             schema = dataset.catalog.schema
             names = [*schema.fields, *(SET + name for name in schema.mutable), STEP_ID]
-            columns = workers.service.read_rows(ref, id, None, None, names)
+            columns = workers.service.serve(call, ReadRows(id, fields=names))
             if first := columns.pop(STEP_ID)[0] & ROW_MASK:
                 columns[_FIRST_ROW] = np.array(first)
-            return bytes(arrays_response(columns, "npz", limits, ref.reserve).body)
+            return bytes(arrays_response(columns, "npz", limits, call.reserve).body)
 
-        return await of_dataset(ref, pack)
+        return await of_dataset(call, pack)
 
-    @router.get(_D + "/values")
-    async def viewer_values(ref: Ref, query: Annotated[queries.ValuesQuery, Query()]) -> Response:
+    @router.add("GET", _D + "/values")
+    async def viewer_values(call: HttpCall, query: queries.ValuesQuery) -> Response:
         return await of_rows(
-            ref, lambda rows: rows.message(parse_steps(query.rows, _MAX_VALUES), query.field)
+            call, lambda rows: rows.message(parse_steps(query.rows, _MAX_VALUES), query.field)
         )
 
-    @router.get(_D + "/series")
-    async def viewer_series(ref: Ref, query: Annotated[queries.SeriesQuery, Query()]) -> Response:
+    @router.add("GET", _D + "/series")
+    async def viewer_series(call: HttpCall, query: queries.SeriesQuery) -> Response:
         return await of_rows(
-            ref, lambda rows: series.series(rows, parse_steps(query.rows, _MAX_CHARTED), query)
+            call, lambda rows: series.series(rows, parse_steps(query.rows, _MAX_CHARTED), query)
         )
 
-    @router.get(_D + "/pictures")
-    async def viewer_pictures(
-        ref: Ref, query: Annotated[queries.PictureQuery, Query()]
-    ) -> Response:
+    @router.add("GET", _D + "/pictures")
+    async def viewer_pictures(call: HttpCall, query: queries.PictureQuery) -> Response:
         return await of_rows(
-            ref, lambda rows: pictures.pictures(rows, parse_steps(query.rows, _MAX_PICTURES), query)
+            call,
+            lambda rows: pictures.pictures(rows, parse_steps(query.rows, _MAX_PICTURES), query),
         )
 
-    @router.get(_D + "/pixel")
-    async def viewer_pixel(ref: Ref, query: Annotated[queries.PixelQuery, Query()]) -> Response:
+    @router.add("GET", _D + "/pixel")
+    async def viewer_pixel(call: HttpCall, query: queries.PixelQuery) -> Response:
         return await of_rows(
-            ref, lambda rows: pictures.pixel(rows, parse_steps(query.rows, 1), query)
+            call, lambda rows: pictures.pixel(rows, parse_steps(query.rows, 1), query)
         )
 
-    @router.get(_D + "/batch")
-    async def viewer_batch(ref: Ref) -> Response:
-        given = ref.http.query_params.multi_items()
-        return await of_dataset(ref, lambda dataset: batches.sampled_batch(dataset, given))
+    @router.add("GET", _D + "/batch")
+    async def viewer_batch(call: HttpCall) -> Response:
+        given = call.http.query_params.multi_items()
+        return await of_dataset(call, lambda dataset: batches.sampled_batch(dataset, given))
 
-    @router.get(_D + "/last-batch")
-    async def viewer_last_batch(
-        ref: Ref, query: Annotated[queries.LearnerQuery, Query()]
-    ) -> Response:
+    @router.add("GET", _D + "/last-batch")
+    async def viewer_last_batch(call: HttpCall, query: queries.LearnerQuery) -> Response:
         return await of_dataset(
-            ref, lambda dataset: batches.learners_batch(dataset, query.learner, query.stream)
+            call, lambda dataset: batches.learners_batch(dataset, query.learner, query.stream)
         )
-
-    app.include_router(router)

@@ -74,7 +74,7 @@ class Rows:
             while held := self._held(int(steps[at]), stop - at):
                 episode, start, end = held
                 try:
-                    found = dataset.retrying(dataset.reader.rows, episode, start, end, names)
+                    found = dataset.guard.retrying(dataset.reader.rows, episode, start, end, names)
                 except (NotFound, InvalidInput):
                     if self._held(int(steps[at]), stop - at) == held:
                         raise

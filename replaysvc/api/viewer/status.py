@@ -12,8 +12,9 @@ from replaysvc.engine.snapshots import SEPARATOR
 from replaysvc.engine.state.mutable import COLUMN
 from replaysvc.engine.store import OpenStore
 from replaysvc_core.errors import NotFound
-from replaysvc_core.info import DatasetInfo, dataset_to_json
+from replaysvc_core.info import DatasetInfo
 from replaysvc_core.messages import Json
+from replaysvc_core.wire import to_json
 
 
 def status(store: OpenStore, query: StatusQuery) -> Json:
@@ -50,7 +51,7 @@ def status(store: OpenStore, query: StatusQuery) -> Json:
 
 def _activity(dataset: OpenDataset, info: DatasetInfo) -> Json:
     return {
-        "info": dataset_to_json(info) | {"about": None},
+        "info": to_json(info) | {"about": None},
         "identity": dataset.identity,
         "rows_sampled": dataset.reader.sampled_rows,
         "room": dataset.rate_limit.allowance,

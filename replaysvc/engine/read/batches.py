@@ -12,15 +12,16 @@ import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.batches import BatchReply, BatchRequest, Cursor, SamplingWeight
+from replaysvc_core.batches import BatchReply, Cursor, SamplingWeight
 from replaysvc_core.errors import SampleTimeout
 from replaysvc_core.options import SampleOptions
+from replaysvc_core.requests import DrawBatches, ReadWindows
 from replaysvc_core.sampling.chains import ChainPool
 from replaysvc_core.sampling.draws import sequence_keys
 from replaysvc_core.sampling.plan import Plan, Selector, make_plan, selected_starts, uniform_starts
 from replaysvc_core.sampling.pool import Pool, filter_of
 from replaysvc_core.sampling.selectors import Even, Prioritised, Recent
-from replaysvc_core.sampling.windows import fresh_windows, next_windows
+from replaysvc_core.sampling.windows import fresh_windows
 from replaysvc_core.update import ROW_BITS, ROW_MASK
 
 T = TypeVar("T")
@@ -53,19 +54,11 @@ class Planner:
         self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
         self._has_priority_sums = False
 
-    def plan(self, request: BatchRequest) -> Planned:
+    def plan(self, request: DrawBatches | ReadWindows) -> Planned:
         """Raises SampleTimeout at once if the dataset is not ready."""
-        options, arrays = request.options, {}
-        reply = BatchReply(request.count if request.only is None else 1)
-        if request.ordered:
-            pool, keys = self.pool(options), np.zeros(0, np.uint64)
-            step, end = request.ordered
-            end = min(end, self._catalog.counters.next_serial)
-            episode, row, after = next_windows(pool, step, end, options.length, options.batch_size)
-            reply.ordered, reply.last = None if after is None else (after, end), after is None
-        elif request.at is not None:
-            pool, keys, steps = self.pool(options), np.zeros(0, np.uint64), np.array(request.at)
-            steps = steps if request.only is None else steps[request.only]
+        options, arrays, reply = request.options, {}, BatchReply(request.shape[0])
+        if isinstance(request, ReadWindows):
+            pool, keys, steps = self.pool(options), np.zeros(0, np.uint64), request.steps
             episode, row = self._catalog.table.by_serial(steps >> ROW_BITS), steps & ROW_MASK
         else:
             pool, selectors = self.ready(options)
@@ -155,7 +148,7 @@ class Planner:
         return selector
 
     def _put_fresh_first(
-        self, request: BatchRequest, pool: Pool, episode: Array, row: Array, arrays: Columns
+        self, request: DrawBatches, pool: Pool, episode: Array, row: Array, arrays: Columns
     ) -> Cursor:
         assert request.online
         next_serial, length = self._catalog.counters.next_serial, request.options.length

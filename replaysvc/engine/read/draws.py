@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaysvc.engine.call import Learner
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.batches import BatchRequest
-from replaysvc_core.identity import Learner
+from replaysvc_core.options import SampleOptions
 from replaysvc_core.ranges import spread
+from replaysvc_core.requests import DrawBatches
 from replaysvc_core.sampling.episodes import arrival
 from replaysvc_core.sampling.plan import Plan
 from replaysvc_core.update import NO_STEP
@@ -32,7 +33,9 @@ _HELD_ROWS = 8192
 class Drawn(NamedTuple):
     """The rows of one reply's batches, by step ids, which outlast the episodes' slots."""
 
-    request: BatchRequest
+    # Windows that were read by their step ids stand as batch 0 of a draw with their options.
+    request: DrawBatches
+    is_read: bool
     # Its `episode` holds the step id of each episode's row 0.
     plan: Plan
     # Shaped [batches, sequences, cells].
@@ -96,9 +99,9 @@ class Draws:
         )
         self._note_due = 0.0
 
-    def reach(self, learner: Learner, request: BatchRequest, used: int) -> None:
-        if following := self._following.get(_kind(learner, request)):
-            following.reach(request.options.seed, used)
+    def reach(self, learner: Learner, options: SampleOptions, used: int) -> None:
+        if following := self._following.get(_kind(learner, options)):
+            following.reach(options.seed, used)
 
     def drew(self, learner: Learner, drawn: Drawn, slots: Array, rows: Array) -> None:
         """`slots` and `rows` are where the sequences start."""
@@ -106,7 +109,8 @@ class Draws:
         if request.options.fields == [] or not drawn.is_first.size:
             # It only asked whether there is data.
             return
-        if (following := self._following.get(key := _kind(learner, request))) is None:
+        key = _kind(learner, request.options, drawn.is_read)
+        if (following := self._following.get(key)) is None:
             following = self._following[key] = Following(learner, next(self._numbers))
             if len(self._following) > _LEARNERS:
                 self._following.popitem(last=False)
@@ -151,8 +155,7 @@ class Draws:
         return np.maximum(ages, 0), catalog.priorities.at(table.base[slots] + rows)
 
 
-def _kind(learner: Learner, request: BatchRequest) -> tuple[Any, ...]:
+def _kind(learner: Learner, options: SampleOptions, is_read: bool = False) -> tuple[Any, ...]:
     """What tells a learner's streams apart, such as those for training and for validation."""
-    options = request.options
-    size = options.batch_size if request.draws else None
+    size = None if is_read else options.batch_size
     return learner, size, options.length, options.context, options.mode, options.split, options.tags

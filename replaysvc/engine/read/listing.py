@@ -10,7 +10,7 @@ from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.info import EpisodeInfo, EpisodePage, EpisodeQuery
+from replaysvc_core.info import EpisodeFilters, EpisodeInfo, EpisodePage, EpisodeQuery
 from replaysvc_core.sampling.chains import before
 from replaysvc_core.tags import tag_test
 from replaysvc_core.update import ROW_BITS
@@ -57,7 +57,7 @@ def next_page(table: EpisodeTable, query: EpisodeQuery) -> tuple[Array, str | No
     sign = -1 if query.order == "desc" else 1
     serials = sign * table.serial[slots]
     keys = sign * sort_keys(table, slots, query.sort)
-    if query.cursor is not None:
+    if query.cursor:
         key, serial = _parse_cursor(query)
         after = (keys > key) | ((keys == key) & (serials > serial))
         slots, serials, keys = slots[after], serials[after], keys[after]
@@ -72,7 +72,7 @@ def next_page(table: EpisodeTable, query: EpisodeQuery) -> tuple[Array, str | No
     return slots[page], cursor
 
 
-def matching(table: EpisodeTable, query: EpisodeQuery) -> Array:
+def matching(table: EpisodeTable, query: EpisodeFilters) -> Array:
     """The slots of the episodes that pass the query's filters, oldest first."""
     slots = table.live()
     for column, low, high in (

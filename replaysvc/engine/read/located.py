@@ -12,10 +12,11 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import Ranges
 from replaysvc.engine.state.small_fields import gather, view_of
 from replaysvc.engine.state.sources import PADDING
-from replaysvc.storage.row_source import RowSource
+from replaysvc.storage.row_source import Damaged, RowSource
 from replaysvc_core.arrays import Array, Columns, raw_bytes
+from replaysvc_core.assemble import Chunk, copy_rows
 from replaysvc_core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
-from replaysvc_core.codecs import content_of
+from replaysvc_core.codecs import CODECS, BadChunk, content_of
 from replaysvc_core.fields import Field
 from replaysvc_core.mapping import may_keep_maps
 from replaysvc_core.ranges import distinct, groups, heads, spread
@@ -98,14 +99,12 @@ class LocatedRows:
     def files(self, name: str, field: Field) -> Iterator[Array]:
         """The files of a field whose codec keeps them, in consecutive arrays."""
         copies, sources = self.chunk_copies(name)
-        keys = copies[:, 0].repeat(copies[:, 2]).tolist()
+        keys = copies[:, 0].repeat(copies[:, 2])
         for at in range(0, len(keys), _FILES_AT_ONCE):
             some = keys[at : at + _FILES_AT_ONCE]
             found = {ZEROS: field.kind.packed_zeros(field)[0]} if ZEROS in some else {}
-            for number, wanted in _by_source(sorted(set(some) - {ZEROS})):
-                chunks = sources[number].chunks(name, [key & CHUNK_MASK for key in wanted])
-                found |= zip(wanted, map(content_of, chunks), strict=True)
-            yield objects([found[key] for key in some])
+            found |= {key: content_of(chunk) for key, chunk in _chunks(some, sources, name)}
+            yield objects([found[key] for key in some.tolist()])
 
     def large(self, name: str, field: Field) -> Iterator[Array]:
         """A large field's rows, in consecutive arrays."""
@@ -176,29 +175,27 @@ class LocatedRows:
 
 
 def _decode(copies: Array, sources: dict[int, RowSource], name: str, field: Field) -> Array:
-    """The rows of these stretches of chunks. Each chunk is decoded once."""
-    keys, first, rows = copies.T
-    places = rows.cumsum() - rows
-    out = np.empty((rows.sum(), *field.shape), field.dtype)
-    by_chunk = {keys.item(own[0]): own for own in groups(keys)}
-    if (own := by_chunk.pop(ZEROS, None)) is not None:
-        out[spread(places[own], rows[own])] = 0
-    for number, wanted in _by_source(by_chunk):
-        chunks = sources[number].decode(name, field, [key & CHUNK_MASK for key in wanted])
-        for key, chunk in zip(wanted, chunks, strict=True):
-            own = by_chunk[key]
-            if len(own) == 1:
-                place, low, count = (column.item(own[0]) for column in (places, first, rows))
-                out[place : place + count] = chunk[low : low + count]
-            else:
-                out[spread(places[own], rows[own])] = chunk[spread(first[own], rows[own])]
-    return out
+    """The rows of these stretches of chunks."""
+    codec = CODECS[field.codec]
+    chunks = {key: Chunk(data, codec) for key, data in _chunks(copies[:, 0], sources, name)}
+    out = np.empty(copies[:, 2].sum() * field.row_bytes, np.uint8)
+    try:
+        copy_rows(out, copies, chunks, field.row_bytes)
+    except BadChunk as error:
+        assert error.key is not None
+        raise Damaged(sources[error.key >> CHUNK_BITS], f"field {name!r}: {error}") from None
+    return out.view(field.dtype).reshape(-1, *field.shape)
 
 
-def _by_source(keys: Iterable[int]) -> Iterator[tuple[int, list[int]]]:
-    """Each source's number with its chunks' keys, from keys that are in order."""
-    for number, own in itertools.groupby(keys, lambda key: key >> CHUNK_BITS):
-        yield number, list(own)
+def _chunks(
+    keys: Array, sources: dict[int, RowSource], name: str
+) -> Iterator[tuple[int, memoryview]]:
+    """Each of these chunks once, with its key."""
+    wanted = distinct(keys[keys != ZEROS]).tolist()
+    for number, group in itertools.groupby(wanted, lambda key: key >> CHUNK_BITS):
+        of_source = list(group)
+        chunks = sources[number].chunks(name, [key & CHUNK_MASK for key in of_source])
+        yield from zip(of_source, chunks, strict=True)
 
 
 def small_names(fields: dict[str, Field]) -> list[str]:

@@ -1,17 +1,18 @@
 """Reads from a dataset: batches, chunks and the rows of one episode."""
 
 import contextlib
-import dataclasses
 import itertools
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from replaysvc.engine.call import Learner, Reserve
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.read.batches import Planned, Planner
 from replaysvc.engine.read.cells import Cells
 from replaysvc.engine.read.draws import Drawn, Draws
+from replaysvc.engine.read.listing import summaries
 from replaysvc.engine.read.located import LocatedRows, small_names
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
@@ -26,8 +27,8 @@ from replaysvc_core.batches import (
     SEALED,
     ZEROS,
     BatchReply,
-    BatchRequest,
     ChunkFiles,
+    Cursor,
     KeyedChunks,
     SamplingWeight,
 )
@@ -36,16 +37,17 @@ from replaysvc_core.codecs import PackedChunks
 from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
 from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import PRIORITY, SET, STEP_ID
-from replaysvc_core.identity import Learner
+from replaysvc_core.info import EpisodeInfo
 from replaysvc_core.options import SampleOptions
+from replaysvc_core.requests import BatchRequest, DrawBatches, ReadWindows
 from replaysvc_core.sampling.plan import Plan
+from replaysvc_core.sampling.windows import cursor_at_end
 from replaysvc_core.update import ROW_BITS
+from replaysvc_core.upload import Progress
 
 # What planning costs in memory for each cell of a batch, at most.
 _PLAN_BYTES = 64
 _POOL = BufferPool()
-# Is given the bytes that a read is about to allocate, and may wait for them. No lock is held.
-Reserve = Callable[[int], None]
 
 
 class Reader:
@@ -71,7 +73,7 @@ class Reader:
         self.may_have_given_ids = True
 
     def batches(
-        self, request: BatchRequest, reserve: Reserve, learner: Learner | None = None
+        self, request: DrawBatches | ReadWindows, reserve: Reserve, learner: Learner | None = None
     ) -> BatchReply:
         """Some or all of the batches. Raises SampleTimeout at once if the dataset is not ready."""
         catalog, options = self._catalog, request.options
@@ -81,8 +83,7 @@ class Reader:
         with self._reading():
             with self._lock:
                 fields, count = self._batch_fields(request)
-                if request.only is None and count != request.count:
-                    request = dataclasses.replace(request, count=count)
+                request = request.at_most(count)
                 self.may_have_given_ids |= options.ids
                 planned = self._planner.plan(request)
                 reply, cells = planned.reply, Cells(catalog, planned, options, fields)
@@ -98,30 +99,30 @@ class Reader:
             reply.rows = cells.read(self._values)
             for name, plan, sources in cells.large():
                 reply.plans[name], copies = plan, plan.copies
-                if request.chunks:
+                if request.chunks != "none":
                     wanted = copies[:, 0] & SEALED == 0 if request.chunks == "unsealed" else ...
                     keys = set(copies[wanted, 0].tolist()) - {ZEROS}
                     reply.chunks[name] = self._read_chunks(name, keys, sources, reserve)
             return reply
 
-    def look(self, request: BatchRequest) -> Drawn:
+    def look(self, request: DrawBatches) -> Drawn:
         """The rows that `batches` would give. Nothing is read, counted or charged."""
         with self._lock:
             self._sampled_fields(request)
             planned = self._planner.plan(request)
             return self._drawn(request, planned, Cells(self._catalog, planned, request.options, {}))
 
-    def note_use(self, learner: Learner | None, request: BatchRequest) -> None:
+    def note_use(self, learner: Learner | None, options: SampleOptions, used: int | None) -> None:
         """A request that gets no batch still says how far its learner has come."""
-        if learner and request.used is not None:
+        if learner and used is not None:
             with self._lock:
-                self.draws.reach(learner, request, request.used)
+                self.draws.reach(learner, options, used)
 
     def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
         with self._lock:
             return self._planner.sampling_weight(options)
 
-    def check_ready(self, request: BatchRequest) -> int:
+    def check_ready(self, request: DrawBatches) -> int:
         """How many batches `batches` would give. Raises what it would raise."""
         with self._lock:
             count = self._batch_fields(request)[1]
@@ -223,6 +224,22 @@ class Reader:
                 columns[field.packed_name(name)] = located.values(name, field, small, packed=True)
             return {name: columns[name] for name in names}
 
+    def summary(self, episode: str) -> EpisodeInfo:
+        with self._lock:
+            return summaries(self._catalog, [self.slot(episode)])[0]
+
+    def progress(self, episode: str) -> Progress:
+        with self._lock:
+            table = self._catalog.table
+            if (slot := table.slots.get(episode)) is not None:
+                return Progress(table.stop.item(slot), not table.running[slot])
+            rows = self._catalog.tombstones.get(episode)
+            return Progress() if rows is None else Progress(rows, ended=True, erased=True)
+
+    def cursor(self) -> Cursor:
+        with self._lock:
+            return cursor_at_end(self._catalog.table, self._catalog.counters.next_serial)
+
     def slot(self, episode: str) -> int:
         slot = self._catalog.table.slots.get(episode)
         if slot is None:
@@ -267,14 +284,15 @@ class Reader:
 
     def _drawn(self, request: BatchRequest, planned: Planned, cells: Cells) -> Drawn:
         origins = self._catalog.table.serial[planned.plan.episode] << ROW_BITS
-        return Drawn(request, Plan(origins, *planned.plan[1:]), cells.is_first, planned.arrays)
+        shown = request if isinstance(request, DrawBatches) else DrawBatches(request.options)
+        plan = Plan(origins, *planned.plan[1:])
+        return Drawn(shown, shown is not request, plan, cells.is_first, planned.arrays)
 
     def _batch_fields(self, request: BatchRequest) -> tuple[dict[str, Field], int]:
         """The fields to sample, and how many batches of them one reply may hold."""
         fields = self._sampled_fields(request)
         size = batch_bytes(self._limits, request, fields)
-        count = request.count if request.only is None else 1
-        return fields, min(count, self._limits.max_batch_bytes // size)
+        return fields, min(request.shape[0], self._limits.max_batch_bytes // size)
 
     def _sampled_fields(self, request: BatchRequest) -> dict[str, Field]:
         known = self._catalog.schema.fields
@@ -319,7 +337,7 @@ def batch_bytes(limits: Limits, request: BatchRequest, fields: dict[str, Field])
     options, offsets = request.options, (request.options.offsets or {}).values()
     data = sum(field.row_bytes * options.cells(name) for name, field in fields.items())
     planning = _PLAN_BYTES * max(options.width, sum(map(len, set(map(tuple, offsets)))))
-    size = request.sequences * max(data, planning)
-    what = f"the size in bytes of batch_size {request.sequences} by length {options.width}"
+    size = request.shape[1] * max(data, planning)
+    what = f"the size in bytes of batch_size {request.shape[1]} by length {options.width}"
     limits.check("max_batch_bytes", size, what)
     return size

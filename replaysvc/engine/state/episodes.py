@@ -277,7 +277,7 @@ class Tombstones:
         return found and found & (1 << KEY_BITS) - 1
 
     def had_other_tags(self, episode: str, tags: Tags) -> bool:
-        """False if that is not known, since the first release kept no digests."""
+        """False if that is not known: format version 1 kept no digests."""
         return (self._find(episode) or 0) >> KEY_BITS not in (0, _digest(tags))
 
     def _find(self, episode: str) -> int | None:

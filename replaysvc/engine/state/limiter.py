@@ -139,7 +139,8 @@ def check_limiter(given: Any, current: Limiter | None) -> dict[str, Any] | None:
         raise InvalidInput(
             f"limiter must be False or a dict with any of {keys}, got {brief(given)}"
         )
-    merged = (current.settings() if current else {}) | dict(given)
+    merged = current.settings() if current else {}
+    merged |= {key: value for key, value in given.items() if value is not None}
     ratio = merged.pop("ratio", None)
     if not (is_number(ratio) and 1e-6 <= ratio <= 1e9):
         raise InvalidInput(f"the limiter's ratio must be from 1e-6 to 1e9, got {brief(ratio)}")

@@ -20,7 +20,6 @@ from replaysvc.engine.upkeep.schedule import Schedule
 from replaysvc.engine.write.commit import Committer
 from replaysvc.storage.files import Files, checked_parts, storage_error
 from replaysvc.storage.manifest import (
-    FORMAT_VERSION,
     Manifest,
     ValueFileNumbers,
     publish_manifest,
@@ -107,7 +106,6 @@ class Checkpointer:
         self.largest_bytes = max((segment.nbytes for segment in self.segments), default=0)
         # What the next manifest is to list. A feature is never taken off again.
         self.features = committer.features = recovered.manifest.features
-        committer.version = recovered.manifest.format_version
 
     def run(self, effort: Effort, late: Callable[[], bool], rewrites: int | None = None) -> bool:
         """Checkpoint, and say whether another would find more to do.
@@ -161,7 +159,7 @@ class Checkpointer:
         catalog = self._catalog
         retired = [f"segments/{segment.entry.name}" for segment in set(old) - set(self.segments)]
         self.largest_bytes = max((segment.nbytes for segment in self.segments), default=0)
-        self._committer.features, self._committer.version = manifest.features, FORMAT_VERSION
+        self._committer.features = manifest.features
         self._marks.published()
         with catalog.lock:
             erased = catalog.erased_rows

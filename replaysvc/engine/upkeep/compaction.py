@@ -135,7 +135,7 @@ def choose(
 
 
 def to_unpack(catalog: Catalog, segments: Collection[Segment], free: float) -> list[Segment]:
-    """The segments to rewrite because too many small fields are compressed, as in version 1.
+    """The segments to rewrite because too many small fields are compressed.
 
     None is if that might fill the disk, or under a byte budget, where rows that grew would push
     others out.

@@ -46,7 +46,7 @@ class MarksFiles:
     def load(self, name: str | None, message: Message) -> None:
         """Apply a file's marks, as far as their rows are held.
 
-        Without a name, they are from a version 1 state file, which the next checkpoint drops.
+        Without a name, they are from a file that the next checkpoint drops.
         """
         catalog, arrays = self._catalog, message.arrays
         steps, rows = arrays["steps"], arrays["rows"]

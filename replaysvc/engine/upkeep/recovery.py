@@ -14,6 +14,7 @@ from replaysvc.engine.upkeep.marks_files import MarksFiles
 from replaysvc.storage.files import Files, read_checked
 from replaysvc.storage.journal import Gap, Journal
 from replaysvc.storage.manifest import Manifest, NoManifest, read_manifest
+from replaysvc.storage.migration import state_holds_marks, upgraded_record
 from replaysvc.storage.records import damage_report, record_from_message
 from replaysvc.storage.row_source import Damaged
 from replaysvc.storage.segment import Segment
@@ -110,7 +111,8 @@ def _recover(files: Files, directory: Path) -> Recovered:
         if isinstance(change := changes.popleft(), Gap):
             catalog.report(damage_report(f"journal/{change.file}", change.problem))
         else:
-            result.orphans += catalog.apply(record_from_message(change, directory / "journal"))
+            record = record_from_message(upgraded_record(change), directory / "journal")
+            result.orphans += catalog.apply(record)
     # On a full disk, the data of a segment whose rows are all erased goes before the manifest does.
     result.damaged = [d for d in result.damaged if catalog.sources.live_rows(d.source)]
     result.stale |= catalog.damage != manifest.damage
@@ -128,10 +130,10 @@ def _load_state(result: Recovered, contents: dict[str, bytes]) -> None:
     if manifest.state:
         if state := read_checked(contents.get(manifest.state, b"")):
             restore_state(catalog, state)
-            if "steps" in state.arrays:
+            if state_holds_marks(manifest) and "steps" in state.arrays:
                 result.marks.load(None, state)
         else:
-            lost = "priorities, mutable values and " if manifest.format_version == 1 else ""
+            lost = "priorities, mutable values and " if state_holds_marks(manifest) else ""
             problem = f"it cannot be read; {lost}statistics start anew"
             catalog.report(damage_report(manifest.state, problem))
     marks = {name: read_checked(contents.pop(name, b"")) for name in manifest.marks or ()}

@@ -23,7 +23,7 @@ _MAX_GROUP_BYTES = 64 << 20
 
 
 class UndeclaredFeatures(Exception):
-    """A record needs features or a version that the manifest lacks yet, and was not written."""
+    """A record needs features that the manifest does not list yet, and was not written."""
 
     def __init__(self, features: frozenset[str]) -> None:
         super().__init__(f"the manifest does not list {sorted(features)}")
@@ -71,10 +71,11 @@ class Committer:
         self._catalog = catalog
         self._on_applied = on_applied
         self._on_sync = on_sync
-        self._on_change = on_change
-        # Those of the manifest on disk. The checkpointer keeps these up to date.
+        self.on_change = on_change
+        # The features of the manifest on disk, which the checkpointer keeps up to date.
         self.features: frozenset[str] = frozenset()
-        self.version = 1
+        # Whether the dataset has been closed, so that not even `force` may write.
+        self.closed = False
         # Protects the queue and `_busy`. Whoever sets `_busy` has the turn, and alone may change
         # the catalog or write the journal.
         self._turn = threading.Condition()
@@ -160,7 +161,7 @@ class Committer:
             for record in records:
                 self._catalog.apply(record)
             self._on_applied(records)
-        self._on_change()
+        self.on_change()
 
     def _release(self) -> None:
         with self._turn:
@@ -213,7 +214,7 @@ class Committer:
             # failed.
             write.error = error
             return [Answered(write.request, error_to_json(error))]
-        if record and not (record.features <= self.features and record.version <= self.version):
+        if record and not record.features <= self.features:
             raise UndeclaredFeatures(record.features)
         records = [record] if record else []
         if write.request and not answer:

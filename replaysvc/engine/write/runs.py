@@ -33,7 +33,9 @@ class Receipt:
     rows: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     running: Array = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
     erased: list[str] = dataclasses.field(default_factory=list)
+    # The numbers of rows and of episodes that were new.
     stored: int = 0
+    started: int = 0
 
 
 class Repeat(NamedTuple):
@@ -100,7 +102,7 @@ class LocatedRuns:
     def entries(self) -> Entries:
         """What is new. Its sums are still zero."""
         runs, have = self._runs, self._have
-        first_tick, last_tick = runs.matrix[4:, self._order]
+        first_tick, last_tick = runs.first_tick[self._order], runs.last_tick[self._order]
         (new,) = (self._open & ((self.stop > have) | (self._end > 0))).nonzero()
         # Erasure relies on episodes being born in the order of their serials.
         (starts,) = (heads(self._serial) & (self._serial >= self._first_new)).nonzero()
@@ -108,6 +110,7 @@ class LocatedRuns:
         where = self._serial, have, self.table, self._start + have - self._offset, self.stop - have
         matrix = np.array((*where, self._end, first_tick, np.maximum(first_tick, last_tick)))
         ids = list(map(runs.ids.__getitem__, self._order[starts].tolist()))
+        self.receipt.started = len(ids)
         entries = Entries(
             matrix[:, new], np.zeros(len(new)), {}, ids, self._tags() if runs.tags else {}
         )
@@ -298,7 +301,7 @@ def going_on(catalog: Catalog, upload: Upload) -> tuple[Entries, Receipt] | None
 
 def _starts(runs: Runs) -> Array:
     """The row of its table at which each run begins."""
-    table, rows = runs.matrix[1:3]
+    table, rows = runs.table, runs.rows
     starts = rows.cumsum() - rows
     for own in groups(table) if table.any() else ():
         starts[own] = rows[own].cumsum() - rows[own]

@@ -16,8 +16,8 @@ from replaysvc_client import (
 )
 from replaysvc_client._dataset import Dataset
 from replaysvc_client.transitions import stream_transitions
-from replaysvc_core.identity import DatasetRef
 from replaysvc_core.info import EpisodeQuery
+from replaysvc_core.requests import Append
 from replaysvc_core.upload import Run, Runs, Upload, table_from_columns
 from support.cells import (
     assert_batch,
@@ -79,7 +79,7 @@ def test_a_batch_depends_on_its_seed_and_index_alone(unequal):
         for index in range(20):
             assert_batch(batch := next(stream))
             assert_same(batch, copy.sample(8, 9, seed=5, index=index, ids=True))
-    copy._store.close()
+    copy._session.close()
 
 
 def test_a_stream_follows_the_weights_as_they_change(data, parts):
@@ -102,7 +102,7 @@ def test_queries_are_merged(client, unequal, urls):
     assert (info.rows, info.episodes, info.steps) == (84, 8, 76)
     assert client.datasets() == [info] and info.lost_shards == [] and "image" in info.fields
     assert list(held(unequal)) == list("01234567")
-    paged = list(unequal._backend.episodes(unequal._ref, EpisodeQuery(limit=1)))
+    paged = list(unequal._channel.episodes(EpisodeQuery(limit=1)))
     assert [episode.id for episode in paged] == list("01234567")
     assert list(unequal.episodes(since=paged[5].started)) == paged[5:]
     for number, length in enumerate(LENGTHS):
@@ -143,7 +143,7 @@ def test_an_upload_of_many_episodes_is_dealt_out(data, parts):
     episodes = [rows(number, 2 + number) for number in range(20)]
     table = table_from_columns({n: np.concatenate([e[n] for e in episodes]) for n in episodes[0]})
     upload = Upload([table], Runs.of([Run(str(n), 0, 0, 2 + n, True) for n in range(20)]))
-    assert [data._store.append(data._ref, upload).stored for _ in range(2)] == [table.rows, 0]
+    assert [data._channel.send(Append(upload)).stored for _ in range(2)] == [table.rows, 0]
     assert all(part.info().episodes for part in parts)
     for number in range(20):
         assert_episode(data.episode(str(number)), number, 2 + number)
@@ -232,7 +232,7 @@ def test_fields_that_only_some_shards_have_seen_read_as_zeros(data, parts, urls,
 def test_empty_shards_take_the_settled_schema_and_disagreement_is_refused(client, data, parts):
     def delete():
         client.delete_dataset("train")
-        return [Dataset(part._backend, DatasetRef("train")) for part in parts]
+        return [Dataset(part._session, part._session.channel("train")) for part in parts]
 
     parts[0].add_episode({"obs": np.zeros((3, 2), np.float32)})
     for number in range(20):

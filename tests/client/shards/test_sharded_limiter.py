@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from replaysvc.engine.state.limiter import ShardLimiter
 from replaysvc_client import InvalidInput, Mixture, ReplayError, SampleTimeout, Unreachable, connect
 from replaysvc_client._shards import ring
+from replaysvc_core.requests import CallLimiter
 from support.cells import one_row, rows
 from support.server import wait_until
 
@@ -170,7 +171,8 @@ def test_a_writer_on_one_shard_goes_on_to_the_minimum_and_while_data_is_lacking(
 
 
 def starved(shard, name):
-    return shard.request("POST", f"/v1/datasets/{name}/limiter", {}).json()["part"]["starved"]
+    with connect(shard.url) as client:
+        return client.dataset(name)._channel.send(CallLimiter())["starved"]
 
 
 def held_writers(shards, name):

@@ -1,0 +1,421 @@
+"""The protocol between the Python client and a store: one class for each request.
+
+It is private, and both sides must have the same `PROTOCOL`. Raise that number with any change to a
+request or a reply. A new request goes into `AnyRequest`, and mypy then names each store that must
+handle it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar, get_args
+
+from msgspec import Meta
+
+from replaysvc_core import VERSION
+from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.batches import BatchReply, ChunkFiles, Cursor, KeyedChunks, SamplingWeight
+from replaysvc_core.checks import check_count
+from replaysvc_core.errors import InvalidInput, NotFound, ProtocolMismatch
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import (
+    DatasetInfo,
+    DatasetSettings,
+    EpisodeInfo,
+    EpisodePage,
+    EpisodeQuery,
+    FieldStatistics,
+    LimiterPart,
+    Sharing,
+    SnapshotInfo,
+)
+from replaysvc_core.options import SampleOptions
+from replaysvc_core.schema import Schema
+from replaysvc_core.tags import Tags
+from replaysvc_core.update import Update, UpdateReply, check_step_ids, make_update
+from replaysvc_core.upload import AppendReply, Progress, Upload
+from replaysvc_core.wire import Count, Positive, RowNumber, Seconds
+
+PROTOCOL = 1
+RELEASE = f"{VERSION} (protocol {PROTOCOL})"
+# A peer that gives no number is from before there was one.
+UNNUMBERED_RELEASE = "0.1.0 (protocol 0)"
+R = TypeVar("R")
+Self = TypeVar("Self", bound="Request[Any]")
+Batches = TypeVar("Batches", bound="BatchRequest")
+
+
+def mismatch(client: str, server: str) -> ProtocolMismatch:
+    return ProtocolMismatch(
+        f"the client is replaysvc {client}, but the server is {server}: upgrade the older one, so "
+        "that both run the same release. Stored data needs no change"
+    )
+
+
+class Request(Generic[R]):
+    """A request whose reply has the type R. A write returns once it is on disk."""
+
+    # Its name in paths and metrics, and its reply's type.
+    operation: ClassVar[str]
+    reply: ClassVar[Any]
+    # Whether it needs a token that may write; and whether it creates a dataset that is missing.
+    writes: ClassVar[bool] = False
+    creates: ClassVar[bool] = False
+    # A deletion keeps its own method, so that a proxy which forbids deleting still does.
+    method: ClassVar[str] = "POST"
+
+    def __init_subclass__(cls) -> None:
+        cls.operation = re.sub("(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+        for base in vars(cls).get("__orig_bases__", ()):
+            (cls.reply,) = get_args(base)
+
+    @property
+    def needs_id(self) -> bool:
+        """Whether it may change something, so that the store must recognise its copies."""
+        return self.writes
+
+    def checked(self: Self) -> Self:
+        """The request after the checks that its types cannot make. Raises InvalidInput."""
+        return self
+
+
+class Store(Protocol):
+    """One server, or a store in this process."""
+
+    def send(self, ref: DatasetRef, request: Request[R], retry_seconds: float | None = None) -> R:
+        """Raises ReplayError. `retry_seconds` shortens the retrying of a silent or busy store."""
+
+    def close(self) -> None: ...
+
+
+class Channel(Protocol):
+    """Carries the requests about one dataset, wherever that is kept."""
+
+    name: str
+
+    @property
+    def address(self) -> str:
+        """The store's URL or directory, for messages and as a key."""
+
+    def send(self, request: Request[R], retry_seconds: float | None = None) -> R: ...
+
+
+def schema_or_empty(channel: Channel, retry_seconds: float | None = None) -> Schema:
+    """The dataset's schema, or the one that it would start with if it does not exist."""
+    try:
+        return channel.send(GetSchema(), retry_seconds)
+    except NotFound:
+        return Schema()
+
+
+@dataclass
+class Ping(Request[None]):
+    """Only shows that the store answers."""
+
+
+@dataclass
+class ListDatasets(Request[list[DatasetInfo]]):
+    """Sorted by name."""
+
+
+@dataclass
+class Configure(Request[None]):
+    """Create the dataset, or change the settings given."""
+
+    writes = True
+    settings: DatasetSettings
+
+
+@dataclass
+class GetInfo(Request[DatasetInfo]):
+    """The dataset's size, settings and fields."""
+
+
+@dataclass
+class GetSchema(Request[Schema]):
+    """The schema and the state of its inference, so that a writer can check rows itself."""
+
+
+@dataclass
+class GetStatistics(Request[dict[str, FieldStatistics]]):
+    """For each numeric vector field."""
+
+
+@dataclass
+class DeleteDataset(Request[None]):
+    """Erase the dataset with all that it holds."""
+
+    writes, method = True, "DELETE"
+
+
+@dataclass
+class Append(Request[AppendReply]):
+    """Store the rows that are new. Their offsets make it safe to repeat."""
+
+    writes = creates = True
+    # A store gets it as `compressed` gives it.
+    upload: Upload
+
+
+@dataclass
+class UpdateSteps(Request[UpdateReply]):
+    """Set priorities, or the values of mutable fields."""
+
+    writes = True
+    update: Update
+
+    def checked(self) -> UpdateSteps:
+        return UpdateSteps(make_update(**vars(self.update)))
+
+
+@dataclass
+class ListEpisodes(Request[EpisodePage]):
+    """One page."""
+
+    query: EpisodeQuery
+
+
+@dataclass
+class GetEpisode(Request[EpisodeInfo]):
+    """One episode's summary."""
+
+    id: str
+
+
+@dataclass
+class GetProgress(Request[Progress]):
+    """How far the upload of an episode has come, even if that has been erased since."""
+
+    id: str
+
+
+@dataclass
+class ReadRows(Request[Columns]):
+    """An episode's rows."""
+
+    id: str
+    start: RowNumber | None = None
+    stop: RowNumber | None = None
+    fields: list[str] | None = None
+
+
+@dataclass
+class SetTags(Request[None]):
+    """Replace an episode's tags."""
+
+    writes = True
+    id: str
+    tags: Tags
+
+
+@dataclass
+class DeleteEpisode(Request[None]):
+    """Erase one episode."""
+
+    writes, method = True, "DELETE"
+    id: str
+
+
+@dataclass
+class BatchRequest(Request[BatchReply]):
+    """What `DrawBatches` and `ReadWindows` have in common."""
+
+    options: SampleOptions
+    _: KW_ONLY
+    # Which of the chunks that its plans name the reply is to carry.
+    chunks: Literal["all", "unsealed", "none"] = "all"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of batches in a full reply, and of sequences in each."""
+        return 1, self.options.batch_size
+
+    def at_most(self: Batches, batches: int) -> Batches:
+        return self
+
+    def with_options(self: Batches, **changes: Any) -> Batches:
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
+    def with_fields(self: Batches, names: list[str]) -> Batches:
+        return dataclasses.replace(self, options=self.options.with_fields(names))
+
+
+@dataclass
+class DrawBatches(BatchRequest):
+    """Batches number `index` to `index + count - 1`. The reply may hold fewer.
+
+    Raises SampleTimeout unless the dataset and its limiter are ready within `wait` seconds.
+    """
+
+    index: Count = 0
+    count: Annotated[int, Meta(ge=1, le=256)] = 1
+    # If given, the reply is one batch of just these sequences, numbered through all the batches.
+    only: Annotated[list[Count], Meta(min_length=1)] | None = None
+    online: Cursor | None = None
+    # From a stream that prefetches, for the viewer: the last batch that its caller has taken.
+    used: Count | None = None
+    wait: Seconds = 0.0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.count, self.options.batch_size) if self.only is None else (1, len(self.only))
+
+    @property
+    def needs_id(self) -> bool:
+        return self.options.limited
+
+    def at_most(self, batches: int) -> DrawBatches:
+        return dataclasses.replace(self, count=batches) if batches < self.shape[0] else self
+
+    def checked(self) -> DrawBatches:
+        options = self.options.checked()
+        if self.online and self.count > 1:
+            raise InvalidInput("online batches come one at a time: count must be 1")
+        if self.only:
+            total = check_count(
+                self.count * options.batch_size, "count times batch_size", 1, 1 << 24
+            )
+            check_count(max(self.only), "a sequence in only", 0, total - 1)
+        return dataclasses.replace(self, options=options)
+
+
+@dataclass
+class ReadWindows(BatchRequest):
+    """One batch of padded windows, which start at these step ids."""
+
+    steps: Array
+
+    @classmethod
+    def at(cls, steps: Array, options: SampleOptions) -> ReadWindows:
+        return cls(dataclasses.replace(options, batch_size=len(steps)), steps)
+
+    def checked(self) -> ReadWindows:
+        options, steps = self.options.checked(), check_step_ids(self.steps)
+        if (steps.shape, options.mode) != ((options.batch_size,), "pad") or options.goal:
+            raise InvalidInput("a read has mode 'pad', no goal, and a step id for each sequence")
+        return dataclasses.replace(self, options=options, steps=steps)
+
+
+@dataclass
+class GetChunks(Request[dict[str, KeyedChunks]]):
+    """Chunks that a plan named, by field. Raises NotFound if any has gone since."""
+
+    epoch: str
+    keys: dict[str, list[Count]]
+
+
+@dataclass
+class GetChunkFiles(Request[ChunkFiles]):
+    """The files of these segments' fields, for a reader that is on the store's machine."""
+
+    epoch: str
+    machine: str
+    segments: dict[str, list[int]]
+
+
+@dataclass
+class GetCursor(Request[Cursor]):
+    """Where an online stream that opens now begins."""
+
+
+@dataclass
+class NoteUse(Request[None]):
+    """Tells the viewer which batch a stream's caller has taken last."""
+
+    options: SampleOptions
+    used: Count
+
+
+@dataclass
+class GetWeight(Request[SamplingWeight]):
+    """How much one shard has to draw from."""
+
+    options: SampleOptions
+
+    def checked(self) -> GetWeight:
+        return GetWeight(self.options.checked())
+
+
+@dataclass
+class GetSharing(Request[Sharing | None]):
+    """What one shard knows of the dataset on the others."""
+
+
+@dataclass
+class CallLimiter(Request[LimiterPart | None]):
+    """Gives one shard's part of the limiter, after the changes named here."""
+
+    # Start the part, unless it has started. This many of its early steps earn no credit.
+    start: Count | None = None
+    # Whether a learner lacks data.
+    starved: bool | None = None
+    # Take these rows off the part's lead, or raise SampleTimeout if it has no credit.
+    charge: Positive | None = None
+
+    @property
+    def needs_id(self) -> bool:
+        return self.charge is not None
+
+
+@dataclass
+class MakeSnapshot(Request[SnapshotInfo]):
+    """Repeating it with the same `key` makes no second snapshot."""
+
+    writes = True
+    id: str
+    key: str
+
+
+@dataclass
+class ListSnapshots(Request[list[SnapshotInfo]]):
+    """Oldest first."""
+
+
+@dataclass
+class DeleteSnapshot(Request[None]):
+    """Its forks stay."""
+
+    writes, method = True, "DELETE"
+    id: str
+
+
+@dataclass
+class Fork(Request[None]):
+    """Make a dataset called `to`. Repeating it with the same `key` makes no second one."""
+
+    writes = True
+    to: str
+    key: str
+
+
+@dataclass
+class PutWeights(Request[int]):
+    """Gives the new version's number."""
+
+    writes = creates = True
+    id: str
+    arrays: Columns
+
+
+@dataclass
+class GetWeights(Request[tuple[int, Columns] | None]):
+    """The newest version's number and arrays, if it is past `newer_than`."""
+
+    id: str
+    newer_than: Count
+
+
+# Shards answer these together, as one store would.
+DatasetRequest = (
+    ListDatasets | Configure | GetInfo | GetSchema | GetStatistics | DeleteDataset
+    | Append | UpdateSteps | GetEpisode | GetProgress | ReadRows | SetTags | DeleteEpisode
+    | MakeSnapshot | ListSnapshots | DeleteSnapshot | Fork | PutWeights | GetWeights
+)  # fmt: skip
+# These have an answer for each shard, and the client puts those together.
+ShardRequest = (
+    Ping | ListEpisodes | DrawBatches | ReadWindows | GetChunks | GetChunkFiles
+    | GetCursor | NoteUse | GetWeight | GetSharing | CallLimiter
+)  # fmt: skip
+AnyRequest = DatasetRequest | ShardRequest
