@@ -20,9 +20,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.common.server import Server
 from replaysvc_client import connect
-
-from ..server import Server
 
 _ROOT = Path(__file__).parents[2]
 _CHECKED = "__import__('benchmarks.trainers.checked').trainers.checked"

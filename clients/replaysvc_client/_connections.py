@@ -14,17 +14,9 @@ import urllib.parse
 import urllib.request
 
 from replaysvc_core.arrays import BufferPool
-from replaysvc_core.errors import (
-    InvalidInput,
-)
-from replaysvc_core.identity import (
-    DATASET_HEADER,
-    RELEASE_HEADER,
-)
-from replaysvc_core.messages import (
-    Buffer,
-    pieces,
-)
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.identity import DATASET_HEADER, RELEASE_HEADER
+from replaysvc_core.messages import Buffer, pieces
 from replaysvc_core.system import limit_unsent
 
 # A socket's timeout bounds the sending of this much, so it must be little on a slow link.

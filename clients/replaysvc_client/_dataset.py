@@ -31,12 +31,7 @@ from replaysvc_core.checks import (
     check_seconds,
 )
 from replaysvc_core.errors import InvalidInput, NotFound, SchemaError, TooLarge
-from replaysvc_core.info import (
-    DatasetInfo,
-    EpisodeInfo,
-    FieldStatistics,
-    SnapshotInfo,
-)
+from replaysvc_core.info import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
 from replaysvc_core.options import (
     CellKeywords,
     EpisodeKeywords,
@@ -53,10 +48,7 @@ from replaysvc_core.requests import schema_or_empty
 from replaysvc_core.tags import GivenTags, check_tags
 from replaysvc_core.threads import in_parallel
 from replaysvc_core.update import NO_STEP, check_step_ids, make_update
-from replaysvc_core.upload import (
-    Link,
-    table_from_columns,
-)
+from replaysvc_core.upload import Link, table_from_columns
 
 if TYPE_CHECKING:
     from typing import Unpack

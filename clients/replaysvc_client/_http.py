@@ -15,7 +15,6 @@ import ssl
 import sys
 import time
 import urllib.parse
-import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 from urllib.parse import urlencode
@@ -41,13 +40,7 @@ from replaysvc_core.identity import (
     DatasetRef,
     request_ids,
 )
-from replaysvc_core.messages import (
-    Buffer,
-    Message,
-    coalesce,
-    decode_message,
-    encode_message,
-)
+from replaysvc_core.messages import Buffer, Message, coalesce, decode_message, encode_message
 from replaysvc_core.owner import server_of
 from replaysvc_core.requests import (
     PROTOCOL,

@@ -39,8 +39,8 @@ class Mixture(Sampleable):
     def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher:
         cursors = member_cursors(cursor, len(self._datasets))
         members = [
-            (f"dataset {dataset.name!r}", dataset._fetcher(cache, own))
-            for dataset, own in zip(self._datasets, cursors, strict=True)
+            (f"dataset {dataset.name!r}", dataset._fetcher(cache, position))
+            for dataset, position in zip(self._datasets, cursors, strict=True)
         ]
         return _Mixer(members, self._weights)
 

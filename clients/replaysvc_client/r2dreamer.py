@@ -9,7 +9,7 @@ from tensordict import TensorDict
 
 from replaysvc_client import Conflict, Dataset, Stream
 from replaysvc_client._adapters import Connection, Path, cache_fields, new_name, tensor_fields
-from replaysvc_client.torch import _to_device
+from replaysvc_client.torch import to_device
 
 __all__ = ["Buffer"]
 
@@ -80,7 +80,7 @@ class Buffer:
             for key, array in batch.items()
             if not key.startswith("sample/")
         }
-        rows = _to_device(arrays, self.device)
+        rows = to_device(arrays, self.device)
         initial = tuple(rows.pop(key)[:, 0] for key in _LATENTS)
         rows = {key: cells[:, 1:] for key, cells in rows.items()}
         data = TensorDict(rows, (self.batch_size, self.batch_length), self.device)

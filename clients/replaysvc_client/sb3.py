@@ -16,7 +16,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 
 from replaysvc_client import Dataset, InvalidInput
 from replaysvc_client._adapters import Arrays, Connection, Path, differ, new_name, write_transitions
-from replaysvc_client.torch import _tensor
+from replaysvc_client.torch import to_device
 from replaysvc_client.transitions import stream_transitions
 
 __all__ = ["HerReplayBuffer", "ReplayBuffer"]
@@ -218,7 +218,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
 
     def _tensor(self, array: Any) -> torch.Tensor:
-        return _tensor(array, self.device)
+        tensor: torch.Tensor = to_device({"": array}, self.device)[""]
+        return tensor
 
     def _observation(self, obs: Any) -> Arrays:
         return {

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from replaysvc_client import Dataset, Stream
 from replaysvc_client._adapters import Arrays, Connection, Path, new_name, tensor_fields
-from replaysvc_client.torch import _to_device
+from replaysvc_client.torch import to_device
 
 __all__ = ["Buffer"]
 
@@ -82,7 +82,7 @@ class Buffer:
 
     def sample(self) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Draw obs `[H + 1, B, ...]`; action, reward and terminated `[H, B, ...]`; task `[B]`."""
-        tensors = _to_device(self._connection.batch(None, self._open_stream), self._device)
+        tensors = to_device(self._connection.batch(None, self._open_stream), self._device)
         batch = {key: tensor.transpose(0, 1).contiguous() for key, tensor in tensors.items()}
         reward = batch["reward"].unsqueeze(-1)
         terminated = batch.get("is_terminal", torch.zeros_like(batch["reward"]))
@@ -102,7 +102,7 @@ class Buffer:
     def _open_stream(self, data: Dataset) -> Stream:
         fields, length = tensor_fields(data), self.cfg.horizon + 1
         cells = {key: range(1, length) for key in _ARRIVAL.values()} | {"task": range(1)}
-        offsets = {key: own for key, own in cells.items() if key in fields}
+        offsets = {key: places for key, places in cells.items() if key in fields}
         names = [*offsets, *(key for key in fields if key.split("/")[0] == "obs")]
         options: dict[str, Any] = self._connection.unblocked | {
             "mode": "within",

@@ -126,9 +126,9 @@ class ReplayBuffer:
             self._starts(lanes, obs, arrival),
             np.arange(len(lanes)) - lanes.searchsorted(lanes),
         )
-        for own in np.split(ranks.argsort(kind="stable"), np.bincount(ranks).cumsum()[:-1]):
-            before, after = ({k: v[own] for k, v in part.items()} for part in (obs, arrival))
-            write_transitions(writer, lanes[own].tolist(), starts[own], before, after)
+        for members in np.split(ranks.argsort(kind="stable"), np.bincount(ranks).cumsum()[:-1]):
+            before, after = ({k: v[members] for k, v in part.items()} for part in (obs, arrival))
+            write_transitions(writer, lanes[members].tolist(), starts[members], before, after)
         while len(self._last) > max(_RUNNING, 4 * int(np.count_nonzero(ranks == 0))):
             writer.end_episode(self._last.popitem(last=False)[0])
         # The learner may be another process, which takes this call's return for the rows' arrival.

@@ -164,12 +164,12 @@ class _Cells:
             return array[
                 np.arange(len(array))[:, None], later[:, None] + at + np.arange(count or 1)
             ]
-        own = array[:, at] if count is None else array[:, at : at + count]
-        if own.size == array.size:
-            return own
+        picked = array[:, at] if count is None else array[:, at : at + count]
+        if picked.size == array.size:
+            return picked
         # A copy, so that changing one result changes no other.
-        result = _POOL.empty(own.shape, own.dtype)
-        result[...] = own
+        result = _POOL.empty(picked.shape, picked.dtype)
+        result[...] = picked
         return result
 
     def numbers(self, name: str, count: int) -> Array:
@@ -220,10 +220,13 @@ def _goals(cells: _Cells, layout: _Layout, anywhere: dict[int, Stream]) -> dict[
     names = check_field_list(layout.goal) or []
     goal, ids = cells.pick(names, layout.n_step + 1), cells.batch["sample/step_id"][:, -1].copy()
     for source, stream in anywhere.items():
-        rows, own = next(stream), (ids == NO_STEP) & (cells.batch.get("sample/source", 0) == source)
-        ids[own] = rows["sample/step_id"][own, 0]
+        rows, missing = (
+            next(stream),
+            (ids == NO_STEP) & (cells.batch.get("sample/source", 0) == source),
+        )
+        ids[missing] = rows["sample/step_id"][missing, 0]
         for name in names:
-            goal[name][own] = rows[name][own, 0]
+            goal[name][missing] = rows[name][missing, 0]
     return {
         "goal": goal[layout.goal] if isinstance(layout.goal, str) else goal,
         "sample/goal_id": ids,

@@ -217,7 +217,9 @@ class SampleOptions:
 
     def with_fields(self, names: list[str]) -> SampleOptions:
         """The same for fewer fields, and so without the offsets of the others."""
-        offsets = {n: own for n, own in (self.offsets or {}).items() if n in (*names, "is_first")}
+        offsets = {
+            n: cells for n, cells in (self.offsets or {}).items() if n in (*names, "is_first")
+        }
         return dataclasses.replace(self, fields=names, offsets=offsets or None)
 
     def checked(self) -> SampleOptions:
@@ -320,9 +322,11 @@ def check_listing(given: Mapping[str, Any]) -> Listing:
         raise InvalidInput(
             f"{brief(key)} is not a filter of episodes: those are {', '.join(known)}"
         )
-    own = {key: value for key, value in given.items() if value is not None}
-    filters = sample_options(1, 1, **{k: own.pop(k, None) for k in FilterKeywords.__annotations__})
-    checked = {key: _LISTING_CHECKS[key](value, key) for key, value in own.items()}
+    named = {key: value for key, value in given.items() if value is not None}
+    filters = sample_options(
+        1, 1, **{k: named.pop(k, None) for k in FilterKeywords.__annotations__}
+    )
+    checked = {key: _LISTING_CHECKS[key](value, key) for key, value in named.items()}
     if filters.ended and checked.setdefault("running", False):
         raise InvalidInput("no episode is both ended and running")
     limit = checked.pop("limit", None)

@@ -77,7 +77,9 @@ def tag_test(tag: str) -> Callable[[Tags | None], bool]:
             return bool(tags)
         for key, text, wanted in pairs:
             if isinstance(tags, list):
-                found = [_meaning(own[len(key) + 1 :]) for own in tags if own.startswith(f"{key}=")]
+                found = [
+                    _meaning(held[len(key) + 1 :]) for held in tags if held.startswith(f"{key}=")
+                ]
                 if any(_same(value, wanted) for value in found) or (wanted is True and key in tags):
                     return True
             # A string is not taken for a number, since "1.10" and "1.1" may be two versions.

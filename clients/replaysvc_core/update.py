@@ -7,15 +7,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from replaysvc_core.arrays import (
-    DTYPES,
-    Array,
-    BufferPool,
-    Columns,
-    convert,
-    flatten,
-    to_array,
-)
+from replaysvc_core.arrays import DTYPES, Array, BufferPool, Columns, convert, flatten, to_array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, SchemaError
 from replaysvc_core.schema import Schema

@@ -12,13 +12,7 @@ from msgspec import Meta
 
 from replaysvc_core.arrays import DTYPES, Array, flatten
 from replaysvc_core.checks import brief, check_count, check_name
-from replaysvc_core.codecs import (
-    CODECS,
-    DEFAULT_CODEC,
-    BadChunk,
-    PackedChunks,
-    rows_per_chunk,
-)
+from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, BadChunk, PackedChunks, rows_per_chunk
 from replaysvc_core.errors import InvalidInput, SchemaError
 from replaysvc_core.fields import LARGE_ROW_BYTES
 from replaysvc_core.ranges import matrix_row

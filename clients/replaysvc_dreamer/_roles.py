@@ -102,9 +102,11 @@ def _check(config: Config, acts: bool, collects: bool) -> None:
             "held out by their ids, which are random"
         )
     for name in ("world_optimizer", "actor_optimizer", "critic_optimizer"):
-        own = getattr(config, name)
-        if own.schedule != "constant" and not (own.decay_updates or config.updates):
-            raise InvalidInput(f"a {own.schedule} schedule needs updates or {name}.decay_updates")
+        section = getattr(config, name)
+        if section.schedule != "constant" and not (section.decay_updates or config.updates):
+            raise InvalidInput(
+                f"a {section.schedule} schedule needs updates or {name}.decay_updates"
+            )
 
 
 def follow(

@@ -44,7 +44,7 @@ def twohot_loss(logits: Tensor, target: Tensor, *, linear: bool = False) -> Tens
     the symexp of its bins. No gradient flows to the target.
     """
     _require_shape("target", target, logits.shape[:-1])
-    return _twohot_losses(logits, target.unsqueeze(-1), linear)
+    return twohot_losses(logits, target.unsqueeze(-1), linear)
 
 
 def twohot_mean(logits: Tensor, *, linear: bool = False) -> Tensor:
@@ -123,7 +123,7 @@ def lambda_return(
     return torch.stack(returns[::-1])[:-1]
 
 
-def _twohot_losses(logits: Tensor, targets: Tensor, linear: bool) -> Tensor:
+def twohot_losses(logits: Tensor, targets: Tensor, linear: bool) -> Tensor:
     """The sum of `twohot_loss` over the last axis of `targets`, for the cost of one softmax."""
     log_probs = _as_float(logits).log_softmax(-1)
     last = logits.shape[-1] - 1
@@ -162,10 +162,10 @@ def _mixed_log_probs(logits: Tensor, unimix: float) -> Tensor:
     logits = _as_float(logits)
     if not unimix:
         return logits.log_softmax(-1)
-    return _mixed_probs(logits, unimix).log()
+    return mixed_probs(logits, unimix).log()
 
 
-def _mixed_probs(logits: Tensor, unimix: float) -> Tensor:
+def mixed_probs(logits: Tensor, unimix: float) -> Tensor:
     """Probabilities over the last axis, of which the share `unimix` is uniform."""
     logits, classes = _as_float(logits), logits.shape[-1]
     if logits.is_cpu and classes < _VECTOR_LANES and logits.ndim > 1:

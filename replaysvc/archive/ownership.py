@@ -181,12 +181,12 @@ class Ownership:
         self.marker.write(marker, create=claiming)
         self._unsure = [index.stamp, *self._unsure]
         # An earlier process's write may have changed what a claim was made from.
-        own = {last.stamp, index.stamp} if claiming else set(stamps)
+        our_stamps = {last.stamp, index.stamp} if claiming else set(stamps)
         while (etag := await bucket.swap(INDEX, index.to_bytes(), self._etag)) is None:
             found = await bucket.read(INDEX, required=True)
             assert found is not None
             theirs = Index.from_bytes(found[0], bucket.url)
-            if theirs.stamp not in own:
+            if theirs.stamp not in our_stamps:
                 raise Fenced(f"{theirs.owner or 'another server'} has taken over {bucket.url}")
             # Only the reply to a write of ours was lost, or the bucket was busy.
             self._etag = found[1]

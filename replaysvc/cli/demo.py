@@ -55,7 +55,7 @@ def _open(
     """The store as `train` opens it, with the address of its viewer printed."""
     # The server inherits this. It can only read, and is worthless once the demo has ended.
     token = os.environ["REPLAYSVC_READ_TOKEN"] = secrets.token_hex(12)
-    with train._open(args, needs, interruption) as (client, variables):
+    with train.open_store(args, needs, interruption) as (client, variables):
         if url := variables.get("REPLAYSVC_STORE"):
             # A browser keeps what follows the # to itself.
             print(f"Watch the episodes at {url}/#token={token}", flush=True)

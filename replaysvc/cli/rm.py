@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         data = client.dataset(args.dataset)
         info = data.info()
         if not filters:
-            is_dataset = any(own.name == args.dataset for own in client.datasets())
+            is_dataset = any(listed.name == args.dataset for listed in client.datasets())
             snapshots = len(data.snapshots()) if is_dataset else 0
             print(
                 f"{args.dataset!r} holds {info.episodes:,} episodes ({info.steps:,} steps)"

@@ -25,11 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return _command.run(args, functools.partial(_open, args))
+    return _command.run(args, functools.partial(open_store, args))
 
 
 @contextmanager
-def _open(
+def open_store(
     args: argparse.Namespace, needs: _command.Needs, interruption: Interruption
 ) -> Iterator[_command.Opened]:
     """A directory is opened in this process, unless others must reach it: then it is served."""

@@ -17,19 +17,9 @@ from replaysvc.engine.write.commit import Committer, UndeclaredFeatures
 from replaysvc.engine.write.runs import Receipt
 from replaysvc.engine.write.updates import Updater
 from replaysvc.storage.answers import replay
-from replaysvc.storage.records import (
-    Answered,
-    DeleteEpisodes,
-    Record,
-    SetTags,
-)
+from replaysvc.storage.records import Answered, DeleteEpisodes, Record, SetTags
 from replaysvc_core.arrays import Columns
-from replaysvc_core.errors import (
-    Conflict,
-    NotFound,
-    ReplayError,
-    error_to_json,
-)
+from replaysvc_core.errors import Conflict, NotFound, ReplayError, error_to_json
 from replaysvc_core.identity import RequestId
 from replaysvc_core.info import DatasetSettings
 from replaysvc_core.schema import Table

@@ -23,10 +23,7 @@ from replaysvc.storage.manifest import COPIES, Manifest, identity_of, read_manif
 from replaysvc.storage.space import Space
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
-from replaysvc_core.errors import (
-    Conflict,
-    ReplayError,
-)
+from replaysvc_core.errors import Conflict, ReplayError
 from replaysvc_core.info import DatasetInfo, FieldStatistics
 
 

@@ -85,8 +85,8 @@ class SnapshotManager:
                 self._files.ensure_directory(path.parent)
                 with dataset.upkeep.pinned() as manifest:
                     about = SnapshotInfo(name, time.time(), **manifest.size or {})
-                    own = dataclasses.replace(manifest, name=full_name, uid=uid, snapshot=about)
-                    self._clone(dataset, own, path)
+                    cloned = dataclasses.replace(manifest, name=full_name, uid=uid, snapshot=about)
+                    self._clone(dataset, cloned, path)
             manifest = read_manifest(self._files, path)[0]
             if manifest.uid != uid or not manifest.snapshot:
                 raise Conflict(f"dataset {dataset.name!r} has a snapshot {name!r} already")
@@ -105,10 +105,10 @@ class SnapshotManager:
         with _reporting(f"fork dataset {dataset.name!r}"), dataset.upkeep.pinned() as manifest:
             serial = max(first_serial, manifest.counters.next_serial)
             counters = dataclasses.replace(manifest.counters, next_serial=serial)
-            own = dataclasses.replace(
+            cloned = dataclasses.replace(
                 manifest, name=name, uid=uid, created=time.time(), counters=counters, snapshot=None
             )
-            self._clone(dataset, own, path)
+            self._clone(dataset, cloned, path)
 
     def delete(self, dataset: OpenDataset, name: str, uid: str | None) -> None:
         """Delete the snapshot that had this `uid`, unless that has been done.

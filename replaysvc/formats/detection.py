@@ -141,8 +141,10 @@ def _guess(path: Path, job: Job) -> Guess:
     tree = open_tree(path)
     signed = [
         name
-        for name, own in FORMATS.items()
-        if own.signs and path.suffix in own.suffixes and all(_has(tree, sign) for sign in own.signs)
+        for name, known in FORMATS.items()
+        if known.signs
+        and path.suffix in known.suffixes
+        and all(_has(tree, sign) for sign in known.signs)
     ]
     if signed:
         return Guess(tuple(signed))
@@ -167,7 +169,7 @@ def _guess(path: Path, job: Job) -> Guess:
 def _has(tree: Tree, sign: str, group: str = "") -> bool:
     """Whether a path is there. Of the names that a pattern matches, only the first is tried."""
     part, _, rest = sign.partition("/")
-    name = next((own for own in tree.children(group) if fnmatch.fnmatchcase(own, part)), None)
+    name = next((child for child in tree.children(group) if fnmatch.fnmatchcase(child, part)), None)
     if name is None:
         return (
             not rest and "*" not in part and tree.value(f"{group}/{part}".lstrip("/")) is not None
@@ -255,8 +257,8 @@ def _vote(source: Path, guesses: dict[Path, Guess]) -> str:
         raise InvalidInput(
             f"{source} holds files of several formats: pass {choices}",
             ways=[
-                Way({"--format": own}, f"you want those of {FORMATS[own].title}")
-                for own in sorted(votes)
+                Way({"--format": option}, f"you want those of {FORMATS[option].title}")
+                for option in sorted(votes)
             ],
         )
     return name

@@ -23,10 +23,7 @@ from replaysvc_core.pictures import is_picture
 from replaysvc_core.requests import schema_or_empty
 from replaysvc_core.schema import Schema, Table, narrowed
 from replaysvc_core.strings import TEXT
-from replaysvc_core.upload import (
-    Link,
-    table_from_columns,
-)
+from replaysvc_core.upload import Link, table_from_columns
 
 # Ids are made from this much of an episode. Another value would make every rerun store all again.
 _DIGEST_BYTES = 8 << 20

@@ -163,11 +163,11 @@ def _aloha(piece: Piece, job: Job) -> None:
 def _maniskill(piece: Piece, job: Job) -> None:
     _stand_in(piece, "env_states", job)
     about = _once(_maniskill_json, piece.path)
-    own = about.get(piece.name, {})
+    details = about.get(piece.name, {})
     piece.tags = {
         "env": about.get("env"),
-        "seed": own.get("episode_seed"),
-        "success": own.get("success"),
+        "seed": details.get("episode_seed"),
+        "success": details.get("success"),
     }
 
 
@@ -201,7 +201,7 @@ def _maniskill_json(path: Path) -> dict[str, Any]:
     """Each episode's entry by its group's name, and the task under "env". The rows need neither."""
     try:
         about = json.loads(path.with_suffix(".json").read_bytes())
-        episodes = {f"traj_{own['episode_id']}": own for own in about["episodes"]}
+        episodes = {f"traj_{entry['episode_id']}": entry for entry in about["episodes"]}
         return episodes | {"env": about.get("env_info", {}).get("env_id")}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}

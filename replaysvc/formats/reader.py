@@ -212,7 +212,8 @@ def _flagged_stops(layout: Layout, flat: EndToEnd, names: list[str], job: Job) -
             may_be_goal = name in (*layout.terminal, *layout.done) and name not in layout.truncated
             ends = np.union1d(ends, flat.flagged(name, may_be_goal))
     seen, reached = (
-        _claim(dict(table), own) for own in (layout.observations, layout.next_observations)
+        _claim(dict(table), patterns)
+        for patterns in (layout.observations, layout.next_observations)
     )
     marked = any(name not in layout.terminal for name in present)
     return flat.with_time_limits(ends, seen, reached, marked)
@@ -268,7 +269,8 @@ def _rows(layout: Layout, piece: Piece, job: Job) -> tuple[Aligned, set[str]]:
         raise _no_action(layout, table)
     outcomes |= under("reward", _claim(table, layout.reward))
     terminals, _, done = (
-        _claim(table, own).get("") for own in (layout.terminal, layout.truncated, layout.done)
+        _claim(table, patterns).get("")
+        for patterns in (layout.terminal, layout.truncated, layout.done)
     )
     if done and not terminals:
         outcomes["done"] = as_flags(done)
@@ -280,10 +282,10 @@ def _rows(layout: Layout, piece: Piece, job: Job) -> tuple[Aligned, set[str]]:
         raise InvalidInput(
             f"it has no {layout.observations[0]!r}, only {brief(', '.join(piece.table))}"
         )
-    for own in (seen, reached):
-        own |= {
+    for side in (seen, reached):
+        side |= {
             name: decoded(c, "hdf5")
-            for name, c in own.items()
+            for name, c in side.items()
             if job.options.picks(name or "image") and holds_jpeg(c)
         }
     has_final = bool(seen) and reached.keys() >= seen.keys()
@@ -390,12 +392,12 @@ def _as_stored(table: Table, piece: Piece, moves_actions: bool, job: Job) -> Tab
         rows = end + 1
         columns = cut_table(columns, 0, rows) | {"is_terminal": flag(rows, end)}
     # A file of one episode knows whether that had ended when it was saved.
-    own = (
+    chosen = (
         {"is_last": as_flags(columns["is_last"])}
         if "is_last" in columns and piece.origin == piece.path.name
         else {}
     )
-    return with_flags(columns, rows) | own
+    return with_flags(columns, rows) | chosen
 
 
 def _claim(table: Table, names: Names) -> Table:

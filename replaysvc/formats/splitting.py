@@ -120,7 +120,7 @@ class EndToEnd:
         for at in self.job.each(range(len(stops))):
             start, stop = int(stops[at - 1]) if at else 0, int(stops[at])
             # An array that has each episode's final observation too runs ahead of the others.
-            own = {
+            columns_here = {
                 name: c.cut(start, stop)
                 if c.rows == self.count
                 else c.cut(start + at, stop + at + 1)
@@ -128,7 +128,9 @@ class EndToEnd:
             }
             values = {name: column.read(at, at + 1)[0] for name, column in each.items()}
             origin = f"episode {numbers[at]} of {self.path.name}"
-            yield Piece(f"episode_{numbers[at]}", origin, own, self.path, values.get, tags={})
+            yield Piece(
+                f"episode_{numbers[at]}", origin, columns_here, self.path, values.get, tags={}
+            )
 
     def stops(self, kind: str, column: Column, name: str, with_finals: bool) -> Array:
         """The row after each episode's last, from an array of any kind but "last".

@@ -257,9 +257,9 @@ def locate(
     store: Path, count: int, found: Mapping[str, Sequence[Label]], replace_lost: bool
 ) -> dict[int, Label]:
     """The label of each shard that exists, naming the node to run on. `found` is by node."""
-    labels = [label for own in found.values() for label in own]
+    labels = [label for held in found.values() for label in held]
     if len({label.store for label in labels}) > 1:
-        nodes = ", ".join(node for node, own in found.items() if own)
+        nodes = ", ".join(node for node, held in found.items() if held)
         raise Conflict(f"{store} holds shards of different stores, on {nodes}")
     if labels and labels[0].count != count:
         raise Conflict(
@@ -268,7 +268,7 @@ def locate(
         )
     located = {}
     for number in sorted({label.number for label in labels}):
-        copies = {node: one for node, own in found.items() for one in own if one.number == number}
+        copies = {node: one for node, held in found.items() for one in held if one.number == number}
         # On a shared file system every node sees the same label.
         label, *others = set(copies.values())
         if others:

@@ -195,14 +195,14 @@ def gpu_variables(nodes: Sequence[str], gpus: Sequence[Sequence[str]]) -> list[d
     and LOCAL_RANK says which is its own. It sees no others, since they may be another job's.
     """
     variables = []
-    for node, own in zip(nodes, gpus, strict=True):
+    for node, node_gpus in zip(nodes, gpus, strict=True):
         shown = [gpu for at, ids in zip(nodes, gpus, strict=True) if at == node for gpu in ids]
         if len(set(shown)) < len(shown):
             raise ReplayError(
                 f"Ray gave several learners the same GPU on node {node}, which NCCL refuses: if "
                 "that machine runs several Ray nodes, give each its own CUDA_VISIBLE_DEVICES"
             )
-        local = shown.index(own[0]) if own else 0
+        local = shown.index(node_gpus[0]) if node_gpus else 0
         variables.append({"CUDA_VISIBLE_DEVICES": ",".join(shown), "LOCAL_RANK": str(local)})
     return variables
 
@@ -273,12 +273,14 @@ class Learners:
         gpus = gpu_variables(self._nodes, [worker.gpus() for worker in self._ranks])
         interfaces = self._interfaces()
         for rank, worker in enumerate(self._ranks):
-            own = {"RANK": str(rank), "WORLD_SIZE": str(self._count)}
-            own |= gpus[rank] | interfaces.get(self._nodes[rank], {})
+            rank_variables = {"RANK": str(rank), "WORLD_SIZE": str(self._count)}
+            rank_variables |= gpus[rank] | interfaces.get(self._nodes[rank], {})
             arguments = [*self._command, f"--logdir={folders[rank]}"]
             if peers := set(self._nodes) - {self._nodes[rank]}:
                 arguments = ["replaysvc.ray._rank", ",".join(sorted(peers)), *arguments]
-            worker.start(Command(arguments, self._log(rank), shared | own, restarts=False))
+            worker.start(
+                Command(arguments, self._log(rank), shared | rank_variables, restarts=False)
+            )
 
     def finished(self) -> bool:
         """Never waits for training. Restarts all if one was killed, and raises if one failed."""

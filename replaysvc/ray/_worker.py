@@ -175,8 +175,8 @@ class Worker:
             "max_concurrency": 4,
         }
         host = cast(Any, ray.remote(Host)).options(**options).remote(name)
-        self._host, self._placed = host, host.__ray_ready__.remote()
-        self._run: Any = None
+        self.host, self._placed = host, host.__ray_ready__.remote()
+        self.run: Any = None
 
     def wait_for_place(self, *, movable: bool = False) -> None:
         """It waits for a lost node to come back, or raises NodeLost if it is `movable`."""
@@ -191,26 +191,26 @@ class Worker:
 
     def is_silent(self) -> bool:
         """Whether its host does not answer, although Ray has not given it up yet."""
-        return not ray.wait([self._host.__ray_ready__.remote()], timeout=_ANSWER_SECONDS)[0]
+        return not ray.wait([self.host.__ray_ready__.remote()], timeout=_ANSWER_SECONDS)[0]
 
     def gpus(self) -> list[str]:
         """Raises NodeLost if its host has died."""
         try:
-            gpus: list[str] = ray.get(self._host.gpus.remote())
+            gpus: list[str] = ray.get(self.host.gpus.remote())
         except ray.exceptions.RayActorError:
             raise NodeLost(f"the Ray worker of {self.name} is lost") from None
         return gpus
 
     def start(self, command: Command) -> None:
-        self._run = self._host.run.options(max_task_retries=self._restarts).remote(command)
+        self.run = self.host.run.options(max_task_retries=self._restarts).remote(command)
 
     def has_ended(self) -> bool:
-        return is_ready(self._run)
+        return is_ready(self.run)
 
     def status(self) -> int | None:
         """The exit status; None if the host died. Raises if the command could not be kept going."""
         with own_errors(self.name), contextlib.suppress(ray.exceptions.RayActorError):
-            status: int | str = ray.get(self._run)
+            status: int | str = ray.get(self.run)
             if isinstance(status, str):
                 raise ReplayError(status)
             return status
@@ -224,7 +224,7 @@ class Worker:
     def read(self, path: Path, offset: int = 0) -> bytes:
         """From a file on its node. Nothing while the host is away."""
         try:
-            content: bytes = ray.get(self._host.read.remote(path, offset), timeout=_ANSWER_SECONDS)
+            content: bytes = ray.get(self.host.read.remote(path, offset), timeout=_ANSWER_SECONDS)
         except RayError:
             return b""
         return content
@@ -232,7 +232,7 @@ class Worker:
 
 def stop(workers: Sequence[Worker], seconds: float) -> None:
     """Stop their commands together, and give their resources back."""
-    hosts = [worker._host for worker in workers if worker._run is not None]
+    hosts = [worker.host for worker in workers if worker.run is not None]
     try:
         # A host whose node has gone may never answer, so only those that are there are waited for.
         calls = {host.__ray_ready__.remote(): host.stop.remote(seconds) for host in hosts}
@@ -241,4 +241,4 @@ def stop(workers: Sequence[Worker], seconds: float) -> None:
             ray.wait(stops, num_returns=len(stops), timeout=seconds + _ANSWER_SECONDS)
     finally:
         for worker in workers:
-            ray.kill(worker._host)
+            ray.kill(worker.host)

@@ -49,8 +49,8 @@ class DeletedDatasets:
 
     def add(self, name: str, identity: str, next_serial: int, *answers: Answers) -> None:
         with self._lock:
-            for own in answers:
-                self._answers.merge(own)
+            for given in answers:
+                self._answers.merge(given)
             self._identities[identity] = None
             self._serials[name] = max(next_serial, self._serials.pop(name, self._serials[""]))
             if len(self._identities) > _REMEMBERED:

@@ -114,13 +114,16 @@ class Manifest:
     @classmethod
     def from_json(cls, data: Json) -> Manifest:
         """For content that has passed `check_readable`."""
-        own = {
+        given = {
             field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data
         }
-        own |= {key: kind(**own[key]) for key, kind in _NESTED.items() if key in own}
-        own["features"], own["schema"] = frozenset(own["features"]), Schema.from_json(own["schema"])
-        own["segments"] = list(map(SegmentEntry._make, own["segments"]))
-        return cls(**own)
+        given |= {key: kind(**given[key]) for key, kind in _NESTED.items() if key in given}
+        given["features"], given["schema"] = (
+            frozenset(given["features"]),
+            Schema.from_json(given["schema"]),
+        )
+        given["segments"] = list(map(SegmentEntry._make, given["segments"]))
+        return cls(**given)
 
 
 _NESTED: dict[str, type[Any]] = {

@@ -232,7 +232,8 @@ class Configure(Record):
         settings, schema = dict(vars(self.settings)), self.schema.to_json()
         header = {"settings": settings, "schema": schema, "limiter": self.limiter}
         return Message(
-            header | {key: own for key in ("sharing", "lifetime") if (own := getattr(self, key))}
+            header
+            | {key: value for key in ("sharing", "lifetime") if (value := getattr(self, key))}
         )
 
     @classmethod

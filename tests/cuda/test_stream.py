@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import replaysvc
-from replaysvc_client.torch import BatchStream, _to_device
+from replaysvc_client.torch import BatchStream, to_device
 from support.cells import assert_same, rows
 
 SHAPE, BATCHES = (4, 24), 12
@@ -180,7 +180,7 @@ def test_arrays_of_every_type_and_layout_arrive(device):
         "empty": cells[:0],
         "text": np.array(["a", "b"], object),
     }
-    assert_same(on_host(_to_device(arrays, device)), arrays)
+    assert_same(on_host(to_device(arrays, device)), arrays)
 
 
 @needs_gpu
@@ -189,5 +189,5 @@ def test_an_array_may_change_while_its_copy_is_queued():
     for number in range(8):
         keep_busy(device)
         array[:] = number
-        arrived.append(_to_device({"x": array}, device)["x"])
+        arrived.append(to_device({"x": array}, device)["x"])
     assert [tensor.unique().tolist() for tensor in arrived] == [[number] for number in range(8)]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("module", ["benchmarks", "benchmarks.soak"])
+@pytest.mark.parametrize("module", ["benchmarks", "benchmarks.soak", "benchmarks.learning"])
 def test_they_start_beside_an_installed_package_called_tests(module, tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/__init__.py").touch()

@@ -11,16 +11,7 @@ from support.cameras import frames as camera
 from support.cells import assert_episode, rows
 from support.server import run_cli
 
-from .looking import (
-    download,
-    expect_step,
-    go_to,
-    noise,
-    panels,
-    readout,
-    screen,
-    settle,
-)
+from .looking import download, expect_step, go_to, noise, panels, readout, screen, settle
 
 
 def test_every_layout_of_picture_is_drawn_exactly(page, data):

@@ -169,9 +169,11 @@ def _merge_gathers(parts: list[tuple[Array, Gather]]) -> Gather:
     """Each part comes with the places of its sequences. Keys are changed, to keep them apart."""
     copies, sequences, chunks = [], [], {}
     for number, (places, gather) in enumerate(parts):
-        own = gather.copies.copy()
-        own[own[:, 0] != ZEROS, 0] = own[own[:, 0] != ZEROS, 0] * len(parts) + number
-        copies.append(own)
+        shifted = gather.copies.copy()
+        shifted[shifted[:, 0] != ZEROS, 0] = (
+            shifted[shifted[:, 0] != ZEROS, 0] * len(parts) + number
+        )
+        copies.append(shifted)
         sequences.append(places[_sequence_of_copies(gather)])
         chunks.update({key * len(parts) + number: chunk for key, chunk in gather.chunks.items()})
     order = np.concatenate(sequences).argsort(kind="stable")

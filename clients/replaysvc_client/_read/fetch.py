@@ -12,12 +12,7 @@ from typing import Any
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.direct import FILES, HeldChunks
 from replaysvc_core.assemble import Chunk, Recipe, recipes_of, unpack_chunks
-from replaysvc_core.batches import (
-    ZEROS,
-    BatchReply,
-    Cursor,
-    SamplingWeight,
-)
+from replaysvc_core.batches import ZEROS, BatchReply, Cursor, SamplingWeight
 from replaysvc_core.codecs import CODECS
 from replaysvc_core.errors import NotFound, ReplayError, SampleTimeout, TooLarge
 from replaysvc_core.messages import Buffer

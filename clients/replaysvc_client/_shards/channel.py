@@ -344,9 +344,11 @@ def _with_runs(upload: Upload, wanted: list[bool]) -> Upload:
     tables: list[Table] = []
     runs, given = [], list(zip(upload.runs.to_list(), wanted, strict=True))
     for number, table in enumerate(upload.tables):
-        own = [(run._replace(ticks=None), on) for run, on in given if run.table == number]
-        rows = np.repeat([on for _, on in own], [run.rows for run, _ in own])
-        runs += [run._replace(table=len(tables) if rows.any() else 0) for run, on in own if on]
+        table_runs = [(run._replace(ticks=None), on) for run, on in given if run.table == number]
+        rows = np.repeat([on for _, on in table_runs], [run.rows for run, _ in table_runs])
+        runs += [
+            run._replace(table=len(tables) if rows.any() else 0) for run, on in table_runs if on
+        ]
         if rows.any():
             columns = {name: column[rows] for name, column in table.columns.items()}
             tables.append(Table(int(rows.sum()), columns, table.untyped))

@@ -53,9 +53,9 @@ class ShardLimiters:
         calls: dict[int, CallLimiter] = {}
         for number, part in self._parts.items():
             if not part["started"]:
-                own = earning * part["early_steps"] // early if early else 0
-                earning, early = earning - own, early - part["early_steps"]
-                calls[number] = CallLimiter(start=part["early_steps"] - own)
+                earned = earning * part["early_steps"] // early if early else 0
+                earning, early = earning - earned, early - part["early_steps"]
+                calls[number] = CallLimiter(start=part["early_steps"] - earned)
         self._call(calls)
         return 0
 

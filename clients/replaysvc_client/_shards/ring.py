@@ -16,11 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replaysvc_core.arrays import Array
-from replaysvc_core.errors import (
-    InvalidInput,
-    ReplayError,
-    Unreachable,
-)
+from replaysvc_core.errors import InvalidInput, ReplayError, Unreachable
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.requests import Ping, R, Request, Store
 from replaysvc_core.threads import Runner

@@ -72,9 +72,13 @@ def check_agreement(ring: Ring, shards: Mapping[int, Mapping[str, Field]]) -> No
         seen |= {name: (number, field) for name, field in fields.items() if name not in seen}
     for name, (first, field) in seen.items():
         for number, fields in shards.items():
-            own = fields.get(name)
-            if (own.dtype, own.shape) != (field.dtype, field.shape) if own else not field.optional:
-                found = describe(own.dtype, own.shape) if own else "missing"
+            local = fields.get(name)
+            if (
+                (local.dtype, local.shape) != (field.dtype, field.shape)
+                if local
+                else not field.optional
+            ):
+                found = describe(local.dtype, local.shape) if local else "missing"
                 raise SchemaError(
                     f"field {brief(name)} is {describe(field.dtype, field.shape)} on shard "
                     f"{ring.shards[first]} but {found} on {ring.shards[number]}: "
@@ -100,9 +104,9 @@ def asking_for(
 def filled(arrays: Columns, fields: Mapping[str, Field], shape: tuple[int, ...]) -> Columns:
     """With zeros for the fields that a shard lacks, or has only as a row 0's blank."""
     for name, field in fields.items():
-        own: Any = arrays.get(name)
+        given: Any = arrays.get(name)
         full = (*shape, *field.shape)
-        if own is None or ((own.dtype, own.shape) != (field.dtype, full) and not own.any()):
+        if given is None or ((given.dtype, given.shape) != (field.dtype, full) and not given.any()):
             arrays[name] = field.zeros(*shape)
             if name == "discount" and not field.optional:
                 arrays[name][...] = 1

@@ -136,9 +136,9 @@ class _Dealer:
         parts.pop()
         for number, lane in lanes.items():
             rows, ends, _ = np.split(homes == number, [len(pending.episode), len(pending)])
-            own = pending.select(rows, ends)
-            own.tags = {key: tags for key, tags in pending.tags.items() if placed[key] == number}
-            lane.put([own])
+            share = pending.select(rows, ends)
+            share.tags = {key: tags for key, tags in pending.tags.items() if placed[key] == number}
+            lane.put([share])
         for episode in pending.ended.tolist():
             del placed[episode]
         for lane in lanes.values():
@@ -170,7 +170,10 @@ class _Pacer:
                 sender = self._senders[number]
                 steps[number] = math.ceil(lacking * sender.share / len(self._ring))
         leads = [lead for n in numbers if (lead := self._senders[n].lead) is not None]
-        least = min((own for own in steps.values() if own is not None), default=1)
+        least = min(
+            (allowed_steps for allowed_steps in steps.values() if allowed_steps is not None),
+            default=1,
+        )
         return least, sum(leads) if leads else None
 
     def _start_if_due(self) -> int:

@@ -11,13 +11,7 @@ import numpy as np
 
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief, check_field_name
-from replaysvc_core.errors import (
-    Conflict,
-    DatasetGone,
-    InvalidInput,
-    NotFound,
-    SchemaError,
-)
+from replaysvc_core.errors import Conflict, DatasetGone, InvalidInput, NotFound, SchemaError
 from replaysvc_core.fields import Field, describe, field_to_json
 from replaysvc_core.fields.names import FLAGS, PRIORITY, SET, STEP_ID, guess_role, is_reward
 from replaysvc_core.info import (

@@ -59,8 +59,8 @@ class OpenEpisodes:
         places = self._numbers.searchsorted(numbers)
         stored = places[self._stored[places] > 0]
         last = [
-            (table.take(self._last_row[stored[own]]), self._numbers[stored[own]])
-            for table, own in by_object(self._last_table[stored])
+            (table.take(self._last_row[stored[members]]), self._numbers[stored[members]])
+            for table, members in by_object(self._last_table[stored])
         ]
         self._drop(places)
         self._untagged |= self._tags.keys() & numbers.tolist()
@@ -95,11 +95,13 @@ class OpenEpisodes:
 
         tables: list[Table] = []
         row, position = pending.row[order], np.empty(len(order), np.int64)
-        for own in groups(number):
-            members = spread(firsts[own], rows[own])
+        for table_rows in groups(number):
+            members = spread(firsts[table_rows], rows[table_rows])
             position[members] = np.arange(len(members))
-            tables.append(pending.tables[number[own[0]] % len(pending.tables)].take(row[members]))
-            number[own] = len(tables) - 1
+            tables.append(
+                pending.tables[number[table_rows[0]] % len(pending.tables)].take(row[members])
+            )
+            number[table_rows] = len(tables) - 1
         last_runs, (ending, tagged) = tails(owner), self._ending_and_tagged(pending, places)
         # An episode that only ends, or only has new tags, gets a run without rows.
         quiet = (
@@ -141,10 +143,12 @@ class OpenEpisodes:
                 zip(self._numbers[begun].tolist(), self._ids[begun], strict=True)
             )
             last = position[starts + counts - 1]
-            for own in groups(number[last_runs]):
+            for members in groups(number[last_runs]):
                 # A copy, so that an episode which goes quiet keeps little memory.
-                self._last_table[places[own]] = tables[number[last_runs][own[0]]].take(last[own])
-                self._last_row[places[own]] = np.arange(len(own))
+                self._last_table[places[members]] = tables[number[last_runs][members[0]]].take(
+                    last[members]
+                )
+                self._last_row[places[members]] = np.arange(len(members))
             if len(ending):
                 self._end(ending)
             self._unlink(pending)
@@ -244,7 +248,10 @@ class OpenEpisodes:
 def by_object(objects: Array) -> list[tuple[Any, Array]]:
     """Each object in an array of them, with the indices at which it is."""
     found = groups(np.fromiter(map(id, objects), np.uint64, len(objects)))
-    return [(objects[own[0]], own) for own in sorted(found, key=lambda own: own.item(0))]
+    return [
+        (objects[members[0]], members)
+        for members in sorted(found, key=lambda members: members.item(0))
+    ]
 
 
 def _sizes(starts: Array, total: int) -> Array:

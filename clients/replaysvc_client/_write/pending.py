@@ -85,7 +85,7 @@ class Pending:
         old += (counts[0].cumsum() - counts[0]).repeat(counts[1])
         new, shift = np.array(places, np.int64).reshape(-1, 2).T
         tables = list(map(Table.joined, kinds.values()))
-        tags = {number: own for part in parts for number, own in part.tags.items()}
+        tags = {number: labels for part in parts for number, labels in part.tags.items()}
         return cls(tables, episode, new[old], row + shift[old], ended, links, tags)
 
     def select(self, rows: Array, ended: Array) -> Pending:
@@ -93,9 +93,9 @@ class Pending:
         number, old = self.table[rows], self.row[rows]
         tables: list[Table] = []
         table, row = np.zeros((2, len(old)), np.int64)
-        for own in groups(number):
-            table[own], row[own] = len(tables), np.arange(len(own))
-            tables.append(self.tables[number[own[0]]].take(old[own]))
+        for members in groups(number):
+            table[members], row[members] = len(tables), np.arange(len(members))
+            tables.append(self.tables[number[members[0]]].take(old[members]))
         return Pending(tables, self.episode[rows], table, row, self.ended[ended], self.links)
 
     def halves(self) -> tuple[Pending, Pending]:

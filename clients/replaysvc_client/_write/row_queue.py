@@ -125,7 +125,7 @@ class RowQueue(SendQueue[Item]):
         try:
             self.flush()
         except ReplayError as error:
-            items = [item for own, *_ in self._entries.copy() for item in own]
+            items = [item for queued, *_ in self._entries.copy() for item in queued]
             if unsent := sum(1 if isinstance(i, tuple) else len(i.episode) for i in items):
                 error.args = (f"{error}; the writer is closed, with {unsent} rows not stored",)
                 log.error("%s", error)

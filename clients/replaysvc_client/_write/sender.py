@@ -135,8 +135,8 @@ class Sender:
         quarter = reply.idle_timeout / 4
         self._heartbeat_every = min(quarter or _LONGEST_HEARTBEAT, _LONGEST_HEARTBEAT)
         # Writers divide the allowance by their numbers of running episodes.
-        own = max(1, self._open.count)
-        share = self.share = own / max(own, reply.running_episodes)
+        open_here = max(1, self._open.count)
+        share = self.share = open_here / max(open_here, reply.running_episodes)
         self.lead, self.request_bytes = reply.lead, reply.request_bytes
         self.allowance = math.inf if reply.allowance is None else math.ceil(reply.allowance * share)
 
@@ -154,12 +154,12 @@ class Sender:
         else:
             report(Conflict(f"{error}; the writer goes on in a new episode", **error.details))
         openings = []
-        for table, own in self._open.restart(episodes):
+        for table, members in self._open.restart(episodes):
             # Row 0 repeats the last observation; the store zero-fills what led to it.
             kept = [
                 name
                 for name in table.columns
                 if not (schema.role_of(name) == "log" or is_outcome(name, schema.role_of(name)))
             ]
-            openings.append(Pending.of(table.only(kept), own))
+            openings.append(Pending.of(table.only(kept), members))
         return Pending.join([*openings, pending])

@@ -119,9 +119,9 @@ class UpdateQueue(SendQueue[_Queued]):
         """The oldest update, with the neighbours that set the same things."""
         (channel, first), *others = (items[0] for items, *_ in self._entries.copy())
         updates, size, sets = [first], first.nbytes, first.arrays.keys()
-        for own, update in others:
+        for other_channel, update in others:
             size += update.nbytes
-            if size > _UPDATE_REQUEST_BYTES or (own, update.arrays.keys()) != (
+            if size > _UPDATE_REQUEST_BYTES or (other_channel, update.arrays.keys()) != (
                 channel,
                 sets,
             ):
@@ -140,8 +140,8 @@ class UpdateQueue(SendQueue[_Queued]):
             for update in updates:
                 try:
                     self._post(channel, update)
-                except ReplayError as own:
-                    errors.append(own)
+                except ReplayError as refusal:
+                    errors.append(refusal)
             if errors:
                 raise errors[0] from None
 

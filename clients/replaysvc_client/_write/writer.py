@@ -296,8 +296,8 @@ class Writer:
             (~starts).nonzero(),
         )
         parts = [(rest.take(first), first)] if len(first) else []
-        for previous, own in by_object(self._envs.actions[lanes[later]]):
-            rows = later[own]
+        for previous, members in by_object(self._envs.actions[lanes[later]]):
+            rows = later[members]
             if isinstance(previous, Table):
                 actions = previous.take(self._envs.action_row[lanes[rows]])
             else:

@@ -14,13 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from replaysvc_client import connect
-from replaysvc_client._client import Client
-from replaysvc_client._dataset import Dataset
+from replaysvc_client import Client, Dataset, InvalidInput, connect
 from replaysvc_client.dreamerv3_torch._run_folder import RunFolder
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief, check_name
-from replaysvc_core.errors import InvalidInput
 
 log = logging.getLogger("replaysvc")
 

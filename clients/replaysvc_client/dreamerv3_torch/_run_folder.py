@@ -14,10 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client._client import Client
-from replaysvc_client._dataset import Dataset
+from replaysvc_client import Client, Conflict, Dataset, InvalidInput, NotFound
 from replaysvc_core.arrays import Columns
-from replaysvc_core.errors import Conflict, InvalidInput, NotFound
 from replaysvc_core.npz import read_npz
 
 log = logging.getLogger("replaysvc")
@@ -86,9 +84,9 @@ class RunFolder:
 
     def import_training(self, source: Path, budget: int) -> None:
         """Set the budget, and import the files of an offline `source` and then the run's own."""
-        own = self._unseen(self.directory)
+        local_files = self._unseen(self.directory)
         offline = [] if source == self.directory else self._unseen(source)
-        if not (own or offline) and self._state.steps_at_import is None:
+        if not (local_files or offline) and self._state.steps_at_import is None:
             self._set_budget(budget)
             return
         self._state.steps_at_import = steps = self.steps()
@@ -101,8 +99,8 @@ class RunFolder:
             self.mark_seen(path.stem for path in offline)
             offline = []
         self._set_budget(budget)
-        self._import(self.train, _newest(offline + own, budget))
-        self.mark_seen(path.stem for path in offline + own)
+        self._import(self.train, _newest(offline + local_files, budget))
+        self.mark_seen(path.stem for path in offline + local_files)
         self._state.step_offset = steps - self.train.info().total_steps
         self._state.steps_at_import, self._state.forking = None, False
         self._save()

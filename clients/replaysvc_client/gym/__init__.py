@@ -10,7 +10,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from replaysvc_client._dataset import Dataset
+from replaysvc_client import Dataset, InvalidInput
 from replaysvc_client.gym._spaces import (
     action_leaves,
     declare,
@@ -20,7 +20,6 @@ from replaysvc_client.gym._spaces import (
 )
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import brief
-from replaysvc_core.errors import InvalidInput
 from replaysvc_core.strings import same_values
 
 log = logging.getLogger("replaysvc")

@@ -20,14 +20,12 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("replaysvc_client.torch needs torch: pip install torch") from error
 
-from replaysvc_client.torch._delivery import _Delivery, _StagingAssembler
-from replaysvc_client.torch._devices import Batch, _indexed
-from replaysvc_client.torch._devices import _tensor as _tensor
-from replaysvc_client.torch._devices import _to_device as _to_device
+from replaysvc_client.torch._delivery import Delivery, StagingAssembler
+from replaysvc_client.torch._devices import Batch, indexed, to_device
 from replaysvc_client.torch._normalizer import Normalizer
 from replaysvc_client.torch._windows import Windows
 
-__all__ = ["BatchStream", "Normalizer", "Windows"]
+__all__ = ["BatchStream", "Normalizer", "Windows", "to_device"]
 
 _MAX_WORKERS = 1024
 # A thread that has not ended after this long is waiting on a pipe or a socket, outside torch.
@@ -40,7 +38,7 @@ def _wait_for_threads_in_torch() -> None:
     if get_worker_info() is not None:
         # A DataLoader worker does not wait for the thread that sends its last batches.
         join_named("QueueFeederThread", _EXIT_SECONDS)
-    if _StagingAssembler.used:
+    if StagingAssembler.used:
         # A stream's threads free the tensors of a cache on a device.
         end_prefetching(_EXIT_SECONDS)
 
@@ -74,14 +72,14 @@ class BatchStream(IterableDataset[Batch]):
     ) -> None:
         self._data = data
         self._shape = (batch_size, length)
-        self._device = _indexed(torch.device(device))
-        self._cache_device = None if cache_device is None else _indexed(torch.device(cache_device))
+        self._device = indexed(torch.device(device))
+        self._cache_device = None if cache_device is None else indexed(torch.device(cache_device))
         self._options = options
         # Opening a stream checks the options and picks a seed, and fetches nothing.
         with data.stream(batch_size, length, **options) as stream:
             self._state = stream.state_dict()
         self._stream: Stream | None = None
-        self._delivery: _Delivery | None = None
+        self._delivery: Delivery | None = None
         self._rank: int | None = None
         # How many loops each DataLoader worker has begun, in memory that all of them share.
         self._epochs = _shared(torch.zeros(_MAX_WORKERS, dtype=torch.int64))
@@ -145,12 +143,12 @@ class BatchStream(IterableDataset[Batch]):
 
     def _next(self) -> Batch:
         if self._stream is None or self._delivery is None:
-            delivery = _Delivery(self._device, self._cache_device)
+            delivery = Delivery(self._device, self._cache_device)
             self._device, self._cache_device = delivery.device, delivery.cache_device
             stream = self._data.stream(*self._shape, **self._options)
             stream.load_state_dict(self._state | {"seed": self._own_seed()})
             if self._cache_device is not None:
-                stream._assembler = _StagingAssembler(self._cache_device)
+                stream._assembler = StagingAssembler(self._cache_device)
             self._stream, self._delivery = stream, delivery
         return self._delivery.deliver(next(self._stream))
 

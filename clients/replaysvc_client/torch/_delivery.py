@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaysvc_client.torch._devices import Batch, _is_too_wide, _SideStream, _tensor, _to_device
+from replaysvc_client.torch._devices import Batch, SideStream, is_too_wide, to_device, to_tensor
 from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Assembler, Gather, copy_rows
 from replaysvc_core.batches import ZEROS
@@ -20,7 +20,7 @@ class _DeviceChunk:
     """A cached chunk's decoded bytes on a device. Only the stream that made them may use them."""
 
     tensor: torch.Tensor
-    side: _SideStream
+    side: SideStream
 
     def __getitem__(self, span: slice) -> Array:
         """Some bytes on the host, for a mixture in which another source has the field as rows."""
@@ -40,11 +40,11 @@ class _Staged:
     chunk_sizes: dict[int, int]
     row_sizes: list[int]
 
-    def join(self, side: _SideStream) -> torch.Tensor:
+    def join(self, side: SideStream) -> torch.Tensor:
         """Copy to the device once, cache the new chunks there, and put the field together."""
         gather, row_bytes = self.gather, self.gather.row_bytes
         sizes = [*self.chunk_sizes.values(), *self.row_sizes]
-        arrived = iter(_tensor(self.host, side.device).split_with_sizes(sizes) if sizes else ())
+        arrived = iter(to_tensor(self.host, side.device).split_with_sizes(sizes) if sizes else ())
         cached = dict(self.on_device)
         for key in self.chunk_sizes:
             chunk, decoded = gather.chunks[key], next(arrived)
@@ -62,7 +62,7 @@ class _Staged:
         return torch.cat(pieces).view(getattr(torch, gather.dtype.name)).reshape(gather.shape)
 
 
-class _StagingAssembler(Assembler):
+class StagingAssembler(Assembler):
     """Decodes what a cache on a device lacks of each large field. It never calls the device."""
 
     # Whether this process has made one.
@@ -70,11 +70,11 @@ class _StagingAssembler(Assembler):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        _StagingAssembler.used = True
+        StagingAssembler.used = True
         self._device = device
 
     def _gather(self, gather: Gather) -> Any:
-        if _is_too_wide(gather.dtype, self._device):
+        if is_too_wide(gather.dtype, self._device):
             # It is cached and put together on the host, and narrowed on its way over.
             return super()._gather(gather)
         copies, chunks = gather.copies.tolist(), gather.chunks
@@ -82,10 +82,10 @@ class _StagingAssembler(Assembler):
         cached = {
             k: chunks[k].content for k, _, _ in copies if k != ZEROS and chunks[k].keep_decoded
         }
-        on_device = {key: own for key, own in cached.items() if isinstance(own, _DeviceChunk)}
+        on_device = {key: chunk for key, chunk in cached.items() if isinstance(chunk, _DeviceChunk)}
         chunk_sizes = {
-            key: chunks[key].codec.decoded_size(own) if type(own) is bytes else len(own)
-            for key, own in cached.items()
+            key: chunks[key].codec.decoded_size(chunk) if type(chunk) is bytes else len(chunk)
+            for key, chunk in cached.items()
             if key not in on_device
         }
         others = [copy for copy in copies if copy[0] not in cached]
@@ -102,7 +102,7 @@ class _StagingAssembler(Assembler):
         return _Staged(gather, on_device, host, chunk_sizes, row_sizes)
 
 
-class _Delivery:
+class Delivery:
     """Takes one stream's batches to a device, with at most one copy from the host for each field.
 
     This runs on the caller's thread, and the stream's own threads only decode. So they depend on
@@ -110,11 +110,11 @@ class _Delivery:
     """
 
     def __init__(self, device: torch.device, cache_device: torch.device | None) -> None:
-        self._side = _SideStream(device)
+        self._side = SideStream(device)
         # Cached chunks are made, read and freed in this one stream's order, so need no events.
         self._cache_side = self._side
         if cache_device is not None and cache_device != device:
-            self._cache_side = _SideStream(cache_device)
+            self._cache_side = SideStream(cache_device)
         self.device = self._side.device
         self.cache_device = None if cache_device is None else self._cache_side.device
 
@@ -130,7 +130,7 @@ class _Delivery:
         if cache_side.device.type == "cpu":
             arrays |= {name: joined.pop(name).numpy() for name in staged}
         with side.current():
-            batch = _to_device(arrays, self.device)
+            batch = to_device(arrays, self.device)
         side.hand_over(batch)
         # Between two GPUs, torch orders a copy after the work of both of their current streams.
         batch |= {name: tensor.to(self.device) for name, tensor in joined.items()}

@@ -16,35 +16,35 @@ Batch = dict[str, Any]
 _WITHOUT_FLOAT64 = {"mps"}
 
 
-def _to_device(arrays: Mapping[str, Array], device: torch.device) -> Batch:
-    """The arrays as tensors on `device`. Text is passed on, and float64 is float32 on MPS.
+def to_device(arrays: Mapping[str, Array], device: torch.device | str) -> Batch:
+    """A batch's arrays as tensors on `device`. Text is passed on, and float64 is float32 on MPS.
 
     On CUDA the copies are queued on the current stream and not waited for, and the arrays may be
     changed as soon as this returns. On the CPU a tensor may share its array's memory.
     """
     return {
-        name: array if array.dtype.kind in "OSU" else _tensor(array, device)
+        name: array if array.dtype.kind in "OSU" else to_tensor(array, torch.device(device))
         for name, array in arrays.items()
     }
 
 
-def _tensor(array: Array, device: torch.device) -> torch.Tensor:
+def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         dtype = getattr(torch, array.dtype.name)
         # torch does not hand out this pinned memory again until the copy from it has finished.
         pinned = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
         np.copyto(pinned.numpy(), array)
         return pinned.to(device, non_blocking=True)
-    narrowed = np.float32 if _is_too_wide(array.dtype, device) else None
+    narrowed = np.float32 if is_too_wide(array.dtype, device) else None
     # torch takes neither a read-only array nor one that runs backwards.
     return torch.from_numpy(np.require(array, narrowed, ["C", "W"])).to(device)
 
 
-def _is_too_wide(dtype: np.dtype[Any], device: torch.device) -> bool:
+def is_too_wide(dtype: np.dtype[Any], device: torch.device) -> bool:
     return dtype == np.float64 and device.type in _WITHOUT_FLOAT64
 
 
-def _indexed(device: torch.device) -> torch.device:
+def indexed(device: torch.device) -> torch.device:
     """The device, with "cuda" replaced by this thread's current GPU: each thread has its own.
 
     Until CUDA has started no GPU has been chosen, and asking would start it, after which a forked
@@ -55,7 +55,7 @@ def _indexed(device: torch.device) -> torch.device:
     return device
 
 
-class _SideStream:
+class SideStream:
     """A CUDA stream whose copies run beside the caller's kernels. Elsewhere it does nothing."""
 
     def __init__(self, device: torch.device) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from replaysvc_client.torch._devices import _tensor
+from replaysvc_client.torch._devices import to_tensor
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.info import FieldStatistics
 
@@ -35,8 +35,8 @@ class Normalizer(torch.nn.Module):
                 f"and this Normalizer {list(self.mean.shape)}"
             )
         std = np.where(statistics.std < self._min_std, 1, statistics.std)
-        self.mean.copy_(_tensor(statistics.mean, self.mean.device))
-        self.std.copy_(_tensor(std, self.std.device))
+        self.mean.copy_(to_tensor(statistics.mean, self.mean.device))
+        self.std.copy_(to_tensor(std, self.std.device))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Normalise values whose last axes have the field's shape."""

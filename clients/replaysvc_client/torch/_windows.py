@@ -18,11 +18,7 @@ from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Assembler
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.options import (
-    FilterKeywords,
-    PassKeywords,
-    options_without_draws,
-)
+from replaysvc_core.options import FilterKeywords, PassKeywords, options_without_draws
 from replaysvc_core.requests import ReadWindows
 from replaysvc_core.threads import in_parallel
 
@@ -41,7 +37,7 @@ class _Window(dict[str, Any]):
         source = {name: (whole, whole.unbind()) for name, whole in tensors.items()}
         # DataLoader's own collate function refuses an array of objects, and takes a list.
         columns = [source[name][1] if name in source else a.tolist() for name, a in batch.items()]
-        items = [cls(zip(batch, own, strict=True)) for own in zip(*columns, strict=True)]
+        items = [cls(zip(batch, values, strict=True)) for values in zip(*columns, strict=True)]
         for item in items:
             item.source = source
         return [*items]

@@ -79,8 +79,8 @@ class ChainPool(Pool):
             near = [found for _, found, _ in self._walk(changed, need, back)]
             moved = distinct(np.concatenate([changed, *near]))
             missing = np.full(len(moved), need)
-            for own, _, left in self._walk(moved, need, toward):
-                missing[own] = np.maximum(left, 0)
+            for walkers, _, left in self._walk(moved, need, toward):
+                missing[walkers] = np.maximum(left, 0)
             lacking[moved], pages[moved >> PAGE_BITS] = missing, episodes.changes
         return np.asarray(pages)
 
@@ -93,9 +93,11 @@ class ChainPool(Pool):
 
         For each step: which of the walks took it, where they are, and the rows still needed.
         """
-        own, left = np.arange(len(slots)), np.full(len(slots), rows)
+        walkers, left = np.arange(len(slots)), np.full(len(slots), rows)
         while len(going := np.flatnonzero(left > 0)):
             slots = step(self.episodes, slots[going])
             held = self.rows(slots)
-            own, slots, left = (c[held > 0] for c in (own[going], slots, left[going] - held))
-            yield own, slots, left
+            walkers, slots, left = (
+                c[held > 0] for c in (walkers[going], slots, left[going] - held)
+            )
+            yield walkers, slots, left

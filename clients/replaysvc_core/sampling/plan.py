@@ -65,11 +65,11 @@ def selected_starts(
     chosen = choose(shares, drawn[:, 0])
     episode, row = np.zeros((2, len(keys)), np.int64)
     for number, name in enumerate(weights):
-        if (own := np.flatnonzero(chosen == number)).size:
-            episode[own], row[own] = (
-                selectors[name].draw(drawn[own, 1:])
+        if (picked := np.flatnonzero(chosen == number)).size:
+            episode[picked], row[picked] = (
+                selectors[name].draw(drawn[picked, 1:])
                 if name in selectors
-                else uniform_starts(pool, keys[own])
+                else uniform_starts(pool, keys[picked])
             )
     chance = np.zeros(len(keys))
     for share, name in zip(shares, weights, strict=True):

@@ -71,10 +71,10 @@ def fresh_windows(
 
 def _chains(pool: Pool, slots: Array) -> Array:
     """For each of these slots, which rise, the position of the first among them in its chain."""
-    own, previous = np.arange(len(slots)), before(pool.episodes, slots)
-    found = np.minimum(slots.searchsorted(previous), own)
+    walkers, previous = np.arange(len(slots)), before(pool.episodes, slots)
+    found = np.minimum(slots.searchsorted(previous), walkers)
     joined = (slots[found] == previous) & (pool.rows(previous) > 0) & (pool.rows(slots) > 0)
-    first = np.where(joined, found, own)
+    first = np.where(joined, found, walkers)
     while (first != first[first]).any():
         first = first[first]
     return first

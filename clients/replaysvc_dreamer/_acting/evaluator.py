@@ -27,15 +27,15 @@ class Evaluator:
     """
 
     def __init__(self, client: Client, dataset: str, config: Config, cleanup: ExitStack) -> None:
-        self._config, own = config, config.evaluation
+        self._config, settings = config, config.evaluation
         self._envs = [
             cleanup.enter_context(
-                closing(Environment(config.task, config.env, render=own.render and not number))
+                closing(Environment(config.task, config.env, render=settings.render and not number))
             )
-            for number in range(max(1, own.episodes))
+            for number in range(max(1, settings.episodes))
         ]
         self._data = client.dataset(
-            evaluation_name(dataset), fields=self._envs[0].fields, max_steps=own.max_steps
+            evaluation_name(dataset), fields=self._envs[0].fields, max_steps=settings.max_steps
         )
         self._evaluated: int | None = None
 
@@ -64,7 +64,7 @@ class Evaluator:
         return summary["mean_return"]
 
     def _play(self, policy: Policy | None, update: int) -> list[list[Row]]:
-        config, own = self._config, self._config.evaluation
+        config, settings = self._config, self._config.evaluation
         torch.manual_seed(config.seed_for("evaluation", update))
         episodes = [
             [env.reset(config.seed_for("evaluation", update, number))]
@@ -72,7 +72,7 @@ class Evaluator:
         ]
         state: State | None = None
         while True:
-            if own.render and FRAME_FIELD not in episodes[0][-1]:
+            if settings.render and FRAME_FIELD not in episodes[0][-1]:
                 episodes[0][-1][FRAME_FIELD] = self._envs[0].render(_FRAME_SIDE)
             if all(rows[-1]["is_last"] for rows in episodes):
                 return episodes
@@ -80,12 +80,12 @@ class Evaluator:
                 actions = [env.random_action() for env in self._envs]
             else:
                 newest = [rows[-1] for rows in episodes]
-                chosen, state = policy.act(newest, state, mode=not own.sample)
+                chosen, state = policy.act(newest, state, mode=not settings.sample)
                 actions = list(chosen)
             for env, rows, action in zip(self._envs, episodes, actions, strict=True):
                 if not rows[-1]["is_last"]:
                     rows.append(env.step(action))
-                    rows[-1]["is_last"] |= len(rows) > own.time_limit
+                    rows[-1]["is_last"] |= len(rows) > settings.time_limit
 
 
 def evaluate(

@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from replaysvc_dreamer._config.schema import (
-    Config,
-    EnvConfig,
-    ModelConfig,
-    Preset,
-)
+from replaysvc_dreamer._config.schema import Config, EnvConfig, ModelConfig, Preset
 
 
 def _published(name: Preset, width: int) -> Config:

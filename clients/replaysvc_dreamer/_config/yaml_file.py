@@ -78,7 +78,7 @@ def _entries(node: yaml.Node, what: str) -> Iterator[tuple[yaml.Node, yaml.Node]
 
 def _section(node: yaml.Node, prefix: str) -> Settings:
     inherited: Settings = {}
-    own: Settings = {}
+    gathered: Settings = {}
     for name, value in _entries(node, prefix[:-1] or "the file"):
         key = prefix + name.value
         if name.value == "<<":
@@ -92,10 +92,10 @@ def _section(node: yaml.Node, prefix: str) -> Settings:
             except InvalidInput as error:
                 raise _error_at(name, str(error)) from None
         # `a.b: 1` and `a: {b: 2}` are one key.
-        if twice := own.keys() & found.keys():
+        if twice := gathered.keys() & found.keys():
             raise _error_at(name, f"{min(twice)!r} is given twice")
-        own |= found
-    return inherited | own
+        gathered |= found
+    return inherited | gathered
 
 
 def _setting(key: str, node: yaml.Node) -> Settings:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from replaysvc_client.torch import _to_device
+from replaysvc_client.torch import to_device
 from replaysvc_dreamer._config.schema import Config, ModelConfig
 from replaysvc_dreamer._model.actor_critic import ActionHead, ActorCritic
 from replaysvc_dreamer._model.inputs import Batch, Inputs
@@ -87,7 +87,7 @@ class Policy(nn.Module):
     ) -> tuple[NDArray[Any], State]:
         """An action [elements] for each environment's newest row, and the state to pass next."""
         arrays = {name: np.array([[row[name]] for row in rows]) for name in self._names}
-        batch = _to_device(arrays, self.dynamics.start.device)
+        batch = to_device(arrays, self.dynamics.start.device)
         states, _ = self.dynamics.observe(
             self.encoder(batch)[0], self._inputs.encode_actions(batch), batch["is_first"], state
         )

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from replaysvc_dreamer._config.schema import ModelConfig
 from replaysvc_dreamer._model.inputs import Vector
-from replaysvc_dreamer.losses import _mixed_probs
+from replaysvc_dreamer.losses import mixed_probs
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 # Among hundreds of classes, a floor for each would leave the policy no say.
@@ -55,7 +55,7 @@ class Categoricals:
         self, logits: Tensor, classes: tuple[int, ...], unimix: float, floor: float = 0.0
     ) -> None:
         self._parts = [
-            _mixed_probs(part, max(unimix, min(floor * count, _MAX_FLOOR_SHARE)))
+            mixed_probs(part, max(unimix, min(floor * count, _MAX_FLOOR_SHARE)))
             for part, count in zip(logits.split_with_sizes(classes, -1), classes, strict=True)
         ]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from replaysvc_dreamer._config.schema import ModelConfig, Scalar
-from replaysvc_dreamer.losses import _twohot_losses, symexp, symlog, twohot_mean
+from replaysvc_dreamer.losses import symexp, symlog, twohot_losses, twohot_mean
 
 _LAYER_NORM_EPS = 1e-3
 _RMS_NORM_EPS = 1e-4
@@ -170,5 +170,5 @@ class ScalarHead(nn.Module):
         """The losses against `targets`, summed over them and over the numbers: [...]."""
         stacked = torch.stack([target.reshape(outputs.shape[:-1]) for target in targets], -1)
         if self._twohot:
-            return _twohot_losses(outputs, stacked, self._linear).sum(-1)
+            return twohot_losses(outputs, stacked, self._linear).sum(-1)
         return regression_loss(self._kind, outputs.expand_as(stacked), stacked).sum((-2, -1))

@@ -10,7 +10,7 @@ from torch.nn import functional
 from replaysvc_dreamer._config.schema import ModelConfig
 from replaysvc_dreamer._model.distributions import draw_one_hot
 from replaysvc_dreamer._model.networks import BlockLinear, Layers
-from replaysvc_dreamer.losses import _mixed_probs
+from replaysvc_dreamer.losses import mixed_probs
 
 
 class State(NamedTuple):
@@ -51,8 +51,8 @@ class BlockGRU(nn.Module):
     def forward(self, state: State, action: Tensor) -> Tensor:
         """The gates [N, blocks, 3 · size / blocks], for an `action` from `from_action`."""
         parts = [self.from_state(state.deterministic), self.from_latents(state.latents), action]
-        own = self.own(state.deterministic).transpose(0, 1)
-        hidden = self.shared(torch.cat(parts, -1)).view(own.shape) + own
+        per_block = self.own(state.deterministic).transpose(0, 1)
+        hidden = self.shared(torch.cat(parts, -1)).view(per_block.shape) + per_block
         gates: Tensor = self.gates(self.finish(hidden.flatten(1)))
         return gates.transpose(0, 1)
 
@@ -174,4 +174,4 @@ class RSSM(nn.Module):
         return torch.unflatten(logits, -1, (self._config.latents, self._config.classes))
 
     def _sample(self, logits: Tensor, mode: bool = False) -> Tensor:
-        return draw_one_hot(_mixed_probs(logits, self._config.unimix), mode).flatten(-2)
+        return draw_one_hot(mixed_probs(logits, self._config.unimix), mode).flatten(-2)

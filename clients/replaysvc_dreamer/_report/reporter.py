@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from replaysvc_client import Client, Dataset, EpisodeInfo, NotFound
-from replaysvc_client.torch import _to_device
+from replaysvc_client.torch import to_device
 from replaysvc_dreamer._acting.evaluator import evaluation_name
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._envs.environment import FRAME_FIELD
@@ -111,7 +111,7 @@ class Reporter:
             fields=world.inputs.names,
             limited=False,
         )
-        batch = _to_device(arrays, world.dynamics.start.device)
+        batch = to_device(arrays, world.dynamics.start.device)
         self._video(update, "prediction", open_loop(world, batch))
 
     def show_reconstruction(

@@ -148,8 +148,8 @@ def _delete_superseded(client: Client, dataset: str, kept: str) -> None:
     data = client.dataset(dataset)
     prefix, _, update = kept.rpartition("-")
     for about in data.snapshots():
-        own, _, number = about.name.rpartition("-")
-        if own == prefix and number.isdecimal() and int(number) < int(update):
+        stem, _, number = about.name.rpartition("-")
+        if stem == prefix and number.isdecimal() and int(number) < int(update):
             data.delete_snapshot(about.name)
             print(f"Deleted the superseded snapshot '{dataset}@{about.name}'", flush=True)
 

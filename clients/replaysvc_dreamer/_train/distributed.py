@@ -125,9 +125,12 @@ def _interface_towards(leader: Sequence[str]) -> str | None:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         # This only looks up the route: nothing is sent.
         probe.connect((address, 1))
-        own = socket.inet_aton(probe.getsockname()[0])
+        local_address = socket.inet_aton(probe.getsockname()[0])
         for _, name in socket.if_nameindex():
             with suppress(OSError):  # it has no address
-                if fcntl.ioctl(probe, _GET_ADDRESS, name.encode().ljust(40, b"\0"))[20:24] == own:
+                if (
+                    fcntl.ioctl(probe, _GET_ADDRESS, name.encode().ljust(40, b"\0"))[20:24]
+                    == local_address
+                ):
                     return name
     return None

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import torch
 
 # The optimiser would import this later, at a time when Ctrl-C is free to break the import.
-import torch._dynamo
 from torch import Tensor, nn
 
 from replaysvc_client import ReplayError

@@ -16,7 +16,7 @@ from replaysvc_client import (
     SampleTimeout,
     Unreachable,
 )
-from replaysvc_client.torch import BatchStream, _to_device
+from replaysvc_client.torch import BatchStream, to_device
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch
 from replaysvc_dreamer._model.latents import FIELDS as STATE_FIELDS
@@ -202,7 +202,7 @@ def validate(data: Dataset, world: WorldModel, config: Config) -> dict[str, floa
     with torch.random.fork_rng(devices=[]), casting(config, device):
         torch.manual_seed(seed)
         for batch in arrays:
-            terms = world(_to_device(batch, device)).terms
+            terms = world(to_device(batch, device)).terms
             means.append(torch.stack([term[:, context:].float().mean() for term in terms.values()]))
     values = torch.stack(means).mean(0).tolist()
     metrics = {f"valid/loss/{name}": value for name, value in zip(terms, values, strict=True)}

@@ -23,25 +23,33 @@ _LISTS = ("fields", "tags")
 
 def learners(dataset: OpenDataset) -> list[Json]:
     with dataset.catalog.lock:
-        seen = [(own, own.seen) for own in dataset.reader.draws.learners() if own.seen]
+        seen = [
+            (following, following.seen)
+            for following in dataset.reader.draws.learners()
+            if following.seen
+        ]
     return [
-        own.learner._asdict()
+        following.learner._asdict()
         | {key: getattr(drawn.request.options, key) for key in ("batch_size", "length", "split")}
-        | {"stream": own.number, "index": index, "seconds": time.time() - when}
-        for own, (drawn, index, when) in seen
+        | {"stream": following.number, "index": index, "seconds": time.time() - when}
+        for following, (drawn, index, when) in seen
     ]
 
 
 def learners_batch(dataset: OpenDataset, label: str, stream: int | None) -> Message:
     """The last batch of the learner's stream with this number, or else of its latest stream."""
     with dataset.catalog.lock:
-        found = [own for own in dataset.reader.draws.learners() if own.learner.label == label]
-        own = min(found, key=lambda own: own.number != stream, default=None)
-        if own is None or own.seen is None:
+        found = [
+            following
+            for following in dataset.reader.draws.learners()
+            if following.learner.label == label
+        ]
+        following = min(found, key=lambda following: following.number != stream, default=None)
+        if following is None or following.seen is None:
             raise NotFound(f"no learner called {brief(label)} has drawn from this server lately")
-        drawn, index, when = own.seen
+        drawn, index, when = following.seen
     message = _describe(dataset, drawn, index)
-    message.header |= {"learner": own.learner._asdict(), "seconds": time.time() - when}
+    message.header |= {"learner": following.learner._asdict(), "seconds": time.time() - when}
     return message
 
 

@@ -66,9 +66,9 @@ def neighbour(dataset: OpenDataset, id: str, query: NeighbourQuery) -> str | Non
     table, slots = _matching(dataset.catalog, query)
     if id not in table.ids:
         raise NotFound(f"dataset {dataset.name!r} has no episode {brief(id)}")
-    slots = np.union1d(slots, [own := table.ids.index(id)])
+    slots = np.union1d(slots, [current := table.ids.index(id)])
     order = slots[sort_keys(table, slots, query.sort).argsort(kind="stable")].tolist()
-    place = order.index(own) + (-1 if (query.order == "desc") != query.backward else 1)
+    place = order.index(current) + (-1 if (query.order == "desc") != query.backward else 1)
     return table.ids[order[place]] if 0 <= place < len(order) else None
 
 

@@ -25,10 +25,10 @@ def compressed(
 
     A page counts the bytes after decoding, so `Replaysvc-Size` gives their number.
     """
-    own = {**(headers or {}), "Replaysvc-Size": str(len(body))}
+    all_headers = {**(headers or {}), "Replaysvc-Size": str(len(body))}
     if len(body) in _COMPRESSED_BYTES and "gzip" in request.headers.get("accept-encoding", ""):
-        body, own["Content-Encoding"] = gzipped or gzip.compress(body, 3), "gzip"
-    return Response(body, 200, own, media_type)
+        body, all_headers["Content-Encoding"] = gzipped or gzip.compress(body, 3), "gzip"
+    return Response(body, 200, all_headers, media_type)
 
 
 def reply(request: Request, content: Json | Message | bytes) -> Response:

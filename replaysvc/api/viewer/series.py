@@ -39,12 +39,15 @@ def series(rows: Rows, steps: Array, query: SeriesQuery) -> Message:
     for start, (array, states) in rows.blocks(steps, query.field):
         column = np.arange(start, start + len(array)) * columns // len(steps)
         firsts = np.flatnonzero(heads(column))
-        own, values = column[firsts], array.reshape(-1, width)[:, elements].astype(np.float64)
+        first_columns, values = (
+            column[firsts],
+            array.reshape(-1, width)[:, elements].astype(np.float64),
+        )
         odd = ~np.isfinite(values)
         values[odd | (states != VALUE)[:, None]] = np.nan
-        low[own] = np.fmin(low[own], np.fmin.reduceat(values, firsts))
-        high[own] = np.fmax(high[own], np.fmax.reduceat(values, firsts))
-        flaws[own] |= np.logical_or.reduceat(odd, firsts)
+        low[first_columns] = np.fmin(low[first_columns], np.fmin.reduceat(values, firsts))
+        high[first_columns] = np.fmax(high[first_columns], np.fmax.reduceat(values, firsts))
+        flaws[first_columns] |= np.logical_or.reduceat(odd, firsts)
         marks[column[states == UNSET]] |= _UNSET
         if classes is not None:
             known = (values[:, 0] >= 0) & (values[:, 0] < _MAX_CLASSES)

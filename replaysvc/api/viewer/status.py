@@ -21,7 +21,7 @@ def status(store: OpenStore, query: StatusQuery) -> Json:
     """`datasets` lacks one that does not exist. `clock` is for working out rates."""
     found: Json = {"clock": time.monotonic(), "broken": list(store.broken.copy().values())}
     if query.dataset is None:
-        return found | {"datasets": [_activity(own, own.info()) for own in store.datasets()]}
+        return found | {"datasets": [_activity(each, each.info()) for each in store.datasets()]}
     try:
         dataset = store.get(query.dataset)
     except NotFound:

@@ -34,7 +34,9 @@ class Cells:
         self._options, self._fields = options, fields
         every = range(-options.context, options.width - options.context)
         given = (options.offsets or {}).items()
-        self._offsets = {n: own for n, own in given if len(own) != len(every) or own != [*every]}
+        self._offsets = {
+            n: places for n, places in given if len(places) != len(every) or places != [*every]
+        }
         plan, self._shape = self._plan, _ = planned.plan, planned.shape
         self._sequences = self._shape[0] * self._shape[1]
         self._is_full = plan.rows.sum() == self._sequences * options.width
@@ -56,8 +58,11 @@ class Cells:
                 alike.setdefault(tuple(self._offsets.get(name, ())), {})[name] = field
         whole = self._stretches(catalog) if alike else ()
         self._located = [
-            (own, LocatedRows(catalog, *self._picked(next(iter(own)), *whole), small_names(own)))
-            for own in alike.values()
+            (
+                group,
+                LocatedRows(catalog, *self._picked(next(iter(group)), *whole), small_names(group)),
+            )
+            for group in alike.values()
         ]
 
     def read(self, values: ValueFiles) -> Columns:
@@ -110,8 +115,8 @@ class Cells:
         flags["is_first"].ravel()[plan.cell[plan.row == origin if options.context else ...]] = True
         if options.mode == "pad":
             mask = flags["sample/mask"] = self._held
-            own = mask[..., options.context : options.context + options.length]
-            flags["sample/lengths"] = own.sum(axis=-1)
+            drawn = mask[..., options.context : options.context + options.length]
+            flags["sample/lengths"] = drawn.sum(axis=-1)
         return flags
 
     @functools.cached_property
@@ -144,11 +149,13 @@ class Cells:
             return None
         if edge:
             # A goal's cell is no part of the sequence.
-            own = options.context + options.length
-            held = self._held.reshape(-1, width)[:, :own]
+            width_without_goal = options.context + options.length
+            held = self._held.reshape(-1, width)[:, :width_without_goal]
             low = held.argmax(axis=1)[:, None]
             high = low + np.maximum(held.sum(axis=1) - 1, 0)[:, None]
-            positions = np.where(positions < own, np.clip(positions, low, high), positions)
+            positions = np.where(
+                positions < width_without_goal, np.clip(positions, low, high), positions
+            )
         cells = positions + np.arange(self._sequences)[:, None] * width
         return cells.reshape(*self._shape[:2], options.cells(name))
 

@@ -59,9 +59,11 @@ class Drawn(NamedTuple):
         plan = self.plan
         steps[spread(plan.cell, plan.rows)] = spread(plan.episode + plan.row, plan.rows)
         numbers = np.arange(count * sequences) if request.only is None else np.array(request.only)
-        own = numbers // size == index - request.index
+        in_batch = numbers // size == index - request.index
         cells = {"steps": steps.reshape(-1, width), "is_first": self.is_first.reshape(-1, width)}
-        return {n: a[own] for n, a in (cells | self.arrays | {"number": numbers % size}).items()}
+        return {
+            n: a[in_batch] for n, a in (cells | self.arrays | {"number": numbers % size}).items()
+        }
 
 
 @dataclasses.dataclass

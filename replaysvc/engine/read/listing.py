@@ -24,8 +24,8 @@ def summaries(catalog: Catalog, slots: list[int]) -> list[EpisodeInfo]:
         if is_summed(name, catalog.schema)
     ]
     columns = (table.first, table.stop, table.score, table.running, table.started, table.updated)
-    own = np.array(slots, np.int64)
-    steps, previous = table.serial[own] << ROW_BITS | table.first[own], before(table, own)
+    chosen = np.array(slots, np.int64)
+    steps, previous = table.serial[chosen] << ROW_BITS | table.first[chosen], before(table, chosen)
     return [
         EpisodeInfo(
             id=table.ids[slot],

@@ -114,8 +114,8 @@ class LocatedRows:
             # Episodes are interleaved in the chunks, so every window would decode most of them.
             window = 2**62
         ends = copies[:, 2].cumsum()
-        for own in groups((ends - 1) // window):
-            yield _decode(copies[own], sources, name, field)
+        for members in groups((ends - 1) // window):
+            yield _decode(copies[members], sources, name, field)
 
     def chunk_copies(self, name: str) -> tuple[Array, dict[int, RowSource]]:
         """A large field as stretches of single chunks, and the sources by number.
@@ -157,13 +157,15 @@ class LocatedRows:
         places = list(self._places.values())
         try:
             for group in groups(self._index[unchecked]):
-                own = unchecked[group]
-                index, source, view = (c[own[0]] for c in (self._index, self._sources, self._views))
+                unverified = unchecked[group]
+                index, source, view = (
+                    c[unverified[0]] for c in (self._index, self._sources, self._views)
+                )
                 keep = view is not None or may_keep_maps()
                 if view is None:
-                    view = self._views[own] = view_of(source.small_columns(), self._fields)
-                    self._layouts[..., own] = view.layout[:, places, None]
-                checked = source.check_small(self._start[own], self.rows[own])
+                    view = self._views[unverified] = view_of(source.small_columns(), self._fields)
+                    self._layouts[..., unverified] = view.layout[:, places, None]
+                checked = source.check_small(self._start[unverified], self.rows[unverified])
                 loaded += [(index, source, view, checked)] * keep
         finally:
             with catalog.lock:

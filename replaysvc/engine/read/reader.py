@@ -148,8 +148,8 @@ class Reader:
                             )
                         sources[source.number] = source
             return {
-                name: self._read_chunks(name, set(own), sources, reserve)
-                for name, own in keys.items()
+                name: self._read_chunks(name, set(field_keys), sources, reserve)
+                for name, field_keys in keys.items()
             }
 
     def chunk_files(self, epoch: str, numbers: dict[str, list[int]]) -> ChunkFiles:
@@ -158,7 +158,9 @@ class Reader:
             with self._lock:
                 sources = self._catalog.sources
                 found = [
-                    (name, sources.by_number(n)) for name, own in numbers.items() for n in set(own)
+                    (name, sources.by_number(n))
+                    for name, field_numbers in numbers.items()
+                    for n in set(field_numbers)
                 ]
             files: ChunkFiles = {name: {} for name in numbers}
             for name, source in found:

@@ -165,9 +165,9 @@ class Catalog:
         """Takes them by serial, and passes over episodes that are not held."""
         table = self.table
         slots = table.by_serial(np.array(list(tags), np.int64)).tolist()
-        for slot, own in zip(slots, tags.values(), strict=True):
+        for slot, labels in zip(slots, tags.values(), strict=True):
             if slot < table.count and table.ids[slot]:
-                table.set_tags(slot, own)
+                table.set_tags(slot, labels)
 
     def report(self, damage: DamageReport) -> None:
         # Until a checkpoint has rewritten a damaged file, each start finds it again.
@@ -260,17 +260,17 @@ class Catalog:
             entries, slots = entries.take(fits), slots[fits]
 
         last = tails(slots)
-        own, running = slots[last], entries.end[last] == 0
-        self.running += int(np.count_nonzero(running) - np.count_nonzero(table.running[own]))
-        table.running[own], table.heard[own] = running, time.monotonic()
+        last_slots, running = slots[last], entries.end[last] == 0
+        self.running += int(np.count_nonzero(running) - np.count_nonzero(table.running[last_slots]))
+        table.running[last_slots], table.heard[last_slots] = running, time.monotonic()
         if not entries.rows.all():
             slots, entries = slots[entries.rows > 0], entries.take(entries.rows > 0)
         if len(slots):
             self._add_rows(slots, entries, blocks, record)
         if entries.tags:
             self.set_tags(entries.tags)
-        table.changed(own)
-        self.budget.update(own)
+        table.changed(last_slots)
+        self.budget.update(last_slots)
         return orphans
 
     def _start_episodes(self, record: Append) -> int:
@@ -300,13 +300,13 @@ class Catalog:
         """`entries` are those of the record that have rows and join their episodes."""
         table, ranges = self.table, Ranges(slots, entries.offset, entries.offset + entries.rows)
         last = tails(slots)
-        own, stop = slots[last], ranges.stop[last]
+        last_slots, stop = slots[last], ranges.stop[last]
         self.placement.append(ranges, self.sources.add_used(blocks, entries.table), entries.start)
         if self.marks.columns:
-            self.marks.reserve(own, stop)
+            self.marks.reserve(last_slots, stop)
             self._add_marks(ranges, entries, record)
-        table.stop[own], table.updated[own] = stop, record.time
-        table.last[own] = self.counters.clock + entries.last_tick[last]
+        table.stop[last_slots], table.updated[last_slots] = stop, record.time
+        table.last[last_slots] = self.counters.clock + entries.last_tick[last]
         with np.errstate(all="ignore"):
             np.add.at(table.score, slots, entries.score)
         table.add_logs(slots, entries.logs)
@@ -329,9 +329,11 @@ class Catalog:
         self.marks.note(spread(entries.serial << ROW_BITS | entries.offset, entries.rows))
         for number, table in enumerate(record.tables):
             for name in table.references.keys() & self.schema.mutable:
-                own = entries.table == number
-                refs = table.references[name][spread(entries.start[own], entries.rows[own])]
-                self.references.put(name, positions[own.repeat(entries.rows)], refs)
+                in_table = entries.table == number
+                refs = table.references[name][
+                    spread(entries.start[in_table], entries.rows[in_table])
+                ]
+                self.references.put(name, positions[in_table.repeat(entries.rows)], refs)
 
     def _update(self, record: UpdateSteps) -> None:
         held, slots, rows = self.table.locate(record.step_id)

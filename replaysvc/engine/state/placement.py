@@ -90,10 +90,15 @@ class Placement:
         """Add parts after their episodes' last ones. The ranges are in order."""
         table, slots = self._table, ranges.slots
         (leading,) = heads(slots).nonzero()
-        own, counts = slots[leading], np.diff(leading, append=len(slots))
-        self._reserve(own, counts)
-        self._write(spread(table.parts_at[own] + table.parts[own], counts), ranges, source, start)
-        table.parts[own] += counts
+        leading_slots, counts = slots[leading], np.diff(leading, append=len(slots))
+        self._reserve(leading_slots, counts)
+        self._write(
+            spread(table.parts_at[leading_slots] + table.parts[leading_slots], counts),
+            ranges,
+            source,
+            start,
+        )
+        table.parts[leading_slots] += counts
 
     def append_one(self, slot: int, first: int, block: RowSource) -> None:
         """`append` in plain numbers, for a whole block."""
@@ -122,8 +127,8 @@ class Placement:
         """
         table, (slots, first, stop) = self._table, ranges
         leading, last = heads(slots), tails(slots)
-        own = slots[leading]
-        self._reserve(own, np.diff(leading.nonzero()[0], append=len(slots)))
+        leading_slots = slots[leading]
+        self._reserve(leading_slots, np.diff(leading.nonzero()[0], append=len(slots)))
         self.release(ranges)
         at = table.parts_at[slots]
         low, high = self._search(at << ROW_BITS | first), self._search((at << ROW_BITS) + stop)
@@ -139,8 +144,8 @@ class Placement:
         new_end = (places + 1 + kept)[last]
         spare = np.maximum(end[last] - new_end, 0)
         self._keys[spread(new_end, spare)] = (at[last] << ROW_BITS | ROW_MASK).repeat(spare)
-        table.parts[own] = new_end - at[last]
-        table.sealed[own] = np.maximum(table.sealed[own], stop[last])
+        table.parts[leading_slots] = new_end - at[last]
+        table.sealed[leading_slots] = np.maximum(table.sealed[leading_slots], stop[last])
 
     def compact(self, extra: int = 0) -> None:
         """Keep only the lists of held episodes, with space for `extra` more parts."""
@@ -166,12 +171,14 @@ class Placement:
         table = self._table
         # Compacting takes spare room away, even from lists that had enough.
         while (short := table.parts[slots] + extra > table.parts_room[slots]).any():
-            own = slots[short]
-            low, counts = self._held(own)
+            short_slots = slots[short]
+            low, counts = self._held(short_slots)
             room = counts + extra[short]
-            room += table.running[own] * np.maximum(room, min(_SPARE // len(own), 16))
+            room += table.running[short_slots] * np.maximum(
+                room, min(_SPARE // len(short_slots), 16)
+            )
             if self._top + room.sum() <= len(self._keys):
-                self._move(own, low, counts, room, self._columns())
+                self._move(short_slots, low, counts, room, self._columns())
                 return
             self.compact(2 * int((self._held(slots)[1] + extra).sum()) + _SPARE)
 

@@ -121,12 +121,12 @@ def gather(
         # The other sequences get a copy of a whole one first, and then their own rows.
         stand_ins = np.where(whole, np.arange(len(whole)), whole.argmax())[cells % length == 0]
         pairs = zip(sizes.tolist(), addresses[:, stand_ins], strict=True)
-        columns = [_memory(length * size)[own].view(f"V{size}") for size, own in pairs]
+        columns = [_memory(length * size)[addresses].view(f"V{size}") for size, addresses in pairs]
         if len(others := np.flatnonzero(~whole)):
             patched = spread(cells[others], counts[others])
             rows = _by_row(sizes, addresses[:, others], steps[:, others], counts[others])
-            for column, own in zip(columns, rows, strict=True):
-                column[patched] = own
+            for column, picked in zip(columns, rows, strict=True):
+                column[patched] = picked
     return {
         name: column.view(field.dtype).reshape(total, *field.shape)
         for (name, field), column in zip(fields.items(), columns, strict=True)
@@ -143,7 +143,8 @@ def _by_row(sizes: Array, addresses: Array, steps: Array, counts: Array) -> Iter
         places = addresses[some].repeat(counts, axis=1)
         places += cells * step
         yield from (
-            _memory(size)[own] for size, own in zip(sizes[some].tolist(), places, strict=True)
+            _memory(size)[addresses]
+            for size, addresses in zip(sizes[some].tolist(), places, strict=True)
         )
 
 

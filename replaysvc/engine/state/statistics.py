@@ -53,7 +53,9 @@ class Totals:
 
     def summary(self) -> dict[str, FieldStatistics]:
         return {
-            name: own.moments.statistics() for name, own in self.fields.items() if own.moments.rows
+            name: counted.moments.statistics()
+            for name, counted in self.fields.items()
+            if counted.moments.rows
         }
 
     def _of(self, name: str, field: Field) -> Counted:

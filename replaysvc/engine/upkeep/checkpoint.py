@@ -19,12 +19,7 @@ from replaysvc.engine.upkeep.recovery import Recovered
 from replaysvc.engine.upkeep.schedule import Schedule
 from replaysvc.engine.write.commit import Committer
 from replaysvc.storage.files import Files, checked_parts, storage_error
-from replaysvc.storage.manifest import (
-    Manifest,
-    ValueFileNumbers,
-    publish_manifest,
-    stage_manifest,
-)
+from replaysvc.storage.manifest import Manifest, ValueFileNumbers, publish_manifest, stage_manifest
 from replaysvc.storage.records import limiter_features
 from replaysvc.storage.segment import Segment, write_segment
 from replaysvc.storage.values import ValueFiles, value_file

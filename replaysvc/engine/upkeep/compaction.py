@@ -219,4 +219,4 @@ def _pack(ranges: Ranges, target: int) -> list[Ranges]:
     pieces = Ranges(ranges.slots.repeat(counts), first, stop)
     before, total = pieces.rows.cumsum() - pieces.rows, int(ranges.rows.sum())
     number = before * max(1, round(total / target)) // max(1, total)
-    return [pieces.take(own) for own in groups(number)]
+    return [pieces.take(members) for members in groups(number)]

@@ -52,10 +52,12 @@ def set_aside(
         parts = list(
             zip(catalog.sources.objects[found.source], found.start, found.rows, strict=True)
         )
-        if all(verify(own)[at : at + rows].all() for own, at, rows in parts if own is source):
+        if all(
+            verify(holder)[at : at + rows].all() for holder, at, rows in parts if holder is source
+        ):
             continue
         episode, serial, first = table.ids[slot], table.serial.item(slot), table.first.item(slot)
-        good = np.concatenate([verify(own)[at : at + rows] for own, at, rows in parts])
+        good = np.concatenate([verify(holder)[at : at + rows] for holder, at, rows in parts])
         # A running episode, or one in pieces, stays from after its last bad row. Others go whole.
         stays = len(parts) > 1 or table.running[slot]
         cut = int(np.flatnonzero(~good)[-1]) + 1 if stays else len(good)

@@ -80,8 +80,12 @@ def _unpack_text(column: Array) -> list[str]:
 
 
 def build_state(totals: Totals, answers: Json) -> Message:
-    counts = {name: (own.given, own.moments.rows) for name, own in totals.fields.items()}
-    arrays = {f"statistics/{name}": own.moments.values for name, own in totals.fields.items()}
+    counts = {
+        name: (counted.given, counted.moments.rows) for name, counted in totals.fields.items()
+    }
+    arrays = {
+        f"statistics/{name}": counted.moments.values for name, counted in totals.fields.items()
+    }
     return Message({"rows": totals.rows, "counts": counts, "answers": answers}, arrays)
 
 

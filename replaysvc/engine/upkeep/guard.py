@@ -12,16 +12,10 @@ from replaysvc.engine.upkeep.damage import save_orphans, set_aside
 from replaysvc.engine.upkeep.recovery import Recovered, is_superseded
 from replaysvc.engine.write.commit import Committer
 from replaysvc.storage.files import Files, storage_error
-from replaysvc.storage.records import (
-    ClearDamage,
-)
+from replaysvc.storage.records import ClearDamage
 from replaysvc.storage.row_source import Damaged
 from replaysvc_core.arrays import Columns
-from replaysvc_core.errors import (
-    NotFound,
-    StorageError,
-    Unreachable,
-)
+from replaysvc_core.errors import NotFound, StorageError, Unreachable
 from replaysvc_core.info import LOST_FILE
 
 log = logging.getLogger("replaysvc")

@@ -20,11 +20,7 @@ from replaysvc.storage.files import Files
 from replaysvc.storage.manifest import Manifest
 from replaysvc.storage.space import Space
 from replaysvc.storage.values import ValueFiles
-from replaysvc_core.errors import (
-    ReplayError,
-    StorageError,
-    StorageFull,
-)
+from replaysvc_core.errors import ReplayError, StorageError, StorageFull
 
 log = logging.getLogger("replaysvc")
 _CLOSING_SECONDS = 1.0

@@ -6,10 +6,7 @@ import time
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.storage.records import (
-    Append,
-    Entries,
-)
+from replaysvc.storage.records import Append, Entries
 from replaysvc_core.arrays import Array
 
 log = logging.getLogger("replaysvc")

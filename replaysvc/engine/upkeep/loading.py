@@ -110,9 +110,9 @@ class _Summaries:
         blank = [np.zeros(len(part["serial"])) for part in parts]
         logs = {
             name: np.concatenate(
-                [own.get(name, b) for own, b in zip(self._logs, blank, strict=True)]
+                [sums.get(name, b) for sums, b in zip(self._logs, blank, strict=True)]
             )[order]
-            for name in {name: None for own in self._logs for name in own}
+            for name in {name: None for sums in self._logs for name in sums}
         }
         listed = order.tolist()
         table.load(
@@ -124,7 +124,9 @@ class _Summaries:
 def _place(catalog: Catalog, sources: list[RowSource], pieces: list[list[Array]]) -> None:
     """`pieces` are those of each source but the first, which gets the rows that they lack."""
     table = catalog.table
-    source = np.arange(1, len(sources), dtype=np.int32).repeat([len(own[0]) for own in pieces])
+    source = np.arange(1, len(sources), dtype=np.int32).repeat(
+        [len(columns[0]) for columns in pieces]
+    )
     serials, first, stop, start = map(np.concatenate, zip(*pieces, strict=True))
     pieces.clear()
     held, ranges = table.clip(serials, first, stop)

@@ -140,18 +140,18 @@ def _add_sums(entries: Entries, tables: list[Columns], schema: Schema) -> None:
 def _sum_rows(column: Array, entries: Entries, table: int, out: Array) -> None:
     """Add the sum of its rows to `out`, for each entry of the table that has this column."""
     if len(out) == 1:
-        _, _, own, start, rows, *_ = entries.matrix[:, 0].tolist()
-        if own == table:
+        _, _, its_table, start, rows, *_ = entries.matrix[:, 0].tolist()
+        if its_table == table:
             out[0] += column[start : start + rows].sum(dtype=np.float64)
         return
-    (own,) = ((entries.table == table) & (entries.rows > 0)).nonzero()
-    own = own[entries.start[own].argsort(kind="stable")]
-    bounds = entries.start[own].repeat(2)
-    bounds[1::2] += entries.rows[own]
+    (its_table,) = ((entries.table == table) & (entries.rows > 0)).nonzero()
+    its_table = its_table[entries.start[its_table].argsort(kind="stable")]
+    bounds = entries.start[its_table].repeat(2)
+    bounds[1::2] += entries.rows[its_table]
     # With a row to spare, since a bound must be a row.
     values = np.zeros(len(column) + 1)
     column.reshape(len(column), -1).sum(1, np.float64, values[:-1])
-    out[own] += np.add.reduceat(values, bounds)[::2]
+    out[its_table] += np.add.reduceat(values, bounds)[::2]
 
 
 def verify_packed(

@@ -181,17 +181,17 @@ class Committer:
                 break
             self._queue.popleft()
             try:
-                own = self._admit(write, records)
+                admitted = self._admit(write, records)
             except Exception as error:
-                own, write.error = [], error
-            if not own:
+                admitted, write.error = [], error
+            if not admitted:
                 write.done = True
                 continue
             group.append(write)
-            records += own
-            messages += (record.to_message() for record in own)
-            size += sum(array.nbytes for array in messages[-len(own)].arrays.values())
-            if write.episodes is None or (isinstance(own[0], Append) and own[0].schema):
+            records += admitted
+            messages += (record.to_message() for record in admitted)
+            size += sum(array.nbytes for array in messages[-len(admitted)].arrays.values())
+            if write.episodes is None or (isinstance(admitted[0], Append) and admitted[0].schema):
                 break
             claimed |= write.episodes
         if records:

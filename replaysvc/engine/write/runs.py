@@ -96,8 +96,8 @@ class LocatedRuns:
 
     def rows_0(self) -> Array:
         """The table, and the row in that, of each row 0 in the upload."""
-        own = (self._offset == 0) & (self.rows > 0)
-        return np.stack([self.table[own], self._start[own]], 1)
+        starting = (self._offset == 0) & (self.rows > 0)
+        return np.stack([self.table[starting], self._start[starting]], 1)
 
     def entries(self) -> Entries:
         """What is new. Its sums are still zero."""
@@ -129,11 +129,11 @@ class LocatedRuns:
 
     def check_is_first(self, table: int, flags: Array) -> None:
         """Refuse a table's `is_first` column if it is true past any episode's row 0."""
-        own = (self.table == table) & (self.rows > 0)
+        in_table = (self.table == table) & (self.rows > 0)
         if np.count_nonzero(flags) > np.count_nonzero(
-            flags[self._start[own & (self._offset == 0)]]
+            flags[self._start[in_table & (self._offset == 0)]]
         ):
-            for at in own.nonzero()[0].tolist():
+            for at in in_table.nonzero()[0].tolist():
                 rows = flags[self._start[at] : self._start[at] + self.rows[at]]
                 check_is_first(rows, self._offset.item(at), self._id(at))
 
@@ -196,8 +196,13 @@ class LocatedRuns:
             slot = table.slots.get(link.episode, table.count)
             serial = table.serial.item(slot) if slot < table.count else new.get(link.episode, -1)
             rows, running = table.stop.item(slot), table.running.item(slot)
-            if (own := serials.searchsorted(serial)) < len(serials) and serials[own] == serial:
-                rows, running = self.receipt.rows.item(own), self.receipt.running.item(own)
+            if (position := serials.searchsorted(serial)) < len(serials) and serials[
+                position
+            ] == serial:
+                rows, running = (
+                    self.receipt.rows.item(position),
+                    self.receipt.running.item(position),
+                )
             follower = table.ids[found] if (found := self._follower(slot)) < table.count else ""
             known = 0 <= serial < self._serial.item(at)
             if link.rows is None:
@@ -303,6 +308,6 @@ def _starts(runs: Runs) -> Array:
     """The row of its table at which each run begins."""
     table, rows = runs.table, runs.rows
     starts = rows.cumsum() - rows
-    for own in groups(table) if table.any() else ():
-        starts[own] = rows[own].cumsum() - rows[own]
+    for members in groups(table) if table.any() else ():
+        starts[members] = rows[members].cumsum() - rows[members]
     return np.asarray(starts)

@@ -141,7 +141,7 @@ class _Dataset:
                 raise InvalidInput(
                     f"its task number {min(unknown)} is not among the dataset's tasks"
                 )
-            table["task"] = in_memory(objects([self._tasks[own] for own in numbers]))
+            table["task"] = in_memory(objects([self._tasks[task] for task in numbers]))
         elif "task" not in table and tasks:
             table["task"] = in_memory(np.full(rows, tasks, object))
         columns, repeats, former = TransitionTable.by_names(table, self._job).align(self._job)
@@ -166,7 +166,7 @@ class _Dataset:
 
     def _check_videos(self) -> None:
         """A dataset is often downloaded without them."""
-        videos = [key for key, own in self._features.items() if own["dtype"] == "video"]
+        videos = [key for key, feature in self._features.items() if feature["dtype"] == "video"]
         absent = [key for key in videos if self._wants(key) and not self._has_videos(key)]
         if absent:
             rest = [
@@ -203,8 +203,10 @@ class _Dataset:
             text = (
                 "task" if "task" in file.names else next(n for n in file.names if n != "task_index")
             )
-            return {own["task_index"]: str(own[text]) for own in file.records(["task_index", text])}
-        return {own["task_index"]: str(own["task"]) for own in self._lines("tasks.jsonl")}
+            return {
+                task["task_index"]: str(task[text]) for task in file.records(["task_index", text])
+            }
+        return {task["task_index"]: str(task["task"]) for task in self._lines("tasks.jsonl")}
 
     def _read_labels(self) -> dict[int, Json]:
         """Ids and tags, in a dataset that we exported."""

@@ -225,13 +225,13 @@ class _Writer:
             record |= self._place(f"videos/{key}", self._numbers[key])
             record[f"videos/{key}/from_timestamp"] = video.frames / self._fps
             record[f"videos/{key}/to_timestamp"] = (video.frames + frames) / self._fps
-        own = {key: _Statistics() for key in self._statistics}
+        episode_statistics = {key: _Statistics() for key in self._statistics}
         step = rows_in(PART_BYTES, episode.row_bytes)
         for start in range(0, frames, step):
             rows = episode.read(start, min(start + step, frames) + 1)
-            self._add_frames(rows, start, episode.tags, record["tasks"], own)
+            self._add_frames(rows, start, episode.tags, record["tasks"], episode_statistics)
         record["tasks"] = list(record["tasks"])
-        for key, statistics in own.items():
+        for key, statistics in episode_statistics.items():
             record |= {f"stats/{key}/{name}": value for name, value in statistics.to_json().items()}
         self._records.append(
             record | self._place("meta/episodes", self._episodes // _EPISODES_PER_FILE)
@@ -253,7 +253,9 @@ class _Writer:
         self._write_records()
         about, meta = self._outgoing.about, self._folder / "meta"
         names = about.get("names") if isinstance(about.get("names"), dict) else {}
-        features = {key: self._describe(key, own, names) for key, own in self._features.items()}
+        features = {
+            key: self._describe(key, feature, names) for key, feature in self._features.items()
+        }
         for key in ("timestamp", *_INDICES):
             features[key] = {
                 "dtype": "int64" if key in _INDICES else "float32",
@@ -277,7 +279,9 @@ class _Writer:
         }
         (meta / "info.json").write_text(json.dumps(info, indent=2))
         statistics = {
-            key: found for key, own in self._statistics.items() if (found := own.to_json())
+            key: found
+            for key, statistics in self._statistics.items()
+            if (found := statistics.to_json())
         }
         (meta / "stats.json").write_text(json.dumps(statistics))
         # LeRobot reads this with pandas, and needs the text to be the table's index.
@@ -305,11 +309,11 @@ class _Writer:
         start: int,
         tags: Tags | None,
         used: dict[str, None],
-        own: dict[str, _Statistics],
+        episode_statistics: dict[str, _Statistics],
     ) -> None:
         """`rows` has one more than the frames.
 
-        `used` and `own` gather the episode's tasks and statistics.
+        `used` and `episode_statistics` gather the episode's tasks and statistics.
         """
         count = len(rows["is_first"]) - 1
         task = str(tags.get("task", "") if isinstance(tags, dict) else "") or self._outgoing.title
@@ -332,7 +336,9 @@ class _Writer:
         columns = {}
         for key, column in values.items():
             kind = self._features[key].kind if key in self._features else "number"
-            for statistics in (own[key], self._statistics[key]) if kind != "string" else ():
+            for statistics in (
+                (episode_statistics[key], self._statistics[key]) if kind != "string" else ()
+            ):
                 statistics.add(column, kind)
             if kind == "video":
                 self._videos[key].append(column)

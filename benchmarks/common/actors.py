@@ -7,9 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from benchmarks.common.episodes import Episode, single_rows
 from replaysvc_client import connect
-
-from .episodes import Episode, single_rows
 
 # Steps are added in bunches. Waking for each one would take most of a core from the server, to no
 # purpose: it gets the same requests either way.

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .episodes import Episode, length, tiled
-from .timing import BATCH, LENGTH, Contender, drawing, fastest
+from benchmarks.common.episodes import Episode, length, tiled
+from benchmarks.common.timing import BATCH, LENGTH, Contender, drawing, fastest
 
 _REVERB = ["dm-reverb[tensorflow]==0.14.0", "numpy<2"]
 _TRIAL_ROWS = 3000
@@ -107,7 +107,7 @@ class Reverb(contextlib.ExitStack):
         np.savez(self._file, **columns(episodes, min(rows, sum(map(length, episodes)))))
         self._worker = self.enter_context(
             subprocess.Popen(
-                [python, "-m", "benchmarks.reverb_worker"],
+                [python, "-m", "benchmarks.peers.reverb_worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self.enter_context(self._log.open("w")),

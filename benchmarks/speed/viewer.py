@@ -10,15 +10,14 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
+from benchmarks.common.bench import SETTLE_SECONDS, Bench, serving
+from benchmarks.common.episodes import Episode
+from benchmarks.common.scenes import camera
 from replaysvc_client import Dataset, connect
 from replaysvc_core.requests import Append
 from replaysvc_core.schema import Table
 from replaysvc_core.upload import Run, Runs, Upload
 from support.slow_link import SlowLink
-
-from .cases import SETTLE_SECONDS, Bench, serving
-from .episodes import Episode
-from .scenes import camera
 
 _CAMERAS, _RATE = ("top", "left", "right"), 5
 # Notes when each picture is drawn, and when each step of an episode is.

@@ -1,6 +1,6 @@
 """Train on Ray nodes that share no address and no folder, and kill nodes meanwhile.
 
-    sudo python benchmarks/ray_nodes.py
+    sudo python benchmarks/soak/ray_nodes.py
 
 Each node has network, mount and process namespaces of its own. A bridge joins the nodes to each
 other and to this script, which is in a network namespace with no route out. A node is killed as by

@@ -1,7 +1,7 @@
 """Train Stable-Baselines3's agents on their own buffer and on ours: their speed, and their returns.
 
-python -m benchmarks.sb3 speed
-python -m benchmarks.sb3 learning [--picture FILE]
+python -m benchmarks.learning.sb3 speed
+python -m benchmarks.learning.sb3 learning [--picture FILE]
 """
 
 import argparse
@@ -17,11 +17,10 @@ import torch
 from matplotlib.figure import Figure
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from benchmarks.common.bench import serving
+from benchmarks.common.report import OURS, Report
+from benchmarks.common.timing import in_turns
 from replaysvc_client.sb3 import ReplayBuffer
-
-from .cases import serving
-from .report import OURS, Report
-from .timing import in_turns
 
 _SEEDS, _LEARNING_STEPS = 3, 8000
 

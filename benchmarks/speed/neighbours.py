@@ -13,10 +13,9 @@ from urllib.parse import urlsplit
 import numpy as np
 import psutil
 
+from benchmarks.common.bench import Bench, serving
+from benchmarks.common.server import Server
 from replaysvc_client import Dataset, connect
-
-from .cases import Bench, serving
-from .server import Server
 
 DATASETS, PEERS = 1000, 16
 # Long enough for the others' checkpoints to fall due, and for the busy dataset to have many.

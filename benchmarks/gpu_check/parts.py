@@ -1,4 +1,4 @@
-"""The parts of `gpu_check`, which runs each as `python -m benchmarks.gpu_cases PART DEVICE FILE`.
+"""The parts of the GPU check, each run as `python -m benchmarks.gpu_check.parts PART DEVICE FILE`.
 
 A part yields its figures as it gets them, so that a later failure loses none.
 """
@@ -15,9 +15,10 @@ from xml.etree import ElementTree
 import numpy as np
 import torch
 
-from benchmarks import episodes, learning, scenes
-from benchmarks.server import Server
-from benchmarks.timing import BATCH, LENGTH, batches_per_second, in_turns
+from benchmarks.common import episodes, scenes
+from benchmarks.common.server import Server
+from benchmarks.common.timing import BATCH, LENGTH, batches_per_second, in_turns
+from benchmarks.learning import dreamer as learning
 from replaysvc_client import Dataset, connect
 from replaysvc_client.torch import BatchStream
 from replaysvc_dreamer._train.devices import choose_device

@@ -16,8 +16,8 @@ import numpy as np
 import reverb
 import tensorflow as tf
 
-from .episodes import single_rows
-from .timing import BATCH, LENGTH, batches_per_second
+from benchmarks.common.episodes import single_rows
+from benchmarks.common.timing import BATCH, LENGTH, batches_per_second
 
 
 def serve() -> None:

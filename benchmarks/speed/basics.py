@@ -1,79 +1,24 @@
-"""The measurements. Each runs over HTTP on loopback, against a server of its own."""
+"""Sampling and writing, beside the peers and at several sizes."""
 
-import contextlib
-import dataclasses
 import itertools
 import signal
 import statistics
-import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
-from replaysvc_client import Dataset, Stream, connect
+from benchmarks.common.actors import Actors
+from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, sent_bytes, serving, warmed
+from benchmarks.common.episodes import Episode, length, record, row_bytes, single_rows
+from benchmarks.common.report import OURS
+from benchmarks.common.timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
+from benchmarks.peers import systems as peers
 from replaysvc_core.requests import Append
 from replaysvc_core.schema import Table
 from replaysvc_core.upload import Run, Runs, Upload
 
-from . import peers
-from .actors import Actors
-from .episodes import Episode, length, record, row_bytes, single_rows, tiled
-from .report import OURS, Report
-from .server import Server
-from .timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
-
 PEERS = ("Reverb", "TorchRL", "numpy")
-# Past the server's quiet time, after which it seals what is left.
-SETTLE_SECONDS = 6.5
-
-
-@dataclasses.dataclass
-class Bench:
-    report: Report
-    rows: int
-    rounds: int
-    seconds: float
-
-    def milliseconds(self, name: str, call: Callable[[], object], times: int) -> None:
-        spent = []
-        for _ in range(times + 1):
-            started = time.perf_counter()
-            call()
-            spent.append(1e3 * (time.perf_counter() - started))
-        self.report.figure(f"{name}, median", statistics.median(spent[1:]), "ms")
-        self.report.figure(f"{name}, slowest tenth from", float(np.percentile(spent[1:], 90)), "ms")
-
-
-@contextlib.contextmanager
-def serving(max_steps: int, *flags: str) -> Iterator[tuple[Server, Dataset]]:
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        Server(Path(directory), None, *flags) as server,
-        connect(address_file=server.address_file) as client,
-    ):
-        yield server, client.dataset("bench", max_steps=max_steps)
-
-
-def fill(data: Dataset, episodes: list[Episode], rows: int) -> None:
-    for episode in tiled(episodes, rows):
-        data.add_episode(episode)
-
-
-def sent_bytes(server: Server) -> float:
-    lines = server.get("/metrics").splitlines()
-    return next(
-        float(line.split()[1]) for line in lines if line.startswith("replaysvc_sent_bytes_t")
-    )
-
-
-def warmed(stream: Stream, rows: int) -> Stream:
-    """After this many batches, even the chunks at episodes' starts have been drawn."""
-    for _ in range(20 * rows // (BATCH * LENGTH)):
-        next(stream)
-    return stream
 
 
 def sampling(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Reverb | None) -> None:

@@ -1,4 +1,4 @@
-"""Times LeRobot's own loader, in an environment that has it. `camera_cases` drives it.
+"""Times LeRobot's own loader, in an environment that has it. `speed.cameras` drives it.
 
 Each line of input is `[backend, workers, seconds]`, and is answered with batches a second. An
 empty line ends it.
@@ -11,7 +11,7 @@ import sys
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from torch.utils.data import DataLoader
 
-from .timing import batches_per_second, epochs
+from benchmarks.common.timing import batches_per_second, epochs
 
 
 def main(folder: str, batch_size: int, fps: int, cameras: list[str]) -> None:

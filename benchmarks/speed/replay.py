@@ -6,16 +6,15 @@ import time
 
 import numpy as np
 
+from benchmarks.common.actors import Actors
+from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, serving, warmed
+from benchmarks.common.episodes import Episode, row_bytes
+from benchmarks.common.report import OURS
+from benchmarks.common.server import Server
+from benchmarks.common.timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
 from replaysvc_client import connect
 from replaysvc_core.options import sample_options
 from replaysvc_core.requests import GetWeight
-
-from .actors import Actors
-from .cases import SETTLE_SECONDS, Bench, fill, serving, warmed
-from .episodes import Episode, row_bytes
-from .report import OURS
-from .server import Server
-from .timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
 
 _SHARDS = 4
 

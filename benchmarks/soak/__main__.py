@@ -8,6 +8,7 @@ python -m benchmarks.soak [--kills 100] [--calm 120] [--from-release COMMIT]
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import signal
 import statistics
@@ -22,11 +23,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from replaysvc_client import Dataset, NotFound, connect
-from support.proxy import Chaos, Proxy
-
-from .server import Server, own_memory
-from .soak_clients import (
+from benchmarks.common.server import Server, own_memory
+from benchmarks.soak import old_store
+from benchmarks.soak.roles import (
     ALL_EPISODES,
     ALL_ROWS,
     BUDGET,
@@ -44,11 +43,12 @@ from .soak_clients import (
     write_batches,
     wrong_rows,
 )
+from replaysvc_client import Dataset, NotFound, connect
+from support.proxy import Chaos, Proxy
 
 # A measure counts as flat if its last third is at most this many times its middle third.
 FLAT = 1.15
 FAULTY_SHARE = 0.1
-MIGRATED_EPISODES, MIGRATED_ROWS = 200, 10_000
 AUDITED = ["episode", "row", "obs", "image", "reward", "note", "sample/priority"]
 
 
@@ -174,14 +174,11 @@ def migrate(directory: Path, commit: str) -> bool:
     tar = subprocess.run(["git", "archive", commit], check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", source], input=tar, check=True)
 
-    def episode(number: int) -> dict[str, Any]:
-        return {"obs": np.random.default_rng(number).random((MIGRATED_ROWS, 64), np.float32)}
-
-    with Server(directory, source) as old, connect(old.url) as client:
-        client.dataset("soak", max_steps=BUDGET)
-        data = client.dataset("old", max_steps=0)
-        for number in range(MIGRATED_EPISODES):
-            data.add_episode(episode(number), id=str(number))
+    with Server(directory, source) as old:
+        # The old server takes only its own release's client.
+        paths = os.pathsep.join(map(str, (source, source / "clients")))
+        command = [sys.executable, "-P", old_store.__file__, old.url, str(BUDGET)]
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": paths})
         old.stop(signal.SIGKILL)
 
     def compressed() -> int:
@@ -200,8 +197,8 @@ def migrate(directory: Path, commit: str) -> bool:
     with server, connect(server.url) as client:
         data = client.dataset("old")
         wrong = len(data.info().damage) + sum(
-            not np.array_equal(data.episode(str(number))["obs"], episode(number)["obs"])
-            for number in range(MIGRATED_EPISODES)
+            not np.array_equal(data.episode(str(number))["obs"], old_store.episode(number)["obs"])
+            for number in range(old_store.EPISODES)
         )
         client.delete_dataset("old")
     print(f"{kills} kills while {before} segments of {commit} migrated: {wrong} episodes differ")

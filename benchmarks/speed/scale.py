@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
+from benchmarks.common.bench import SETTLE_SECONDS, Bench, serving
+from benchmarks.common.report import OURS
+from benchmarks.common.timing import BATCH, LENGTH, drawing, in_turns
 from replaysvc_client import Dataset
-
-from .cases import SETTLE_SECONDS, Bench, serving
-from .report import OURS
-from .timing import BATCH, LENGTH, drawing, in_turns
 
 # Episodes take from half of this to one and a half times it.
 _EPISODE_STEPS = 200

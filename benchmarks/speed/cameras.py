@@ -13,23 +13,22 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.common.bench import SETTLE_SECONDS, Bench, serving
+from benchmarks.common.report import OURS
+from benchmarks.common.scenes import camera
+from benchmarks.common.timing import Contender, batches_per_second, epochs, fastest, in_turns
 from replaysvc_client import Dataset, connect
-
-from .cases import SETTLE_SECONDS, Bench, serving
-from .report import OURS
-from .scenes import camera
-from .timing import Contender, batches_per_second, epochs, fastest, in_turns
 
 _FPS, _BATCH = 30, 32
 _CAMERAS = ["top", "left", "right"]
 _JPEG = {"codec": "jpeg"}
 
 
-def cameras(bench: Bench, lerobot_python: Path | None) -> None:
+def cameras(bench: Bench) -> None:
     _disk(bench)
     _recording(bench)
     for names, height, width in ((_CAMERAS[:1], 256, 256), (_CAMERAS, 480, 640)):
-        _loading(bench, names, height, width, lerobot_python)
+        _loading(bench, names, height, width, bench.lerobot_python)
 
 
 def _disk(bench: Bench) -> None:
@@ -132,7 +131,12 @@ def _turn(contender: Contender, seconds: float) -> float:
 
 @contextlib.contextmanager
 def _lerobot(python: Path, folder: str, names: list[str]) -> Iterator[dict[str, Contender]]:
-    command = [python, "-m", "benchmarks.lerobot_worker", json.dumps([folder, _BATCH, _FPS, names])]
+    command = [
+        python,
+        "-m",
+        "benchmarks.peers.lerobot_worker",
+        json.dumps([folder, _BATCH, _FPS, names]),
+    ]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=offline, text=True, **pipes) as worker:

@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 # In seconds. A part also gets what earlier ones have left over.
 LIMITS = {"machine": 20, "tests": 140, "stream": 50, "updates": 150, "learning": 100}
 _TAIL_CHARACTERS = 4000
@@ -35,7 +35,7 @@ def run_part(name: str, device: str, seconds: float) -> dict[str, Any]:
         figures.touch()
         with log.open("w") as output:
             process = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.gpu_cases", name, device, str(figures)],
+                [sys.executable, "-m", "benchmarks.gpu_check.parts", name, device, str(figures)],
                 stdout=output,
                 stderr=output,
                 cwd=ROOT,

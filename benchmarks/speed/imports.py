@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from .cases import Bench, serving
-from .episodes import Episode
-from .sources import SOURCES, diffusion_policy
+from benchmarks.common.bench import Bench, serving
+from benchmarks.common.episodes import Episode
+from benchmarks.common.sources import SOURCES, diffusion_policy
 
 # The command reports on itself: what its parent could read would include the parent's own peak.
 _MEASURED = """
 import os, sys, time
-from benchmarks.server import peak_memory
+from benchmarks.common.server import peak_memory
 from replaysvc.cli import main
 status = main(sys.argv[1:])
 print(peak_memory(os.getpid()), time.process_time())

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import psutil
 
-from .cases import SETTLE_SECONDS, Bench, fill, sent_bytes, serving
-from .episodes import Episode
-from .peers import columns
-from .report import OURS
-from .server import own_memory
-from .timing import BATCH, LENGTH, drawing, in_turns
+from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, sent_bytes, serving
+from benchmarks.common.episodes import Episode
+from benchmarks.common.report import OURS
+from benchmarks.common.server import own_memory
+from benchmarks.common.timing import BATCH, LENGTH, drawing, in_turns
+from benchmarks.peers.systems import columns
 
 _ENVS, _EPISODE_STEPS = 100, 1000
 

@@ -1,0 +1,1 @@
+"""What the benchmarks share: workloads, a server, timing and the report."""

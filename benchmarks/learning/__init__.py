@@ -1,0 +1,1 @@
+"""Whether agents learn through the service, and how soon."""

@@ -1,0 +1,3 @@
+from benchmarks.learning.dreamer import main
+
+main()

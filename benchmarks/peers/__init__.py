@@ -1,0 +1,1 @@
+"""The systems that replaysvc is compared with."""

@@ -1,0 +1,1 @@
+"""The cases of `make bench`, which `table.py` lists."""
