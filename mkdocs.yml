@@ -89,6 +89,8 @@ nav:
       - Datasets: reference/datasets.md
       - Writers and streams: reference/clients.md
       - Sampling: reference/sampling.md
+      - Retries and failures: reference/failures.md
+      - Environment variables: reference/environment.md
       - Commands and the server: reference/server.md
       - Viewer: reference/viewer.md
       - HTTP API: reference/http.md

@@ -42,7 +42,7 @@ class Lifetime(TypedDict):
 
 
 class LimiterPart(TypedDict):
-    """One shard's part of a limiter. The settings are the whole dataset's, the counts its own."""
+    """One shard's part of a limiter: the whole dataset's settings, and this shard's counts."""
 
     ratio: float
     tolerance: int
@@ -88,13 +88,13 @@ class DatasetInfo:
         steps: The steps held now. An episode of N rows has N - 1 steps.
         rows: The rows held now.
         episodes: The episodes held now, running ones included.
-        running_episodes: Those of them that have not ended.
+        running_episodes: The held episodes that have not ended.
         total_steps: All steps ever written, erased or not.
         total_episodes: All episodes ever begun.
         max_steps: The step budget. 0 means no limit.
         max_bytes: The budget for `stored_bytes`. 0 means no limit.
         stored_bytes: The size of the held rows, compressed.
-        raw_bytes: Their size uncompressed.
+        raw_bytes: The size of the held rows, uncompressed.
         idle_timeout: The seconds of silence after which a running episode is ended.
         precision: 16 or 32 if inferred fields are narrowed to that many bits.
         fields: Each field's type, by name.
@@ -103,8 +103,8 @@ class DatasetInfo:
         skipped_updates: How many steps were erased before their update came.
         lost_shards: The shards that did not answer, whose data the figures lack.
         erase: What the budget takes at a time: "episodes" or "rows".
-        about: What its user has said of it, such as the frame rate or the joints' names.
-        created: When it was made, in seconds since 1970. None if the store did not record that.
+        about: The user's description of the dataset, such as the frame rate or the joints' names.
+        created: When the dataset was made, in seconds since 1970, if the store recorded that.
     """
 
     name: str
@@ -145,7 +145,7 @@ class EpisodeInfo:
         logs: The sum of each scalar log field.
         started: When its first row arrived, in seconds since 1970.
         updated: When its last row arrived.
-        step_id: The id of its first held row. Those of the others follow it.
+        step_id: The id of its first held row. Each later row's id is one more.
         follows: The id of the episode before it in its chain, if there is no gap between them.
     """
 

@@ -347,7 +347,8 @@ class GetSharing(Request[Sharing | None]):
 class CallLimiter(Request[LimiterPart | None]):
     """Gives one shard's part of the limiter, after the changes named here."""
 
-    # Start the part, unless it has started. This many of its early steps earn no credit.
+    # Start the part, unless it has started. The number is that of its steps, written before the
+    # start, that earn no sampling credit.
     start: Count | None = None
     # Whether a learner lacks data.
     starved: bool | None = None
