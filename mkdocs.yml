@@ -44,6 +44,7 @@ plugins:
           options:
             # Read the source without importing it, so that a build needs neither torch nor Ray.
             allow_inspection: false
+            preload_modules: [replaysvc_core]
             docstring_style: google
             # `sample` documents each of its **options, and a test checks that list.
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
