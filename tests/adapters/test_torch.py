@@ -78,7 +78,7 @@ def test_float64_is_narrowed_for_a_device_without_it(wide, monkeypatch, cache_de
 
 @pytest.mark.parametrize("cache_bytes", [2**30, 1_000_000, 0])
 def test_a_field_is_at_most_one_copy_made_by_the_caller(wide, monkeypatch, cache_bytes):
-    copies, copy = [], _devices._tensor
+    copies, copy = [], _devices.to_tensor
 
     def recording(array, device):
         copies.append((threading.current_thread(), array.nbytes))
