@@ -107,7 +107,7 @@ def latents(bench: Bench, name: str, episodes: list[Episode]) -> None:
             key: {"dtype": "float32", "shape": s, "mutable": True} for key, s in shapes.items()
         }
         client.dataset(plain.name, fields=fields)
-        with plain.writer(action="from") as writer:
+        with plain.writer(aligned="action") as writer:
             for tick in range(rows // BATCH):
                 step = {key: array[tick :: rows // BATCH] for key, array in arrays.items()}
                 step |= {key: value[:, 0].numpy() for key, value in new.items()}

@@ -21,7 +21,8 @@ from replaysvc_core.errors import (
     Unreachable,
 )
 from replaysvc_core.fields import Field
-from replaysvc_core.info import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
+from replaysvc_core.info import DatasetInfo, EpisodeInfo, SnapshotInfo
+from replaysvc_core.statistics import FieldStatistics
 
 __all__ = [
     "AccessDenied",

@@ -6,13 +6,15 @@ import multiprocessing.context
 import os
 import secrets
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replaysvc_client import Client, Dataset, Field, Writer, connect
+from replaysvc_client import Client, Dataset, Field, NotFound, SchemaError, Writer, connect
+from replaysvc_core.fields.names import SET, STEP_ID, is_reward
+from replaysvc_core.update import ROW_MASK
 
 Arrays = dict[str, NDArray[Any]]
 Path = str | os.PathLike[str]
@@ -74,7 +76,7 @@ class Connection:
         """`writing` is for `Dataset.writer`, and `settings` are for `Client.dataset`."""
         self.name = name
         self._address: tuple[Any, ...] = store, token, retry_seconds, address_file, ca_file
-        self._writing, self._settings = writing or {}, settings
+        self._writing, self._settings = dict(writing or {}), settings
         # The options of a stream whose thread also collects, and so must not wait for rows.
         self.unblocked: dict[str, Any] = {"limited": False, "timeout": retry_seconds}
         self._forget()
@@ -87,13 +89,20 @@ class Connection:
             self._client = self._client or connect(
                 **dict(zip(_ADDRESS, self._address, strict=False))
             )
-            self._data = self._client.dataset(self.name, **self._settings)
+            self._data = self._client.dataset(self.name)
+            try:
+                self._data.info()
+            except NotFound:
+                self._data = self._client.dataset(self.name, **self._settings)
         return self._data
 
     @property
     def writer(self) -> Writer:
-        data = self.data
-        self._writer = self._writer or data.writer(**self._writing)
+        """Opening one applies the settings. Until then, a dataset that exists keeps its own."""
+        if self.data and self._client and not self._writer:
+            self._data = self._client.dataset(self.name, **self._settings)
+            self._writer = self._data.writer(**self._writing)
+        assert self._writer
         return self._writer
 
     @property
@@ -168,6 +177,8 @@ class Connection:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if self._writing.pop("action", None):  # As release 0.1.0 saved it.
+            self._writing["aligned"] = "action"
         self._forget()
 
     def _close_streams(self, *keys: Hashable) -> None:
@@ -216,3 +227,36 @@ def differ(old: Arrays, new: Arrays) -> NDArray[Any]:
 def tensor_fields(data: Dataset) -> dict[str, Field]:
     """The dataset's fields without text, which a trainer could not put on its device."""
     return {name: field for name, field in data.info().fields.items() if field.kind.is_numeric}
+
+
+class WholeBatches:
+    """A stream for a trainer that has no masks: an absent observation, action or reward raises."""
+
+    def __init__(self, data: Dataset, *shape: int, fields: Iterable[str], **options: Any) -> None:
+        known, names = data.info().fields, list(fields)
+        self._flags = [
+            SET + name
+            for name in names
+            if known[name].optional
+            and (known[name].role in ("observation", "action") or is_reward(name))
+        ]
+        self._context, self._offsets = options.get("context", 0), options.get("offsets", {})
+        self._extra = {STEP_ID} if self._flags and not options.get("ids") else set()
+        options |= {"ids": True} if self._flags else {}
+        self.stream = data.stream(*shape, fields=[*names, *self._flags], **options)
+
+    def __next__(self) -> Arrays:
+        batch = next(self.stream)
+        for key in self._flags:
+            name, is_row_0 = key.removeprefix(SET), batch[STEP_ID] & ROW_MASK == 0
+            if name in self._offsets:
+                is_row_0 = is_row_0[:, np.add(self._offsets[name], self._context)]
+            if not (batch[key] | is_row_0).all():
+                raise SchemaError(
+                    f"some rows have no value for field {name!r}, and this trainer would take "
+                    "that for 0: give it a dataset whose rows all have one"
+                )
+        return {k: a for k, a in batch.items() if not (k.startswith(SET) or k in self._extra)}
+
+    def close(self) -> None:
+        self.stream.close()

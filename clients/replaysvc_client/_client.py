@@ -59,8 +59,8 @@ class Client:
 
         Args:
             name: The dataset's name, or `NAME@snapshot` for a snapshot.
-            max_steps: The step budget, past which the oldest rows are erased. 0 means no limit, and
-                a new dataset has 1,000,000.
+            max_steps: The step budget, past which the oldest rows are erased. 0 means no limit,
+                as in a new dataset.
             max_bytes: A budget for the rows' compressed size. 0 means no limit.
             fields: Declarations by field name, each a `Field` or a dict of its attributes. Fields
                 that are not declared are inferred from the first rows.

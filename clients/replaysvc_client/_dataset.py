@@ -19,6 +19,7 @@ from replaysvc_client._write.sender import random_id
 from replaysvc_client._write.whole import add_episode
 from replaysvc_client._write.writer import Writer
 from replaysvc_core import requests
+from replaysvc_core.alignment import Aligned, check_aligned, episode_table
 from replaysvc_core.arrays import Columns, flatten, to_array
 from replaysvc_core.assemble import Assembler
 from replaysvc_core.checks import (
@@ -31,7 +32,7 @@ from replaysvc_core.checks import (
     check_seconds,
 )
 from replaysvc_core.errors import InvalidInput, NotFound, SchemaError, TooLarge
-from replaysvc_core.info import DatasetInfo, EpisodeInfo, FieldStatistics, SnapshotInfo
+from replaysvc_core.info import DatasetInfo, EpisodeInfo, SnapshotInfo
 from replaysvc_core.options import (
     CellKeywords,
     EpisodeKeywords,
@@ -45,10 +46,12 @@ from replaysvc_core.options import (
     sample_options,
 )
 from replaysvc_core.requests import schema_or_empty
+from replaysvc_core.schema import Schema
+from replaysvc_core.statistics import FieldStatistics
 from replaysvc_core.tags import GivenTags, check_tags
 from replaysvc_core.threads import in_parallel
 from replaysvc_core.update import NO_STEP, check_step_ids, make_update
-from replaysvc_core.upload import Link, table_from_columns
+from replaysvc_core.upload import Link
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -87,6 +90,8 @@ class Sampleable(abc.ABC):
                 "within" never reaches it, "pad" fills up and adds `sample/mask`, and "chain" goes
                 on with the episode that the same environment played next.
             fields: The fields to return, by default all but log fields. `is_first` always comes.
+                `sample/set/NAME` says which cells have a value for a field, and comes unasked
+                with one that is mutable or declared optional.
             min_steps: Wait until the dataset holds this many steps.
             limited: Whether the dataset's limiter counts this batch, and may hold it back.
             ids: Add `sample/step_id`, by which `update` finds each row.
@@ -202,7 +207,7 @@ class Dataset(Sampleable):
     def writer(
         self,
         *,
-        action: str = "to",
+        aligned: Aligned = "to",
         pace: bool = False,
         max_delay: float = 0.1,
         tags: GivenTags | None = None,
@@ -210,9 +215,9 @@ class Dataset(Sampleable):
         """Make a writer, which takes rows one at a time and sends them in the background.
 
         Args:
-            action: "to" if a row holds the action that led to its observation, as stored rows do.
-                "from" if it holds the action taken at its observation; the writer then moves each
-                action to the next row.
+            aligned: "to" if a row's action and reward led to its observation, as in stored rows.
+                "from" if its action was taken at its observation, and its reward and ending flags
+                came of that. "action" if its action was taken there, and its reward led there.
             pace: Make `add` wait while actors are ahead of the dataset's limiter.
             max_delay: The seconds, up to 60, for which a row may wait for others to be sent with.
                 More makes fewer requests, and loses more rows if the actor is killed. Keep it below
@@ -220,12 +225,11 @@ class Dataset(Sampleable):
             tags: Strings, or a dict, for each of its episodes. `Writer.tag` adds more to one.
         """
         max_delay = check_number(max_delay, "max_delay", 0, 60)
-        if action not in ("to", "from"):
-            raise InvalidInput(f"action must be 'to' or 'from', got {brief(action)}")
+        check_aligned(aligned)
         checked = None if tags is None else check_tags(tags)
         self._renew()
         queue = self._session.keep(self._channel.row_queue(pace, max_delay))
-        writer = Writer(self._channel, queue, shifts_actions=action == "from", tags=checked)
+        writer = Writer(self._channel, queue, aligned=aligned, tags=checked)
         self._session.handles.add(writer)
         return writer
 
@@ -235,6 +239,7 @@ class Dataset(Sampleable):
         id: str | None = None,
         tags: Iterable[str] | Mapping[str, Any] | None = None,
         *,
+        aligned: Aligned = "to",
         limited: bool = True,
         follows: str | None = None,
     ) -> str:
@@ -242,11 +247,13 @@ class Dataset(Sampleable):
 
         Args:
             arrays: `{field: [rows, ...]}`. Each row holds an observation, and the action and reward
-                that led to it.
-            id: The episode's name, by default a random one. Repeating a call with the same id
-                stores nothing twice.
-            tags: Strings, or a dict, by which samples and listings can pick episodes. They replace
-                those of an episode that is stored already.
+                that led to it. `sample/set/FIELD` may say which rows have an optional field.
+            id: The episode's name, by default a random one. While an episode is held, repeating
+                its call stores nothing twice. Once it is erased, its id is free again.
+            tags: Strings, or a dict, by which samples and listings can pick episodes. They are
+                added to those of an episode that is stored already.
+            aligned: As for `writer`. With "from", the observations may have one row more than the
+                actions.
             limited: Whether its steps earn learners credit with the dataset's limiter. An import's
                 should not.
             follows: The id of the ended episode that the same environment played just before,
@@ -259,12 +266,13 @@ class Dataset(Sampleable):
             NotFound: There is no episode with the id in `follows`.
         """
         checked = None if id is None else check_name(id, "an episode's id")
-        table = table_from_columns(arrays)
+        check_aligned(aligned)
+        self._renew()
+        table = episode_table(arrays, aligned, self._schema)
         if not table.rows:
             raise SchemaError("an episode needs at least one row")
         labels = None if tags is None else check_tags(tags)
         link = None if follows is None else Link(check_name(follows, "follows"))
-        self._renew()
         episode = checked or self._channel.new_episode_id()
         add_episode(self._channel, episode, table, labels, link, bool(limited), can_resume=bool(id))
         return episode
@@ -301,7 +309,8 @@ class Dataset(Sampleable):
             stop: The number of the row to stop before.
             fields: The fields to read, by default all. It may also name `sample/step_id`,
                 `sample/priority`, `sample/set/NAME`, and `sample/jpeg/NAME` for a JPEG field's
-                files as they are stored.
+                files as they are stored. A field that is mutable, or declared optional, always
+                comes with its `sample/set/NAME`.
 
         Raises:
             NotFound: There is no such episode, or it has been erased.
@@ -338,7 +347,7 @@ class Dataset(Sampleable):
         """Read the windows that start at these steps, in one request.
 
         They are padded as by `sample` with `mode="pad"`, whose options `ids`, `offsets` and `fill`
-        apply. The window of a step that is not held has no rows, and `sample/mask` says so.
+        apply. The window of the id -1 has no rows, and `sample/mask` says so.
 
         Args:
             step_id: N ids, from `sample/step_id` or counted on from `EpisodeInfo.step_id`.
@@ -351,7 +360,7 @@ class Dataset(Sampleable):
             than one keep them.
 
         Raises:
-            NotFound: The dataset does not exist.
+            NotFound: The dataset does not exist, or has erased a row of one of the windows.
             TooLarge: The windows are past one of the store's limits.
         """
         steps = np.atleast_1d(check_step_ids(step_id))
@@ -375,6 +384,14 @@ class Dataset(Sampleable):
         id = check_name(episode_id, "an episode's id")
         self._channel.send(requests.SetTags(id, check_tags(tags)))
 
+    def add_tags(self, episode_id: str, tags: GivenTags) -> None:
+        """Add to an episode's tags, and return once that is on disk.
+
+        A key that the episode has gets the new value. Its other tags stay, whoever set them.
+        """
+        id = check_name(episode_id, "an episode's id")
+        self._channel.send(requests.SetTags(id, check_tags(tags), merge=True))
+
     @listing_options(EpisodeKeywords)
     def copy_to(
         self,
@@ -385,8 +402,9 @@ class Dataset(Sampleable):
     ) -> int:
         """Copy episodes, with their ids, tags and chains, into a dataset of any store.
 
-        It can be run again, and then sends only what is new. A copy of everything into a dataset
-        that does not exist yet also takes this one's settings and lifetime counts.
+        It can be run again, and then sends only the rows, tags, priorities and mutable values that
+        have changed here. A copy of everything into a dataset that does not exist yet also takes
+        this one's settings and lifetime counts.
 
         Args:
             other: The dataset to add to.
@@ -449,12 +467,26 @@ class Dataset(Sampleable):
         """Block until this client's updates so far are on disk, or raise what prevented it."""
         self._session.update_queue(self.name).flush()
 
-    def statistics(self) -> dict[str, FieldStatistics]:
-        """The mean, deviation and range of each numeric vector field, by the field's name.
+    @listing_options(EpisodeKeywords)
+    def statistics(
+        self, *, lifetime: bool = False, **filters: Unpack[EpisodeKeywords]
+    ) -> dict[str, FieldStatistics]:
+        """The mean, deviation, range and outer percentiles of each numeric vector field.
 
-        They cover all rows ever written, erased or not. `Normalizer` takes one.
+        They are of the rows held now, without absent values, and the store reads those rows to
+        work them out. `Normalizer` takes one field's.
+
+        Args:
+            lifetime: Give the running totals over all rows ever written, erased or not. These
+                come at once, and have no percentiles.
+            filters: Those of `episodes`.
         """
-        return self._channel.send(requests.GetStatistics())
+        steps = None
+        if any(value is not None for value in filters.values()):
+            if lifetime:
+                raise InvalidInput("lifetime totals are of all rows, so they take no filter")
+            steps = np.array([episode.step_id for episode in self.episodes(**filters)], np.int64)
+        return self._channel.send(requests.GetStatistics(steps, bool(lifetime)))
 
     def snapshot(self, name: str) -> Dataset:
         """Keep the dataset as it is now, and return that: a read-only dataset called `NAME@name`.
@@ -511,10 +543,8 @@ class Dataset(Sampleable):
     def _members(self) -> dict[Dataset, float]:
         return {self: 1.0}
 
-    def _settled_fields(self, waiting: dict[str, Any]) -> set[str]:
-        """The dataset's fields, once it has data. `waiting` has options of `sample`."""
-        self.sample(1, 1, fields=[], limited=False, **waiting)
-        return set(schema_or_empty(self._channel).fields)
+    def _schema(self, retry_seconds: float | None = None) -> Schema:
+        return schema_or_empty(self._channel, retry_seconds)
 
     def _renew(self) -> None:
         """A client that has deleted a dataset may create it again by a write to the same handle."""

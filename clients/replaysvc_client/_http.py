@@ -137,9 +137,10 @@ class HttpStore:
             headers[DATASET_HEADER] = ref.identity
         limit = min(self._retry_seconds, math.inf if retry_seconds is None else retry_seconds)
         wait = request.wait if isinstance(request, DrawBatches) else 0
-        # Offsets make an upload safe to repeat. It needs an id only to keep it from a dataset's
-        # successor, or to put it after a request that was given up.
-        by_offsets = isinstance(request, Append) and ref.identity and not request_ids().gave_up
+        # Offsets make an upload with unique ids safe to repeat. It needs a request id only to keep
+        # it from a dataset's successor, or to put it after a request that was given up.
+        by_offsets = isinstance(request, Append) and request.upload.unique_ids
+        by_offsets = by_offsets and bool(ref.identity) and not request_ids().gave_up
         with (
             request_ids().new()
             if request.needs_id and not by_offsets

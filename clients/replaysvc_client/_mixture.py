@@ -12,18 +12,21 @@ from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, member_cursors
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_core.arrays import Array
-from replaysvc_core.assemble import Recipe
+from replaysvc_core.assemble import Assembler, Gather, Recipe
 from replaysvc_core.checks import brief, check_weights
 from replaysvc_core.errors import InvalidInput
+from replaysvc_core.fields.names import SET
 from replaysvc_core.requests import DrawBatches
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
+from replaysvc_core.schema import Schema
 
 
 class Mixture(Sampleable):
     """Datasets with weights, such as `Mixture({demos: 0.25, online: 0.75})`.
 
     Each has its share of every batch, rounded up or down at random, and `sample/source` gives each
-    sequence's dataset by its place in the dict. They may be in different stores.
+    sequence's dataset by its place in the dict. They may be in different stores. A field whose
+    numbers have different widths comes in the widest.
     """
 
     def __init__(self, weights: Mapping[Dataset, float]) -> None:
@@ -42,7 +45,7 @@ class Mixture(Sampleable):
             (f"dataset {dataset.name!r}", dataset._fetcher(cache, position))
             for dataset, position in zip(self._datasets, cursors, strict=True)
         ]
-        return _Mixer(members, self._weights)
+        return _Mixer(members, self._weights, self._datasets)
 
     def _cursor(self) -> list[Any]:
         return [dataset._cursor() for dataset in self._datasets]
@@ -54,12 +57,17 @@ class Mixture(Sampleable):
 class _Mixer(Combiner):
     """Gives each dataset its share of every batch's sequences."""
 
-    def __init__(self, members: list[tuple[str, Fetcher]], weights: list[float]) -> None:
+    def __init__(
+        self, members: list[tuple[str, Fetcher]], weights: list[float], datasets: list[Dataset]
+    ) -> None:
         super().__init__(members)
-        self._weights = weights
+        self._weights, self._datasets = weights, datasets
+        # The schemas that have settled, by member. Each batch has the types that suit them all.
+        self._settled: dict[int, Schema] = {}
+        self._known: dict[int, Schema] = {}
 
     def _assign(self, request: DrawBatches, wait: Wait) -> Array:
-        size = request.options.batch_size
+        size, self._known = request.options.batch_size, self._schemas(wait)
         keys = sequence_keys(request.options, request.index, request.count)
         draws = fractions(keys.reshape(request.count, size), b"mixture", 2)
         # Evenly spaced points with one random offset, in a random order.
@@ -67,7 +75,44 @@ class _Mixer(Combiner):
         return choose(self._weights, points.ravel())
 
     def _ask(self, member: int, request: DrawBatches, wait: Wait) -> list[Recipe]:
-        recipes = super()._ask(member, request, wait)
+        recipes = super()._ask(member, self._with_flags(member, request), wait)
         for recipe in recipes:
             recipe.arrays["sample/source"] = np.full(request.shape[1], member, np.int64)
         return recipes
+
+    def _alike(self, parts: dict[int, Recipe], wait: Wait) -> dict[int, Recipe]:
+        schemas = self._schemas(wait).values()
+        for part in parts.values():
+            typed: dict[str, Array | Gather] = {**part.arrays, **part.gathers}
+            for name, given in typed.items():
+                dtypes = [s.fields[name].dtype for s in schemas if name in s.fields]
+                if (widest := _widest([given.dtype, *dtypes])) != given.dtype:
+                    if name in part.gathers:
+                        gathered = Recipe({}, {name: part.gathers.pop(name)})
+                        part.arrays |= Assembler().assemble(gathered)
+                    part.arrays[name] = part.arrays[name].astype(widest)
+        return parts
+
+    def _schemas(self, wait: Wait) -> dict[int, Schema]:
+        members = [member for member, weight in enumerate(self._weights) if weight]
+        found = {m: self._settled.get(m) or self._datasets[m]._schema(wait.left()) for m in members}
+        self._settled = {m: schema for m, schema in found.items() if not schema.provisional}
+        return found
+
+    def _with_flags(self, member: int, request: DrawBatches) -> DrawBatches:
+        """If any dataset's field comes with `sample/set/` flags, every dataset must give them."""
+        schema, names = self._known[member], request.options.fields
+        flagged = {name for other in self._known.values() for name in other.flagged}
+        if names is None:
+            names = [name for name, field in schema.fields.items() if field.role != "log"]
+        more = [SET + name for name in names if name in flagged - schema.flagged]
+        return request.with_options(fields=[*names, *more]) if more else request
+
+
+def _widest(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
+    """The first, unless they are all floats or all integers, and one type holds them all."""
+    kinds = {dtype.kind for dtype in dtypes}
+    if len(set(dtypes)) > 1 and (kinds == {"f"} or kinds <= {"i", "u"}):
+        widest = np.result_type(*dtypes)
+        return widest if (widest.kind == "f") == (kinds == {"f"}) else dtypes[0]
+    return dtypes[0]

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_client import Conflict, Dataset, InvalidInput, SchemaError, Stream
+from replaysvc_client import Conflict, Dataset, InvalidInput, SchemaError
 from replaysvc_client._adapters import (
     Arrays,
     Connection,
     Path,
+    WholeBatches,
     cache_fields,
     new_name,
     tensor_fields,
@@ -83,7 +84,7 @@ class Replay:
         self.name, resumed = _dataset_name(name, directory)
         address = store, self.name, token, retry_seconds, address_file, ca_file
         self._connection = Connection(
-            *address, {"action": "from"}, max_steps=self.capacity, erase="rows"
+            *address, {"aligned": "action"}, max_steps=self.capacity, erase="rows"
         )
         self._data = self._connection.data
         self._actions = [actions] if isinstance(actions, str) else actions and list(actions)
@@ -91,7 +92,7 @@ class Replay:
         # Windows are fresh from now on, though the first sample may come later.
         with self._data.stream(1, 1, online=True) as stream:
             self._fresh_from = stream.state_dict() if online else None
-        self._streams: dict[tuple[str, int], Stream] = {}
+        self._streams: dict[tuple[str, int], WholeBatches] = {}
         self._locks: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
         self._rows, self._counts = collections.Counter[Any](), collections.Counter[str]()
         chains = _chain_lengths(self._data)
@@ -183,7 +184,7 @@ class Replay:
             fields[key] = {"dtype": row[key].dtype, "shape": row[key].shape, "role": "action"}
         self._connection.declare(fields)
 
-    def _open_stream(self, batch: int, mode: str) -> Stream:
+    def _open_stream(self, batch: int, mode: str) -> WholeBatches:
         """A window is the cells from -1 on, since the action chosen at a row is in the next one."""
         window: dict[str, Any] = {"mode": "chain", "context": 1, "limited": False}
         self._connection.flushed().sample(1, self.length, fields=[], **window)
@@ -196,13 +197,13 @@ class Replay:
         }
         window |= {"fields": offsets, "offsets": offsets, "ids": True}
         if mode != "train":
-            return self._data.stream(batch, self.length, prefetch=0, cache_bytes=0, **window)
-        stream = self._data.stream(
-            batch, self.length, online=bool(self._fresh_from), prefetch=2, **window
+            return WholeBatches(self._data, batch, self.length, prefetch=0, cache_bytes=0, **window)
+        batches = WholeBatches(
+            self._data, batch, self.length, online=bool(self._fresh_from), prefetch=2, **window
         )
         if self._fresh_from:
-            stream.load_state_dict(self._fresh_from)
-        return stream
+            batches.stream.load_state_dict(self._fresh_from)
+        return batches
 
 
 def _chain_lengths(data: Dataset) -> list[int]:

@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from replaysvc_client import Conflict, Dataset, Stream
-from replaysvc_client._adapters import Connection, Path, cache_fields, new_name, tensor_fields
+from replaysvc_client import Conflict, Dataset
+from replaysvc_client._adapters import (
+    Connection,
+    Path,
+    WholeBatches,
+    cache_fields,
+    new_name,
+    tensor_fields,
+)
 from replaysvc_client.torch import to_device
 
 __all__ = ["Buffer"]
@@ -53,7 +60,7 @@ class Buffer:
         self.batch_size, self.batch_length = int(config.batch_size), int(config.batch_length)
         address = store, self.name, token, retry_seconds, address_file, ca_file
         self._connection = Connection(
-            *address, {"action": "from"}, max_steps=int(config.max_size), erase="rows"
+            *address, {"aligned": "action"}, max_steps=int(config.max_size), erase="rows"
         )
         self._resume = resume
 
@@ -109,7 +116,7 @@ class Buffer:
         """End the running episodes, and store all that is queued."""
         self._connection.close()
 
-    def _open_stream(self, data: Dataset) -> Stream:
+    def _open_stream(self, data: Dataset) -> WholeBatches:
         # Batches that were fetched further ahead would have older latents.
         options: dict[str, Any] = self._connection.unblocked | {
             "mode": "chain",
@@ -117,4 +124,4 @@ class Buffer:
             "prefetch": 2,
         }
         options |= {"fields": tensor_fields(data), "offsets": {key: [-1] for key in _LATENTS}}
-        return data.stream(self.batch_size, self.batch_length, ids=True, **options)
+        return WholeBatches(data, self.batch_size, self.batch_length, ids=True, **options)

@@ -8,8 +8,15 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from replaysvc_client import Dataset, Stream
-from replaysvc_client._adapters import Arrays, Connection, Path, new_name, tensor_fields
+from replaysvc_client import Dataset
+from replaysvc_client._adapters import (
+    Arrays,
+    Connection,
+    Path,
+    WholeBatches,
+    new_name,
+    tensor_fields,
+)
 from replaysvc_client.torch import to_device
 
 __all__ = ["Buffer"]
@@ -99,7 +106,7 @@ class Buffer:
         """Let go of the store."""
         self._connection.close()
 
-    def _open_stream(self, data: Dataset) -> Stream:
+    def _open_stream(self, data: Dataset) -> WholeBatches:
         fields, length = tensor_fields(data), self.cfg.horizon + 1
         cells = {key: range(1, length) for key in _ARRIVAL.values()} | {"task": range(1)}
         offsets = {key: places for key, places in cells.items() if key in fields}
@@ -108,7 +115,9 @@ class Buffer:
             "mode": "within",
             "prefetch": self._connection.prefetch,
         }
-        return data.stream(self.cfg.batch_size, length, fields=names, offsets=offsets, **options)
+        return WholeBatches(
+            data, self.cfg.batch_size, length, fields=names, offsets=offsets, **options
+        )
 
 
 def _columns(td: TensorDict) -> Arrays:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import pathlib
 import types
@@ -13,11 +14,12 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from replaysvc_client import Dataset, Field, InvalidInput, Stream
+from replaysvc_client import Dataset, Field, InvalidInput, NotFound
 from replaysvc_client._adapters import (
     Arrays,
     Connection,
     Path,
+    WholeBatches,
     differ,
     new_name,
     tensor_fields,
@@ -171,10 +173,11 @@ class ReplayBuffer:
             held = [episode.step_id + np.arange(episode.steps) for episode in data.episodes()]
             index = np.concatenate([np.zeros(0, np.int64), *held])[index]
         steps = torch.as_tensor(index).cpu().numpy()
-        batch = data.read(steps.reshape(-1), 2, fields=self._fields, ids=True)
-        if not batch["sample/mask"].all():
-            raise IndexError("an index is not that of a held transition; take them from a sample")
-        return self._transformed(self._transitions(batch).reshape(steps.shape))
+        with contextlib.suppress(NotFound):
+            batch = data.read(steps.reshape(-1), 2, fields=self._fields, ids=True)
+            if batch["sample/mask"].all():
+                return self._transformed(self._transitions(batch).reshape(steps.shape))
+        raise IndexError("an index is not that of a held transition; take them from a sample")
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of the transitions with these values of `index`, in the background."""
@@ -239,7 +242,7 @@ class ReplayBuffer:
                 self._last[lane] = b"".join(arrival[key][last].tobytes() for key in sorted(obs))
         return starts
 
-    def _open_stream(self, data: Dataset, sequences: int) -> Stream:
+    def _open_stream(self, data: Dataset, sequences: int) -> WholeBatches:
         length = (self._slice_len or 1) + 1
         options: dict[str, Any] = self._connection.unblocked | {"mode": "within", "ids": True}
         # The fields are known once there is something to draw.
@@ -247,7 +250,7 @@ class ReplayBuffer:
         self._fields = tensor_fields(data)
         # Batches that were fetched further ahead would be drawn by older priorities.
         options |= self._selector | {"prefetch": 2 if self._selector else self._connection.prefetch}
-        return data.stream(sequences, length, fields=self._fields, **options)
+        return WholeBatches(data, sequences, length, fields=self._fields, **options)
 
     def _transitions(self, batch: Arrays) -> Any:
         """From windows of rows, the transitions between them."""

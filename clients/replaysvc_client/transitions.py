@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
@@ -20,13 +21,17 @@ from replaysvc_core.checks import (
     check_number,
 )
 from replaysvc_core.errors import InvalidInput, SchemaError
+from replaysvc_core.fields.names import FLAGS, SET
 from replaysvc_core.options import GOAL_LAWS, FilterKeywords, Goal
+from replaysvc_core.schema import Schema
 from replaysvc_core.update import NO_STEP
 
 __all__ = ["stream_transitions"]
 
 _OWN_OPTIONS = ("mode", "context", "fields", "ids", "online", "priority_anchor", "offsets", "fill")
 _DEFAULT_GOALS = {"future": 0.8, "random": 0.2}
+# For each transition that is wanted.
+_MOST_LEFT_OUT = 200
 _POOL = BufferPool()
 _Names = str | list[str]
 
@@ -53,7 +58,8 @@ def stream_transitions(
 
     The target of a value is `return + discount * value(next_obs)`. Near an episode's end a
     transition has fewer than `n_step` steps, and `discount` is 0 only after a terminal row.
-    `sample/step_id` is the id of the row that `obs` ends with.
+    `sample/step_id` is the id of the row that `obs` ends with. A transition that lacks one of its
+    values, such as a reward that is not set yet, is left out, and another takes its place.
 
     Args:
         data: A dataset or a mixture.
@@ -97,15 +103,19 @@ def stream_transitions(
         even = {"select": "priority", "priority_exponent": 0}
         window |= {"mode": "within"} if n_step == 1 else even
 
-    def batches() -> Generator[dict[str, Any], None, None]:
-        flags = _flags(data, use_discount, options)
+    def batches() -> Generator[tuple[dict[str, Any], dict[str, Array]], None, None]:
+        schemas = _settled_schemas(data, options)
+        flags = _flags(schemas, use_discount)
         offsets = layout.offsets(flags)
+        optional = {name for s in schemas for name, field in s.fields.items() if field.optional}
+        fields = [*offsets, *(SET + name for name in offsets if name in optional - {*FLAGS})]
         with contextlib.ExitStack() as streams:
-            stream = data.stream(batch_size, n_step + 1, fields=offsets, offsets=offsets, **window)
+            stream = data.stream(batch_size, n_step + 1, fields=fields, offsets=offsets, **window)
             streams.enter_context(stream)
-            anywhere = {}
+            anywhere, goal_fields = {}, check_field_list(layout.goal) or []
+            goal_fields += [SET + name for name in goal_fields if name in optional]
             if law and law.weights[GOAL_LAWS.index("random")]:
-                anywhere = _random_rows(data, batch_size, layout.goal, window, streams)
+                anywhere = _random_rows(data, batch_size, goal_fields, window, streams)
             for batch in stream:
                 if not weighted:
                     batch.pop("sample/weight", None)
@@ -113,9 +123,40 @@ def stream_transitions(
                 result = _transitions(cells, layout, gamma, map_reward)
                 if not steps:
                     del result["steps"]
-                yield result | (_goals(cells, layout, anywhere) if law else {})
+                result |= _goals(cells, layout, anywhere, optional) if law else {}
+                yield result, cells.lacking(layout.stack - 1)
 
-    return batches()
+    return _complete(batches(), batch_size)
+
+
+def _complete(
+    batches: Generator[tuple[dict[str, Any], dict[str, Array]], None, None], size: int
+) -> Generator[dict[str, Any], None, None]:
+    """Batches of only the transitions that lack no field."""
+    kept: list[dict[str, Any]] = []
+    count = drawn = 0
+    with contextlib.closing(batches):
+        for batch, lacking in batches:
+            if not (lacking or kept):
+                yield batch
+                continue
+            whole = ~np.any([*lacking.values(), np.zeros(size, bool)], axis=0)
+            kept.append(_each_array(operator.itemgetter(whole), batch))
+            count, drawn = count + int(whole.sum()), drawn + size
+            if count >= size:
+                yield _each_array(lambda *arrays: np.concatenate(arrays)[:size], *kept)
+                kept, count, drawn = [], 0, 0
+            elif drawn > _MOST_LEFT_OUT * max(size, 16):
+                raise SchemaError(
+                    f"only {count} of {drawn} transitions have all of their values: set "
+                    f"{brief(', '.join(lacking))} in more rows, or filter the episodes"
+                )
+
+
+def _each_array(change: Callable[..., Array], *batches: Any) -> Any:
+    if not isinstance(batches[0], dict):
+        return change(*batches)
+    return {key: _each_array(change, *(batch[key] for batch in batches)) for key in batches[0]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,6 +213,16 @@ class _Cells:
         result[...] = picked
         return result
 
+    def lacking(self, context: int) -> dict[str, Array]:
+        """For each field that some transitions need and lack, which those are."""
+        found = {}
+        for name, cells in self.offsets.items():
+            if SET + name in self.batch and name != "discount":
+                has_row = self.batch["sample/step_id"][:, np.add(cells, context)] != NO_STEP
+                if (absent := (has_row & ~self.batch[SET + name]).any(axis=1)).any():
+                    found[name] = absent
+        return found
+
     def numbers(self, name: str, count: int) -> Array:
         """One number for each of the first `count` steps."""
         column = self.pick(name, 1, count)
@@ -191,7 +242,9 @@ def _transitions(
     rewards = rewards if map_reward is None else np.asarray(map_reward(rewards))
     factors = np.full(rewards.shape, gamma)
     if "discount" in cells.flags:
-        factors *= cells.numbers("discount", n_step)
+        # A step that has no discount of its own has only gamma.
+        has_own = batch.get(SET + "discount", True)
+        factors *= np.where(has_own, cells.numbers("discount", n_step), 1)
     if "is_terminal" in cells.flags:
         factors[cells.numbers("is_terminal", n_step) != 0] = 0
     total, steps = rewards[:, 0], None
@@ -215,7 +268,9 @@ def _transitions(
     } | {key: batch[key] for key in ("sample/weight", "sample/source") if key in batch}
 
 
-def _goals(cells: _Cells, layout: _Layout, anywhere: dict[int, Stream]) -> dict[str, Any]:
+def _goals(
+    cells: _Cells, layout: _Layout, anywhere: dict[int, Stream], optional: set[str]
+) -> dict[str, Any]:
     """The store has drawn each goal in its start's episode, and left the random ones open."""
     names = check_field_list(layout.goal) or []
     goal, ids = cells.pick(names, layout.n_step + 1), cells.batch["sample/step_id"][:, -1].copy()
@@ -227,6 +282,9 @@ def _goals(cells: _Cells, layout: _Layout, anywhere: dict[int, Stream]) -> dict[
         ids[missing] = rows["sample/step_id"][missing, 0]
         for name in names:
             goal[name][missing] = rows[name][missing, 0]
+            if name in optional:
+                cells.batch[SET + name][missing, -1] = rows[SET + name][missing, 0]
+        cells.batch["sample/step_id"][:, -1] = ids
     return {
         "goal": goal[layout.goal] if isinstance(layout.goal, str) else goal,
         "sample/goal_id": ids,
@@ -272,12 +330,19 @@ def _goal_law(
     return Goal([goals.get(name, 0) for name in GOAL_LAWS], discount)
 
 
-def _flags(data: Sampleable, use_discount: bool, options: dict[str, Any]) -> set[str]:
-    """Which of `is_terminal` and `discount` the data has. That shows only once it has any."""
+def _settled_schemas(data: Sampleable, options: dict[str, Any]) -> list[Schema]:
+    """A dataset's fields show only once it has data, so this waits for that."""
     waiting = {key: value for key, value in options.items() if key in ("timeout", "min_steps")}
-    used = {"is_terminal", "discount"} if use_discount else {"is_terminal"}
     datasets = [dataset for dataset, weight in data._members().items() if weight]
-    first, *others = (used & dataset._settled_fields(waiting) for dataset in datasets)
+    for dataset in datasets:
+        dataset.sample(1, 1, fields=[], limited=False, **waiting)
+    return [dataset._schema() for dataset in datasets]
+
+
+def _flags(schemas: list[Schema], use_discount: bool) -> set[str]:
+    """Which of `is_terminal` and `discount` the data has."""
+    used = {"is_terminal", "discount"} if use_discount else {"is_terminal"}
+    first, *others = (used & schema.fields.keys() for schema in schemas)
     for name in {name for other in others for name in first ^ other}:
         advice = "pass use_discount=False" if name == "discount" else "declare it as optional"
         raise SchemaError(f"only some of the datasets have the field {name!r}: {advice}")

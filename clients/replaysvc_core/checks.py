@@ -35,6 +35,12 @@ def check_name(name: object, what: str) -> str:
     return name
 
 
+def printable(text: str) -> str:
+    """Text on one line, with escapes for whatever could steer a terminal."""
+    line = " ".join(text.splitlines())
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
 def check_field_name(name: object) -> str:
     if not isinstance(name, str) or not name or UNPRINTABLE.search(name):
         raise SchemaError(f"field name {brief(name)} must be text without control characters")

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
-import numpy as np
 from msgspec import Meta
 
-from replaysvc_core.arrays import Array
 from replaysvc_core.fields import Field
 from replaysvc_core.messages import Json
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import NO_STEP
 from replaysvc_core.wire import Count, Number, RowNumber, Seconds
 
-DEFAULT_MAX_STEPS = 1_000_000
 # The file and the problem in the damage report of a store that has lost a whole dataset.
 LOST_FILE = "every file"
 LOST_PROBLEM = "the store came back without this dataset, so the rows that it had are lost"
@@ -68,6 +65,8 @@ class DatasetSettings(TypedDict, total=False):
     erase: Erase
     precision: int
     fields: dict[str, Json]
+    # Those of `fields` that a tool declares by itself, and that so count as inferred.
+    implied: list[str]
     # False turns it off.
     limiter: Json | bool
     shrink: bool
@@ -196,47 +195,6 @@ class EpisodePage:
 
     episodes: list[EpisodeInfo]
     next: str | None
-
-
-@dataclasses.dataclass(frozen=True)
-class FieldStatistics:
-    """One field's statistics over `count` rows. Each array is float64, in the field's shape."""
-
-    count: int
-    mean: Array
-    std: Array
-    min: Array
-    max: Array
-
-
-class Moments(NamedTuple):
-    """A field's statistics in a form that merges exactly, whether across writes or shards."""
-
-    rows: int
-    # Stacked: the mean, the sum of squared differences from it, the minimum and the maximum.
-    values: Array
-
-    @classmethod
-    def of(cls, known: FieldStatistics) -> Moments:
-        squares = known.std**2 * known.count
-        return cls(known.count, np.stack([known.mean, squares, known.min, known.max]))
-
-    def merged(self, other: Moments) -> Moments:
-        if not (self.rows and other.rows):
-            return self if self.rows else other
-        rows, (a, b) = self.rows + other.rows, (self.values, other.values)
-        step = b[0] - a[0]
-        mean = a[0] + step * (other.rows / rows)
-        squares = a[1] + b[1] + step**2 * (self.rows * other.rows / rows)
-        return Moments(
-            rows, np.stack([mean, squares, np.minimum(a[2], b[2]), np.maximum(a[3], b[3])])
-        )
-
-    def statistics(self) -> FieldStatistics:
-        mean, squares, low, high = self.values
-        return FieldStatistics(
-            self.rows, *map(np.array, (mean, np.sqrt(squares / self.rows), low, high))
-        )
 
 
 @dataclasses.dataclass(frozen=True)

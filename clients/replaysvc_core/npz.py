@@ -7,8 +7,9 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO, Any, NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 from numpy.lib import format as npy
@@ -54,10 +55,17 @@ def write_npz(columns: Columns) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in columns.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            with archive.open(member_name(name), "w", force_zip64=True) as member:
                 plain = array.astype(str) if array.dtype.hasobject else array
                 npy.write_array(member, plain, allow_pickle=False)
     return buffer.getvalue()
+
+
+def member_name(field: str) -> str:
+    """A name that would lead out of the archive when it is unpacked is percent-encoded."""
+    name = f"{field}.npy"
+    path = PureWindowsPath(name)
+    return quote(name, safe="") if path.anchor or ".." in path.parts or "\\" in name else name
 
 
 def read_header(member: zipfile.ZipInfo, file: IO[bytes]) -> Header:

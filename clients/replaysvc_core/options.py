@@ -25,6 +25,7 @@ from replaysvc_core.checks import (
     is_number,
 )
 from replaysvc_core.errors import InvalidInput
+from replaysvc_core.fields.names import SET
 from replaysvc_core.info import EpisodeInfo, EpisodeQuery, Order, Sort
 from replaysvc_core.messages import Json
 from replaysvc_core.tags import tag_filter
@@ -213,6 +214,7 @@ class SampleOptions:
 
     def cells(self, field: str) -> int:
         """The number of cells that a field has in each sequence."""
+        field = field.removeprefix(SET)
         return len(self.offsets[field]) if self.offsets and field in self.offsets else self.width
 
     def with_fields(self, names: list[str]) -> SampleOptions:

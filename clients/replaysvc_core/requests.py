@@ -26,13 +26,13 @@ from replaysvc_core.info import (
     EpisodeInfo,
     EpisodePage,
     EpisodeQuery,
-    FieldStatistics,
     LimiterPart,
     Sharing,
     SnapshotInfo,
 )
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.schema import Schema
+from replaysvc_core.statistics import FieldStatistics, Summary
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import Update, UpdateReply, check_step_ids, make_update
 from replaysvc_core.upload import AppendReply, Progress, Upload
@@ -140,7 +140,19 @@ class GetSchema(Request[Schema]):
 
 @dataclass
 class GetStatistics(Request[dict[str, FieldStatistics]]):
-    """For each numeric vector field."""
+    """For each numeric vector field: of the rows held, or else of all that were ever written."""
+
+    # A step id in each of the episodes to count. None stands for all.
+    episodes: Array | None = None
+    lifetime: bool = False
+
+
+@dataclass
+class GetSummaries(Request[dict[str, Summary]]):
+    """One shard's share of `GetStatistics`, with `keep` extremes on either side."""
+
+    episodes: Array | None
+    keep: Positive
 
 
 @dataclass
@@ -186,7 +198,7 @@ class GetEpisode(Request[EpisodeInfo]):
 
 @dataclass
 class GetProgress(Request[Progress]):
-    """How far the upload of an episode has come, even if that has been erased since."""
+    """How far the upload of an episode has come."""
 
     id: str
 
@@ -203,11 +215,14 @@ class ReadRows(Request[Columns]):
 
 @dataclass
 class SetTags(Request[None]):
-    """Replace an episode's tags."""
+    """Replace an episode's tags or, with `merge`, add to them."""
 
     writes = True
     id: str
     tags: Tags
+    merge: bool = False
+    # With `merge`: the keys, or a list's tags, to take off first.
+    remove: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclass
@@ -286,10 +301,12 @@ class ReadWindows(BatchRequest):
     """One batch of padded windows, which start at these step ids."""
 
     steps: Array
+    # Whether to raise NotFound if a window would have rows that have been erased.
+    strict: bool = True
 
     @classmethod
-    def at(cls, steps: Array, options: SampleOptions) -> ReadWindows:
-        return cls(dataclasses.replace(options, batch_size=len(steps)), steps)
+    def at(cls, steps: Array, options: SampleOptions, strict: bool = True) -> ReadWindows:
+        return cls(dataclasses.replace(options, batch_size=len(steps)), steps, strict)
 
     def checked(self) -> ReadWindows:
         options, steps = self.options.checked(), check_step_ids(self.steps)
@@ -417,6 +434,6 @@ DatasetRequest = (
 # These have an answer for each shard, and the client puts those together.
 ShardRequest = (
     Ping | ListEpisodes | DrawBatches | ReadWindows | GetChunks | GetChunkFiles
-    | GetCursor | NoteUse | GetWeight | GetSharing | CallLimiter
+    | GetCursor | NoteUse | GetWeight | GetSharing | CallLimiter | GetSummaries
 )  # fmt: skip
 AnyRequest = DatasetRequest | ShardRequest

@@ -22,7 +22,7 @@ from replaysvc_core.fields import (
     restated,
     unexpected_bytes,
 )
-from replaysvc_core.fields.names import FLAGS, guess_role, is_outcome, is_reward
+from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_outcome, is_reward
 from replaysvc_core.strings import TEXT, is_bytes, size_of
 
 # Fields that some sources have and others lack. Any row may be the first to bring one.
@@ -31,12 +31,16 @@ _TIME = re.compile(r"(^|[\W_])(time|(time)?stamps?)($|[\W_])", re.IGNORECASE)
 # From here on float32 lacks some whole numbers.
 _FLOAT32_WHOLE = 2**24
 _FLOAT32_ERROR = 1e-3
-_IS_FIRST = Field(DTYPES["bool"], (), "extra")
+# The type of `is_first`, and of the flags under `sample/set/`.
+FLAG = Field(DTYPES["bool"], (), "extra")
 
 
 @dataclasses.dataclass
 class Table:
-    """Rows that have the same fields, as columns."""
+    """Rows that have the same fields, as columns.
+
+    A field that is not here is absent in all rows, and `sample/set/FIELD` marks it absent in some.
+    """
 
     rows: int
     columns: Columns
@@ -91,7 +95,7 @@ class Schema:
     Immutable: a method that changes nothing returns the same object.
     """
 
-    fields: dict[str, Field] = dataclasses.field(default_factory=lambda: {"is_first": _IS_FIRST})
+    fields: dict[str, Field] = dataclasses.field(default_factory=lambda: {"is_first": FLAG})
     precision: int | None = None
     # True until some episode has two rows. Until then new fields are inferred.
     provisional: bool = True
@@ -107,6 +111,31 @@ class Schema:
     @cached_property
     def mutable(self) -> dict[str, Field]:
         return {name: field for name, field in self.fields.items() if field.mutable}
+
+    @cached_property
+    def set_flags(self) -> dict[str, Field]:
+        """`sample/set/FIELD` for each fixed field. `is_last` and its like are never absent."""
+        return {SET + name: FLAG for name in self.fixed if name not in FLAGS}
+
+    @cached_property
+    def flagged(self) -> frozenset[str]:
+        """The fields whose `sample/set/` flags come with them unasked."""
+        return frozenset(
+            name
+            for name, field in self.fields.items()
+            if field.mutable
+            or (field.optional and name in self.declared - {*FLAGS} and field.role != "log")
+        )
+
+    @property
+    def implied(self) -> list[str]:
+        """The optional fields that no user has declared. A copy of the schema keeps them so."""
+        return [name for name, f in self.fields.items() if f.optional and name not in self.declared]
+
+    def with_set_flags(self, names: Iterable[str]) -> list[str]:
+        """These names, and then the flags that come with them."""
+        given = list(names)
+        return list(dict.fromkeys([*given, *(SET + n for n in given if n in self.flagged)]))
 
     @cached_property
     def packed(self) -> dict[str, Field]:
@@ -140,13 +169,18 @@ class Schema:
         declared, blank = frozenset(data["declared"]), frozenset(data["blank"])
         return cls(fields, data["precision"], data["provisional"], declared, blank)
 
-    def declare(self, specs: Mapping[str, Any], *, empty: bool) -> Schema:
-        """Add declared fields. Unless the dataset is `empty`, stored rows must stay valid."""
+    def declare(
+        self, specs: Mapping[str, Any], *, empty: bool, implied: Collection[str] = ()
+    ) -> Schema:
+        """Add declared fields. Unless the dataset is `empty`, stored rows must stay valid.
+
+        Those in `implied` count as inferred, since a tool has declared them and no user has.
+        """
         fields = dict(self.fields)
         for name, spec in specs.items():
             new, old = parse_field(name, spec), fields.get(name)
             if name == "is_first":
-                if new.dtype != _IS_FIRST.dtype:
+                if new.dtype != FLAG.dtype:
                     raise SchemaError(f"field 'is_first' is always bool, not {new.dtype}")
                 continue
             if old is None and not (new.optional or self.provisional):
@@ -171,6 +205,9 @@ class Schema:
                         f"field {brief(name)} is stored as {'' if was else 'not '}{key}, "
                         "which cannot change: use another name"
                     )
+            if old is not None and not empty and old.optional and not new.optional:
+                # Stored rows may lack it.
+                new = dataclasses.replace(new, optional=True)
             for key in ("codec", "quality") if old is not None and not empty else ():
                 if (was := getattr(old, key)) != getattr(new, key):
                     raise Conflict(
@@ -179,7 +216,8 @@ class Schema:
                     )
             fields[name] = new
         names = frozenset(specs) - {"is_first"}
-        return self._with(fields=fields, declared=self.declared | names, blank=self.blank - names)
+        declared = self.declared | names.difference(implied)
+        return self._with(fields=fields, declared=declared, blank=self.blank - names)
 
     def with_precision(self, precision: int | None) -> Schema:
         for name, field in self.fields.items():
@@ -204,7 +242,7 @@ class Schema:
         return schema
 
     def conform(self, table: Table, past_first_row: bool) -> Columns:
-        """The table's columns in the schema's types. A field left out reads as zeros.
+        """The table's columns in the schema's types, with the flags of those that some rows lack.
 
         Values that came packed stay packed, and the others are not packed yet.
         """
@@ -222,6 +260,10 @@ class Schema:
             except SchemaError:
                 if past_first_row or not _is_no_action(column, field):
                     raise
+        for name in [name for name in table.columns if name.startswith(SET)]:
+            flags = FLAG.kind.conform(name, FLAG, table.columns[name])
+            if name.removeprefix(SET) in columns.keys() - {*FLAGS} and not flags.all():
+                columns[name] = flags
         return columns
 
     def pack(self, table: Table) -> Table:
@@ -270,7 +312,10 @@ class Schema:
         fields, blank = dict(self.fields), set(self.blank)
         for name, column in table.columns.items():
             old = fields.get(name)
-            if old is None:
+            if name.startswith(SET):
+                if not {name.removeprefix(SET)} <= table.columns.keys() | fields.keys():
+                    raise SchemaError(f"{brief(name)} names no field")
+            elif old is None:
                 self._check_new(name)
                 fields[name] = self._infer(name, table)
                 small = fields[name].storage == "memory" and not column.dtype.hasobject

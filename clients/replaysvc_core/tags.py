@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,12 @@ def merged_tags(old: Tags, more: Tags) -> Tags:
         return check_tags(list(dict.fromkeys(old + more)))
     first, second = (t if isinstance(t, dict) else dict.fromkeys(t, True) for t in (old, more))
     return check_tags(first | second)
+
+
+def without_tags(tags: Tags, keys: Collection[str]) -> Tags:
+    if isinstance(tags, list):
+        return [tag for tag in tags if tag not in keys]
+    return {key: value for key, value in tags.items() if key not in keys}
 
 
 def tag_filter(tags: Any) -> tuple[str, ...]:

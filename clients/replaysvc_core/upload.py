@@ -112,9 +112,12 @@ class Upload:
     touch: list[str] = dataclasses.field(default_factory=list)
     # Whether its steps earn credit with the dataset's limiter.
     limited: bool = True
-    # Whether runs that only repeat rows set their tags too. Otherwise, if someone has changed the
-    # tags since, a repeat leaves them. A run without rows always sets its tags.
+    # Whether runs that only repeat rows add their tags too. Otherwise, if someone has changed the
+    # tags since, a repeat leaves them. A run without rows always adds its tags.
     retags: bool = False
+    # Whether its sender made the ids at random, so that rows which an erased id has had before
+    # can only be a repeat. Otherwise row 0 under such an id starts a new episode.
+    unique_ids: bool = False
     # By id, the episodes that may start past row 0.
     trimmed: dict[str, Trimmed] = dataclasses.field(default_factory=dict)
     # Whether its writer is waiting for the limiter. Only the viewer is told.
@@ -128,8 +131,6 @@ class AppendReply:
     # The numbers of rows and of episodes that were new.
     stored: int
     started: int
-    # The upload's ids of episodes that were erased before, and so were not stored again.
-    erased: list[str]
     idle_timeout: float = 0.0
     running_episodes: int = 0
     # With a limiter: the rows that learners are owed, and the steps that paced writers may add.
@@ -143,10 +144,9 @@ class AppendReply:
 class Progress(NamedTuple):
     """What a dataset has had of one episode."""
 
-    # The rows that it has been given, erased or not. 0 if the id is new.
+    # The rows that it has been given, trimmed or not. 0 if the dataset holds no such episode.
     rows: int = 0
     ended: bool = False
-    erased: bool = False
 
 
 def untyped_dtype(array: Array) -> str:

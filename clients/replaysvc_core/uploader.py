@@ -45,6 +45,7 @@ class Uploader:
     # As in `Upload`.
     limited: bool = False
     retags: bool = False
+    unique_ids: bool = False
 
     def has_room(self, episodes: int, nbytes: int) -> bool:
         """Whether `send_together` suits this many episodes, of this size in all."""
@@ -54,11 +55,11 @@ class Uploader:
         """Store whole episodes in one request. If it raises, only singly can a bad one be told."""
         return self._append([(episode, episode.rows) for episode in episodes])
 
-    def send(self, episode: Episode, start: int) -> Iterator[tuple[range, AppendReply]]:
+    def send(self, episode: Episode, start: int) -> Iterator[range]:
         """Store an episode from this row on. Yields after each request, with its rows."""
         while left := range(start, episode.rows.stop):
-            rows, reply = self._append_some(episode, left, from_end=False)
-            yield rows, reply
+            rows = self._append_some(episode, left, from_end=False)
+            yield rows
             start = rows.stop
 
     def compare(self, episode: Episode, *, id_is_proof: bool = False) -> Progress:
@@ -78,15 +79,14 @@ class Uploader:
             self._append_some(repeat, range(first, stop), from_end=True)
         return progress
 
-    def _append_some(
-        self, episode: Episode, rows: range, *, from_end: bool
-    ) -> tuple[range, AppendReply]:
+    def _append_some(self, episode: Episode, rows: range, *, from_end: bool) -> range:
         """Store as many of these rows as one request takes."""
         while True:
             count = max(1, self.request_bytes // max(1, episode.row_bytes))
             some = rows[-count:] if from_end else rows[:count]
             try:
-                return some, self._append([(episode, some)])
+                self._append([(episode, some)])
+                return some
             except TooLarge as error:
                 if len(some) == 1 or "max_bytes" not in error.details:
                     raise
@@ -96,23 +96,14 @@ class Uploader:
         read = [episode.read(rows.start, rows.stop) for episode, rows in stretches]
         alike = [list(tables) for _, tables in itertools.groupby(read, lambda table: table.layout)]
         numbers = [number for number, tables in enumerate(alike) for _ in tables]
-        runs = Runs.of(
-            [
-                Run(
-                    e.id,
-                    rows.start,
-                    number,
-                    len(rows),
-                    e.ends and rows.stop == e.rows.stop,
-                    None,
-                    e.tags,
-                )
-                for (e, rows), number in zip(stretches, numbers, strict=True)
-            ]
-        )
-        upload = Upload(
-            list(map(Table.joined, alike)), runs, limited=self.limited, retags=self.retags
-        )
+        listed = []
+        for (episode, rows), number in zip(stretches, numbers, strict=True):
+            ends = episode.ends and rows.stop == episode.rows.stop
+            tags = episode.tags if rows.start == episode.rows.start else None
+            listed.append(Run(episode.id, rows.start, number, len(rows), ends, tags=tags))
+        runs = Runs.of(listed)
+        upload = Upload(list(map(Table.joined, alike)), runs, limited=self.limited)
+        upload.retags, upload.unique_ids = self.retags, self.unique_ids
         for number, (episode, rows) in enumerate(stretches):
             if episode.follows and not rows.start:
                 runs.follows[number] = episode.follows

@@ -6,6 +6,7 @@ import os
 import sys
 
 from replaysvc_client import ReplayError
+from replaysvc_core.checks import printable
 from replaysvc_dreamer import _command
 
 
@@ -31,7 +32,7 @@ def main() -> int:
     except KeyboardInterrupt:
         return 130
     except (ReplayError, OSError) as error:
-        print(f"replaysvc: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        print(f"replaysvc: {printable(str(error))}", file=sys.stderr)
         return 1
 
 

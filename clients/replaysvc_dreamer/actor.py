@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from replaysvc_client import Client, ReplayError, connect
+from replaysvc_core.checks import printable
 from replaysvc_dreamer._command import at_least, require_train_extra
 from replaysvc_dreamer._config.schema import EnvConfig
 
@@ -79,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Stopped", flush=True)
     except (ReplayError, OSError) as error:
-        print(f"actor: {error}", file=sys.stderr)
+        print(f"actor: {printable(str(error))}", file=sys.stderr)
         return 1
     return 0
 

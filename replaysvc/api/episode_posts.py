@@ -8,13 +8,20 @@ from replaysvc.api.json_rows import tables_from_rows
 from replaysvc.api.models import Posted, PostQuery, RowsQuery
 from replaysvc.engine.call import Call
 from replaysvc.engine.service import Service
+from replaysvc_core.alignment import (
+    check_only_last_ends,
+    flag_column,
+    names_an_ending,
+    with_ending_flags,
+)
 from replaysvc_core.arrays import convert, flatten
 from replaysvc_core.checks import brief, check_name
 from replaysvc_core.errors import Conflict, InvalidInput, NotFound, SchemaError
+from replaysvc_core.fields.names import ENDINGS
 from replaysvc_core.identity import REQUEST_HEADER
 from replaysvc_core.messages import Json
 from replaysvc_core.requests import GetEpisode, ReadRows
-from replaysvc_core.schema import Table
+from replaysvc_core.schema import Schema, Table
 from replaysvc_core.tags import check_tags
 from replaysvc_core.upload import Link, Run, Runs, Upload
 
@@ -28,6 +35,9 @@ def post_rows(
     offset, end = query.offset, query.end
     service.limits.check_name(episode, "an episode's id")
     tables = [table for table in tables if table.rows]
+    if any(names_an_ending(table.columns) for table in tables):
+        tables, ends = _with_ending_flags(tables, service.current_schema(call))
+        end |= ends
     if not (tables or end):
         raise InvalidInput("the request holds no rows, and does not end the episode")
     checked_tags = check_tags(query.tag) if query.tag else None
@@ -78,6 +88,20 @@ def post_transitions(
     tables = tables_from_rows(rows, schema)
     as_rows = RowsQuery(offset and offset + 1, query.tag, query.follows, rows[-1]["is_last"])
     return post_rows(service, call, episode, tables, as_rows)
+
+
+def _with_ending_flags(tables: list[Table], schema: Schema) -> tuple[list[Table], bool]:
+    """The tables in the store's own flags, and whether their last row ends the episode."""
+    changed, ends = [], []
+    for table in tables:
+        columns, is_last = table.columns, np.zeros(table.rows, bool)
+        if names_an_ending(columns):
+            columns = with_ending_flags(columns, schema, flag_column)
+            is_last = columns["is_last"] if table.columns.keys() & ENDINGS else is_last
+        changed.append(Table(table.rows, columns, table.only(columns).untyped))
+        ends.append(is_last)
+    check_only_last_ends(np.concatenate(ends))
+    return changed, bool(ends[-1][-1])
 
 
 def _row(number: int, transition: Json) -> Json:

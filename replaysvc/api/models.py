@@ -3,6 +3,7 @@
 The other types are those of the Python client.
 """
 
+import dataclasses
 import functools
 import inspect
 import operator
@@ -28,14 +29,15 @@ from replaysvc_client import Dataset
 from replaysvc_core.info import (
     DatasetInfo,
     DatasetSettings,
+    EpisodeFilters,
     EpisodeInfo,
     EpisodePage,
-    FieldStatistics,
     SnapshotInfo,
 )
 from replaysvc_core.messages import Json
 from replaysvc_core.options import SampleKeywords, sample_options
 from replaysvc_core.requests import DrawBatches
+from replaysvc_core.statistics import FieldStatistics
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import UpdateReply
 from replaysvc_core.wire import Count, Positive, RowNumber, Seconds
@@ -71,6 +73,13 @@ class ReadQuery(FormatQuery):
     fields: Annotated[list[str], Meta(description="repeated, or joined by commas")] | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class StatisticsQuery(EpisodeFilters):
+    """Which episodes' rows to count; or with `lifetime`, all rows ever written."""
+
+    lifetime: bool = False
+
+
 class WeightsQuery(Struct):
     """Asks only for weights past a version."""
 
@@ -97,7 +106,7 @@ class Transitions(Struct):
 
 
 class NewTags(Struct):
-    """An episode's tags, which replace all that it had."""
+    """Tags for an episode."""
 
     tags: Tags
 

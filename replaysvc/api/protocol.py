@@ -18,7 +18,9 @@ _KINDS: dict[tuple[str, str], type[requests.Request[Any]]] = {
     (kind.method, kind.operation): kind for kind in get_args(requests.AnyRequest)
 }
 # The threads for reads that are not quick queries.
-_POOLS: dict[type, str] = {requests.ReadRows: "bulk", requests.GetWeights: "bulk"} | dict.fromkeys(
+_POOLS: dict[type, str] = dict.fromkeys(
+    (requests.ReadRows, requests.GetWeights, requests.GetStatistics, requests.GetSummaries), "bulk"
+) | dict.fromkeys(
     (
         requests.ReadWindows,
         requests.GetChunks,

@@ -24,8 +24,10 @@ from replaysvc.api.json_rows import arrays_from_json
 from replaysvc.api.metrics import Metrics
 from replaysvc.api.router import ZIP, Router
 from replaysvc.api.workers import HttpCall, ThreadPools
+from replaysvc.engine.read.listing import matching, table_copy
 from replaysvc_core import requests
 from replaysvc_core.assemble import only_batch
+from replaysvc_core.errors import InvalidInput
 from replaysvc_core.info import (
     DatasetInfo,
     DatasetSettings,
@@ -35,7 +37,7 @@ from replaysvc_core.info import (
     SnapshotInfo,
 )
 from replaysvc_core.messages import Buffer, Message, decode_message
-from replaysvc_core.update import Update, UpdateReply, make_update, update_from_arrays
+from replaysvc_core.update import ROW_BITS, Update, UpdateReply, make_update, update_from_arrays
 from replaysvc_core.wire import to_json
 
 T = TypeVar("T")
@@ -91,9 +93,20 @@ def add_dataset_routes(router: Router, workers: ThreadPools, metrics: Metrics) -
         return await _delete(workers, call, requests.DeleteDataset(), call.ref.name)
 
     @router.add("GET", D + "/statistics", gives=(models.Statistics,))
-    async def statistics(call: HttpCall) -> Response:
-        """For each numeric vector field, over all rows ever written."""
-        return await _get(workers, call, requests.GetStatistics(), "fields")
+    async def statistics(call: HttpCall, query: models.StatisticsQuery) -> Response:
+        """For each numeric vector field, over the held rows of the episodes that pass."""
+
+        def read() -> Response:
+            steps = None
+            if dataclasses.replace(query, lifetime=False) != models.StatisticsQuery():
+                if query.lifetime:
+                    raise InvalidInput("lifetime totals are of all rows, so they take no filter")
+                table = table_copy(service.store.require(call).catalog)
+                steps = table.serial[matching(table, query)] << ROW_BITS
+            fields = service.serve(call, requests.GetStatistics(steps, query.lifetime))
+            return json_response({"fields": to_json(fields)})
+
+        return await workers.read(call, read, "bulk")
 
     @router.add("GET", D + "/snapshots", gives=(models.Snapshots,))
     async def list_snapshots(call: HttpCall) -> Response:
@@ -171,6 +184,16 @@ def add_episode_routes(router: Router, workers: ThreadPools) -> None:
         def store(given: models.NewTags) -> Any:
             service.serve(call, requests.SetTags(episode, given.tags))
             return {"tags": given.tags}
+
+        return await write_json(workers, call, models.NewTags, store)
+
+    @router.add("PATCH", E + "/tags", (models.NewTags,), (models.NewTags,))
+    async def add_tags(call: HttpCall, episode: str) -> Response:
+        """Add to the episode's tags, and give all that it then has."""
+
+        def store(given: models.NewTags) -> Any:
+            service.serve(call, requests.SetTags(episode, given.tags, merge=True))
+            return {"tags": service.serve(call, requests.GetEpisode(episode)).tags}
 
         return await write_json(workers, call, models.NewTags, store)
 

@@ -15,6 +15,9 @@ from replaysvc.engine.snapshots import snapshot_directories
 from replaysvc.engine.store import OpenStore
 from replaysvc.storage.files import Files
 from replaysvc.storage.manifest import COPIES, Manifest, NoManifest, read_manifest
+from replaysvc.storage.row_source import Damaged
+from replaysvc.storage.segment import Segment
+from replaysvc_core.codecs import BadChunk
 
 log = logging.getLogger("replaysvc")
 # Of the room that would be free without the backlog. Writers come before a bucket that is down.
@@ -44,6 +47,20 @@ class Subject:
             record.manifest.uid,
             record.manifest.generation,
         )
+
+    def verify(self, manifest: Manifest, path: str) -> bool:
+        """Whether a segment is sound, or has its damage reported. Else the dataset is told."""
+        if any(report["file"] == path for report in manifest.damage):
+            return True
+        (entry,) = (entry for entry in manifest.segments if path == f"segments/{entry.name}")
+        with contextlib.suppress(BadChunk):
+            segment = Segment(Files(), self.directory / "segments", entry)
+            if segment.read_meta() and segment.verify().all():
+                return True
+        for live in list(self.dataset.upkeep.checkpointer.segments):
+            if live.entry == entry:
+                self.dataset.guard.set_aside(Damaged(live, "some of its rows cannot be read"))
+        return False
 
     @contextlib.contextmanager
     def lend(self) -> Iterator[tuple[Manifest, set[str]]]:

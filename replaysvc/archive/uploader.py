@@ -1,5 +1,6 @@
 """Brings the archive up to the store's last checkpoints: files, then a record, then the index."""
 
+import asyncio
 import contextlib
 import dataclasses
 import itertools
@@ -153,7 +154,12 @@ class Uploader:
             lent.difference_update(self._present)
             for path in waiting:
                 try:
+                    is_new = path.startswith("segments/") and path not in self._present
                     files[path] = await self._upload(folder, subject.directory, path, earlier)
+                    # Afterwards, so that what was sent was sound too.
+                    if is_new and not await asyncio.to_thread(subject.verify, manifest, path):
+                        del self._present[path], files[path]
+                        raise OSError(f"{path} is damaged, and must not replace a sound copy")
                 except OSError:
                     if not self._pending.still_there(subject):
                         return

@@ -29,7 +29,9 @@ class _Parser(argparse.ArgumentParser):
     """An argument parser whose errors take one line."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        from replaysvc_core.checks import printable
+
+        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -42,6 +44,7 @@ def main(argv: list[str] | None = None) -> int:
 def _run(argv: list[str]) -> int:
     # Imported here, so that an early Ctrl-C is as quiet as a late one.
     from replaysvc_client import ReplayError
+    from replaysvc_core.checks import printable
 
     parser = _Parser(prog="replaysvc", description="An episodic replay dataset service.")
     parser.add_argument("--version", action="version", version=VERSION)
@@ -65,5 +68,5 @@ def _run(argv: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ReplayError, OSError) as error:
-        print(f"replaysvc: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        print(f"replaysvc: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -12,6 +12,7 @@ from replaysvc.engine.snapshots import SEPARATOR, snapshot_directories
 from replaysvc.engine.store import OpenStore, dataset_directories
 from replaysvc.storage.files import Files, ReadOnlyFiles
 from replaysvc.storage.lock import DirectoryLock
+from replaysvc_core.checks import printable
 from replaysvc_core.errors import InvalidInput, StorageError
 from replaysvc_core.owner import LOCK_FILE
 
@@ -71,4 +72,4 @@ def _print(verdict: Verdict) -> None:
     state = "damaged" if verdict.problems else "ok"
     print(f"{verdict.dataset!r}: {state}, {verdict.rows:,} rows in {verdict.episodes:,} episodes")
     for problem in verdict.problems:
-        print(f"  {problem}")
+        print(f"  {printable(problem)}")

@@ -19,7 +19,6 @@ from replaysvc.cli.terminal import (
     count,
     print_notes,
     print_table,
-    printable,
     renaming,
     size,
 )
@@ -30,9 +29,9 @@ from replaysvc.formats.job import Job, Options, Stop, Unreadable
 from replaysvc.formats.layouts import ALIASES, FORMATS
 from replaysvc.formats.splitting import BOUNDS
 from replaysvc_client import InvalidInput, ReplayError
+from replaysvc_core.checks import printable
 from replaysvc_core.fields.jpeg import JPEG
 from replaysvc_core.fields.names import FLAGS
-from replaysvc_core.info import DEFAULT_MAX_STEPS
 
 _ALIGNMENTS = {
     "to": "to (each row has the action that led to it); nothing is shifted",
@@ -53,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         help=f"needed only where the files leave doubt: {', '.join(FORMATS)}",
     )
-    parser.add_argument("--max-steps", type=count, metavar="N", help="set the budget; 0 for none")
+    parser.add_argument("--max-steps", type=count, metavar="N", help="set a budget; 0 for none")
     parser.add_argument(
         "--dry-run",
         action="store_true",
@@ -93,12 +92,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=count,
         metavar="N",
         help="the steps after which an episode ended, for files without timeouts; 0 for never",
-    )
-    group.add_argument(
-        "--last-step",
-        choices=("keep", "drop"),
-        help="for a step whose final observation is not in the source; by default it is kept if "
-        "it is terminal or has its episode's only reward",
     )
     group = parser.add_argument_group("layout", "for files that no known tool wrote")
     group.add_argument(
@@ -262,7 +255,7 @@ def _import(
     if erased:
         print(
             f"the dataset is over its budget, so its oldest {erased:,} steps were erased; "
-            "import into a new dataset with a larger --max-steps to keep all"
+            "import again with a larger --max-steps to keep all"
         )
 
 
@@ -270,12 +263,6 @@ def _summarize(dataset: str, tally: Tally, job: Job) -> None:
     print(
         f"imported {tally.episodes:,} episodes ({tally.steps:,} steps) into {dataset!r}; "
         f"{tally.before:,} were imported before, {len(job.skipped):,} skipped"
-    )
-    job.note(
-        "some that were imported before have been erased since, and stay so; "
-        "a new dataset would take them",
-        "episode",
-        tally.gone,
     )
     print_notes(job.notes)
 
@@ -310,7 +297,7 @@ def _dry_run(
     _print_arrays(job, sys.stdout)
     print_table(("field", "dtype", "shape", "role"), list(fields))
     print()
-    budget = DEFAULT_MAX_STEPS if args.max_steps is None else args.max_steps
+    budget = args.max_steps or 0
     if 0 < budget < steps:
         job.note(f"a budget of {budget:,} steps would keep only the newest; see --max-steps")
     print_notes(job.notes)

@@ -37,6 +37,12 @@ def run(args: argparse.Namespace) -> int:
                 client.dataset(owner).delete_snapshot(snapshot)
             print(f"erased {args.dataset!r}")
             return 0
+        if filters.keys() & {"min_score", "max_score", "max_length"} or args.sort in (
+            "score",
+            "length",
+        ):
+            # A running episode's score and length are not its last word.
+            filters.setdefault("running", False)
         # Only what has been counted is erased, whatever arrives while the user thinks.
         episodes = list(data.episodes(**filters))
         steps = sum(episode.steps for episode in episodes)

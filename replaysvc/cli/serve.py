@@ -103,10 +103,15 @@ def run(args: argparse.Namespace) -> int:
         if archive:
             # A container's first process would ignore SIGTERM during a restore.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-        path = Path(args.store)
+        path = Path(args.store).expanduser()
+        if has_token := access.token or access.read_token:
+            _keep_private(path)
         store = (
             archive.open_store(path, limits) if archive else open_store(path, limits, serving=True)
         )
+        if has_token:
+            # The folder above may be a volume that another user owns.
+            _keep_private(store.directory / "datasets")
         store.offers_files = not args.no_direct_reads
 
         def finish_uploads() -> None:
@@ -134,6 +139,13 @@ def run(args: argparse.Namespace) -> int:
         signalled_at = serve(store, listener, access, tls, ready)
     log.info("stopped")
     return 0
+
+
+def _keep_private(folder: Path) -> None:
+    """Whoever can read a store's files needs no token, so only their owner may."""
+    with contextlib.suppress(PermissionError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
 
 
 def _archive(args: argparse.Namespace) -> "Archiver | None":

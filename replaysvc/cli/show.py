@@ -11,6 +11,7 @@ import numpy as np
 from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
+from replaysvc_core.checks import printable
 from replaysvc_core.fields import Field
 
 _NEWEST = 10
@@ -48,7 +49,7 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
     if info.about:
         print(f"about: {json.dumps(info.about)}")
     for report in info.damage:
-        print(f"damaged: {report['file']}: {report['problem']}")
+        print(printable(f"damaged: {report['file']}: {report['problem']}"))
     print()
     print_table(
         ("field", "dtype", "shape", "role", ""),

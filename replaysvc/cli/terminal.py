@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from replaysvc_core.checks import printable
 from replaysvc_core.wire import to_json
 
 _WIDTH, _HEIGHT = 60, 6
@@ -130,11 +131,6 @@ class Progress:
 def print_notes(notes: Iterable[str]) -> None:
     for note in notes:
         print(f"note: {printable(note)}")
-
-
-def printable(text: str) -> str:
-    """One line, in which a file's name or contents cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.splitlines()))
 
 
 def comma_list(text: str) -> list[str]:

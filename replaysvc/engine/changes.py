@@ -1,7 +1,6 @@
 """The changes that requests make to a dataset. Each returns once it is on disk."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -71,7 +70,15 @@ class Changes:
         # Twice, since the rows are written again when they are sealed.
         self._upkeep.require_space(2 * sum(map(_stored_bytes, upload.tables)))
         with self._updater.staged(upload) as staged:
-            admit = functools.partial(staged.admit, self._catalog, self._limits, self._read_stored)
+
+            def admit(group: list[Record]) -> tuple[Record | None, Receipt]:
+                if self._catalog.answers.find(request):
+                    # This is a copy of a request, which must undo nothing that came after it.
+                    staged.upload = dataclasses.replace(
+                        staged.upload, unique_ids=True, retags=False
+                    )
+                return staged.admit(self._catalog, self._limits, self._read_stored, group)
+
             return self.commit(admit, episodes, request, repeatable=True)
 
     def configure(self, settings: DatasetSettings, request: RequestId | None = None) -> None:
@@ -151,12 +158,12 @@ class Changes:
                 self._committer.force(Answered(request, answer))
         return cast(T, replay(answer))
 
-    def _read_stored(self, episode: str, start: int, stop: int) -> Columns:
+    def _read_stored(self, episode: str, start: int, stop: int, names: list[str]) -> Columns:
         """An episode's rows, with their values packed."""
-        schema = self._catalog.schema
-        names = {field.packed_name(name): name for name, field in schema.fixed.items()}
-        rows = self._reader.rows(episode, start, stop, list(names))
-        return {names[key]: column for key, column in rows.items()}
+        packed = self._catalog.schema.packed
+        keys = {name: packed[name].packed_name(name) if name in packed else name for name in names}
+        rows = self._reader.rows(episode, start, stop, list(keys.values()))
+        return {name: rows[key] for name, key in keys.items()}
 
 
 def _stored_bytes(table: Table) -> int:

@@ -30,6 +30,7 @@ from replaysvc.storage.segment import Segment, SegmentEntry
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
 from replaysvc_core.codecs import BadChunk
+from replaysvc_core.fields.names import SET
 from replaysvc_core.schema import Schema
 
 
@@ -121,7 +122,7 @@ def _rebuild_manifest(files: Files, directory: Path) -> None:
             lost.append(damage_report(f"segments/{name}", "it cannot be read"))
             continue
         entries.append(segment.entry)
-        fields |= segment.fields
+        fields |= {n: f for n, f in segment.fields.items() if not n.startswith(SET)}
         stops = meta["first_rows"] + np.diff(meta["episode_ends"], prepend=0)
         for (serial, _, _, last), first, stop in zip(
             meta["counts"].tolist(), meta["first_rows"].tolist(), stops.tolist(), strict=True
@@ -132,7 +133,7 @@ def _rebuild_manifest(files: Files, directory: Path) -> None:
     counters.total_steps = sum(max(stop for _, stop in held) - 1 for held in ranges.values())
     schema = Schema(fields, provisional=not counters.total_steps)
     # Without a budget, so that a guess at it erases nothing.
-    catalog = Catalog(StoredSettings(max_steps=0), schema, counters)
+    catalog = Catalog(StoredSettings(), schema, counters)
     manifest = dataclasses.replace(
         manifest_of(catalog, original_name(directory.name), secrets.token_hex(16)),
         generation=generation,

@@ -24,7 +24,8 @@ from replaysvc.storage.space import Space
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
 from replaysvc_core.errors import Conflict, ReplayError
-from replaysvc_core.info import DatasetInfo, FieldStatistics
+from replaysvc_core.info import DatasetInfo
+from replaysvc_core.statistics import FieldStatistics
 
 
 @dataclasses.dataclass
@@ -126,7 +127,7 @@ class OpenDataset:
                 damage=[copy.deepcopy(dict(report)) for report in catalog.damage],
             )
 
-    def statistics(self) -> dict[str, FieldStatistics]:
+    def lifetime_statistics(self) -> dict[str, FieldStatistics]:
         with self.catalog.lock:
             statistics, fields = self.catalog.statistics, self.catalog.schema.fixed
             totals, noted = statistics.totals, list(statistics.noted)

@@ -18,13 +18,15 @@ from replaysvc.storage.files import storage_error
 from replaysvc.storage.manifest import Counters
 from replaysvc.storage.records import StoredSettings
 from replaysvc_core import requests
-from replaysvc_core.arrays import Columns
+from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import BatchReply, Cursor, KeyedChunks, SamplingWeight, machine_digest
 from replaysvc_core.errors import DatasetGone, InvalidInput, NotFound
 from replaysvc_core.info import DatasetSettings
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.schema import Schema
-from replaysvc_core.tags import check_tags
+from replaysvc_core.statistics import Summary
+from replaysvc_core.tags import Tags, check_tags, merged_tags, without_tags
+from replaysvc_core.update import check_step_ids
 from replaysvc_core.upload import AppendReply, Progress, Upload, decompressed
 
 
@@ -64,8 +66,13 @@ class Service:
                 return store.require(call).catalog.schema
             case requests.GetSharing():
                 return store.require(call).catalog.sharing
-            case requests.GetStatistics():
-                return store.require(call).statistics()
+            case requests.GetStatistics(lifetime=True):
+                return store.require(call).lifetime_statistics()
+            case requests.GetStatistics(episodes):
+                summaries = self._summaries(call, episodes, None)
+                return {name: summary.statistics() for name, summary in summaries.items()}
+            case requests.GetSummaries(episodes, keep):
+                return self._summaries(call, episodes, keep)
             case requests.DeleteDataset():
                 return store.drop(call)
             case requests.ListEpisodes(query):
@@ -80,9 +87,8 @@ class Service:
                 return dataset.guard.retrying(
                     dataset.reader.rows, id, start, stop, fields, call.reserve
                 )
-            case requests.SetTags(id, tags):
-                checked = check_tags(tags)
-                return store.require(call).changes.change_tags(id, lambda _: checked, call.id)
+            case requests.SetTags():
+                return self._set_tags(call, request)
             case requests.DeleteEpisode(id):
                 return store.require(call).changes.delete_episode(id, call.id)
             case requests.GetChunkFiles(epoch, machine, segments):
@@ -147,7 +153,6 @@ class Service:
         return AppendReply(
             receipt.stored,
             receipt.started,
-            receipt.erased,
             dataset.catalog.settings.idle_timeout,
             dataset.catalog.running,
             dataset.rate_limit.lead,
@@ -205,6 +210,21 @@ class Service:
             raise
         except NotFound as error:
             return SamplingWeight(0, 0, reason=str(error))
+
+    def _summaries(self, call: Call, steps: Array | None, keep: int | None) -> dict[str, Summary]:
+        dataset, checked = (
+            self.store.require(call),
+            None if steps is None else check_step_ids(steps),
+        )
+        return dataset.guard.retrying(dataset.reader.summaries, checked, keep)
+
+    def _set_tags(self, call: Call, request: requests.SetTags) -> None:
+        tags = check_tags(request.tags)
+
+        def change(old: Tags) -> Tags:
+            return merged_tags(without_tags(old, request.remove), tags) if request.merge else tags
+
+        self.store.require(call).changes.change_tags(request.id, change, call.id)
 
     def _put_weights(self, call: Call, id: str, arrays: Columns) -> int:
         size = sum(array.nbytes for array in arrays.values())

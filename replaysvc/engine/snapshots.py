@@ -105,9 +105,9 @@ class SnapshotManager:
         with _reporting(f"fork dataset {dataset.name!r}"), dataset.upkeep.pinned() as manifest:
             serial = max(first_serial, manifest.counters.next_serial)
             counters = dataclasses.replace(manifest.counters, next_serial=serial)
-            cloned = dataclasses.replace(
-                manifest, name=name, uid=uid, created=time.time(), counters=counters, snapshot=None
-            )
+            named = dataclasses.replace(manifest, name=name, uid=uid, created=time.time())
+            # No writer goes on with an episode in a fork, so running ones count as cut short.
+            cloned = dataclasses.replace(named, counters=counters, snapshot=None, running=[])
             self._clone(dataset, cloned, path)
 
     def delete(self, dataset: OpenDataset, name: str, uid: str | None) -> None:
@@ -146,8 +146,7 @@ class SnapshotManager:
 
     def _clone(self, dataset: OpenDataset, manifest: Manifest, path: Path) -> None:
         staging = self._temporary()
-        # No writer can go on with an episode here, so running ones count as cut short.
-        manifest = dataclasses.replace(manifest, journal=Position(), running=[])
+        manifest = dataclasses.replace(manifest, journal=Position())
         try:
             clone_dataset(self._files, dataset.directory, manifest, staging)
             self._files.rename(staging, path)

@@ -52,6 +52,8 @@ log = logging.getLogger("replaysvc")
 # A dataset that stands in for a lost one takes its serials from somewhere in this range, so that
 # it is unlikely to share a step id with that one.
 _SERIALS_AFTER_LOSS = range(1 << 20, 1 << 24)
+# A fork skips this many serials, since the writers of its source may go on for a while.
+_SERIALS_LEFT_TO_SOURCE = 1 << 16
 
 
 class OpenStore:
@@ -258,8 +260,10 @@ class OpenStore:
                 try:
                     # An earlier attempt may have failed after its rename.
                     if not self.files.exists(directory):
-                        serial = self._deleted.first_serial(name)
-                        self.snapshots.fork(self.require(source), name, uid, directory, serial)
+                        original = self.require(source)
+                        self.snapshots.fork(
+                            original, name, uid, directory, self._fork_serial(original, name)
+                        )
                     # Protects the dataset's name, before any write to it is acknowledged.
                     self.files.sync_path(self._root)
                     self.load(directory)
@@ -269,6 +273,12 @@ class OpenStore:
             dataset = self.get(name)
         if dataset.manifest.uid != uid:
             raise Conflict(f"there is a dataset {name!r} already: a fork needs a new name")
+
+    def _fork_serial(self, source: OpenDataset, name: str) -> int:
+        """Past the serials of a fork's source, of that one's owner, and of any earlier namesake."""
+        owner = self.get(source.name.rpartition(SEPARATOR)[0]) if source.is_snapshot else source
+        used = max(dataset.catalog.counters.next_serial for dataset in (source, owner))
+        return max(used + _SERIALS_LEFT_TO_SOURCE, self._deleted.first_serial(name))
 
     def drop(self, call: Call) -> None:
         """Delete the dataset that has this name, and fill in its identity."""

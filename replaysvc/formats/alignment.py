@@ -18,10 +18,8 @@ from replaysvc.formats.columns import (
 )
 from replaysvc.formats.job import Job, mentions_action
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.fields.names import FLAGS, guess_role, is_outcome
+from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_outcome
 
-# The tag of an episode whose last row repeats an observation.
-REPEATS_LAST = "repeats_last_observation"
 DONE_NAMES = ("done", "dones", "terminal", "terminals", "next.done")
 
 
@@ -52,33 +50,37 @@ class TransitionTable:
         """From a table in which only names tell actions from observations."""
         options, steps = job.options, cls({}, {})
         for name, column in table.items():
+            side, key = steps.outcomes, name
+            if name.startswith(SET):
+                continue
             if name in DONE_NAMES:
-                steps.outcomes["done"] = as_flags(column)
+                key, column = "done", as_flags(column)
             elif name in ("actions", "rewards") and name[:-1] not in table:
-                steps.outcomes[name[:-1]] = column
+                key = name[:-1]
             elif options.is_action(name):
-                steps.outcomes[name.replace("action.", "action/", 1)] = column
+                key = name.replace("action.", "action/", 1)
             elif name.startswith("next."):
-                steps.outcomes[name if name[5:] in table else name[5:]] = column
+                key = name if name[5:] in table else name[5:]
             elif options.is_reward(name) or is_outcome(name, "extra"):
-                steps.outcomes[name] = column
                 if "reward" not in (name, options.rename.get(name)) and name != "discount":
                     steps.former[name] = column
             else:
-                steps.observations[name] = (
-                    column if name in FLAGS else channels_last(name, column, job)
-                )
+                side = steps.observations
+                column = column if name in FLAGS else channels_last(name, column, job)
                 if mentions_action(name) and options.picks(name) and not name.startswith("obs"):
                     job.note(
                         f"{name!r} was read as an observation; if it is the action taken at its "
                         f"row, pass --rename {name}=action/{name}"
                     )
+            side[key] = column
+            if SET + name in table:
+                side[SET + key] = as_flags(table[SET + name])
         if not any(map(options.is_action, steps.outcomes)):
             job.note("the source has no action; if one of its fields is, pass --rename NAME=action")
         return steps
 
     def align(self, job: Job) -> Aligned:
-        """The rows. With as many outcomes as observations, the last step has no row of its own."""
+        """The rows. With as many outcomes as observations, the last has absent observations."""
         rows, outcomes = count_rows(self.observations), dict(self.outcomes)
         if self.terminals is not None:
             outcomes["is_terminal"] = as_flags(self.terminals)
@@ -92,43 +94,29 @@ class TransitionTable:
         if (end := first_done(outcomes, job)) is not None:
             outcomes = cut_table(outcomes, 0, end + 1) | {"is_terminal": flag(end + 1, end)}
             steps, rows = end + 1, min(rows, end + 2)
-        repeats = steps == rows and _keeps_last_step(outcomes, steps, job)
-        columns = {}
-        for name, column in (self.states | self.observations).items():
-            columns[name] = column.cut(0, rows + repeats)
-            if column.rows < rows:
-                columns[name] = join([column, filled(column, 1)])
-                if job.options.picks(name, spare=True):
-                    job.note(f"{name!r} has no final value, so its last row is zero", "episode")
-            elif column.rows < rows + repeats:
-                columns[name] = join([column, column.cut(rows - 1)])
-        columns |= {name: delay(name, column, rows + repeats) for name, column in outcomes.items()}
-        return Aligned(with_flags(columns, rows + repeats), repeats, self.former)
-
-
-def _keeps_last_step(outcomes: Table, steps: int, job: Job) -> bool:
-    """Decide about a step whose final observation is not in the source, and say so."""
-    terminal = "is_terminal" in outcomes and bool(outcomes["is_terminal"].read(steps - 1).any())
-    last, rewards = _reward(outcomes, steps - 1, job), _rewards(outcomes, job)
-    only = any(column.read(steps - 1).any() for column in rewards) and not any(
-        block.any() for column in rewards for block in column.cut(0, steps - 1).blocks()
-    )
-    lacking = "the final observation is not in the source, so the last"
-    if job.options.last_step == "keep" or (job.options.last_step is None and (terminal or only)):
+        # The last step's row, if the source lacks its observation.
+        total, columns = steps + 1, {}
         job.note(
-            f"{lacking} step was kept in a row that repeats the observation before it",
+            "the final observation is not in the source, so the last row has only its step",
             "episode",
-            way=f"those are tagged {REPEATS_LAST}, and --last-step drop leaves the step out",
+            total > rows,
         )
-        return True
-    job.note(
-        f"{lacking} action, and any done flag with it, was dropped",
-        "episode",
-        reward=last,
-        way="--last-step keep stores it in a row that repeats the observation",
-    )
-    job.note("the terminal state is that missing one, so no row is terminal", "episode", terminal)
-    return False
+        seen = self.states | self.observations
+        for name, column in seen.items():
+            columns[name] = column.cut(0, total)
+            if column.rows < total:
+                # An observation holds its last value, and a state that ends early holds zeros.
+                stand_in = column.cut(rows - 1) if column.rows == rows else filled(column, 1)
+                columns[name] = join([column, *[stand_in] * (total - column.rows)])
+        for name, column in seen.items():
+            if column.rows < total and name not in FLAGS and not name.startswith(SET):
+                had = seen.get(SET + name) or filled(flag(1), column.rows, True)
+                columns[SET + name] = join([had, flag(total - column.rows)])
+        for name, column in outcomes.items():
+            columns[name] = delay(name, column, total)
+            if not (name in FLAGS or name.startswith(SET) or is_outcome(name, guess_role(name))):
+                columns.setdefault(SET + name, join([flag(1), filled(flag(1), steps, True)]))
+        return Aligned(with_flags(columns, total), total > rows, self.former)
 
 
 def first_done(table: Table, job: Job) -> int | None:

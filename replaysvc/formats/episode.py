@@ -13,13 +13,15 @@ from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, in
 from replaysvc.formats.job import Job, blame
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import check_name
-from replaysvc_core.fields.names import guess_role, is_reward
+from replaysvc_core.fields.names import SET, guess_role, is_reward
 from replaysvc_core.tags import MAX_TAG_LENGTH, Tags, check_tags
 
 # What is read, sent or written at one time. A longer episode goes in parts.
 PART_BYTES = 16 << 20
 # The name under which an export keeps what its format has no place for.
 MARK = "replaysvc"
+# In LeRobot, this and a feature's key name the flags that say which frames have a value for it.
+SET_KEY = "is_set."
 
 
 class Naming(enum.Enum):
@@ -47,13 +49,16 @@ class Episode:
     spare: frozenset[str] = frozenset()
     # Its chain, and a number that is one more than that of the episode which it follows there.
     place: tuple[object, int] | None = None
-    # Whether its last row only repeats the observation before, to hold the source's last step.
+    # Whether its last row was added to hold the source's last step, and so lacks observations.
     repeats_last: bool = False
     # Its id is made from these in place of its columns of the same names. They do not depend on
     # the flags, so that a source which is read again in another way is refused and not doubled.
     former: Table = dataclasses.field(default_factory=dict)
     # The pictures that are read as the JPEG files which the source has.
     as_files: frozenset[str] = frozenset()
+    # Which rows have a value, for the fields that some lack. Until the fields are picked, these
+    # are among the columns, as `sample/set/FIELD`.
+    present: Table = dataclasses.field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -65,17 +70,30 @@ class Episode:
 
     def read(self, start: int, stop: int) -> Columns:
         with blame(self.origin):
-            return {name: self._to_read(name).read(start, stop) for name in self.columns}
+            columns = {name: self._to_read(name) for name in self.columns}
+            columns |= {SET + name: flags for name, flags in self.present.items()}
+            return {name: column.read(start, stop) for name, column in columns.items()}
+
+    def lacking_within(self) -> set[str]:
+        """The fields that a row other than the first and the last lacks."""
+        with blame(self.origin):
+            inner = {name: flags.read(0, self.rows)[1:-1] for name, flags in self.present.items()}
+        return {name for name, flags in inner.items() if not flags.all()}
 
     def holding(self, rows: int) -> "Episode":
         """The same with its first rows in memory, so that reading those twice costs nothing."""
         columns = {}
-        for name, array in self.read(0, rows).items():
+        read = self.read(0, rows)
+        for name in self.columns:
             rest = [self._to_read(name).cut(rows)] if rows < self.rows else []
-            columns[name] = held = join([in_memory(array), *rest])
+            columns[name] = held = join([in_memory(read[name]), *rest])
             if name in self.as_files:
                 columns[name] = dataclasses.replace(self.columns[name], files=held)
-        return dataclasses.replace(self, columns=columns)
+        present = {
+            name: join([in_memory(read[SET + name]), *[flags.cut(rows)] * (rows < self.rows)])
+            for name, flags in self.present.items()
+        }
+        return dataclasses.replace(self, columns=columns, present=present)
 
     def starting_at(self, row: int) -> "Episode":
         """The rows from `row` on, as an episode whose first observation nothing led to."""
@@ -84,7 +102,9 @@ class Episode:
             if self.role_of(name) == "action" or is_reward(name):
                 columns[name] = join([filled(column, 1), column.cut(1)])
         columns["is_first"] = flag(self.rows - row, 0)
-        return dataclasses.replace(self, columns=columns, former={})
+        return dataclasses.replace(
+            self, columns=columns, former={}, present=cut_table(self.present, row)
+        )
 
     def role_of(self, name: str) -> str:
         return self.specs.get(name, {}).get("role") or guess_role(name)

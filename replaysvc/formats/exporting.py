@@ -13,11 +13,16 @@ import numpy as np
 from replaysvc.formats.columns import Column, Table, cut_table, flag, in_memory, rows_in
 from replaysvc.formats.episode import PART_BYTES, Episode
 from replaysvc.formats.job import Job
-from replaysvc_client import Dataset, EpisodeInfo, Field, InvalidInput, NotFound
+from replaysvc_client import Dataset, EpisodeInfo, Field, InvalidInput, NotFound, TooLarge
+from replaysvc_client._dataset import channel_of
 from replaysvc_core.arrays import Array, Columns, raw_bytes
 from replaysvc_core.codecs import DEFAULT_CODEC
 from replaysvc_core.fields import field_to_json
+from replaysvc_core.fields.names import SET, STEP_ID, is_outcome
+from replaysvc_core.requests import GetSchema
+from replaysvc_core.schema import FLAG, Schema
 from replaysvc_core.strings import objects
+from replaysvc_core.update import ROW_MASK
 
 _NOT_PORTABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -44,7 +49,13 @@ class Outgoing:
             name: dataclasses.replace(field, codec=DEFAULT_CODEC, quality=None)
             for name, field in info.fields.items()
         }
+        schema = channel_of(data).send(GetSchema())
+        self.fields |= {
+            SET + name: FLAG for name in _with_absent_values(data, schema) if name in info.fields
+        }
         self.specs = {name: field_to_json(field) for name, field in self.fields.items()}
+        for name in self.fields.keys() & schema.implied:
+            self.specs[name]["implied"] = True
         # Those fetched, and how many of those a writer had no place for.
         self.episodes = self.steps = self.left_out = 0
         self._data, self._destination, self._tick = data, destination, tick
@@ -92,8 +103,7 @@ class Outgoing:
 
     def _read(self, summary: EpisodeInfo, start: int | None, stop: int) -> Columns:
         self._tick()
-        rows = self._data.episode(summary.id, start, stop)
-        # A field may have been declared since the export began.
+        rows = self._data.episode(summary.id, start, stop, self.fields)
         return {name: self._portable(rows[name]) for name in self.fields}
 
     def _portable(self, column: Array) -> Array:
@@ -105,6 +115,23 @@ class Outgoing:
         text = "null characters and lone surrogates in text were replaced by U+FFFD"
         self.job.note(text, "row", int(np.count_nonzero(result != column)))
         return result
+
+
+def _with_absent_values(data: Dataset, schema: Schema, side: int = 256) -> list[str]:
+    """The fields whose flags must go out too. That row 0 has no action or reward needs none."""
+    flags, found = list(schema.set_flags), dict.fromkeys(schema.mutable)
+    try:
+        for batch in data.one_pass(side, side, fields=flags, ids=True) if flags else ():
+            is_row_0 = batch[STEP_ID] & ROW_MASK == 0
+            for name in (key.removeprefix(SET) for key in flags):
+                lacks_step = is_row_0 & is_outcome(name, schema.role_of(name))
+                if (batch["sample/mask"] & ~lacks_step & ~batch[SET + name]).any():
+                    found[name] = None
+    except TooLarge:
+        if side == 1:
+            raise
+        return _with_absent_values(data, schema, side // 4)
+    return list(found)
 
 
 class _Spool:

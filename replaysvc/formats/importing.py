@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from replaysvc.formats.columns import filled, in_memory, is_measurement, rows_in
+from replaysvc.formats.alignment import as_flags
+from replaysvc.formats.columns import is_measurement, rows_in
 from replaysvc.formats.episode import PART_BYTES, Episode, Naming
 from replaysvc.formats.job import Job, Options, Stop, Unreadable, Way, blame, matches
 from replaysvc_client import Client, Conflict, Field
@@ -17,10 +18,11 @@ from replaysvc_core import uploader
 from replaysvc_core.arrays import DTYPES, raw_bytes
 from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import InvalidInput
+from replaysvc_core.fields import field_to_json
 from replaysvc_core.fields.jpeg import JPEG
-from replaysvc_core.fields.names import FLAGS, guess_role, is_reward
+from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_reward
 from replaysvc_core.pictures import is_picture
-from replaysvc_core.requests import schema_or_empty
+from replaysvc_core.requests import Configure, schema_or_empty
 from replaysvc_core.schema import Schema, Table, narrowed
 from replaysvc_core.strings import TEXT
 from replaysvc_core.upload import Link, table_from_columns
@@ -43,7 +45,7 @@ def select(episodes: Iterable[Episode], job: Job) -> Iterator[Episode]:
 
 def _check_names(episode: Episode, options: Options) -> None:
     """A mistyped name stops the import before anything is stored."""
-    names = list(episode.columns)
+    names = [name for name in episode.columns if not name.startswith(SET)]
     unknown = [("--rename", name) for name in options.rename if name not in names]
     unknown += [("--fields", p) for p in options.fields if not any(matches(n, p) for n in names)]
     for flag, name in unknown:
@@ -57,9 +59,11 @@ def _check_names(episode: Episode, options: Options) -> None:
 
 def _select(episode: Episode, job: Job) -> Episode:
     options = job.options
-    selected = dataclasses.replace(episode, columns={}, specs={}, former={})
+    selected = dataclasses.replace(episode, columns={}, specs={}, former={}, present={})
     spare = []
     for name, column in episode.columns.items():
+        if name.startswith(SET):
+            continue
         spec = episode.specs.get(name, {})
         always = (
             name in FLAGS
@@ -91,6 +95,8 @@ def _select(episode: Episode, job: Job) -> Episode:
         if new in selected.columns:
             raise Stop(f"--rename gives two fields the name {brief(new)}")
         selected.columns[new] = column
+        if SET + name in episode.columns and new not in FLAGS:
+            selected.present[new] = as_flags(episode.columns[SET + name])
         if name in episode.former:
             selected.former[new] = episode.former[name]
         if name in episode.specs:
@@ -130,9 +136,8 @@ class Tally:
 
     episodes: int = 0
     steps: int = 0
-    # Episodes that an earlier run stored, and how many of those are no longer held.
+    # Episodes that an earlier run stored, and that are still held.
     before: int = 0
-    gone: int = 0
 
 
 class Sink:
@@ -140,7 +145,7 @@ class Sink:
 
     def __init__(self, client: Client, dataset: str, job: Job, tick: Callable[[], None]) -> None:
         self.tally = Tally()
-        self._client, self._name, self._job, self._tick = client, dataset, job, tick
+        self._job, self._tick = job, tick
         self._uploader = uploader.Uploader(channel_of(client.dataset(dataset)), PART_BYTES)
         self._batch: list[Episode] = []
         self._batch_bytes = 0
@@ -151,26 +156,30 @@ class Sink:
         self._links: dict[tuple[object, int], Link] = {}
 
     def add(self, episode: Episode) -> None:
-        layout = [(name, c.dtype, c.shape) for name, c in episode.columns.items()]
+        with self._skipping(episode):
+            self._add(episode)
+
+    def _add(self, episode: Episode) -> None:
+        lacking = episode.lacking_within()
+        layout = [(name, c.dtype, c.shape, name in lacking) for name, c in episode.columns.items()]
         size = episode.rows * episode.row_bytes
         fits = self._uploader.has_room(len(self._batch) + 1, self._batch_bytes + size)
         if not fits or layout != self._layout:
             self.flush()
         if layout != self._layout:
-            self._layout, self._misfit = layout, self._declare(episode)
+            self._layout, self._misfit = layout, self._declare(episode, lacking)
         if self._misfit:
             # The episodes of one file have the same fields, so the file is named once.
             source = isinstance(episode.tags, dict) and episode.tags.get("source")
             named = source and episode.naming is Naming.NUMBERED
             self._job.skip(str(source) if named else episode.origin, self._misfit)
             return
-        with self._skipping(episode):
-            episode = self._fitted(episode)
-            if self._uploader.has_room(1, size):
-                self._batch.append(episode.holding(episode.rows))
-                self._batch_bytes += size
-            else:
-                self._store(episode.holding(_digest_rows(episode)))
+        episode = self._fitted(episode)
+        if self._uploader.has_room(1, size):
+            self._batch.append(episode.holding(episode.rows))
+            self._batch_bytes += size
+        else:
+            self._store(episode.holding(_digest_rows(episode)))
         self._tick()
 
     def flush(self) -> None:
@@ -193,17 +202,21 @@ class Sink:
             origin = error.origin if isinstance(error, Unreadable) else episode.origin
             self._job.skip(origin, str(error), **error.details)
 
-    def _declare(self, episode: Episode) -> str | None:
+    def _declare(self, episode: Episode, lacking: set[str]) -> str | None:
         """Declare what inference would miss. Says why if the fields do not fit the dataset."""
         schema = self._schema = schema_or_empty(self._uploader.channel)
         pictures = to_encode(episode) if self._job.options.codec == JPEG else []
-        columns, specs = self._fitted(episode).columns, {}
+        columns, specs, implied = self._fitted(episode).columns, {}, []
         for name, column in columns.items():
             spec = dict(episode.specs.get(name, {}))
-            # An export has its own word on that. Otherwise a writer must be free to leave these
-            # out.
+            # An export says which fields a user has declared, and which are optional.
+            if spec.pop("implied", "dtype" not in spec) and name not in lacking:
+                implied.append(name)
+            # Otherwise a writer must be free to leave these out.
             extra = episode.role_of(name) == "extra" or column.dtype == TEXT
             if extra and "dtype" not in spec and name not in ("is_first", "reward", "discount"):
+                spec["optional"] = True
+            if name in lacking:
                 spec["optional"] = True
             if name in pictures:
                 spec["codec"] = JPEG
@@ -214,6 +227,12 @@ class Sink:
                     "dtype": dtype,
                     "shape": column.shape,
                 }
+        if "reward" in schema.fields and "reward" not in columns:
+            self._job.note("the source has no reward, so its rows have none")
+            lacking = {*lacking, "reward"}
+        for name in lacking & schema.fields.keys():
+            if not (field := schema.fields[name]).optional:
+                specs[name] = field_to_json(field) | {"optional": True}
         row = {
             name: Field(np.dtype(c.dtype.name), c.shape, "extra").zeros(1)
             for name, c in columns.items()
@@ -225,17 +244,14 @@ class Sink:
         except (InvalidInput, Conflict) as error:
             return f"{error}; --fields, --rename and --keep-axes can make a source fit the dataset"
         if specs:
-            self._client.dataset(self._name, fields=specs)
+            declared = {name: field_to_json(self._schema.fields[name]) for name in specs}
+            implied = [name for name in implied if declared.get(name, {}).get("optional")]
+            self._uploader.channel.send(Configure({"fields": declared, "implied": implied}))
         return None
 
     def _fitted(self, episode: Episode) -> Episode:
         """The episode as this dataset takes it, with a note for all that it loses or lacks."""
         fields, job, columns = self._schema.fields, self._job, dict(episode.columns)
-        specs, rows = dict(episode.specs), episode.rows
-        if "reward" in fields and "reward" not in columns and not fields["reward"].optional:
-            columns["reward"] = filled(in_memory(fields["reward"].zeros(1)), rows)
-            specs["reward"] = {"optional": True}
-            job.note("the source has no reward, and the dataset needs one, so it is 0")
         if "discount" in columns and "discount" not in fields and not self._schema.provisional:
             alive = ~columns["is_terminal"].cut(1).read() if "is_terminal" in columns else True
             if (columns["discount"].cut(1).read() == alive).all():
@@ -261,8 +277,9 @@ class Sink:
                     f"{name!r} was rounded from {column.dtype.name} to {field.dtype}, as the "
                     "dataset has it; another --dataset would keep every bit"
                 )
+        present = {name: flags for name, flags in episode.present.items() if name in columns}
         return dataclasses.replace(
-            episode, columns=columns, specs=specs, as_files=frozenset(as_files)
+            episode, columns=columns, present=present, as_files=frozenset(as_files)
         )
 
     def _store_together(self, batch: list[Episode]) -> None:
@@ -271,20 +288,17 @@ class Sink:
         self.tally.episodes += new
         self.tally.steps += reply.stored - new
         self.tally.before += len(batch) - new
-        self.tally.gone += len(reply.erased)
 
     def _store(self, episode: Episode) -> None:
         """Store what is new of one episode, under the first of its ids that no other has."""
         conflict = None
-        for number, id in enumerate(_ids(episode)):
+        for id in _ids(episode):
             try:
-                have, ended, erased = self._uploader.compare(
+                have, ended = self._uploader.compare(
                     self._outgoing(episode, id), id_is_proof=episode.naming is not Naming.CHOSEN
                 )
             except Conflict as error:
                 conflict = error
-                continue
-            if erased and have != episode.rows and episode.naming is Naming.CHOSEN and not number:
                 continue
             outgoing = self._linked(episode, id)
             if ended and episode.repeats_last and have == episode.rows - 1:
@@ -293,7 +307,6 @@ class Sink:
                 have += 1
             if have >= episode.rows:
                 self.tally.before += 1
-                self.tally.gone += erased
             elif ended:
                 # As a writer does: what was stored stays, and a new episode goes on from its end.
                 self._job.note("an ended part was there, so the rest is a new episode", "episode")
@@ -310,7 +323,7 @@ class Sink:
 
     def _send(self, episode: uploader.Episode, start: int, origin: str) -> None:
         try:
-            for rows, _ in self._uploader.send(episode, start):
+            for rows in self._uploader.send(episode, start):
                 self.tally.steps += len(rows) - (rows.start == 0)
                 start = rows.stop
                 self._tick()

@@ -90,8 +90,6 @@ class Options:
     action: str | None = None
     reward: str | None = None
     terminal: str | None = None
-    # For a step whose final observation is not in the source: "keep", "drop", or None to decide.
-    last_step: str | None = None
     keep_axes: bool = False
     codec: str | None = None
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from replaysvc.formats.alignment import subtree, under, zero_discounts
-from replaysvc.formats.columns import filled, floats_as_bytes, in_memory, join, require
+from replaysvc.formats.columns import filled, flag, floats_as_bytes, in_memory, join, require
 from replaysvc.formats.containers import HDF5_SUFFIXES, open_tree
 from replaysvc.formats.episode import Episode, Naming
 from replaysvc.formats.exporting import Outgoing
@@ -21,6 +21,7 @@ from replaysvc.formats.reader import Layout
 from replaysvc.formats.splitting import Piece
 from replaysvc.formats.tools import lerobot, lerobot_export, minari, plain_export
 from replaysvc_core.errors import InvalidInput
+from replaysvc_core.fields.names import SET
 from replaysvc_core.tags import MAX_TAGS
 
 T = TypeVar("T")
@@ -57,10 +58,9 @@ class Format(NamedTuple):
             applies = {
                 *_STEERING,
                 *["time_limit"] * flat,
-                *["last_step"] * moved,
                 *["done"] * bool(has_done),
             }
-        for option in (*_STEERING, "done", "time_limit", "last_step"):
+        for option in (*_STEERING, "done", "time_limit"):
             value = getattr(job.options, option)
             # The formats that have no layout are all aligned so.
             if (
@@ -126,8 +126,7 @@ def _libero(piece: Piece, job: Job) -> None:
     # Unlike all else, it was saved before the action.
     if states := piece.table.get("states"):
         piece.table["states"] = join([states.cut(1), filled(states, 1)])
-        if job.options.picks("states", spare=True):
-            job.note("'states' has no final value, so its last row is zero", "episode")
+        piece.table[SET + "states"] = join([filled(flag(1), states.rows - 1, True), flag(1)])
 
 
 def _isaac_lab(piece: Piece, job: Job) -> None:
@@ -276,7 +275,7 @@ FORMATS = {
         "Crafter's recorder",
         Layout("file", "to", observed="image", ignored="done", prepare=_crafter),
     ),
-    "minari": Format("Minari", None, reader=minari.read, options=("done", "last_step")),
+    "minari": Format("Minari", None, reader=minari.read, options=("done",)),
     "d3rlpy1": Format(
         "d3rlpy 1",
         dataclasses.replace(
@@ -373,7 +372,7 @@ FORMATS = {
         "Diffusion Policy or UMI",
         dataclasses.replace(_ZARR, aligned="from", prepare=_pictures_as_floats),
     ),
-    "lerobot": Format("LeRobot", None, reader=lerobot.read, options=("done", "last_step")),
+    "lerobot": Format("LeRobot", None, reader=lerobot.read, options=("done",)),
     "zarr": Format(
         "replaysvc's zarr export", _ZARR, reader=functools.partial(plain_export.read_zarr, _ZARR)
     ),

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from replaysvc.formats.alignment import (
-    REPEATS_LAST,
     Aligned,
     TransitionTable,
     as_flags,
@@ -230,7 +229,7 @@ def _episode(layout: Layout, piece: Piece, job: Job) -> Episode:
     if layout.formerly:
         given = arrays if layout.formerly.prepare is layout.prepare else piece
         # A job of its own, since nothing is to be told of this reading.
-        quiet = Job(dataclasses.replace(job.options, last_step="drop"))
+        quiet = Job(job.options)
         with contextlib.suppress(InvalidInput):
             former = _rows(layout.formerly, given, quiet)[0].columns
     tags = None if arrays.tags is None else source_tags(piece.path.name, job, **arrays.tags)
@@ -244,7 +243,7 @@ def _episode(layout: Layout, piece: Piece, job: Job) -> Episode:
         piece.origin,
         aligned.columns,
         arrays.naming,
-        (tags or {}) | {REPEATS_LAST: True} if aligned.repeats_last else tags,
+        tags,
         extras({*others, *spare, "done"}),
         frozenset({*spare, "done"} if layout.done or layout.aligned == "from" else spare),
         piece.place,

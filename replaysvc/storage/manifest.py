@@ -27,7 +27,7 @@ from replaysvc_core.messages import Json
 from replaysvc_core.schema import Schema
 from replaysvc_core.tags import Tags
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 COPIES = ("manifest.json", "manifest.copy.json")
 _NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 

@@ -3,8 +3,9 @@
 It works in memory, since snapshots and read-only mounts cannot be rewritten. A dataset's owner
 checkpoints when it opens an older one, so no record is ever written under an older manifest.
 
-Version 1 differs from version 2 in its records of rows and in where it keeps marks. Keys that it
-lacks have their defaults.
+Version 1 differs from version 2 in its records of rows and in where it keeps marks. Version 2
+differs from version 3 only in what it lacks: the flags of absent values, and rows that are never
+drawn. Keys and arrays that a version lacks have their defaults.
 """
 
 import numpy as np

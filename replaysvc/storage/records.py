@@ -19,7 +19,7 @@ from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import PackedChunks
 from replaysvc_core.errors import StorageError
 from replaysvc_core.identity import RequestId
-from replaysvc_core.info import DEFAULT_MAX_STEPS, Erase, Lifetime, Sharing
+from replaysvc_core.info import Erase, Lifetime, Sharing
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.ranges import matrix_row
 from replaysvc_core.schema import Schema
@@ -32,6 +32,7 @@ LOGS = "logs/"
 _LISTED_IDS = 100
 # In place of a reference, for a value of a cache that has been overwritten where it was.
 UNCHANGED = -1
+ENDS_UNDRAWN = 2
 # The feature of a dataset that has held one shard's part of a limiter.
 SHARD_LIMITER = "shard-limiter"
 
@@ -42,7 +43,7 @@ class StoredSettings:
     what its user has said of it.
     """
 
-    max_steps: int = DEFAULT_MAX_STEPS
+    max_steps: int = 0
     max_bytes: int = 0
     idle_timeout: float = 600.0
     erase: Erase = "episodes"
@@ -110,7 +111,7 @@ class Entries:
     table = matrix_row(2)
     start = matrix_row(3)
     rows = matrix_row(4)
-    # 1 if the episode ends with them.
+    # 1 if the episode ends with them; ENDS_UNDRAWN if its last row is never to be drawn.
     end = matrix_row(5)
     # Where the first and the last of them stood among the record's rows, as they were produced.
     first_tick = matrix_row(6)

@@ -34,7 +34,7 @@ class RowSource:
         self.number = 2 * next(_numbers) + self.is_sealed
         self.rows = rows
         self.nbytes = nbytes
-        # Rows per chunk for each large field that is here. The others read as zeros.
+        # Rows per chunk for each large field that is here. The others are absent.
         self.chunk_rows = chunk_rows
 
     def small_columns(self) -> Columns:
@@ -47,6 +47,9 @@ class RowSource:
         Returns whether all rows are now known to be, so that no further check is needed.
         """
         return True
+
+    def forget_checks(self, starts: Array, counts: Array) -> None:
+        """Have these stretches checked again when next read, since a mapped file can change."""
 
     def heap(self, name: str) -> Array:
         """The bytes that a field's small column has the spans of. Raises Damaged."""

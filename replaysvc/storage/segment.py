@@ -22,9 +22,11 @@ from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import ChunkFile
 from replaysvc_core.codecs import CODECS, BadChunk, rows_per_chunk
 from replaysvc_core.fields import Field, field_to_json, parse_field
+from replaysvc_core.fields.names import SET
 from replaysvc_core.mapping import may_keep_maps
 from replaysvc_core.messages import Json
 from replaysvc_core.ranges import grown, spread
+from replaysvc_core.schema import FLAG
 
 # Once this share of a segment has been read, the rest is checked too, to be done with checking.
 _CHECK_ALL_FROM = 0.25
@@ -77,7 +79,7 @@ class Segment(RowSource):
                 self._heaps[name] = RawArray(
                     files, self.path, layout, about["checksums"][layout.path]
                 )
-            self.fields[name] = parse_field(name, spec)
+            self.fields[name] = FLAG if name.startswith(SET) else parse_field(name, spec)
             field = self.fields[name].stored
             codec = None if raw else field.codec
             layout = ArrayLayout(path, field.dtype.name, (rows, *field.shape), step, codec)
@@ -130,6 +132,13 @@ class Segment(RowSource):
                 self._bad[name] = ~sound
         return columns
 
+    def forget_checks(self, starts: Array, counts: Array) -> None:
+        self._unchecked[_blocks(starts, counts)] = bool(self._raw)
+        for name, data in list(self._sound_heaps.items()):
+            # A small one is a copy, which no damage to its file reaches.
+            if data is None or data.nbytes >= _MAPPED_HEAP:
+                self._sound_heaps.pop(name, None)
+
     def heap(self, name: str) -> Array:
         if (data := self._sound_heaps.get(name)) is None:
             if name not in self._sound_heaps and not self._heaps[name].verify().all():
@@ -140,9 +149,8 @@ class Segment(RowSource):
         return data
 
     def check_small(self, starts: Array, counts: Array) -> bool:
-        low = starts // BLOCK_ROWS
         wanted = np.zeros(len(self._unchecked), bool)
-        wanted[spread(low, (starts + counts - 1) // BLOCK_ROWS + 1 - low)] = True
+        wanted[_blocks(starts, counts)] = True
         if np.count_nonzero(wanted | ~self._unchecked) >= _CHECK_ALL_FROM * len(wanted):
             wanted[:] = True
         if len(numbers := np.flatnonzero(wanted & self._unchecked)):
@@ -180,6 +188,12 @@ class Segment(RowSource):
 
     def _arrays(self) -> dict[str, ZarrArray | RawArray]:
         return {**self._data, **self._raw}
+
+
+def _blocks(starts: Array, counts: Array) -> Array:
+    """The checksummed blocks that these stretches of rows touch."""
+    low = starts // BLOCK_ROWS
+    return spread(low, (starts + counts - 1) // BLOCK_ROWS + 1 - low)
 
 
 def _heap_layout(path: str, rows: int) -> ArrayLayout:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import replaysvc
-from replaysvc_client import Mixture, ReplayError, connect
+from replaysvc_client import Mixture, NotFound, ReplayError, connect
 from replaysvc_client.torch import BatchStream, Windows, _delivery, _devices
 from replaysvc_core.requests import ReadWindows
 from support.cells import assert_batch, assert_same, rows
@@ -85,7 +85,7 @@ def test_a_field_is_at_most_one_copy_made_by_the_caller(wide, monkeypatch, cache
         return copy(array, device)
 
     for module in (_devices, _delivery):
-        monkeypatch.setattr(module, "_tensor", recording)
+        monkeypatch.setattr(module, "to_tensor", recording)
     options = {"fields": ["image"], "cache_bytes": cache_bytes, "seed": 0}
     with BatchStream(wide, 16, 16, device="meta", cache_device="meta", **options) as stream:
         for batch in itertools.islice(stream, 12):
@@ -214,16 +214,17 @@ def test_an_epoch_of_windows_has_each_start_once(data):
     assert starts(DataLoader(whole, 9)) == [(3, row) for row in range(6)]
 
 
-def test_a_batch_of_windows_is_one_request_and_an_erased_one_is_masked(data, monkeypatch, caplog):
+def test_a_batch_of_windows_is_one_request_and_an_erased_one_raises(data, monkeypatch):
     for number in range(2):
         data.add_episode(rows(number, 3), id=str(number))
     windows, read, calls = Windows(data, 2), data._channel.send, []
     monkeypatch.setattr(data._channel, "send", lambda *a, **k: calls.append(a) or read(*a, **k))
-    data.delete_episode("0")
     (batch,) = DataLoader(windows, 4)
     reads = [request for request, *_ in calls if isinstance(request, ReadWindows)]
-    assert (len(reads), batch["sample/mask"].any(1).tolist()) == (1, [False, False, True, True])
-    assert "has erased some of these windows" in caplog.text
+    assert (len(reads), batch["sample/mask"].all().item()) == (1, True)
+    data.delete_episode("0")
+    with pytest.raises(NotFound, match="no longer holds all rows of 2"):
+        list(DataLoader(windows, 4))
 
 
 def test_windows_that_a_caller_changes_are_collated_as_changed(data):

@@ -148,3 +148,9 @@ def test_a_request_that_is_not_http_does_no_harm(server):
         connection.sendall(b"\x16\x03\x01 nonsense\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 400"
     assert server.request("GET", "/healthz").status == 200
+
+
+def test_a_store_that_is_served_with_a_token_is_private(tmp_path):
+    (tmp_path / "store").mkdir(0o755)
+    with Server(tmp_path, "--token", "secret") as server:
+        assert server.store.stat().st_mode & 0o777 == 0o700

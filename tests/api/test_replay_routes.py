@@ -59,7 +59,13 @@ def test_a_bad_update_names_its_fault(filled, body, message):
 
 def test_statistics(filled):
     expected = {"count": 4, "mean": 1.5, "std": 1.25**0.5, "min": 0, "max": 3}
-    assert filled.request("GET", f"{D}/statistics").json() == {"fields": {"x": expected}}
+    held, totals = (
+        filled.request("GET", f"{D}/statistics{query}").json()["fields"]["x"]
+        for query in ("", "?lifetime=true")
+    )
+    assert held == pytest.approx(expected | {"q01": 0.03, "q99": 2.97})
+    assert totals == expected | {"q01": None, "q99": None}
+    assert filled.request("GET", f"{D}/statistics?tag=none").json() == {"fields": {}}
 
 
 def test_snapshots_and_forks_are_safe_to_repeat_with_a_key(filled):
@@ -74,3 +80,20 @@ def test_snapshots_and_forks_are_safe_to_repeat_with_a_key(filled):
     assert filled.request("GET", f"{D}/snapshots").json()["snapshots"][0]["steps"] == 3
     assert filled.request("DELETE", f"{D}/snapshots/a").json() == {"deleted": "a"}
     assert filled.request("GET", f"{D}@a").status == 404
+
+
+def test_an_erased_id_starts_anew_or_refuses_later_rows(server):
+    def post(offset, value):
+        rows = {"rows": [{"x": value}, {"x": value, "truncated": offset > 0}]}
+        return server.request("POST", f"{D}/episodes/e/rows?offset={offset}", rows)
+
+    post(0, 1)
+    server.request("DELETE", f"{D}/episodes/e")
+    refusal = post(2, 1)
+    assert (refusal.status, "has been erased" in refusal.message) == (409, True)
+    assert (post(0, 2).status, post(2, 3).status) == (200, 200)
+    assert server.request("GET", f"{D}/episodes/e/rows?format=json").json()["x"] == [2, 2, 3, 3]
+    assert not server.request("GET", f"{D}/episodes/e").json()["running"]
+    for key in "ab":
+        reply = server.request("PATCH", f"{D}/episodes/e/tags", {"tags": {key: 1}})
+    assert reply.json() == {"tags": {"a": 1, "b": 1}}

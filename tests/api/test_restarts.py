@@ -182,7 +182,9 @@ def test_flushed_updates_outlast_kills_and_none_is_torn(tmp_path):
             # With the server gone, the rest of the updates wait in the client.
             with replaysvc.open(server.store) as direct:
                 fields = ["latent", "sample/priority"]
-                values, priorities = direct.dataset("train").episode("0", fields=fields).values()
+                values, priorities = map(
+                    direct.dataset("train").episode("0", fields=fields).get, fields
+                )
             assert (values == priorities[0]).all() and priorities.min() >= version + 5
             server.start()
             data.flush()

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from replaysvc_client import Client, Conflict, InvalidInput, StorageError
+from replaysvc_client import Client, Conflict, InvalidInput, NotFound, StorageError
 from support import released
 from support.cameras import frames
 from support.cells import assert_episode, assert_same
@@ -47,8 +47,8 @@ def test_snapshots_forks_values_and_weights_come_back(site):
     version, weights = data.get_weights(newer_than=1000)
     assert weights["w"].tolist() == [2, 2, 2]
     assert data.put_weights({"w": np.zeros(3)}) == version + 1
-    data.add_episode({"A/b": np.full(20, 0)}, id="0")
-    assert ids(data) == ["1", "2", "3"]
+    with pytest.raises(NotFound, match="has been erased"):
+        data.episode("0")
     # What was shared on the lost disk is in the bucket once, and is shared again.
     uploaded = [key.split("-", 2)[2] for key in (s.rpartition("/")[2] for s in site.segments())]
     assert len(uploaded) == len(set(uploaded))
@@ -64,7 +64,7 @@ def test_a_released_archive_of_layout_1_comes_back(site):
     assert [(e.id, e.tags) for e in data.episodes()] == [("1", {"task": "walk"})]
     assert (ids(early), data.info().max_steps, data.info().damage) == (["0"], 500, [])
     for arrays, number, length in ((early.episode("0"), 0, 4), (data.episode("1"), 1, 3)):
-        del arrays["latent"]
+        del arrays["latent"], arrays["sample/set/latent"]
         assert_episode(arrays, number, length)
     marks = [column.tolist() for column in data.episode("1", fields=MARKS[:3]).values()]
     assert marks == [[0, 11, 0], [False, True, False], [1, 4, 1]]

@@ -8,6 +8,7 @@ import types
 import numpy as np
 import pytest
 
+import replaysvc
 from replaysvc_client import StorageError
 from support.pages import code_blocks
 from support.server import wait_until
@@ -255,3 +256,17 @@ def test_a_part_or_a_page_that_is_told_to_slow_down_is_retried_alone(site, monke
     assert asyncio.run(bucket.sizes("big")) == {"big/file": size}
     steps = ("partNumber=1", "partNumber=2", "list-type", "continuation-token")
     assert [sum(step in path for _, path in proxy.requests) for step in steps] == [1, 2, 3, 2]
+
+
+def test_a_segment_that_was_damaged_before_its_upload_is_reported(site):
+    obs = np.random.default_rng(0).random((3000, 4), np.float32)
+    with replaysvc.open(site.directory / "first") as client:
+        client.dataset("train").add_episode({"obs": obs}, id="a")
+    (path,) = site.directory.glob("first/datasets/train/segments/*/data/obs/c*")
+    with path.open("r+b") as file:
+        file.write(b"\xff" * 16)
+    node = site.open("first")
+    wait_until(lambda: node.data.info().damage)
+    node.settle()
+    node.stop()
+    assert site.open("second").data.info().damage

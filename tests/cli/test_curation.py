@@ -5,6 +5,8 @@ import pytest
 
 import replaysvc
 from replaysvc.cli import main
+from replaysvc_client import connect
+from support.server import run_cli
 
 
 @pytest.fixture
@@ -69,3 +71,23 @@ def test_rm_says_how_many_and_asks(run, tmp_path):
 
 def test_show_has_an_episodes_text(run):
     assert "wipe" in run("show", "--dataset", "d", "0")[1]
+
+
+def test_rm_by_score_spares_a_running_episode_unless_told(server):
+    def remove(*flags):
+        return main(["rm", "--store", server.url, "--dataset", "d", "--max-score", "0", *flags])
+
+    with connect(server.url) as client, client.dataset("d").writer() as writer:
+        for env in (0, 0, 1, 1):
+            writer.add({"x": 0.0, "reward": 0.0}, env)
+        writer.end_episode(1)
+        writer.flush()
+        assert remove("--yes") == 0
+        assert [episode.running for episode in client.dataset("d").episodes()] == [True]
+        assert (remove("--yes", "--running"), client.dataset("d").info().episodes) == (0, 0)
+
+
+def test_an_error_line_cannot_steer_the_terminal(run, tmp_path):
+    for name, *flags in (("ls", "--\x1b[2J"), ("import", tmp_path / "\x1b[2J", "--dataset", "d")):
+        result = run_cli(name, "--store", tmp_path / "store", *flags)
+        assert ("\\x1b[2J" in result.stderr, "\x1b" in result.stderr) == (True, False)

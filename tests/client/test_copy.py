@@ -84,7 +84,7 @@ def test_the_rest_of_an_episode_that_the_copy_has_ended_is_a_new_one(client, oth
     with data.writer() as writer:
         play(writer, range(4))
         id = writer.episode_id()
-        data.snapshot("early").copy_to(copy)
+        data.fork("early").copy_to(copy)
         play(writer, range(4, 7))
     assert [data.copy_to(copy), data.copy_to(copy)] == [1, 0]
     held = {e.id: copy.episode(e.id)["obs"].tolist() for e in copy.episodes()}
@@ -129,3 +129,26 @@ def test_what_cannot_be_done_is_refused_before_any_row(client, data, other):
         with pytest.raises(error, match=message):
             data.copy_to(target, **options)
     assert [(info.name, info.rows) for info in other.datasets()] == [("narrow", 0)]
+
+
+def test_running_again_sends_the_sources_changes_and_keeps_the_targets(client, other):
+    data = client.dataset("train", fields={"label": {"dtype": "int32", "mutable": True}})
+    copy, names = other.dataset("copy"), ["sample/priority", "label"]
+
+    def change(dataset, row, value):
+        step = next(dataset.episodes()).step_id + row
+        dataset.update([step], priority=value, fields={"label": [value]})
+        dataset.flush()
+
+    data.add_episode({"obs": np.zeros(3)}, id="a", tags={"old": 1, "kept": 1})
+    change(data, 0, 2), change(data, 1, 2)
+    data.copy_to(copy)
+    change(data, 0, 3), change(copy, 1, 4)
+    data.set_tags("a", {"kept": 1, "new": 1})
+    copy.add_tags("a", {"kept": 2, "reviewed": True})
+    data.copy_to(copy)
+    assert [copy.episode("a")["label"].tolist(), next(copy.episodes()).tags] == [
+        [3, 4, 0],
+        {"kept": 2, "reviewed": True, "new": 1},
+    ]
+    assert copy.episode("a", fields=names)["sample/priority"].tolist() == [3, 4, 1]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from replaysvc_client import Conflict, InvalidInput, NotFound, SchemaError
-from support.cells import assert_episode, assert_same, held, rows
+from support.cells import assert_episode, assert_same, rows
 
 
 def test_an_episode_comes_back_with_its_summary(data):
@@ -15,7 +15,7 @@ def test_an_episode_comes_back_with_its_summary(data):
     assert (summary.score, summary.running, summary.tags) == (39.0, False, ["demo", "día 1"])
     info = data.info()
     assert (info.steps, info.rows, info.episodes, info.running_episodes) == (39, 40, 1, 0)
-    assert (info.total_steps, info.total_episodes, info.max_steps) == (39, 1, 1_000_000)
+    assert (info.total_steps, info.total_episodes, info.max_steps) == (39, 1, 0)
     assert info.raw_bytes == 40 * (1200 + 8 + 4 + 12 + 4 + 1)
     assert 0 < info.stored_bytes < info.raw_bytes
     assert (info.fields["image"].dtype, info.fields["image"].shape) == (np.uint8, (20, 20, 3))
@@ -58,19 +58,18 @@ def test_other_rows_under_a_stored_id_conflict(data, other):
     assert_episode(data.episode("e"), 1, 10)
 
 
-def test_a_deleted_episode_stays_deleted_and_totals_do_not_fall(store, caplog):
+def test_a_deleted_episode_frees_its_id_and_totals_do_not_fall(store):
     data = store.client.dataset("train")
     for number in range(3):
         data.add_episode(rows(number, 10), id=f"e{number}")
     data.delete_episode("e1")
     data = store.restart().dataset("train")
-    data.add_episode(rows(1, 10), id="e1")
-    assert "stays erased" in caplog.text
-    assert list(held(data)) == ["e0", "e2"]
     assert (data.info().steps, data.info().total_steps, data.info().total_episodes) == (18, 27, 3)
     for call in (data.episode, data.delete_episode):
         with pytest.raises(NotFound, match="has been erased"):
             call("e1")
+    data.add_episode(rows(7, 4), id="e1")
+    assert_episode(data.episode("e1"), 7, 4)
 
 
 @pytest.mark.parametrize("episode", ["", ".", "..", "a/b", "x" * 10_000, "a\0b", "\ud800", 7])

@@ -134,7 +134,7 @@ def updating(client):
         yield lambda: update(version + 1)  # noqa: B023
         data.flush()
         stored = data.episode("a", fields=["note", "sample/priority"])
-        assert set(np.concatenate(list(stored.values()))) in ({version}, {version + 1})
+        assert {*stored["note"], *stored["sample/priority"]} in ({version}, {version + 1})
 
 
 def putting_weights(client):

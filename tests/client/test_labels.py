@@ -94,17 +94,15 @@ def test_labels_survive_crashes_checkpoints_and_compaction(tmp_path):
             assert (tags_of(data), data.info().about) == (expected, {"round": round})
 
 
-def test_tags_given_with_a_repeat_are_set_or_refused(data):
+def test_tags_given_with_a_repeat_are_added(data):
     for id in "ab":
         data.add_episode(ROWS, id=id, tags={"x": 1, "y": 2})
     data.add_episode(ROWS, id="a")
     assert tags_of(data)["a"] == {"x": 1, "y": 2}
-    data.add_episode(ROWS, id="a", tags=["good"])
+    data.add_episode(ROWS, id="a", tags={"y": 3, "z": 4})
     data.delete_episode("b")
-    data.add_episode(ROWS, id="b", tags={"y": 2, "x": 1})
-    with pytest.raises(Conflict, match="erased, so it takes no new tags"):
-        data.add_episode(ROWS, id="b", tags=["good"])
-    assert tags_of(data) == {"a": ["good"]}
+    data.add_episode(ROWS, id="b", tags=["good"])
+    assert tags_of(data) == {"a": {"x": 1, "y": 3, "z": 4}, "b": ["good"]}
 
 
 def test_tags_over_plain_http(server):

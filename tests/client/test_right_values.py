@@ -33,7 +33,7 @@ def test_the_terms_of_a_reward_are_not_counted_twice(data):
 @pytest.mark.parametrize("name", ["logprob", "log_prob", "logp", "action_logprob", "logprob/arm"])
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_log_probability_moves_with_its_action(data, name, batched):
-    with data.writer(action="from") as writer:
+    with data.writer(aligned="action") as writer:
         for step in range(1, 5):
             row = {"obs": [0.0], "action": step, name: -1.0 * step}
             writer.add_batch(

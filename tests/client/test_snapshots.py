@@ -65,7 +65,7 @@ def test_writers_go_on_and_each_snapshot_has_what_was_acknowledged(data):
         for number in range(4):
             before, snapshot = acknowledged[0], data.snapshot(str(number))
             (summary,) = snapshot.episodes()
-            assert summary.rows >= before and not summary.running
+            assert summary.rows >= before and summary.running
             assert_episode(snapshot.episode(summary.id), 0, summary.rows)
     finally:
         stop.set()
@@ -122,3 +122,16 @@ def test_files_are_linked_or_else_copied(tmp_path, monkeypatch, links):
         assert_episode(client.dataset("train").snapshot("a").episode("0"), 0, 50)
         shards = list(tmp_path.glob("datasets/train/snapshots/a/segments/*/data/image/c*"))
         assert [path.stat().st_nlink for path in shards] == [1 + links]
+
+
+def test_a_step_id_that_the_source_gave_out_later_names_nothing_in_a_fork(client):
+    data = client.dataset("train")
+    data.add_episode(rows(0, 4))
+    early = data.snapshot("early")
+    data.add_episode(rows(1, 4), id="later")
+    later = data.episode("later", fields=["sample/step_id"])["sample/step_id"]
+    fork = early.fork("fork")
+    fork.add_episode(rows(2, 4), id="own")
+    fork.update(later, priority=9)
+    fork.flush()
+    assert fork.episode("own", fields=["sample/priority"])["sample/priority"].tolist() == [1] * 4

@@ -15,7 +15,7 @@ def assert_describes(statistics, values):
         np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-12, err_msg=name)
 
 
-def test_they_cover_every_row_written_through_erasure_repeats_and_restarts(store):
+def test_lifetime_totals_cover_every_row_written_through_erasure_repeats_and_restarts(store):
     random, episodes = np.random.default_rng(0), []
     for number in range(6):
         episodes.append(
@@ -33,7 +33,7 @@ def test_they_cover_every_row_written_through_erasure_repeats_and_restarts(store
             data.add_episode(episodes[-1], id=str(number))
         if number == 2:
             store.restart()
-    statistics = data.statistics()
+    statistics = data.statistics(lifetime=True)
     assert (sorted(statistics), data.info().episodes) == (["action", "far", "wide"], 2)
     for name, found in statistics.items():
         first = int(name == "action")
@@ -70,3 +70,24 @@ def test_the_normalizer(data):
     assert torch.equal(normalize(obs), result)
     with pytest.raises(InvalidInput, match="shape"):
         normalize.update(data.statistics()["reward"])
+
+
+def assert_held(data, **filters):
+    values = np.concatenate([data.episode(e.id)["obs"] for e in data.episodes(**filters)])
+    found = data.statistics(**filters)["obs"]
+    assert_describes(found, values)
+    np.testing.assert_allclose([found.q01, found.q99], np.quantile(values, [0.01, 0.99], axis=0))
+
+
+def test_they_are_of_the_held_rows_that_pass_the_filters(client, monkeypatch):
+    monkeypatch.setattr("replaysvc.engine.read.statistics._BYTES_AT_ONCE", 2000)
+    data, random = client.dataset("train", max_steps=2000, erase="rows"), np.random.default_rng(0)
+    for number in range(9):
+        obs = random.normal(number, 1 + number, (300, 2))
+        data.add_episode({"obs": obs}, id=str(number), tags={"odd": number % 2})
+    data.delete_episode("8")
+    assert_held(data)
+    assert_held(data, tags={"odd": 1})
+    assert data.statistics(tags="none") == {}
+    with pytest.raises(InvalidInput, match="take no filter"):
+        data.statistics(lifetime=True, tags="odd")

@@ -101,7 +101,7 @@ def test_add_batch_with_keys_and_a_mask(data):
 
 def test_action_from_moves_each_action_to_the_next_row(data):
     action = np.zeros(2, np.float32)
-    with data.writer(action="from") as writer:
+    with data.writer(aligned="action") as writer:
         for last in ({"action": action}, {}):
             for row in range(3):
                 action[...] = row + 1
@@ -247,9 +247,9 @@ def test_closing_the_client_flushes_its_writers(store):
         writer.add({"x": 2})
 
 
-@pytest.mark.parametrize("action", ["to", "from"])
+@pytest.mark.parametrize("aligned", ["to", "from", "action"])
 @pytest.mark.parametrize("seed", range(3))
-def test_batches_store_what_their_rows_would(tmp_path, action, seed):
+def test_batches_store_what_their_rows_would(tmp_path, aligned, seed):
     random, stored = np.random.default_rng(seed), []
     calls = []
     for _ in range(60):
@@ -268,7 +268,7 @@ def test_batches_store_what_their_rows_would(tmp_path, action, seed):
     with replaysvc.open(tmp_path) as client:
         for share in (0, 0.8):
             data = client.dataset(str(share))
-            with data.writer(action=action) as writer:
+            with data.writer(aligned=aligned) as writer:
                 for columns, envs, mask, chance in calls:
                     if chance < share:
                         writer.add_batch(columns, envs, mask)

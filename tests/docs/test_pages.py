@@ -105,7 +105,7 @@ def test_the_guide_to_importing():
     run_python(page)  # the guide says that this is safe
     with replaysvc.open("replay") as client:
         sizes = {info.name: (info.steps, info.max_steps) for info in client.datasets()}
-        assert sizes == {"hopper": (2997, 0), "mine": (100, 0)}
+        assert sizes == {"hopper": (3000, 0), "mine": (100, 0)}
         mine = client.dataset("mine").episode("file-0001")
         assert (mine["obs"].dtype, mine["reward"][:2].tolist()) == (np.float32, [0, 1])
 

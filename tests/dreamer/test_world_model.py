@@ -205,3 +205,25 @@ def test_a_preset_starts_with_a_uniform_reward_head(embedded, preset):
         terms["reward"], torch.full((2, 6), math.log(PRESETS[preset].model.bins))
     )
     assert all(term.isfinite().all() for term in terms.values())
+
+
+def test_an_absent_value_is_no_input_and_no_target(embedded):
+    episode, names = full_episode(), ("image", "action", "reward")
+    fields = {
+        name: {"dtype": rows.dtype.name, "shape": rows.shape[1:], "optional": name in names}
+        for name, rows in episode.items()
+    }
+    has = np.arange(ROWS) % 2 == 0
+    inputs, batch = prepare(embedded, episode | {f"sample/set/{n}": has for n in names}, fields)
+    model, absent = WorldModel(inputs, TINY), ~batch["sample/set/image"]
+    spoiled = {name: batch[name].clone() for name in names}
+    for values in spoiled.values():
+        values[absent] = 77
+    results = []
+    for each in (batch, batch | spoiled):
+        torch.manual_seed(0)
+        results.append(model(each).terms)
+    torch.testing.assert_close(*results)
+    terms, moves = results[0], absent & ~batch["is_first"]
+    assert not any(terms[name][moves].any() for name in ("image", "reward", "kl"))
+    assert terms["state"][absent].all() and terms["image"][~absent].all()

@@ -164,7 +164,7 @@ def test_with_both_manifests_lost_the_rest_of_the_store_works_and_repair_rebuild
         assert served(client.dataset("train")) == list("0123456")
 
 
-@pytest.mark.parametrize("change", [{"format_version": 3}, {"features": ["teleport"]}])
+@pytest.mark.parametrize("change", [{"format_version": 99}, {"features": ["teleport"]}])
 def test_an_unknown_format_is_refused_and_left_alone(folder, change):
     path = folder / "manifest.json"
     text = json.dumps(json.loads(path.read_text()) | change)
@@ -207,3 +207,22 @@ def test_a_long_episode_with_a_lost_piece_keeps_what_follows_it(tmp_path):
         assert_episode(data.episode("long"), 1, 6000, first)
         assert data.info().damage
     assert saved_rows(folder) == {(1, row) for row in range(first // 2)} != set()
+
+
+@pytest.mark.parametrize("way", ["rewrite", "copy"])
+def test_damage_that_comes_after_a_first_read_gets_no_fresh_checksum(tmp_path, way):
+    obs = np.random.default_rng(0).random((5000, 4), np.float32)
+    with replaysvc.open(tmp_path) as client:
+        client.dataset("d").add_episode({"obs": obs}, id="a")
+    (path,) = tmp_path.glob("datasets/d/segments/*/data/obs/c*")
+    with replaysvc.open(tmp_path) as client:
+        data = client.dataset("d")
+        data.episode("a")
+        with path.open("r+b") as file:
+            file.write(b"\xff" * 16)
+        data.add_episode({"obs": obs[:3000]}, id="b")
+        if way == "copy":
+            data.copy_to(client.dataset("copy"))
+    with replaysvc.open(tmp_path) as client:
+        assert client.dataset("d").info().damage
+        assert list(held(client.dataset("copy" if way == "copy" else "d"))) == ["b"]

@@ -90,6 +90,7 @@ def test_a_damaged_value_becomes_unset_and_is_reported(folder, file, harm, lost,
             arrays = data.episode("0")
             expected = [0 if row in lost else row + 1 for row in range(10)]
             assert np.array_equal(arrays.pop("latent"), latents(expected))
+            assert (arrays.pop("sample/set/latent") == np.array(expected, bool)).all()
             assert_episode(arrays, 0, 10)
             reported = [report["file"] for report in data.info().damage]
             assert reported == ([] if repair else [str(path.relative_to(folder))])

@@ -1,5 +1,7 @@
 """`replaysvc export`, and the way back."""
 
+import zipfile
+
 import minari
 import numpy as np
 import pytest
@@ -203,3 +205,27 @@ def test_text_and_decoded_jpeg_come_back(cli, tmp_path, monkeypatch, name, part_
     cli.take(tmp_path / "out", "--format", name)
     cli.bring(tmp_path / "out", dataset="again")
     assert_episodes(cli.episodes("again"), cli.episodes())
+
+
+def test_a_fields_name_never_leads_out_of_an_npz_file(cli, tmp_path):
+    rows = {name: np.ones(2, np.float32) for name in ("../up", "/root", "a\\b", "c:d", "a/b")}
+    with replaysvc.open(cli.store) as client:
+        client.dataset("d").add_episode(rows)
+    cli.take(tmp_path / "out")
+    with zipfile.ZipFile(next((tmp_path / "out").glob("*.npz"))) as file:
+        assert {"..%2Fup.npy", "%2Froot.npy", "a%5Cb.npy", "a/b.npy"} <= set(file.namelist())
+    cli.bring(tmp_path / "out", dataset="back")
+    assert cli.episodes("back")[0].keys() >= rows.keys()
+
+
+@pytest.mark.parametrize("kind", ["npz", "zarr", "minari", "lerobot"])
+def test_absent_values_stay_absent(cli, tmp_path, kind):
+    has = {"sample/set/action": [False, True, False, True], "sample/set/hint": [1, 0, 0, 0]}
+    with replaysvc.open(cli.store) as client:
+        optional = {"dtype": "float32", "optional": True}
+        data = client.dataset("d", fields={"action": optional, "hint": optional})
+        data.add_episode(dict.fromkeys(("state", "action", "hint"), np.ones(4, np.float32)) | has)
+    cli.take(tmp_path / "out", "--format", kind)
+    cli.bring(tmp_path / "out", dataset="back")
+    (back,) = cli.episodes("back")
+    assert {key: back[key].tolist() for key in has} == has

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import replaysvc
 from formats.truth import (
     assert_episodes,
     cut_off,
@@ -10,7 +11,6 @@ from formats.truth import (
     episode,
     only,
     part,
-    repeating,
     three,
     transitions,
     with_text,
@@ -35,19 +35,17 @@ def test_d4rl_with_final_observations(cli, source, without):
     assert cli.summaries()[0].tags == {"source": "hopper.hdf5"}
 
 
-def test_d4rl_without_final_observations_keeps_only_terminal_last_steps(cli, source):
+def test_d4rl_without_final_observations_keeps_every_step_and_draws_the_terminal_ones(cli, source):
     path = d4rl(source / "x.hdf5", three(), ["next_observations"])
-    said = cli.bring(path).out
+    assert "the last row has only its step (3 episodes)" in cli.bring(path).out
     assert_episodes(cli.episodes(), vectors(map(without_final, three())))
-    assert [s.tags.get("repeats_last_observation") for s in cli.summaries()] == [True, None, True]
-    assert "was dropped (1 episode), and so was a reward of 251 in all; --last-step keep" in said
-    cli.bring(path, "--last-step", "keep", dataset="all")
-    assert_episodes(cli.episodes("all"), vectors(map(repeating, three())))
-    said = cli.bring(path, "--last-step", "drop", dataset="none").out
-    assert_episodes(cli.episodes("none"), vectors(part(rows, 0, -1) for rows in three()))
-    assert "no row is terminal (2 episodes)" in said
-    for dataset, flag in (("none", "keep"), ("all", "drop")):
-        assert "imported 0 episodes" in cli.bring(path, "--last-step", flag, dataset=dataset).out
+    with replaysvc.open(cli.store) as client:
+        data = client.dataset("d")
+        for summary in data.episodes():
+            flags = data.episode(summary.id, fields=["sample/set/obs"])["sample/set/obs"]
+            assert flags.tolist() == [True] * summary.steps + [False]
+        drawn = data.sample(500, 2, mode="within", seed=0)["action"][:, 1, 0]
+    assert set(-drawn) == {*range(1001, 1006), *range(2001, 2008), *range(3001, 3004)}
 
 
 def test_d4rl_infos_stay_with_their_observation_or_their_action(cli, source):
@@ -172,12 +170,12 @@ def test_robomimic_takes_dones_for_success_unless_told(cli, source):
 def test_robomimic_without_next_observations_and_with_another_action(cli, source):
     path = robomimic(source / "lift.hdf5", unending(), ["obs"])
     cli.bring(path, "--rename", "action=delta", "--rename", "actions_abs=action")
-    expected = [part(rows, 0, -1) for rows in unending()]
+    expected = list(map(without_final, unending()))
     expected = [rows | {"delta": rows["action"], "action": rows["action"] * 2} for rows in expected]
     assert_episodes(cli.episodes(), expected)
 
 
 def test_a_raw_robomimic_file_has_only_states(cli, source):
     cli.bring(robomimic(source / "demo.hdf5", unending(), []))
-    assert np.array_equal(cli.episodes()[0]["states"], unending()[0]["state"][:-1] * 2)
+    assert np.array_equal(cli.episodes()[0]["states"], without_final(unending()[0])["state"] * 2)
     assert cli.info().fields["states"].role == "observation"

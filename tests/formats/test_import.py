@@ -198,12 +198,12 @@ def test_another_reading_of_the_same_source_is_refused(cli, source):
     assert_episodes(cli.episodes(), pixels(three()))
 
 
-def test_what_the_budget_erased_is_told_and_stays_erased(cli, source):
+def test_what_the_budget_erased_is_told_and_comes_back_with_a_larger_one(cli, source):
     result = cli.bring(write_flat(source, three()), "--max-steps", 11)
     assert "oldest 5 steps were erased" in result.out
-    assert "have been erased since" in cli.bring(source).out
     assert_episodes(cli.episodes(), pixels(three()[1:]))
-    assert cli.info().total_steps == 16
+    assert "imported 1 episodes" in cli.bring(source, "--max-steps", 0).out
+    assert_episodes(cli.episodes(), pixels([*three()[1:], three()[0]]))
 
 
 @pytest.fixture
@@ -298,6 +298,5 @@ def test_memory_is_a_small_part_of_the_source(cli, source, server, monkeypatch, 
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    # The last steps in the HDF5 file are terminal, and so are kept.
-    assert f"({2000 - (name != 'x.hdf5') * 2000 // lengths:,} steps)" in result.out
+    assert "(2,000 steps)" in result.out
     assert peak < 2000 * 128 * 128 * 3 / 4

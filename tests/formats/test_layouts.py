@@ -15,10 +15,9 @@ from formats.truth import (
     end_to_end,
     episode,
     only,
-    part,
-    repeating,
     three,
     transitions,
+    with_last_step,
     with_text,
     without_final,
     write_hdf5,
@@ -84,6 +83,8 @@ def test_libero_is_not_shifted_but_for_its_states(cli, source):
     states = np.concatenate([rows["state"][:-1], np.zeros((1, 3), np.float32)])
     expected = only(episode(0, 6, True), "state", "action", "reward") | {"states": states}
     assert_episodes(cli.episodes(), [with_text(expected, task="open it")])
+    with replaysvc.open(cli.store) as client:
+        assert client.dataset("d").statistics()["states"].count == 5
     assert "imported before with other values" in cli.bring(path, dataset="shifted", status=1).err
     assert cli.info("shifted").episodes == 1
 
@@ -95,8 +96,8 @@ def test_isaac_lab_saves_its_states_after_the_step(cli, source):
     path = write_hdf5(source / "x.hdf5", {f"data/demo_0/{k}": v for k, v in demo.items()})
     with h5py.File(path, "a") as file:
         file["data/demo_0"].attrs["success"] = True
-    cli.bring(path, "--fields", "*,states/*", "--last-step", "keep")
-    expected = only(repeating(rows), "action", obs="state") | {"states/robot": rows["state"]}
+    cli.bring(path, "--fields", "*,states/*")
+    expected = only(without_final(rows), "action", obs="state") | {"states/robot": rows["state"]}
     assert_episodes(cli.episodes(), [expected])
     assert cli.summaries()[0].tags["success"] is True
 
@@ -111,7 +112,8 @@ def test_aloha_with_padded_jpeg_files(cli, source, codec):
     write_hdf5(source / "episode_0.hdf5", arrays | {"compress_len": np.ones((1, 4))})
     cli.bring(source, *codec)
     assert "1 were imported before" in cli.bring(source).out
-    expected = only(part(rows, 0, -1), "action", qpos="state")
+    expected = only(without_final(rows), "action", qpos="state")
+    files, depth = [*files, files[-1]], depth[[0, 1, 2, 3, 3]]
     assert_episodes(cli.episodes(), [expected | {"images/top": decode(files), "depth": depth}])
     if codec:
         with replaysvc.open(cli.store) as client:
@@ -146,8 +148,8 @@ def test_stable_baselines(cli, source):
         "rewards": steps["rewards"],
     }
     arrays |= {"episode_starts": steps["starts"], "episode_returns": np.ones(3)}
-    cli.bring(save(source / "expert.npz", arrays), "--last-step", "keep")
-    assert_episodes(cli.episodes(), vectors(map(repeating, never_terminal(three()))))
+    cli.bring(save(source / "expert.npz", arrays))
+    assert_episodes(cli.episodes(), vectors(map(without_final, never_terminal(three()))))
 
 
 @pytest.mark.parametrize("kind", ["npz", "arrow"])
@@ -232,21 +234,24 @@ def test_a_log_probability_moves_with_its_action(cli, source):
         "logprob": np.roll(rows["reward"], -1),
     }
     cli.bring(save(source / "x.h5", arrays), "--aligned", "from")
-    assert_episodes(cli.episodes(), [only(rows, "action", x="state", logprob="reward")])
+    assert_episodes(
+        cli.episodes(), [only(with_last_step(rows), "action", x="state", logprob="reward")]
+    )
 
 
 @pytest.mark.parametrize(("rewards", "steps"), [([0, 0, 1], 3), ([0, 1, 1], 2), ([0, 0, 0], 2)])
-def test_the_last_step_is_kept_if_it_has_the_only_reward(cli, source, rewards, steps):
-    demo = {"obs/x": np.zeros(3), "actions": np.ones(3), "rewards": rewards, "dones": [0, 0, 1]}
+def test_the_last_step_is_drawn_if_it_has_the_only_reward(cli, source, rewards, steps):
+    demo = {"obs/x": np.zeros(3), "actions": np.arange(3.0), "rewards": rewards, "dones": [0, 0, 1]}
     cli.bring(write_hdf5(source / "x.hdf5", {f"data/demo_0/{k}": v for k, v in demo.items()}))
-    (summary,) = cli.summaries()
-    assert (summary.steps, summary.score) == (steps, sum(rewards[:steps]))
+    assert [(summary.steps, summary.score) for summary in cli.summaries()] == [(3, sum(rewards))]
+    with replaysvc.open(cli.store) as client:
+        drawn = client.dataset("d").sample(99, 2, mode="within", seed=0)["action"][:, 1]
+    assert set(drawn.flat) == set(range(steps))
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--last-step", "keep"), "--last-step does not apply"),
         (("--time-limit", "5"), "--time-limit does not apply"),
         (("--codec", "jpeg", "--fields", "state"), "finds no uint8"),
         (("--action", "torque"), "not an array"),
@@ -345,6 +350,6 @@ def test_text_that_was_left_out_at_first_is_refused_and_doubles_nothing(cli, sou
         for k, v in {"x": rows.pop("observations"), "said": [b"a"] * 3}.items()
     }
     path = write_hdf5(source / "x.hdf5", arrays | rows)
-    cli.bring(path, "--fields", "x", "--last-step", "drop")
-    assert "field 'said' of rows 0 to 1 differs" in cli.bring(path, status=1).err
+    cli.bring(path, "--fields", "x")
+    assert "field 'said' of rows 0 to 3 differs" in cli.bring(path, status=1).err
     assert cli.info().episodes == 1

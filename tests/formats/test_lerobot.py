@@ -13,7 +13,16 @@ import pytest
 from PIL import Image
 
 import replaysvc
-from formats.truth import assert_episodes, cut_off, end_to_end, episode, only, repeating, with_text
+from formats.truth import (
+    assert_episodes,
+    cut_off,
+    end_to_end,
+    episode,
+    only,
+    with_last_step,
+    with_text,
+    without_final,
+)
 from replaysvc.formats import importing
 from replaysvc.formats.tools import lerobot_export
 
@@ -124,7 +133,7 @@ def write_v3(root, codec="libx264", skip=None, listed=(0, 1, 2)):
 
 
 def assert_imported(cli, numbers):
-    actual, expected = cli.episodes(), [episodes()[number] for number in numbers]
+    actual, expected = cli.episodes(), [with_last_step(episodes()[number]) for number in numbers]
     for rows, truth in zip(actual, expected, strict=True):
         assert np.abs(rows.pop("images.top") - truth["video"]).max() < 8
     names = ("state", "action", "reward")
@@ -176,14 +185,16 @@ def test_a_long_episode_that_fails_late_says_what_is_stored(cli, source, monkeyp
     monkeypatch.setattr(importing, "_DIGEST_BYTES", 1)
     write_v3(source, skip=41)
     assert "its first 30 rows are stored" in cli.bring(source, status=1).err
-    assert [summary.rows for summary in cli.summaries()] == [6, 30, 5]
+    assert [summary.rows for summary in cli.summaries()] == [7, 30, 6]
 
 
 def test_a_camera_that_is_not_picked_need_not_be_there(cli, source):
     write_v3(source)
     next(source.rglob("*.mp4")).unlink()
     cli.bring(source, "--fields", "state")
-    assert_episodes(cli.episodes(), [only(r, "state", "action", "reward") for r in episodes()])
+    assert_episodes(
+        cli.episodes(), [only(with_last_step(r), "state", "action", "reward") for r in episodes()]
+    )
 
 
 def test_no_file_outside_the_dataset_is_read(cli, source):
@@ -275,9 +286,9 @@ def test_each_frame_has_its_whole_task_and_text_may_begin_with_a_null(cli, sourc
     cli.bring(source)
     (rows,) = cli.episodes()
     assert [rows[name].tolist() for name in ("task", "note", "said")] == [
-        [tasks[0], "grasp", "grasp"],
-        ["", "a", ""],
-        ["", '[{"to": "é"}]', ""],
+        [tasks[0], "grasp", "grasp", ""],
+        ["", "a", "", ""],
+        ["", '[{"to": "é"}]', "", ""],
     ]
 
 
@@ -315,10 +326,10 @@ def test_an_export_has_each_action_at_the_frame_where_it_was_taken(cli, tmp_path
         assert statistics[name] == pytest.approx(expected, 1e-5)
     assert len(list(out.rglob("*.mp4"))) == 2
 
-    cli.bring(out, "--last-step", "keep", dataset="back")
+    cli.bring(out, dataset="back")
     assert [(s.id, s.tags["n"]) for s in cli.summaries("back")] == [("e0", 0), ("e1", 1), ("e2", 2)]
     assert cli.info("back").about == about
-    back, expected = cli.episodes("back"), list(map(repeating, made))
+    back, expected = cli.episodes("back"), list(map(without_final, made))
     for rows, truth in zip(back, expected, strict=True):
         assert np.abs(rows.pop("images.video").astype(int) - truth.pop("video")).max() < 8
     assert_episodes(back, expected)

@@ -61,7 +61,8 @@ def test_diffusion_policy(imported):
     for rows, truth in imported("diffusion-policy"):
         assert rows.keys() == {"img", "state", "action", *FLAGS}
         for name, true_name in (("img", "image"), ("state", "state"), ("action", "action")):
-            assert np.array_equal(rows[name], truth[true_name][:-1]), name
+            assert np.array_equal(rows[name][:-1], truth[true_name][:-1]), name
+        assert np.array_equal(rows["action"][-1], truth["action"][-1])
         assert (rows["is_last"][-1], rows["is_terminal"].any()) == (True, False)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zarr
 
-from formats.truth import assert_episodes, cut_off, end_to_end, only, part, three
+from formats.truth import assert_episodes, cut_off, end_to_end, only, part, three, with_last_step
 
 
 def write_buffer(path, version=2, **changes):
@@ -29,7 +29,7 @@ def write_buffer(path, version=2, **changes):
 
 
 def expected():
-    episodes = [only(rows, "state", "action", img="image") for rows in three()]
+    episodes = [only(with_last_step(rows), "state", "action", img="image") for rows in three()]
     return [rows | {"is_terminal": np.zeros_like(rows["is_last"])} for rows in episodes]
 
 
@@ -39,14 +39,14 @@ def test_actions_move_and_float_pixels_become_bytes(cli, source, version, zipped
     path = write_buffer(source / "pusht.zarr", version)
     if zipped:
         path = shutil.make_archive(source.parent / "pusht", "zip", source.parent, "source")
-    assert "was dropped (3 episodes)" in cli.bring(path if zipped else source).out
+    assert "has only its step (3 episodes)" in cli.bring(path if zipped else source).out
     assert_episodes(cli.episodes(), expected())
 
 
 def test_floats_that_are_no_pixels_stay_floats(cli, source):
     points = end_to_end(three())["image"] / np.float32(7)
     cli.bring(write_buffer(source / "x.zarr", img=points))
-    assert np.array_equal(cli.episodes()[0]["img"], points[:6])
+    assert np.array_equal(cli.episodes()[0]["img"][:6], points[:6])
 
 
 def write_sharded(path):
@@ -134,9 +134,7 @@ def test_a_group_with_dreamers_flags_could_be_either(cli, source):
 
 def test_a_done_flag_is_shifted_before_it_ends_anything(cli, source):
     done = np.isin(np.arange(19), [3, 14])
-    cli.bring(
-        write_buffer(source / "x.zarr", done=done), "--done", "terminal", "--last-step", "drop"
-    )
-    first, *others = expected()
-    first = part(first, 0, 5)
-    assert_episodes(cli.episodes(), [first | {"is_terminal": first["is_last"]}, *others])
+    cli.bring(write_buffer(source / "x.zarr", done=done), "--done", "terminal")
+    first, second, third = expected()
+    done = [rows | {"is_terminal": rows["is_last"]} for rows in (part(first, 0, 5), second)]
+    assert_episodes(cli.episodes(), [*done, third])

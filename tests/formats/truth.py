@@ -44,17 +44,20 @@ def part(rows, start, stop):
     return rows
 
 
-def repeating(rows):
-    """As it is stored if the source lacks its final observation, and the last step is kept."""
+def without_final(rows):
+    """As it is stored if the source lacks its final observation."""
     rows = {name: column.copy() for name, column in rows.items()}
     for name in rows.keys() - {"action", "reward", *FLAGS}:
         rows[name][-1] = rows[name][-2]
     return rows
 
 
-def without_final(rows):
-    """As it is stored by default if the source lacks its final observation."""
-    return repeating(rows) if rows["is_terminal"][-1] else part(rows, 0, -1)
+def with_last_step(rows):
+    """As it is stored if the source has all of its observations, and after the last a zero step."""
+    longer = {name: np.concatenate([column, column[-1:]]) for name, column in rows.items()}
+    for name in rows.keys() & {"action", "reward", *FLAGS}:
+        longer[name][-1] = 0
+    return longer | {"is_last": np.arange(len(rows["is_last"]) + 1) == len(rows["is_last"])}
 
 
 def with_text(rows, **texts):

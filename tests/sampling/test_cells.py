@@ -99,21 +99,23 @@ def test_read_gives_the_padded_windows_of_a_sample(client):
         assert_same(data.read(starts, 6, ids=True, **options), batch)
 
 
-def test_read_masks_out_what_is_not_held(client):
+def test_read_pads_past_an_episode_and_raises_for_what_is_erased(client):
     data = client.dataset("train", max_steps=7, erase="rows")
     for number, count in enumerate((4, 6, 1, 4)):
         data.add_episode(rows(number, count))
     trimmed, single, last = data.episodes()
     assert trimmed.step_id % 2**32 == trimmed.first_row == 1
-    steps = [trimmed.step_id - 2**32, trimmed.step_id - 1, trimmed.step_id, single.step_id]
-    steps += [last.step_id + 3, last.step_id + 4, last.step_id + 2**32, -1]
+    for step in (trimmed.step_id - 2**32, trimmed.step_id - 1, trimmed.step_id):
+        with pytest.raises(NotFound, match="no longer holds all rows of 1 of"):
+            data.read([last.step_id, step], 2, context=1)
+    steps = [trimmed.step_id + 1, single.step_id, last.step_id + 3, last.step_id + 4, -1]
     for fill in ("zeros", "edge"):
         batch = data.read(steps, 2, context=1, fill=fill)
         mask = batch["sample/mask"]
         held = ["".join(map(str, own)) for own in mask.astype(int)]
-        assert held == ["000", "000", "011", "010", "110", "000", "000", "000"]
+        assert held == ["111", "010", "110", "000", "000"]
         assert_cells(batch, mask)
-        assert batch["row"][mask].tolist() == [1, 2, 0, 2, 3]
+        assert batch["row"][mask].tolist() == [1, 2, 3, 0, 2, 3]
         assert not batch["image"][~mask.any(1)].any()
 
 

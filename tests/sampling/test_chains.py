@@ -136,7 +136,7 @@ def test_the_windows_are_right_after_every_change(seed, erase):
                 with pytest.raises(SampleTimeout):
                     windows(data, length, **options)
     writer.close()
-    assert links(open_on(disk.after_power_loss())[1].dataset("train")) == links(data)
+    assert links(data) == links(open_on(disk.after_power_loss())[1].dataset("train"))
 
 
 def test_priorities_weigh_windows_by_their_start(data):

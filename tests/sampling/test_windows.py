@@ -180,3 +180,18 @@ def test_a_pass_over_nothing(data):
     assert list(data.one_pass(2, 2, tags="none", context=1)) == []
     with pytest.raises(InvalidInput, match="takes no select"):
         data.one_pass(2, 2, select="recent")
+
+
+@pytest.mark.parametrize("rounds", [1, 5])
+def test_no_environment_is_starved(data, rounds):
+    """With five rounds, more windows wait than the queue keeps."""
+    envs, seen = np.arange(2048), []
+    data.add_episode({"obs": np.full(9, -1)})
+    with data.stream(512, 2, online=True, prefetch=0) as stream, data.writer() as writer:
+        for _ in range(2 * rounds):
+            writer.add_batch({"obs": envs})
+        writer.flush()
+        for batch in (next(stream) for _ in range(9)):
+            seen += batch["obs"][batch["sample/online"], 0].tolist()
+    quarters = np.bincount(np.array(seen) // 512)
+    assert len(set(seen)) == len(envs) and quarters.min() > 0.9 * quarters.max()

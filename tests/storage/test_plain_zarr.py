@@ -26,7 +26,9 @@ def test_zarr_and_tensorstore_read_every_episode_after_a_clean_stop(store):
                 writer.add(one_row(99, number * 100 + row))
             writer.flush()
     data.delete_episode("é25")
-    expected = {summary.id: data.episode(summary.id) for summary in data.episodes()}
+    data.add_episode(rows(50, 9) | {"a/b": np.ones(9), "sample/set/a/b": np.arange(9) % 2 > 0})
+    names = [*data.info().fields, *(f"sample/set/{name}" for name in (*odd, "log_x"))]
+    expected = {summary.id: data.episode(summary.id, fields=names) for summary in data.episodes()}
     assert any(summary.first_row for summary in data.episodes())
     store.stop()
     folder = store.directory / "datasets" / "train"

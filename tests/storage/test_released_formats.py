@@ -9,7 +9,9 @@ import pytest
 import replaysvc
 from replaysvc.cli import main
 from replaysvc.engine.upkeep import compaction, schedule
-from support.cells import assert_batch, assert_cells, assert_episode, held, rows
+from replaysvc.storage.manifest import FORMAT_VERSION
+from replaysvc_client import NotFound
+from support.cells import assert_batch, assert_cells, assert_episode, held
 from support.disk import ROOT, Disk, open_on
 from support.effort import thorough
 from support.released import files, unpack
@@ -22,8 +24,9 @@ def test_version_1(tmp_path):
     for _ in range(2):
         with replaysvc.open(store) as client:
             data = client.dataset("train")
-            for erased, length in ((0, 30), (3, 10), (4, 10)):
-                data.add_episode(rows(erased, length), id=str(erased))
+            for erased in "034":
+                with pytest.raises(NotFound, match="has been erased"):
+                    data.episode(erased)
             assert held(data) == {"1": (10, 65), "2": (0, 20), "5": (0, 8)}
             assert [(e.score, e.running, e.tags, e.logs) for e in data.episodes()] == [
                 (75, True, [], {"Log/é": 0}),
@@ -116,7 +119,7 @@ def contents(client):
 
 
 @pytest.mark.parametrize("name", ["version-1.tar.gz", "version-1-updates.tar.gz"])
-def test_a_crash_at_any_call_of_the_move_to_version_2_loses_nothing(monkeypatch, name):
+def test_a_crash_at_any_call_of_the_move_from_version_1_loses_nothing(monkeypatch, name):
     monkeypatch.setattr(compaction, "_DECODED_BYTES", 0)
     disk, crashes = Disk(), {}
     for path, content in files(name).items():
@@ -132,7 +135,7 @@ def test_a_crash_at_any_call_of_the_move_to_version_2_loses_nothing(monkeypatch,
 
     disk.fault = note
     dataset = open_on(disk)[0].get("train")
-    assert dataset.manifest.format_version == 2
+    assert dataset.manifest.format_version == FORMAT_VERSION
     dataset.upkeep.maintain(math.inf)
     assert not any(segment.decoded_bytes for segment in dataset.upkeep.checkpointer.segments)
     for crashed in [*list(crashes.values())[:: 1 if thorough() else 4], disk.copy()]:
@@ -150,7 +153,8 @@ def test_a_fork_of_version_1_is_upgraded_and_its_snapshot_is_not(tmp_path):
             1,
         ]
         assert (
-            json.loads((store / "datasets/fork/manifest.json").read_text())["format_version"] == 2
+            json.loads((store / "datasets/fork/manifest.json").read_text())["format_version"]
+            == FORMAT_VERSION
         )
     assert json.loads(next(snapshot.glob("*/manifest.json")).read_text())["format_version"] == 1
 

@@ -1,12 +1,9 @@
 """What a dataset should hold, worked out the slow and obvious way."""
 
-import copy
 import dataclasses
 
 import numpy as np
 
-from replaysvc.api.episode_posts import post_rows
-from replaysvc.api.models import RowsQuery
 from replaysvc.engine.call import Call
 from replaysvc.engine.service import Service
 from replaysvc_client import NotFound
@@ -43,7 +40,7 @@ class Episode:
 @dataclasses.dataclass
 class Model:
     exists: bool = False
-    max_steps: int = 1_000_000
+    max_steps: int = 0
     episodes: dict = dataclasses.field(default_factory=dict)
     # Rows given to each episode, erased or not.
     written: dict = dataclasses.field(default_factory=dict)
@@ -109,13 +106,11 @@ class Model:
                 episode.latent[row] = latent + row
 
     def snapshot(self, name):
-        frozen = copy.deepcopy(self)
-        for episode in frozen.episodes.values():
-            episode.running = False
-        self.copies[f"train@{name}"] = frozen.state()[:-1]
+        self.copies[f"train@{name}"] = self.state()[:-1]
 
     def fork(self, snapshot, name):
-        self.copies[name] = self.copies[f"train@{snapshot}"]
+        held, *rest = self.copies[f"train@{snapshot}"]
+        self.copies[name] = [(*episode[:3], False) for episode in held], *rest
 
     def delete_snapshot(self, name):
         del self.copies[f"train@{name}"]
@@ -175,8 +170,8 @@ class Real:
         columns, service = rows(number, stop, offset), Service(self.store)
         if number % 2 and service.current_schema(train()).mutable:
             columns["latent"] = np.repeat(columns["row"][:, None] + 1, 40, axis=1)
-        query = RowsQuery(offset, end=end)
-        post_rows(service, train(), str(number), [table_from_columns(columns)], query)
+        runs = Runs.of([Run(str(number), offset, 0, stop - offset, end)])
+        service.serve(train(), Append(Upload([table_from_columns(columns)], runs, unique_ids=True)))
 
     def step(self, runs):
         service, columns = Service(self.store), {0: [], 1: []}
@@ -194,7 +189,7 @@ class Real:
             for parts in columns.values()
             if parts
         ]
-        service.serve(train(), Append(compressed(Upload(tables, Runs.of(listed)))))
+        service.serve(train(), Append(compressed(Upload(tables, Runs.of(listed), unique_ids=True))))
 
     def declare(self):
         self.client.dataset("train", fields=LATENT)
@@ -253,7 +248,7 @@ def _state(data):
         assert_episode(arrays, number, stop, summary.first_row)
         assert summary.score == rows(number, stop, image=None)["reward"].sum()
         held.append((number, summary.first_row, stop, summary.running))
-    row = data.statistics().get("row")
+    row = data.statistics(lifetime=True).get("row")
     statistics = (row.count, round(float(row.mean) * row.count)) if row else (0, 0)
     totals = info.total_steps, info.total_episodes
     return held, info.steps, info.max_steps, totals, mutable, info.skipped_updates, statistics

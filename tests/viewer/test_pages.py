@@ -26,7 +26,7 @@ def test_the_snippets_of_an_empty_store_work_in_either_order_and_the_page_follow
     for order in (commands, commands[::-1]):
         for command in order:
             subprocess.run(command, check=True, capture_output=True, timeout=60)
-        expect(page.get_by_role("region", name="example")).to_contain_text("50of 1,000,000")
+        expect(page.get_by_role("region", name="example")).to_contain_text("50no limit")
         client.delete_dataset("example")
         expect(page.get_by_text("This store is empty")).to_be_visible()
 

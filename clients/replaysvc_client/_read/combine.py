@@ -103,7 +103,7 @@ class Combiner(Fetcher):
         self._round, fetchers = None, [self._members[member] for member in wanted]
         self.received = sum(fetcher.received for fetcher in fetchers)
         self.limited |= any(fetcher.limited for fetcher in fetchers)
-        return [merge_recipes(current.parts, current.members, self._names)]
+        return [merge_recipes(self._alike(current.parts, wait), current.members, self._names)]
 
     def report(self, options: SampleOptions, used: int) -> None:
         in_parallel(lambda member: member.report(options, used), self._members)
@@ -114,6 +114,10 @@ class Combiner(Fetcher):
 
     def _ask(self, member: int, request: DrawBatches, wait: Wait) -> list[Recipe]:
         return self._members[member].request(request, wait)
+
+    def _alike(self, parts: dict[int, Recipe], wait: Wait) -> dict[int, Recipe]:
+        """The members' sequences in the types that the batch is to have."""
+        return parts
 
     def _start_again(self) -> None:
         """For `_ask` to call if its member will not give its sequences."""
@@ -155,7 +159,7 @@ def _check_alike(parts: list[tuple[int, Recipe]], names: list[str]) -> None:
                 a, b = (describe(*t[name]) if name in t else "missing" for t in (expected, found))
                 raise SchemaError(
                     f"field {brief(name)} is {a} in {names[first]} but {b} in "
-                    f"{names[member]}: pass fields= with those that they share"
+                    f"{names[member]}: give them one type, or leave it out with fields="
                 )
 
 

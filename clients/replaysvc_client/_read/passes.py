@@ -41,7 +41,9 @@ def one_pass(channel: _Readable, listing: Listing, options: SampleOptions) -> It
             steps += starts[:room]
             # Not a slice, which would round the stop.
             rest = range(starts.start + room * starts.step, starts.stop, starts.step)
-        batch = assembler.assemble(channel.windows(ReadWindows.at(np.array(steps), options)))
+        batch = assembler.assemble(
+            channel.windows(ReadWindows.at(np.array(steps), options, strict=False))
+        )
         if erased := set(np.array(steps)[batch["sample/lengths"] == 0].tolist()):
             # The budget has overtaken the pass, so these episodes go on from their first held row.
             held = [

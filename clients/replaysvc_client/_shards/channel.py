@@ -32,11 +32,11 @@ from replaysvc_client._shards.schemas import (
 from replaysvc_client._shards.writing import ShardedRowQueue
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_core import requests
-from replaysvc_core.arrays import Columns
+from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.assemble import Recipe
 from replaysvc_core.errors import Conflict, InvalidInput, NotFound, ReplayError, Unreachable
 from replaysvc_core.fields import Field
-from replaysvc_core.fields.names import STEP_ID
+from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.info import (
     BUDGETS,
@@ -49,6 +49,7 @@ from replaysvc_core.info import (
 )
 from replaysvc_core.requests import R, Request
 from replaysvc_core.schema import Table
+from replaysvc_core.statistics import FieldStatistics, Summary
 from replaysvc_core.threads import in_parallel
 from replaysvc_core.update import Update, UpdateReply
 from replaysvc_core.upload import AppendReply, Runs, Upload
@@ -121,8 +122,10 @@ class ShardedChannel(DatasetChannel):
         match request:
             case requests.ListDatasets():
                 return merging.merge_datasets(*self._ask_all(request))
-            case requests.GetStatistics():
-                return merging.merge_statistics(self._ask_all(request)[0])
+            case requests.GetStatistics(lifetime=True):
+                return merging.merge_totals(self._ask_all(request)[0])
+            case requests.GetStatistics(episodes):
+                return self._statistics(episodes)
             case requests.ListSnapshots():
                 return merging.merge_snapshots(self._ask_all(request)[0])
             case requests.GetInfo():
@@ -214,8 +217,7 @@ class ShardedChannel(DatasetChannel):
             return self._dataset.writer(number).send(requests.Append(share))
 
         replies = in_parallel(post, sorted(set(homes)))
-        erased = [episode for reply in replies for episode in reply.erased]
-        return AppendReply(sum(r.stored for r in replies), sum(r.started for r in replies), erased)
+        return AppendReply(sum(r.stored for r in replies), sum(r.started for r in replies))
 
     def _read_rows(self, request: requests.ReadRows) -> Columns:
         """Fields that only other shards have read as zeros."""
@@ -233,7 +235,20 @@ class ShardedChannel(DatasetChannel):
         arrays = filled(arrays, wanted | lacking, arrays["is_first"].shape)
         if STEP_ID in arrays:
             arrays[STEP_ID] = self._ring.global_ids(arrays[STEP_ID], number)
-        return {name: arrays[name] for name in names or arrays}
+        return {n: a for n, a in arrays.items() if not names or n in names or n.startswith(SET)}
+
+    def _statistics(self, steps: Array | None) -> dict[str, FieldStatistics]:
+        # One shard may hold all of the dataset's extremes.
+        keep = Summary.keep_for(self._info().rows)
+
+        def ask(shard: StoreChannel) -> dict[str, Summary]:
+            if steps is None:
+                return shard.send(requests.GetSummaries(None, keep))
+            homes, local = self._ring.local_ids(steps)
+            here = homes == self._dataset.readers.index(shard)
+            return shard.send(requests.GetSummaries(local[here], keep))
+
+        return merging.merge_summaries(list(self._dataset.read(ask)[0].values()), keep)
 
     def _update(self, update: Update) -> UpdateReply:
         numbers, steps = self._ring.local_ids(update.step_id)

@@ -137,6 +137,7 @@ class ShardedDataset:
             erase=info.erase,
             about=info.about,
             fields={name: field_to_json(schema.fields[name]) for name in names},
+            implied=schema.implied,
         )
         if info.precision:
             settings["precision"] = info.precision

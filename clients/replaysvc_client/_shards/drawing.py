@@ -22,10 +22,11 @@ from replaysvc_core.assemble import Gather, Recipe
 from replaysvc_core.batches import ZEROS, SamplingWeight
 from replaysvc_core.errors import SampleTimeout, TooLarge, Unreachable
 from replaysvc_core.fields import Field
-from replaysvc_core.fields.names import STEP_ID
+from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import Batches, DrawBatches, GetSchema, GetWeight, ReadWindows
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
+from replaysvc_core.schema import FLAG
 from replaysvc_core.threads import in_parallel
 from replaysvc_core.update import NO_STEP
 
@@ -142,9 +143,13 @@ def read_windows(dataset: ShardedDataset, request: ReadWindows) -> Recipe:
     fields = all_fields(dataset)
     if options.fields is None:
         options = options.with_fields([n for n, field in fields.items() if field.role != "log"])
+    fields |= {SET + name: FLAG for name in fields}
 
     def read(number: int) -> Recipe:
-        shard, asked = dataset.readers[number], ReadWindows.at(steps[homes == number], options)
+        shard, asked = (
+            dataset.readers[number],
+            ReadWindows.at(steps[homes == number], options, request.strict),
+        )
         (recipe,) = _from_shard(dataset, number, asked, lambda some: [shard.windows(some)])
         for name in fields.keys() & (options.fields or ()) - recipe.gathers.keys():
             filled(recipe.arrays, {name: fields[name]}, (len(asked.steps), options.cells(name)))

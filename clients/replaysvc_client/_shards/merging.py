@@ -3,21 +3,16 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import SchemaError
-from replaysvc_core.info import (
-    BUDGETS,
-    LIMITER_SETTINGS,
-    DatasetInfo,
-    FieldStatistics,
-    Moments,
-    SnapshotInfo,
-)
+from replaysvc_core.info import BUDGETS, LIMITER_SETTINGS, DatasetInfo, SnapshotInfo
 from replaysvc_core.messages import Json
+from replaysvc_core.statistics import FieldStatistics, Moments, Summary
 
+T = TypeVar("T")
 _LIMITER_COUNTS = ("lead", "sampled_rows", "written_steps")
 _SUMMED = (
     *("steps", "rows", "episodes", "running_episodes", "total_steps", "total_episodes"),
@@ -81,16 +76,28 @@ def merge_datasets(shards: Mapping[str, list[DatasetInfo]], lost: list[str]) -> 
     return [merge_dataset(by_name[name], lost) for name in sorted(by_name)]
 
 
-def merge_statistics(
-    shards: Mapping[str, dict[str, FieldStatistics]],
-) -> dict[str, FieldStatistics]:
-    merged = {}
-    for name in dict.fromkeys(name for fields in shards.values() for name in fields):
-        parts = [Moments.of(fields[name]) for fields in shards.values() if name in fields]
-        if len({part.values.shape for part in parts}) > 1:
+def merge_totals(shards: Mapping[str, dict[str, FieldStatistics]]) -> dict[str, FieldStatistics]:
+    moments = [{n: Moments.of(known) for n, known in fields.items()} for fields in shards.values()]
+    return {
+        name: functools.reduce(Moments.merged, parts).statistics()
+        for name, parts in _by_field(moments, lambda part: part).items()
+    }
+
+
+def merge_summaries(shards: list[dict[str, Summary]], keep: int) -> dict[str, FieldStatistics]:
+    return {
+        name: functools.reduce(lambda a, b: a.merged(b, keep), parts).statistics()
+        for name, parts in _by_field(shards, lambda part: part.moments).items()
+    }
+
+
+def _by_field(shards: list[dict[str, T]], moments: Callable[[T], Moments]) -> dict[str, list[T]]:
+    names = dict.fromkeys(name for fields in shards for name in fields)
+    found = {name: [fields[name] for fields in shards if name in fields] for name in names}
+    for name, parts in found.items():
+        if len({moments(part).values.shape for part in parts}) > 1:
             raise SchemaError(f"field {brief(name)} has different shapes on different shards")
-        merged[name] = functools.reduce(Moments.merged, parts).statistics()
-    return merged
+    return found
 
 
 def merge_snapshot(parts: Sequence[SnapshotInfo]) -> SnapshotInfo:

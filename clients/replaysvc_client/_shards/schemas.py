@@ -12,8 +12,9 @@ from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, NotFound, SchemaError, Unreachable
 from replaysvc_core.fields import Field, describe, field_to_json
+from replaysvc_core.fields.names import SET
 from replaysvc_core.requests import Configure, GetSchema
-from replaysvc_core.schema import Schema
+from replaysvc_core.schema import FLAG, Schema
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def copy_schema(dataset: ShardedDataset, number: int) -> bool:
             return False
         if not (schema := first_settled(dataset)).provisional:
             fields = {name: field_to_json(field) for name, field in schema.fields.items()}
-            shard.send(Configure({"fields": fields}), 0)
+            shard.send(Configure({"fields": fields, "implied": schema.implied}), 0)
             return True
     return False
 
@@ -96,9 +97,9 @@ def asking_for(
             return call([name for name in names if name not in lacking]), lacking
         except SchemaError as error:
             name = error.details.get("field", "")
-            if name in lacking or not (field := known().get(name)):
+            if name in lacking or not (field := known().get(name.removeprefix(SET))):
                 raise
-            lacking[name] = field
+            lacking[name] = FLAG if name.startswith(SET) else field
 
 
 def filled(arrays: Columns, fields: Mapping[str, Field], shape: tuple[int, ...]) -> Columns:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from replaysvc_client._write.copy_notes import CopyNotes
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import Conflict, DatasetGone, InvalidInput, NotFound, SchemaError
@@ -21,9 +22,9 @@ from replaysvc_core.info import (
     EpisodeInfo,
     Lifetime,
 )
-from replaysvc_core.requests import Channel, Configure, GetSchema
+from replaysvc_core.requests import Channel, Configure, GetSchema, SetTags
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.tags import Tags
+from replaysvc_core.update import ROW_MASK
 from replaysvc_core.upload import Link
 from replaysvc_core.uploader import Episode, Uploader
 
@@ -54,10 +55,8 @@ class _Handle(Protocol):
     def episodes(self) -> Iterable[EpisodeInfo]: ...
 
     def episode(
-        self, episode_id: str, start: int | None, stop: int, fields: list[str]
+        self, episode_id: str, start: int | None, stop: int | None, fields: list[str]
     ) -> Columns: ...
-
-    def set_tags(self, episode_id: str, tags: Tags) -> None: ...
 
     def update(self, step_id: Any, *, priority: Any = None, fields: Any = None) -> None: ...
 
@@ -141,7 +140,8 @@ def _prepare(
             settings |= _whole_settings(info, everything)
     if set(source._channel.identities()) & set(target._channel.identities()):
         raise InvalidInput(f"dataset {source.name!r} cannot be copied into itself")
-    settings["fields"] = {}
+    implied = source._channel.send(GetSchema()).implied
+    settings["fields"], settings["implied"] = {}, [names[n] for n in implied if n in names]
     for name, field in fields.items():
         if (old := schema.fields.get(name)) is None:
             # Stored rows may lack a log, a flag or an optional field, but no other.
@@ -200,6 +200,12 @@ class _Copier:
             if not (fields[old].mutable and schema.fields[new].mutable)
             and not fields[old].lacks_shape
         }
+        # The flags of those, which say where they are absent.
+        self._fixed |= {
+            SET + old: SET + new
+            for old, new in names.items()
+            if new in self._fixed.values() and old not in FLAGS and new not in FLAGS
+        }
         self._mutable = {
             old: new for old, new in names.items() if fields[old].mutable and old not in self._fixed
         }
@@ -209,6 +215,8 @@ class _Copier:
         self._row_bytes = sum(sizes)
         self._uploader = Uploader(target._channel, _PART_BYTES)
         self._there = {episode.id: episode for episode in target.episodes()}
+        self._notes, self._target_info = CopyNotes(target._channel), target.info()
+        self._mark_names = [PRIORITY, *self._mutable, *(SET + name for name in self._mutable)]
         self._stops: dict[str, int] = {}
         # The episodes that are to share a request, and their rows in all.
         self._waiting: list[EpisodeInfo] = []
@@ -235,6 +243,7 @@ class _Copier:
     def finish(self) -> int:
         self._flush()
         self._target.flush()
+        self._notes.save({*self._there, *self._copied})
         if self._conflicts:
             raise Conflict(
                 f"dataset {self._target.name!r} has other episodes under {len(self._conflicts)} of "
@@ -248,15 +257,16 @@ class _Copier:
         episodes, self._waiting, self._waiting_rows = self._waiting, [], 0
         try:
             outgoing = [self._outgoing(episode, episode.id) for episode in episodes]
-            erased = self._uploader.send_together(outgoing).erased if outgoing else []
+            if outgoing:
+                self._uploader.send_together(outgoing)
         except (NotFound, InvalidInput, Conflict):
             for episode in episodes:
                 self._copy(episode, episode.id)
         else:
             for sent in outgoing:
-                if sent.id not in erased:
-                    self._copied.add(sent.id)
-                    self._send_marks(sent.id, sent.rows)
+                self._copied.add(sent.id)
+                self._send_marks(sent.id, sent.rows, self._marks[sent.id], is_new=True)
+                self._notes.changed_tags(sent.id, sent.tags or [], [])
         self._marks.clear()
 
     def _copy(self, episode: EpisodeInfo, id: str) -> None:
@@ -267,6 +277,10 @@ class _Copier:
             had = self._uploader.compare(outgoing)
             if had.rows > stop and not episode.running:
                 raise Conflict(f"episode {brief(id)} has more rows there", episode=id)
+            if there := self._there.get(id) if had.rows else None:
+                self._refresh(episode, there)
+            else:
+                self._notes.changed_tags(id, episode.tags, [])
             if 0 < had.rows < stop and (had.ended or had.rows < episode.first_row):
                 # As a writer does: what was stored stays, and a new episode goes on from its end.
                 first = max(had.rows - 1, episode.first_row)
@@ -275,11 +289,9 @@ class _Copier:
                 )
                 self._copy(rest, f"{id}+{had.rows - 1}")
             else:
-                for rows, _ in self._uploader.send(outgoing, max(had.rows, episode.first_row)):
+                for rows in self._uploader.send(outgoing, max(had.rows, episode.first_row)):
                     self._copied.add(episode.id)
-                    self._send_marks(id, rows)
-            if id in self._there and self._there[id].tags != episode.tags:
-                self._target.set_tags(id, episode.tags)
+                    self._send_marks(id, rows, self._marks[id], is_new=True)
         except Conflict as error:
             # Any other, such as that the target is a snapshot, would meet every episode.
             if "episode" not in error.details:
@@ -295,12 +307,29 @@ class _Copier:
                 raise
         self._marks.pop(id, None)
 
-    def _outgoing(self, episode: EpisodeInfo, id: str) -> Episode:
-        marks = [PRIORITY, *self._mutable, *(SET + name for name in self._mutable)]
+    def _refresh(self, episode: EpisodeInfo, there: EpisodeInfo) -> None:
+        """Send what the source has changed in the tags and rows that the target has already."""
+        info, lacking = self._target_info, there.first_row - episode.first_row
+        is_full = info.max_bytes or 0 < info.max_steps < info.steps + lacking
+        if lacking > 0 and not is_full:
+            raise Conflict(
+                f"episode {brief(there.id)} lacks its first rows there: delete it and copy again",
+                episode=there.id,
+            )
+        add, remove = self._notes.changed_tags(there.id, episode.tags, there.tags)
+        if add or remove:
+            self._target._channel.send(SetTags(there.id, add, merge=True, remove=remove))
+        stop = min(e.first_row + e.rows for e in (episode, there))
+        step = max(1, _PART_BYTES // max(1, self._row_bytes))
+        for start in range(max(episode.first_row, there.first_row), stop, step):
+            rows = range(start, min(start + step, stop))
+            marks = self._source.episode(episode.id, rows.start, rows.stop, self._mark_names)
+            self._send_marks(there.id, rows, marks, is_new=False)
 
+    def _outgoing(self, episode: EpisodeInfo, id: str) -> Episode:
         def read(start: int, stop: int) -> Table:
-            rows = self._source.episode(episode.id, start, stop, [*self._fixed, *marks])
-            self._marks[id] = {name: rows[name] for name in marks}
+            rows = self._source.episode(episode.id, start, stop, [*self._fixed, *self._mark_names])
+            self._marks[id] = {name: rows[name] for name in self._mark_names}
             return Table(stop - start, {new: rows[old] for old, new in self._fixed.items()})
 
         rows, previous = range(episode.first_row, episode.first_row + episode.rows), episode.follows
@@ -316,26 +345,30 @@ class _Copier:
             outgoing.earlier_score = episode.score - _total(held)
         return outgoing
 
-    def _send_marks(self, id: str, rows: range) -> None:
+    def _send_marks(self, id: str, rows: range, marks: Columns, *, is_new: bool) -> None:
         """Priorities and mutable values go as updates, so that unset values stay unset."""
-        marks = self._marks[id]
-        is_set = {name: marks[SET + name] for name in self._mutable}
+        numbers, notes = np.array(rows), self._notes
+        known = {name: marks[SET + name] for name in self._mutable}
+        known[PRIORITY] = (marks[PRIORITY] != 1) | notes.was_sent(id, PRIORITY, numbers)
+        wanted = {name: flags.copy() for name, flags in known.items()}
+        for name, flags in known.items():
+            changed = notes.changed_rows(id, name, numbers[flags], marks[name][flags])
+            wanted[name][flags] = changed | is_new
         # Once some are set, new rows no longer start at 1.
-        self._prioritised |= bool((marks[PRIORITY] != 1).any())
-        if not (self._prioritised or any(flags.any() for flags in is_set.values())):
+        self._prioritised |= bool(known[PRIORITY].any())
+        wanted[PRIORITY] |= is_new and self._prioritised
+        if not any(flags.any() for flags in wanted.values()):
             return
         try:
-            steps = self._target.episode(id, None, rows.stop, [STEP_ID])[STEP_ID]
+            last = self._target.episode(id, -1, None, [STEP_ID])[STEP_ID][0]
         except NotFound:
             return
-        # Its budget may have taken the first rows already.
-        held = slice(max(0, len(rows) - len(steps)), None)
-        steps = steps[-len(rows) :]
-        if self._prioritised:
-            self._target.update(steps, priority=marks[PRIORITY][held])
-        for old, new in self._mutable.items():
-            flags = is_set[old][held]
-            self._target.update(steps[flags], fields={new: marks[old][held][flags]})
+        steps = (last & ~ROW_MASK) + numbers
+        for name, flags in wanted.items():
+            if flags.any() and name == PRIORITY:
+                self._target.update(steps[flags], priority=marks[name][flags])
+            elif flags.any():
+                self._target.update(steps[flags], fields={self._mutable[name]: marks[name][flags]})
 
 
 def _total(rewards: Columns) -> float:

@@ -24,7 +24,8 @@ class Environments:
         self.lanes: dict[Hashable, int] = {}
         # The number of its running episode, and that of its latest, whether that has ended or not.
         self.episode, self.latest = np.zeros(0, np.int64), np.zeros(0, np.int64)
-        # With action="from", the actions that go into its next row: a dict, or a table and a row.
+        # Unless rows are aligned "to", what its last row left for the next:
+        # a dict, or a table and a row.
         self.actions, self.action_row = np.zeros(0, object), np.zeros(0, np.int64)
         # For those that `Writer.tag` was called for: the episode's number, and all of its tags.
         self.tags = np.zeros(0, object)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client._write.environments import IDLE_CHAINS
-from replaysvc_client._write.pending import Pending
+from replaysvc_client._write.pending import Pending, add_tags
 from replaysvc_core.arrays import Array
 from replaysvc_core.ranges import groups, heads, spread, tails
 from replaysvc_core.schema import Table
@@ -35,9 +35,9 @@ class OpenEpisodes:
         self._remembered = 0
         # The episode whose next row was refused. It ends next, and nothing may follow it.
         self._cut: list[int] = []
-        # Their tags, and the numbers of those whose tags the store lacks.
+        # All the tags that the writer has given them, and those of them that the store lacks.
         self._tags: dict[int, Tags] = {}
-        self._untagged: set[int] = set()
+        self._untagged: dict[int, Tags] = {}
         # The ids of those that the store has. Any thread may look here.
         self.stored_ids: dict[int, str] = {}
 
@@ -63,13 +63,13 @@ class OpenEpisodes:
             for table, members in by_object(self._last_table[stored])
         ]
         self._drop(places)
-        self._untagged |= self._tags.keys() & numbers.tolist()
+        self._untagged |= {n: self._tags[n] for n in self._tags.keys() & numbers.tolist()}
         return last
 
     def take_tags(self, pending: Pending) -> None:
         """Keep its tags, to send each with the next upload that can carry them."""
-        self._tags |= pending.tags
-        self._untagged |= pending.tags.keys()
+        add_tags(self._tags, pending.tags)
+        add_tags(self._untagged, pending.tags)
         pending.tags = {}
 
     def lose(self, pending: Pending) -> None:
@@ -123,7 +123,7 @@ class OpenEpisodes:
             runs.end[:] = np.isin(all_places, ending)
             runs.end[with_rows] &= last_runs
         for run in np.flatnonzero(np.isin(all_places, tagged)).tolist() if len(tagged) else ():
-            runs.tags[run] = self._tags[self._numbers.item(all_places[run])]
+            runs.tags[run] = self._untagged[self._numbers.item(all_places[run])]
         if len(pending.links):
             new = stored == 0
             numbers = zip(
@@ -137,7 +137,8 @@ class OpenEpisodes:
 
         def note_stored() -> None:
             self._stored[places] += counts
-            self._untagged.difference_update(self._numbers[tagged].tolist())
+            for sent in self._numbers[tagged].tolist():
+                self._untagged.pop(sent, None)
             begun = places[stored == 0]
             self.stored_ids.update(
                 zip(self._numbers[begun].tolist(), self._ids[begun], strict=True)
@@ -212,7 +213,7 @@ class OpenEpisodes:
         columns = (column[places].tolist() for column in (self._numbers, self._ids, self._stored))
         for number, id, rows in zip(*columns, strict=True):
             self._tags.pop(number, None)
-            self._untagged.discard(number)
+            self._untagged.pop(number, None)
             if number not in self._cut:
                 self._ended[number] = Link(id, rows)
         while len(self._ended) > self._remembered:

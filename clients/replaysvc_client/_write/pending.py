@@ -14,7 +14,7 @@ from replaysvc_client._write.rows import Row, RowLayout, stack
 from replaysvc_core.arrays import Array
 from replaysvc_core.ranges import groups
 from replaysvc_core.schema import Table
-from replaysvc_core.tags import Tags
+from replaysvc_core.tags import Tags, merged_tags
 
 _NONE, _NO_LINKS = np.zeros(0, np.int64), np.zeros((0, 2), np.int64)
 # What is kept for each row, or for an episode's end, apart from its data.
@@ -36,7 +36,7 @@ class Pending:
     ended: Array
     # A row for each episode that starts here and has a predecessor: the two numbers.
     links: Array = dataclasses.field(default_factory=lambda: _NO_LINKS)
-    # All the tags of the episodes whose tags have changed.
+    # The tags to add to episodes.
     tags: dict[int, Tags] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -85,7 +85,9 @@ class Pending:
         old += (counts[0].cumsum() - counts[0]).repeat(counts[1])
         new, shift = np.array(places, np.int64).reshape(-1, 2).T
         tables = list(map(Table.joined, kinds.values()))
-        tags = {number: labels for part in parts for number, labels in part.tags.items()}
+        tags: dict[int, Tags] = {}
+        for part in parts:
+            add_tags(tags, part.tags)
         return cls(tables, episode, new[old], row + shift[old], ended, links, tags)
 
     def select(self, rows: Array, ended: Array) -> Pending:
@@ -111,6 +113,10 @@ class Pending:
 
 # What a writer queues: one row of an episode, or many rows and ends.
 Item = tuple[int, Row] | Pending
+
+
+def add_tags(known: dict[int, Tags], more: dict[int, Tags]) -> None:
+    known |= more | {n: merged_tags(known[n], more[n]) for n in known.keys() & more.keys()}
 
 
 def _stacked(items: Iterable[tuple[int, Row]]) -> Pending:

@@ -16,8 +16,9 @@ from replaysvc_core.arrays import DTYPES, NATIVE, Array, flatten
 from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import ReplayError, SchemaError
 from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import SET
 from replaysvc_core.requests import Channel, schema_or_empty
-from replaysvc_core.schema import Schema, Table
+from replaysvc_core.schema import FLAG, Schema, Table
 from replaysvc_core.strings import objects, size_of, to_values
 from replaysvc_core.upload import untyped_dtype
 
@@ -166,7 +167,7 @@ class RowChecker:
         if not table.columns:
             raise SchemaError("a row needs at least one field")
         for name in table.columns:
-            check_field_name(name)
+            check_field_name(name.removeprefix(SET) if isinstance(name, str) else name)
         try:
             base = self.schema
             schema = base.absorb([(table, past_first_row)])
@@ -192,7 +193,7 @@ class RowChecker:
         schema = self._check_table(cleared, past_first_row)
         ranges, inspect = [], []
         for position, (name, column) in enumerate(table.columns.items()):
-            field = schema.fields[name]
+            field = schema.fields.get(name, FLAG)
             if field.kind.takes_all_like(field, column):
                 continue
             if column.ndim == 1 and (safe := _safe_range(column.dtype, field)):

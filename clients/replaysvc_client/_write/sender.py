@@ -131,6 +131,7 @@ class Sender:
         note_stored()
 
     def _call(self, upload: Upload, retry_seconds: float | None) -> None:
+        upload.unique_ids = True
         reply = self._channel.send(Append(upload), retry_seconds)
         quarter = reply.idle_timeout / 4
         self._heartbeat_every = min(quarter or _LONGEST_HEARTBEAT, _LONGEST_HEARTBEAT)
@@ -155,7 +156,7 @@ class Sender:
             report(Conflict(f"{error}; the writer goes on in a new episode", **error.details))
         openings = []
         for table, members in self._open.restart(episodes):
-            # Row 0 repeats the last observation; the store zero-fills what led to it.
+            # Row 0 repeats the last observation; no step led to it.
             kept = [
                 name
                 for name in table.columns

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 
 from replaysvc_client._write.packing import Packer
 from replaysvc_core.errors import ReplayError, TooLarge
 from replaysvc_core.requests import Channel, DeleteEpisode, schema_or_empty
 from replaysvc_core.schema import Table
 from replaysvc_core.tags import Tags
-from replaysvc_core.upload import AppendReply, Link, check_is_first
+from replaysvc_core.upload import Link, check_is_first
 from replaysvc_core.uploader import Episode, Uploader
 
-log = logging.getLogger("replaysvc")
 # Past this an episode is split without first finding out whether the store would take it whole.
 _MAX_UPLOAD_BYTES = 1 << 30
 # The store packs an episode below this size sooner than it could be asked for its schema.
@@ -38,21 +36,21 @@ def add_episode(
         columns = {name: column[start:stop] for name, column in table.columns.items()}
         return Table(stop - start, columns, table.untyped)
 
-    size, reply = table.nbytes, None
+    size = table.nbytes
     episode = Episode(id, range(table.rows), read, -(-size // table.rows), True, tags, follows)
     uploader = Uploader(channel, min(size // 2, _MAX_UPLOAD_BYTES // 4), limited, retags=True)
+    uploader.unique_ids = not can_resume
     try:
-        reply = uploader.send_together([episode]) if size <= _MAX_UPLOAD_BYTES else None
+        if size <= _MAX_UPLOAD_BYTES:
+            uploader.send_together([episode])
+            return
     except TooLarge as error:
         if "max_bytes" not in error.details:
             raise
-    if (reply or _send_in_parts(uploader, episode, table, can_resume)).erased:
-        log.warning("episode %r was stored and erased before, and stays erased", id)
+    _send_in_parts(uploader, episode, table, can_resume)
 
 
-def _send_in_parts(
-    uploader: Uploader, episode: Episode, table: Table, can_resume: bool
-) -> AppendReply:
+def _send_in_parts(uploader: Uploader, episode: Episode, table: Table, can_resume: bool) -> None:
     # The whole is checked first, so that a fault in a late row stores no early ones.
     schema, past_first_row = schema_or_empty(uploader.channel), table.rows > 1
     table = schema.without_filler(table, slice(1))
@@ -60,7 +58,7 @@ def _send_in_parts(
     if "is_first" in columns:
         check_is_first(columns["is_first"], 0, episode.id)
     try:
-        return [reply for _, reply in uploader.send(episode, 0)][-1]
+        list(uploader.send(episode, 0))
     except BaseException:
         if not can_resume:
             with contextlib.suppress(ReplayError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,16 @@ from replaysvc_client._write.episodes import by_object
 from replaysvc_client._write.pending import Item, Pending
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.rows import Row, RowChecker, Template
+from replaysvc_core.alignment import (
+    flag_column,
+    last_step,
+    moving,
+    names_an_ending,
+    with_ending_flags,
+)
 from replaysvc_core.arrays import Array, flatten, to_array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
-from replaysvc_core.fields.names import goes_with_action
 from replaysvc_core.requests import Channel
 from replaysvc_core.schema import Table
 from replaysvc_core.strings import to_values
@@ -51,10 +57,10 @@ class Writer:
         channel: Channel,
         queue: RowQueue,
         *,
-        shifts_actions: bool,
+        aligned: str,
         tags: Tags | None = None,
     ) -> None:
-        self._shifts = shifts_actions
+        self._aligned, self._shifts = aligned, aligned != "to"
         self._tags = tags or []
         self._checker = RowChecker(channel)
         self._queue = queue
@@ -77,8 +83,8 @@ class Writer:
 
         Args:
             row: Numbers, arrays, tensors or strings by field name. A JPEG field takes pixels, or
-                the bytes of a file. A true `is_first` starts a new episode, and a true `is_last`
-                ends one.
+                the bytes of a file. A true `is_first` starts a new episode, and a true `is_last`,
+                `terminated` or `truncated` ends one. An optional field that is left out is absent.
             env: Any key for the environment. Each has one running episode, and its episodes make
                 a chain.
 
@@ -91,6 +97,8 @@ class Writer:
         with self._lock:
             if self._change:
                 self._apply(self._change)
+            if isinstance(row, (dict, Mapping)) and names_an_ending(row):
+                row = with_ending_flags(row, self._checker.schema, _flag)
             lane = self._envs.lanes.get(env)
             old = NO_EPISODE if lane is None else self._envs.episode.item(lane)
             if old != NO_EPISODE and self._template and (taken := self._template.take(row)):
@@ -102,6 +110,10 @@ class Writer:
             episode = self._next_episode if starts else old
             ended = [old] * (starts and old != NO_EPISODE) + [episode] * ends
             items: list[Item] = [(episode, taken)]
+            if self._aligned == "from" and (starts or ends):
+                items += self._cut_steps(np.array([lane] * starts, np.int64))
+                if ends and actions:
+                    items += self._last_steps(_one_row(actions), np.array([episode]))
             if starts or ends:
                 previous = self._envs.latest.item(lane) if starts else NO_EPISODE
                 items += _boundaries(np.array(ended, np.int64), np.array([[episode, previous]]))
@@ -128,6 +140,10 @@ class Writer:
             mask: N booleans. Rows where it is false are left out.
         """
         self._check_process()
+        columns = flatten(columns)
+        if names_an_ending(columns):
+            with self._lock:
+                columns = with_ending_flags(columns, self._checker.schema, flag_column)
         given = _table(columns)
         count = given.rows
         keys = range(count) if envs is None else list(_plain(envs))
@@ -161,7 +177,8 @@ class Writer:
         """Add tags to the running episode of `env`. They are sent, and flushed, as rows are.
 
         Args:
-            tags: Strings, or a dict. A key that the episode has gets the new value.
+            tags: Strings, or a dict. A key that the episode has gets the new value, and its
+                other tags stay, whoever set them.
             env: The environment's key.
 
         Raises:
@@ -180,8 +197,9 @@ class Writer:
             lane = self._envs.lanes[env]
             number, old = self._envs.tags[lane] or (NO_EPISODE, [])
             merged = merged_tags(old if number == episode else self._tags, more)
+            # Kept to refuse here, and not later, more tags than an episode takes.
             self._envs.tags[lane] = episode, merged
-            self._queue.put([Pending.tagging({episode: merged})])
+            self._queue.put([Pending.tagging({episode: more})])
 
     def episode_id(self, env: Hashable = 0) -> str | None:
         """The id of the running episode of `env`, or None if it has none.
@@ -239,21 +257,25 @@ class Writer:
         ends = _flag("is_last", fields.get("is_last", False))
         if not self._shifts:
             return self._checker.take(fields, not starts), starts, ends, None
-        actions = {
-            name: fields.pop(name) for name in self._action_names(fields, starts and not ends)
-        }
-        if actions and not ends:
+        moved = moving(
+            fields, self._aligned, self._checker.schema, needs_action=starts and not ends
+        )
+        waiting = {}
+        if moved and not (ends and self._aligned == "action"):
             # Checked now, as the next row will hold them: later it would be too late to refuse.
-            checked = self._checker.take(fields | actions, past_first_row=not starts)
+            checked = self._checker.take(fields, past_first_row=not starts)
             copies = dict(zip(checked.layout.names, checked.values, strict=True))
-            actions = {
+            waiting = {
                 name: copies[name].tolist() if isinstance(value, (list, tuple)) else copies[name]
-                for name, value in actions.items()
+                for name, value in fields.items()
+                if name in moved or self._aligned == "from"
             }
         previous = {} if starts else self._envs.actions[lane]
         if isinstance(previous, Table):
             previous = _row_of(previous, self._envs.action_row[lane])
-        return self._checker.take(fields | previous, not starts), starts, ends, actions
+        arrived = {name: previous[name] for name in self._moved(previous)}
+        row = arrived | {name: value for name, value in fields.items() if name not in moved}
+        return self._checker.take(row, not starts), starts, ends, waiting
 
     def _prepare_batch(self, table: Table, lanes: Array) -> _Change:
         """Check a private copy of a batch, and work out what it does."""
@@ -269,6 +291,9 @@ class Writer:
         for part, rows in parts:
             self._checker.check_table(part, ~starts[rows])
             items.append(Pending.of(part, episodes[rows]))
+        if self._aligned == "from":
+            items += self._cut_steps(lanes[starts])
+            items += self._last_steps(table.take(np.flatnonzero(ends)), episodes[ends])
         if following > self._next_episode or ends.any():
             ended = np.concatenate([old[starts & (old != NO_EPISODE)], episodes[ends]])
             items += _boundaries(
@@ -286,8 +311,9 @@ class Writer:
 
         The rows come as tables, each with the numbers that they have in the batch.
         """
-        names = self._action_names(table.columns, bool((starts & ~ends).any()))
-        if names and len(going := np.flatnonzero(~ends)):
+        needed, is_from = bool((starts & ~ends).any()), self._aligned == "from"
+        names = moving(table.columns, self._aligned, self._checker.schema, needs_action=needed)
+        if names and len(going := np.flatnonzero(~ends | is_from)):
             # Checked now, as the next rows will hold them: later it would be too late to refuse.
             self._checker.check_table(table.take(going), ~starts[going])
         rest, (first,), (later,) = (
@@ -298,28 +324,38 @@ class Writer:
         parts = [(rest.take(first), first)] if len(first) else []
         for previous, members in by_object(self._envs.actions[lanes[later]]):
             rows = later[members]
-            if isinstance(previous, Table):
-                actions = previous.take(self._envs.action_row[lanes[rows]])
-            else:
-                actions = _table({name: [value] for name, value in previous.items()})
-            parts.append((rest.take(rows).beside(actions), rows))
-        return parts, table.only(names)
+            arrived = self._waiting(previous, lanes[rows], self._moved(_names(previous)))
+            parts.append((Table(len(rows), {}).beside(arrived).beside(rest.take(rows)), rows))
+        return parts, table if is_from else table.only(names)
 
-    def _action_names(self, names: Iterable[str], needed: bool) -> list[str]:
-        """The fields that go into the next row: the actions, and their log probabilities."""
-        roles = {name: self._checker.schema.role_of(name) for name in names}
-        if needed and "action" not in roles.values():
-            raise SchemaError(
-                "action='from' found no action in this row: name it 'action', or declare its "
-                "field with role='action'"
-            )
-        return [name for name, role in roles.items() if goes_with_action(name, role)]
+    def _moved(self, names: Iterable[str]) -> list[str]:
+        return moving(names, self._aligned, self._checker.schema, needs_action=False)
+
+    def _waiting(self, kept: Table | dict[str, Any], lanes: Array, names: Collection[str]) -> Table:
+        """Some fields of what these environments' last rows left for their next ones."""
+        if isinstance(kept, Table):
+            return kept.only(names).take(self._envs.action_row[lanes])
+        return _one_row({name: kept[name] for name in names})
+
+    def _cut_steps(self, lanes: Array) -> list[Item]:
+        """The last steps of these environments' running episodes, which get no further row."""
+        lanes, items = lanes[self._envs.episode[lanes] != NO_EPISODE], []
+        for kept, members in by_object(self._envs.actions[lanes]):
+            rows = self._waiting(kept, lanes[members], _names(kept))
+            items += self._last_steps(rows, self._envs.episode[lanes[members]])
+        return items
+
+    def _last_steps(self, rows: Table, episodes: Array) -> list[Item]:
+        last = last_step(rows, self._checker.schema) if len(episodes) else None
+        return [Pending.of(last, episodes)] if last else []
 
     def _end(self, lanes: Array) -> None:
         self._apply(self._change)
         episodes = self._envs.episode[lanes]
         if len(running := episodes[episodes != NO_EPISODE]):
-            self._apply(_Change([Pending.ending(running)], lanes, NO_EPISODE, self._next_episode))
+            items = self._cut_steps(lanes) if self._aligned == "from" else []
+            items.append(Pending.ending(running))
+            self._apply(_Change(items, lanes, NO_EPISODE, self._next_episode))
 
     def _apply(self, change: _Change | None) -> None:
         """Doing this twice is the same as doing it once."""
@@ -362,14 +398,11 @@ def _plain(keys: Any) -> Any:
 
 def _flags(name: str, table: Table) -> Array:
     """A column of a batch as booleans, which are false if it is not there."""
-    column = table.columns.get(name)
-    if column is None:
-        return np.zeros(table.rows, bool)
-    flags = column.astype(bool)
-    if column.shape[1:] not in ((), (1,)) or (flags != column).any():
-        for value in column:
-            _flag(name, value)
-    return flags.reshape(-1)
+    return (
+        flag_column(name, table.columns[name])
+        if name in table.columns
+        else np.zeros(table.rows, bool)
+    )
 
 
 def _table(columns: Mapping[str, Any]) -> Table:
@@ -386,6 +419,14 @@ def _table(columns: Mapping[str, Any]) -> Table:
         if untyped:
             table.untyped[name] = untyped_dtype(column)
     return table
+
+
+def _one_row(values: Mapping[str, Any]) -> Table:
+    return _table({name: [value] for name, value in values.items()})
+
+
+def _names(kept: Table | dict[str, Any]) -> Collection[str]:
+    return kept.columns if isinstance(kept, Table) else kept
 
 
 def _row_of(table: Table, row: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import contextlib
 import dis
 import inspect
 import logging
@@ -15,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from replaysvc_client import Client, Dataset, InvalidInput, connect
+from replaysvc_client._adapters import WholeBatches, tensor_fields
 from replaysvc_client.dreamerv3_torch._run_folder import RunFolder
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief, check_name
@@ -281,13 +283,14 @@ class EpisodeCache(collections.OrderedDict[str, Any]):
                 "(prefill), or give an offline folder that holds .npz files"
             )
         # Nor may it wait for a limiter. A cache of chunks would grow with the dataset.
-        with self.data.stream(
-            batch_size, length, seed=seed, prefetch=self.prefetch, limited=False, cache_bytes=0
-        ) as stream:
+        options = {"seed": seed, "prefetch": self.prefetch, "limited": False, "cache_bytes": 0}
+        fields = [name for name, field in tensor_fields(self.data).items() if field.role != "log"]
+        batches = WholeBatches(self.data, batch_size, length, fields=fields, **options)
+        with contextlib.closing(batches):
             while True:
                 if self.prefetch == 0:
                     self.writer.flush()
-                yield {k: array for k, array in next(stream).items() if array.dtype != object}
+                yield next(batches)
 
     def __repr__(self) -> str:
         return f"<episodes of {self.data}>"

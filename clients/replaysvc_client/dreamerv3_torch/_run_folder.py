@@ -24,6 +24,7 @@ log = logging.getLogger("replaysvc")
 _STATE = "replaysvc.json"
 # One line for each .npz file that must not be imported or counted again.
 _SEEN = "replaysvc-seen.txt"
+_EVALUATION_STEPS = 1_000_000
 _MAX_FILE_BYTES = 16 << 30
 
 
@@ -55,8 +56,8 @@ class RunFolder:
         if state is None:
             stem = f"{name or _label(directory)}-{secrets.token_hex(4)}"
             state = _State(f"{stem}-train", f"{stem}-eval", str(directory))
-            for dataset in (state.train, state.eval):
-                client.dataset(dataset, precision=32)
+            client.dataset(state.train, precision=32)
+            client.dataset(state.eval, precision=32, max_steps=_EVALUATION_STEPS)
             directory.mkdir(parents=True, exist_ok=True)
             (directory / _SEEN).unlink(missing_ok=True)
         else:
@@ -137,7 +138,7 @@ class RunFolder:
         """The dataset of just these files, which every run that starts from them forks."""
         about = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         digest = hashlib.blake2b(json.dumps(about).encode(), digest_size=8).hexdigest()
-        data = self._client.dataset(f"{_label(source)}-{digest}-offline", precision=32, max_steps=0)
+        data = self._client.dataset(f"{_label(source)}-{digest}-offline", precision=32)
         held = {episode.id for episode in data.episodes()}
         self._import(data, [path for path in files if path.stem not in held])
         return data

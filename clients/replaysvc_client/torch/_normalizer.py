@@ -7,7 +7,7 @@ import torch
 
 from replaysvc_client.torch._devices import to_tensor
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.info import FieldStatistics
+from replaysvc_core.statistics import FieldStatistics
 
 
 class Normalizer(torch.nn.Module):

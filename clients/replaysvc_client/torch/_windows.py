@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,8 +20,6 @@ from replaysvc_core.errors import InvalidInput
 from replaysvc_core.options import FilterKeywords, PassKeywords, options_without_draws
 from replaysvc_core.requests import ReadWindows
 from replaysvc_core.threads import in_parallel
-
-log = logging.getLogger("replaysvc")
 
 
 class _Window(dict[str, Any]):
@@ -71,14 +68,14 @@ class Windows(torch.utils.data.Dataset[Batch]):
     """The window at every start that a dataset holds now, as a map-style dataset for epochs.
 
     An item is a dict of `[T, ...]` tensors, as `Dataset.read` gives them, with `sample/mask`. A
-    `DataLoader` makes one request for each batch. A window that has been erased since is masked
-    out, so give it a snapshot if the dataset is being written to.
+    `DataLoader` makes one request for each batch. A window that has been erased since raises
+    NotFound, so give it a snapshot if a budget is erasing rows.
 
     Args:
         data: The dataset.
         length: The number of rows from each start on.
-        mode: With "pad", every row but an episode's last is a start. With "within", every row is
-            that has `length` rows of its episode from there on.
+        mode: With "pad", every row but an episode's last is a start, unless its context is erased.
+            With "within", every row is that has `length` rows of its episode from there on.
         options: Those of `Dataset.read`, and the filters of `Dataset.sample`.
     """
 
@@ -93,13 +90,14 @@ class Windows(torch.utils.data.Dataset[Batch]):
         self._assembler = Assembler(in_parallel)
         filters = {key: options[key] for key in FilterKeywords.__annotations__ if key in options}
         filters["tags"] = checked.tags
-        found = [(episode.step_id, episode.rows) for episode in data.episodes(**filters)]
-        steps, rows = np.array(found, np.int64).reshape(-1, 2).T
+        found = [(e.step_id, e.rows, e.first_row) for e in data.episodes(**filters)]
+        steps, rows, first_rows = np.array(found, np.int64).reshape(-1, 3).T
+        skipped = checked.context * (first_rows > 0)
+        steps, rows = steps + skipped, rows - skipped
         starts = np.maximum(rows - (1 if mode == "pad" else length - 1), 0)
         # An episode has the items before its end, and an item's step id is its number plus a shift.
         self._ends = starts.cumsum()
         self._shifts = steps - (self._ends - starts)
-        self._warned = False
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
@@ -118,9 +116,7 @@ class Windows(torch.utils.data.Dataset[Batch]):
             return []
         recipe = channel_of(self._data).windows(ReadWindows.at(steps, self._options))
         batch = self._assembler.assemble(recipe)
-        if not (batch.pop("sample/lengths").all() or self._warned):
-            self._warned = True
-            log.warning("%r has erased some of these windows, which are masked out", self._data)
+        del batch["sample/lengths"]
         return _Window.split(batch)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import re
 
 FLAGS = ("is_first", "is_last", "is_terminal")
+# Gymnasium's words for how a step ended, which a row may give in place of those flags.
+ENDINGS = ("terminated", "truncated")
 SCALARS = (*FLAGS, "reward")
 ROLES = ("observation", "action", "extra", "log")
 STEP_ID, PRIORITY = "sample/step_id", "sample/priority"
-# Before a mutable field's name, this asks whether each row's value is set.
+# Before a field's name, this names the flags that say which rows have a value for it.
 SET = "sample/set/"
 _REWARDS = ("reward", "rewards")
 _LOGPROB = re.compile(r"(action_)?log(p|_?probs?)(/.*)?")
@@ -18,7 +20,7 @@ def guess_role(name: str) -> str:
         return "log"
     if parts[0] in ("action", "actions"):
         return "action"
-    if parts[0] in (*FLAGS, *_REWARDS, "discount", "logprob"):
+    if parts[0] in (*FLAGS, *ENDINGS, *_REWARDS, "discount", "logprob"):
         return "extra"
     return "observation"
 

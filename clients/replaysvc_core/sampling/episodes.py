@@ -27,6 +27,8 @@ class EpisodeColumns(Protocol):
     # An episode holds rows `first` to `stop - 1`.
     first: Array
     stop: Array
+    # 1 if its last row lacks its observations, and so is never drawn.
+    undrawn: Array
     # The dataset's count of arrived rows when its row 0 and its last row came.
     born: Array
     last: Array
@@ -49,6 +51,11 @@ def maybe_changed(page_changes: Array, count: int, seen: int) -> Array:
     """Of `count` slots, those of the pages that have changed since the change numbered `seen`."""
     starts = np.flatnonzero(page_changes > seen) << PAGE_BITS
     return spread(starts, np.clip(count - starts, 0, PAGE))
+
+
+def drawn_stop(episodes: EpisodeColumns, slots: Array | slice) -> Array:
+    """The row after the last that may be drawn, for each of these episodes."""
+    return np.asarray(episodes.stop[slots] - episodes.undrawn[slots])
 
 
 def pace(episodes: EpisodeColumns, slots: Array) -> Array:

@@ -13,7 +13,7 @@ from replaysvc_core.arrays import Array
 from replaysvc_core.options import GOAL_LAWS, Goal, SampleOptions
 from replaysvc_core.sampling.chains import after, before
 from replaysvc_core.sampling.draws import choose, draws, fractions
-from replaysvc_core.sampling.episodes import EpisodeColumns
+from replaysvc_core.sampling.episodes import EpisodeColumns, drawn_stop
 from replaysvc_core.sampling.pool import Pool
 
 _START, _FIRST_PICK = 0, 1
@@ -81,20 +81,26 @@ def selected_starts(
     return episode, row, (1 / (pool.total_starts * chance)).astype(np.float32)
 
 
-def make_plan(pool: Pool, options: SampleOptions, keys: Array, episode: Array, row: Array) -> Plan:
-    """Plan sequences that start at these rows. One whose row is not held gets no rows at all."""
+def make_plan(
+    pool: Pool, options: SampleOptions, keys: Array | None, episode: Array, row: Array
+) -> Plan:
+    """Plan sequences that start at these rows. One whose row is not held gets no rows at all.
+
+    Without `keys` they are read and not drawn, and so reach every row.
+    """
     episodes, length = pool.episodes, options.length
     if options.mode == "chain":
         return _along_chains(episodes, episode, row, options.context, options.width)
-    rows = np.minimum(episodes.stop[episode] - row, length)
+    stop = episodes.stop[episode] if keys is None else drawn_stop(episodes, episode)
+    rows = np.minimum(stop - row, length)
     plan = Plan(episode, row, rows, np.arange(len(row)) * length)
-    if options.mode == "stitch":
+    if options.mode == "stitch" and keys is not None:
         plan = _stitch(episodes, pool, keys, length, plan)
     elif options.mode == "pad":
         plan = plan.take((rows > 0) & (row >= episodes.first[episode]))
     if options.width > length:
         plan = _with_context(episodes, plan, options)
-    if options.goal:
+    if options.goal and keys is not None:
         goals = _goals(episodes, options.goal, keys, episode, row)
         cell = np.arange(1, len(row) + 1) * options.width - 1
         plan = _merged([plan, Plan(episode, goals, np.ones_like(row), cell).take(goals >= 0)])
@@ -113,7 +119,7 @@ def _with_context(episodes: EpisodeColumns, plan: Plan, options: SampleOptions) 
 def _goals(episodes: EpisodeColumns, goal: Goal, keys: Array, episode: Array, row: Array) -> Array:
     """The row that is each start's goal, or -1 where the law is "random"."""
     law, drawn = fractions(keys, b"goal", 2).T
-    last, earliest = episodes.stop[episode] - 1, np.maximum(episodes.first[episode], 1)
+    last, earliest = drawn_stop(episodes, episode) - 1, np.maximum(episodes.first[episode], 1)
     if goal.discount is None:
         ahead = drawn * (last - row)
     else:
@@ -138,10 +144,10 @@ def _along_chains(
         episode[early] = before(episodes, episode[early])
         if (episode[early] == episodes.count).any():
             raise AssertionError("a window begins before its chain")
-        row[early] += episodes.stop[episode[early]]
+        row[early] += drawn_stop(episodes, episode[early])
     parts, cell, left = [], np.arange(len(row)) * width, np.full(len(row), width)
     while len(episode):
-        rows = np.minimum(episodes.stop[episode] - row, left)
+        rows = np.minimum(drawn_stop(episodes, episode) - row, left)
         if not rows.all():
             raise AssertionError("a window runs past its chain's end")
         parts.append(Plan(episode, row, rows, cell))
@@ -166,7 +172,7 @@ def _stitch(episodes: EpisodeColumns, pool: Pool, keys: Array, length: int, plan
     while short.size:
         episode = pool.find(draws(keys[short], pick, width))
         first = episodes.first[episode]
-        held = episodes.stop[episode] - first
+        held = drawn_stop(episodes, episode) - first
         ends = filled[:, None] + held.cumsum(axis=1)
         position = ends - held
         used = position < length

@@ -7,7 +7,7 @@ import numpy as np
 from replaysvc_core.arrays import Array
 from replaysvc_core.options import SampleOptions, is_valid
 from replaysvc_core.ranges import grown
-from replaysvc_core.sampling.episodes import PAGE, EpisodeColumns, maybe_changed
+from replaysvc_core.sampling.episodes import PAGE, EpisodeColumns, drawn_stop, maybe_changed
 from replaysvc_core.tags import tag_test
 
 # Page p's sums are stored plus p times this, so that one binary search serves all pages.
@@ -127,8 +127,8 @@ class Pool:
         self._seen = episodes.changes
 
     def rows(self, slots: Array | slice) -> Array:
-        """The rows that these episodes hold; none for those that the filter leaves out."""
-        rows: Array = self.episodes.stop[slots] - self.episodes.first[slots]
+        """These episodes' rows that may be drawn; none for those that the filter leaves out."""
+        rows: Array = drawn_stop(self.episodes, slots) - self.episodes.first[slots]
         return rows if self._mask is None else rows * self._mask[slots]
 
     def first(self, slots: Array) -> Array:

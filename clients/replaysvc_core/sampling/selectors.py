@@ -8,7 +8,7 @@ import numpy as np
 from replaysvc_core.arrays import Array
 from replaysvc_core.ranges import distinct, grown, spread
 from replaysvc_core.sampling.draws import choose, points_between
-from replaysvc_core.sampling.episodes import arrival, maybe_changed, pace
+from replaysvc_core.sampling.episodes import arrival, drawn_stop, maybe_changed, pace
 from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.update import ROW_BITS, ROW_MASK
 
@@ -117,7 +117,9 @@ class Prioritised:
         slots = maybe_changed(self._pool.page_changes, episodes.count, self._seen)
         first, starts = self._pool.first(slots), self._pool.starts(slots)
         limit = (
-            np.where(starts > 0, episodes.stop[slots], first) if self._length else first + starts
+            np.where(starts > 0, drawn_stop(episodes, slots), first)
+            if self._length
+            else first + starts
         )
         differs = (first != self._first[slots]) | (limit != self._limit[slots])
         changed = slots[differs]

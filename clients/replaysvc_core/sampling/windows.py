@@ -9,11 +9,12 @@ from replaysvc_core.arrays import Array
 from replaysvc_core.batches import Cursor
 from replaysvc_core.ranges import heads, spread, tails
 from replaysvc_core.sampling.chains import ChainPool, before
-from replaysvc_core.sampling.episodes import EpisodeColumns, arrival
+from replaysvc_core.sampling.draws import fractions
+from replaysvc_core.sampling.episodes import EpisodeColumns, arrival, drawn_stop, pace
 from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.update import ROW_BITS, ROW_MASK
 
-# Of more fresh windows than this, the oldest are passed over.
+# Of more fresh windows than this, or than two for each chain, the oldest are passed over.
 QUEUE_WINDOWS = 1024
 
 
@@ -35,26 +36,29 @@ def fresh_windows(
     chain = _chains(pool, slots) if chained else np.arange(len(slots))
     order = chain.argsort(kind="stable")
     slots, chain = slots[order], heads(chain[order]).cumsum() - 1
-    rows = np.clip(rows[order], pool.first(slots), episodes.stop[slots])
+    stops = drawn_stop(episodes, slots)
+    rows = np.clip(rows[order], pool.first(slots), stops)
     usable = pool.rows(slots) if chained else pool.starts(slots)
-    left = (episodes.stop[slots] - rows) * (usable > 0)
+    left = (stops - rows) * (usable > 0)
     ends = left.cumsum()
     low, high = (ends - left)[heads(chain)], ends[tails(chain)]
     running = episodes.running[slots[tails(chain)]]
 
     def locate(places: Array) -> tuple[Array, Array]:
         owners = ends.searchsorted(places, "right")
-        return slots[owners], episodes.stop[slots[owners]] + places - ends[owners]
+        return slots[owners], stops[owners] + places - ends[owners]
 
     # An ended episode's last window may be short, unless windows must be whole.
     counts = (high - low + (~running & (pool.window is None)) * (length - 1)) // length
-    bound = max(QUEUE_WINDOWS, most)
+    bound = max(QUEUE_WINDOWS, most, 2 * int(running.sum()))
     passed = np.maximum(counts - bound, 0)
     owners = np.arange(len(counts)).repeat(counts - passed)
     starts = low[owners] + spread(passed, counts - passed) * length
     lasts = np.minimum(starts + length, high[owners]) - 1
-    order = arrival(episodes, *locate(lasts)).argsort(kind="stable")
-    dropped = max(0, len(order) - bound)
+    dropped, arrived = max(0, len(lasts) - bound), arrival(episodes, *locate(lasts))
+    if dropped:
+        arrived = _shuffled(episodes, arrived, owners, *locate(lasts), length)
+    order = arrived.argsort(kind="stable")
     passed += np.bincount(owners[order[: dropped + most]], minlength=len(counts))
     used = np.clip((low + passed * length)[chain] - (ends - left), 0, left)
     waiting = running | (passed < counts)
@@ -67,6 +71,23 @@ def fresh_windows(
     steps = (episodes.serial[slots] << ROW_BITS) + rows + used
     served = locate(starts[order[dropped : dropped + most]])
     return *served, Cursor(next_serial, steps[more].tolist())
+
+
+def _shuffled(
+    episodes: EpisodeColumns, arrived: Array, chain: Array, slots: Array, rows: Array, length: int
+) -> Array:
+    """Arrival times, each put off at random by less than the time that its window took to fill.
+
+    Environments that step together always arrive in one order, so the same would always be dropped.
+    """
+    steps = (episodes.serial[slots] << ROW_BITS | rows).view(np.uint64)
+    each_step, last = pace(episodes, slots), episodes.last[slots]
+    # An environment's place in that order must count for nothing.
+    later = arrived + np.minimum(last.max() - last, each_step)
+    later += fractions(steps, b"online", 1)[:, 0] * each_step * length
+    # Each chain's windows keep their order.
+    offsets = chain * (later.max() + 1)
+    return np.asarray(np.maximum.accumulate(later + offsets) - offsets)
 
 
 def _chains(pool: Pool, slots: Array) -> Array:

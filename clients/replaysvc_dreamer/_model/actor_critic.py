@@ -15,14 +15,14 @@ from replaysvc_dreamer._model.distributions import (
     action_distribution,
     parameter_count,
 )
-from replaysvc_dreamer._model.inputs import Batch, Inputs
+from replaysvc_dreamer._model.inputs import Batch, Inputs, masked
 from replaysvc_dreamer._model.networks import Layers, ScalarHead
 from replaysvc_dreamer._model.rssm import State
 from replaysvc_dreamer._model.world_model import WorldModel
 from replaysvc_dreamer.losses import lambda_return, symlog
 
 _PERCENTILES = (0.05, 0.95)
-_OUTCOMES = ("is_first", "is_terminal", "reward")
+_OUTCOMES = ("is_first", "is_terminal", "reward", "sample/set/reward")
 
 
 class ActionHead(nn.Module):
@@ -149,7 +149,8 @@ class ActorCritic(nn.Module):
         """
         config = self._config
         # Not `is_last`, which a dataset may lack, and which says nothing of a stitched sequence.
-        goes_on = functional.pad(~batch["is_first"][:, 1:].bool(), (0, 1)).float()
+        arrives = masked(~batch["is_first"].bool(), batch, "reward")
+        goes_on = functional.pad(arrives[:, 1:], (0, 1)).float()
         reward = batch["reward"].reshape(*alive.shape, -1).float().sum(-1)
         discount, lambda_ = config.discount * alive, config.return_lambda * goes_on
         returns = lambda_return(reward.T, imagined.T, discount.T, lambda_.T).T

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from replaysvc_client.torch import to_device
+from replaysvc_core.fields.names import SET
 from replaysvc_dreamer._config.schema import Config, ModelConfig
 from replaysvc_dreamer._model.actor_critic import ActionHead, ActorCritic
 from replaysvc_dreamer._model.inputs import Batch, Inputs
@@ -72,7 +73,8 @@ class Policy(nn.Module):
 
     def __init__(self, inputs: Inputs, encoder: Encoder, dynamics: RSSM, actor: ActionHead) -> None:
         super().__init__()
-        self._inputs, self._names = inputs, inputs.names
+        # An environment's rows have every field.
+        self._inputs, self._names = inputs, [n for n in inputs.names if not n.startswith(SET)]
         self.encoder, self.dynamics, self.actor = encoder, dynamics, actor
 
     @classmethod

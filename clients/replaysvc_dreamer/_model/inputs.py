@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from replaysvc_client import Field, InvalidInput
+from replaysvc_core.fields.names import SET
 from replaysvc_dreamer.losses import symlog
 
 Batch = Mapping[str, Tensor]
@@ -104,6 +105,8 @@ class Inputs:
     rewards: int
     """The elements of `reward`: 1 as a rule, and 0 if the dataset has none."""
     has_terminal: bool
+    optional: frozenset[str] = frozenset()
+    """The fields that rows may lack."""
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Field]) -> Inputs:
@@ -125,7 +128,10 @@ class Inputs:
             roles = ", ".join(f"{name!r} is {field.role}" for name, field in fields.items())
             raise InvalidInput(f"nothing to model: no field has the role observation ({roles})")
         rewards = math.prod(fields["reward"].shape) if "reward" in fields else 0
-        return cls(tuple(images), tuple(vectors), tuple(actions), rewards, "is_terminal" in fields)
+        used = {"reward", *(item.name for item in (*images, *vectors, *actions))}
+        optional = frozenset(name for name in used & fields.keys() if fields[name].optional)
+        groups = tuple(images), tuple(vectors), tuple(actions)
+        return cls(*groups, rewards, "is_terminal" in fields, optional)
 
     @property
     def names(self) -> list[str]:
@@ -137,7 +143,7 @@ class Inputs:
             names.add("reward")
         if self.has_terminal:
             names.add("is_terminal")
-        return sorted(names)
+        return sorted(names | {SET + name for name in names & self.optional})
 
     @property
     def action_size(self) -> int:
@@ -156,9 +162,18 @@ class Inputs:
     def encode_actions(self, batch: Batch) -> Tensor:
         """Every action field side by side: [B, T, action_size], which may be empty."""
         if self.actions:
-            return torch.cat([action.encode(batch) for action in self.actions], -1)
+            return torch.cat(
+                [masked(action.encode(batch), batch, action.name) for action in self.actions], -1
+            )
         is_first = batch["is_first"]
         return torch.zeros((*is_first.shape, 0), device=is_first.device)
+
+
+def masked(values: Tensor, batch: Batch, name: str) -> Tensor:
+    """Values [B, T, ...], with zeros in the rows that lack the named field."""
+    if (is_set := batch.get(SET + name)) is None:
+        return values
+    return values * is_set.view(*is_set.shape, *[1] * (values.ndim - 2))
 
 
 def _as_image(name: str, field: Field) -> Image | None:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from replaysvc_dreamer._config.schema import Config, ModelConfig
 from replaysvc_dreamer._model.images import ImageDecoder, ImageEncoder
-from replaysvc_dreamer._model.inputs import Batch, Inputs
+from replaysvc_dreamer._model.inputs import Batch, Inputs, masked
 from replaysvc_dreamer._model.latents import start_state
 from replaysvc_dreamer._model.networks import Layers, ScalarHead, regression_loss
 from replaysvc_dreamer._model.rssm import RSSM, State
@@ -48,12 +48,12 @@ class Encoder(nn.Module):
         """The embedding [B, T, size], and the scaled pixels of each image."""
         pixels = [image.read(batch) for image in self._inputs.images]
         parts = [
-            encoder(real).view(*batch["is_first"].shape, -1)
-            for encoder, real in zip(self.images, pixels, strict=True)
+            masked(encoder(real).view(*batch["is_first"].shape, -1), batch, image.name)
+            for image, encoder, real in zip(self._inputs.images, self.images, pixels, strict=True)
         ]
         if self._inputs.vectors:
-            values = torch.cat([vector.encode(batch) for vector in self._inputs.vectors], -1)
-            parts.append(self.vectors(values))
+            values = [masked(item.encode(batch), batch, item.name) for item in self._inputs.vectors]
+            parts.append(self.vectors(torch.cat(values, -1)))
         return torch.cat(parts, -1), pixels
 
 
@@ -88,7 +88,10 @@ class WorldModel(nn.Module):
             self.continue_head = layers.state_head(1, layers=model.reward_layers)
 
     def forward(self, batch: Batch) -> Output:
-        """Filter a batch [B, T, ...] of rows, as stored, and score the predictions of them."""
+        """Filter a batch [B, T, ...] of rows, as stored, and score the predictions of them.
+
+        An absent value is no input, and adds nothing to the loss.
+        """
         inputs, loss = self.inputs, self._loss
         shape = batch["is_first"].shape
         embedding, pixels = self.encoder(batch)
@@ -102,16 +105,19 @@ class WorldModel(nn.Module):
             decoded = decoder(features.flatten(0, 1)).float()
             # One kernel each way, where subtracting and squaring make five copies of the frames.
             error = functional.mse_loss(decoded, real, reduction="none")
-            terms[_term(image.name)] = loss.image_scale * error.sum((1, 2, 3)).view(shape)
+            error = masked(error.sum((1, 2, 3)).view(shape), batch, image.name)
+            terms[_term(image.name)] = loss.image_scale * error
             frames[image.name] = decoded.detach()
         if inputs.vectors:
             parts = self.vector_decoder(features).split([item.size for item in inputs.vectors], -1)
             for vector, part in zip(inputs.vectors, parts, strict=True):
                 error = regression_loss(self._vector_loss, part, vector.read(batch))
-                terms[_term(vector.name)] = loss.vector_scale * error.sum(-1)
+                terms[_term(vector.name)] = loss.vector_scale * masked(
+                    error.sum(-1), batch, vector.name
+                )
         if inputs.rewards:
             error = self.reward_head.loss(self._reward_outputs(features), batch["reward"])
-            terms["reward"] = loss.reward_scale * error
+            terms["reward"] = loss.reward_scale * masked(error, batch, "reward")
         if inputs.has_terminal:
             logit = self.continue_head(features).squeeze(-1)
             terms["continue"] = continue_loss(logit, batch["is_terminal"])
@@ -124,6 +130,10 @@ class WorldModel(nn.Module):
             free_nats=loss.free_nats,
             unimix=self._unimix,
         )
+        for action in inputs.actions if inputs.optional else ():
+            # A move whose action is unknown says nothing of what any action does.
+            known = masked(terms["kl"], batch, action.name)
+            terms["kl"] = torch.where(batch["is_first"].bool(), terms["kl"], known)
         return Output(terms, states, frames)
 
     def reward(self, features: Tensor) -> Tensor:

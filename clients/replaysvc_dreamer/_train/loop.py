@@ -100,7 +100,7 @@ class Training:
             self._write_back = WriteBack(self.client, self._dataset, config, self.ranks)
             if self.ranks.leads:
                 self._open_logs(cleanup)
-                self.client.dataset(self._dataset, max_steps=config.replay.max_steps)
+                feed.set_budget()
             if self.ranks.leads and self.acts:
                 # In lockstep the ratio is kept by counting.
                 feed.set_limiter(not isinstance(self.workers, LockstepWorkers))

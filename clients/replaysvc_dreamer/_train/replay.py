@@ -31,6 +31,7 @@ _REMINDER_SECONDS = 10.0
 # Batches use credit when they are planned, and are stale by the time that they are trained on.
 _PREFETCH = 2
 _BATCHES = 4
+_DEFAULT_BUDGET = 1_000_000
 
 
 class Feed:
@@ -40,6 +41,7 @@ class Feed:
         self, client: Client, dataset: str, config: Config, ranks: Ranks, acts: bool
     ) -> None:
         self._client, self._config, self._ranks = client, config, ranks
+        self._acts = acts
         self.data: Dataset = client.dataset(dataset)
         self._rows = config.batch_size * config.length * config.accumulate * ranks.size
         self._min_steps = max(config.min_steps, config.replay.prefill if acts else 1)
@@ -54,6 +56,18 @@ class Feed:
         """The stream's state after the last `take` that returned."""
         self._stream: BatchStream | None = None
         self._limited = False
+
+    def set_budget(self) -> None:
+        """A run that collects its own rows bounds them. A dataset that has rows stays as it is."""
+        budget = self._config.replay.max_steps
+        if budget is None and self._acts:
+            try:
+                info = self.data.info()
+                is_new = not (info.total_episodes or info.max_steps or info.max_bytes)
+            except NotFound:
+                is_new = True
+            budget = _DEFAULT_BUDGET if is_new else None
+        self._client.dataset(self.data.name, max_steps=budget)
 
     def set_limiter(self, on: bool) -> None:
         """Have the dataset keep the run's replay ratio, or stop it from doing so."""

@@ -13,12 +13,12 @@ from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
 from replaysvc_core.fields import Field, parse_field
-from replaysvc_core.fields.names import PRIORITY, SET, is_reward
+from replaysvc_core.fields.names import FLAGS, PRIORITY, SET, is_reward
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.ranges import heads, spread
 from replaysvc_core.update import NO_STEP, ROW_BITS, ROW_MASK
 
-# What a cell holds: a value, no row (or no longer), or a mutable field that was never set.
+# What a cell holds: a value, no row (or no longer), or a row that lacks the field.
 VALUE, NO_ROW, UNSET = 0, 1, 2
 _BLOCK_BYTES = 8 << 20
 # One search looks through about this much, and the page then asks for the next.
@@ -61,6 +61,8 @@ class Rows:
         """With `packed`, the values come as bytes, and a cell without a row is empty."""
         field = self.field(name)
         self.check_size(name, len(steps))
+        may_lack = field.role == "observation" or (field.optional and name not in FLAGS)
+        flags = [SET + name] if may_lack and name != PRIORITY else []
         if packed:
             name, field = field.packed_name(name), parse_field(name, {"dtype": "str"})
         # The largest read stands for all, with room for what is worked out from it.
@@ -69,7 +71,7 @@ class Rows:
             self._reserved = size
         array = field.zeros(len(steps))
         states = np.full(len(steps), NO_ROW, np.uint8)
-        names, dataset = [name, SET + name] if field.mutable else [name], self._dataset
+        names, dataset = [name, *flags], self._dataset
         for at, stop in _stretches(steps):
             while held := self._held(int(steps[at]), stop - at):
                 episode, start, end = held
@@ -81,7 +83,7 @@ class Rows:
                     continue
                 cells = slice(first := at + start - (steps[at] & ROW_MASK), first + end - start)
                 array[cells] = found[name]
-                states[cells] = np.where(found.get(SET + name, True), VALUE, UNSET)
+                states[cells] = np.where(found[flags[0]], VALUE, UNSET) if flags else VALUE
                 break
         return Values(array, states)
 

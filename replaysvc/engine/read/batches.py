@@ -13,7 +13,7 @@ import numpy as np
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import BatchReply, Cursor, SamplingWeight
-from replaysvc_core.errors import SampleTimeout
+from replaysvc_core.errors import NotFound, SampleTimeout
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import DrawBatches, ReadWindows
 from replaysvc_core.sampling.chains import ChainPool
@@ -22,7 +22,7 @@ from replaysvc_core.sampling.plan import Plan, Selector, make_plan, selected_sta
 from replaysvc_core.sampling.pool import Pool, filter_of
 from replaysvc_core.sampling.selectors import Even, Prioritised, Recent
 from replaysvc_core.sampling.windows import fresh_windows
-from replaysvc_core.update import ROW_BITS, ROW_MASK
+from replaysvc_core.update import NO_STEP, ROW_BITS, ROW_MASK
 
 T = TypeVar("T")
 # Pools and selectors are kept up to about this much memory, but never fewer than `_KEPT`.
@@ -42,6 +42,7 @@ class Planned:
     reply: BatchReply
     # The slot and the row at which each sequence starts.
     starts: tuple[Array, Array]
+    is_read: bool
 
 
 class Planner:
@@ -58,8 +59,10 @@ class Planner:
         """Raises SampleTimeout at once if the dataset is not ready."""
         options, arrays, reply = request.options, {}, BatchReply(request.shape[0])
         if isinstance(request, ReadWindows):
-            pool, keys, steps = self.pool(options), np.zeros(0, np.uint64), request.steps
+            pool, keys, steps = self.pool(options), None, request.steps
             episode, row = self._catalog.table.by_serial(steps >> ROW_BITS), steps & ROW_MASK
+            if request.strict:
+                self._check_held(steps, episode, np.maximum(row - options.context, 0))
         else:
             pool, selectors = self.ready(options)
             keys = sequence_keys(options, request.index, request.count)
@@ -76,7 +79,7 @@ class Planner:
                 reply.online = self._put_fresh_first(request, pool, episode, row, arrays)
         shape = reply.count, len(row) // reply.count, options.width
         plan = make_plan(pool, options, keys, episode, row)
-        return Planned(plan, shape, arrays, reply, (episode, row))
+        return Planned(plan, shape, arrays, reply, (episode, row), keys is None)
 
     def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
         """What a client needs to share sequences out among shards."""
@@ -130,6 +133,16 @@ class Planner:
                 return pool, selectors
             reason = "has no step to draw whose priority is above zero"
         raise not_ready(f"dataset {self._name!r} {reason}")
+
+    def _check_held(self, steps: Array, slots: Array, first_rows: Array) -> None:
+        """Raise NotFound if a window that begins at one of these rows would lack erased rows."""
+        first, stop = self._catalog.table.first[slots], self._catalog.table.stop[slots]
+        if (gone := (steps != NO_STEP) & ((first_rows < first) | (first == stop))).any():
+            raise NotFound(
+                f"dataset {self._name!r} no longer holds all rows of {gone.sum()} of these "
+                "windows: read from a snapshot, which nothing erases",
+                erased=np.flatnonzero(gone)[:100].tolist(),
+            )
 
     def _selector(self, name: str, pool: Pool, options: SampleOptions) -> Selector:
         selector: Selector

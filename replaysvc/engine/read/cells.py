@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from replaysvc.engine.read.batches import Planned
-from replaysvc.engine.read.located import LocatedRows, small_names
+from replaysvc.engine.read.located import LocatedRows, small_names, without_row_0
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges
@@ -19,6 +19,7 @@ from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.ranges import distinct, heads, spread
+from replaysvc_core.sampling.episodes import drawn_stop
 from replaysvc_core.update import NO_STEP, ROW_BITS
 
 
@@ -37,11 +38,16 @@ class Cells:
         self._offsets = {
             n: places for n, places in given if len(places) != len(every) or places != [*every]
         }
+        self._offsets |= {SET + name: places for name, places in self._offsets.items()}
+        self._schema = catalog.schema
         plan, self._shape = self._plan, _ = planned.plan, planned.shape
         self._sequences = self._shape[0] * self._shape[1]
         self._is_full = plan.rows.sum() == self._sequences * options.width
         self._made = self._flags(catalog.table)
         self.is_first = self._made["is_first"]
+        self._lasts = (
+            self._cut_ends(catalog.table, planned.is_read) if "is_last" in fields else None
+        )
         self._made |= {name: a.reshape(self._shape[:2]) for name, a in planned.arrays.items()}
         mutable = [name for name, field in fields.items() if field.mutable]
         self._references: Columns = {}
@@ -78,11 +84,12 @@ class Cells:
             is_set &= self._of(name, self._steps, fill=False) != NO_STEP
             made[SET + name] = is_set
         arrays = {n: arrays[n].reshape(self.shape(n)) for n in self._fields if n in arrays}
-        if self._options.mode == "chain" and "is_last" in arrays:
-            # An episode that was cut off lacks the flag, yet a learner must see that it ends.
-            lasts = np.zeros_like(starts)
-            lasts[..., :-1] = starts[..., 1:]
-            arrays["is_last"][self._of("is_last", lasts)] = True
+        for key in arrays.keys() & self._schema.set_flags.keys():
+            name, rows = key.removeprefix(SET), self._of(key, self._row_numbers, fill=False)
+            field = self._schema.fields[name]
+            arrays[key] = without_row_0(name, field, arrays[key] & (rows >= 0), rows == 0)
+        if self._lasts is not None:
+            arrays["is_last"][self._of("is_last", self._lasts)] = True
         if self._options.ids:
             made[STEP_ID] = self._steps
         return arrays | made | {"is_first": self._of("is_first", starts, fill=False)}
@@ -118,6 +125,20 @@ class Cells:
             drawn = mask[..., options.context : options.context + options.length]
             flags["sample/lengths"] = drawn.sum(axis=-1)
         return flags
+
+    def _cut_ends(self, table: EpisodeTable, is_read: bool) -> Array:
+        """The cells in which a learner must see an episode end, though its row lacks `is_last`."""
+        plan, lasts = self._plan, np.zeros(self._shape, bool)
+        if self._options.mode == "chain":
+            lasts[..., :-1] = self.is_first[..., 1:]
+        if not is_read and (undrawn := table.undrawn[plan.episode]).any():
+            at_end = (undrawn > 0) & (plan.row + plan.rows == drawn_stop(table, plan.episode))
+            lasts.ravel()[(plan.cell + plan.rows - 1)[at_end]] = True
+        return lasts
+
+    @functools.cached_property
+    def _row_numbers(self) -> Array:
+        return self._counted(np.zeros_like(self._plan.row), -1)
 
     @functools.cached_property
     def _with_rows(self) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import Ranges
-from replaysvc.engine.state.small_fields import gather, view_of
+from replaysvc.engine.state.small_fields import ALL_SET, gather, view_of
 from replaysvc.engine.state.sources import PADDING
 from replaysvc.storage.row_source import Damaged, RowSource
 from replaysvc_core.arrays import Array, Columns, raw_bytes
@@ -18,6 +18,7 @@ from replaysvc_core.assemble import Chunk, copy_rows
 from replaysvc_core.batches import CHUNK_BITS, CHUNK_MASK, ZEROS
 from replaysvc_core.codecs import CODECS, BadChunk, content_of
 from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import is_outcome
 from replaysvc_core.mapping import may_keep_maps
 from replaysvc_core.ranges import distinct, groups, heads, spread
 from replaysvc_core.strings import objects
@@ -67,6 +68,20 @@ class LocatedRows:
                 strict=True,
             )
         )
+
+    def verified(self) -> Columns:
+        """`small`, for rows that will be stored again under fresh checksums.
+
+        They are checked now, whatever an earlier check found. Flags that are all set are left out.
+        """
+        for members in groups(self._index):
+            self._sources[members[0]].forget_checks(self._start[members], self.rows[members])
+        self._checked[:] = False
+        self._load()
+        needed = (self._layouts[0] != ALL_SET).any(axis=1) | (not len(self.rows))
+        self._layouts = self._layouts[:, needed]
+        self._places = dict(itertools.compress(self._places.items(), needed))
+        return self.small()
 
     def small(self, length: int = 0) -> Columns:
         """The packed values of the small fields that were named.
@@ -163,7 +178,7 @@ class LocatedRows:
                 )
                 keep = view is not None or may_keep_maps()
                 if view is None:
-                    view = self._views[unverified] = view_of(source.small_columns(), self._fields)
+                    view = self._views[unverified] = view_of(source, self._fields)
                     self._layouts[..., unverified] = view.layout[:, places, None]
                 checked = source.check_small(self._start[unverified], self.rows[unverified])
                 loaded += [(index, source, view, checked)] * keep
@@ -198,6 +213,11 @@ def _chunks(
         of_source = list(group)
         chunks = sources[number].chunks(name, [key & CHUNK_MASK for key in of_source])
         yield from zip(of_source, chunks, strict=True)
+
+
+def without_row_0(name: str, field: Field, flags: Array, is_row_0: Array) -> Array:
+    """A field's flags as reads give them: no step led to row 0, so it has no action or reward."""
+    return flags & ~is_row_0 if is_outcome(name, field.role) else flags
 
 
 def small_names(fields: dict[str, Field]) -> list[str]:

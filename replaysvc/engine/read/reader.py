@@ -13,14 +13,15 @@ from replaysvc.engine.read.batches import Planned, Planner
 from replaysvc.engine.read.cells import Cells
 from replaysvc.engine.read.draws import Drawn, Draws
 from replaysvc.engine.read.listing import summaries
-from replaysvc.engine.read.located import LocatedRows, small_names
+from replaysvc.engine.read.located import LocatedRows, small_names, without_row_0
+from replaysvc.engine.read.statistics import summarise
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import Ranges
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc.storage.values import ValueFiles
-from replaysvc_core.arrays import BufferPool, Columns
+from replaysvc_core.arrays import Array, BufferPool, Columns
 from replaysvc_core.batches import (
     CHUNK_BITS,
     CHUNK_MASK,
@@ -42,6 +43,7 @@ from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import BatchRequest, DrawBatches, ReadWindows
 from replaysvc_core.sampling.plan import Plan
 from replaysvc_core.sampling.windows import cursor_at_end
+from replaysvc_core.statistics import Summary
 from replaysvc_core.update import ROW_BITS
 from replaysvc_core.upload import Progress
 
@@ -184,7 +186,8 @@ class Reader:
         with self._reading():
             with self._lock:
                 slot = self.slot(episode)
-                names = list(catalog.schema.fields) if names is None else names
+                schema = catalog.schema
+                names = schema.with_set_flags(schema.fields if names is None else names)
                 made = {STEP_ID, PRIORITY, *(SET + name for name in catalog.schema.mutable)}
                 packed = {
                     n: f for n, f in catalog.schema.packed.items() if f.packed_name(n) in names
@@ -214,17 +217,31 @@ class Reader:
                 ranges, wanted = Ranges.one(slot, start, stop), small_names(fields | packed)
                 located = LocatedRows.of(catalog, ranges.take(ranges.rows > 0), wanted)
             reserve((stop - start) * row_bytes)
-            small = located.small()
+            # Copies and exports read through here, so that they carry no damage on.
+            small = located.verified()
             columns |= {SET + name: references != 0 for name, references in refs.items()}
             for name, field in fields.items():
                 if field.mutable:
                     found = read_values(self._values, name, field, steps, refs[name])
                     columns[name], columns[SET + name] = found
+                elif name in schema.set_flags:
+                    flags, key = (
+                        small.get(name, np.ones(stop - start, bool)),
+                        name.removeprefix(SET),
+                    )
+                    columns[name] = without_row_0(
+                        key, schema.fields[key], flags, columns["is_first"]
+                    )
                 elif name != "is_first":
                     columns[name] = located.values(name, field, small, packed=False)
             for name, field in packed.items():
                 columns[field.packed_name(name)] = located.values(name, field, small, packed=True)
             return {name: columns[name] for name in names}
+
+    def summaries(self, steps: Array | None, keep: int | None = None) -> dict[str, Summary]:
+        """Of the held rows of the episodes that have these steps, or else of all."""
+        with self._reading():
+            return summarise(self._catalog, steps, keep)
 
     def summary(self, episode: str) -> EpisodeInfo:
         with self._lock:
@@ -235,8 +252,7 @@ class Reader:
             table = self._catalog.table
             if (slot := table.slots.get(episode)) is not None:
                 return Progress(table.stop.item(slot), not table.running[slot])
-            rows = self._catalog.tombstones.get(episode)
-            return Progress() if rows is None else Progress(rows, ended=True, erased=True)
+            return Progress()
 
     def cursor(self) -> Cursor:
         with self._lock:
@@ -262,12 +278,13 @@ class Reader:
             self.in_progress.discard(token)
 
     def _select(self, names: Iterable[str]) -> dict[str, Field]:
-        fields = self._catalog.schema.fields
+        schema = self._catalog.schema
+        fields = schema.fields | schema.set_flags
         for name in names:
             if name not in fields:
                 raise SchemaError(
                     f"dataset {self._name!r} has no field {brief(name)}; it has "
-                    f"{brief(', '.join(fields))}",
+                    f"{brief(', '.join(schema.fields))}",
                     field=name,
                 )
         return {name: fields[name] for name in names}
@@ -297,14 +314,17 @@ class Reader:
         return fields, min(request.shape[0], self._limits.max_batch_bytes // size)
 
     def _sampled_fields(self, request: BatchRequest) -> dict[str, Field]:
-        known = self._catalog.schema.fields
+        schema = self._catalog.schema
+        known = schema.fields
         names = request.options.fields
         if names is None:
             names = [name for name, field in known.items() if field.role != "log"]
         elif not self._catalog.steps:
             # The fields asked for may be still to come.
-            names = [name for name in names if name in known]
-        fields = self._select(names)
+            names = [name for name in names if name.removeprefix(SET) in known]
+        # A mutable field's flags are read with its values.
+        bases = {name: name.removeprefix(SET) for name in schema.with_set_flags(names)}
+        fields = self._select([base if base in schema.mutable else n for n, base in bases.items()])
         if self._catalog.steps:
             for name in self._select((request.options.offsets or {}).keys() - fields.keys()):
                 if name != "is_first":

@@ -19,6 +19,7 @@ from replaysvc.engine.state.statistics import RunningStatistics
 from replaysvc.storage.answers import Answers
 from replaysvc.storage.manifest import Counters
 from replaysvc.storage.records import (
+    ENDS_UNDRAWN,
     UNCHANGED,
     Answered,
     Append,
@@ -95,10 +96,9 @@ class Catalog:
         self.row_bytes = sum(field.row_bytes for field in schema.fixed.values())
         self.packed_row_bytes = sum(field.packed_bytes for field in schema.fixed.values())
         self.is_plain = all(field.kind.is_plain for field in schema.fields.values())
-        self.sources.small_fields.set_fields(schema.fixed)
-        self.small_row_bytes = sum(
-            f.stored.row_bytes for f in self.sources.small_fields.fields.values()
-        )
+        self.sources.small_fields.set_fields(schema.fixed | schema.set_flags)
+        small = (field for field in schema.fixed.values() if field.storage == "memory")
+        self.small_row_bytes = sum(field.stored.row_bytes for field in small)
         self.references.set_fields(schema.mutable)
 
     def loaded(self) -> None:
@@ -199,7 +199,7 @@ class Catalog:
         table.first[slots] = stop
         if len(gone := slots[stop == table.stop[slots]]):
             for slot in gone.tolist() if remember else ():
-                self.tombstones.add(table.ids[slot], table.stop.item(slot), table.tags[slot])
+                self.tombstones.add(table.ids[slot], table.stop.item(slot))
             self.erased_episodes += len(gone)
             self.running -= int(np.count_nonzero(table.running[gone]))
             table.remove(gone)
@@ -263,6 +263,7 @@ class Catalog:
         last_slots, running = slots[last], entries.end[last] == 0
         self.running += int(np.count_nonzero(running) - np.count_nonzero(table.running[last_slots]))
         table.running[last_slots], table.heard[last_slots] = running, time.monotonic()
+        table.undrawn[last_slots] = entries.end[last] == ENDS_UNDRAWN
         if not entries.rows.all():
             slots, entries = slots[entries.rows > 0], entries.take(entries.rows > 0)
         if len(slots):

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ _COLUMNS = {
     "started": np.float64,
     "updated": np.float64,
     "running": np.bool_,
+    "undrawn": np.int8,
     "follows": np.int64,
     "follower": np.int64,
     "heard": np.float64,
@@ -90,6 +90,8 @@ class EpisodeTable:
     started: Array
     updated: Array
     running: Array
+    # 1 if its last row lacks its observations, and so is never drawn.
+    undrawn: Array
     # The step id after its predecessor's last row, and its successor's serial. 0 stands for none.
     follows: Array
     follower: Array
@@ -179,7 +181,7 @@ class EpisodeTable:
         for slot in slots.tolist():
             del self.slots[self.ids[slot]]
             self.ids[slot], self.tags[slot] = "", None
-        self.running[slots] = False
+        self.running[slots] = self.undrawn[slots] = False
 
     def changed(self, slots: Array | int) -> None:
         """Note that these episodes have changed, for those who keep sums over them."""
@@ -255,30 +257,26 @@ class EpisodeTable:
 
 
 class Tombstones:
-    """The ids of erased episodes, so that a repeated write does not bring one back.
+    """The ids of erased episodes, so that a writer learns when its episode has gone.
 
-    For each erased id, kept as a 64-bit hash, the number of rows that it was given, and above
-    that number's bits a digest of its tags. All but the newest are in arrays, which take a sixth of
-    a dict's memory.
+    For each erased id, kept as a 64-bit hash, the number of rows that it was given. All but the
+    newest are in arrays, which take a sixth of a dict's memory.
     """
 
     def __init__(self) -> None:
         self._newest: dict[int, int] = {}
         self._settle(np.zeros((0, 2), "<u8"))
 
-    def add(self, episode: str, rows: int, tags: Tags | None = None) -> None:
-        self._newest[_hash(episode)] = _digest(tags) << KEY_BITS | rows
+    def add(self, episode: str, rows: int) -> None:
+        self._newest[_hash(episode)] = rows
         if len(self._newest) > REMEMBERED // 32:
             self._settle(self._all())
 
     def get(self, episode: str) -> int | None:
         """The rows that it had, if it is remembered."""
         found = self._find(episode)
+        # Format version 2 kept a digest in the bits above.
         return found and found & (1 << KEY_BITS) - 1
-
-    def had_other_tags(self, episode: str, tags: Tags) -> bool:
-        """False if that is not known: format version 1 kept no digests."""
-        return (self._find(episode) or 0) >> KEY_BITS not in (0, _digest(tags))
 
     def _find(self, episode: str) -> int | None:
         key = _hash(episode)
@@ -306,12 +304,6 @@ class Tombstones:
         """`pairs` of hash and rows are oldest first. `_hashes` are theirs, sorted by `_order`."""
         self._pairs, self._order = pairs, pairs[:, 0].argsort(kind="stable").astype(np.int32)
         self._hashes, self._newest = pairs[self._order, 0], {}
-
-
-def _digest(tags: Tags | None) -> int:
-    """Never 0, and the same in any order."""
-    items = sorted(tags.items() if isinstance(tags, dict) else tags) if tags else None
-    return 2 + _hash(json.dumps(items)) % 2**29 if items else 1
 
 
 def _hash(episode: str) -> int:

@@ -13,8 +13,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from replaysvc.storage.row_source import RowSource
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import SET
 from replaysvc_core.ranges import grown, spread
 
 # The address of that array's element 0, which numpy does not allow to be null.
@@ -22,6 +24,15 @@ _ORIGIN = 4096
 # numpy wants its size in bytes below 2**63, and with items this large it still spans 2**48.
 _LARGEST_ITEM = 2**15 - 1
 _ADDRESSES_AT_ONCE = 1 << 19
+
+
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0]) - _ORIGIN
+
+
+# The flags of a field that all rows of a source have, or that none has, are one of these.
+_FLAGS = np.array([True, False])
+ALL_SET, _NONE_SET = _address(_FLAGS), _address(_FLAGS[1:])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,23 +84,28 @@ class SmallFields:
         self.views = np.full(capacity, None)
         self.checked = np.zeros(capacity, bool)
         self.layouts = np.zeros((2, len(self.fields), capacity), np.int64)
-        self.remember(0, view_of({}, self.fields, padding=True), checked=True)
+        self.remember(0, view_of(None, self.fields), checked=True)
 
 
-def view_of(columns: Columns, fields: Mapping[str, Field], *, padding: bool = False) -> View:
-    """A field that is not among the columns reads as zeros.
+def view_of(source: RowSource | None, fields: Mapping[str, Field]) -> View:
+    """A field that the source lacks is absent, and reads as zeros. None stands for padding.
 
-    So does one of another type, since a type changes only while all its values are zeros. Rows
-    lack a required `discount` only if they are rows 0, where it reads as 1.
+    One of another type reads as zeros too, since a type changes only while all its values are.
+    Rows lack a required `discount` only if they are rows 0, where it reads as 1.
     """
+    columns, large = (source.small_columns(), source.chunk_rows) if source else ({}, {})
     arrays, layout = [], []
     for name, declared in fields.items():
         column, step, field = columns.get(name), declared.stored.row_bytes, declared.stored
+        if column is None and name.startswith(SET):
+            flagged = name.removeprefix(SET)
+            layout.append((ALL_SET if flagged in columns or flagged in large else _NONE_SET, 0))
+            continue
         if column is None or (column.dtype, column.shape[1:]) != (field.dtype, field.shape):
-            one = name == "discount" and column is None and not (field.optional or padding)
+            one = name == "discount" and column is None and bool(source) and not field.optional
             column, step = np.full(field.shape, one, field.dtype), 0
         arrays.append(np.ascontiguousarray(column))
-        layout.append((arrays[-1].__array_interface__["data"][0] - _ORIGIN, step))
+        layout.append((_address(arrays[-1]), step))
     return View(arrays, np.array(layout, np.int64).reshape(-1, 2).T)
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from replaysvc.storage.row_source import Block
 from replaysvc_core.arrays import Array
 from replaysvc_core.fields import Field
-from replaysvc_core.fields.names import is_outcome
-from replaysvc_core.info import FieldStatistics, Moments
+from replaysvc_core.fields.names import SET, is_outcome
+from replaysvc_core.statistics import FieldStatistics, Moments, finite_rows
 
 _MAX_ELEMENTS = 4096
 _ELEMENTS_AT_ONCE = 1 << 16
@@ -43,11 +43,13 @@ class Totals:
     def with_rows(self, noted: list[Rows], fields: Mapping[str, Field]) -> "Totals":
         sums = {}
         for name, field in fields.items():
-            if _is_vector(field):
+            if is_vector(field):
                 counted = self._of(name, field)
                 with np.errstate(all="ignore"):
                     for column in _batched(_columns(noted, name, field)):
-                        counted = counted.merged(_counted(column))
+                        counted = counted.merged(
+                            Counted(len(column), Moments.of_rows(finite_rows(column)))
+                        )
                 sums[name] = counted
         return Totals(self.rows + sum(stop - start for _, start, stop in noted), sums)
 
@@ -79,14 +81,14 @@ class RunningStatistics:
         del self.noted[:count]
 
 
-def _is_vector(field: Field) -> bool:
+def is_vector(field: Field) -> bool:
     is_image = len(field.shape) > 1 and (field.storage == "chunks" or field.dtype == np.uint8)
     is_small = math.prod(field.shape) <= _MAX_ELEMENTS
     return field.kind.is_plain and field.dtype != bool and is_small and not is_image
 
 
 def _columns(noted: list[Rows], name: str, field: Field) -> Iterator[Array]:
-    """The field's rows, without the filler that row 0 has for an action or a reward."""
+    """The field's values, without those that are absent, as row 0's action and reward are."""
     has_filler = is_outcome(name, field.role)
     for block, start, stop in noted:
         parts: Iterable[Array] = ()
@@ -96,6 +98,8 @@ def _columns(noted: list[Rows], name: str, field: Field) -> Iterator[Array]:
             parts = [column[start:stop]]
         for part in parts:
             rows = np.arange(start, start := start + len(part))
+            if (is_set := block.small.get(SET + name)) is not None:
+                part, rows = part[is_set[rows]], rows[is_set[rows]]
             if has_filler and len(block.firsts):
                 part = part[~np.isin(rows, block.firsts)]
             if len(part):
@@ -115,17 +119,3 @@ def _batched(columns: Iterable[Array]) -> Iterator[Array]:
                 waiting, size = [], 0
     if waiting:
         yield np.concatenate(waiting)
-
-
-def _counted(column: Array) -> Counted:
-    given = len(column)
-    low, high = column.min(0), column.max(0)
-    if not (np.isfinite(low).all() and np.isfinite(high).all()):
-        column = column[np.isfinite(column).reshape(given, -1).all(axis=1)]
-        if not len(column):
-            return Counted(given, Moments(0, np.zeros((4, *column.shape[1:]))))
-        low, high = column.min(0), column.max(0)
-    deviations = column.astype(np.float64)
-    deviations -= (mean := deviations.mean(axis=0))
-    squares = np.einsum("i...,i...->...", deviations, deviations)
-    return Counted(given, Moments(len(column), np.stack([mean, squares, low, high])))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc.engine.read.located import LocatedRows, small_names
+from replaysvc.engine.read.located import LocatedRows, small_names, without_row_0
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.compaction import Choice, Compression, Effort, choose
@@ -27,8 +27,10 @@ from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import CODECS
 from replaysvc_core.errors import StorageError
 from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import SET
 from replaysvc_core.messages import Message
 from replaysvc_core.ranges import heads, tails
+from replaysvc_core.schema import FLAG
 from replaysvc_core.strings import pack_strings
 
 log = logging.getLogger("replaysvc")
@@ -173,12 +175,13 @@ class Checkpoint:
         self, catalog: Catalog, choice: Choice, manifest: Manifest, marks: Message | None
     ) -> None:
         self._fields = catalog.schema.fixed
+        small = small_names(self._fields | catalog.schema.set_flags)
         self._log_names = list(catalog.table.logs)
         self._kept = choice.kept
         self._drafts = [
             _Draft(
                 build_meta(catalog.table, pieces),
-                LocatedRows.of(catalog, pieces, small_names(self._fields)),
+                LocatedRows.of(catalog, pieces, small),
             )
             for pieces in choice.new
         ]
@@ -256,7 +259,7 @@ class Checkpoint:
         heaps: Columns = {}
         fields: dict[str, tuple[Field, Iterable[Array]]] = {}
         raw, rows, sources = [], draft.rows, draft.rows.sources()
-        small = rows.small() | {"is_first": _is_first(draft.meta)}
+        small = rows.verified() | {"is_first": _is_first(draft.meta)}
         for name, field in self._fields.items():
             if field.storage == "memory":
                 if small[name].dtype.hasobject:
@@ -269,6 +272,12 @@ class Checkpoint:
             ):
                 read = rows.files if CODECS[field.codec].keeps_files else rows.large
                 fields[name] = field, _in_time(read(name, field), late)
+            if name in fields and (flags := small.get(SET + name)) is not None:
+                everywhere = without_row_0(name, field, np.ones_like(flags), small["is_first"])
+                if (flags < everywhere).any():
+                    fields[SET + name] = FLAG, [flags]
+                    if self._compression.stays_raw(SET + name, FLAG, flags, sources):
+                        raw.append(SET + name)
         return fields, raw, heaps
 
 

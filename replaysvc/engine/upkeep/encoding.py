@@ -8,8 +8,8 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.episodes import EpisodeTable, Ranges
 from replaysvc.engine.state.statistics import Counted, Totals
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.info import Moments
 from replaysvc_core.messages import Json, Message
+from replaysvc_core.statistics import Moments
 from replaysvc_core.tags import Tags
 
 
@@ -31,6 +31,8 @@ def build_meta(table: EpisodeTable, pieces: Ranges) -> Columns:
         meta["tags"] = _pack_text([json.dumps(entry) if entry else "" for entry in tags])
     if (follows := table.follows[slots]).any():
         meta["follows"] = follows
+    if (undrawn := table.undrawn[slots]).any():
+        meta["undrawn"] = undrawn
     if table.logs:
         meta["logs"] = np.stack([sums[slots] for sums in table.logs.values()], 1)
     return meta
@@ -55,6 +57,7 @@ def table_columns(meta: Columns) -> Columns:
         "started": started,
         "updated": updated,
         "follows": meta.get("follows", np.zeros_like(serial)),
+        "undrawn": meta.get("undrawn", np.zeros(len(serial), np.int8)),
     }
 
 

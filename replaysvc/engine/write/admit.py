@@ -1,6 +1,7 @@
 """Admission: what an upload or a change of settings means for a dataset, without changing it."""
 
 import dataclasses
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.limiter import check_limiter
+from replaysvc.engine.write.absence import mark_undrawn, settle_absent
 from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat, going_on
 from replaysvc.storage.records import Append, Configure, Entries, SetTags, StoredTable
 from replaysvc_core.arrays import Array, Columns
@@ -18,13 +20,15 @@ from replaysvc_core.checks import brief, check_about, check_count, check_seconds
 from replaysvc_core.codecs import CODECS, DEFAULT_CODEC
 from replaysvc_core.errors import Conflict, InvalidInput
 from replaysvc_core.fields import unexpected_bytes
+from replaysvc_core.fields.names import SET
 from replaysvc_core.info import BUDGETS, DatasetSettings
-from replaysvc_core.schema import Schema, Table
+from replaysvc_core.schema import FLAG, Schema, Table
 from replaysvc_core.strings import is_bytes, same_values
 from replaysvc_core.upload import Upload
 
-# Reads all fields of an episode's rows, with their values packed: (id, start, stop).
-ReadRows = Callable[[str, int, int], Columns]
+# Reads an episode's rows, with their values packed: (id, start, stop, fields).
+ReadRows = Callable[[str, int, int, list[str]], Columns]
+_NO_ROWS = np.zeros((0, 2), np.int64)
 
 
 def admit_upload(
@@ -62,7 +66,11 @@ def admit_upload(
     tables = [
         schema.pack(Table(table.rows, schema.conform(table, flag))).columns for table, flag in pairs
     ]
+    has_absent = any(not schema.set_flags.keys().isdisjoint(columns) for columns in tables)
     for number, columns in enumerate(tables):
+        if has_absent:
+            edges = (runs.rows_0(), runs.last_rows()) if runs else (_NO_ROWS, _NO_ROWS)
+            settle_absent(schema, columns, *(rows[rows[:, 0] == number, 1] for rows in edges))
         flags = columns.pop("is_first", None)
         if runs and flags is not None and flags.any():
             runs.check_is_first(number, flags)
@@ -77,6 +85,8 @@ def admit_upload(
         _stored(table, columns, schema)
         for table, columns in zip(upload.tables, tables, strict=True)
     ]
+    if has_absent:
+        mark_undrawn(schema, tables, entries, functools.partial(_was_rewarded, catalog, read_rows))
     changed = None if schema is catalog.schema else schema
     _add_sums(entries, tables, schema)
     return Append(time.time(), stored, entries, upload.limited, changed), receipt
@@ -90,17 +100,29 @@ def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadR
     first, stop = max(entry.offset, catalog.table.first.item(slot)), entry.offset + entry.rows
     if first >= stop:
         return
-    held = Table(stop - first, read_rows(entry.episode, first, stop))
+    schema, given_rows = (
+        catalog.schema,
+        slice(entry.start + first - entry.offset, entry.start + entry.rows),
+    )
+    held = Table(
+        stop - first, read_rows(entry.episode, first, stop, [*schema.fixed, *schema.set_flags])
+    )
     # Rows of format version 1 may hold the NaN with which some trainers fill row 0.
-    for name, stored in catalog.schema.without_filler(held, slice(first == 0)).columns.items():
-        if name in columns:
-            given = columns[name][entry.start + first - entry.offset : entry.start + entry.rows]
+    for name, stored in schema.without_filler(held, slice(first == 0)).columns.items():
+        if name.startswith(SET):
+            # Only a value for a cell that lacks one differs: earlier formats recorded no absence.
+            has_value = (
+                columns[name][given_rows] if name in columns else name[len(SET) :] in columns
+            )
+            same = not (has_value & ~stored)[first == 0 :].any()
+        elif name in columns:
+            given = columns[name][given_rows]
             if (given.dtype, given.shape) == (stored.dtype, stored.shape):
                 same = same_values(given, stored)
             else:
                 same = not given.any() and not stored.any()
         else:
-            field = catalog.schema.fields[name]
+            field = schema.fields[name]
             same = name == "is_first" or not (stored != field.kind.packed_zeros(field)).any()
         if not same:
             rows = catalog.table.stop.item(slot)
@@ -112,11 +134,20 @@ def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadR
             )
 
 
+def _was_rewarded(catalog: Catalog, read_rows: ReadRows, serial: int) -> bool:
+    table, slot = catalog.table, catalog.table.by_serial(np.array([serial])).item()
+    if slot == table.count or table.score[slot]:
+        return bool(slot < table.count)
+    held = table.first.item(slot), table.stop.item(slot)
+    rewards = read_rows(table.ids[slot], *held, catalog.schema.rewards)
+    return any(rewards[name].any() for name in catalog.schema.rewards)
+
+
 def _stored(given: Table, columns: Columns, schema: Schema) -> StoredTable:
     """A table's conformed columns, with the large ones compressed unless they arrived so."""
     table = StoredTable(given.rows, {}, {})
     for name, column in columns.items():
-        field, sent = schema.fields[name], None
+        field, sent = schema.fields.get(name, FLAG), None
         if field.storage == "chunks":
             table.chunk_rows[name] = CODECS[field.codec].chunk_rows(field.row_bytes)
             if column is given.columns.get(name) and field.codec == DEFAULT_CODEC:
@@ -197,7 +228,9 @@ def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> 
         settings = dataclasses.replace(settings, about=check_about(given["about"]))
     if "fields" in given:
         limits.check("max_fields", len(given["fields"]), "the number of fields")
-        schema = schema.declare(given["fields"], empty=not catalog.counters.clock)
+        schema = schema.declare(
+            given["fields"], empty=not catalog.counters.clock, implied=given.get("implied", ())
+        )
     if "precision" in given:
         if given["precision"] not in (16, 32):
             raise InvalidInput(f"precision must be 16 or 32, got {brief(given['precision'])}")

@@ -18,7 +18,7 @@ from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, InvalidInput, NotFound
 from replaysvc_core.ranges import groups, heads, tails
-from replaysvc_core.tags import Tags
+from replaysvc_core.tags import Tags, merged_tags
 from replaysvc_core.update import MAX_SERIALS, ROW_BITS
 from replaysvc_core.upload import Runs, Upload, check_is_first
 
@@ -57,7 +57,7 @@ class LocatedRuns:
     def __init__(self, catalog: Catalog, upload: Upload, limits: Limits, next_serial: int) -> None:
         self.receipt, runs = Receipt(), upload.runs
         self._retags, self._trimmed, self._first_new = upload.retags, upload.trimmed, next_serial
-        serial, had, running = self._episodes(catalog, runs.ids, limits, next_serial)
+        serial, had, running = self._episodes(catalog, upload, limits, next_serial)
         order = self._order = serial.argsort(kind="stable")
         self._table, self._runs, self._serial = catalog.table, runs, serial[order]
         self._tombstones = catalog.tombstones
@@ -99,6 +99,11 @@ class LocatedRuns:
         starting = (self._offset == 0) & (self.rows > 0)
         return np.stack([self.table[starting], self._start[starting]], 1)
 
+    def last_rows(self) -> Array:
+        """The table, and the row in that, of each episode's last row in the upload."""
+        ending = (self._end > 0) & (self.rows > 0)
+        return np.stack([self.table[ending], (self._start + self.rows - 1)[ending]], 1)
+
     def entries(self) -> Entries:
         """What is new. Its sums are still zero."""
         runs, have = self._runs, self._have
@@ -138,27 +143,39 @@ class LocatedRuns:
                 check_is_first(rows, self._offset.item(at), self._id(at))
 
     def _episodes(
-        self, catalog: Catalog, ids: list[str], limits: Limits, next_serial: int
+        self, catalog: Catalog, upload: Upload, limits: Limits, next_serial: int
     ) -> tuple[Array, Array, Array]:
         """For each run: its episode's serial, the rows that it has had, and whether it is running.
 
-        An erased episode gets a negative serial.
+        An erased episode gets a negative serial, unless the upload starts another under its id.
         """
-        table, slots = catalog.table, catalog.table.by_id(ids)
+        table, runs = catalog.table, upload.runs
+        slots = table.by_id(runs.ids)
         serial, had, running = table.serial[slots], table.stop[slots], table.running[slots]
         (absent,) = (slots < 0).nonzero()
         if len(absent):
-            names = list(map(ids.__getitem__, absent.tolist()))
+            names = list(map(runs.ids.__getitem__, absent.tolist()))
             states = dict.fromkeys(names, (0, 0, False))
+            first_runs = dict(zip(names[::-1], absent[::-1].tolist(), strict=True))
             for episode in states:
+                run = first_runs[episode]
                 limits.check_name(episode, "an episode's id")
-                if (rows := catalog.tombstones.get(episode)) is not None:
-                    self.receipt.erased.append(episode)
-                    states[episode] = -len(self.receipt.erased), rows, False
+                first = self._trimmed[episode].first_row if episode in self._trimmed else 0
+                had_rows, has_rows = catalog.tombstones.get(episode), runs.rows[run] > 0
+                is_other = has_rows and not upload.unique_ids
+                if had_rows is None or (is_other and runs.offset[run] == first):
+                    states[episode], next_serial = (next_serial, first, True), next_serial + 1
+                elif is_other:
+                    raise Conflict(
+                        f"episode {brief(episode)} has been erased, so it takes no more rows: "
+                        "start another, with offset 0",
+                        episode=episode,
+                        rows=had_rows,
+                        ended={episode: had_rows},
+                    )
                 else:
-                    trimmed = self._trimmed.get(episode)
-                    states[episode] = next_serial, trimmed.first_row if trimmed else 0, True
-                    next_serial += 1
+                    self.receipt.erased.append(episode)
+                    states[episode] = -len(self.receipt.erased), had_rows, False
             if next_serial > MAX_SERIALS:
                 raise InvalidInput(
                     f"a dataset takes {MAX_SERIALS} episodes in its life; use another"
@@ -168,20 +185,18 @@ class LocatedRuns:
         return serial, had, running
 
     def _tags(self) -> dict[int, Tags]:
-        """The tags that the upload changes, by serial."""
-        counts, found = (self.stop > self._have) | (self.rows == 0) | self._retags, {}
+        """By serial, all tags of each episode to whose tags the upload adds."""
+        counts, found = (
+            (self.stop > self._have) | (self.rows == 0) | self._retags,
+            dict[int, Tags](),
+        )
         for at, run in zip(counts.nonzero()[0].tolist(), self._order[counts].tolist(), strict=True):
             if not (tags := self._runs.tags.get(run)):
                 continue
-            episode, serial = self._id(at), self._serial.item(at)
-            slot = self._table.slots.get(episode)
-            if serial < 0 and self._retags and self._tombstones.had_other_tags(episode, tags):
-                raise Conflict(
-                    f"episode {brief(episode)} has been erased, so it takes no new tags: "
-                    "store it under another id"
-                )
-            if serial >= 0 and (slot is None or serial in found or self._table.tags[slot] != tags):
-                found[serial] = tags
+            slot, serial = self._table.slots.get(self._id(at)), self._serial.item(at)
+            old = found.get(serial) or (slot is not None and self._table.tags[slot]) or []
+            if serial >= 0 and (new := merged_tags(old, tags)) != old:
+                found[serial] = new
         return found
 
     def _follows(self, starts: Array) -> Array | None:

@@ -26,8 +26,9 @@ from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, Unreachable
 from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import SET
 from replaysvc_core.identity import RequestId
-from replaysvc_core.schema import Table
+from replaysvc_core.schema import FLAG, Table
 from replaysvc_core.update import ROW_BITS, ROW_MASK, Update, UpdateReply
 from replaysvc_core.upload import Upload
 
@@ -114,6 +115,9 @@ class Updater:
                 columns = dict(table.columns)
                 given = {name: columns.pop(name) for name in schema.mutable if name in columns}
                 references.append(self._write(schema.conform_mutable(given), schema.fields, files))
+                for name in schema.mutable:
+                    if (flags := columns.pop(SET + name, None)) is not None and name in given:
+                        references[-1][name] *= FLAG.kind.conform(SET + name, FLAG, flags)
                 tables.append(Table(table.rows, columns, table.untyped, table.chunks))
             yield StagedUpload(
                 dataclasses.replace(upload, tables=tables), schema.mutable, references

@@ -14,7 +14,7 @@ from replaysvc.formats.columns import Column, ForwardReader, Table, in_memory, r
 from replaysvc.formats.job import Unreadable, blame
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
-from replaysvc_core.npz import PICKLED, Header, read_header
+from replaysvc_core.npz import PICKLED, Header, member_name, read_header
 from replaysvc_core.strings import TEXT
 
 # Arrays up to this size are read at once. It is also what a streamed one keeps in memory.
@@ -81,7 +81,7 @@ def write_member(file: zipfile.ZipFile, name: str, column: Column, comment: byte
     if column.dtype == TEXT:
         longest = max(max(map(len, block)) for block in column.blocks())
         column = column.map(lambda rows: rows.astype(f"U{max(1, longest)}"))
-    member = zipfile.ZipInfo(f"{name}.npy")
+    member = zipfile.ZipInfo(member_name(name))
     member.compress_type, member.comment = zipfile.ZIP_DEFLATED, comment
     header = {
         "descr": column.dtype.str,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.formats.alignment import DONE_NAMES, REPEATS_LAST, TransitionTable, scalars
+from replaysvc.formats.alignment import DONE_NAMES, TransitionTable, scalars
 from replaysvc.formats.columns import (
     Column,
     Table,
@@ -24,15 +24,15 @@ from replaysvc.formats.columns import (
 )
 from replaysvc.formats.containers.arrow import Parquet, reshaped
 from replaysvc.formats.containers.video import Video
-from replaysvc.formats.episode import MARK, Episode, Naming, extras, source_tags
+from replaysvc.formats.episode import MARK, SET_KEY, Episode, Naming, extras, source_tags
 from replaysvc.formats.job import Job, Options, Stop, Way, blame, by_number, need
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief, check_name
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.fields.names import FLAGS
+from replaysvc_core.fields.names import FLAGS, SET
 from replaysvc_core.messages import Json
 from replaysvc_core.strings import TEXT, objects
-from replaysvc_core.tags import check_tags, merged_tags
+from replaysvc_core.tags import check_tags
 
 _BOOKKEEPING = frozenset({"timestamp", "frame_index", "episode_index", "index", "task_index"})
 _PREFIX = "observation."
@@ -132,7 +132,10 @@ class _Dataset:
             if feature["dtype"] == "video":
                 table[key] = self._frames(record, key, times) if self._wants(key) else flag(rows)
         named = {key for key in table if key.startswith(_PREFIX)}
+        # An export says under these keys which frames have a value.
+        flags = {key: table.pop(SET_KEY + key) for key in list(table) if SET_KEY + key in table}
         table = {self._name(key): column for key, column in table.items()}
+        table |= {SET + self._name(key): column for key, column in flags.items()}
         tasks = record.get("tasks")
         tasks = "; ".join(map(str, tasks)) if isinstance(tasks, list) else tasks
         if "task" not in table and self._tasks and "task_index" in table:
@@ -160,8 +163,6 @@ class _Dataset:
         if about := self._labels.get(number):
             episode.name, episode.naming = check_name(about["id"], "an episode's id"), Naming.CHOSEN
             episode.tags = check_tags(about["tags"])
-        if repeats:
-            episode.tags = merged_tags(episode.tags or [], {REPEATS_LAST: True})
         return episode
 
     def _check_videos(self) -> None:

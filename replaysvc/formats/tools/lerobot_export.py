@@ -12,19 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.formats.alignment import REPEATS_LAST
 from replaysvc.formats.columns import is_measurement, rows_in
 from replaysvc.formats.containers.video import VideoWriter
-from replaysvc.formats.episode import MARK, PART_BYTES, Episode, label
+from replaysvc.formats.episode import MARK, PART_BYTES, SET_KEY, Episode, label
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, need
 from replaysvc_client import Field
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import check_number
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.fields.names import goes_with_action, is_outcome
-from replaysvc_core.info import Moments
+from replaysvc_core.fields.names import SET, goes_with_action, is_outcome
 from replaysvc_core.messages import Json
+from replaysvc_core.statistics import Moments
 from replaysvc_core.strings import is_text
 from replaysvc_core.tags import Tags
 
@@ -124,7 +123,11 @@ def _features(fields: dict[str, Field], job: Job) -> dict[str, _Feature]:
     actions = [name for name, field in fields.items() if field.role == "action"]
     features: dict[str, _Feature] = {}
     for name, field in fields.items():
-        if name in ("is_first", "is_last") or (name == "task" and not field.kind.is_numeric):
+        if (
+            name in ("is_first", "is_last")
+            or name.startswith(SET)
+            or (name == "task" and not field.kind.is_numeric)
+        ):
             continue
         if len(field.shape) > _MAX_AXES:
             raise InvalidInput(f"field {name!r} has more axes than LeRobot's {_MAX_AXES}")
@@ -160,6 +163,9 @@ def _features(fields: dict[str, Field], job: Job) -> dict[str, _Feature]:
                 "give one another name with `replaysvc cp --rename`"
             )
         features[key] = _Feature(name, field, kind, int(shift))
+        # A required observation is absent only in the last row, for which there is no frame.
+        if SET + name in fields and (field.optional or shift):
+            features[SET_KEY + key] = _Feature(SET + name, fields[SET + name], "bool", int(shift))
         if kind == "video":
             job.note(
                 "colour pictures became H.264 video, which is lossy; npz and zarr keep every bit"
@@ -211,7 +217,8 @@ class _Writer:
             self._job.note("episodes of one row have no action, so they were left out", "episode")
             self._outgoing.left_out += 1
             return
-        repeats = isinstance(episode.tags, dict) and REPEATS_LAST in episode.tags
+        flags = [episode.columns.get(SET + f.name) for f in self._features.values() if not f.shift]
+        repeats = any(not column.read(frames).any() for column in flags if column)
         self._job.note(
             "LeRobot has no frame for the final observation, so it was left out",
             "episode",

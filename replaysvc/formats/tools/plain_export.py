@@ -39,7 +39,10 @@ def read_npz(layout: Layout, files: list[Path], job: Job) -> Iterator[Episode]:
             _check_unsteered(layout, job)
             list_arrays((archive := open_npz(path)).columns, job)
             specs = {name: json.loads(text) for name, text in archive.comments.items() if text}
-            columns = {name: archive.columns[name] for name in specs}
+            # A field's name may differ from that of its member.
+            names = {spec.pop("name", member): member for member, spec in specs.items()}
+            specs = {name: specs[member] for name, member in names.items()}
+            columns = {name: archive.columns[member] for name, member in names.items()}
             count_rows(columns)
             yield restore(comment.removeprefix(_PREFIX).decode(), path.name, columns, specs)
 
@@ -61,7 +64,8 @@ def write_npz(outgoing: Outgoing, folder: Path) -> None:
         with zipfile.ZipFile(path, "x") as file:
             file.comment = comment
             for name, column in episode.columns.items():
-                write_member(file, name, column, json.dumps(outgoing.specs[name]).encode())
+                spec = outgoing.specs[name] | {"name": name}
+                write_member(file, name, column, json.dumps(spec).encode())
             if "is_terminal" not in episode.columns:
                 # dreamerv3-torch needs it. With no comment, it is not imported again.
                 write_member(

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import replaysvc
 from support.cameras import encode, frames
@@ -47,3 +48,12 @@ def test_a_copy_onto_shards_and_back_and_a_sorted_listing(client, tmp_path):
             assert lengths == sorted(lengths)
             info = data.info()
             assert (info.max_steps, info.total_episodes, info.total_steps) == (300, 12, 30)
+
+
+def test_percentiles_are_exact_even_if_one_shard_has_every_extreme(client, parts):
+    data, values = client.dataset("train"), np.arange(3000.0).reshape(3, 1000)
+    for number, part in enumerate(parts):
+        part.add_episode({"obs": values[number]}, id=str(number), tags={"late": number > 0})
+    for filters, held in (({}, values), ({"tags": {"late": True}}, values[1:])):
+        found = data.statistics(**filters)["obs"]
+        assert [found.q01, found.q99] == pytest.approx(np.quantile(held, [0.01, 0.99]))

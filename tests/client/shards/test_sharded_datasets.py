@@ -133,7 +133,7 @@ def test_episodes_are_spread_whole_under_a_divided_budget(client, parts):
     for summary in data.episodes():
         arrays = data.episode(summary.id)
         assert_episode(arrays, arrays["episode"][0], 10)
-    for number in list(range(60)) * 2:
+    for number in np.arange(60).repeat(2):
         data.add_episode(rows(number, 10), id=f"whole-{number}")
     info = data.info()
     assert (info.steps, info.max_steps, info.total_episodes) == (297, 301, 90)
@@ -255,7 +255,7 @@ def test_empty_shards_take_the_settled_schema_and_disagreement_is_refused(client
 def test_a_refused_budget_changes_no_shard(client, unequal, parts):
     with pytest.raises(Conflict, match=r"max_steps=90 leaves 30 for shard .* which holds 57"):
         client.dataset("train", max_steps=90)
-    assert [part.info().max_steps for part in parts] == [1_000_000] * 3
+    assert [part.info().max_steps for part in parts] == [0] * 3
 
 
 def test_a_pass_leaves_out_later_episodes(unequal, parts):
