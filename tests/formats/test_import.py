@@ -298,5 +298,6 @@ def test_memory_is_a_small_part_of_the_source(cli, source, server, monkeypatch, 
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert "(2,000 steps)" in result.out
+    # Only the rows of the .npz file are aligned as they are stored.
+    assert f"({2000 - (name == 'x.npz'):,} steps)" in result.out
     assert peak < 2000 * 128 * 128 * 3 / 4

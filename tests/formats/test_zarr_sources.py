@@ -92,7 +92,13 @@ def test_umi_has_jpeg_xl_frames_and_no_action(cli, source):
     for row, frame in enumerate(frames):
         (folder / f"{row}.0.0.0").write_bytes(imagecodecs.jpegxl_encode(frame, lossless=True))
     assert "no action" in cli.bring(path).out
-    assert_episodes(cli.episodes(), [only(r, "state", camera0_rgb="img") for r in expected()])
+    assert_episodes(
+        cli.episodes(),
+        [
+            only(r, "state", camera0_rgb="image") | {"is_terminal": r["is_terminal"] & False}
+            for r in three()
+        ],
+    )
 
 
 def test_a_cut_off_chunk_costs_only_its_episodes(cli, source):
