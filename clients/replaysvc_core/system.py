@@ -1,6 +1,7 @@
 """System calls that some builds of Python, kernels or file systems lack."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import socket
@@ -19,6 +20,19 @@ def limit_unsent(connection: socket.socket, nbytes: int) -> None:
     if option := _NOTSENT_LOWAT.get(sys.platform):
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, option, nbytes)
+
+
+def sync_file_system(path: os.PathLike[str]) -> bool:
+    """Make all of the file system that has this path durable. False where there is no such call."""
+    if sys.platform != "linux":
+        return False
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    finally:
+        os.close(descriptor)
+    return True
 
 
 @contextlib.contextmanager

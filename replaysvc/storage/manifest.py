@@ -25,10 +25,14 @@ from replaysvc_core.fields import codec_names
 from replaysvc_core.info import Sharing, SnapshotInfo
 from replaysvc_core.messages import Json
 from replaysvc_core.schema import Schema
+from replaysvc_core.system import sync_file_system
 from replaysvc_core.tags import Tags
 
 FORMAT_VERSION = 3
 COPIES = ("manifest.json", "manifest.copy.json")
+# A segment has a directory for each field. Past so many, one sync of the whole file system is less
+# work than theirs, though it also writes out what other programs have waiting.
+_WIDE_DIRECTORIES = 64
 _NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -219,7 +223,8 @@ def clone_dataset(files: Files, source: Path, manifest: Manifest, target: Path) 
         if files.exists(source / name):
             share(source / name, target / name, files.is_directory(source / name))
     # These protect the links. They come last, so that the first commits all and the rest are quick.
-    for directory in directories:
+    is_wide = len(directories) > _WIDE_DIRECTORIES * (1 + len(manifest.segments))
+    for directory in [] if is_wide and sync_file_system(target) else directories:
         files.sync_path(directory)
     stage_manifest(files, target, manifest)
     publish_manifest(files, target)

@@ -1,5 +1,6 @@
 import errno
 import os
+import sys
 import threading
 
 import numpy as np
@@ -135,3 +136,13 @@ def test_a_step_id_that_the_source_gave_out_later_names_nothing_in_a_fork(client
     fork.update(later, priority=9)
     fork.flush()
     assert fork.episode("own", fields=["sample/priority"])["sample/priority"].tolist() == [1] * 4
+
+
+def test_a_snapshot_of_many_fields_makes_few_syncs(tmp_path, monkeypatch):
+    with replaysvc.open(tmp_path) as client:
+        data, syncs = client.dataset("train"), []
+        data.add_episode({f"x{number}": np.arange(3) for number in range(200)}, id="e")
+        data.snapshot("first")
+        monkeypatch.setattr(os, "fsync", syncs.append)
+        assert_same(data.snapshot("second").episode("e"), data.episode("e"))
+        assert 0 < len(syncs) < (30 if sys.platform == "linux" else 300)
