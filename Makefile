@@ -48,7 +48,7 @@ gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # A stamp for each extra, written only once its install has succeeded.
-$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.has-%: pyproject.toml constraints.txt clients/replaysvc_core/kernel/kernel.c | $(BIN)/pip
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[train,$*]"
 	@touch $@
 

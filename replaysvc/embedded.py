@@ -23,7 +23,7 @@ from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore, open_store
 from replaysvc_core.errors import SampleTimeout, Unreachable
 from replaysvc_core.identity import DatasetRef
-from replaysvc_core.requests import Append, DrawBatches, PutWeights, R, Request
+from replaysvc_core.requests import Append, DrawBatches, Follow, PutWeights, R, Request
 from replaysvc_core.threads import Runner
 from replaysvc_core.upload import decoded_size
 
@@ -97,6 +97,9 @@ class EmbeddedStore:
     def send(self, ref: DatasetRef, request: Request[R], retry_seconds: float | None = None) -> R:
         self.store.check_process()
         limit = min(self._retry_seconds, math.inf if retry_seconds is None else retry_seconds)
+        if isinstance(request, Follow):
+            # The store plans in the learner's process already.
+            return cast(R, None)
         if isinstance(request, PutWeights):
             copies = {key: array.copy() for key, array in request.arrays.items()}
             request = cast(Request[R], PutWeights(request.id, copies))

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import DatasetFetcher, Fetcher, Wait
+from replaysvc_client._read.following import OWN_CHANGES
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.sender import Sender, random_id
 from replaysvc_core import requests
@@ -82,9 +83,9 @@ class StoreChannel(DatasetChannel):
     def send(self, request: Request[R], retry_seconds: float | None = None) -> R:
         """A write that creates datasets first restores one that the store has lost."""
         if isinstance(request, requests.Append):
-            request = cast(Request[R], requests.Append(compressed(request.upload)))
+            request = cast(Request[R], requests.Append(compressed(request.upload), request.merge))
         try:
-            return self._store.send(self._ref, request, retry_seconds)
+            return self._send(request, retry_seconds)
         except DatasetGone as error:
             if not (request.creates and error.details.get("lost")):
                 raise
@@ -92,7 +93,7 @@ class StoreChannel(DatasetChannel):
                 "%s: %s; it is made anew, and its earlier rows are lost", self.address, error
             )
         self._restore(retry_seconds)
-        return self._store.send(self._ref, request, retry_seconds)
+        return self._send(request, retry_seconds)
 
     def identities(self) -> list[str]:
         return [self._ref.identity] if self._ref.identity else []
@@ -113,13 +114,13 @@ class StoreChannel(DatasetChannel):
             return self.send(requests.GetCursor(), 0)._asdict()
         except Unreachable:
             # A learner may start before its server. Then whatever it finds is fresh.
-            return Cursor(0, [])._asdict()
+            return Cursor.start()._asdict()
 
     def windows(self, request: requests.ReadWindows) -> Recipe:
         fetcher = DatasetFetcher(self, None, None)
-        while not (recipes := fetcher.request(request, Wait(None))):
+        while not (recipe := fetcher.request(request, Wait(None))):
             pass
-        return recipes[0]
+        return recipe
 
     def episodes(self, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
         while True:
@@ -128,6 +129,15 @@ class StoreChannel(DatasetChannel):
             if page.next is None:
                 return
             query = dataclasses.replace(query, cursor=page.next)
+
+    def _send(self, request: Request[R], retry_seconds: float | None) -> R:
+        try:
+            return self._store.send(self._ref, request, retry_seconds)
+        finally:
+            if request.writes and not isinstance(
+                request, (requests.UpdateSteps, requests.PutWeights)
+            ):
+                OWN_CHANGES[self.name] += 1
 
     def _restore(self, retry_seconds: float | None) -> None:
         self.send(requests.Configure(self.settings | {"lost": True}), retry_seconds)

@@ -127,9 +127,9 @@ class Sampleable(abc.ABC):
         checked = sample_options(batch_size, length, **options)
         request = requests.DrawBatches(checked, check_index(index))
         fetcher, wait = self._fetcher(None, None), Wait(check_seconds(timeout, "timeout"))
-        while not (recipes := fetcher.fetch(request, wait)):
+        while not (recipe := fetcher.fetch(request, wait)):
             pass
-        return Assembler(in_parallel).assemble(recipes[0])
+        return Assembler(in_parallel).assemble(recipe)
 
     @listing_options(SampleKeywords)
     def stream(
@@ -158,8 +158,8 @@ class Sampleable(abc.ABC):
                 drawn sequence.
             prefetch: The most batches to plan ahead. By default it grows with the caller's speed,
                 up to 256. With 0, each batch is planned when it is asked for.
-            cache_bytes: The memory that keeps images and other large fields from being sent twice.
-                0 keeps none.
+            cache_bytes: The memory for the stream's copy of the small fields, from which it plans
+                batches itself, and for frames that have no block table. With 0 it keeps nothing.
         """
         if prefetch is None and online:
             prefetch = _ONLINE_PREFETCH

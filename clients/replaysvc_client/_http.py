@@ -52,6 +52,7 @@ from replaysvc_core.requests import (
     Request,
     mismatch,
 )
+from replaysvc_core.small_uploads import pack_small
 from replaysvc_core.wire import from_message, to_message
 
 log = logging.getLogger("replaysvc")
@@ -148,7 +149,7 @@ class HttpStore:
         ):
             if id:
                 headers[REQUEST_HEADER] = id.to_text()
-            path, body = _encode(ref, request)
+            path, body = _encode(ref, request, may_merge=not id)
             message, identity = self._deliver(
                 _HttpRequest(request.method, path, headers, body, limit, wait)
             )
@@ -306,12 +307,15 @@ def _process_label(pid: int) -> str:
     return urllib.parse.quote(f"{script[:80]}:{pid}", errors="replace")
 
 
-def _encode(ref: DatasetRef, request: Request[Any]) -> tuple[str, list[Buffer]]:
+def _encode(ref: DatasetRef, request: Request[Any], *, may_merge: bool) -> tuple[str, list[Buffer]]:
     """The path and the body. A server of another protocol has no such path, and so does nothing."""
     dataset = f"/datasets/{urllib.parse.quote(ref.name, safe='')}" if ref.name else ""
     path = f"/python/{PROTOCOL}{dataset}/{request.operation}"
     if request.method == "DELETE":
         return f"{path}?{urlencode(vars(request))}", [b""]
+    merge = may_merge and isinstance(request, Append) and request.merge
+    if merge and (small := pack_small(cast(Append, request).upload)):
+        return f"{path}?{merge}", [small]
     return path, coalesce(encode_message(to_message(request)))
 
 

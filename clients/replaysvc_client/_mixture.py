@@ -74,11 +74,10 @@ class _Mixer(Combiner):
         points = (draws[..., 0].argsort(axis=1) + draws[:, :1, 1]) / size
         return choose(self._weights, points.ravel())
 
-    def _ask(self, member: int, request: DrawBatches, wait: Wait) -> list[Recipe]:
-        recipes = super()._ask(member, self._with_flags(member, request), wait)
-        for recipe in recipes:
+    def _ask(self, member: int, request: DrawBatches, wait: Wait) -> Recipe | None:
+        if recipe := super()._ask(member, self._with_flags(member, request), wait):
             recipe.arrays["sample/source"] = np.full(request.shape[1], member, np.int64)
-        return recipes
+        return recipe
 
     def _alike(self, parts: dict[int, Recipe], wait: Wait) -> dict[int, Recipe]:
         schemas = self._schemas(wait).values()

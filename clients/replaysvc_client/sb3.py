@@ -16,7 +16,7 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 
 from replaysvc_client import Dataset, InvalidInput
 from replaysvc_client._adapters import Arrays, Connection, Path, differ, new_name, write_transitions
-from replaysvc_client.torch import to_device
+from replaysvc_client.torch import to_tensor
 from replaysvc_client.transitions import stream_transitions
 
 __all__ = ["HerReplayBuffer", "ReplayBuffer"]
@@ -175,7 +175,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 gamma=self._gamma,
                 steps=self.n_steps > 1,
                 # As the stock buffer does, each reward is normalised and clipped before the sum.
-                map_reward=lambda rewards: self._normalize_reward(rewards, self._normalizer),
+                map_reward=None if env is None else self._normalized,
                 prefetch=self._connection.prefetch if self._prefetch is None else self._prefetch,
                 **self._connection.unblocked,
                 **options,
@@ -185,9 +185,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._connection.flushed()
         self._normalizer = env
         try:
-            return self._connection.batch(batch_size, open_stream)
+            return self._connection.batch((batch_size, env is None), open_stream)
         finally:
             self._normalizer = None
+
+    def _normalized(self, rewards: Any) -> Any:
+        return self._normalize_reward(rewards, self._normalizer)
 
     def _samples(self, batch: dict[str, Any], env: Any) -> Any:
         size, steps = len(batch["return"]), batch.get("steps")
@@ -218,8 +221,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
 
     def _tensor(self, array: Any) -> torch.Tensor:
-        tensor: torch.Tensor = to_device({"": array}, self.device)[""]
-        return tensor
+        return to_tensor(array, self.device)
 
     def _observation(self, obs: Any) -> Arrays:
         return {

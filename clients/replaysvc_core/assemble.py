@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from replaysvc_core.arrays import Array, BufferPool, Columns
-from replaysvc_core.batches import ZEROS, BatchReply, KeyedChunks
+from replaysvc_core.batches import BatchReply, KeyedChunks
 from replaysvc_core.codecs import CODECS, BadChunk, Codec
 from replaysvc_core.errors import StorageError
+from replaysvc_core.kernel import KERNEL
+from replaysvc_core.kernel.layouts import ZEROS, BlockTables
 from replaysvc_core.messages import Buffer
+from replaysvc_core.threads import threads_for
 
 _WITHOUT_GIL_FROM = 1 << 16
-_DECODERS = min(8, os.cpu_count() or 1)
 # Decoding this much takes several times as long as starting a thread.
 _BYTES_PER_DECODER = 1 << 19
+NO_TABLES = BlockTables()
 
 
 @dataclasses.dataclass(slots=True)
@@ -42,13 +45,14 @@ class Chunk:
 
 @dataclasses.dataclass
 class Gather:
-    """How to put together one large field of one batch."""
+    """How to put together one large field of some sequences."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    # For each stretch of rows, in the batch's order: chunk key, first row in the chunk, rows.
+    # For each stretch of rows, in order: its chunk's or table's key, its first row there, its rows.
     copies: Array
     chunks: dict[int, Chunk]
+    tables: BlockTables = NO_TABLES
 
     @property
     def row_bytes(self) -> int:
@@ -57,17 +61,41 @@ class Gather:
 
 @dataclasses.dataclass
 class Recipe:
-    """A batch whose small fields are ready and whose large ones are not."""
+    """Batches whose small fields are ready and whose large ones are not."""
 
     arrays: Columns
     gathers: dict[str, Gather]
+    # Their sequences lie end to end.
+    count: int = 1
+
+    def split(self) -> list[Recipe]:
+        """A recipe for each batch."""
+        if self.count == 1:
+            return [self]
+        columns = [
+            a.reshape(self.count, len(a) // self.count, *a.shape[1:]) for a in self.arrays.values()
+        ]
+        recipes = [
+            Recipe(dict(zip(self.arrays, rows, strict=True)), {})
+            for rows in zip(*columns, strict=True)
+        ]
+        for name, whole in self.gathers.items():
+            shape = whole.shape[0] // self.count, *whole.shape[1:]
+            borders = np.arange(self.count + 1) * shape[0] * shape[1]
+            ends = whole.copies[:, 2].cumsum().searchsorted(borders, "right").tolist()
+            for recipe, start, stop in zip(recipes, ends, ends[1:], strict=False):
+                copies = whole.copies[start:stop]
+                recipe.gathers[name] = Gather(
+                    whole.dtype, shape, copies, whole.chunks, whole.tables
+                )
+        return recipes
 
 
 class Assembler:
     """Builds batches, in memory that it takes back once nothing refers to it."""
 
     def __init__(self, in_parallel: Callable[..., object] | None = None) -> None:
-        """`in_parallel` calls a function with each item of a list, so that threads share JPEG."""
+        """`in_parallel` calls a function with each item of a list, so that threads share frames."""
         self._pool = BufferPool(largest=math.inf)
         self._in_parallel = in_parallel
 
@@ -79,37 +107,44 @@ class Assembler:
 
     def _gather(self, gather: Gather) -> Any:
         out = self._pool.lease(gather.row_bytes * gather.shape[0] * gather.shape[1])
-        copies, count = gather.copies, min(_DECODERS, len(out) // _BYTES_PER_DECODER)
-        slow = (c.codec.keeps_files and not c.keep_decoded for c in gather.chunks.values())
-        if self._in_parallel and count > 1 and any(slow):
-            parts = np.array_split(copies, count)
+        fill = functools.partial(copy_rows, gather.chunks, gather.tables, gather.row_bytes)
+        if self._in_parallel and (count := _decoders(gather, len(out))) > 1:
+            parts = np.array_split(gather.copies, count)
             stops = np.cumsum([part[:, 2].sum() * gather.row_bytes for part in parts])
-            shares = list(zip(np.split(out, stops[:-1]), parts, strict=True))
-            self._in_parallel(
-                lambda share: copy_rows(share[0], share[1], gather.chunks, gather.row_bytes), shares
-            )
+            shares = list(zip(parts, np.split(out, stops[:-1]), strict=True))
+            self._in_parallel(lambda share: fill(*share), shares)
         else:
-            copy_rows(out, copies, gather.chunks, gather.row_bytes)
+            fill(gather.copies, out)
         return out.view(gather.dtype).reshape(gather.shape)
 
 
-def copy_rows(out: Array, copies: Array, chunks: Mapping[int, Chunk], row_bytes: int) -> None:
-    """Fill the bytes of `out` with stretches of chunks, given as in `Gather.copies`.
+def _decoders(gather: Gather, nbytes: int) -> int:
+    """How many threads it pays to start."""
+    slow = (c.codec.keeps_files and not c.keep_decoded for c in gather.chunks.values())
+    return threads_for(nbytes, _BYTES_PER_DECODER if any(slow) else 8 * _BYTES_PER_DECODER)
+
+
+def copy_rows(
+    chunks: Mapping[int, Chunk], tables: BlockTables, row_bytes: int, copies: Array, out: Array
+) -> None:
+    """Fill the bytes of `out` with stretches of rows, given as in `Gather.copies`.
 
     Each chunk is decoded at most once. Raises BadChunk, with the chunk's `key` if one is to blame.
     """
+    try:
+        if not KERNEL.decode(tables, copies, out.reshape(-1, row_bytes)):
+            return
+    except IndexError:
+        raise BadChunk("its plan does not fit its rows") from None
     sizes = copies[:, 2] * row_bytes
-    if sizes.sum() != len(out):
-        raise BadChunk("its plan does not cover it")
     plan = np.stack([copies[:, 0], copies[:, 1] * row_bytes, sizes, sizes.cumsum() - sizes], 1)
+    plan = plan[copies[:, 0] > ZEROS]
     # numpy copies without the GIL, so that several threads can. A memoryview keeps it, which is
     # quicker for a small copy than handing it over.
     target, scratch, in_scratch = out.data, out.data[:0], ZEROS
     try:
-        for key, start, size, place in plan[copies[:, 0].argsort(kind="stable")].tolist():
-            if key == ZEROS:
-                out[place : place + size] = 0
-            elif (chunk := chunks[key]).keep_decoded:
+        for key, start, size, place in plan[plan[:, 0].argsort(kind="stable")].tolist():
+            if (chunk := chunks[key]).keep_decoded:
                 decoded = chunk.decoded()[start : start + size]
                 if size >= _WITHOUT_GIL_FROM:
                     out[place : place + size] = decoded
@@ -136,33 +171,11 @@ def unpack_chunks(chunks: KeyedChunks, name: str) -> dict[int, Buffer]:
         raise StorageError(f"field {name!r} was damaged on its way here: {error}") from None
 
 
-def inline_chunks(reply: BatchReply) -> dict[str, dict[int, Chunk]]:
-    """The chunks that came in a reply, by field and key."""
-    return {
-        name: {
-            key: Chunk(data, CODECS[plan.codec])
-            for key, data in unpack_chunks(reply.chunks[name], name).items()
-        }
-        for name, plan in reply.plans.items()
-    }
-
-
-def recipes_of(reply: BatchReply, chunks: dict[str, dict[int, Chunk]]) -> list[Recipe]:
-    """A recipe for each batch of a reply, given the chunks that its plans name."""
-    recipes = [Recipe({}, {}) for _ in range(reply.count)]
-    for name, array in reply.rows.items():
-        for recipe, rows in zip(recipes, array, strict=True):
-            recipe.arrays[name] = rows
-    for name, plan in reply.plans.items():
-        start = 0
-        for recipe, stop in zip(recipes, plan.ends.tolist(), strict=True):
-            recipe.gathers[name] = Gather(
-                plan.dtype, plan.shape, plan.copies[start:stop], chunks[name]
-            )
-            start = stop
-    return recipes
-
-
-def only_batch(reply: BatchReply, assembler: Assembler | None = None) -> Columns:
+def only_batch(reply: BatchReply) -> Columns:
     """The batch in a reply that holds just one, and its chunks."""
-    return (assembler or Assembler()).assemble(recipes_of(reply, inline_chunks(reply))[0])
+    gathers = {}
+    for name, (dtype, shape, codec, copies) in reply.plans.items():
+        sent = unpack_chunks(reply.chunks[name], name).items()
+        chunks = {key: Chunk(data, CODECS[codec]) for key, data in sent}
+        gathers[name] = Gather(dtype, shape, copies, chunks)
+    return Assembler().assemble(Recipe(reply.rows, gathers))

@@ -11,21 +11,19 @@ import functools
 import hashlib
 import platform
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from msgspec import Meta
 
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import PackedChunks
+from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields import Field
 from replaysvc_core.info import LimiterPart
-from replaysvc_core.wire import Count
+from replaysvc_core.schema import Schema
+from replaysvc_core.wire import Count, Positive
 
-# The key of the chunk that rows without a value come from.
-ZEROS = -1
-# Any other key is its source's number and, in these low bits, the chunk's.
-# A segment's number is odd.
+# A chunk's key is its source's number and, in these low bits, its own. A segment's number is odd.
 CHUNK_BITS = 22
 CHUNK_MASK = (1 << CHUNK_BITS) - 1
 SEALED = 1 << CHUNK_BITS
@@ -38,7 +36,16 @@ class Cursor(NamedTuple):
     """
 
     serial: Count
-    steps: list[Annotated[int, Meta(ge=0, le=2**63 - 1)]]
+    steps: Array
+
+    @classmethod
+    def start(cls) -> Cursor:
+        """The one for which everything is fresh."""
+        return cls(0, np.zeros(0, np.int64))
+
+    def check(self) -> None:
+        if self.steps.dtype != np.int64 or self.steps.ndim != 1 or (self.steps < 0).any():
+            raise InvalidInput("a cursor's steps must be a list of step ids")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,15 +63,13 @@ class SamplingWeight:
 
 
 class FieldPlan(NamedTuple):
-    """How to put together one large field of a reply's batches, each of which has `shape`."""
+    """How to put together one large field of a reply's batches, whose sequences make `shape`."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     codec: str
     # For each stretch of rows, in order: its chunk's key, its first row there, and its length.
     copies: Array
-    # For each batch, the index in `copies` at which it ends.
-    ends: Array
 
 
 class KeyedChunks(NamedTuple):
@@ -82,6 +87,15 @@ class ChunkFile(NamedTuple):
     bounds: list[int]
     # The last four bytes of each chunk, in hex.
     checksums: str
+
+
+class SegmentField(NamedTuple):
+    """One large field of one segment."""
+
+    # The same for the same chunks, in any store and after any restart.
+    identity: str
+    rows: Positive
+    chunk_rows: Positive
 
 
 # By field, and by the segment's number.
@@ -103,7 +117,7 @@ class BatchReply:
     """`count` batches: their small fields ready, and a plan for each large one."""
 
     count: int
-    # Each is `[count, batch_size, ...]`.
+    # The batches' sequences lie end to end.
     rows: Columns = dataclasses.field(default_factory=dict)
     plans: dict[str, FieldPlan] = dataclasses.field(default_factory=dict)
     chunks: dict[str, KeyedChunks] = dataclasses.field(default_factory=dict)
@@ -116,8 +130,46 @@ class BatchReply:
     stored_bytes: int = 0
     # With `machine`: how much of `stored_bytes` is in no file that a reader could map.
     unsealed_bytes: int = 0
-    # With `only` in the request: the dataset's weight, and whether it has a limiter.
+    # With `only` in the request: the dataset's weight.
     weight: SamplingWeight | None = None
     limiter: bool = False
     # For an online stream: the cursor that its next request gives.
     online: Cursor | None = None
+
+
+class Position(NamedTuple):
+    """How far a learner's mirror has followed a dataset."""
+
+    # Changes when the store restarts, and with the dataset's schema.
+    epoch: str
+    # Those of the store's episode table.
+    layout: Count
+    changes: Count
+    # The rows that the mirror lacks are the fresh ones.
+    cursor: Cursor
+
+
+@dataclasses.dataclass
+class Delta:
+    """What a dataset has that a mirror at some position lacks, or as much of it as fits."""
+
+    position: Position
+    # Whether the mirror now has every row.
+    is_complete: bool
+    # If the mirror is to start anew: the schema, and the fields of a batch.
+    start: tuple[Schema, dict[str, Field]] | None
+    # Some columns of the episodes that have changed, and `passes` for the filter's tags and split.
+    episodes: Columns
+    # If so, an episode that is not among them has been erased.
+    lists_all: bool
+    # Three rows: the serial, the first row and the stop of each range of new rows.
+    new: Array
+    values: Columns
+    # The same for rows that now lie in other chunks. Each large field has `FieldPlan.copies` for
+    # the new rows and then these.
+    moved: Array
+    copies: Columns
+    max_steps: Count
+    next_serial: Count
+    # What a reply says of the store and the dataset's size.
+    empty_reply: BatchReply

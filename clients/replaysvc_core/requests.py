@@ -16,7 +16,16 @@ from msgspec import Meta
 
 from replaysvc_core import VERSION
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.batches import BatchReply, ChunkFiles, Cursor, KeyedChunks, SamplingWeight
+from replaysvc_core.batches import (
+    BatchReply,
+    ChunkFiles,
+    Cursor,
+    Delta,
+    KeyedChunks,
+    Position,
+    SamplingWeight,
+    SegmentField,
+)
 from replaysvc_core.checks import check_count
 from replaysvc_core.errors import InvalidInput, NotFound, ProtocolMismatch
 from replaysvc_core.identity import DatasetRef
@@ -169,6 +178,9 @@ class Append(Request[AppendReply]):
     writes = creates = True
     # A store gets it as `compressed` gives it.
     upload: Upload
+    # For a writer's: a server may store it together with the uploads that are waiting "now", or
+    # that come "soon". The reply then counts the rows and episodes of them all.
+    merge: Literal["now", "soon"] | None = None
 
 
 @dataclass
@@ -286,8 +298,10 @@ class DrawBatches(BatchRequest):
 
     def checked(self) -> DrawBatches:
         options = self.options.checked()
-        if self.online and self.count > 1:
-            raise InvalidInput("online batches come one at a time: count must be 1")
+        if self.online:
+            self.online.check()
+            if self.count > 1:
+                raise InvalidInput("online batches come one at a time: count must be 1")
         if self.only:
             total = check_count(
                 self.count * options.batch_size, "count times batch_size", 1, 1 << 24
@@ -333,6 +347,32 @@ class GetChunkFiles(Request[ChunkFiles]):
 
 
 @dataclass
+class GetSegmentField(Request[SegmentField]):
+    """What a learner needs to make a block table. Raises NotFound if the segment has gone."""
+
+    epoch: str
+    field: str
+    segment: Count
+
+
+@dataclass
+class Follow(Request[Delta | None]):
+    """What a learner's mirror lacks. None says that the store must plan these batches itself."""
+
+    options: SampleOptions
+    position: Position | None
+    # The most that the mirror may take in all.
+    max_bytes: Count
+    # The rows that it has drawn since the last request.
+    sampled_rows: Count = 0
+
+    def checked(self) -> Follow:
+        if self.position:
+            self.position.cursor.check()
+        return dataclasses.replace(self, options=self.options.checked())
+
+
+@dataclass
 class GetCursor(Request[Cursor]):
     """Where an online stream that opens now begins."""
 
@@ -343,6 +383,11 @@ class NoteUse(Request[None]):
 
     options: SampleOptions
     used: Count
+    # If the stream has planned it for itself, as `Drawn.batch` gives it.
+    batch: Columns | None = None
+
+    def checked(self) -> NoteUse:
+        return dataclasses.replace(self, options=self.options.checked())
 
 
 @dataclass
@@ -434,6 +479,7 @@ DatasetRequest = (
 # These have an answer for each shard, and the client puts those together.
 ShardRequest = (
     Ping | ListEpisodes | DrawBatches | ReadWindows | GetChunks | GetChunkFiles
+    | GetSegmentField | Follow
     | GetCursor | NoteUse | GetWeight | GetSharing | CallLimiter | GetSummaries
 )  # fmt: skip
 AnyRequest = DatasetRequest | ShardRequest

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _IDLE_SECONDS = 5.0
+_MOST_THREADS = min(8, os.cpu_count() or 1)
 
 
 class Signal:
@@ -136,6 +137,11 @@ def join_named(name: str, seconds: float) -> None:
     for thread in threading.enumerate():
         if thread.name == name and thread.is_alive():
             thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def threads_for(nbytes: int, worth_one: int = 1 << 20) -> int:
+    """How many threads it pays to start for this much, if `worth_one` pays for one."""
+    return max(1, min(_MOST_THREADS, nbytes // worth_one))
 
 
 def in_parallel(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:

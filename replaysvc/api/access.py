@@ -1,13 +1,13 @@
 """Who may do what: tokens, and keeping other sites' pages away from a server without one."""
 
 import dataclasses
+import functools
 import hashlib
 import hmac
 import ipaddress
 import re
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -75,12 +75,21 @@ class Guard:
             denial = error_response(error)
         await (denial or self._app)(scope, receive, send)
 
+    def lets_write(self, scope: Scope) -> bool:
+        try:
+            return not (self._denial(scope) or scope.get(_READ_ONLY))
+        except ReplayError:
+            return False
+
     def _denial(self, scope: Scope) -> Response | None:
         """A reply that asks for a token, if one is lacking. Raises any other refusal."""
         if b"%2f" in scope["raw_path"].lower():
             # Routing sees the decoded path, where this would pass for a separator.
             raise InvalidInput("a name or id cannot hold '/'")
-        headers, method, path = Headers(scope=scope), scope["method"], scope["path"]
+        headers = {
+            name.decode("latin-1"): text.decode("latin-1") for name, text in scope["headers"][::-1]
+        }
+        method, path = scope["method"], scope["path"]
         if not (self._writer or self._reader):
             self._check_site(headers)
         elif path not in self._open:
@@ -99,14 +108,11 @@ class Guard:
             require_writer(scope)
         return None
 
-    def _check_site(self, headers: Headers) -> None:
+    def _check_site(self, headers: dict[str, str]) -> None:
         """A page elsewhere can send a request here, or point its own name at this address."""
         host = headers.get("host", "localhost").lower()
-        try:
-            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
-        except ValueError:
-            name = ""
-        if name not in self._hosts and not _address(name):
+        name, is_address = _host_name(host)
+        if name not in self._hosts and not is_address:
             raise AccessDenied(
                 f"this server has no token, and does not answer to the name {brief(host)}: "
                 "start it with --token, or with --allow-host for that name"
@@ -118,6 +124,16 @@ class Guard:
         )
         if foreign or embedded:
             raise AccessDenied("requests from another site's page are refused")
+
+
+@functools.lru_cache(64)
+def _host_name(host: str) -> tuple[str, bool]:
+    """The name in a Host header, and whether that is an IP address."""
+    try:
+        name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+    except ValueError:
+        name = ""
+    return name, bool(_address(name))
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

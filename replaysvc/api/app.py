@@ -7,11 +7,13 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from replaysvc.api import routes
 from replaysvc.api.access import Access, Guard
 from replaysvc.api.bodies import error_response, json_response
 from replaysvc.api.flow import Paced
+from replaysvc.api.merging import Merging
 from replaysvc.api.metrics import Measure, Metrics
 from replaysvc.api.protocol import add_protocol_routes
 from replaysvc.api.router import Router
@@ -25,7 +27,7 @@ from replaysvc_core.errors import InvalidInput, NotFound, ReplayError, StorageEr
 log = logging.getLogger("replaysvc")
 
 
-def create_app(workers: ThreadPools, access: Access) -> FastAPI:
+def create_app(workers: ThreadPools, access: Access) -> ASGIApp:
     summary = "An episodic replay dataset service for world-model reinforcement learning"
     app = FastAPI(
         title="replaysvc",
@@ -53,10 +55,11 @@ def create_app(workers: ThreadPools, access: Access) -> FastAPI:
 
     for kind in (ReplayError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refusal)
-    app.add_middleware(Guard, access=access, pages=add_viewer_files(app))
+    pages = add_viewer_files(app)
+    app.add_middleware(Guard, access=access, pages=pages)
     app.add_middleware(Measure, metrics=metrics)
     app.add_middleware(Paced, flow=workers.flow)
-    return app
+    return Merging(app, Guard(app, access, pages), workers, metrics)
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

@@ -12,6 +12,7 @@ from replaysvc.api.router import Router
 from replaysvc.api.workers import HttpCall, ThreadPools
 from replaysvc_core import requests
 from replaysvc_core.messages import Buffer, Message, decode_message
+from replaysvc_core.small_uploads import unpack_together
 from replaysvc_core.wire import from_message, to_message
 
 _KINDS: dict[tuple[str, str], type[requests.Request[Any]]] = {
@@ -25,6 +26,8 @@ _POOLS: dict[type, str] = dict.fromkeys(
         requests.ReadWindows,
         requests.GetChunks,
         requests.GetChunkFiles,
+        requests.GetSegmentField,
+        requests.Follow,
         requests.GetWeight,
         requests.NoteUse,
         requests.CallLimiter,
@@ -48,6 +51,8 @@ def add_protocol_routes(router: Router, workers: ThreadPools) -> None:
         def parse(body: Buffer) -> requests.Request[Any]:
             if kind.method == "DELETE":
                 return from_message(kind, Message({"value": dict(call.http.query_params)}))
+            if kind is requests.Append and scope["query_string"]:
+                return requests.Append(unpack_together([body]))
             return from_message(kind, decode_message(body)).checked()
 
         def answer(request: requests.Request[Any]) -> Response:

@@ -29,6 +29,8 @@ from replaysvc_core.system import limit_unsent
 # times.
 _SWITCH_SECONDS = 0.001
 _DRAIN_SECONDS = 1
+# More than the requests of hundreds of writers hold, which every collection would walk in vain.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 # Every two seconds, if the server has used this much processor time, freed memory is given back.
 _TRIM_TICKS = 20
 _BUSY_SECONDS = 0.02
@@ -129,5 +131,6 @@ def serve(
         signal.signal(number, server.handle_exit)
     # What has been loaded so far lives for ever, so collections need not look at it again.
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     server.run([listener])
     return server.signalled_at or time.monotonic()

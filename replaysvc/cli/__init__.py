@@ -45,9 +45,10 @@ def _run(argv: list[str]) -> int:
     # Imported here, so that an early Ctrl-C is as quiet as a late one.
     from replaysvc_client import ReplayError
     from replaysvc_core.checks import printable
+    from replaysvc_core.kernel import KERNEL
 
     parser = _Parser(prog="replaysvc", description="An episodic replay dataset service.")
-    parser.add_argument("--version", action="version", version=VERSION)
+    parser.add_argument("--version", action="version", version=f"{VERSION} ({KERNEL.name} kernel)")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
         for name, (module_name, summary) in _COMMANDS.items():

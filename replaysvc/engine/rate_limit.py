@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import cast
 
-from replaysvc.engine.read.batches import not_ready
 from replaysvc.engine.read.reader import Reader
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.limiter import ShardLimiter
@@ -15,6 +14,7 @@ from replaysvc_core.errors import SampleTimeout, StorageError, TooLarge
 from replaysvc_core.identity import RequestId
 from replaysvc_core.info import LimiterPart
 from replaysvc_core.requests import CallLimiter, DrawBatches
+from replaysvc_core.sampling.planner import not_ready
 
 # Longer than the pause between a waiting sample's attempts.
 _STARVED_SECONDS = 2.0

@@ -6,7 +6,6 @@ from typing import Any, assert_never, cast
 
 from replaysvc.engine.call import Call
 from replaysvc.engine.dataset import OpenDataset
-from replaysvc.engine.read.batches import not_ready
 from replaysvc.engine.read.listing import list_episodes
 from replaysvc.engine.read.reader import batch_bytes
 from replaysvc.engine.state.catalog import Catalog
@@ -23,6 +22,7 @@ from replaysvc_core.batches import BatchReply, Cursor, KeyedChunks, SamplingWeig
 from replaysvc_core.errors import DatasetGone, InvalidInput, NotFound
 from replaysvc_core.info import DatasetSettings
 from replaysvc_core.options import SampleOptions
+from replaysvc_core.sampling.planner import not_ready
 from replaysvc_core.schema import Schema
 from replaysvc_core.statistics import Summary
 from replaysvc_core.tags import Tags, check_tags, merged_tags, without_tags
@@ -99,9 +99,17 @@ class Service:
             case requests.GetCursor():
                 found = store.resolve(call)
                 # All of a dataset that is still to come is fresh.
-                return found.reader.cursor() if found else Cursor(0, [])
-            case requests.NoteUse(options, used):
-                return store.require(call).reader.note_use(call.learner, options, used)
+                return found.reader.cursor() if found else Cursor.start()
+            case requests.NoteUse():
+                return store.require(call).reader.note_batch(call.learner, request)
+            case requests.Follow():
+                dataset = store.require(call)
+                if delta := dataset.guard.retrying(dataset.reader.delta, request, call.reserve):
+                    self._offer_files(delta.empty_reply)
+                return delta
+            case requests.GetSegmentField(epoch, field, number):
+                dataset = store.require(call)
+                return dataset.guard.retrying(dataset.reader.segment_field, epoch, field, number)
             case requests.GetWeight(options):
                 return self._weight(call, options)
             case requests.CallLimiter():
@@ -148,8 +156,10 @@ class Service:
             self.limits.check("max_decoded_bytes", size, "the decoded size of the upload in bytes")
             call.reserve(size)
 
-        receipt = self.store_upload(call, decompressed(upload, reserve))
-        dataset = self.store.require(call)
+        return self.append_decoded(call, decompressed(upload, reserve))
+
+    def append_decoded(self, call: Call, upload: Upload) -> AppendReply:
+        receipt, dataset = self.store_upload(call, upload), self.store.require(call)
         return AppendReply(
             receipt.stored,
             receipt.started,
@@ -185,9 +195,13 @@ class Service:
         self, call: Call, dataset: OpenDataset, request: requests.DrawBatches | requests.ReadWindows
     ) -> BatchReply:
         reply = dataset.guard.retrying(dataset.reader.batches, request, call.reserve, call.learner)
-        if reply.plans and self.store.offers_files:
-            reply.machine = machine_digest(reply.epoch, "store")
+        if reply.plans:
+            self._offer_files(reply)
         return reply
+
+    def _offer_files(self, reply: BatchReply) -> None:
+        if self.store.offers_files:
+            reply.machine = machine_digest(reply.epoch, "store")
 
     def _chunks(self, call: Call, epoch: str, keys: dict[str, list[int]]) -> dict[str, KeyedChunks]:
         dataset, attempts = self.store.require(call), itertools.count()

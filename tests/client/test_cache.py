@@ -9,7 +9,7 @@ import torch
 
 import replaysvc
 from replaysvc_client import connect
-from replaysvc_client._read import fetch
+from replaysvc_client._read import frames
 from replaysvc_client.torch import BatchStream
 from replaysvc_core import assemble
 from support.cells import assert_batch, assert_same, rows
@@ -39,7 +39,7 @@ def sent_chunks(monkeypatch):
         keys.extend(chunks.keys.tolist() if name == "image" else ())
         return unpack(chunks, name)
 
-    for module in (assemble, fetch):
+    for module in (assemble, frames):
         monkeypatch.setattr(module, "unpack_chunks", recording)
     return keys
 
@@ -87,7 +87,7 @@ def test_direct_reads_leave_room_for_the_chunks_that_are_in_no_file(tmp_path, se
 
 
 def test_a_chunk_that_goes_after_planning_causes_a_redraw(data, monkeypatch):
-    def late(fetcher, reply, chunks=fetch.DatasetFetcher._chunks):
+    def late(fetcher, reply, chunks=frames.Frames.gathers):
         replace()
         return chunks(fetcher, reply)
 
@@ -97,7 +97,7 @@ def test_a_chunk_that_goes_after_planning_causes_a_redraw(data, monkeypatch):
             data.delete_episode("old")
 
     data.add_episode(rows(1, 100), id="old")
-    monkeypatch.setattr(fetch.DatasetFetcher, "_chunks", late)
+    monkeypatch.setattr(frames.Frames, "gathers", late)
     with data.stream(4, 16, seed=0, prefetch=0) as stream:
         assert_same(next(stream), data.sample(4, 16, seed=0))
     assert data.info().total_episodes == 2

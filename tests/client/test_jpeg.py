@@ -156,7 +156,7 @@ def test_a_mixture_of_jpeg_and_plain_pictures(client):
 
 def test_threads_share_a_large_batch(tmp_path, monkeypatch):
     shares, fill = [], assemble.copy_rows
-    monkeypatch.setattr("replaysvc_core.assemble._DECODERS", 3)
+    monkeypatch.setattr("replaysvc_core.threads._MOST_THREADS", 3)
     monkeypatch.setattr(assemble, "copy_rows", lambda *given: shares.append(fill(*given)))
     with replaysvc.open(tmp_path) as client:
         data = client.dataset("train", fields={"image": JPEG})

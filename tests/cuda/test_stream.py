@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import replaysvc
-from replaysvc_client.torch import BatchStream, to_device
+from replaysvc_client._read import tables
+from replaysvc_client.torch import BatchStream, _device_tables, to_device
 from support.cells import assert_same, rows
 
 SHAPE, BATCHES = (4, 24), 12
@@ -191,3 +192,26 @@ def test_an_array_may_change_while_its_copy_is_queued():
         array[:] = number
         arrived.append(to_device({"x": array}, device)["x"])
     assert [tensor.unique().tolist() for tensor in arrived] == [[number] for number in range(8)]
+
+
+@pytest.mark.parametrize("cache_bytes", [2**28, 100_000])
+def test_block_tables_are_gathered_on_the_device(tmp_path, device, monkeypatch, cache_bytes):
+    monkeypatch.setattr(tables, "_FIRST_BYTES", 0)
+    sent, send = [], _device_tables.to_tensor
+    monkeypatch.setattr(
+        _device_tables, "to_tensor", lambda a, to: sent.append(a.nbytes) or send(a, to)
+    )
+    with replaysvc.open(tmp_path) as client:
+        data = client.dataset("train")
+        for number in range(3):
+            episode = rows(number, 300, image=(47, 47, 3))
+            data.add_episode(
+                episode | {"image": episode["image"] // 64, "depth": np.ones((300, 200))}
+            )
+            if number < 2:
+                data.snapshot(str(number))
+        with open_stream(data, device, device, mode="pad", cache_bytes=cache_bytes) as stream:
+            batches = consume(stream, 40)
+        assert_right(batches, data, device, "pad")
+    # Each table crosses once, in two arrays. After that only plans do.
+    assert sent and sum(size > 16 * SHAPE[0] * SHAPE[1] for size in sent) <= 2 * 2 * 2

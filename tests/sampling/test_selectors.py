@@ -223,3 +223,36 @@ def test_with_all_priorities_at_zero_a_sample_says_so(data):
 def test_options_that_cannot_work_are_refused(data, options, message):
     with pytest.raises(InvalidInput, match=message):
         data.sample(1, 2, timeout=0, **options)
+
+
+def test_an_annealed_exponent_gives_the_batches_of_a_fixed_one(client):
+    data, random = client.dataset("train"), np.random.default_rng(0)
+    for number in range(30):
+        data.add_episode(rows(number, 150, image=None))
+    for step, exponent in enumerate(np.linspace(0.6, 0.7, 12)):
+        options = {"select": "priority", "priority_exponent": exponent, "seed": step, "ids": True}
+        batch = data.sample(64, 9, **options)
+        fresh = data.fork(f"fork-{step}").sample(64, 9, **options)
+        assert np.array_equal(batch["sample/step_id"], fresh["sample/step_id"])
+        np.testing.assert_allclose(batch["sample/weight"], fresh["sample/weight"], rtol=1e-6)
+        priorities = np.exp(random.normal(0, 5, (64, 9))) * (random.random((64, 9)) > 0.1)
+        data.update(batch["sample/step_id"], priority=priorities)
+        data.flush()
+        data.add_episode(rows(30 + step, 70, image=None))
+
+
+@pytest.mark.parametrize("half_life", [3, 2000])
+def test_recent_sums_that_are_kept_up_give_the_batches_of_fresh_ones(client, half_life):
+    data = client.dataset("train", max_steps=4000)
+    options = {"select": "recent", "recent_half_life": half_life, "seed": 0, "ids": True}
+    with data.writer() as writer:
+        for step in range(6):
+            for row in range(3):
+                writer.add_batch({"obs": np.zeros(700), "is_last": np.full(700, row == 2)})
+            writer.flush()
+            batch, fresh = (
+                data.sample(64, 2, **options),
+                data.fork(f"fork-{step}").sample(64, 2, **options),
+            )
+            assert np.array_equal(batch["sample/step_id"], fresh["sample/step_id"])
+            np.testing.assert_allclose(batch["sample/weight"], fresh["sample/weight"], rtol=1e-5)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import math
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+import weakref
+from collections.abc import Container, Hashable, Iterable, Mapping
 from typing import Any
 
 from replaysvc_core.assemble import Chunk
+from replaysvc_core.batches import CHUNK_BITS
 from replaysvc_core.codecs import Codec
 from replaysvc_core.messages import Buffer
 
@@ -38,20 +40,41 @@ class ChunkCache:
         self._entries = collections.OrderedDict()
         self.nbytes = 0
         self._datasets: dict[Hashable, tuple[int, int]] = {}
+        # What others have taken of the budget, such as mirrors.
+        self._reserved = weakref.WeakKeyDictionary[object, int]()
+
+    def room_for(self, owner: object) -> int:
+        """The most that this owner may reserve."""
+        with self._lock:
+            others = sum(self._reserved.values()) - self._reserved.get(owner, 0)
+        return max(0, self._max_bytes - others)
+
+    def reserve(self, owner: object, nbytes: int) -> None:
+        """Leave this much of the budget to an owner, for as long as that lives."""
+        with self._lock:
+            self._reserved[owner] = nbytes
+
+    def forget(self, epoch: str, name: str, numbers: Container[int]) -> None:
+        """Drop the chunks of these sources."""
+        with self._lock:
+            of_field = (key for key in self._entries if key[:2] == (epoch, name))
+            for key in [key for key in of_field if key[2] >> CHUNK_BITS in numbers]:
+                self._drop(key)
 
     def fit(self, dataset: Hashable, raw_bytes: int, stored_bytes: int) -> None:
         """Adapt to a dataset whose large fields take this much, decoded and compressed."""
         with self._lock:
             self._datasets[dataset] = raw_bytes, stored_bytes
             raw_bytes, stored_bytes = map(sum, zip(*self._datasets.values(), strict=True))
-        usable = 0.95 * self._max_bytes
+        room = self.room_for(self)
+        usable = 0.95 * room
         if raw_bytes <= usable:
             self._decoded_share, self._max_decoded = 1.0, math.inf
         else:
             self._decoded_share = max(0.0, usable - stored_bytes) / max(1, raw_bytes - stored_bytes)
             self._max_decoded = self._decoded_share * raw_bytes
         # A small dataset must not fill a large cache with the chunks that it has erased.
-        self._capacity = min(self._max_bytes, raw_bytes * 3 // 2 + _SLACK_BYTES)
+        self._capacity = min(room, raw_bytes * 3 // 2 + _SLACK_BYTES)
 
     def find(self, epoch: str, name: str, keys: Iterable[int]) -> dict[int, Chunk]:
         found, entries = {}, self._entries
@@ -70,6 +93,7 @@ class ChunkCache:
         fetched: Mapping[int, Buffer],
         *,
         only_decoded: bool = False,
+        may_decode: bool = True,
     ) -> dict[int, Chunk]:
         """With `only_decoded`, chunks that would be kept compressed are handed back as they are."""
         added = {}
@@ -80,6 +104,7 @@ class ChunkCache:
                     decode = (key * _GOLDEN_RATIO >> 32) % 2**32 < self._decoded_share * 2**32
                     # Among few chunks, the hash may choose more than their share.
                     decode &= self._decoded_bytes + codec.decoded_size(data) <= self._max_decoded
+                    decode &= may_decode
                     if only_decoded and not decode:
                         added[key] = Chunk(data, codec)
                         continue
@@ -93,7 +118,10 @@ class ChunkCache:
                     self._decoded_bytes += size * decode
                 added[key] = entry[0]
             while self.nbytes > self._capacity:
-                chunk, size = self._entries.popitem(last=False)[1]
-                self.nbytes -= size
-                self._decoded_bytes -= size * chunk.keep_decoded
+                self._drop(next(iter(self._entries)))
         return added
+
+    def _drop(self, key: tuple[Any, ...]) -> None:
+        chunk, size = self._entries.pop(key)
+        self.nbytes -= size
+        self._decoded_bytes -= size * chunk.keep_decoded

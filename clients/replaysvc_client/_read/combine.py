@@ -15,10 +15,10 @@ import numpy as np
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.assemble import Assembler, Gather, Recipe
-from replaysvc_core.batches import ZEROS
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, SchemaError, TooLarge
 from replaysvc_core.fields import describe
+from replaysvc_core.kernel.layouts import ZEROS, BlockTable, BlockTables
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import DrawBatches
 from replaysvc_core.threads import in_parallel
@@ -68,29 +68,29 @@ class Combiner(Fetcher):
         # A member cannot give part of a request, as a limiter would need it to.
         return 1 if self.limited else super()._count_for(request)
 
-    def _fetch_batches(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
+    def _fetch_batches(self, request: DrawBatches, wait: Wait) -> Recipe | None:
         count, size = request.count, request.options.batch_size
         try:
             whole = self.request(dataclasses.replace(request, only=list(range(count * size))), wait)
         except TooLarge:
             self._round = None
             raise
-        return _split(whole[0], count, size) if whole else []
+        return whole and dataclasses.replace(whole, count=count)
 
-    def request(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
-        """One batch of the sequences in `only`; none if the call should be made again."""
+    def request(self, request: DrawBatches, wait: Wait) -> Recipe | None:
+        """One batch of the sequences in `only`; None if the call should be made again."""
         index, count = request.index, request.count
         if not (self._round and (self._round.index, self._round.count) == (index, count)):
             members = self._assign(request, wait)
             if members is None:
-                return []
+                return None
             numbers = np.array(request.only)
             self._round = Round(index, count, numbers, members[numbers], self.cursor or [])
         current = self._round
 
         def ask(member: int) -> None:
             only = current.numbers[current.members == member].tolist()
-            for recipe in self._ask(member, dataclasses.replace(request, only=only), wait):
+            if recipe := self._ask(member, dataclasses.replace(request, only=only), wait):
                 current.parts[member] = recipe
 
         wanted = np.unique(current.members).tolist()
@@ -99,11 +99,11 @@ class Combiner(Fetcher):
             # Fresh windows among the sequences that did come must be served again.
             self._round, self.cursor = None, current.cursors
         if len(current.parts) < len(wanted):
-            return []
+            return None
         self._round, fetchers = None, [self._members[member] for member in wanted]
         self.received = sum(fetcher.received for fetcher in fetchers)
         self.limited |= any(fetcher.limited for fetcher in fetchers)
-        return [merge_recipes(self._alike(current.parts, wait), current.members, self._names)]
+        return merge_recipes(self._alike(current.parts, wait), current.members, self._names)
 
     def report(self, options: SampleOptions, used: int) -> None:
         in_parallel(lambda member: member.report(options, used), self._members)
@@ -112,7 +112,7 @@ class Combiner(Fetcher):
     def _assign(self, request: DrawBatches, wait: Wait) -> Array | None:
         """The member of each sequence of the request's batches; None to be called again."""
 
-    def _ask(self, member: int, request: DrawBatches, wait: Wait) -> list[Recipe]:
+    def _ask(self, member: int, request: DrawBatches, wait: Wait) -> Recipe | None:
         return self._members[member].request(request, wait)
 
     def _alike(self, parts: dict[int, Recipe], wait: Wait) -> dict[int, Recipe]:
@@ -171,31 +171,20 @@ def member_cursors(cursor: Any, members: int) -> list[Any]:
 
 def _merge_gathers(parts: list[tuple[Array, Gather]]) -> Gather:
     """Each part comes with the places of its sequences. Keys are changed, to keep them apart."""
-    copies, sequences, chunks = [], [], {}
+    copies, sequences, chunks, tables = [], [], {}, list[BlockTable]()
     for number, (places, gather) in enumerate(parts):
         shifted = gather.copies.copy()
-        shifted[shifted[:, 0] != ZEROS, 0] = (
-            shifted[shifted[:, 0] != ZEROS, 0] * len(parts) + number
+        keys = shifted[:, 0]
+        keys[:] = np.where(
+            keys > ZEROS, keys * len(parts) + number, keys - len(tables) * (keys < ZEROS)
         )
+        tables += gather.tables.tables
         copies.append(shifted)
         sequences.append(places[_sequence_of_copies(gather)])
         chunks.update({key * len(parts) + number: chunk for key, chunk in gather.chunks.items()})
     order = np.concatenate(sequences).argsort(kind="stable")
     shape = (sum(len(places) for places, _ in parts), *gather.shape[1:])
-    return Gather(gather.dtype, shape, np.concatenate(copies)[order], chunks)
-
-
-def _split(whole: Recipe, count: int, size: int) -> list[Recipe]:
-    recipes = [
-        Recipe({n: a[at : at + size] for n, a in whole.arrays.items()}, {})
-        for at in range(0, count * size, size)
-    ]
-    for name, gather in whole.gathers.items():
-        edges = _sequence_of_copies(gather).searchsorted(np.arange(1, count) * size)
-        for recipe, copies in zip(recipes, np.split(gather.copies, edges), strict=True):
-            shape = (size, *gather.shape[1:])
-            recipe.gathers[name] = Gather(gather.dtype, shape, copies, gather.chunks)
-    return recipes
+    return Gather(gather.dtype, shape, np.concatenate(copies)[order], chunks, BlockTables(tables))
 
 
 def _sequence_of_copies(gather: Gather) -> Array:

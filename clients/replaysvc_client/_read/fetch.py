@@ -1,4 +1,4 @@
-"""Fetching: asks a store for batches' plans, and gets the chunks that they name."""
+"""Fetching: has a mirror or the store plan batches, and finds the frames that they name."""
 
 from __future__ import annotations
 
@@ -9,23 +9,25 @@ import logging
 import time
 from typing import Any
 
+import numpy as np
+
 from replaysvc_client._read.cache import ChunkCache
-from replaysvc_client._read.direct import FILES, HeldChunks
-from replaysvc_core.assemble import Chunk, Recipe, recipes_of, unpack_chunks
-from replaysvc_core.batches import ZEROS, BatchReply, Cursor, SamplingWeight
-from replaysvc_core.codecs import CODECS
+from replaysvc_client._read.direct import FILES
+from replaysvc_client._read.following import Follower
+from replaysvc_client._read.frames import Frames
+from replaysvc_core.assemble import Recipe
+from replaysvc_core.batches import BatchReply, Cursor, SamplingWeight
 from replaysvc_core.errors import NotFound, ReplayError, SampleTimeout, TooLarge
-from replaysvc_core.messages import Buffer
 from replaysvc_core.options import SampleOptions
-from replaysvc_core.requests import BatchRequest, Channel, DrawBatches, GetChunks, NoteUse
+from replaysvc_core.requests import BatchRequest, Channel, DrawBatches, NoteUse
 
 log = logging.getLogger("replaysvc")
 
 
 # About this much a request: less pays for round trips, more delays the first batch in it.
 REQUEST_BYTES = 8 << 20
-# Bytes that need no decoding, or that do not cross the socket, count for less.
-_ROWS_DISCOUNT, _MAPPED_DISCOUNT = 2, 4
+# Bytes that need no decoding count for less.
+_ROWS_DISCOUNT = 2
 _WAIT_SLICE = 1.0
 _LOG_EVERY = 30.0
 
@@ -78,7 +80,7 @@ class Wait:
 class Fetcher(abc.ABC):
     """Gets batches, as recipes, for one sample or stream.
 
-    A call that returns no recipes has waited a little or lost a race, and should be made again.
+    A call that returns None has waited a little or lost a race, and should be made again.
     """
 
     # Where fresh windows begin after the batches fetched so far; None unless online.
@@ -92,23 +94,23 @@ class Fetcher(abc.ABC):
         # How many batches make a request of a good size.
         self._affordable = 1
 
-    def fetch(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
+    def fetch(self, request: DrawBatches, wait: Wait) -> Recipe | None:
         """The first of the request's batches, as many as suit one round trip."""
         if (count := self._count_for(request)) != request.count:
             request = dataclasses.replace(request, count=count)
         try:
-            recipes = self._fetch_batches(request, wait)
+            recipe = self._fetch_batches(request, wait)
         except TooLarge:
             if count == 1:
                 raise
             self._affordable = 1
-            return []
-        if recipes:
-            self._affordable = max(1, REQUEST_BYTES * len(recipes) // max(1, self.received))
-        return recipes
+            return None
+        if recipe:
+            self._affordable = max(1, REQUEST_BYTES * recipe.count // max(1, self.received))
+        return recipe
 
     @abc.abstractmethod
-    def request(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
+    def request(self, request: DrawBatches, wait: Wait) -> Recipe | None:
         """Make the request as it is."""
 
     @abc.abstractmethod
@@ -118,83 +120,66 @@ class Fetcher(abc.ABC):
     def _count_for(self, request: DrawBatches) -> int:
         return 1 if self.cursor else min(request.count, self._affordable)
 
-    def _fetch_batches(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
+    def _fetch_batches(self, request: DrawBatches, wait: Wait) -> Recipe | None:
         return self.request(request, wait)
 
 
 class DatasetFetcher(Fetcher):
     """Fetches from one dataset of one store.
 
-    A chunk comes from the cache, or else from its file, or else from the store. Without a cache,
-    the chunks that the store must send come with their plans.
+    With a cache, it plans for itself where it can. Without one, the chunks that the store must send
+    come with their plans.
     """
 
     def __init__(self, channel: Channel, cache: ChunkCache | None, cursor: Any) -> None:
         super().__init__()
         self._channel = channel
-        self._cache = cache
+        self._frames = Frames(channel, cache)
+        self._follower = cache and Follower(channel, cache)
         # Whether the last plan named a chunk that was gone before it could be read.
         self._lost_race = False
         self.cursor = cursor
 
-    def request(self, request: BatchRequest, wait: Wait) -> list[Recipe]:
-        changes: dict[str, Any] = {"online": Cursor(**self.cursor)} if self.cursor else {}
+    def request(self, request: BatchRequest, wait: Wait) -> Recipe | None:
+        changes: dict[str, Any] = {}
+        if self.cursor:
+            changes["online"] = Cursor(
+                self.cursor["serial"], np.asarray(self.cursor["steps"], np.int64)
+            )
         if self._lost_race:
             # The limiter has been paid for these batches already.
             request = request.with_options(limited=False)
-        elif self._cache or FILES.can_read(self._channel):
-            changes["chunks"] = "none" if self._cache else "unsealed"
-        request = dataclasses.replace(request, **changes)
+        elif self._follower or FILES.can_read(self._channel):
+            changes["chunks"] = "none" if self._follower else "unsealed"
         self.received, self.limited = 0, False
-        reply = wait.attempt(self._channel, request)
-        if reply is None:
-            return []
+        if (reply := self._plan(dataclasses.replace(request, **changes), wait)) is None:
+            return None
         self.limited, self.weight = reply.limiter, reply.weight
         try:
-            found = self._chunks(reply) if reply.plans else {}
+            gathers, self.received = self._frames.gathers(reply)
         except NotFound:
             # A plan that is sent with all its chunks cannot fail so.
             self._lost_race, self._affordable = True, reply.count
-            return []
+            return None
         self.received += sum(array.nbytes for array in reply.rows.values()) // _ROWS_DISCOUNT
-        self.received += sum(plan.copies.nbytes for plan in reply.plans.values())
         self._lost_race, self.cursor = False, reply.online and reply.online._asdict()
-        return recipes_of(reply, found)
+        return Recipe(reply.rows, gathers, reply.count)
 
     def report(self, options: SampleOptions, used: int) -> None:
+        if self._follower:
+            return self._follower.report(options, used)
         with contextlib.suppress(ReplayError):
             self._channel.send(NoteUse(options, used), 0)
 
-    def _chunks(self, reply: BatchReply) -> dict[str, dict[int, Chunk]]:
-        """The chunks that the reply's plans name. Raises NotFound if any has gone since."""
-        channel = self._channel
-        FILES.note(channel, reply)
-        cache, direct = self._cache, FILES.can_read(channel)
-        if cache:
-            # The page cache has the sealed chunks of a store whose files can be read.
-            stored = reply.unsealed_bytes if direct else reply.stored_bytes
-            cache.fit((channel.address, channel.name), reply.raw_bytes, stored)
-        found: dict[str, dict[int, Chunk]] = {}
-        missing = {}
-        for name, plan in reply.plans.items():
-            keys = set(plan.copies[:, 0].tolist()) - {ZEROS}
-            held = found[name] = HeldChunks(cache.find(reply.epoch, name, keys) if cache else {})
-            if name in reply.chunks:
-                held |= self._keep(reply, name, unpack_chunks(reply.chunks[name], name))
-            if direct and (lacking := keys - held.keys()):
-                mapped = FILES.read(channel, reply.epoch, name, lacking, held)
-                held |= self._keep(reply, name, mapped, mapped=True)
-            if lacking := keys - held.keys():
-                missing[name] = list(lacking)
-        for name, sent in channel.send(GetChunks(reply.epoch, missing)).items() if missing else ():
-            found[name] |= self._keep(reply, name, unpack_chunks(sent, name))
-        return found
-
-    def _keep(
-        self, reply: BatchReply, name: str, data: dict[int, Buffer], mapped: bool = False
-    ) -> dict[int, Chunk]:
-        codec = CODECS[reply.plans[name].codec]
-        self.received += sum(map(len, data.values())) // (_MAPPED_DISCOUNT if mapped else 1)
-        if self._cache:
-            return self._cache.add(reply.epoch, name, codec, data, only_decoded=mapped)
-        return {key: Chunk(content, codec) for key, content in data.items()}
+    def _plan(self, request: BatchRequest, wait: Wait) -> BatchReply | None:
+        follower = self._follower
+        if follower and self._lost_race:
+            follower.expire()
+        if not (follower and isinstance(request, DrawBatches)) or self._lost_race:
+            return wait.attempt(self._channel, request)
+        if reply := follower.batches(request, wait.left()):
+            return reply
+        started = time.monotonic()
+        if reply := wait.attempt(self._channel, request):
+            follower.answered(request.options, time.monotonic() - started)
+        return reply

@@ -19,6 +19,8 @@ from replaysvc_core.threads import OnDemand, Signal, join_named
 
 _MAX_PER_REQUEST = 128
 _BUSY_DEPTH = 32
+# The small fields of the batches that are planned ahead take about this much at most.
+_MOST_BYTES = 64 << 20
 # After this many seconds without a request, the store is told how far the caller has come.
 _IDLE = 1.0
 _ASSEMBLERS = min(4, os.cpu_count() or 1)
@@ -58,12 +60,13 @@ class Prefetcher:
     def __init__(
         self,
         fetcher: Fetcher,
+        prepare: Callable[[Recipe], Recipe],
         assembler: Assembler,
         first: DrawBatches,
         timeout: float | None,
         depth: int | None,
     ) -> None:
-        self._fetcher = fetcher
+        self._fetcher, self._prepare = fetcher, prepare
         self._assembler = assembler
         self._first = first
         self._timeout = timeout
@@ -140,12 +143,12 @@ class Prefetcher:
             self._measured = now, self._next
 
     def _fetch(self) -> None:
-        wait, used = None, self._first.index
+        wait, reported = None, -1
         while True:
             while not self._wanted.wait_for(lambda: self.stopped or self._wants_more(), _IDLE):
                 # The caller may have stopped at a breakpoint, and someone may open the viewer.
-                if self._next - 1 > used:
-                    self._fetcher.report(self._first.options, used := self._next - 1)
+                if self._next - 1 > reported:
+                    self._fetcher.report(self._first.options, reported := self._next - 1)
             if self.stopped:
                 return
             self._shrink()
@@ -157,7 +160,8 @@ class Prefetcher:
             try:
                 used = max(self._next - 1, self._first.index)
                 request = DrawBatches(self._first.options, self._fetched, max(1, count), used=used)
-                recipes = self._fetcher.fetch(request, wait)
+                fetched = self._fetcher.fetch(request, wait)
+                recipes = self._prepare(fetched).split() if fetched else []
             except Exception as error:
                 wait = None
                 # A timeout counts only if the caller was waiting for all of it.
@@ -168,6 +172,9 @@ class Prefetcher:
                 self._publish([_Slot(None, error)])
                 return
             if recipes:
+                most = max(2, _MOST_BYTES // sum(a.nbytes for a in recipes[0].arrays.values()))
+                self._max_depth = min(self._max_depth, most)
+                self._min_depth, self._depth = min(self._min_depth, most), min(self._depth, most)
                 wait, cursor = None, self._fetcher.cursor
                 self._publish(
                     [

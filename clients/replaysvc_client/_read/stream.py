@@ -13,20 +13,25 @@ from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.prefetch import Prefetcher
 from replaysvc_core.arrays import Columns
-from replaysvc_core.assemble import Assembler
+from replaysvc_core.assemble import Assembler, Recipe
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, ReplayError
 from replaysvc_core.options import SampleOptions, check_index, check_seed
 from replaysvc_core.requests import DrawBatches
 from replaysvc_core.threads import in_parallel
+from replaysvc_core.wire import to_json
 
 
-class _Position(NamedTuple):
+class Position(NamedTuple):
     """Which batch comes next. It is one value, so that Ctrl-C cannot change half of it."""
 
     options: SampleOptions
     number: int
     cursor: Any
+
+    def state(self) -> dict[str, Any]:
+        online = {"online": to_json(self.cursor)} if self.cursor else {}
+        return {"seed": self.options.seed, "index": self.number} | online
 
 
 class Stream:
@@ -45,13 +50,15 @@ class Stream:
     ) -> None:
         self._source = source
         self._open_fetcher = open_fetcher
-        self._position = _Position(options, index, cursor)
+        self._position = Position(options, index, cursor)
         self._timeout = timeout
         self._prefetch = prefetch
         self._cache_bytes = cache_bytes
         self._cache: ChunkCache | None = None
         # With prefetch, threads decode a batch each.
         self._assembler = Assembler(in_parallel if prefetch == 0 else None)
+        # What becomes of the batches of one request together, before they are assembled.
+        self._prepare: Callable[[Recipe], Recipe] = lambda recipe: recipe
         # One of these is in use: the first if nothing is fetched ahead.
         self._fetcher: Fetcher | None = None
         self._prefetcher: Prefetcher | None = None
@@ -71,7 +78,7 @@ class Stream:
         options, index, _ = self._position
         try:
             batch, cursor = self._fetch_now() if self._prefetch == 0 else self._ahead().take(index)
-            self._position = _Position(options, index + 1, cursor)
+            self._position = Position(options, index + 1, cursor)
         except Exception:
             self._stop()
             raise
@@ -84,9 +91,7 @@ class Stream:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out; prefetched ones do not count."""
-        options, index, cursor = self._position
-        state = {"seed": options.seed, "index": index}
-        return state | ({"online": copy.deepcopy(cursor)} if cursor else {})
+        return self._position.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position."""
@@ -96,7 +101,7 @@ class Stream:
         options, _, cursor = self._position
         self._stop()
         cursor = cursor and copy.deepcopy(state.get("online") or cursor)
-        self._position = _Position(dataclasses.replace(options, seed=seed), index, cursor)
+        self._position = Position(dataclasses.replace(options, seed=seed), index, cursor)
 
     def close(self) -> None:
         """Stop fetching, and free the cache. After this, `next` raises."""
@@ -113,24 +118,32 @@ class Stream:
     def __repr__(self) -> str:
         return f"<replaysvc Stream of {self._source} at index {self._position.number}>"
 
-    def _new_fetcher(self) -> Fetcher:
+    def _own_cache(self) -> ChunkCache | None:
         if self._cache is None and self._cache_bytes:
             self._cache = ChunkCache(self._cache_bytes)
-        return self._open_fetcher(self._cache, self._position.cursor)
+        return self._cache
+
+    def _new_fetcher(self) -> Fetcher:
+        return self._open_fetcher(self._own_cache(), self._position.cursor)
 
     def _fetch_now(self) -> tuple[Columns, Any]:
         fetcher = self._fetcher = self._fetcher or self._new_fetcher()
         request, wait = DrawBatches(*self._position[:2]), Wait(self._timeout)
-        while not (recipes := fetcher.fetch(request, wait)):
+        while not (recipe := fetcher.fetch(request, wait)):
             if self._closed:
                 raise ReplayError("this stream is closed")
-        return self._assembler.assemble(recipes[0]), fetcher.cursor
+        return self._assembler.assemble(self._prepare(recipe)), fetcher.cursor
 
     def _ahead(self) -> Prefetcher:
         if self._prefetcher is None or self._prefetcher.stopped:
             first = DrawBatches(*self._position[:2])
             prefetcher = Prefetcher(
-                self._new_fetcher(), self._assembler, first, self._timeout, self._prefetch
+                self._new_fetcher(),
+                self._prepare,
+                self._assembler,
+                first,
+                self._timeout,
+                self._prefetch,
             )
             # A stream that is dropped without being closed leaves no thread behind.
             self._finalizer = weakref.finalize(self, prefetcher.stop)

@@ -19,10 +19,11 @@ from replaysvc_client._shards.ring import no_chains
 from replaysvc_client._shards.schemas import all_fields, asking_for, check_agreement, filled
 from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Gather, Recipe
-from replaysvc_core.batches import ZEROS, SamplingWeight
+from replaysvc_core.batches import SamplingWeight
 from replaysvc_core.errors import SampleTimeout, TooLarge, Unreachable
 from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import SET, STEP_ID
+from replaysvc_core.kernel.layouts import ZEROS
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import Batches, DrawBatches, GetSchema, GetWeight, ReadWindows
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
@@ -93,10 +94,10 @@ class ShardCombiner(Combiner):
             self._paid = request.index
         return None
 
-    def request(self, request: DrawBatches, wait: Wait) -> list[Recipe]:
-        if recipes := super().request(request, wait):
+    def request(self, request: DrawBatches, wait: Wait) -> Recipe | None:
+        if recipe := super().request(request, wait):
             self._paid = None
-        return recipes
+        return recipe
 
     def _ask_weights(self, options: SampleOptions, retry_seconds: float | None) -> None:
         dataset, ring, request = self._dataset, self._ring, GetWeight(options)
@@ -108,13 +109,13 @@ class ShardCombiner(Combiner):
             dataset.check_whole(min(fields), absent)
         self._reports = {number: (reply, time.monotonic()) for number, reply in replies.items()}
 
-    def _ask(self, member: int, request: DrawBatches, wait: Wait) -> list[Recipe]:
+    def _ask(self, member: int, request: DrawBatches, wait: Wait) -> Recipe | None:
         fetcher = self._members[member]
         # The minimum holds for all shards together, so none is asked to wait for it.
         limited = request.options.limited and self._paid != request.index
         request = request.with_options(min_steps=0, limited=limited)
         try:
-            recipes = _from_shard(
+            recipe = _from_shard(
                 self._dataset, member, request, lambda asked: fetcher.request(asked, wait.briefly())
             )
         except (SampleTimeout, Unreachable) as error:
@@ -126,10 +127,10 @@ class ShardCombiner(Combiner):
             if isinstance(error, SampleTimeout):
                 wait.missed(f"on {self._names[member]}, {error.details['reason']}")
                 time.sleep(_POLL_SECONDS)
-            return []
-        if recipes and fetcher.weight and member in (reports := self._reports):
+            return None
+        if recipe and fetcher.weight and member in (reports := self._reports):
             reports[member] = fetcher.weight, time.monotonic()
-        return recipes
+        return recipe
 
 
 def read_windows(dataset: ShardedDataset, request: ReadWindows) -> Recipe:
@@ -150,7 +151,8 @@ def read_windows(dataset: ShardedDataset, request: ReadWindows) -> Recipe:
             dataset.readers[number],
             ReadWindows.at(steps[homes == number], options, request.strict),
         )
-        (recipe,) = _from_shard(dataset, number, asked, lambda some: [shard.windows(some)])
+        recipe = _from_shard(dataset, number, asked, shard.windows)
+        assert recipe
         for name in fields.keys() & (options.fields or ()) - recipe.gathers.keys():
             filled(recipe.arrays, {name: fields[name]}, (len(asked.steps), options.cells(name)))
         return recipe
@@ -161,20 +163,23 @@ def read_windows(dataset: ShardedDataset, request: ReadWindows) -> Recipe:
 
 
 def _from_shard(
-    dataset: ShardedDataset, number: int, request: Batches, fetch: Callable[[Batches], list[Recipe]]
-) -> list[Recipe]:
+    dataset: ShardedDataset,
+    number: int,
+    request: Batches,
+    fetch: Callable[[Batches], Recipe | None],
+) -> Recipe | None:
     """One shard's sequences, with the dataset's step ids, and zeros for fields that it lacks."""
     names = request.options.fields
-    recipes, lacking = asking_for(
+    recipe, lacking = asking_for(
         names or [],
         functools.partial(all_fields, dataset),
         lambda some: fetch(request.with_fields(some) if names else request),
     )
-    for recipe in recipes:
+    if recipe:
         _add_zeros(recipe, lacking, request.options)
         if STEP_ID in recipe.arrays:
             recipe.arrays[STEP_ID] = dataset.ring.global_ids(recipe.arrays[STEP_ID], number)
-    return recipes
+    return recipe
 
 
 def _add_zeros(recipe: Recipe, fields: dict[str, Field], options: SampleOptions) -> None:

@@ -110,7 +110,12 @@ class _Dealer:
         if self._pacer:
             self.allowance, self.lead = self._pacer.allowance(self._in_use, ask=True)
 
-    def send(self, parts: list[Pending], report: Callable[[ReplayError], None]) -> None:
+    def hurry(self) -> None:
+        """Each shard's own queue is hurried with every row that it gets."""
+
+    def send(
+        self, parts: list[Pending], report: Callable[[ReplayError], None], can_wait: bool
+    ) -> None:
         if parts:
             self._deal(parts)
         if self._pacer:

@@ -22,6 +22,7 @@ _QUEUE_BYTES = 64 << 20
 _RETRY_PAUSE = 0.5
 # The bounds on the pause before a paced writer that has to wait asks again.
 _ASK_SOONEST, _ASK_LATEST = 0.02, 0.25
+_PATIENT_FROM = 0.05
 
 
 class RowQueue(SendQueue[Item]):
@@ -32,6 +33,8 @@ class RowQueue(SendQueue[Item]):
         self._sender = sender
         self._pace = pace
         self._linger = max_delay - _HEAD_START
+        # Whether the server may hold an upload for a moment, to store it with others.
+        self._is_patient = not pace and max_delay >= _PATIENT_FROM
         # Until these are done, items are sent without waiting for more.
         self._wanted: list[Item] = []
         self._due = 0.0
@@ -114,6 +117,7 @@ class RowQueue(SendQueue[Item]):
         # An old error may have gone, so only an attempt that ends from now on counts.
         self._retryable_error = None
         items = self._wanted = self._last_items()
+        self._sender.hurry()
         self._wait(lambda: not items, "flush is waiting", fatal=False)
         if self._fatal_error:
             self._raise_stored()
@@ -223,7 +227,8 @@ class RowQueue(SendQueue[Item]):
         while not self._closed:
             try:
                 if entries:
-                    self._sender.send(parts, self._report)
+                    can_wait = self._is_patient and not self._wanted
+                    self._sender.send(parts, self._report, can_wait)
                 else:
                     self._sender.ask_limiter()
             except ReplayError as error:

@@ -8,7 +8,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Literal, Protocol
 
 from replaysvc_client._write.episodes import OpenEpisodes
 from replaysvc_client._write.packing import Packer
@@ -45,7 +45,11 @@ class Sending(Protocol):
 
     def ask_limiter(self) -> None: ...
 
-    def send(self, parts: list[Pending], report: Callable[[ReplayError], None]) -> None: ...
+    def send(
+        self, parts: list[Pending], report: Callable[[ReplayError], None], can_wait: bool
+    ) -> None: ...
+
+    def hurry(self) -> None: ...
 
 
 def random_id() -> str:
@@ -67,6 +71,7 @@ class Sender:
         # The writer's share of the store's running episodes.
         self.share = 1.0
         self.request_bytes = UPLOAD_BYTES
+        self._may_be_waiting = False
 
     @property
     def heartbeat_due(self) -> float:
@@ -91,7 +96,15 @@ class Sender:
         except NotFound:
             self.allowance = 1
 
-    def send(self, parts: list[Pending], report: Callable[[ReplayError], None]) -> None:
+    def hurry(self) -> None:
+        """Have the server store at once an upload that waits there for others. For any thread."""
+        if self._may_be_waiting:
+            with contextlib.suppress(ReplayError):
+                self._channel.send(Append(Upload([], Runs.of([]), unique_ids=True), "now"), 0)
+
+    def send(
+        self, parts: list[Pending], report: Callable[[ReplayError], None], can_wait: bool
+    ) -> None:
         """Store the parts, last one first, removing each when done.
 
         Raises if the store cannot take them now. The same parts must then be sent again,
@@ -101,7 +114,7 @@ class Sender:
             pending = parts[-1]
             self._open.take_tags(pending)
             try:
-                self._post(pending)
+                self._post(pending, can_wait)
                 parts.pop()
             except Conflict as error:
                 parts[-1] = self._carry_on(pending, error, report)
@@ -118,21 +131,30 @@ class Sender:
                 else:
                     parts.pop()
 
-    def _post(self, pending: Pending) -> None:
+    def _post(self, pending: Pending, can_wait: bool) -> None:
         upload, note_stored = self._open.upload(pending)
         now = time.monotonic()
         if now >= self.heartbeat_due:
             upload.touch = self._open.running()
         if upload.runs or upload.touch:
             upload.tables = list(map(self._packer.packed, upload.tables))
-            self._call(upload, None)
+            self._may_be_waiting = can_wait
+            try:
+                self._call(upload, None, "soon" if can_wait else "now")
+            finally:
+                self._may_be_waiting = False
         if upload.touch:
             self._touched = now
         note_stored()
 
-    def _call(self, upload: Upload, retry_seconds: float | None) -> None:
+    def _call(
+        self,
+        upload: Upload,
+        retry_seconds: float | None,
+        merge: Literal["now", "soon"] | None = None,
+    ) -> None:
         upload.unique_ids = True
-        reply = self._channel.send(Append(upload), retry_seconds)
+        reply = self._channel.send(Append(upload, merge), retry_seconds)
         quarter = reply.idle_timeout / 4
         self._heartbeat_every = min(quarter or _LONGEST_HEARTBEAT, _LONGEST_HEARTBEAT)
         # Writers divide the allowance by their numbers of running episodes.

@@ -10,7 +10,7 @@ from typing import Any
 
 from replaysvc_client._dataset import Sampleable
 from replaysvc_client._read.prefetch import end_prefetching
-from replaysvc_client._read.stream import Stream
+from replaysvc_client._read.stream import Position, Stream
 from replaysvc_core.checks import check_count
 from replaysvc_core.threads import join_named
 
@@ -21,11 +21,11 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("replaysvc_client.torch needs torch: pip install torch") from error
 
 from replaysvc_client.torch._delivery import Delivery, StagingAssembler
-from replaysvc_client.torch._devices import Batch, indexed, to_device
+from replaysvc_client.torch._devices import Batch, indexed, to_device, to_tensor
 from replaysvc_client.torch._normalizer import Normalizer
 from replaysvc_client.torch._windows import Windows
 
-__all__ = ["BatchStream", "Normalizer", "Windows", "to_device"]
+__all__ = ["BatchStream", "Normalizer", "Windows", "to_device", "to_tensor"]
 
 _MAX_WORKERS = 1024
 # A thread that has not ended after this long is waiting on a pipe or a socket, outside torch.
@@ -51,8 +51,8 @@ class BatchStream(IterableDataset[Batch]):
     goes on where the last loop stopped; with workers, each loop has sequences of its own, which
     the seed and the loop's number fix. Pixels stay uint8, and text stays an array of strings.
 
-    With `cache_device`, the stream's decoded chunks are kept there, within `cache_bytes`, and
-    batches are gathered there, so that a cached frame is copied to the device only once.
+    With `cache_device`, the stream's block tables and decoded chunks are kept there, within
+    `cache_bytes`, and batches are gathered there, so that a frame is not copied at each use.
 
     On CUDA, a batch is ready for whatever is queued on the CUDA stream that was current when it
     was taken, and taking it does not wait for the GPU. "cuda" with no index means the current GPU
@@ -77,7 +77,9 @@ class BatchStream(IterableDataset[Batch]):
         self._options = options
         # Opening a stream checks the options and picks a seed, and fetches nothing.
         with data.stream(batch_size, length, **options) as stream:
-            self._state = stream.state_dict()
+            self._start = stream.state_dict()
+        # Where the stream was after the last batch handed out.
+        self._reached: Position | None = None
         self._stream: Stream | None = None
         self._delivery: Delivery | None = None
         self._rank: int | None = None
@@ -93,7 +95,7 @@ class BatchStream(IterableDataset[Batch]):
             if self._in_worker:
                 self.close()
             self._stream, self._in_worker = None, True
-        elif self._stream and self._stream.state_dict()["index"] != self._state["index"]:
+        elif self._stream and self._stream.state_dict()["index"] != self._state()["index"]:
             # Ctrl-C came between taking a batch and handing it out.
             self.close()
         return self._batches()
@@ -103,13 +105,13 @@ class BatchStream(IterableDataset[Batch]):
             batch = self._next()
             assert self._stream is not None
             if not self._in_worker:
-                self._state = self._stream.state_dict() | {"seed": self._state["seed"]}
+                self._reached = self._stream._position
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out. It is the same on every rank."""
         epoch = int(self._epochs[0])
-        return self._state | ({"epoch": epoch} if epoch else {})
+        return self._state() | ({"epoch": epoch} if epoch else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a position that `state_dict` gave, on any rank."""
@@ -117,7 +119,7 @@ class BatchStream(IterableDataset[Batch]):
             stream.load_state_dict(state)
             epoch = check_count(state.get("epoch", 0), "a stream's epoch")
             self.close()
-            self._state = stream.state_dict()
+            self._start, self._reached = stream.state_dict(), None
         self._epochs.fill_(epoch)
 
     def close(self) -> None:
@@ -141,14 +143,18 @@ class BatchStream(IterableDataset[Batch]):
         # A copy that is not a worker's has counts of its own, which its workers must share in turn.
         _shared(self._epochs)
 
+    def _state(self) -> dict[str, Any]:
+        reached = self._reached.state() if self._reached else {}
+        return self._start | reached | {"seed": self._start["seed"]}
+
     def _next(self) -> Batch:
         if self._stream is None or self._delivery is None:
             delivery = Delivery(self._device, self._cache_device)
             self._device, self._cache_device = delivery.device, delivery.cache_device
             stream = self._data.stream(*self._shape, **self._options)
-            stream.load_state_dict(self._state | {"seed": self._own_seed()})
+            stream.load_state_dict(self._state() | {"seed": self._own_seed()})
             if self._cache_device is not None:
-                stream._assembler = StagingAssembler(self._cache_device)
+                stream._assembler = StagingAssembler(self._cache_device, stream._own_cache())
             self._stream, self._delivery = stream, delivery
         return self._delivery.deliver(next(self._stream))
 
@@ -162,8 +168,8 @@ class BatchStream(IterableDataset[Batch]):
         identity: tuple[int, ...] = (self._own_rank(), worker.id if worker else 0)
         identity += (self._epoch,) if self._epoch else ()
         if identity == (0, 0):
-            return int(self._state["seed"])
-        digest = hashlib.blake2b(repr((self._state["seed"], identity)).encode(), digest_size=8)
+            return int(self._start["seed"])
+        digest = hashlib.blake2b(repr((self._start["seed"], identity)).encode(), digest_size=8)
         return int.from_bytes(digest.digest(), "little")
 
 

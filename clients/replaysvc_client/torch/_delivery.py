@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from replaysvc_client._read.cache import ChunkCache
+from replaysvc_client.torch._device_tables import DeviceTables, Place
 from replaysvc_client.torch._devices import Batch, SideStream, is_too_wide, to_device, to_tensor
 from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Assembler, Gather, copy_rows
-from replaysvc_core.batches import ZEROS
+from replaysvc_core.kernel.layouts import ZEROS, BlockTable
 
 
 @dataclasses.dataclass
@@ -34,6 +36,9 @@ class _Staged:
 
     gather: Gather
     on_device: dict[int, _DeviceChunk]
+    # By their keys, the tables that have a place on the device.
+    placed: dict[int, tuple[BlockTable, Place]]
+    tables: DeviceTables
     # First the whole chunks that are to be cached, and then the rows that are in no cached chunk.
     host: Array
     # The sizes in bytes of those chunks, by key, and of those stretches of rows.
@@ -53,13 +58,25 @@ class _Staged:
                 # A copy, since a view would keep all that came with it alive.
                 content = chunk.content = _DeviceChunk(decoded.clone(), side)
             cached[key] = content
+        in_tables, dtype = (
+            np.isin(gather.copies[:, 0], [*self.placed]),
+            getattr(torch, gather.dtype.name),
+        )
+        if self.placed:
+            frames = self.tables.frames(self.placed, gather.copies[in_tables], side.device)
+            frames = frames[:, :row_bytes].reshape(-1)
+            if in_tables.all():
+                return frames.view(dtype).reshape(gather.shape)
+            tabled = iter(
+                frames.split_with_sizes((gather.copies[in_tables, 2] * row_bytes).tolist())
+            )
         pieces = [
             cached[key].tensor[first * row_bytes : (first + rows) * row_bytes]
             if key in cached
-            else next(arrived)
+            else next(tabled if key in self.placed else arrived)
             for key, first, rows in gather.copies.tolist()
         ]
-        return torch.cat(pieces).view(getattr(torch, gather.dtype.name)).reshape(gather.shape)
+        return torch.cat(pieces).view(dtype).reshape(gather.shape)
 
 
 class StagingAssembler(Assembler):
@@ -68,10 +85,10 @@ class StagingAssembler(Assembler):
     # Whether this process has made one.
     used = False
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, cache: ChunkCache | None) -> None:
         super().__init__()
         StagingAssembler.used = True
-        self._device = device
+        self._device, self._tables = device, DeviceTables(cache)
 
     def _gather(self, gather: Gather) -> Any:
         if is_too_wide(gather.dtype, self._device):
@@ -80,7 +97,7 @@ class StagingAssembler(Assembler):
         copies, chunks = gather.copies.tolist(), gather.chunks
         # Each content is read once, since another thread may replace it at any moment.
         cached = {
-            k: chunks[k].content for k, _, _ in copies if k != ZEROS and chunks[k].keep_decoded
+            k: chunks[k].content for k, _, _ in copies if k > ZEROS and chunks[k].keep_decoded
         }
         on_device = {key: chunk for key, chunk in cached.items() if isinstance(chunk, _DeviceChunk)}
         chunk_sizes = {
@@ -88,7 +105,9 @@ class StagingAssembler(Assembler):
             for key, chunk in cached.items()
             if key not in on_device
         }
-        others = [copy for copy in copies if copy[0] not in cached]
+        tables = {k: gather.tables.tables[ZEROS - 1 - k] for k, _, _ in copies if k < ZEROS}
+        placed = {k: (t, place) for k, t in tables.items() if (place := self._tables.place(t))}
+        others = [copy for copy in copies if copy[0] not in cached and copy[0] not in placed]
         row_sizes = [rows * gather.row_bytes for _, _, rows in others]
         host, start = self._pool.lease(sum(chunk_sizes.values()) + sum(row_sizes)), 0
         for key, size in chunk_sizes.items():
@@ -98,8 +117,9 @@ class StagingAssembler(Assembler):
                 # A mixture has decoded it on the host already.
                 host[start : start + size] = cached[key]
             start += size
-        copy_rows(host[start:], np.array(others, np.int64).reshape(-1, 3), chunks, gather.row_bytes)
-        return _Staged(gather, on_device, host, chunk_sizes, row_sizes)
+        rest = np.array(others, np.int64).reshape(-1, 3)
+        copy_rows(chunks, gather.tables, gather.row_bytes, rest, host[start:])
+        return _Staged(gather, on_device, placed, self._tables, host, chunk_sizes, row_sizes)
 
 
 class Delivery:

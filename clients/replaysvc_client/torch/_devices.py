@@ -29,6 +29,7 @@ def to_device(arrays: Mapping[str, Array], device: torch.device | str) -> Batch:
 
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
+    """One array of numbers, as `to_device` moves it."""
     if device.type == "cuda":
         dtype = getattr(torch, array.dtype.name)
         # torch does not hand out this pinned memory again until the copy from it has finished.
@@ -36,6 +37,8 @@ def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
         np.copyto(pinned.numpy(), array)
         return pinned.to(device, non_blocking=True)
     narrowed = np.float32 if is_too_wide(array.dtype, device) else None
+    if array.flags.carray and not narrowed and device.type == "cpu":
+        return torch.from_numpy(array)
     # torch takes neither a read-only array nor one that runs backwards.
     return torch.from_numpy(np.require(array, narrowed, ["C", "W"])).to(device)
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from replaysvc_core.arrays import Array
 from replaysvc_core.ranges import distinct, grown
-from replaysvc_core.sampling.episodes import PAGE_BITS, EpisodeColumns, maybe_changed
-from replaysvc_core.sampling.pool import Filter, Pool
+from replaysvc_core.sampling.episodes import PAGE_BITS, EpisodeColumns, Filter, maybe_changed
+from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.update import ROW_BITS
 
 Step = Callable[[EpisodeColumns, Array], Array]

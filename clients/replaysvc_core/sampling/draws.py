@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from replaysvc_core.arrays import Array
+from replaysvc_core.kernel import KERNEL
 from replaysvc_core.options import SampleOptions
-
-_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 def sequence_keys(options: SampleOptions, index: int, batches: int) -> Array:
@@ -20,8 +19,7 @@ def sequence_keys(options: SampleOptions, index: int, batches: int) -> Array:
 
 def draws(keys: Array, start: int, count: int) -> Array:
     """Numbers `start` to `start + count - 1` of each key's SplitMix64 sequence."""
-    steps = np.arange(start + 1, start + 1 + count, dtype=np.uint64) * _GAMMA
-    return _mix(keys[..., None] + steps)
+    return KERNEL.splitmix(keys, start + 1, count)
 
 
 def fractions(keys: Array, purpose: bytes, count: int) -> Array:
@@ -41,7 +39,5 @@ def points_between(low: Array | int, high: Array, drawn: Array) -> Array:
     return np.asarray(np.minimum(low + drawn * (high - low), np.nextafter(high, 0)))
 
 
-def _mix(x: Array) -> Array:
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(x ^ (x >> np.uint64(31)))
+def _mix(keys: Array) -> Array:
+    return KERNEL.splitmix(keys, 0, 1)[..., 0]

@@ -1,6 +1,7 @@
 """The laws for where a sequence starts, other than the uniform one: by priority, and by age."""
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -18,6 +19,11 @@ _GROUP = 128
 _BLOCKS_AT_ONCE = 2048
 # Without a half-life, the rows held span this many.
 _HALF_LIVES_HELD = 10
+_ROUNDED_FROM, _ROUNDED_BITS = 1 << 17, 9
+# Exponents that round down to the same multiple of this share one selector. If they vary, its
+# sums are kept at these Chebyshev nodes, and interpolated to about twelve digits.
+EXPONENT_STEP = 1 / 32
+_NODES = (1 + np.cos((np.arange(8) + 0.5) * np.pi / 8)) / 2
 
 
 class PrioritySource(Protocol):
@@ -43,10 +49,25 @@ class Prioritised:
         """The drawn step starts its sequence, or lies anywhere in the first `anywhere_in` rows."""
         self._pool = pool
         self._priorities = priorities
-        self._exponent = exponent
+        self._exponent, self._nodes = exponent, np.array([exponent])
+        # What the sums at each node count for.
+        self._shares = np.ones(1)
         self._length = anywhere_in
         self._layout = self._updates = -1
         self.total = 0.0
+
+    def set_exponent(self, exponent: float) -> None:
+        """To another within the same `EXPONENT_STEP`. Call `refresh` next."""
+        if exponent == self._exponent:
+            return
+        if len(self._nodes) == 1:
+            self._nodes, self._layout = (exponent // EXPONENT_STEP + _NODES) * EXPONENT_STEP, -1
+        apart = self._nodes[:, None] - self._nodes + np.eye(len(_NODES))
+        factors = np.where(np.eye(len(_NODES)), 1, (exponent - self._nodes) / apart)
+        self._exponent, self._shares = exponent, factors.prod(axis=1)
+        if self._layout == self._pool.episodes.layout:
+            self._blocks[: self._top] = self._at_nodes[: self._top] @ self._shares
+            self._sum_episodes(np.flatnonzero(self._limit > self._first))
 
     def refresh(self) -> None:
         """The pool is fresh."""
@@ -106,6 +127,7 @@ class Prioritised:
         self._masses, self._groups = np.zeros(0), np.zeros(0)
         rows = int((episodes.stop - episodes.first).sum())
         self._blocks, self._top = np.zeros(4 * ((rows >> BLOCK_BITS) + episodes.count) + 1024), 0
+        self._at_nodes = np.zeros((len(self._blocks) * (len(self._nodes) > 1), len(self._nodes)))
 
     def _follow_episodes(self) -> tuple[Array, Array] | None:
         """The blocks and episodes that have gained or lost rows; None if space has run out."""
@@ -152,8 +174,12 @@ class Prioritised:
         slots, blocks = slots[held], blocks[held]
         for start in range(0, len(slots), _BLOCKS_AT_ONCE):
             some, numbers = (c[start : start + _BLOCKS_AT_ONCE] for c in (slots, blocks))
-            weights = self._weights(some, (numbers[:, None] << BLOCK_BITS) + _BLOCK)
-            self._blocks[self._base[some] + numbers] = weights.sum(axis=1)
+            rows, places = (numbers[:, None] << BLOCK_BITS) + _BLOCK, self._base[some] + numbers
+            self._blocks[places] = self._weights(some, rows).sum(axis=1)
+            if len(self._nodes) > 1:
+                priorities = self._weights(some, rows, 1)
+                logs = np.log(priorities, out=np.full(rows.shape, -np.inf), where=priorities > 0)
+                self._at_nodes[places] = np.stack([np.exp(n * logs).sum(1) for n in self._nodes], 1)
 
     def _sum_episodes(self, slots: Array) -> None:
         self._masses[slots] = 0
@@ -169,13 +195,13 @@ class Prioritised:
     def _by_group(self) -> Array:
         return self._masses.reshape(-1, _GROUP)
 
-    def _weights(self, slots: Array, rows: Array) -> Array:
+    def _weights(self, slots: Array, rows: Array, exponent: float | None = None) -> Array:
         """For a row of row numbers in each episode; zero for those that cannot be drawn."""
         drawable = (rows >= self._first[slots][:, None]) & (rows < self._limit[slots][:, None])
         positions = self._pool.episodes.base[slots][:, None] + rows
         weights = np.zeros(rows.shape)
         values = self._priorities.at(positions[drawable]).astype(np.float64)
-        weights[drawable] = values if self._exponent == 1 else values**self._exponent
+        weights[drawable] = values if (power := exponent or self._exponent) == 1 else values**power
         return weights
 
 
@@ -206,42 +232,74 @@ class Recent:
     Ages count the rows that have arrived since, so episodes side by side age alike.
     """
 
-    def __init__(self, pool: Pool, half_life: float | None) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, half_life: float | None, rows_held: Callable[[], int]) -> None:
+        self._pool, self._rows_held = pool, rows_held
         self._half_life = half_life
-        self._seen = -1
-        self.total = 0.0
+        self._seen = self._layout = -1
+        self.total = self._rate = self._anchor = 0.0
+        # For each slot, its starts' chances in all, of which one that came at `_anchor` has 1.
+        self._masses, self._groups = np.zeros(0), np.zeros(0)
 
     def refresh(self) -> None:
         """The pool is fresh, and not empty."""
-        episodes = self._pool.episodes
+        episodes, rows = self._pool.episodes, self._rows_held()
         if self._seen == episodes.changes:
             return
-        rows = int((episodes.stop - episodes.first).sum())
-        self._rate = math.log(2) / (self._half_life or max(1, rows / _HALF_LIVES_HELD))
-        starts = self._pool.starts(slice(episodes.count))
-        slots = self._slots = np.flatnonzero(starts)
-        starts = starts[slots]
-        times = arrival(episodes, slots, self._pool.first(slots) + starts - 1)
-        self._newest = times.max()
+        rate = math.log(2) / (self._half_life or _default_half_life(rows))
+        if (rate, episodes.layout) == (self._rate, self._layout):
+            self._weigh(maybe_changed(self._pool.page_changes, episodes.count, self._seen))
+        if (rate, episodes.layout) != (self._rate, self._layout) or not 1e-30 < self.total < 1e30:
+            self._rate, self._layout, slots = rate, episodes.layout, np.arange(episodes.count)
+            self._masses, self._groups = np.zeros(0), np.zeros(0)
+            self._anchor = self._last_starts(slots)[2].max()
+            self._weigh(slots)
+        self._seen = episodes.changes
+
+    def _last_starts(self, slots: Array) -> tuple[Array, Array, Array]:
+        """Those of these episodes that have starts, how many, and when the last one came."""
+        starts = self._pool.starts(slots)
+        slots, starts = slots[starts > 0], starts[starts > 0]
+        return (
+            slots,
+            starts,
+            arrival(self._pool.episodes, slots, self._pool.first(slots) + starts - 1),
+        )
+
+    def _weigh(self, slots: Array) -> None:
+        count = len(self._pool.episodes.stop) // _GROUP + 1
+        self._groups, self._masses = grown(self._groups, count), grown(self._masses, count * _GROUP)
+        self._masses[slots], groups = 0, slots[::_GROUP] // _GROUP
+        slots, starts, times = self._last_starts(slots)
         # Back from an episode's last start, the chances are a geometric series.
         decay = self._decay(slots)
         series = np.expm1(-decay * starts) / np.expm1(-decay)
-        self._mass = np.exp((times - self._newest) * self._rate) * series
-        self.total, self._seen = float(self._mass.sum()), episodes.changes
+        self._masses[slots] = np.exp(np.minimum((times - self._anchor) * self._rate, 100)) * series
+        self._groups[groups] = self._masses.reshape(-1, _GROUP)[groups].sum(axis=1)
+        self.total = float(self._groups.sum())
 
     def draw(self, draws: Array) -> tuple[Array, Array]:
-        slots = self._slots[choose(self._mass, draws[:, 0])]
+        # One number picks both a group and a slot in it, so the slots' layout changes no draw.
+        sums = np.append(0, self._groups.cumsum())
+        points = points_between(0, sums[-1], draws[:, 0])
+        groups = sums.searchsorted(points, "right") - 1
+        within = (points - sums[groups]) / self._groups[groups]
+        slots = groups * _GROUP + choose_in_rows(self._masses.reshape(-1, _GROUP)[groups], within)
         starts, decay = self._pool.starts(slots), self._decay(slots)
         back = (-np.log1p(draws[:, 1] * np.expm1(-decay * starts)) / decay).astype(np.int64)
         return slots, self._pool.first(slots) + np.maximum(starts - 1 - back, 0)
 
     def chance(self, slots: Array, rows: Array) -> Array:
         times = arrival(self._pool.episodes, slots, rows)
-        return np.asarray(np.exp((times - self._newest) * self._rate) / self.total)
+        return np.asarray(np.exp((times - self._anchor) * self._rate) / self.total)
 
     def _decay(self, slots: Array) -> Array:
         return np.maximum(pace(self._pool.episodes, slots) * self._rate, 1e-30)
+
+
+def _default_half_life(rows: int) -> float:
+    """For many rows it moves in steps, since each change has every episode weighed again."""
+    shift = rows.bit_length() - _ROUNDED_BITS if rows >= _ROUNDED_FROM else 0
+    return max(1, (rows >> shift << shift) / _HALF_LIVES_HELD)
 
 
 def choose_in_rows(weights: Array, draws: Array) -> Array:

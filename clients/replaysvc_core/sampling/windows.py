@@ -20,7 +20,7 @@ QUEUE_WINDOWS = 1024
 
 def cursor_at_end(episodes: EpisodeColumns, next_serial: int) -> Cursor:
     slots = np.flatnonzero(episodes.running)
-    return Cursor(next_serial, (episodes.serial[slots] << ROW_BITS | episodes.stop[slots]).tolist())
+    return Cursor(next_serial, (episodes.serial[slots] << ROW_BITS | episodes.stop[slots]))
 
 
 def fresh_windows(
@@ -32,7 +32,7 @@ def fresh_windows(
     follows chains, each episode is a chain by itself.
     """
     episodes, chained = pool.episodes, isinstance(pool, ChainPool)
-    slots, rows = _unserved(episodes, cursor)
+    slots, rows = unserved(episodes, cursor)
     chain = _chains(pool, slots) if chained else np.arange(len(slots))
     order = chain.argsort(kind="stable")
     slots, chain = slots[order], heads(chain[order]).cumsum() - 1
@@ -70,7 +70,7 @@ def fresh_windows(
     more = episodes.running[slots] | (waiting[chain] & (used < left))
     steps = (episodes.serial[slots] << ROW_BITS) + rows + used
     served = locate(starts[order[dropped : dropped + most]])
-    return *served, Cursor(next_serial, steps[more].tolist())
+    return *served, Cursor(next_serial, steps[more])
 
 
 def _shuffled(
@@ -101,15 +101,16 @@ def _chains(pool: Pool, slots: Array) -> Array:
     return first
 
 
-def _unserved(episodes: EpisodeColumns, cursor: Cursor) -> tuple[Array, Array]:
+def unserved(episodes: EpisodeColumns, cursor: Cursor) -> tuple[Array, Array]:
     """The episodes that may have fresh rows, and the first such row of each."""
-    serials, steps = episodes.serial[: episodes.count], np.array(cursor.steps, np.int64)
+    serials, steps = episodes.serial[: episodes.count], cursor.steps
     new = int(serials.searchsorted(cursor.serial))
     slots = serials.searchsorted(steps >> ROW_BITS)
     steps, slots = steps[slots < new], slots[slots < new]
     known = serials[slots] == steps >> ROW_BITS
-    slots, once = np.unique(slots[known], return_index=True)
-    steps = steps[known][once]
+    order = slots[known].argsort(kind="stable")
+    once = np.flatnonzero(known)[order[heads(slots[known][order])]]
+    slots, steps = slots[once], steps[once]
     slots = np.concatenate([slots, np.arange(new, episodes.count)])
     rows = np.concatenate([steps & ROW_MASK, np.zeros(episodes.count - new, np.int64)])
     return slots, rows

@@ -10,14 +10,14 @@ import numpy as np
 from replaysvc.api import models
 from replaysvc.api.bodies import parse_object
 from replaysvc.engine.dataset import OpenDataset
-from replaysvc.engine.read.draws import Drawn
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, NotFound, TooLarge
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.options import SampleOptions
+from replaysvc_core.sampling.drawn import MAX_SHOWN_CELLS, Drawn
 from replaysvc_core.update import NO_STEP, ROW_BITS
 
-_MAX_CELLS, _MAX_WIDTH = 1 << 18, 4096
+_MAX_WIDTH = 4096
 _LISTS = ("fields", "tags")
 
 
@@ -76,10 +76,10 @@ def _value(key: str, text: str) -> Any:
 
 
 def _check_size(options: SampleOptions) -> None:
-    if options.width > _MAX_WIDTH or options.batch_size * options.width > _MAX_CELLS:
+    if options.width > _MAX_WIDTH or options.batch_size * options.width > MAX_SHOWN_CELLS:
         raise TooLarge(
-            f"the viewer shows up to {_MAX_CELLS:,} cells, and {_MAX_WIDTH:,} in a sequence; this "
-            f"batch has {options.batch_size:,} sequences of {options.width:,}"
+            f"the viewer shows up to {MAX_SHOWN_CELLS:,} cells, and {_MAX_WIDTH:,} in a "
+            f"sequence; this batch has {options.batch_size:,} sequences of {options.width:,}"
         )
 
 

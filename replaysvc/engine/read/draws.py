@@ -8,19 +8,16 @@ import collections
 import dataclasses
 import itertools
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from replaysvc.engine.call import Learner
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.arrays import Array
 from replaysvc_core.options import SampleOptions
-from replaysvc_core.ranges import spread
-from replaysvc_core.requests import DrawBatches
+from replaysvc_core.sampling.drawn import Drawn
 from replaysvc_core.sampling.episodes import arrival
-from replaysvc_core.sampling.plan import Plan
-from replaysvc_core.update import NO_STEP
 
 _LEARNERS = 32
 # A stream that plans further ahead than this many replies shows an earlier batch.
@@ -28,42 +25,6 @@ _REPLIES_AHEAD = 512
 # Ages and priorities are noted for this many sequences a reply, in at most 100 replies a second.
 _NOTED_STARTS, _NOTE_EVERY, _NOTES = 64, 0.01, 512
 _HELD_ROWS = 8192
-
-
-class Drawn(NamedTuple):
-    """The rows of one reply's batches, by step ids, which outlast the episodes' slots."""
-
-    # Windows that were read by their step ids stand as batch 0 of a draw with their options.
-    request: DrawBatches
-    is_read: bool
-    # Its `episode` holds the step id of each episode's row 0.
-    plan: Plan
-    # Shaped [batches, sequences, cells].
-    is_first: Array
-    # Those with an entry for each sequence.
-    arrays: Columns
-
-    @property
-    def last(self) -> int:
-        """The index of its last batch."""
-        request = self.request
-        if request.only is None:
-            return request.index + len(self.is_first) - 1
-        return request.index + max(request.only) // request.options.batch_size
-
-    def batch(self, index: int) -> Columns:
-        """Each cell's `steps` and `is_first`, and each sequence's `number` and other arrays."""
-        request, size = self.request, self.request.options.batch_size
-        count, sequences, width = self.is_first.shape
-        steps = np.full(self.is_first.size, NO_STEP)
-        plan = self.plan
-        steps[spread(plan.cell, plan.rows)] = spread(plan.episode + plan.row, plan.rows)
-        numbers = np.arange(count * sequences) if request.only is None else np.array(request.only)
-        in_batch = numbers // size == index - request.index
-        cells = {"steps": steps.reshape(-1, width), "is_first": self.is_first.reshape(-1, width)}
-        return {
-            n: a[in_batch] for n, a in (cells | self.arrays | {"number": numbers % size}).items()
-        }
 
 
 @dataclasses.dataclass
@@ -123,7 +84,7 @@ class Draws:
             ahead.pop()
         ahead.append(drawn)
         following.reach(request.options.seed, drawn.last if request.used is None else request.used)
-        if (now := time.monotonic()) >= self._note_due:
+        if (now := time.monotonic()) >= self._note_due and len(rows):
             self._note_due = max(self._note_due, now - 1) + _NOTE_EVERY
             some = slice(None, None, -(-len(rows) // _NOTED_STARTS))
             self._notes.append((time.time(), *self._ages_and_priorities(slots[some], rows[some])))

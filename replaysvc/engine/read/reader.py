@@ -1,23 +1,23 @@
 """Reads from a dataset: batches, chunks and the rows of one episode."""
 
 import contextlib
+import hashlib
 import itertools
 import secrets
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 import numpy as np
 
 from replaysvc.engine.call import Learner, Reserve
 from replaysvc.engine.limits import Limits
-from replaysvc.engine.read.batches import Planned, Planner
-from replaysvc.engine.read.cells import Cells
-from replaysvc.engine.read.draws import Drawn, Draws
+from replaysvc.engine.read.deltas import DELTA_BYTES, can_follow, plan_delta
+from replaysvc.engine.read.draws import Draws
 from replaysvc.engine.read.listing import summaries
-from replaysvc.engine.read.located import LocatedRows, small_names, without_row_0
+from replaysvc.engine.read.located import LocatedRows, StoredRows
 from replaysvc.engine.read.statistics import summarise
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.episodes import Ranges
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc.storage.values import ValueFiles
@@ -26,25 +26,30 @@ from replaysvc_core.batches import (
     CHUNK_BITS,
     CHUNK_MASK,
     SEALED,
-    ZEROS,
     BatchReply,
     ChunkFiles,
     Cursor,
+    Delta,
     KeyedChunks,
     SamplingWeight,
+    SegmentField,
 )
 from replaysvc_core.checks import brief
 from replaysvc_core.codecs import PackedChunks
-from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
+from replaysvc_core.errors import InvalidInput, NotFound, SampleTimeout, SchemaError
 from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import PRIORITY, SET, STEP_ID
 from replaysvc_core.info import EpisodeInfo
+from replaysvc_core.kernel.layouts import ZEROS
 from replaysvc_core.options import SampleOptions
-from replaysvc_core.requests import BatchRequest, DrawBatches, ReadWindows
-from replaysvc_core.sampling.plan import Plan
+from replaysvc_core.requests import BatchRequest, DrawBatches, Follow, NoteUse, ReadWindows
+from replaysvc_core.sampling.cells import Cells, small_names, without_row_0
+from replaysvc_core.sampling.drawn import Drawn
+from replaysvc_core.sampling.episodes import Ranges
+from replaysvc_core.sampling.planner import Planner
 from replaysvc_core.sampling.windows import cursor_at_end
 from replaysvc_core.statistics import Summary
-from replaysvc_core.update import ROW_BITS
+from replaysvc_core.update import NO_STEP, ROW_BITS
 from replaysvc_core.upload import Progress
 
 # What planning costs in memory for each cell of a batch, at most.
@@ -64,7 +69,7 @@ class Reader:
         self._lock = catalog.lock
         self._limits = limits
         self._values = values
-        self._planner = Planner(name, catalog)
+        self._planner = Planner(name, catalog, catalog.priorities)
         self.draws = Draws(catalog)
         # Chunk keys mean something only together with this.
         self._epoch = secrets.token_hex(8)
@@ -88,31 +93,67 @@ class Reader:
                 request = request.at_most(count)
                 self.may_have_given_ids |= options.ids
                 planned = self._planner.plan(request)
-                reply, cells = planned.reply, Cells(catalog, planned, options, fields)
-                large = sum(
-                    field.row_bytes for field in fields.values() if field.storage == "chunks"
-                )
-                reply.epoch, reply.stored_bytes = self._epoch, catalog.sources.nbytes
-                reply.raw_bytes = catalog.rows * large
-                reply.unsealed_bytes = catalog.sources.unsealed_bytes
-                self.sampled_rows += planned.shape[0] * planned.shape[1] * options.length
+                reply = self._reply(planned.reply, fields)
+                cells = Cells(StoredRows(catalog), planned, options, fields)
+                references = {
+                    name: catalog.references.at(name, cells.positions(catalog.table, name))
+                    for name, field in fields.items()
+                    if field.mutable
+                }
+                self.sampled_rows += len(cells.is_first) * options.length
                 if learner:
-                    self.draws.drew(learner, self._drawn(request, planned, cells), *planned.starts)
-            reply.rows = cells.read(self._values)
-            for name, plan, sources in cells.large():
+                    self.draws.drew(learner, Drawn.of(request, planned, cells), *planned.starts)
+            reply.rows = cells.read(
+                lambda name, steps: read_values(
+                    self._values, name, fields[name], steps, references[name]
+                )
+            )
+            for name, plan, located in cells.large():
                 reply.plans[name], copies = plan, plan.copies
                 if request.chunks != "none":
                     wanted = copies[:, 0] & SEALED == 0 if request.chunks == "unsealed" else ...
                     keys = set(copies[wanted, 0].tolist()) - {ZEROS}
+                    sources = cast(LocatedRows, located).by_number
                     reply.chunks[name] = self._read_chunks(name, keys, sources, reserve)
             return reply
 
     def look(self, request: DrawBatches) -> Drawn:
         """The rows that `batches` would give. Nothing is read, counted or charged."""
         with self._lock:
-            self._sampled_fields(request)
+            self._sampled_fields(request.options)
             planned = self._planner.plan(request)
-            return self._drawn(request, planned, Cells(self._catalog, planned, request.options, {}))
+            cells = Cells(StoredRows(self._catalog), planned, request.options, {})
+            return Drawn.of(request, planned, cells)
+
+    def delta(self, request: Follow, reserve: Reserve) -> Delta | None:
+        catalog, size = self._catalog, min(DELTA_BYTES, self._limits.max_batch_bytes)
+        if not request.position:
+            reserve(2 * size + _PLAN_BYTES * catalog.table.count)
+        with self._reading():
+            with self._lock:
+                self.sampled_rows += request.sampled_rows
+                fields = self._sampled_fields(request.options)
+                if not can_follow(catalog, request, fields):
+                    return None
+                self.may_have_given_ids |= request.options.ids
+                read = plan_delta(
+                    catalog, request, fields, self._reply(BatchReply(0), fields), size
+                )
+            return read()
+
+    def note_batch(self, learner: Learner | None, note: NoteUse) -> None:
+        """A learner says which batch it has had last, and what that held if it planned it."""
+        if learner and note.batch:
+            drawn, context = (
+                Drawn.of_batch(note.options, note.used, note.batch),
+                note.options.context,
+            )
+            with self._lock:
+                starts = note.batch["steps"][:, context]
+                self.draws.drew(
+                    learner, drawn, *self._catalog.table.locate(starts[starts != NO_STEP])[1:]
+                )
+        self.note_use(learner, note.options, note.used)
 
     def note_use(self, learner: Learner | None, options: SampleOptions, used: int | None) -> None:
         """A request that gets no batch still says how far its learner has come."""
@@ -122,7 +163,16 @@ class Reader:
 
     def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
         with self._lock:
-            return self._planner.sampling_weight(options)
+            steps = self._catalog.steps
+            fields = {
+                name: field
+                for name, field in self._catalog.schema.fields.items()
+                if (field.role != "log" if options.fields is None else name in options.fields)
+            }
+            try:
+                return SamplingWeight(self._planner.ready(options)[0].total, steps, fields)
+            except SampleTimeout as error:
+                return SamplingWeight(0, steps, fields, error.details["reason"])
 
     def check_ready(self, request: DrawBatches) -> int:
         """How many batches `batches` would give. Raises what it would raise."""
@@ -173,6 +223,16 @@ class Reader:
                 ):
                     files[name][source.number] = source.chunk_file(name)
             return files
+
+    def segment_field(self, epoch: str, name: str, number: int) -> SegmentField:
+        with self._reading():
+            with self._lock:
+                source = self._catalog.sources.by_number(number) if epoch == self._epoch else None
+            if not (isinstance(source, Segment) and name in source.chunk_rows):
+                raise NotFound(f"segment {number} of field {brief(name)} is gone")
+            about = repr((source.entry, name, source.chunk_file(name).checksums))
+            identity = hashlib.blake2b(about.encode(), digest_size=16).hexdigest()
+            return SegmentField(identity, source.rows, source.chunk_rows[name])
 
     def rows(
         self,
@@ -301,22 +361,25 @@ class Reader:
         start, stop, _ = slice(start, stop).indices(end)
         return max(start, first), max(stop, start, first)
 
-    def _drawn(self, request: BatchRequest, planned: Planned, cells: Cells) -> Drawn:
-        origins = self._catalog.table.serial[planned.plan.episode] << ROW_BITS
-        shown = request if isinstance(request, DrawBatches) else DrawBatches(request.options)
-        plan = Plan(origins, *planned.plan[1:])
-        return Drawn(shown, shown is not request, plan, cells.is_first, planned.arrays)
+    def _reply(self, reply: BatchReply, fields: dict[str, Field]) -> BatchReply:
+        """Fill in what a reply says of the dataset."""
+        catalog = self._catalog
+        large = sum(field.row_bytes for field in fields.values() if field.storage == "chunks")
+        reply.epoch, reply.limiter = self._epoch, catalog.limiter is not None
+        reply.raw_bytes, reply.stored_bytes = catalog.rows * large, catalog.sources.nbytes
+        reply.unsealed_bytes = catalog.sources.unsealed_bytes
+        return reply
 
     def _batch_fields(self, request: BatchRequest) -> tuple[dict[str, Field], int]:
         """The fields to sample, and how many batches of them one reply may hold."""
-        fields = self._sampled_fields(request)
+        fields = self._sampled_fields(request.options)
         size = batch_bytes(self._limits, request, fields)
         return fields, min(request.shape[0], self._limits.max_batch_bytes // size)
 
-    def _sampled_fields(self, request: BatchRequest) -> dict[str, Field]:
+    def _sampled_fields(self, options: SampleOptions) -> dict[str, Field]:
         schema = self._catalog.schema
         known = schema.fields
-        names = request.options.fields
+        names = options.fields
         if names is None:
             names = [name for name, field in known.items() if field.role != "log"]
         elif not self._catalog.steps:
@@ -326,7 +389,7 @@ class Reader:
         bases = {name: name.removeprefix(SET) for name in schema.with_set_flags(names)}
         fields = self._select([base if base in schema.mutable else n for n, base in bases.items()])
         if self._catalog.steps:
-            for name in self._select((request.options.offsets or {}).keys() - fields.keys()):
+            for name in self._select((options.offsets or {}).keys() - fields.keys()):
                 if name != "is_first":
                     raise InvalidInput(
                         f"offsets names the log {brief(name)}: name it in fields too"

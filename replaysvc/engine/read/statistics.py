@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replaysvc.engine.read.located import LocatedRows, small_names, without_row_0
+from replaysvc.engine.read.located import LocatedRows
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.state.statistics import is_vector
 from replaysvc_core.arrays import Array
 from replaysvc_core.fields.names import SET
 from replaysvc_core.ranges import distinct, groups, spread
+from replaysvc_core.sampling.cells import small_names, without_row_0
 from replaysvc_core.statistics import Summary, finite_rows
 from replaysvc_core.update import ROW_BITS
 

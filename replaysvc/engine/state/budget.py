@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc.engine.state.episodes import EpisodeTable, Ranges
+from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc.engine.state.mutable import References
 from replaysvc.engine.state.placement import Placement
 from replaysvc.engine.state.sources import Sources
 from replaysvc.storage.records import StoredSettings
 from replaysvc_core.arrays import Array
 from replaysvc_core.ranges import spread
-from replaysvc_core.sampling.episodes import arrival, pace
+from replaysvc_core.sampling.episodes import Ranges, arrival, pace
 
 # The most erasures that are put in order at one time.
 _AT_ONCE = 1 << 16

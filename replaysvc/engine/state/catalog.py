@@ -9,9 +9,9 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from replaysvc.engine.state.budget import Budget
-from replaysvc.engine.state.episodes import EpisodeTable, Ranges, Tombstones
+from replaysvc.engine.state.episodes import EpisodeTable, Tombstones
 from replaysvc.engine.state.limiter import Limiter, make_limiter
-from replaysvc.engine.state.marks import Marks, in_portions
+from replaysvc.engine.state.marks import Marks
 from replaysvc.engine.state.mutable import Priorities, References
 from replaysvc.engine.state.placement import Placement
 from replaysvc.engine.state.sources import Sources
@@ -40,6 +40,8 @@ from replaysvc.storage.row_source import Block
 from replaysvc_core.arrays import Array
 from replaysvc_core.info import Sharing
 from replaysvc_core.ranges import distinct, heads, spread, tails
+from replaysvc_core.sampling.episodes import Ranges
+from replaysvc_core.sampling.row_columns import in_portions
 from replaysvc_core.schema import Schema
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import ROW_BITS
@@ -81,6 +83,7 @@ class Catalog:
         self.answers = Answers()
         self.damage: list[DamageReport] = []
         self.erased_rows = self.erased_episodes = 0
+        self.schema, self.schema_changes = schema, 0
         self.set_schema(schema)
 
     @property
@@ -88,10 +91,19 @@ class Catalog:
         return self.rows - len(self.table.slots)
 
     @property
+    def max_steps(self) -> int:
+        return self.settings.max_steps
+
+    @property
+    def next_serial(self) -> int:
+        return self.counters.next_serial
+
+    @property
     def stored_bytes(self) -> int:
         return self.sources.nbytes + self.references.nbytes
 
     def set_schema(self, schema: Schema) -> None:
+        self.schema_changes += schema is not self.schema
         self.schema = schema
         self.row_bytes = sum(field.row_bytes for field in schema.fixed.values())
         self.packed_row_bytes = sum(field.packed_bytes for field in schema.fixed.values())
@@ -180,7 +192,7 @@ class Catalog:
             self.steps, self.rows, self.counters.clock, self.settings
         ):
             self.erase(ranges)
-        if self.table.compact():
+        if self.table.compact(len(self.table.slots)):
             self.placement.compact()
         if self.marks.columns:
             self.marks.shrink(self.rows, self.running)

@@ -1,109 +1,61 @@
 """A dataset's episodes as columns, and the ids of those that were erased lately."""
 
+import dataclasses
 import hashlib
 import itertools
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
 from replaysvc.storage.files import verified, with_checksum
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.sampling.episodes import PAGE_BITS
-from replaysvc_core.tags import Tags
+from replaysvc_core.options import is_valid
+from replaysvc_core.ranges import grown
+from replaysvc_core.sampling.episodes import KEY_BITS, EpisodeColumns, Filter, maybe_changed
+from replaysvc_core.tags import Tags, tag_test
 from replaysvc_core.update import ROW_BITS, ROW_MASK
 
-_COLUMNS = {
-    "serial": np.int64,
-    "first": np.int64,
-    "stop": np.int64,
-    "born": np.int64,
-    "last": np.int64,
-    "score": np.float64,
-    "started": np.float64,
-    "updated": np.float64,
-    "running": np.bool_,
-    "undrawn": np.int8,
-    "follows": np.int64,
-    "follower": np.int64,
-    "heard": np.float64,
-    "labelled": np.int64,
-    "oldest": np.float64,
-    "base": np.int64,
-    "limit": np.int64,
-    "sealed": np.int64,
-    "parts_at": np.int64,
-    "parts": np.int32,
-    "parts_room": np.int32,
-}
 REMEMBERED = 100_000
-# A slot shifted by this, plus a first row or a stop, is a key that sorts ranges.
-KEY_BITS = ROW_BITS + 1
+_NAMED_BYTES = 64 << 20
 
 
-class Ranges(NamedTuple):
-    """Rows `first[i]` to `stop[i] - 1` of the episode in `slots[i]`, for each i. None is empty."""
+@dataclasses.dataclass
+class _Named:
+    """Which slots' tags and ids pass a filter, as of some change in some layout."""
 
-    slots: Array
-    first: Array
-    stop: Array
-
-    @property
-    def rows(self) -> Array:
-        return np.asarray(self.stop - self.first)
-
-    def take(self, which: Array | slice) -> "Ranges":
-        return Ranges(self.slots[which], self.first[which], self.stop[which])
-
-    @classmethod
-    def one(cls, slot: int, first: int, stop: int) -> "Ranges":
-        return cls(*np.array([[slot], [first], [stop]]))
-
-    @classmethod
-    def union(cls, *some: "Ranges") -> "Ranges":
-        """The same rows in order, with ranges that meet or overlap made one."""
-        slots, first, stop = map(np.concatenate, zip(*some, strict=True))
-        order = (slots << KEY_BITS | first).argsort(kind="stable")
-        slots, first = slots[order], first[order]
-        reach = np.maximum.accumulate(slots << KEY_BITS | stop[order])
-        apart = np.ones(len(slots) + 1, bool)
-        apart[1:-1] = (slots << KEY_BITS | first)[1:] > reach[:-1]
-        return cls(slots[apart[:-1]], first[apart[:-1]], reach[apart[1:]] & (1 << KEY_BITS) - 1)
+    mask: Array
+    layout: int = -1
+    seen: int = -1
 
 
-class EpisodeTable:
-    """The episodes of a dataset, as one array for each attribute.
+class EpisodeTable(EpisodeColumns):
+    """A dataset's episodes: what sampling needs, and what only the store does."""
 
-    An episode's position here is its slot. Slots change in `compact`; ids and serials do not.
-    """
-
-    # A number that no other episode of the dataset ever has.
-    serial: Array
-    # The episode holds rows `first` to `stop - 1`. The two are equal once it is erased.
-    first: Array
-    stop: Array
-    # The dataset's count of arrived rows when its row 0 and its last row came.
-    born: Array
-    last: Array
-    score: Array
-    # The same two moments, in seconds since 1970.
+    TYPES = EpisodeColumns.TYPES | {
+        "started": np.float64,
+        "updated": np.float64,
+        "heard": np.float64,
+        "labelled": np.int64,
+        "touched": np.int64,
+        "moved": np.int64,
+        "oldest": np.float64,
+        "sealed": np.int64,
+        "parts_at": np.int64,
+        "parts": np.int32,
+        "parts_room": np.int32,
+    }
+    # When its row 0 and its last row came, in seconds since 1970.
     started: Array
     updated: Array
-    running: Array
-    # 1 if its last row lacks its observations, and so is never drawn.
-    undrawn: Array
-    # The step id after its predecessor's last row, and its successor's serial. 0 stands for none.
-    follows: Array
-    follower: Array
     # When its writer was last heard of, by this process's clock.
     heard: Array
-    # The value of `changes` when it was added or its tags were last set.
+    # The value of `changes` when it was added or its tags were last set; when it last changed in
+    # any way; and when some of its rows last went to another source.
     labelled: Array
+    touched: Array
+    moved: Array
     # Owned by Budget.
     oldest: Array
-    # Owned by Marks.
-    base: Array
-    limit: Array
     # Owned by Placement.
     sealed: Array
     parts_at: Array
@@ -111,36 +63,30 @@ class EpisodeTable:
     parts_room: Array
 
     def __init__(self) -> None:
-        self.count = 0
         self.ids: list[str] = []
         self.tags: list[Tags | None] = []
         # The serials of the episodes whose tags may be newer than those in their segments.
         self.relabelled: set[int] = set()
         self.logs: Columns = {}
         self.slots: dict[str, int] = {}
-        self.changes = self.layout = 0
-        for name, dtype in _COLUMNS.items():
-            setattr(self, name, np.zeros(0, dtype))
-        self._rebuild(np.zeros(0, np.int64))
+        # For the filters that were used last.
+        self._named: dict[Hashable, _Named] = {}
+        super().__init__()
 
     def load(
         self, ids: list[str], tags: list[Tags | None], columns: Columns, logs: Columns
     ) -> None:
         self.ids, self.tags, self.logs = ids, tags, logs
-        for name, dtype in _COLUMNS.items():
+        for name, dtype in self.TYPES.items():
             setattr(self, name, columns.get(name, np.zeros(len(ids), dtype)))
         self._rebuild(np.arange(len(ids)))
 
     def add(self, ids: list[str], serials: Array) -> slice:
         """Add episodes that hold no rows yet, and return their slots."""
-        if self.count + len(ids) >= len(self.serial):
-            self._resize(np.arange(self.count), len(ids))
-        slots = slice(self.count, self.count + len(ids))
-        self.slots.update(zip(ids, itertools.count(self.count)))
-        self.count += len(ids)
+        slots = self.add_slots(serials)
+        self.slots.update(zip(ids, itertools.count(slots.start)))
         self.ids += ids
         self.tags += [None] * len(ids)
-        self.serial[slots] = serials
         self.labelled[slots] = self.changes = self.changes + 1
         return slots
 
@@ -169,13 +115,6 @@ class EpisodeTable:
         self.relabelled = set(serials)
         return list(found.values())
 
-    def link(self, slots: Array, follows: Array) -> None:
-        """Give these episodes their predecessors, in the form of the `follows` column."""
-        self.follows[slots] = follows
-        previous = self.by_serial(follows - 1 >> ROW_BITS)
-        known = previous < self.count
-        self.follower[previous[known]] = self.serial[slots[known]]
-
     def remove(self, slots: Array) -> None:
         """Forget episodes that hold no rows any more. Their slots stay until `compact`."""
         for slot in slots.tolist():
@@ -184,40 +123,38 @@ class EpisodeTable:
         self.running[slots] = self.undrawn[slots] = False
 
     def changed(self, slots: Array | int) -> None:
-        """Note that these episodes have changed, for those who keep sums over them."""
-        self.changes += 1
-        self.page_changes[slots >> PAGE_BITS] = self.changes
+        super().changed(slots)
+        self.touched[slots] = self.changes
 
-    def live(self) -> Array:
-        return np.flatnonzero(self.stop[: self.count] > self.first[: self.count])
+    def named(self, wanted: Filter) -> Array:
+        """Tags and ids are looked at only when they are new."""
+        key = wanted.tags, wanted.split, wanted.valid_fraction
+        known = self._named[key] = self._named.pop(key, _Named(np.zeros(0, bool)))
+        while len(self._named) > 1 + _NAMED_BYTES // (len(self.serial) + 10_000):
+            del self._named[next(iter(self._named))]
+        if known.layout != self.layout:
+            known.layout, known.seen = self.layout, -1
+        slots = maybe_changed(self.page_changes, self.count, known.seen)
+        slots = slots[self.labelled[slots] > known.seen]
+        kept: list[int] = slots.tolist()
+        for has_tag in map(tag_test, wanted.tags):
+            kept = [slot for slot in kept if has_tag(self.tags[slot])]
+        if split := wanted.split:
+            fraction = wanted.valid_fraction
+            kept = [s for s in kept if is_valid(self.ids[s], fraction) == (split == "valid")]
+        known.mask, known.seen = grown(known.mask, len(self.serial)), self.changes
+        known.mask[slots], known.mask[kept] = False, True
+        return known.mask
 
     def by_id(self, ids: Collection[str]) -> Array:
         """The slot of each of these episodes, or -1."""
         return np.fromiter(map(self.slots.get, ids, itertools.repeat(-1)), np.int64, len(ids))
-
-    def by_serial(self, serials: Array) -> Array:
-        """The slot of each of these episodes, or one that holds no rows and never has."""
-        slots = self.serial[: self.count].searchsorted(serials)
-        # There is always a slot after the last.
-        slots[self.serial[slots] != serials] = self.count
-        return slots
 
     def locate(self, steps: Array) -> tuple[Array, Array, Array]:
         """Which of these step ids are held, and the slots and row numbers of those."""
         slots, rows = self.by_serial(steps >> ROW_BITS), steps & ROW_MASK
         held = (self.first[slots] <= rows) & (rows < self.stop[slots])
         return held, slots[held], rows[held]
-
-    def clip(self, serials: Array, first: Array, stop: Array) -> tuple[Array, Ranges]:
-        """Which of these ranges of rows are at least partly held, and those parts."""
-        slots = self.by_serial(serials)
-        first, stop = np.maximum(first, self.first[slots]), np.minimum(stop, self.stop[slots])
-        held = first < stop
-        return held, Ranges(slots[held], first[held], stop[held])
-
-    def held(self, slots: Array) -> Ranges:
-        """All the rows that these episodes hold."""
-        return Ranges(slots, self.first[slots], self.stop[slots])
 
     def add_logs(self, slots: Array, logs: Columns) -> None:
         for name, sums in logs.items():
@@ -226,34 +163,15 @@ class EpisodeTable:
             with np.errstate(all="ignore"):
                 np.add.at(self.logs[name], slots, sums)
 
-    def compact(self) -> bool:
-        """Drop erased episodes' slots once they are the majority. Says whether slots changed."""
-        if self.count < 2 * len(self.slots) + 64:
-            return False
-        self._rebuild(self.live())
-        return True
-
     def _rebuild(self, kept: Array) -> None:
         self.ids = [self.ids[slot] for slot in kept.tolist()]
         self.tags = [self.tags[slot] for slot in kept.tolist()]
         self.slots = {episode: slot for slot, episode in enumerate(self.ids)}
-        self.count = len(kept)
-        self.layout += 1
-        self._resize(kept, 0)
+        super()._rebuild(kept)
 
     def _resize(self, kept: Array, extra: int) -> None:
-        capacity = (len(kept) + extra) * 5 // 4 + 64
-
-        def moved(column: Array) -> Array:
-            new = np.zeros(capacity, column.dtype)
-            new[: len(kept)] = column[kept]
-            return new
-
-        for name in _COLUMNS:
-            setattr(self, name, moved(getattr(self, name)))
-        self.logs = {name: moved(column) for name, column in self.logs.items()}
-        self.changes += 1
-        self.page_changes = np.full((capacity >> PAGE_BITS) + 1, self.changes)
+        super()._resize(kept, extra)
+        self.logs = {name: grown(sums[kept], len(self.serial)) for name, sums in self.logs.items()}
 
 
 class Tombstones:

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from replaysvc.engine.state.episodes import Ranges
-from replaysvc.engine.state.marks import PAGE_BITS, Marks
+from replaysvc.engine.state.marks import Marks
 from replaysvc.storage.records import REFERENCES
 from replaysvc.storage.values import CHECKSUM_BYTES, RECORD_BITS
 from replaysvc_core.arrays import Array
 from replaysvc_core.fields import Field
 from replaysvc_core.ranges import distinct
+from replaysvc_core.sampling.episodes import Ranges
+from replaysvc_core.sampling.row_columns import PAGE_BITS
 from replaysvc_core.sampling.selectors import BLOCK_BITS
 from replaysvc_core.update import ROW_BITS
 

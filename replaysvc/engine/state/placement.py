@@ -8,31 +8,21 @@ list's position and its own last row. The keys rise through all lists, so one se
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc.engine.state.episodes import EpisodeTable, Ranges
-from replaysvc.engine.state.sources import PADDING, Sources
+from replaysvc.engine.state.episodes import EpisodeTable
+from replaysvc.engine.state.sources import Sources
 from replaysvc.storage.row_source import RowSource
 from replaysvc_core.arrays import Array
 from replaysvc_core.ranges import heads, spread, tails
+from replaysvc_core.sampling.cells import PADDING, Stretches
+from replaysvc_core.sampling.episodes import Ranges
 from replaysvc_core.update import ROW_BITS, ROW_MASK
 
 # A few running episodes get more spare room, up to this in all, so that their lists move less
 # often.
 _SPARE = 1024
-
-
-class Stretches(NamedTuple):
-    """Where some ranges of rows are. A range that crosses sources has several stretches."""
-
-    # The range that it belongs to.
-    owner: Array
-    # The index of its source, its first row there, and its number of rows.
-    source: Array
-    start: Array
-    rows: Array
 
 
 class Placement:
@@ -146,6 +136,8 @@ class Placement:
         self._keys[spread(new_end, spare)] = (at[last] << ROW_BITS | ROW_MASK).repeat(spare)
         table.parts[leading_slots] = new_end - at[last]
         table.sealed[leading_slots] = np.maximum(table.sealed[leading_slots], stop[last])
+        table.changed(leading_slots)
+        table.moved[leading_slots] = table.changes
 
     def compact(self, extra: int = 0) -> None:
         """Keep only the lists of held episodes, with space for `extra` more parts."""

@@ -1,38 +1,26 @@
 """Where each source's small fields are in the address space, so that a batch is one gather a field.
 
-A segment's are mapped from its files, and a block's are arrays. numpy cannot index many arrays at
-once, and a call for each would make a batch dearer with every segment. So rows are copied by their
-addresses, out of one array that spans the address space.
+A segment's are mapped from its files, and a block's are arrays. A call for each would make a batch
+dearer with every segment, so the kernel copies rows by their addresses.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from replaysvc.storage.row_source import RowSource
-from replaysvc_core.arrays import Array, Columns
+from replaysvc_core.arrays import Array
 from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import SET
-from replaysvc_core.ranges import grown, spread
-
-# The address of that array's element 0, which numpy does not allow to be null.
-_ORIGIN = 4096
-# numpy wants its size in bytes below 2**63, and with items this large it still spans 2**48.
-_LARGEST_ITEM = 2**15 - 1
-_ADDRESSES_AT_ONCE = 1 << 19
-
-
-def _address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0]) - _ORIGIN
-
+from replaysvc_core.kernel.layouts import address
+from replaysvc_core.ranges import grown
 
 # The flags of a field that all rows of a source have, or that none has, are one of these.
 _FLAGS = np.array([True, False])
-ALL_SET, _NONE_SET = _address(_FLAGS), _address(_FLAGS[1:])
+ALL_SET, _NONE_SET = address(_FLAGS), address(_FLAGS[1:])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,78 +93,5 @@ def view_of(source: RowSource | None, fields: Mapping[str, Field]) -> View:
             one = name == "discount" and column is None and bool(source) and not field.optional
             column, step = np.full(field.shape, one, field.dtype), 0
         arrays.append(np.ascontiguousarray(column))
-        layout.append((_address(arrays[-1]), step))
+        layout.append((address(arrays[-1]), step))
     return View(arrays, np.array(layout, np.int64).reshape(-1, 2).T)
-
-
-def gather(
-    fields: Mapping[str, Field], layouts: Array, starts: Array, counts: Array, length: int
-) -> Columns:
-    """Stretches of rows end to end, for each field. `layouts` are those of the stretches' views.
-
-    Unless `length` is 0, they make up sequences that long, and none runs across two.
-
-    The caller holds those views, and has made sure that the stretches lie inside their sources.
-    Each large call of numpy hands the GIL over, so all fields share as many calls as they can.
-    """
-    steps = layouts[1]
-    addresses, cells = layouts[0] + starts * steps, counts.cumsum() - counts
-    sizes, total = (
-        np.array([field.row_bytes for field in fields.values()], np.int64),
-        int(counts.sum()),
-    )
-    # A stretch that is a whole sequence is one item to copy.
-    whole = (counts == length) & (steps.all(axis=0) | (length == 1))
-    by_sequence = (
-        2 * length * np.count_nonzero(whole) > total
-        and length * sizes.max(initial=0) <= _LARGEST_ITEM
-    )
-    if not by_sequence:
-        columns = list(_by_row(sizes, addresses, steps, counts))
-    else:
-        # The other sequences get a copy of a whole one first, and then their own rows.
-        stand_ins = np.where(whole, np.arange(len(whole)), whole.argmax())[cells % length == 0]
-        pairs = zip(sizes.tolist(), addresses[:, stand_ins], strict=True)
-        columns = [_memory(length * size)[addresses].view(f"V{size}") for size, addresses in pairs]
-        if len(others := np.flatnonzero(~whole)):
-            patched = spread(cells[others], counts[others])
-            rows = _by_row(sizes, addresses[:, others], steps[:, others], counts[others])
-            for column, picked in zip(columns, rows, strict=True):
-                column[patched] = picked
-    return {
-        name: column.view(field.dtype).reshape(total, *field.shape)
-        for (name, field), column in zip(fields.items(), columns, strict=True)
-    }
-
-
-def _by_row(sizes: Array, addresses: Array, steps: Array, counts: Array) -> Iterator[Array]:
-    """Each field's rows, as items of its size."""
-    cells = np.arange(counts.sum())
-    addresses = addresses - (counts.cumsum() - counts) * steps
-    count = max(1, _ADDRESSES_AT_ONCE // max(1, len(cells)))
-    for some in (slice(at, at + count) for at in range(0, len(sizes), count)):
-        step = sizes[some, None] if steps[some].all() else steps[some].repeat(counts, axis=1)
-        places = addresses[some].repeat(counts, axis=1)
-        places += cells * step
-        yield from (
-            _memory(size)[addresses]
-            for size, addresses in zip(sizes[some].tolist(), places, strict=True)
-        )
-
-
-class _Memory:
-    """The address space, as overlapping items of one size that begin at every byte."""
-
-    def __init__(self, size: int) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (_ORIGIN, True),
-            "shape": ((2**63 - 1) // max(size, 64),),
-            "strides": (1,),
-            "typestr": f"|V{size}",
-        }
-
-
-@functools.lru_cache(1024)
-def _memory(size: int) -> Array:
-    return np.asarray(_Memory(size))

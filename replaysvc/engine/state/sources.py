@@ -10,9 +10,7 @@ from replaysvc.engine.state.small_fields import SmallFields
 from replaysvc.storage.row_source import RowSource
 from replaysvc_core.arrays import Array
 from replaysvc_core.ranges import grown
-
-# The source of a batch's cells that have no row. All its fields read as zeros.
-PADDING = 0
+from replaysvc_core.sampling.cells import PADDING
 
 
 class Sources:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaysvc.engine.read.located import LocatedRows, small_names, without_row_0
+from replaysvc.engine.read.located import LocatedRows
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.compaction import Choice, Compression, Effort, choose
@@ -30,6 +30,7 @@ from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import SET
 from replaysvc_core.messages import Message
 from replaysvc_core.ranges import heads, tails
+from replaysvc_core.sampling.cells import small_names, without_row_0
 from replaysvc_core.schema import FLAG
 from replaysvc_core.strings import pack_strings
 

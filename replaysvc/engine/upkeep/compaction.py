@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.episodes import EpisodeTable, Ranges
+from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
 from replaysvc_core.arrays import Array
 from replaysvc_core.codecs import CODECS, DEFAULT_CODEC
 from replaysvc_core.fields import Field
 from replaysvc_core.ranges import groups, spread
+from replaysvc_core.sampling.episodes import Ranges
 
 _SEGMENT_ROWS = 1 << 18
 _SEGMENT_RAW_BYTES = 128 << 20

@@ -5,10 +5,11 @@ import json
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.episodes import EpisodeTable, Ranges
+from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc.engine.state.statistics import Counted, Totals
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.messages import Json, Message
+from replaysvc_core.sampling.episodes import Ranges
 from replaysvc_core.statistics import Moments
 from replaysvc_core.tags import Tags
 

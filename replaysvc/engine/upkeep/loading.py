@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.episodes import KEY_BITS, Ranges
 from replaysvc.engine.upkeep.damage import LostSegment
 from replaysvc.engine.upkeep.encoding import read_ids, read_pieces, read_tags, table_columns
 from replaysvc.storage.files import Files
@@ -22,6 +21,7 @@ from replaysvc.storage.segment import Segment
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import BadChunk
 from replaysvc_core.ranges import distinct, heads, spread, tails
+from replaysvc_core.sampling.episodes import KEY_BITS, Ranges
 from replaysvc_core.tags import Tags
 
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.episodes import Ranges
-from replaysvc.engine.state.marks import in_portions
 from replaysvc.engine.state.mutable import COLUMN
 from replaysvc.storage.records import REFERENCES
 from replaysvc_core.arrays import Array
 from replaysvc_core.messages import Message
 from replaysvc_core.ranges import distinct, spread
+from replaysvc_core.sampling.episodes import Ranges
+from replaysvc_core.sampling.row_columns import in_portions
 from replaysvc_core.sampling.selectors import BLOCK_BITS
 from replaysvc_core.update import ROW_BITS, ROW_MASK
 

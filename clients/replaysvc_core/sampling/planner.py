@@ -1,16 +1,15 @@
 """From a request for batches to their plan: which rows of which episodes they hold.
 
-Everything here needs the catalog's lock, and nothing reads the disk.
+A store plans under its catalog's lock, and a learner from its mirror. Nothing here reads a row.
 """
 
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from replaysvc.engine.state.catalog import Catalog
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import BatchReply, Cursor, SamplingWeight
 from replaysvc_core.errors import NotFound, SampleTimeout
@@ -18,9 +17,16 @@ from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import DrawBatches, ReadWindows
 from replaysvc_core.sampling.chains import ChainPool
 from replaysvc_core.sampling.draws import sequence_keys
+from replaysvc_core.sampling.episodes import EpisodeColumns, filter_of
 from replaysvc_core.sampling.plan import Plan, Selector, make_plan, selected_starts, uniform_starts
-from replaysvc_core.sampling.pool import Pool, filter_of
-from replaysvc_core.sampling.selectors import Even, Prioritised, Recent
+from replaysvc_core.sampling.pool import Pool
+from replaysvc_core.sampling.selectors import (
+    EXPONENT_STEP,
+    Even,
+    Prioritised,
+    PrioritySource,
+    Recent,
+)
 from replaysvc_core.sampling.windows import fresh_windows
 from replaysvc_core.update import NO_STEP, ROW_BITS, ROW_MASK
 
@@ -30,13 +36,26 @@ _KEPT_BYTES = 128 << 20
 _KEPT = 16
 
 
+class Drawable(Protocol):
+    """What a planner needs of a dataset."""
+
+    @property
+    def table(self) -> EpisodeColumns: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def steps(self) -> int: ...
+    @property
+    def max_steps(self) -> int: ...
+    @property
+    def next_serial(self) -> int: ...
+
+
 @dataclasses.dataclass
 class Planned:
     """The rows of some batches, and the reply as far as planning fills it in."""
 
     plan: Plan
-    # The number of batches, of sequences in each, and of cells in each of those.
-    shape: tuple[int, int, int]
     # Arrays with an entry for each sequence.
     arrays: Columns
     reply: BatchReply
@@ -46,21 +65,22 @@ class Planned:
 
 
 class Planner:
-    """Draws the rows of batches from a catalog, and keeps its selectors between requests."""
+    """Draws the rows of batches from a dataset, and keeps its selectors between requests."""
 
-    def __init__(self, name: str, catalog: Catalog) -> None:
+    def __init__(self, name: str, dataset: Drawable, priorities: PrioritySource | None) -> None:
+        """Without `priorities`, no request may have options that `uses_priorities`."""
         self._name = name
-        self._catalog = catalog
+        self._dataset = dataset
+        self._priorities = priorities
         # The sums for the options that were used last. Each is brought up to date when used.
         self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        self._has_priority_sums = False
 
     def plan(self, request: DrawBatches | ReadWindows) -> Planned:
         """Raises SampleTimeout at once if the dataset is not ready."""
         options, arrays, reply = request.options, {}, BatchReply(request.shape[0])
         if isinstance(request, ReadWindows):
             pool, keys, steps = self.pool(options), None, request.steps
-            episode, row = self._catalog.table.by_serial(steps >> ROW_BITS), steps & ROW_MASK
+            episode, row = self._dataset.table.by_serial(steps >> ROW_BITS), steps & ROW_MASK
             if request.strict:
                 self._check_held(steps, episode, np.maximum(row - options.context, 0))
         else:
@@ -68,8 +88,7 @@ class Planner:
             keys = sequence_keys(options, request.index, request.count)
             if request.only is not None:
                 keys = keys[request.only]
-                reply.weight = SamplingWeight(pool.total, self._catalog.steps)
-                reply.limiter = self._catalog.limiter is not None
+                reply.weight = SamplingWeight(pool.total, self._dataset.steps)
             if options.select:
                 episode, row, weights = selected_starts(pool, keys, options.select, selectors)
                 arrays["sample/weight"] = weights
@@ -77,25 +96,11 @@ class Planner:
                 episode, row = uniform_starts(pool, keys)
             if request.online:
                 reply.online = self._put_fresh_first(request, pool, episode, row, arrays)
-        shape = reply.count, len(row) // reply.count, options.width
         plan = make_plan(pool, options, keys, episode, row)
-        return Planned(plan, shape, arrays, reply, (episode, row), keys is None)
-
-    def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
-        """What a client needs to share sequences out among shards."""
-        steps = self._catalog.steps
-        fields = {
-            name: field
-            for name, field in self._catalog.schema.fields.items()
-            if (field.role != "log" if options.fields is None else name in options.fields)
-        }
-        try:
-            return SamplingWeight(self.ready(options)[0].total, steps, fields)
-        except SampleTimeout as error:
-            return SamplingWeight(0, steps, fields, error.details["reason"])
+        return Planned(plan, arrays, reply, (episode, row), keys is None)
 
     def pool(self, options: SampleOptions) -> Pool:
-        table, wanted = self._catalog.table, filter_of(options)
+        table, wanted = self._dataset.table, filter_of(options)
         if options.mode == "chain":
             chain_key = options.context, options.length, wanted
             pool: Pool = self._keep(chain_key, lambda: ChainPool(table, *chain_key))
@@ -106,14 +111,14 @@ class Planner:
         return pool
 
     def ready(self, options: SampleOptions) -> tuple[Pool, dict[str, Selector]]:
-        catalog, table, pool = self._catalog, self._catalog.table, self.pool(options)
+        dataset, table, pool = self._dataset, self._dataset.table, self.pool(options)
         # A chain of episodes that have one row each holds windows, and no steps.
-        steps = catalog.steps or int(options.mode == "chain" and pool.total > 0)
+        steps = dataset.steps or int(options.mode == "chain" and pool.total > 0)
         if steps < options.min_steps:
-            reason = f"has {catalog.steps} steps, and min_steps is {options.min_steps}"
-            if 0 < catalog.settings.max_steps < options.min_steps:
-                reason += f", more than its max_steps of {catalog.settings.max_steps}"
-            elif table.slots and not catalog.steps:
+            reason = f"has {dataset.steps} steps, and min_steps is {options.min_steps}"
+            if 0 < dataset.max_steps < options.min_steps:
+                reason += f", more than its max_steps of {dataset.max_steps}"
+            elif dataset.rows and not dataset.steps:
                 reason += "; none of its episodes has two rows"
         elif not steps:
             reason = "has no episode with two rows"
@@ -136,7 +141,7 @@ class Planner:
 
     def _check_held(self, steps: Array, slots: Array, first_rows: Array) -> None:
         """Raise NotFound if a window that begins at one of these rows would lack erased rows."""
-        first, stop = self._catalog.table.first[slots], self._catalog.table.stop[slots]
+        first, stop = self._dataset.table.first[slots], self._dataset.table.stop[slots]
         if (gone := (steps != NO_STEP) & ((first_rows < first) | (first == stop))).any():
             raise NotFound(
                 f"dataset {self._name!r} no longer holds all rows of {gone.sum()} of these "
@@ -147,16 +152,20 @@ class Planner:
     def _selector(self, name: str, pool: Pool, options: SampleOptions) -> Selector:
         selector: Selector
         if name == "recent":
-            half_life = options.recent_half_life
-            selector = self._keep((pool, half_life), lambda: Recent(pool, half_life))
-        elif (options.priority_exponent, options.priority_anchor) == (0, "first"):
+            half_life, dataset = options.recent_half_life, self._dataset
+            selector = self._keep(
+                (pool, half_life), lambda: Recent(pool, half_life, lambda: dataset.rows)
+            )
+        elif not (priorities := self._priorities if uses_priorities(options) else None):
             by_starts = dataclasses.replace(options, mode="within", length=2)
             selector = Even(pool if pool.window else self.pool(by_starts))
         else:
             anywhere_in = options.length if options.priority_anchor == "any" else None
-            law = options.priority_exponent, anywhere_in
-            priorities, self._has_priority_sums = self._catalog.priorities, True
-            selector = self._keep((pool, law), lambda: Prioritised(pool, priorities, *law))
+            # 0 stands apart, since to that power even a priority of 0 counts.
+            exponent = options.priority_exponent
+            key = pool, anywhere_in, exponent // EXPONENT_STEP if exponent else None
+            selector = self._keep(key, lambda: Prioritised(pool, priorities, exponent, anywhere_in))
+            selector.set_exponent(exponent)
         selector.refresh()
         return selector
 
@@ -164,7 +173,7 @@ class Planner:
         self, request: DrawBatches, pool: Pool, episode: Array, row: Array, arrays: Columns
     ) -> Cursor:
         assert request.online
-        next_serial, length = self._catalog.counters.next_serial, request.options.length
+        next_serial, length = self._dataset.next_serial, request.options.length
         slots, rows, cursor = fresh_windows(pool, request.online, next_serial, length, len(row))
         episode[: len(rows)], row[: len(rows)] = slots, rows
         fresh = arrays["sample/online"] = np.arange(len(row)) < len(rows)
@@ -173,13 +182,24 @@ class Planner:
         return cursor
 
     def _keep(self, key: Hashable, make: Callable[[], T]) -> T:
-        kept: T = self._kept.get(key) or self._kept.setdefault(key, make())
+        if key not in self._kept:
+            size = sum(map(_nbytes, self._kept.values()))
+            while len(self._kept) >= _KEPT and size > _KEPT_BYTES:
+                size -= _nbytes(self._kept.popitem(last=False)[1])
+            self._kept[key] = make()
         self._kept.move_to_end(key)
-        each = 20_000 + 24 * self._catalog.table.count
-        each += self._catalog.rows // 2 if self._has_priority_sums else 0
-        while len(self._kept) > max(_KEPT, _KEPT_BYTES // each):
-            self._kept.popitem(last=False)
+        kept: T = self._kept[key]
         return kept
+
+
+def uses_priorities(options: SampleOptions) -> bool:
+    """To the power of 0 they are all alike."""
+    law = options.priority_exponent, options.priority_anchor
+    return "priority" in (options.select or ()) and law != (0, "first")
+
+
+def _nbytes(kept: object) -> int:
+    return 20_000 + sum(a.nbytes for a in vars(kept).values() if isinstance(a, np.ndarray))
 
 
 def not_ready(reason: str) -> SampleTimeout:

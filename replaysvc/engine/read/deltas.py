@@ -1,0 +1,105 @@
+"""What a learner's mirror lacks of a dataset. The store keeps nothing for any mirror."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from replaysvc.engine.read.located import LocatedRows
+from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.state.episodes import EpisodeTable
+from replaysvc_core.arrays import Array
+from replaysvc_core.batches import BatchReply, Cursor, Delta, Position
+from replaysvc_core.fields import Field
+from replaysvc_core.requests import Follow
+from replaysvc_core.sampling.cells import small_names
+from replaysvc_core.sampling.episodes import Ranges, filter_of, maybe_changed
+from replaysvc_core.sampling.mirror import COLUMNS, mirror_bytes, mirrored_row_bytes
+from replaysvc_core.sampling.planner import uses_priorities
+from replaysvc_core.sampling.windows import unserved
+from replaysvc_core.update import ROW_BITS
+
+DELTA_BYTES = 8 << 20
+
+
+def can_follow(catalog: Catalog, request: Follow, fields: dict[str, Field]) -> bool:
+    """Not where learners share what changes at every batch: credit, priorities or values."""
+    options, table = request.options, catalog.table
+    return not (
+        (options.limited and catalog.limiter)
+        or uses_priorities(options)
+        or any(
+            f.mutable or (f.storage == "memory" and not f.kind.is_plain) for f in fields.values()
+        )
+        or not catalog.steps
+        or mirror_bytes(fields, catalog.rows, table.count, catalog.running) > request.max_bytes
+    )
+
+
+def plan_delta(
+    catalog: Catalog, request: Follow, fields: dict[str, Field], empty_reply: BatchReply, size: int
+) -> Callable[[], Delta]:
+    """Call it under the catalog's lock, and what it returns outside. That may raise Damaged.
+
+    The new rows take up to `size` bytes.
+    """
+    table, epoch = catalog.table, f"{empty_reply.epoch}/{catalog.schema_changes}"
+    known = request.position if request.position and request.position.epoch == epoch else None
+    seen, lists_all = known.changes if known else -1, not known or known.layout != table.layout
+    slots = table.live() if lists_all else maybe_changed(table.page_changes, table.count, seen)
+    slots = slots if lists_all else slots[table.touched[slots] > seen]
+    episodes = {name: getattr(table, name)[slots] for name in COLUMNS}
+    wanted = filter_of(request.options)
+    episodes["passes"] = table.named(wanted)[slots] if wanted else np.ones(len(slots), bool)
+
+    most = max(1, size // mirrored_row_bytes(fields))
+    new, cursor, is_complete = _new_rows(catalog, known.cursor if known else Cursor.start(), most)
+    large = [name for name, field in fields.items() if field.storage == "chunks"]
+    has_moved = (table.moved[slots] > seen) & (table.first[slots] < table.stop[slots])
+    moved = table.held(slots[has_moved & bool(large and known)])
+    values = LocatedRows.of(catalog, new, small_names(fields))
+    both = LocatedRows.of(catalog, Ranges(*map(np.concatenate, zip(new, moved, strict=True))), ())
+    delta = Delta(
+        Position(epoch, table.layout, table.changes, cursor),
+        is_complete,
+        None if known else (catalog.schema, fields),
+        episodes,
+        lists_all,
+        _by_serial(table, new),
+        {},
+        _by_serial(table, moved),
+        {},
+        catalog.max_steps,
+        catalog.next_serial,
+        empty_reply,
+    )
+
+    def read() -> Delta:
+        delta.values = values.small()
+        delta.copies = {name: both.chunk_copies(name) for name in large}
+        return delta
+
+    return read
+
+
+def _new_rows(catalog: Catalog, cursor: Cursor, most: int) -> tuple[Ranges, Cursor, bool]:
+    """Up to `most` of the rows from a cursor on, the cursor after them, and whether that is all."""
+    table = catalog.table
+    slots, first = unserved(table, cursor)
+    first = np.clip(first, table.first[slots], table.stop[slots])
+    left = table.stop[slots] - first
+    before = left.cumsum() - left
+    stop = first + np.clip(most - before, 0, left)
+    # The episodes after these are new to the mirror, and get no rows this time.
+    count = int(np.count_nonzero((before < most) | (table.serial[slots] < cursor.serial)))
+    serial = table.serial.item(slots[count]) if count < len(slots) else catalog.next_serial
+    waiting = (table.running[slots] | (stop < table.stop[slots]))[:count]
+    steps = (table.serial[slots] << ROW_BITS | stop)[:count][waiting]
+    return (
+        Ranges(slots, first, stop).take(first < stop),
+        Cursor(serial, steps),
+        left.sum().item() <= most,
+    )
+
+
+def _by_serial(table: EpisodeTable, ranges: Ranges) -> Array:
+    return np.stack([table.serial[ranges.slots], ranges.first, ranges.stop])

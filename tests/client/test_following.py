@@ -1,0 +1,180 @@
+"""A stream that plans for itself gives the server's own batches."""
+
+import collections
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from replaysvc_client import Mixture, NotFound, _http, connect
+from replaysvc_client._read import following, tables
+from replaysvc_core.requests import DrawBatches
+from support.cells import assert_same, one_row, rows
+from support.effort import thorough
+from support.server import Server, flush_after_an_outage, wait_until
+
+OPTIONS = [
+    {},
+    {"mode": "chain", "context": 2, "ids": True},
+    {"mode": "pad", "context": 3, "offsets": {"image": [-3, 2], "hint": [1]}, "fill": "edge"},
+    {"mode": "within", "tags": "good", "select": {"recent": 1, "uniform": 1}},
+    {"ended": True, "min_score": 3, "split": "train", "fields": ["row", "sample/set/obs"]},
+]
+FIELDS = {"hint": {"dtype": "float32", "optional": True}}
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """By seed, how many requests for batches streams have sent."""
+    counts, send = collections.Counter(), _http.HttpStore.send
+
+    def counting(store, ref, request, *more):
+        if isinstance(request, DrawBatches) and request.used is not None:
+            counts[request.options.seed] += 1
+        return send(store, ref, request, *more)
+
+    monkeypatch.setattr(_http.HttpStore, "send", counting)
+    return counts
+
+
+def planned_by_itself(stream, asked):
+    """The index of a batch that was planned after this call began and with no request, and it."""
+    seed = stream.state_dict()["seed"]
+    for _ in range(500):
+        before = asked[seed]
+        index, batch = stream.state_dict()["index"] + 3, [next(stream) for _ in range(4)][-1]
+        if asked[seed] == before:
+            return index, batch
+    raise AssertionError("the stream goes on asking the server")
+
+
+@pytest.mark.parametrize("seed", range(20 if thorough() else 2))
+def test_through_writes_erasure_compaction_a_restart_and_deletion(
+    tmp_path, asked, monkeypatch, seed
+):
+    monkeypatch.setattr(tables, "_FIRST_BYTES", 0)
+    chance, numbers, places = random.Random(seed), itertools.count(), {}
+
+    def play():
+        for env in chance.choices(range(5), k=chance.randint(1, 120)):
+            starts = env not in places or chance.random() < 0.15
+            number, row = places[env] = (
+                (next(numbers), 0) if starts else (places[env][0], places[env][1] + 1)
+            )
+            writer.add(
+                one_row(number, row) | {"is_first": starts} | [{}, {"hint": 1}][row % 2], env
+            )
+        flush_after_an_outage(writer)
+
+    def add():
+        for _ in range(chance.choice([1, 40])):
+            data.add_episode(
+                rows(next(numbers), chance.randint(1, 20)), tags=["good"] * (chance.random() < 0.5)
+            )
+
+    def curate():
+        ended = list(data.episodes(running=False))
+        data.set_tags(chance.choice(ended).id, chance.choice([["good"], ["bad"]]))
+        data.delete_episode(chance.choice(ended).id)
+
+    def seal():
+        data.snapshot("sealed")
+        data.delete_snapshot("sealed")
+
+    def restart():
+        server.kill()
+        server.start()
+        # Another process might have restarted it, so only the clock would tell the mirrors.
+        following.OWN_CHANGES["train"] += 1
+
+    def declare():
+        client.dataset("train", fields={f"late{next(numbers)}": FIELDS["hint"]})
+
+    # With this limit, a mirror is loaded in several deltas.
+    with Server(tmp_path, "--max-batch-bytes", "40000") as server, connect(server.url) as client:
+        data = client.dataset(
+            "train", max_steps=900, erase=["episodes", "rows"][seed % 2], fields=FIELDS
+        )
+        for number in range(60):
+            data.add_episode(rows(next(numbers), 15), tags=["good"] * (number % 2))
+        writer = data.writer()
+        streams = [data.stream(3, 5, seed=n, prefetch=1, **o) for n, o in enumerate(OPTIONS)]
+        events = [play] * 14 + [add] * 6 + [curate, seal] * 4 + [restart, declare]
+        for event in (play, *chance.sample(events, len(events))):
+            event()
+            for number, (stream, options) in enumerate(zip(streams, OPTIONS, strict=True)):
+                index, batch = planned_by_itself(stream, asked)
+                assert_same(batch, data.sample(3, 5, seed=number, index=index, **options))
+        assert data.info().total_steps > 1800
+        writer.close()
+        client.delete_dataset("train")
+        client.dataset("train").add_episode(rows(0, 9))
+        for stream in streams:
+            with pytest.raises(NotFound):
+                list(itertools.islice(stream, 3))
+
+
+@pytest.fixture
+def data(server):
+    with connect(server.url) as client:
+        data = client.dataset("train")
+        data.add_episode(rows(0, 30))
+        yield data
+
+
+def test_another_process_is_seen_within_the_lag(data, server, asked):
+    with data.stream(8, 2, seed=0) as stream:
+        planned_by_itself(stream, asked)
+        columns = {name: column.tolist() for name, column in rows(1, 30).items()}
+        listed = [
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        ]
+        server.request("POST", "/v1/datasets/train/episodes/other/rows", {"rows": listed})
+        wait_until(lambda: any(next(stream)["episode"].any() for _ in range(300)))
+
+
+def test_the_online_queue_serves_each_window_once(data, asked):
+    with data.stream(4, 3, seed=0, online=True, ids=True) as stream, data.writer() as writer:
+        planned_by_itself(stream, asked)
+        before, served = asked[0], []
+        for row in range(30):
+            writer.add(one_row(1, row))
+            writer.flush()
+            for batch in itertools.islice(stream, 4):
+                served += batch["row"][batch["sample/online"]].ravel().tolist()
+    assert (served, asked[0]) == (list(range(30)), before)
+
+
+def test_a_mixture_follows_each_dataset(data, server, asked):
+    with connect(server.url) as client:
+        client.dataset("other").add_episode(rows(1, 9))
+        mixture = Mixture({data: 1, client.dataset("other"): 2})
+        with mixture.stream(6, 4, seed=0, prefetch=1) as stream:
+            index, batch = planned_by_itself(stream, asked)
+        assert_same(batch, mixture.sample(6, 4, seed=0, index=index))
+
+
+@pytest.mark.parametrize(
+    "settings, options",
+    [
+        ({}, {"cache_bytes": 1000}),
+        ({}, {"select": "priority"}),
+        ({"limiter": {"ratio": 1e6, "tolerance": 10**9}}, {}),
+        ({"fields": {"latent": {"dtype": "float32", "mutable": True}}}, {}),
+        ({"fields": {"task": {"dtype": "str", "optional": True}}}, {}),
+    ],
+)
+def test_what_cannot_be_followed_is_asked_of_the_server(data, server, asked, settings, options):
+    with connect(server.url) as client:
+        client.dataset("train", **settings)
+    with data.stream(2, 3, seed=0, prefetch=1, **options) as stream:
+        assert len(list(itertools.islice(stream, 40))) <= asked[0]
+
+
+def test_a_limiter_that_comes_later_holds_the_stream_back(data, server, asked):
+    with data.stream(2, 3, seed=0, prefetch=1) as stream, connect(server.url) as client:
+        planned_by_itself(stream, asked)
+        client.dataset("train", limiter={"ratio": 1, "tolerance": 600})
+        assert np.shape([batch["row"] for batch in itertools.islice(stream, 50)]) == (50, 2, 3)
+        assert data.info().limiter["sampled_rows"] >= 48 * 6
