@@ -16,33 +16,54 @@ _TICK_SECONDS = 0.05
 
 
 def _act(
-    url: str, dataset: str, episodes: list[Episode], rate: float, running: Any, stop: Any
+    url: str,
+    dataset: str,
+    episodes: list[Episode],
+    rate: float,
+    count: int,
+    running: Any,
+    stop: Any,
 ) -> None:
-    rows = itertools.cycle(single_rows(episodes))
-    with connect(url) as client, client.dataset(dataset).writer() as writer:
+    """`count` actors, each with a client and a connection of its own."""
+    listed = single_rows(episodes)
+    with contextlib.ExitStack() as stack:
+        actors = []
+        for number in range(count):
+            writer = stack.enter_context(
+                stack.enter_context(connect(url)).dataset(dataset).writer()
+            )
+            rows = itertools.islice(itertools.cycle(listed), 37 * number, None)
+            actors.append((writer, rows))
         while not stop.value:
             if not running.value:
                 time.sleep(0.1)
                 continue
-            due = time.perf_counter()
+            due = [time.perf_counter()] * count
             while running.value:
-                time.sleep(_TICK_SECONDS)
-                while due < time.perf_counter():
-                    writer.add(next(rows))
-                    due += 1 / rate
+                for number, (writer, rows) in enumerate(actors):
+                    time.sleep(_TICK_SECONDS / count)
+                    while due[number] < time.perf_counter():
+                        writer.add(next(rows))
+                        due[number] += 1 / rate
 
 
 class Actors(contextlib.ExitStack):
     def __init__(
-        self, url: str, dataset: str, episodes: list[Episode], count: int, rate: float
+        self,
+        url: str,
+        dataset: str,
+        episodes: list[Episode],
+        count: int,
+        rate: float,
+        each: int = 1,
     ) -> None:
-        """`rate` is the steps a second of all of them together."""
+        """`rate` is the steps a second of all of them together. A process has `each` of them."""
         super().__init__()
         context = multiprocessing.get_context("spawn")
         self._running, stop = context.RawValue("b"), context.RawValue("b")
-        for number in range(count):
+        for number in range(count // each):
             own = episodes[number % len(episodes) :][:4]
-            arguments = (url, dataset, own, rate / count, self._running, stop)
+            arguments = (url, dataset, own, rate / count, each, self._running, stop)
             process = context.Process(target=_act, args=arguments, daemon=True)
             process.start()
             self.callback(process.join, 60)

@@ -11,6 +11,7 @@ from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, serving, warmed
 from benchmarks.common.episodes import Episode, row_bytes
 from benchmarks.common.report import OURS
 from benchmarks.common.server import Server
+from benchmarks.common.swarm import swarm
 from benchmarks.common.timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
 from replaysvc_client import connect
 from replaysvc_core.options import sample_options
@@ -109,12 +110,34 @@ def costs(bench: Bench, name: str, episodes: list[Episode]) -> None:
         count = seconds / 2 * batches_per_second(weigh, seconds / 2, drain=0)
         each = 1e3 * (server.cpu_seconds() - before) / count
         report.figure("a request for a shard's weight", each, "ms")
-        with Actors(server.url, data.name, episodes, 16, 16 * 100) as actors, actors.writing():
-            while data.info().running_episodes < 15:
-                time.sleep(0.5)
-            report.figure(
-                "an actor at 100 steps/s", _share(server, 4 * seconds) / 16, "% of a core"
-            )
+
+
+def actors(bench: Bench, name: str, episodes: list[Episode]) -> None:
+    """Real writers share the server's two cores, so larger numbers come from a swarm."""
+    bench.report.section(f"Actors at 100 steps/s, with sealing and erasure: {name}")
+    is_large = row_bytes(episodes) >= 1024
+    budget = bench.rows * (1 if is_large else 10)
+
+    def measure(label: str, count: int) -> None:
+        time.sleep(3)
+        before, started = data.info().total_steps, time.perf_counter()
+        share = _share(server, 10 * bench.seconds)
+        rate = (data.info().total_steps - before) / (time.perf_counter() - started)
+        bench.report.figure(f"{count} {label}: steps/s", rate)
+        bench.report.figure(f"{count} {label}: actors for a core of the server", rate / share)
+
+    with serving(budget) as (server, data):
+        fill(data, episodes, budget)
+        time.sleep(SETTLE_SECONDS)
+        for count in (16, 64):
+            with (
+                Actors(server.url, data.name, episodes, count, 100 * count, 8) as real,
+                real.writing(),
+            ):
+                measure("writers", count)
+        for count in (64,) if is_large else (200, 400):
+            with swarm(server.url, data, episodes, count):
+                measure("in a swarm", count)
 
 
 def _share(server: Server, seconds: float) -> float:

@@ -7,7 +7,17 @@ from typing import NamedTuple
 from benchmarks.common.bench import Bench
 from benchmarks.common.episodes import Episode
 from benchmarks.peers.systems import Reverb
-from benchmarks.speed import basics, cameras, imports, neighbours, replay, scale, trainers, viewer
+from benchmarks.speed import (
+    basics,
+    cameras,
+    cliffs,
+    imports,
+    neighbours,
+    replay,
+    scale,
+    trainers,
+    viewer,
+)
 
 
 class Case(NamedTuple):
@@ -40,10 +50,12 @@ CASES = {
     "write-back": Case(replay.write_back, ("pixels",)),
     "shards": Case(replay.shards, ("pixels", "vectors")),
     "costs": Case(replay.costs, ("pixels", "vectors")),
+    "actors": Case(replay.actors, ("pixels", "vectors")),
     "transitions": Case(trainers.transitions),
     "stacks": Case(trainers.stacks, ("frames",)),
     "latents": Case(trainers.latents, ("pixels",)),
     "policy": Case(trainers.policy, ("pixels",)),
+    "cliffs": Case(cliffs.cliffs),
     "imports": Case(imports.imports, ("pixels",)),
     "environments": Case(scale.environments),
     "large": Case(scale.large),

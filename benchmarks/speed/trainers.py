@@ -14,11 +14,18 @@ from benchmarks.common.report import OURS
 from benchmarks.common.server import own_memory
 from benchmarks.common.timing import BATCH, LENGTH, drawing, in_turns
 from benchmarks.peers.systems import columns
+from replaysvc_client.transitions import stream_transitions
 
 _ENVS, _EPISODE_STEPS = 100, 1000
 
 
 def transitions(bench: Bench) -> None:
+    for numbers in ((48, 12), (17, 6)):
+        _transitions(bench, *numbers)
+
+
+def _transitions(bench: Bench, seen: int, acted: int) -> None:
+    """cpprb and `stream_transitions` give arrays, and the two buffers of SB3 tensors."""
     import cpprb
     from gymnasium.spaces import Box
     from stable_baselines3.common import buffers
@@ -26,15 +33,15 @@ def transitions(bench: Bench) -> None:
     from replaysvc_client import sb3
 
     steps, random = 10 * bench.rows, np.random.default_rng(0)
-    spaces = Box(-1, 1, (17,)), Box(-1, 1, (6,))
-    shapes = {"obs": 17, "next_obs": 17, "act": 6, "rew": 1, "done": 1}
+    spaces = Box(-1, 1, (seen,)), Box(-1, 1, (acted,))
+    shapes = {"obs": seen, "next_obs": seen, "act": acted, "rew": 1, "done": 1}
     compiled = cpprb.ReplayBuffer(steps, {name: {"shape": n} for name, n in shapes.items()})
-    with serving(steps) as (server, _):
-        ours = sb3.ReplayBuffer(steps, *spaces, "cpu", _ENVS, store=server.url)
+    with serving(steps) as (server, data):
+        ours = sb3.ReplayBuffer(steps, *spaces, "cpu", _ENVS, store=server.url, name=data.name)
         stock = buffers.ReplayBuffer(steps, *spaces, "cpu", _ENVS)
-        obs = random.random((_ENVS, 17), np.float32)
+        obs = random.random((_ENVS, seen), np.float32)
         for step in range(1, steps // _ENVS + 1):
-            after, action = (random.random((_ENVS, n), np.float32) for n in (17, 6))
+            after, action = (random.random((_ENVS, n), np.float32) for n in (seen, acted))
             reward, done = action[:, 0], np.full(_ENVS, step % _EPISODE_STEPS == 0)
             for buffer in (ours, stock):
                 buffer.add(obs, after, action, reward, done, [{}] * _ENVS)
@@ -43,13 +50,23 @@ def transitions(bench: Bench) -> None:
         ours.size()
         time.sleep(SETTLE_SECONDS)
         for size in (256, 32_768):
-            bench.report.section(f"{size:,} transitions of {steps:,}, with 17 and 6 numbers")
+            bench.report.section(
+                f"{size:,} transitions of {steps:,}, with {seen} + {acted} numbers"
+            )
             contenders = {
                 label: drawing(lambda buffer=buffer, size=size: buffer.sample(size))
-                for label, buffer in (("SB3", stock), ("cpprb", compiled), (OURS, ours))
+                for label, buffer in (
+                    ("SB3", stock),
+                    ("cpprb", compiled),
+                    (f"{OURS}, SB3's adapter", ours),
+                )
             }
+            stream = stream_transitions(data, size)
+            contenders[OURS] = drawing(stream.__next__)
+            in_turns(contenders, 2, bench.seconds)
             rates = in_turns(contenders, bench.rounds, bench.seconds)
             bench.report.rates(rates, "batches/s", ("SB3", "cpprb"))
+            stream.close()
         ours.close()
 
 
@@ -57,8 +74,6 @@ def stacks(bench: Bench, name: str, episodes: list[Episode]) -> None:
     """SB3's buffer gets a sixth of the rows, so that it fits in memory."""
     from gymnasium.spaces import Box, Discrete
     from stable_baselines3.common import buffers
-
-    from replaysvc_client.transitions import stream_transitions
 
     report, learner, steps = bench.report, psutil.Process(), 3 * bench.rows
     report.section(f"32 transitions of {steps:,}, with stacks of 4 grey 84 x 84 frames of {name}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from replaysvc_client._adapters import (
     new_name,
     tensor_fields,
 )
+from replaysvc_client._latents import LocalLatents
 from replaysvc_client.torch import to_device
 
 __all__ = ["Buffer"]
@@ -43,6 +45,8 @@ class Buffer:
         name: The dataset's name.
     """
 
+    _latents: LocalLatents | None = None
+
     def __init__(
         self,
         config: Any,
@@ -63,6 +67,9 @@ class Buffer:
             *address, {"aligned": "action"}, max_steps=int(config.max_size), erase="rows"
         )
         self._resume = resume
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latents": None}
 
     def add_transition(self, data: TensorDict) -> None:
         """Add a row of each environment, with the action that was chosen at it."""
@@ -87,15 +94,15 @@ class Buffer:
             for key, array in batch.items()
             if not key.startswith("sample/")
         }
-        rows = to_device(arrays, self.device)
-        initial = tuple(rows.pop(key)[:, 0] for key in _LATENTS)
+        rows = to_device(arrays | self._local().get(batch["sample/step_id"][:, 0]), self.device)
+        initial = tuple(rows.pop(key) for key in _LATENTS)
         rows = {key: cells[:, 1:] for key, cells in rows.items()}
         data = TensorDict(rows, (self.batch_size, self.batch_length), self.device)
         return data, torch.as_tensor(batch["sample/step_id"][:, 1:]), initial
 
     def update(self, index: torch.Tensor, stoch: torch.Tensor, deter: torch.Tensor) -> None:
-        """Write back the latents of the rows that `sample` gave, in the background."""
-        self._connection.data.update(index, fields={"stoch": stoch, "deter": deter})
+        """Keep new latents for the rows that `sample` gave, in a temporary file."""
+        self._local().put(index, {"stoch": stoch, "deter": deter})
 
     def count(self) -> int:
         """The rows held, from which r2dreamer takes its first step.
@@ -113,15 +120,21 @@ class Buffer:
         return rows
 
     def close(self) -> None:
-        """End the running episodes, and store all that is queued."""
+        """End the running episodes, and store all that is queued, and the newest latents."""
+        if self._latents:
+            self._local().write_back()
         self._connection.close()
+        self._latents = None
+
+    def _local(self) -> LocalLatents:
+        if not self._latents or self._latents.pid != os.getpid():
+            fields = self._connection.flushed().info().fields
+            self._latents = LocalLatents(
+                self._connection.data, {key: fields[key] for key in _LATENTS}
+            )
+        return self._latents
 
     def _open_stream(self, data: Dataset) -> WholeBatches:
-        # Batches that were fetched further ahead would have older latents.
-        options: dict[str, Any] = self._connection.unblocked | {
-            "mode": "chain",
-            "context": 1,
-            "prefetch": 2,
-        }
-        options |= {"fields": tensor_fields(data), "offsets": {key: [-1] for key in _LATENTS}}
-        return WholeBatches(data, self.batch_size, self.batch_length, ids=True, **options)
+        fields = [name for name in tensor_fields(data) if name not in _LATENTS]
+        options = self._connection.unblocked | {"mode": "chain", "context": 1, "ids": True}
+        return WholeBatches(data, self.batch_size, self.batch_length, fields=fields, **options)

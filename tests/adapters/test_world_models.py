@@ -14,6 +14,8 @@ import torch
 from tensordict import TensorDict
 
 from replaysvc_client import Conflict, InvalidInput, SchemaError, dreamerv3, r2dreamer, tdmpc2
+from replaysvc_client._adapters import cache_fields
+from replaysvc_client._latents import LocalLatents
 from support.cells import assert_same
 from support.laws import follows
 
@@ -212,3 +214,22 @@ def test_tdmpc2_gets_windows_inside_episodes_with_time_first(tmp_path, offline):
     assert where.is_contiguous()
     assert buffer.capacity == 500
     buffer.close()
+
+
+def test_local_latents_keep_each_rows_newest_value_in_a_bounded_file(client):
+    fields = cache_fields({"deter": [3], "stoch": []})
+    data, random = client.dataset("train", fields=fields, max_steps=200), np.random.default_rng(0)
+    latents, expected = LocalLatents(data, {n: data.info().fields[n] for n in fields}), {}
+    latents._most_pages = 8
+    for _ in range(12):
+        data.add_episode(
+            {"obs": np.zeros(100), "deter": np.full((100, 3), -1), "stoch": np.zeros(100)}
+        )
+        held = np.concatenate([episode.step_id + np.arange(100) for episode in data.episodes()])
+        steps = held[random.integers(len(held) - 70, size=(2, 1)) + np.arange(70)]
+        values = random.random(steps.shape, np.float32)
+        latents.put(steps, {"deter": values[..., None].repeat(3, -1), "stoch": values})
+        expected |= dict(zip(steps.flat, values.flat, strict=True))
+        assert latents.get(held)["deter"][:, 2].tolist() == [expected.get(s, -1) for s in held]
+    assert len(latents._pages) < len({step >> 6 for step in expected})
+    assert not latents.get(np.array([min(expected) - 2**32 * (min(expected) >> 32)]))["deter"].any()
