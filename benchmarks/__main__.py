@@ -16,6 +16,7 @@ def main() -> None:
     from benchmarks.common.report import Report
     from benchmarks.peers.systems import reverb_python
     from benchmarks.speed.table import CASES
+    from replaysvc_core.kernel import KERNEL
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -44,6 +45,7 @@ def main() -> None:
     bench = Bench(Report(), args.rows, args.rounds, args.seconds, python, args.lerobot_python)
     bench.report.section("Machine")
     bench.report.figure("cores", f"{os.cpu_count()}, {platform.machine()}, {platform.system()}")
+    bench.report.figure("kernel", KERNEL.name)
     for case in map(CASES.__getitem__, args.only):
         for name in (name for kind in case.workloads for name in kinds[kind]):
             case.run(bench, name, workloads[name])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import statistics
 import tempfile
 import time
@@ -15,6 +16,7 @@ from benchmarks.common.report import Report
 from benchmarks.common.server import Server
 from benchmarks.common.timing import BATCH, LENGTH
 from replaysvc_client import Dataset, Stream, connect
+from replaysvc_client._read import table_files, tables
 
 # Past the server's quiet time, after which it seals what is left.
 SETTLE_SECONDS = 6.5
@@ -49,6 +51,8 @@ def serving(max_steps: int, *flags: str) -> Iterator[tuple[Server, Dataset]]:
         connect(address_file=server.address_file) as client,
     ):
         yield server, client.dataset("bench", max_steps=max_steps)
+    # Or they would take the next case's room for a while.
+    tables._drop_unused(-math.inf)
 
 
 def fill(data: Dataset, episodes: list[Episode], rows: int) -> None:
@@ -61,6 +65,10 @@ def sent_bytes(server: Server) -> float:
     return next(
         float(line.split()[1]) for line in lines if line.startswith("replaysvc_sent_bytes_t")
     )
+
+
+def table_bytes() -> int:
+    return sum(file.stat().st_size for file in table_files.folder().glob("*.table"))
 
 
 def warmed(stream: Stream, rows: int) -> Stream:

@@ -9,9 +9,8 @@ Rates = dict[str, list[float]]
 OURS = "replaysvc"
 # For each bar: the contender, its label and its colour.
 _BARS = (
-    (f"{OURS}, 2 GiB cache", "replaysvc over HTTP, warm cache", "#1f6feb"),
-    (f"{OURS}, cache off", "replaysvc over HTTP, cache off", "#79b8ff"),
     (OURS, "replaysvc over HTTP", "#1f6feb"),
+    ("numpy", "a bare numpy gather, in process", "#9a9fa6"),
     ("TorchRL", "TorchRL, in process", "#9a9fa6"),
     ("Reverb", "Reverb over gRPC", "#9a9fa6"),
 )

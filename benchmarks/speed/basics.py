@@ -7,11 +7,21 @@ import time
 import uuid
 
 import numpy as np
+import psutil
 
 from benchmarks.common.actors import Actors
-from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, sent_bytes, serving, warmed
+from benchmarks.common.bench import (
+    SETTLE_SECONDS,
+    Bench,
+    fill,
+    sent_bytes,
+    serving,
+    table_bytes,
+    warmed,
+)
 from benchmarks.common.episodes import Episode, length, record, row_bytes, single_rows
 from benchmarks.common.report import OURS
+from benchmarks.common.server import own_memory
 from benchmarks.common.timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
 from benchmarks.peers import systems as peers
 from replaysvc_core.requests import Append
@@ -24,11 +34,7 @@ PEERS = ("Reverb", "TorchRL", "numpy")
 def sampling(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Reverb | None) -> None:
     report, size = bench.report, row_bytes(episodes)
     report.section(f"Sampling: {name}, {size:,} bytes a row")
-    caches = {
-        f"{OURS}, 2 GiB cache": 2**31,
-        f"{OURS}, default cache": 2**30,
-        f"{OURS}, cache off": 0,
-    }
+    caches = {OURS: 2**30, f"{OURS}, cache off": 0}
     with serving(0) as (server, data), serving(0, "--no-direct-reads") as (_, remote):
         for dataset in (data, remote) if size >= 1024 else (data,):
             fill(dataset, episodes, bench.rows)
@@ -46,6 +52,7 @@ def sampling(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Rev
             for label, cache in (caches if size >= 1024 else {OURS: 2**30}).items()
         }
         if size >= 1024:
+            streams[f"{OURS}, socket"] = warmed(remote.stream(BATCH, LENGTH), bench.rows)
             streams[f"{OURS}, cache off, socket"] = remote.stream(BATCH, LENGTH, cache_bytes=0)
         contenders |= {label: drawing(stream.__next__) for label, stream in streams.items()}
         report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", PEERS)
@@ -73,7 +80,13 @@ def million(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Reve
         report.figure("a snapshot, median", statistics.median(spent), "s")
         report.figure("a snapshot, slowest", max(spent), "s")
         with Actors(server.url, "bench", episodes, 1, 1000) as actor:
-            stream = warmed(data.stream(BATCH, LENGTH), bench.rows)
+            before, started = own_memory(psutil.Process()), time.perf_counter()
+            stream, most = data.stream(BATCH, LENGTH), 0
+            for _ in range(100):
+                warmed(stream, steps // 250)
+                most = max(most, own_memory(psutil.Process()) - before)
+            drawn, spent_making = stream.state_dict()["index"], time.perf_counter() - started
+            report.figure(f"the first {drawn:,} batches, making tables", spent_making, "s")
 
             def beside_an_actor(seconds: float) -> float:
                 with actor.writing():
@@ -82,6 +95,9 @@ def million(bench: Bench, name: str, episodes: list[Episode], reverb: peers.Reve
             contenders = {f"{OURS}, an actor at 1,000/s": beside_an_actor}
             contenders |= {"Reverb": reverb.sample} if reverb else {}
             report.rates(in_turns(contenders, bench.rounds, 2 * bench.seconds), "batches/s", PEERS)
+            most = max(most, own_memory(psutil.Process()) - before)
+            report.figure("the most that the learner's own memory grew", most / 1e6, "MB")
+            report.figure("block tables", table_bytes() / 1e6, "MB")
             stream.close()
         report.figure("peak server memory", server.peak_memory() / 1e6, "MB")
         server.stop(signal.SIGKILL)

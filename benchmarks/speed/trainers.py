@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, sent_bytes, serving
+from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, sent_bytes, serving, table_bytes
 from benchmarks.common.episodes import Episode
 from benchmarks.common.report import OURS
 from benchmarks.common.server import own_memory
@@ -63,7 +63,8 @@ def _transitions(bench: Bench, seen: int, acted: int) -> None:
             }
             stream = stream_transitions(data, size)
             contenders[OURS] = drawing(stream.__next__)
-            in_turns(contenders, 2, bench.seconds)
+            # Streams load their mirrors meanwhile.
+            in_turns(contenders, 3, bench.seconds)
             rates = in_turns(contenders, bench.rounds, bench.seconds)
             bench.report.rates(rates, "batches/s", ("SB3", "cpprb"))
             stream.close()
@@ -85,7 +86,7 @@ def stacks(bench: Bench, name: str, episodes: list[Episode]) -> None:
         stream = stream_transitions(data, 32, obs="image", stack=4)
         for _ in range(steps // 30):
             next(stream)
-        used = own_memory(learner) - before + server.memory() + server.disk()[0]
+        used = own_memory(learner) - before + server.memory() + server.disk()[0] + table_bytes()
         frames = columns(episodes, steps // 6)["image"]
         stock = buffers.ReplayBuffer(
             len(frames) - 4, Box(0, 255, (4, 84, 84), np.uint8), Discrete(18), "cpu"
@@ -97,7 +98,7 @@ def stacks(bench: Bench, name: str, episodes: list[Episode]) -> None:
         report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("SB3",))
         stream.close()
     report.figure("SB3's arrays for all rows", 2 * steps * stock.observations[0].nbytes / 1e6, "MB")
-    report.figure("the server, its files and the learner's growth", used / 1e6, "MB")
+    report.figure("the server, its files, the tables and the learner's growth", used / 1e6, "MB")
 
 
 def _grey(frames: np.ndarray) -> np.ndarray:

@@ -99,7 +99,7 @@ class Connection:
     @property
     def writer(self) -> Writer:
         """Opening one applies the settings. Until then, a dataset that exists keeps its own."""
-        if self.data and self._client and not self._writer:
+        if not self.has_writer and self.data and self._client:
             self._data = self._client.dataset(self.name, **self._settings)
             self._writer = self._data.writer(**self._writing)
         assert self._writer

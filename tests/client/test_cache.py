@@ -67,7 +67,7 @@ def test_batches_are_identical_with_the_cache_on_a_device(mixed, cache_device):
 @pytest.mark.parametrize(("cache_bytes", "once"), [(2**30, True), (600_000, True), (0, False)])
 def test_a_chunk_is_sent_once_while_it_fits(data, sent_chunks, cache_bytes, once):
     data.add_episode(rows(1, 3000))
-    with data.stream(8, 64, cache_bytes=cache_bytes) as stream:
+    with data.stream(8, 64, cache_bytes=cache_bytes, prefetch=0) as stream:
         for _ in range(100):
             assert_batch(next(stream))
     assert len(set(sent_chunks)) >= 24

@@ -15,7 +15,7 @@ from replaysvc_core.sampling.drawn import MAX_SHOWN_CELLS, Drawn
 from replaysvc_core.sampling.mirror import Mirror
 
 # No batch is planned from a mirror that was brought up to date longer ago than this.
-LAG_SECONDS = 0.1
+LAG_SECONDS = 0.25
 # A stream that makes no more requests than this never has a mirror.
 _FIRST_REQUESTS = 3
 _ASK_AGAIN_SECONDS = 10.0

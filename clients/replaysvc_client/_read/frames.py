@@ -64,7 +64,13 @@ class Frames:
         if name not in self._tables:
             self._tables[name], self._cached[name] = FieldTables(self._channel, name), set()
         chunks = functools.partial(
-            _for_a_table, self._channel, self._cache, reply.epoch, name, plan.codec
+            _for_a_table,
+            self._channel,
+            self._cache,
+            self._cached[name],
+            reply.epoch,
+            name,
+            plan.codec,
         )
         copies, tables = self._tables[name].use(reply.epoch, plan, chunks)
         if cached := self._cached[name]:
@@ -91,9 +97,15 @@ class Frames:
 
 
 def _for_a_table(
-    channel: Channel, cache: ChunkCache, epoch: str, name: str, codec: str, keys: set[int]
+    channel: Channel,
+    cache: ChunkCache,
+    cached: set[int],
+    epoch: str,
+    name: str,
+    codec: str,
+    keys: set[int],
 ) -> dict[int, Chunk]:
-    """Chunks that are on the host, and that the cache need not keep."""
+    """Chunks that are on the host. Those that are sent stay cached until the table is made."""
     found = HeldChunks()
     for key, chunk in cache.find(epoch, name, keys).items():
         if isinstance(content := chunk.content, (bytes, np.ndarray)):
@@ -104,5 +116,7 @@ def _for_a_table(
         else {}
     )
     if lacking := list(keys - found.keys() - data.keys()):
-        data |= unpack_chunks(channel.send(GetChunks(epoch, {name: lacking}))[name], name)
+        sent = unpack_chunks(channel.send(GetChunks(epoch, {name: lacking}))[name], name)
+        found |= cache.add(epoch, name, CODECS[codec], sent, may_decode=False)
+        cached.add(lacking[0] >> CHUNK_BITS)
     return found | {key: Chunk(content, CODECS[codec]) for key, content in data.items()}

@@ -33,9 +33,9 @@ from replaysvc_core.threads import OnDemand
 
 log = logging.getLogger("replaysvc")
 
-# A stream first draws about this much from segments' chunks. From then on it puts as much into
-# tables as it draws from chunks, but for one request at most `_MOST_AT_ONCE`.
-_FIRST_BYTES, _MOST_AT_ONCE, _CHUNK_BYTES = 32 << 20, 64 << 20, 100_000
+# A stream first draws about this much from segments' chunks. From then on, while tables are
+# lacking, it puts as much into them as it draws, but for one request at most `_MOST_AT_ONCE`.
+_FIRST_BYTES, _MOST_AT_ONCE, _CHUNK_BYTES = 64 << 20, 64 << 20, 200_000
 _MOST_GROUP_ROWS = 256
 _UNUSED_SECONDS, _PAUSE_SECONDS, _LOOK_SECONDS = 30.0, 10.0, 1.0
 # Gives some chunks of the field by their keys. Raises NotFound if one has gone.
@@ -89,7 +89,7 @@ class FieldTables:
         now = self._field.used = time.monotonic()
         lacking = [number for number in sealed if (epoch, number) not in segments]
         if lacking and now >= self._paused_until:
-            drawn = _CHUNK_BYTES * int(np.isin(numbers, lacking).sum())
+            drawn = _CHUNK_BYTES * int(np.count_nonzero(numbers >= 0))
             self._credit = min(self._credit + drawn, _MOST_AT_ONCE)
             self._make(epoch, plan, chunks, lacking)
         tables, found = [], [(-1, 0)]
