@@ -10,7 +10,7 @@ import pytest
 import replaysvc
 from replaysvc_client import connect
 from replaysvc_client._http import HttpStore
-from replaysvc_client._read import direct, fetch
+from replaysvc_client._read import direct, frames
 from replaysvc_core.batches import ChunkFile, machine_digest
 from replaysvc_core.requests import GetChunkFiles
 from support.cells import assert_batch, assert_same, rows
@@ -35,9 +35,9 @@ def serve(original, tmp_path):
 @pytest.fixture
 def sent(monkeypatch):
     """The keys of the chunks that come over the socket."""
-    keys, unpack = [], fetch.unpack_chunks
+    keys, unpack = [], frames.unpack_chunks
     monkeypatch.setattr(
-        fetch,
+        frames,
         "unpack_chunks",
         lambda own, name: keys.extend(own.keys.tolist()) or unpack(own, name),
     )
