@@ -12,7 +12,7 @@ import numpy as np
 
 from replaysvc_core.arrays import Array, BufferPool, Columns
 from replaysvc_core.batches import BatchReply, KeyedChunks
-from replaysvc_core.codecs import CODECS, BadChunk, Codec
+from replaysvc_core.codecs import CODECS, BadChunk, Codec, content_of
 from replaysvc_core.errors import StorageError
 from replaysvc_core.kernel import KERNEL
 from replaysvc_core.kernel.layouts import ZEROS, BlockTables
@@ -142,6 +142,7 @@ def copy_rows(
     # numpy copies without the GIL, so that several threads can. A memoryview keeps it, which is
     # quicker for a small copy than handing it over.
     target, scratch, in_scratch = out.data, out.data[:0], ZEROS
+    in_clips: dict[int, list[tuple[int, Buffer]]] = {}
     try:
         for key, start, size, place in plan[plan[:, 0].argsort(kind="stable")].tolist():
             if (chunk := chunks[key]).keep_decoded:
@@ -150,6 +151,8 @@ def copy_rows(
                     out[place : place + size] = decoded
                 else:
                     target[place : place + size] = decoded.data
+            elif chunk.codec.has_clips:
+                in_clips.setdefault(key, []).append((start, target[place : place + size]))
             elif in_scratch == key:
                 target[place : place + size] = scratch[start : start + size]
             elif (whole := chunk.codec.decoded_size(chunk.content)) == size:
@@ -158,6 +161,8 @@ def copy_rows(
                 scratch = scratch if len(scratch) == whole else np.empty(whole, np.uint8).data
                 chunk.codec.decode_into(chunk.content, scratch)
                 target[place : place + size], in_scratch = scratch[start : start + size], key
+        for key, parts in in_clips.items():
+            chunks[key].codec.decompress_rows(content_of(chunks[key].content), parts)
     except BadChunk as error:
         error.key = key
         raise

@@ -25,6 +25,8 @@ _CHUNK_BYTES = 200_000
 _CRC_BYTES = 4
 # A checksum takes a few microseconds, less than handing the GIL over.
 _KEEP_GIL = 0
+# Where a codec has clips: the file of a row that is in the clip of the row before it.
+FOLLOWS = b"+"
 
 
 class BadChunk(Exception):
@@ -66,6 +68,8 @@ class Codec(abc.ABC):
     # Whether rows are encoded once, on their way in, and only copied from then on. Each is then a
     # file, which is a chunk by itself, and `compress` is given those files and not their pixels.
     keeps_files = False
+    # Whether a file may hold the rows after its own too, whose files are then `FOLLOWS`.
+    has_clips = False
 
     @abc.abstractmethod
     def compress(self, rows: Array, *, sealed: bool) -> bytes:
@@ -82,6 +86,10 @@ class Codec(abc.ABC):
     @abc.abstractmethod
     def zarr_metadata(self, dtype: np.dtype[Any]) -> Json:
         """The entry in a zarr v3 codec chain that reads sealed chunks of this dtype."""
+
+    def decompress_rows(self, data: memoryview, parts: Sequence[tuple[int, Buffer]]) -> None:
+        """With `has_clips`: fill each buffer with the decoded bytes from its start on."""
+        raise NotImplementedError
 
     def chunk_rows(self, row_bytes: int) -> int:
         """How many rows of this size share a chunk."""
@@ -101,7 +109,17 @@ class Codec(abc.ABC):
     def decode_into(self, chunk: Buffer, out: Buffer | Array) -> None:
         """Decode a chunk that passed `check_chunk` into contiguous memory of exactly its size."""
         target = raw_bytes(out) if isinstance(out, np.ndarray) else out
-        self.decompress(memoryview(chunk)[:-_CRC_BYTES], target)
+        self.decompress(content_of(chunk), target)
+
+
+class Files(Codec):
+    """A codec whose chunks are the files that a kind of field has packed."""
+
+    keeps_files = True
+
+    def compress(self, rows: Array, *, sealed: bool) -> bytes:
+        (file,) = rows
+        return bytes(file)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,9 +180,15 @@ def rows_per_chunk(row_bytes: int) -> int:
     return 1 << max(0, (_CHUNK_BYTES // row_bytes).bit_length() - 1)
 
 
-def content_of(chunk: Buffer) -> bytes:
+def clip_starts(sizes: Sequence[int]) -> Array:
+    """For each row of a codec that has clips, the chunk that holds it, from the chunks' sizes."""
+    is_file = np.asarray(sizes) != len(FOLLOWS) + _CRC_BYTES
+    return np.asarray(np.maximum.accumulate(np.arange(len(is_file)) * is_file))
+
+
+def content_of(chunk: Buffer) -> memoryview:
     """A chunk without its checksum."""
-    return bytes(memoryview(chunk)[:-_CRC_BYTES])
+    return memoryview(chunk)[:-_CRC_BYTES]
 
 
 def check_chunk(chunk: Buffer) -> None:

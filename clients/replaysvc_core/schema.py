@@ -266,16 +266,27 @@ class Schema:
                 columns[name] = flags
         return columns
 
-    def pack(self, table: Table) -> Table:
-        """The table with the values packed that can be. Any that do not fit stay as they are."""
-        packed = {
-            name: field.kind.pack(field, column)
+    def to_pack(self, table: Table) -> dict[str, Field]:
+        """The fields whose columns can be packed. Any that do not fit stay as they are."""
+        return {
+            name: field
             for name, field in self.packed.items()
             if (column := table.columns.get(name)) is not None
             and (column.dtype, column.shape[1:]) == (field.dtype, field.shape)
             and field.kind.can_pack(column)
         }
-        return table.with_columns(packed)
+
+    def pack(self, table: Table) -> Table:
+        """Rows of one episode, with the values packed that can be."""
+        fields = self.to_pack(table).items()
+        return table.with_columns({n: f.kind.packer(f)(table.columns[n]) for n, f in fields})
+
+    def cut(self, table: Table, start: int, stop: int) -> Table:
+        """Some of a table's rows, with packed values that stand without the others."""
+        columns = {name: column[start:stop] for name, column in table.columns.items()}
+        for name in filter(lambda name: is_bytes(columns[name]), self.packed.keys() & columns):
+            columns[name] = self.packed[name].kind.take(table.columns[name], np.arange(start, stop))
+        return Table(stop - start, columns, table.untyped)
 
     def without_filler(self, table: Table, firsts: Array | slice) -> Table:
         """The table with no NaN for the action, reward or logs of these rows, which are rows 0.

@@ -15,8 +15,9 @@ from replaysvc_core.checks import brief, check_count, check_name
 from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, BadChunk, PackedChunks, rows_per_chunk
 from replaysvc_core.errors import InvalidInput, SchemaError
 from replaysvc_core.fields import LARGE_ROW_BYTES
+from replaysvc_core.fields.field import Pack
 from replaysvc_core.ranges import matrix_row
-from replaysvc_core.schema import Table
+from replaysvc_core.schema import Schema, Table
 from replaysvc_core.strings import to_values
 from replaysvc_core.tags import Tags, check_tags
 from replaysvc_core.update import ROW_MASK
@@ -30,6 +31,8 @@ _RUN_COLUMNS = 6
 _MAX_OFFSET = 2**62
 # How much a writer puts into one request, until a store has said what suits it.
 UPLOAD_BYTES = 4 << 20
+# An episode's packers may hold a video encoder each.
+_MOST_PACKERS = 256
 
 
 class Run(NamedTuple):
@@ -183,6 +186,33 @@ def check_is_first(flags: Array, offset: int, episode: str) -> None:
             f"field 'is_first' is true at row {row} of episode {brief(episode)}; only row 0 "
             "can be first, so store what follows as another episode"
         )
+
+
+# By an episode's id: its next row, and the packers of its fields, which have had the rows before.
+Packers = dict[str, tuple[int | None, dict[str, Pack]]]
+
+
+def packed(tables: list[Table], runs: Runs, schema: Schema, packers: Packers) -> list[Table]:
+    """The tables with their values packed, each episode's apart. It updates `packers`."""
+    fields = [schema.to_pack(table) for table in tables] if schema.packed else [{}] * len(tables)
+    if not (any(fields) or packers):
+        return tables
+    parts: list[dict[str, list[Array]]] = [{name: [] for name in names} for names in fields]
+    done = [0] * len(tables)
+    for run in runs.to_list():
+        expected, packs = packers.pop(run.episode, (None, {}))
+        packs = packs if expected == run.offset else {}
+        for name, field in fields[run.table].items() if run.rows else ():
+            rows = tables[run.table].columns[name][done[run.table] :][: run.rows]
+            parts[run.table][name].append(packs.setdefault(name, field.kind.packer(field))(rows))
+        if run.rows:
+            done[run.table] += run.rows
+        if packs and not run.end and len(packers) < _MOST_PACKERS:
+            packers[run.episode] = None if run.offset is None else run.offset + run.rows, packs
+    return [
+        table.with_columns({name: np.concatenate(some) for name, some in columns.items() if some})
+        for table, columns in zip(tables, parts, strict=True)
+    ]
 
 
 def compressed(upload: Upload) -> Upload:

@@ -25,7 +25,7 @@ from replaysvc_core.schema import Table
 from replaysvc_core.strings import size_of
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import Update, UpdateReply
-from replaysvc_core.upload import Upload
+from replaysvc_core.upload import Upload, packed
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Changes:
         self._schedule.wait_for_sealing(self._committer)
         if self._catalog.schema.packed:
             # Here, so that no other write waits for it.
-            tables = list(map(self._catalog.schema.pack, upload.tables))
+            tables = packed(upload.tables, upload.runs, self._catalog.schema, {})
             upload = dataclasses.replace(upload, tables=tables)
         # Twice, since the rows are written again when they are sealed.
         self._upkeep.require_space(2 * sum(map(_stored_bytes, upload.tables)))
@@ -160,8 +160,8 @@ class Changes:
 
     def _read_stored(self, episode: str, start: int, stop: int, names: list[str]) -> Columns:
         """An episode's rows, with their values packed."""
-        packed = self._catalog.schema.packed
-        keys = {name: packed[name].packed_name(name) if name in packed else name for name in names}
+        fields = self._catalog.schema.packed
+        keys = {name: fields[name].packed_name(name) if name in fields else name for name in names}
         rows = self._reader.rows(episode, start, stop, list(keys.values()))
         return {name: rows[key] for name, key in keys.items()}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from replaysvc.storage.records import StoredTable
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.codecs import CODECS, BadChunk, PackedChunks
+from replaysvc_core.codecs import CODECS, BadChunk, PackedChunks, clip_starts
 from replaysvc_core.fields import Field
 from replaysvc_core.strings import pack_strings
 
@@ -36,6 +36,7 @@ class RowSource:
         self.nbytes = nbytes
         # Rows per chunk for each large field that is here. The others are absent.
         self.chunk_rows = chunk_rows
+        self._clip_starts: dict[str, Array] = {}
 
     def small_columns(self) -> Columns:
         """The small fields that are here, mapped or in memory. `check_small` vouches for rows."""
@@ -67,6 +68,12 @@ class RowSource:
         """For each row, whether all of it can be read."""
         return np.ones(self.rows, bool)
 
+    def clip_starts(self, name: str) -> Array:
+        """For each row of a field that has clips, the chunk that holds it. Raises Damaged."""
+        if name not in self._clip_starts:
+            self._clip_starts[name] = clip_starts(self.chunk_sizes(name, range(self.rows)))
+        return self._clip_starts[name]
+
     def chunks(self, name: str, numbers: Sequence[int]) -> Iterator[memoryview]:
         """Each of these chunks of a large field, as it is stored. Raises Damaged."""
         for at in range(0, len(numbers), _CHUNKS_PER_READ):
@@ -91,7 +98,9 @@ class RowSource:
     def read_rows(self, name: str, field: Field, start: int, stop: int) -> Iterator[Array]:
         """Consecutive rows of a large field that is here, a chunk at a time."""
         step = self.chunk_rows[name]
-        numbers = range(start // step, (stop - 1) // step + 1)
+        numbers: Sequence[int] = range(start // step, (stop - 1) // step + 1)
+        if CODECS[field.codec].has_clips:
+            numbers = np.unique(self.clip_starts(name)[start:stop]).tolist()
         for number, rows in zip(numbers, self.decode(name, field, numbers), strict=True):
             yield rows[max(0, start - number * step) : stop - number * step]
 

@@ -12,7 +12,7 @@ import numpy as np
 from replaysvc.storage.files import Files, verified, with_checksum
 from replaysvc_core.arrays import DTYPES, Array, raw_bytes
 from replaysvc_core.batches import ChunkFile
-from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, BadChunk, check_chunk
+from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, BadChunk, check_chunk, clip_starts
 from replaysvc_core.messages import Buffer, Json, pieces
 from replaysvc_core.ranges import grown
 
@@ -218,7 +218,7 @@ class ZarrArray:
             except BadChunk:
                 continue
             sound[rows] = True
-        return sound
+        return sound & sound[clip_starts(self.sizes(numbers))] if codec.has_clips else sound
 
     def _index(self) -> list[int]:
         if self._bounds is None:

@@ -63,6 +63,9 @@ class Frames:
             return Gather(plan.dtype, plan.shape, plan.copies, {}, NO_TABLES)
         if name not in self._tables:
             self._tables[name], self._cached[name] = FieldTables(self._channel, name), set()
+        if CODECS[plan.codec].has_clips:
+            # No two frames of a video share a block.
+            return Gather(plan.dtype, plan.shape, plan.copies, {}, NO_TABLES)
         chunks = functools.partial(
             _for_a_table,
             self._channel,

@@ -137,7 +137,7 @@ class Sender:
         if now >= self.heartbeat_due:
             upload.touch = self._open.running()
         if upload.runs or upload.touch:
-            upload.tables = list(map(self._packer.packed, upload.tables))
+            upload.tables = self._packer.packed(upload.tables, upload.runs)
             self._may_be_waiting = can_wait
             try:
                 self._call(upload, None, "soon" if can_wait else "now")

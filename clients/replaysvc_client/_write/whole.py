@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 
 from replaysvc_client._write.packing import Packer
 from replaysvc_core.errors import ReplayError, TooLarge
 from replaysvc_core.requests import Channel, DeleteEpisode, schema_or_empty
-from replaysvc_core.schema import Table
+from replaysvc_core.schema import Schema, Table
 from replaysvc_core.tags import Tags
 from replaysvc_core.upload import Link, check_is_first
 from replaysvc_core.uploader import Episode, Uploader
@@ -29,13 +30,9 @@ def add_episode(
     can_resume: bool,
 ) -> None:
     """Unless the caller `can_resume` it by its id, an episode that stops part way is deleted."""
-    if table.nbytes > _PACKED_HERE_FROM:
-        table = Packer(channel).packed(table)
-
-    def read(start: int, stop: int) -> Table:
-        columns = {name: column[start:stop] for name, column in table.columns.items()}
-        return Table(stop - start, columns, table.untyped)
-
+    schema = Packer(channel).schema_for(table) if table.nbytes > _PACKED_HERE_FROM else Schema()
+    table = schema.pack(table)
+    read = functools.partial(schema.cut, table)
     size = table.nbytes
     episode = Episode(id, range(table.rows), read, -(-size // table.rows), True, tags, follows)
     uploader = Uploader(channel, min(size // 2, _MAX_UPLOAD_BYTES // 4), limited, retags=True)

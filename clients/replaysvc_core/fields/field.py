@@ -11,8 +11,9 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -23,11 +24,14 @@ from replaysvc_core.checks import brief
 from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, PackedChunks
 from replaysvc_core.errors import SchemaError
 from replaysvc_core.fields.names import FLAGS, is_reward
+from replaysvc_core.strings import objects, same_values
 
 # Fields with rows of this size or more are stored and sent as compressed chunks.
 LARGE_ROW_BYTES = 1024
 # Given spans and a function, it returns what that makes of each span's bytes, as objects.
 Heap = Callable[[Array, Callable[[memoryview], object]], Array]
+# Turns a column into an array of bytes objects.
+Pack = Callable[[Array], Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +45,10 @@ class Field:
         optional: Whether a row may lack the field. It then reads as zeros.
         classes: For a discrete field, how many values it takes, or that for each element.
         mutable: Whether `Dataset.update` may replace its values.
-        codec: "blosc", which loses nothing, or "jpeg" for uint8 grey or RGB pictures.
+        codec: "blosc", which loses nothing, or "jpeg" or "video" for uint8 grey or RGB pictures.
         durable: False makes a mutable field a cache, whose values are overwritten in place and
             never synced. After a crash each one is an old value, the new one, or unset.
-        quality: With "jpeg", the quality from 1 to 100 at which pixels are encoded.
+        quality: With "jpeg" or "video", the quality from 1 to 100 at which pixels are encoded.
     """
 
     dtype: np.dtype[Any]
@@ -184,6 +188,18 @@ class Kind(abc.ABC):
         """An array of bytes objects, for a column that `can_pack` and has the field's type."""
         return column
 
+    def packer(self, field: Field) -> Pack:
+        """`pack` for the rows of one episode, in order. It may keep what it needs of them."""
+        return functools.partial(self.pack, field)
+
+    def take(self, packed: Array, rows: Array) -> Array:
+        """Some rows of a packed column, as one that stands by itself."""
+        return packed.take(rows, axis=0)
+
+    def same(self, one: Array, other: Array) -> bool:
+        """Whether two packed columns of one type and length hold the same values."""
+        return same_values(one, other)
+
     def packed_zeros(self, field: Field) -> Array:
         """The packed value of one row that lacks the field."""
         return field.zeros(1)
@@ -205,6 +221,10 @@ class Kind(abc.ABC):
     def gather(self, field: Field, stored: Array, heap: Heap) -> Array:
         """The packed values that these rows of the stored column stand for."""
         return stored
+
+    def from_files(self, files: Mapping[int, bytes], copies: Array) -> Array:
+        """The packed values of these stretches of chunks, if the field's codec keeps files."""
+        return objects([files[key] for key in copies[:, 0].repeat(copies[:, 2]).tolist()])
 
     def unpack(self, field: Field, packed: Array) -> Array:
         return packed

@@ -113,12 +113,13 @@ class LocatedRows:
     def files(self, name: str, field: Field) -> Iterator[Array]:
         """The files of a field whose codec keeps them, in consecutive arrays."""
         copies, sources = self.chunk_copies(name), self.by_number
-        keys = copies[:, 0].repeat(copies[:, 2])
-        for at in range(0, len(keys), _FILES_AT_ONCE):
-            some = keys[at : at + _FILES_AT_ONCE]
-            found = {ZEROS: field.kind.packed_zeros(field)[0]} if ZEROS in some else {}
-            found |= {key: content_of(chunk) for key, chunk in _chunks(some, sources, name)}
-            yield objects([found[key] for key in some.tolist()])
+        # A clip that lay in two of the arrays would be stored twice.
+        step = len(copies) + 1 if CODECS[field.codec].has_clips else _FILES_AT_ONCE
+        for at in range(0, len(copies), step):
+            keys = copies[at : at + step, 0]
+            found = {ZEROS: field.kind.packed_zeros(field)[0]} if ZEROS in keys else {}
+            found |= {key: bytes(content_of(chunk)) for key, chunk in _chunks(keys, sources, name)}
+            yield field.kind.from_files(found, copies[at : at + step])
 
     def large(self, name: str, field: Field) -> Iterator[Array]:
         """A large field's rows, in consecutive arrays."""
@@ -144,7 +145,21 @@ class LocatedRows:
         first = np.maximum(start[owner] - origin, 0)
         rows = np.minimum(stop[owner] - origin, step) - first
         keys = np.where(absent, ZEROS, number[owner] << CHUNK_BITS | chunk)
-        return np.stack([keys, first * ~absent, rows], 1)
+        copies = np.stack([keys, first * ~absent, rows], 1)
+        has_clips = CODECS[self._catalog.schema.fields[name].codec].has_clips
+        return self._in_clips(name, copies, owner) if has_clips and len(copies) else copies
+
+    def _in_clips(self, name: str, copies: Array, stretch: Array) -> Array:
+        """Copies of single rows, as stretches of the clips that hold them."""
+        keys, first = copies[:, 0], copies[:, 1]
+        for members in groups(self._which[stretch]):
+            source = self._sources[self._which[stretch[members[0]]]]
+            if name in source.chunk_rows:
+                rows = keys[members] & CHUNK_MASK
+                first[members] = rows - source.clip_starts(name)[rows]
+        keys -= first
+        (firsts,) = (heads(keys) | heads(stretch)).nonzero()
+        return np.column_stack([copies[firsts, :2], np.add.reduceat(copies[:, 2], firsts)])
 
     def _heap(self, name: str, spans: Array, decode: Callable[[memoryview], object]) -> Array:
         """What `decode` makes of each span's bytes, which lie in its own source's heap."""

@@ -12,7 +12,7 @@ import numpy as np
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.limiter import check_limiter
-from replaysvc.engine.write.absence import mark_undrawn, settle_absent
+from replaysvc.engine.write.absence import all_zeros, mark_undrawn, settle_absent
 from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat, going_on
 from replaysvc.storage.records import Append, Configure, Entries, SetTags, StoredTable
 from replaysvc_core.arrays import Array, Columns
@@ -23,8 +23,8 @@ from replaysvc_core.fields import unexpected_bytes
 from replaysvc_core.fields.names import SET
 from replaysvc_core.info import BUDGETS, DatasetSettings
 from replaysvc_core.schema import FLAG, Schema, Table
-from replaysvc_core.strings import is_bytes, same_values
-from replaysvc_core.upload import Upload
+from replaysvc_core.strings import is_bytes
+from replaysvc_core.upload import Upload, packed
 
 # Reads an episode's rows, with their values packed: (id, start, stop, fields).
 ReadRows = Callable[[str, int, int, list[str]], Columns]
@@ -63,9 +63,8 @@ def admit_upload(
         if name in table.columns or field.storage == "memory"
     )
     limits.check("max_decoded_bytes", size, "the size of the rows in bytes")
-    tables = [
-        schema.pack(Table(table.rows, schema.conform(table, flag))).columns for table, flag in pairs
-    ]
+    conformed = [Table(table.rows, schema.conform(table, flag)) for table, flag in pairs]
+    tables = [table.columns for table in packed(conformed, upload.runs, schema, {})]
     has_absent = any(not schema.set_flags.keys().isdisjoint(columns) for columns in tables)
     for number, columns in enumerate(tables):
         if has_absent:
@@ -116,14 +115,15 @@ def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadR
             )
             same = not (has_value & ~stored)[first == 0 :].any()
         elif name in columns:
-            given = columns[name][given_rows]
+            kind = schema.fields[name].kind
+            given = kind.take(columns[name], np.arange(given_rows.start, given_rows.stop))
             if (given.dtype, given.shape) == (stored.dtype, stored.shape):
-                same = same_values(given, stored)
+                same = kind.same(given, stored)
             else:
                 same = not given.any() and not stored.any()
         else:
             field = schema.fields[name]
-            same = name == "is_first" or not (stored != field.kind.packed_zeros(field)).any()
+            same = name == "is_first" or all_zeros(field, stored)
         if not same:
             rows = catalog.table.stop.item(slot)
             raise Conflict(
