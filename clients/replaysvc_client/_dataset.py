@@ -12,6 +12,7 @@ from replaysvc_client._channel import DatasetChannel
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.passes import one_pass
+from replaysvc_client._read.ranks import shared_seed
 from replaysvc_client._read.stream import Stream
 from replaysvc_client._session import Session
 from replaysvc_client._write.copy import copy_episodes
@@ -147,7 +148,8 @@ class Sampleable(abc.ABC):
         """Iterate over the batches that `sample` gives for `index`, `index + 1`, and so on.
 
         Background threads fetch them ahead of use. This call does not wait for data; `next` does,
-        and raises what `sample` would. Every option of `sample` applies.
+        and raises what `sample` would. Every option of `sample` applies. In a distributed job that
+        is so on rank 0, and each other rank has a sequence of its own.
 
         Args:
             batch_size: The number of sequences in a batch.
@@ -163,6 +165,9 @@ class Sampleable(abc.ABC):
         """
         if prefetch is None and online:
             prefetch = _ONLINE_PREFETCH
+        if options.get("seed") is None:
+            names = [dataset.name for dataset in self._members()]
+            options["seed"] = shared_seed(repr((names, batch_size, length, sorted(options))))
         stream = Stream(
             repr(self),
             self._fetcher,

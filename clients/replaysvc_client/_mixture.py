@@ -11,14 +11,15 @@ from replaysvc_client._dataset import Dataset, Sampleable
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, member_cursors
 from replaysvc_client._read.fetch import Fetcher, Wait
-from replaysvc_core.arrays import Array
+from replaysvc_core.arrays import Array, to_array
 from replaysvc_core.assemble import Assembler, Gather, Recipe
 from replaysvc_core.checks import brief, check_weights
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.fields.names import SET
+from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.requests import DrawBatches
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
 from replaysvc_core.schema import Schema
+from replaysvc_core.update import NO_STEP, check_step_ids, make_update
 
 
 class Mixture(Sampleable):
@@ -38,6 +39,39 @@ class Mixture(Sampleable):
     def __repr__(self) -> str:
         parts = zip(self._datasets, self._weights, strict=True)
         return f"<replaysvc Mixture of {', '.join(f'{d.name!r}: {w:g}' for d, w in parts)}>"
+
+    def update(
+        self,
+        batch: Mapping[str, Any],
+        *,
+        priority: Any = None,
+        fields: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Send each sequence's update to the dataset that it came from, as `Dataset.update` does.
+
+        Args:
+            batch: One of this mixture's batches, with `sample/source` and `sample/step_id`.
+            priority: A priority for each id, or `[B, 1]` for one for each sequence.
+            fields: `{field: values}`, with a value for each id.
+        """
+        if not isinstance(batch, Mapping) or not {STEP_ID, "sample/source"} <= batch.keys():
+            raise InvalidInput("update takes one of this mixture's batches, drawn with ids=True")
+        steps, source = (
+            check_step_ids(batch[STEP_ID]),
+            to_array("source", batch["sample/source"])[0],
+        )
+        if source.shape != steps.shape[:1] or not np.isin(source, range(len(self._datasets))).all():
+            raise InvalidInput("sample/source must name one of its datasets for each sequence")
+        update = make_update(steps, priority, fields)
+        sources = source[(steps != NO_STEP).nonzero()[0]]
+        for number in np.unique(sources).tolist():
+            part = update.take(sources == number)
+            self._datasets[number].update(part.step_id, priority=part.priority, fields=part.fields)
+
+    def flush(self) -> None:
+        """Block until the updates so far are on disk, or raise what prevented it."""
+        for dataset in self._datasets:
+            dataset.flush()
 
     def _fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher:
         cursors = member_cursors(cursor, len(self._datasets))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from replaysvc_client import Dataset, InvalidInput
+from replaysvc_client import Dataset, InvalidInput, Stream
 from replaysvc_client._adapters import Arrays, Connection, Path, differ, new_name, write_transitions
 from replaysvc_client.torch import to_tensor
 from replaysvc_client.transitions import stream_transitions
@@ -160,7 +159,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._connection.close()
 
     def _draw(self, batch_size: int, env: Any, **options: Any) -> dict[str, Any]:
-        def open_stream(data: Dataset) -> Generator[dict[str, Any], None, None]:
+        def open_stream(data: Dataset) -> Stream:
             ended = options.get("ended")
             if not any(e.steps and not (ended and e.running) for e in data.episodes()):
                 raise InvalidInput(

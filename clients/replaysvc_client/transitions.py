@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import os
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from replaysvc_client._dataset import Sampleable
 from replaysvc_client._read.cutting import Cutter, Layout, Names
-from replaysvc_client._read.stream import Stream
+from replaysvc_client._read.stream import Position, Stream
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import (
     brief,
@@ -20,7 +21,7 @@ from replaysvc_core.checks import (
     check_field_name,
     check_number,
 )
-from replaysvc_core.errors import InvalidInput, SchemaError
+from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
 from replaysvc_core.fields.names import FLAGS, SET
 from replaysvc_core.options import GOAL_LAWS, FilterKeywords, Goal
 from replaysvc_core.schema import Schema
@@ -28,10 +29,12 @@ from replaysvc_core.update import NO_STEP
 
 __all__ = ["stream_transitions"]
 
-_OWN_OPTIONS = ("mode", "context", "fields", "ids", "online", "priority_anchor", "offsets", "fill")
+_OWN_OPTIONS = ("mode", "context", "ids", "online", "priority_anchor", "offsets", "fill")
+_KEYS = {"obs", "action", "return", "discount", "next_obs", "steps", "goal"}
 _DEFAULT_GOALS = {"future": 0.8, "random": 0.2}
 # For each transition that is wanted.
 _MOST_LEFT_OUT = 200
+_Batches = Generator[tuple[dict[str, Any], Position], None, None]
 
 
 def stream_transitions(
@@ -47,12 +50,13 @@ def stream_transitions(
     reward: str = "reward",
     map_reward: Callable[[Array], Array] | None = None,
     steps: bool = False,
+    fields: Iterable[str] | None = None,
     goal: str | Iterable[str] | None = None,
     goals: Mapping[str, float] | None = None,
     goal_discount: float | None = None,
     **options: Any,
-) -> Generator[dict[str, Any], None, None]:
-    """Endless batches of `obs`, `action`, `return`, `discount` and `next_obs`, each `[B, ...]`.
+) -> Stream:
+    """A stream of batches of `obs`, `action`, `return`, `discount` and `next_obs`, each `[B, ...]`.
 
     The target of a value is `return + discount * value(next_obs)`. Near an episode's end a
     transition has fewer than `n_step` steps, and `discount` is 0 only after a terminal row.
@@ -72,6 +76,7 @@ def stream_transitions(
         reward: The field of rewards.
         map_reward: Is applied to the `[B, n_step]` rewards before they are summed, as to clip them.
         steps: Add `steps`, the number of steps that each transition spans.
+        fields: Other fields to add under their own names, from the row that the action led to.
         goal: A field, or a list of them. It adds `goal`, their value at another row, and that
             row's `sample/goal_id`.
         goals: The weights of the laws by which that row is chosen: "current", "future", "final",
@@ -88,44 +93,81 @@ def stream_transitions(
         [] if goal is None else _names(goal),
         check_count(n_step, "n_step", 1),
         check_count(stack, "stack", 1),
+        check_field_list(fields) or [],
     )
+    for key in _KEYS.intersection(layout.fields):
+        raise InvalidInput(f"transitions have a key {key!r} of their own, so fields cannot name it")
     gamma, law = check_number(gamma, "gamma", 0, 1), _goal_law(layout.goal, goals, goal_discount)
     window: dict[str, Any] = {"mode": "pad", "context": stack - 1, "ids": True, "fill": "edge"}
     window["goal"] = law
     # Checks the options now, rather than at the first batch.
-    with data.stream(batch_size, n_step + 1, **(window | options)) as unused:
-        window |= options | {"seed": unused.state_dict()["seed"]}
+    start = data.stream(batch_size, n_step + 1, **(window | options))
+    window |= options
     weighted = options.get("select") is not None
     if not weighted:
         # The law of "pad" favours the steps of short episodes a little. These two do not.
         even = {"select": "priority", "priority_exponent": 0}
         window |= {"mode": "within"} if n_step == 1 else even
 
-    def batches() -> Generator[dict[str, Any], None, None]:
+    def batches(at: Position, identity: tuple[int, ...]) -> _Batches:
+        drawn = window | at.state()
         schemas = _settled_schemas(data, options)
         flags = _flags(schemas, use_discount)
         offsets = layout.offsets(flags)
         optional = {name for s in schemas for name, field in s.fields.items() if field.optional}
-        fields = [*offsets, *(SET + name for name in offsets if name in optional - {*FLAGS})]
+        names = [*offsets, *(SET + name for name in offsets if name in optional - {*FLAGS})]
         cutter = Cutter(layout, offsets, flags, gamma, weighted, steps, map_reward)
         with contextlib.ExitStack() as streams:
-            stream = data.stream(batch_size, n_step + 1, fields=fields, offsets=offsets, **window)
+            stream = data.stream(batch_size, n_step + 1, fields=names, offsets=offsets, **drawn)
             streams.enter_context(stream)._prepare = cutter.prepare
             anywhere, goal_fields = {}, check_field_list(layout.goal) or []
             goal_fields += [SET + name for name in goal_fields if name in optional]
             if law and law.weights[GOAL_LAWS.index("random")]:
-                anywhere = _random_rows(data, batch_size, goal_fields, window, streams)
+                anywhere = _random_rows(data, batch_size, goal_fields, drawn, streams)
+            for each in (stream, *anywhere.values()):
+                each._identity = identity
             kept = _Kept(batch_size)
             for batch in stream:
                 result, lacking = cutter.finish(batch)
                 if anywhere:
                     _fill_goals(result, lacking, layout.goal, anywhere)
                 if not (lacking or kept.parts):
-                    yield result
+                    yield result, stream._position
                 elif whole := kept.add(result, lacking):
-                    yield whole
+                    yield whole, stream._position
 
-    return batches()
+    transitions = _Transitions(start, batches)
+    for dataset in data._members():
+        dataset._session.handles.add(transitions)
+    return transitions
+
+
+class _Transitions(Stream):
+    """Its position is that of the windows that it cuts, of which none is kept past a batch."""
+
+    def __init__(self, start: Stream, cut: Callable[[Position, tuple[int, ...]], _Batches]) -> None:
+        vars(self).update(vars(start))
+        self._cut = cut
+        self._batches: _Batches | None = None
+
+    def __next__(self) -> dict[str, Any]:
+        if self._closed:
+            raise ReplayError("this stream is closed")
+        if self._batches is None or self._pid != os.getpid():
+            self._batches, self._pid = self._cut(self._position, self._own_identity()), os.getpid()
+        try:
+            batch, self._position = next(self._batches)
+        except BaseException:
+            self._stop()
+            raise
+        return batch
+
+    def _stop(self) -> None:
+        batches, self._batches = self._batches, None
+        # One that another thread is waiting in ends when its own streams are closed.
+        with contextlib.suppress(ValueError):
+            if batches:
+                batches.close()
 
 
 class _Kept:

@@ -111,7 +111,7 @@ def make_update(step_id: Any, priority: Any, fields: Any) -> Update:
             )
         columns[name] = values.reshape(steps.size, *values.shape[steps.ndim :])
     real = steps.ravel() != NO_STEP
-    priorities = None if priority is None else _priorities(priority, steps.shape, real)
+    priorities = None if priority is None else check_priorities(priority, steps.shape, real)
     update = Update(steps.ravel(), priorities, columns)
     return update if real.all() else update.take(real)
 
@@ -128,7 +128,8 @@ def check_step_ids(given: Any) -> Array:
     return steps
 
 
-def _priorities(given: Any, shape: tuple[int, ...], real: Array) -> Array:
+def check_priorities(given: Any, shape: tuple[int, ...], real: Array | bool = True) -> Array:
+    """A flat float32 copy, with a value for each id of this shape. Only the `real` ones count."""
     values = to_array("priority", given)[0]
     if values.shape == (*shape, 1):
         values = values[..., 0]

@@ -12,6 +12,7 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.store import OpenStore
 from replaysvc.engine.upkeep.compaction import request_bytes
 from replaysvc.engine.write.admit import admit_settings, admit_upload, verify_packed
+from replaysvc.engine.write.first_priorities import FirstPriorities
 from replaysvc.engine.write.runs import Receipt
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.manifest import Counters
@@ -142,6 +143,8 @@ class Service:
 
     def store_upload(self, call: Call, upload: Upload) -> Receipt:
         """Store an upload that is not compressed, and create the dataset if need be."""
+        priorities = FirstPriorities(upload)
+        upload = priorities.upload
         verify_packed(upload, self.current_schema(call), self.limits, call.reserve)
         if self.store.resolve(call) is None:
             # A first write that is refused must not leave an empty dataset behind.
@@ -149,7 +152,11 @@ class Service:
             record, _ = admit_upload(catalog, upload, self.limits, 0, lambda *_: {})
             if record:
                 self.store.create(call, catalog)
-        return self.store.writable(call).changes.append(upload, call.id)
+        dataset = self.store.writable(call)
+        receipt = dataset.changes.append(upload, call.id)
+        if update := priorities.update(dataset.catalog):
+            dataset.changes.update(update, call.reserve, None)
+        return receipt
 
     def _append(self, call: Call, upload: Upload) -> AppendReply:
         def reserve(size: int) -> None:

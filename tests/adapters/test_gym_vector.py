@@ -6,6 +6,7 @@ import functools
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
@@ -182,3 +183,39 @@ def test_a_text_observation_is_recorded(data):
         env.step(action)
         env.close()
     assert [data.episode(e.id)["mission"].tolist() for e in data.episodes()] == [["go", "did1"]] * 2
+
+
+class Simulator(gymnasium.Env):
+    """As Isaac Lab's: one reused tensor, and same-step resets. Episodes have `env + 2` steps."""
+
+    is_vector_env = True
+    single_observation_space = gymnasium.spaces.Dict(policy=gymnasium.spaces.Box(0, 9, (1,)))
+    single_action_space = gymnasium.spaces.Box(-9, 9, (1,))
+
+    def __init__(self, count, key):
+        self.num_envs, self._key, self._time = count, key, torch.zeros(count, 1)
+
+    def reset(self, *, seed=None, options=None):
+        return {"policy": self._time.zero_()}, {}
+
+    def step(self, action):
+        self._time += 1
+        over = self._time[:, 0] == torch.arange(self.num_envs) + 2
+        info = {self._key: {"policy": self._time.clone()}}
+        self._time[over] = 0
+        return {"policy": self._time}, action[:, 0], torch.zeros_like(over), over, info
+
+
+@pytest.mark.parametrize(("count", "key"), [(1, "final_obs"), (2, "final_obs"), (2, "other")])
+def test_a_batched_simulator_is_recorded_with_or_without_final_observations(data, count, key):
+    env = record(gymnasium.wrappers.OrderEnforcing(Simulator(count, key)), data)
+    env.reset()
+    for _ in range(6):
+        env.step(torch.ones(env.num_envs, 1))
+    env.close()
+    assert [e.score for e in data.episodes(sort="score")] == [2, 2, 2, 3, 3][: 1 + 2 * count]
+    for episode in data.episodes():
+        rows = data.episode(episode.id, fields=["policy", "sample/set/policy"])
+        lost = key == "other"
+        assert rows["policy"].ravel().tolist() == [*range(episode.steps), episode.steps - lost]
+        assert rows["sample/set/policy"].tolist() == [True] * episode.steps + [not lost]

@@ -34,6 +34,7 @@ class Layout:
     goal: Names
     n_step: int
     stack: int
+    fields: list[str]
 
     def offsets(self, flags: set[str]) -> dict[str, list[int]]:
         """The cells that are needed of each field."""
@@ -44,6 +45,7 @@ class Layout:
         for names, cells in (
             (self.obs, frames),
             (self.action, [1]),
+            (self.fields, [1]),
             ([self.reward, *sorted(flags)], steps),
             (self.goal, [self.n_step + 1]),
         ):
@@ -57,6 +59,8 @@ class Layout:
         yield "obs", self.obs, 1 - self.stack, stack
         yield "action", self.action, 1, None
         yield "next_obs", self.obs, 2 - self.stack if stack else self.n_step, stack
+        if self.fields:
+            yield "fields", self.fields, 1, None
         if self.goal:
             yield "goal", self.goal, self.n_step + 1, None
 
@@ -132,6 +136,7 @@ class Cutter:
             batch["return"] = _returns(rewards, batch.pop(_FACTORS), batch.pop(_REAL, None))
         for part, names in self._dicts.items():
             batch[part] = {name: batch.pop(f"{part}/{name}") for name in names}
+        batch |= batch.pop("fields", {})
         return batch, lacking
 
     def _parts(self, array: Array, cuts: list[_Cut], later: list[Array | None]) -> Columns:

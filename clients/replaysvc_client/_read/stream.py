@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.prefetch import Prefetcher
+from replaysvc_client._read.ranks import derived_seed, own_rank
 from replaysvc_core.arrays import Columns
 from replaysvc_core.assemble import Assembler, Recipe
 from replaysvc_core.checks import brief
@@ -35,7 +36,10 @@ class Position(NamedTuple):
 
 
 class Stream:
-    """An endless iterator of batches, for one thread. Get one from `Dataset.stream`."""
+    """An endless iterator of batches, for one thread. Get one from `Dataset.stream`.
+
+    Each rank of a distributed job gets a sequence of its own, and any rank's state resumes all.
+    """
 
     def __init__(
         self,
@@ -62,6 +66,8 @@ class Stream:
         # One of these is in use: the first if nothing is fetched ahead.
         self._fetcher: Fetcher | None = None
         self._prefetcher: Prefetcher | None = None
+        # What sets its sequence apart: the rank, and a DataLoader's worker. By default the rank.
+        self._identity: tuple[int, ...] | None = None
         self._closed = False
         self._pid = os.getpid()
 
@@ -75,10 +81,10 @@ class Stream:
         if self._pid != os.getpid():
             # The parent's threads did not come through the fork.
             self._prefetcher, self._fetcher, self._cache, self._pid = None, None, None, os.getpid()
-        options, index, _ = self._position
+        options, index, before = self._position
         try:
             batch, cursor = self._fetch_now() if self._prefetch == 0 else self._ahead().take(index)
-            self._position = Position(options, index + 1, cursor)
+            self._position = Position(options, index + 1, cursor or before)
         except Exception:
             self._stop()
             raise
@@ -124,11 +130,22 @@ class Stream:
         return self._cache
 
     def _new_fetcher(self) -> Fetcher:
-        return self._open_fetcher(self._own_cache(), self._position.cursor)
+        """Fresh windows go to rank 0 alone, so that a job uses each once."""
+        cursor = None if self._own_identity()[0] else self._position.cursor
+        return self._open_fetcher(self._own_cache(), cursor)
+
+    def _own_identity(self) -> tuple[int, ...]:
+        return self._identity or (own_rank(), 0)
+
+    def _request(self) -> DrawBatches:
+        options, index, _ = self._position
+        if any(identity := self._own_identity()):
+            options = dataclasses.replace(options, seed=derived_seed(options.seed, identity))
+        return DrawBatches(options, index)
 
     def _fetch_now(self) -> tuple[Columns, Any]:
         fetcher = self._fetcher = self._fetcher or self._new_fetcher()
-        request, wait = DrawBatches(*self._position[:2]), Wait(self._timeout)
+        request, wait = self._request(), Wait(self._timeout)
         while not (recipe := fetcher.fetch(request, wait)):
             if self._closed:
                 raise ReplayError("this stream is closed")
@@ -136,12 +153,11 @@ class Stream:
 
     def _ahead(self) -> Prefetcher:
         if self._prefetcher is None or self._prefetcher.stopped:
-            first = DrawBatches(*self._position[:2])
             prefetcher = Prefetcher(
                 self._new_fetcher(),
                 self._prepare,
                 self._assembler,
-                first,
+                self._request(),
                 self._timeout,
                 self._prefetch,
             )

@@ -24,8 +24,8 @@ class Environments:
         self.lanes: dict[Hashable, int] = {}
         # The number of its running episode, and that of its latest, whether that has ended or not.
         self.episode, self.latest = np.zeros(0, np.int64), np.zeros(0, np.int64)
-        # Unless rows are aligned "to", what its last row left for the next:
-        # a dict, or a table and a row.
+        # What its last row left for the next, as a dict, or as a table and a row: the action, if
+        # rows are not aligned "to", or the observation that a transition arrived at.
         self.actions, self.action_row = np.zeros(0, object), np.zeros(0, np.int64)
         # For those that `Writer.tag` was called for: the episode's number, and all of its tags.
         self.tags = np.zeros(0, object)

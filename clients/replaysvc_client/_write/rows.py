@@ -69,6 +69,23 @@ def stack(rows: Sequence[Row]) -> Table:
     return table
 
 
+def batch_table(columns: Mapping[str, Any]) -> Table:
+    """Flat columns as arrays, which may share the caller's memory."""
+    table = Table(0, {})
+    for name, value in columns.items():
+        is_plain = type(value) is np.ndarray and value.dtype in NATIVE
+        column, untyped = (value, False) if is_plain else to_values(name, value)
+        if not column.ndim or (table.columns and len(column) != table.rows):
+            raise SchemaError(
+                f"field {brief(name)} needs one entry for each of the {table.rows or 'N'} "
+                f"environments, got shape {list(column.shape)}"
+            )
+        table.rows, table.columns[name] = len(column), column
+        if untyped:
+            table.untyped[name] = untyped_dtype(column)
+    return table
+
+
 class RowChecker:
     """Copies a writer's rows, and checks them against the schema that they will meet.
 

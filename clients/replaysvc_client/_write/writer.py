@@ -14,7 +14,8 @@ from replaysvc_client._write.environments import NO_EPISODE, Environments
 from replaysvc_client._write.episodes import by_object
 from replaysvc_client._write.pending import Item, Pending
 from replaysvc_client._write.row_queue import RowQueue
-from replaysvc_client._write.rows import Row, RowChecker, Template
+from replaysvc_client._write.rows import Row, RowChecker, Template, batch_table
+from replaysvc_client._write.transitions import Arrivals, Transitions, differ, is_on_gpu
 from replaysvc_core.alignment import (
     flag_column,
     last_step,
@@ -25,11 +26,13 @@ from replaysvc_core.alignment import (
 from replaysvc_core.arrays import Array, flatten, to_array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
+from replaysvc_core.fields.names import STEP_PRIORITY
 from replaysvc_core.requests import Channel
 from replaysvc_core.schema import Table
-from replaysvc_core.strings import to_values
 from replaysvc_core.tags import GivenTags, Tags, check_tags, merged_tags
-from replaysvc_core.upload import untyped_dtype
+
+# Up to this many environments, their rows are quicker to check one by one than as a table.
+_FEW = 4
 
 
 class _Change(NamedTuple):
@@ -61,6 +64,8 @@ class Writer:
         tags: Tags | None = None,
     ) -> None:
         self._aligned, self._shifts = aligned, aligned != "to"
+        # Whether an environment's last row leaves something for its next: see `Environments`.
+        self._keeps = self._shifts
         self._tags = tags or []
         self._checker = RowChecker(channel)
         self._queue = queue
@@ -69,6 +74,8 @@ class Writer:
         # A call takes effect by setting this. If Ctrl-C then stops it, the next call carries it
         # out.
         self._change: _Change | None = None
+        self._applied: _Change | None = None
+        self._arrivals: Arrivals | None = None
         # Protects the environments and the checker, so that threads can share a writer.
         self._lock = threading.RLock()
         self._pid = os.getpid()
@@ -92,7 +99,7 @@ class Writer:
             SchemaError: The row does not fit the dataset's fields, and was not taken.
             ReplayError: Earlier rows could not be sent.
         """
-        self._check_process()
+        self._begin_call()
         self._queue.wait_for_capacity()
         with self._lock:
             if self._change:
@@ -121,7 +128,7 @@ class Writer:
                 items.append(Pending.tagging({episode: self._tags}))
             after = NO_EPISODE if ends else episode
             self._apply(_Change(items, lane, after, self._next_episode + starts, actions, episode))
-            if not (starts or self._shifts) and Template.suits(row, taken):
+            if not (starts or self._keeps) and Template.suits(row, taken):
                 self._template = Template(row, taken.layout)
 
     def add_batch(
@@ -139,17 +146,15 @@ class Writer:
             envs: The environments' keys, by default 0 to N - 1.
             mask: N booleans. Rows where it is false are left out.
         """
-        self._check_process()
+        self._begin_call()
         columns = flatten(columns)
         if names_an_ending(columns):
             with self._lock:
                 columns = with_ending_flags(columns, self._checker.schema, flag_column)
-        given = _table(columns)
+        given = batch_table(columns)
         count = given.rows
-        keys = range(count) if envs is None else list(_plain(envs))
+        keys = _keys(envs, count)
         wanted = np.ones(count, bool) if mask is None else to_array("mask", mask)[0]
-        if len(keys) != count:
-            raise InvalidInput(f"envs must be {count} different keys, got {brief(keys)}")
         if wanted.shape != (count,):
             raise InvalidInput(f"mask must have shape [{count}], got {list(wanted.shape)}")
         self._queue.wait_for_capacity()
@@ -166,9 +171,64 @@ class Writer:
                     raise
                 self._apply(change)
 
+    def add_transitions(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        envs: Sequence[Hashable] | None = None,
+        priority: Any = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add one transition from each of N environments, as `[N, ...]` arrays or tensors.
+
+        Each observation is stored once. An episode starts after an end, and wherever `obs` is not
+        that environment's last `next_obs`.
+
+        Tensors on a GPU are copied in the order of the current CUDA stream, and only a call with
+        new types or shapes waits for them. A bad value in such a tensor raises from a later call.
+
+        Args:
+            obs: The observations that were acted on: the field `obs`, or a dict of fields.
+            action: The field `action`. The parts of a dict become `action/KEY`.
+            reward: The reward for that action.
+            next_obs: What it led to. At an end, that is the episode's last observation, and not
+                the first after the reset.
+            terminated: Whether the episode came to a true end.
+            truncated: Whether it was cut short, as by a time limit.
+            envs: The environments' keys, by default 0 to N - 1.
+            priority: The transitions' first priorities. By default the greatest that is held.
+            extras: Further fields, which are stored in the row of `next_obs`.
+
+        Raises:
+            SchemaError: A value does not fit the dataset's fields, and none was taken.
+        """
+        self._begin_call(drain=False)
+        if self._shifts:
+            raise InvalidInput("transitions need no alignment: leave out the writer's `aligned`")
+        step = {"action": action, "reward": reward}
+        if extras is not None:
+            if twice := (extras := flatten(extras)).keys() & step.keys():
+                raise SchemaError(f"field {min(twice)!r} would be set twice: rename that extra")
+            step |= extras
+        outcome = {"terminated": terminated, "truncated": truncated, "priority": priority}
+        keys = None if envs is None else list(_plain(envs))
+        given = Transitions.of(obs, next_obs, step, outcome, keys)
+        self._queue.wait_for_capacity()
+        if is_on_gpu(given):
+            self._arrivals = self._arrivals or Arrivals()
+            self._arrivals.put(given, self._add_transitions)
+        else:
+            self._begin_call()
+            self._add_transitions(given)
+
     def end_episode(self, env: Hashable = 0) -> None:
         """End the running episode of `env`, if it has one."""
-        self._check_process()
+        self._begin_call()
         with self._lock:
             if (lane := self._envs.lanes.get(env)) is not None:
                 self._end(np.array([lane]))
@@ -185,7 +245,7 @@ class Writer:
             InvalidInput: It has no running episode. Tag one before its last row, or keep its
                 `episode_id` for `Dataset.set_tags`.
         """
-        self._check_process()
+        self._begin_call()
         more = check_tags(tags)
         self._queue.wait_for_capacity()
         with self._lock:
@@ -206,7 +266,7 @@ class Writer:
 
         If the store does not have the episode yet, this first waits as `flush` does.
         """
-        self._check_process()
+        self._begin_call()
         with self._lock:
             if (episode := self._running(env)) == NO_EPISODE:
                 return None
@@ -216,7 +276,7 @@ class Writer:
 
     def flush(self) -> None:
         """Block until every row added so far is on disk, or raise the error that prevents it."""
-        self._check_process()
+        self._begin_call()
         with self._lock:
             self._apply(self._change)
         self._queue.flush()
@@ -225,11 +285,18 @@ class Writer:
         """End this writer's episodes, wait until their rows are on disk, and stop its thread."""
         if self._pid != os.getpid():
             return
+        failure = None
+        try:
+            self._begin_call()
+        except ReplayError as error:
+            failure = error
         with self._lock:
             if not self._queue.is_finished:
                 self._apply(self._change)
                 self._end(self._envs.running())
             self._queue.close()
+        if failure:
+            raise failure
 
     def __enter__(self) -> Writer:
         return self
@@ -285,8 +352,8 @@ class Writer:
         parts, actions = [(table, np.arange(table.rows))], None
         if self._shifts:
             parts, actions = self._shift(table, lanes, starts, ends)
-        episodes, following = old.copy(), self._next_episode + int(np.count_nonzero(starts))
-        episodes[starts] = np.arange(self._next_episode, following)
+        episodes = old.copy()
+        episodes[starts] = self._next_episode + np.arange(np.count_nonzero(starts))
         items: list[Item] = []
         for part, rows in parts:
             self._checker.check_table(part, ~starts[rows])
@@ -294,14 +361,74 @@ class Writer:
         if self._aligned == "from":
             items += self._cut_steps(lanes[starts])
             items += self._last_steps(table.take(np.flatnonzero(ends)), episodes[ends])
-        if following > self._next_episode or ends.any():
+        return self._batch_change(items, lanes, episodes, starts, ends, actions)
+
+    def _add_transitions(self, given: Transitions) -> None:
+        before, after, priority = given.tables()
+        keys = _keys(given.envs, after.rows)
+        with self._lock:
+            self._apply(self._change)
+            self._envs, self._keeps, self._template = self._envs.tidied(), True, None
+            if after.rows:
+                lanes, mark = self._envs.lanes_of(keys), self._checker.mark()
+                try:
+                    change = self._prepare_transitions(before, after, priority, lanes)
+                except BaseException:
+                    self._checker.undo(mark)
+                    raise
+                self._apply(change)
+
+    def _prepare_transitions(
+        self, before: Table, after: Table, priority: Array | None, lanes: Array
+    ) -> _Change:
+        episodes, ends = self._envs.episode[lanes], after.columns["is_last"]
+        starts = (episodes == NO_EPISODE) | self._jumps(before, lanes)
+        items: list[Item] = []
+        if len(new := starts.nonzero()[0]):
+            episodes[new] = self._next_episode + np.arange(len(new))
+            first = before.take(new)
+            self._checker.check_table(first, np.zeros(len(new), bool))
+            items.append(Pending.of(first, episodes[new]))
+        if after.rows <= _FEW and priority is None and not after.untyped:
+            for number, episode in enumerate(episodes.tolist()):
+                row = {name: column[number] for name, column in after.columns.items()}
+                items.append((episode, self._checker.take(row, past_first_row=True)))
+        else:
+            self._checker.check_table(after, np.ones(after.rows, bool))
+            sent = after.with_columns({} if priority is None else {STEP_PRIORITY: priority})
+            items.append(Pending.of(sent, episodes))
+        return self._batch_change(items, lanes, episodes, starts, ends, after)
+
+    def _jumps(self, obs: Table, lanes: Array) -> Array:
+        """Whether each environment's observation is not the one that it last arrived at."""
+        if (last := self._applied) and last.lanes is lanes and isinstance(last.actions, Table):
+            return differ(last.actions, obs)
+        jumps = np.ones(len(lanes), bool)
+        for kept, members in by_object(self._envs.actions[lanes]):
+            if isinstance(kept, Table):
+                arrived = self._waiting(kept, lanes[members], obs.columns)
+                jumps[members] = differ(arrived, obs.take(members))
+        return jumps
+
+    def _batch_change(
+        self,
+        items: list[Item],
+        lanes: Array,
+        episodes: Array,
+        starts: Array,
+        ends: Array,
+        actions: Table | None,
+    ) -> _Change:
+        """For these rows' items, with those of the episodes that start and end."""
+        following, after = self._next_episode + int(np.count_nonzero(starts)), episodes
+        if following > self._next_episode or np.count_nonzero(ends):
+            old, after = self._envs.episode[lanes], np.where(ends, NO_EPISODE, episodes)
             ended = np.concatenate([old[starts & (old != NO_EPISODE)], episodes[ends]])
             items += _boundaries(
                 ended, np.stack([episodes[starts], self._envs.latest[lanes[starts]]], 1)
             )
         if self._tags and starts.any():
             items.append(Pending.tagging(dict.fromkeys(episodes[starts].tolist(), self._tags)))
-        after = np.where(ends, NO_EPISODE, episodes)
         return _Change(items, lanes, after, following, actions, episodes)
 
     def _shift(
@@ -364,16 +491,19 @@ class Writer:
             envs.episode[change.lanes], self._next_episode = change.episodes, change.next_episode
             if change.latest is not None:
                 envs.latest[change.lanes] = change.latest
-            if self._shifts:
+            if self._keeps:
                 envs.actions[change.lanes] = change.actions
                 if isinstance(change.actions, Table):
                     envs.action_row[change.lanes] = np.arange(change.actions.rows)
             self._queue.put(change.items)
-            self._change = None
+            self._applied, self._change = change, None
 
-    def _check_process(self) -> None:
+    def _begin_call(self, drain: bool = True) -> None:
+        """With `drain`, transitions that are on their way from a GPU are added first."""
         if self._pid != os.getpid():
             raise ReplayError("this writer belongs to another process: call writer() in this one")
+        if self._arrivals and drain:
+            self._arrivals.close()
 
 
 def _boundaries(ended: Array, starts: Array) -> list[Item]:
@@ -391,6 +521,13 @@ def _flag(name: str, value: Any) -> bool:
     return bool(array.item())
 
 
+def _keys(envs: Sequence[Hashable] | None, count: int) -> Sequence[Hashable]:
+    keys = range(count) if envs is None else list(_plain(envs))
+    if len(keys) != count:
+        raise InvalidInput(f"envs must be {count} different keys, got {brief(keys)}")
+    return keys
+
+
 def _plain(keys: Any) -> Any:
     """Tensor elements hash by identity, so they would be new environments in every call."""
     return keys.tolist() if hasattr(keys, "tolist") else keys
@@ -405,24 +542,8 @@ def _flags(name: str, table: Table) -> Array:
     )
 
 
-def _table(columns: Mapping[str, Any]) -> Table:
-    """The columns as arrays, which may share the caller's memory."""
-    table = Table(0, {})
-    for name, value in flatten(columns).items():
-        column, untyped = to_values(name, value)
-        if not column.ndim or (table.columns and len(column) != table.rows):
-            raise SchemaError(
-                f"field {brief(name)} needs one entry for each of the {table.rows or 'N'} "
-                f"environments, got shape {list(column.shape)}"
-            )
-        table.rows, table.columns[name] = len(column), column
-        if untyped:
-            table.untyped[name] = untyped_dtype(column)
-    return table
-
-
 def _one_row(values: Mapping[str, Any]) -> Table:
-    return _table({name: [value] for name, value in values.items()})
+    return batch_table(flatten({name: [value] for name, value in values.items()}))
 
 
 def _names(kept: Table | dict[str, Any]) -> Collection[str]:

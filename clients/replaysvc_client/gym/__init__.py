@@ -20,6 +20,7 @@ from replaysvc_client.gym._spaces import (
 )
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import brief
+from replaysvc_core.fields.names import SET
 from replaysvc_core.strings import same_values
 
 log = logging.getLogger("replaysvc")
@@ -59,11 +60,16 @@ def record(env: Any, data: Dataset, *, pace: bool = False) -> Any:
     The wrapper returns what `env` returns. Its `writer.flush()` waits until every step so far is
     on disk, and its `close()` ends the running episodes, flushes, and closes `env`. With `pace`,
     `step` waits while actors are ahead of the dataset's limiter.
+
+    `env` may be single, a vector, or a batched simulator such as Isaac Lab's, which is a
+    `gymnasium.Env` with `num_envs` and `single_observation_space`, and gives tensors.
     """
     if not isinstance(data, Dataset):
         raise InvalidInput(f"data must come from client.dataset(name), got {brief(data)}")
     if isinstance(env, VectorEnv):
         return _VectorRecording(env, data, pace)
+    if isinstance(env, gymnasium.Env) and hasattr(env.unwrapped, "single_observation_space"):
+        return _SimulatorRecording(env, data, pace)
     if isinstance(env, gymnasium.Env):
         return _Recording(env, data, pace)
     raise InvalidInput(f"env must be a Gymnasium Env or VectorEnv, got {brief(env)}")
@@ -122,20 +128,22 @@ class _Recording(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.writer.end_episode()
 
 
-class _VectorRecording(VectorWrapper):
-    """A vector environment that writes its episodes as it is stepped, in any autoreset mode."""
+class _BatchRecording:
+    """Environments that write their episodes as they are stepped, in any autoreset mode."""
 
-    def __init__(self, env: VectorEnv, data: Dataset, pace: bool) -> None:
-        super().__init__(env)
-        self._mode = _autoreset_mode(env)
-        self._observation = observation_leaves(env.single_observation_space)
-        self._action = action_leaves(env.single_action_space)
-        self._all = np.ones(env.num_envs, bool)
+    env: Any
+
+    def _start(self, data: Dataset, pace: bool) -> None:
+        env = self.env
+        self._mode, count = _autoreset_mode(env), _attribute(env, "num_envs")
+        self._observation = observation_leaves(_attribute(env, "single_observation_space"))
+        self._action = action_leaves(_attribute(env, "single_action_space"))
+        self._all = np.ones(count, bool)
         declare(data, self._observation + self._action)
         self.writer = data.writer(pace=pace)
-        self._state = np.full(env.num_envs, _IDLE)
+        self._state = np.full(count, _IDLE)
         # Row 0 waits for the first step, so that a reset which nothing follows stores nothing.
-        self._unwritten = np.zeros(env.num_envs, bool)
+        self._unwritten = np.zeros(count, bool)
         # The latest observations.
         self._current: Columns = {}
         # The frame at which each of ALE's games began, as of the last step.
@@ -155,7 +163,7 @@ class _VectorRecording(VectorWrapper):
         with _unbroken(self._stop):
             result = self.env.reset(seed=seed, options=options)
             seen = read_batch(self._observation, result[0], self._all)
-            asked = self._all if mask is None else np.asarray(mask, bool)
+            asked = self._all if mask is None else np.asarray(_plain(mask), bool)
             starts = asked.copy()
             # Without shared memory, the workers keep an autoreset that was due before this reset.
             if isinstance(base, AsyncVectorEnv) and not base.shared_memory:
@@ -197,13 +205,7 @@ class _VectorRecording(VectorWrapper):
             done = terminated | truncated
             ended, starts = stepping & done, ~stepping & ~done
             if self._mode is AutoresetMode.SAME_STEP and ended.any():
-                last, starts = (
-                    {name: column.copy() for name, column in seen.items()},
-                    starts | ended,
-                )
-                for env in np.flatnonzero(ended).tolist():
-                    for name, value in self._final(infos, env, _row(seen, env)).items():
-                        last[name][env] = value
+                last, starts = self._before_resets(seen, infos, ended), starts | ended
             if len(new := np.flatnonzero(self._unwritten & stepping)):
                 first = {name: column[new] for name, column in self._current.items()}
                 no = np.zeros(len(new), bool)
@@ -230,6 +232,27 @@ class _VectorRecording(VectorWrapper):
     def _end(self, envs: Array) -> None:
         for env in np.flatnonzero(envs & (self._state == _RUNNING)).tolist():
             self.writer.end_episode(env)
+
+    def _before_resets(self, seen: Columns, infos: Any, ended: Array) -> Columns:
+        """The observations that the step led to, of which same-step resets have replaced some."""
+        last, envs = {name: c.copy() for name, c in seen.items()}, np.flatnonzero(ended).tolist()
+        given = infos if isinstance(infos, Mapping) else {}
+        final = given.get("final_obs", given.get("final_observation"))
+        if final is None and not isinstance(self.env, VectorEnv):
+            # The step is kept, in a last row whose observations are absent.
+            for name in seen:
+                last[name][ended], last[SET + name] = self._current[name][ended], ~ended
+        elif _is_batched(final):
+            finals = read_batch(self._observation, final, ended)
+            for name, column in finals.items():
+                last[name][ended] = column[ended]
+            for env in envs if self._suspects else ():
+                self._warn_if_overwritten(*(_row(c, env) for c in (self._current, finals, seen)))
+        else:
+            for env in envs:
+                for name, value in self._final(infos, env, _row(seen, env)).items():
+                    last[name][env] = value
+        return last
 
     def _final(self, infos: Any, env: int, after_reset: Columns) -> Columns:
         try:
@@ -265,6 +288,28 @@ class _VectorRecording(VectorWrapper):
             self._suspects.clear()
 
 
+class _VectorRecording(_BatchRecording, VectorWrapper):
+    """For a `VectorEnv`."""
+
+    def __init__(self, env: VectorEnv, data: Dataset, pace: bool) -> None:
+        VectorWrapper.__init__(self, env)
+        self._start(data, pace)
+
+
+class _SimulatorRecording(_BatchRecording, gymnasium.Wrapper[Any, Any, Any, Any]):
+    """For a `gymnasium.Env` that steps a batch of environments."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], data: Dataset, pace: bool) -> None:
+        gymnasium.Wrapper.__init__(self, env)
+        self._start(data, pace)
+
+    def __getattr__(self, name: str) -> Any:
+        """Trainers read `num_envs`, `device` and the like from the simulator."""
+        if name == "env" or name.startswith("_"):
+            raise AttributeError(name)
+        return self.env.get_wrapper_attr(name)
+
+
 class _KeepFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Copies an episode's last observation.
 
@@ -278,9 +323,23 @@ class _KeepFinalObservation(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, info
 
 
-def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+def _attribute(env: Any, name: str) -> Any:
+    return getattr(env, name) if isinstance(env, VectorEnv) else env.get_wrapper_attr(name)
+
+
+def _is_batched(final: Any) -> bool:
+    """Whether final observations are shaped as a step's, and are not one for each environment."""
+    if isinstance(final, Mapping):
+        return all(isinstance(key, str) for key in final)
+    return hasattr(final, "dtype") and str(final.dtype) != "object"
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode:
     # The attribute comes first: some versions share one metadata dict between environments.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None and not isinstance(env, VectorEnv):
+        # Isaac Lab's mark, whose environments all reset within the step.
+        mode = AutoresetMode.SAME_STEP if getattr(env.unwrapped, "is_vector_env", False) else None
     try:
         return AutoresetMode(mode)
     except ValueError:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import atexit
-import hashlib
-import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from replaysvc_client._dataset import Sampleable
 from replaysvc_client._read.prefetch import end_prefetching
+from replaysvc_client._read.ranks import own_rank
 from replaysvc_client._read.stream import Position, Stream
+from replaysvc_client.transitions import stream_transitions
 from replaysvc_core.checks import check_count
 from replaysvc_core.threads import join_named
 
@@ -25,8 +26,9 @@ from replaysvc_client.torch._devices import Batch, indexed, to_device, to_tensor
 from replaysvc_client.torch._normalizer import Normalizer
 from replaysvc_client.torch._windows import Windows
 
-__all__ = ["BatchStream", "Normalizer", "Windows", "to_device", "to_tensor"]
+__all__ = ["BatchStream", "Normalizer", "TransitionStream", "Windows", "to_device", "to_tensor"]
 
+_Self = TypeVar("_Self")
 _MAX_WORKERS = 1024
 # A thread that has not ended after this long is waiting on a pipe or a socket, outside torch.
 _EXIT_SECONDS = 2.0
@@ -43,41 +45,21 @@ def _wait_for_threads_in_torch() -> None:
         end_prefetching(_EXIT_SECONDS)
 
 
-class BatchStream(IterableDataset[Batch]):
-    """An endless stream of batches on `device`. `options` are those of `Dataset.stream`.
-
-    Each DDP rank and DataLoader worker gets its own sequence, derived from the seed. Rank 0
-    without workers gets exactly the batches of `data.stream(..., seed=seed)`. Iterating again
-    goes on where the last loop stopped; with workers, each loop has sequences of its own, which
-    the seed and the loop's number fix. Pixels stay uint8, and text stays an array of strings.
-
-    With `cache_device`, the stream's block tables and decoded chunks are kept there, within
-    `cache_bytes`, and batches are gathered there, so that a frame is not copied at each use.
-
-    On CUDA, a batch is ready for whatever is queued on the CUDA stream that was current when it
-    was taken, and taking it does not wait for the GPU. "cuda" with no index means the current GPU
-    of the thread that calls this constructor or, if CUDA has not started by then, of the one that
-    takes the first batch. On MPS, float64 fields arrive as float32.
-    """
+class _TensorStream(IterableDataset[Batch]):
+    """A stream's batches on a device, for any rank and DataLoader worker."""
 
     def __init__(
         self,
-        data: Sampleable,
-        batch_size: int,
-        length: int,
-        *,
-        device: str | torch.device = "cpu",
-        cache_device: str | torch.device | None = None,
-        **options: Any,
+        open_stream: Callable[..., Stream],
+        device: str | torch.device,
+        cache_device: str | torch.device | None,
     ) -> None:
-        self._data = data
-        self._shape = (batch_size, length)
         self._device = indexed(torch.device(device))
         self._cache_device = None if cache_device is None else indexed(torch.device(cache_device))
-        self._options = options
         # Opening a stream checks the options and picks a seed, and fetches nothing.
-        with data.stream(batch_size, length, **options) as stream:
+        with open_stream() as stream:
             self._start = stream.state_dict()
+        self._open = functools.partial(open_stream, seed=self._start["seed"])
         # Where the stream was after the last batch handed out.
         self._reached: Position | None = None
         self._stream: Stream | None = None
@@ -115,7 +97,7 @@ class BatchStream(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a position that `state_dict` gave, on any rank."""
-        with self._data.stream(*self._shape, **self._options) as stream:
+        with self._open() as stream:
             stream.load_state_dict(state)
             epoch = check_count(state.get("epoch", 0), "a stream's epoch")
             self.close()
@@ -128,7 +110,7 @@ class BatchStream(IterableDataset[Batch]):
         if stream is not None:
             stream.close()
 
-    def __enter__(self) -> BatchStream:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -136,7 +118,7 @@ class BatchStream(IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is outside the process group, so it is told its parent's rank.
-        return self.__dict__ | {"_stream": None, "_delivery": None, "_rank": self._own_rank()}
+        return self.__dict__ | {"_stream": None, "_delivery": None, "_rank": own_rank(self._rank)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -145,32 +127,70 @@ class BatchStream(IterableDataset[Batch]):
 
     def _state(self) -> dict[str, Any]:
         reached = self._reached.state() if self._reached else {}
-        return self._start | reached | {"seed": self._start["seed"]}
+        return self._start | reached
 
     def _next(self) -> Batch:
         if self._stream is None or self._delivery is None:
             delivery = Delivery(self._device, self._cache_device)
             self._device, self._cache_device = delivery.device, delivery.cache_device
-            stream = self._data.stream(*self._shape, **self._options)
-            stream.load_state_dict(self._state() | {"seed": self._own_seed()})
+            stream, worker = self._open(), get_worker_info()
+            stream.load_state_dict(self._state())
+            stream._identity = own_rank(self._rank), worker.id if worker else 0
+            stream._identity += (self._epoch,) if self._epoch else ()
             if self._cache_device is not None:
                 stream._assembler = StagingAssembler(self._cache_device, stream._own_cache())
             self._stream, self._delivery = stream, delivery
         return self._delivery.deliver(next(self._stream))
 
-    def _own_rank(self) -> int:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank()
-        return int(os.environ.get("RANK", 0)) if self._rank is None else self._rank
 
-    def _own_seed(self) -> int:
-        worker = get_worker_info()
-        identity: tuple[int, ...] = (self._own_rank(), worker.id if worker else 0)
-        identity += (self._epoch,) if self._epoch else ()
-        if identity == (0, 0):
-            return int(self._start["seed"])
-        digest = hashlib.blake2b(repr((self._start["seed"], identity)).encode(), digest_size=8)
-        return int.from_bytes(digest.digest(), "little")
+class BatchStream(_TensorStream):
+    """An endless stream of batches on `device`. `options` are those of `Dataset.stream`.
+
+    Each DDP rank and DataLoader worker gets its own sequence, derived from the seed. Rank 0
+    without workers gets exactly the batches of `data.stream(..., seed=seed)`. Iterating again
+    goes on where the last loop stopped; with workers, each loop has sequences of its own, which
+    the seed and the loop's number fix. Pixels stay uint8, and text stays an array of strings.
+
+    With `cache_device`, the stream's block tables and decoded chunks are kept there, within
+    `cache_bytes`, and batches are gathered there, so that a frame is not copied at each use.
+
+    On CUDA, a batch is ready for whatever is queued on the CUDA stream that was current when it
+    was taken, and taking it does not wait for the GPU. "cuda" with no index means the current GPU
+    of the thread that calls this constructor or, if CUDA has not started by then, of the one that
+    takes the first batch. On MPS, float64 fields arrive as float32.
+    """
+
+    def __init__(
+        self,
+        data: Sampleable,
+        batch_size: int,
+        length: int,
+        *,
+        device: str | torch.device = "cpu",
+        cache_device: str | torch.device | None = None,
+        **options: Any,
+    ) -> None:
+        open_stream = functools.partial(data.stream, batch_size, length, **options)
+        super().__init__(open_stream, device, cache_device)
+
+
+class TransitionStream(_TensorStream):
+    """An endless stream of transitions on `device`. `options` are those of `stream_transitions`.
+
+    Ranks, workers, devices and the state are as for `BatchStream`.
+    """
+
+    def __init__(
+        self,
+        data: Sampleable,
+        batch_size: int,
+        *,
+        device: str | torch.device = "cpu",
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            functools.partial(stream_transitions, data, batch_size, **options), device, None
+        )
 
 
 def _shared(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,16 +16,19 @@ Batch = dict[str, Any]
 _WITHOUT_FLOAT64 = {"mps"}
 
 
-def to_device(arrays: Mapping[str, Array], device: torch.device | str) -> Batch:
+def to_device(arrays: Mapping[str, Any], device: torch.device | str) -> Batch:
     """A batch's arrays as tensors on `device`. Text is passed on, and float64 is float32 on MPS.
 
     On CUDA the copies are queued on the current stream and not waited for, and the arrays may be
     changed as soon as this returns. On the CPU a tensor may share its array's memory.
     """
-    return {
-        name: array if array.dtype.kind in "OSU" else to_tensor(array, torch.device(device))
-        for name, array in arrays.items()
-    }
+    return {name: _moved(value, torch.device(device)) for name, value in arrays.items()}
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return to_device(value, device)
+    return value if value.dtype.kind in "OSU" else to_tensor(value, device)
 
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
@@ -85,7 +88,9 @@ class SideStream:
             callers = torch.cuda.current_stream(self.device)
             callers.wait_stream(self._stream)
             for value in batch.values():
-                if isinstance(value, torch.Tensor):
+                if isinstance(value, dict):
+                    self.hand_over(value)
+                elif isinstance(value, torch.Tensor):
                     # Or a later batch could get its memory while the caller's kernels read it.
                     value.record_stream(callers)
         return batch

@@ -8,6 +8,8 @@ ENDINGS = ("terminated", "truncated")
 SCALARS = (*FLAGS, "reward")
 ROLES = ("observation", "action", "extra", "log")
 STEP_ID, PRIORITY = "sample/step_id", "sample/priority"
+# In an upload, the priority of the step that led to each row, which is that of the row before.
+STEP_PRIORITY = "sample/step_priority"
 # Before a field's name, this names the flags that say which rows have a value for it.
 SET = "sample/set/"
 _REWARDS = ("reward", "rewards")
