@@ -97,7 +97,7 @@ class EmbeddedStore:
     def send(self, ref: DatasetRef, request: Request[R], retry_seconds: float | None = None) -> R:
         self.store.check_process()
         limit = min(self._retry_seconds, math.inf if retry_seconds is None else retry_seconds)
-        if isinstance(request, Follow):
+        if isinstance(request, Follow) and not ref.seat:
             # The store plans in the learner's process already.
             return cast(R, None)
         if isinstance(request, PutWeights):

@@ -10,6 +10,7 @@ import replaysvc
 from replaysvc_client import connect
 from support.effort import thorough
 from support.server import Server
+from support.shards import make_unequal, open_shards
 
 settings.register_profile(
     "seeded",
@@ -28,8 +29,14 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     if not thorough():
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    # The laws of sampling hold on three unequal shards too.
+    items[:] = [i for i in items if not i.get_closest_marker("shards") or _is_for_shards(i)]
     # The longest start first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: item.path.name not in ("test_run.py", "test_processes.py"))
+
+
+def _is_for_shards(item):
+    return item.get_closest_marker("laws") and not item.get_closest_marker("one_store")
 
 
 def pytest_collection_finish():
@@ -54,10 +61,13 @@ def server(_shared_server):
             client.delete_dataset(info.name)
 
 
-@pytest.fixture(params=["http", "embedded"])
+@pytest.fixture(params=["http", "embedded", pytest.param("shards", marks=pytest.mark.shards)])
 def client(request, tmp_path):
     if request.param == "http":
         opened = connect(request.getfixturevalue("server").url)
+    elif request.param == "shards":
+        make_unequal(request.getfixturevalue("monkeypatch"))
+        opened = open_shards(tmp_path)
     else:
         opened = replaysvc.open(tmp_path / "store")
     with opened:

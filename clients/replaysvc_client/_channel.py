@@ -2,119 +2,84 @@
 
 from __future__ import annotations
 
-import abc
-import dataclasses
-import logging
-from collections.abc import Iterator
-from typing import Any, cast
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import DatasetFetcher, Fetcher, Wait
-from replaysvc_client._read.following import OWN_CHANGES
+from replaysvc_client._shards.channel import ShardedChannel
+from replaysvc_client._shards.dataset import ShardedDataset
+from replaysvc_client._shards.ring import Ring, Server
+from replaysvc_client._store_channel import StoreChannel
 from replaysvc_client._write.row_queue import RowQueue
-from replaysvc_client._write.sender import Sender, random_id
+from replaysvc_client._write.sender import Sender
 from replaysvc_core import requests
 from replaysvc_core.assemble import Recipe
-from replaysvc_core.batches import Cursor
-from replaysvc_core.errors import DatasetGone, InvalidInput, Unreachable
+from replaysvc_core.batches import Cursor, cursors_to_state
+from replaysvc_core.errors import ReplayError, ShardsChanged, Unreachable
 from replaysvc_core.identity import DatasetRef
 from replaysvc_core.info import DatasetSettings, EpisodeInfo, EpisodeQuery
-from replaysvc_core.requests import R, Request, Store
-from replaysvc_core.upload import compressed
+from replaysvc_core.requests import R, Request
+from replaysvc_core.sampling.mirror import Mirror
 
-log = logging.getLogger("replaysvc")
-
-
-class DatasetChannel(abc.ABC):
-    """A `Channel`, with the ways to write and to draw that take more than one request."""
-
-    name: str
-    # The settings that the handle was given, with which it makes a lost dataset anew.
-    settings: DatasetSettings
-    keeps_chains: bool
-
-    @property
-    @abc.abstractmethod
-    def address(self) -> str: ...
-
-    @abc.abstractmethod
-    def send(self, request: Request[R], retry_seconds: float | None = None) -> R: ...
-
-    @abc.abstractmethod
-    def identities(self) -> list[str]:
-        """The dataset identities that this channel has seen, one for each shard."""
-
-    @abc.abstractmethod
-    def new_episode_id(self) -> str: ...
-
-    @abc.abstractmethod
-    def row_queue(self, pace: bool, max_delay: float) -> RowQueue:
-        """A new queue, for one writer."""
-
-    @abc.abstractmethod
-    def fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher:
-        """A new fetcher, for one sample or stream. `cursor` is from a stream's state, if online."""
-
-    @abc.abstractmethod
-    def cursor(self) -> Any:
-        """Where the dataset ends now, in the form that a stream's state keeps."""
-
-    @abc.abstractmethod
-    def windows(self, request: requests.ReadWindows) -> Recipe: ...
-
-    @abc.abstractmethod
-    def episodes(self, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
-        """The episodes on all of a query's pages."""
+T = TypeVar("T")
 
 
-class StoreChannel(DatasetChannel):
-    """To a dataset in one store."""
+class DatasetChannel:
+    """A `Channel`, with the ways to write and to draw that take more than one request.
 
-    keeps_chains = True
+    It leads to one store until that says that the dataset has shards.
+    """
 
-    def __init__(self, store: Store, ref: DatasetRef) -> None:
-        self._store, self._ref = store, ref
-        self.name, self.settings = ref.name, DatasetSettings()
+    def __init__(self, ring: Ring, name: str) -> None:
+        self._ring, self.name = ring, name
+        # The settings that the handle was given, with which it makes a lost dataset anew.
+        self.settings = DatasetSettings()
+        self._to: StoreChannel | ShardedChannel
+        if ring.listed[1:]:
+            self._to = ShardedChannel(ShardedDataset(ring, name, self.settings))
+        else:
+            self._to = StoreChannel(ring.listed[0].store, DatasetRef(name), self.settings)
 
     @property
     def address(self) -> str:
-        return repr(self._store)
+        return repr(self._ring)
 
     def send(self, request: Request[R], retry_seconds: float | None = None) -> R:
-        """A write that creates datasets first restores one that the store has lost."""
-        if isinstance(request, requests.Append):
-            request = cast(Request[R], requests.Append(compressed(request.upload), request.merge))
-        try:
-            return self._send(request, retry_seconds)
-        except DatasetGone as error:
-            if not (request.creates and error.details.get("lost")):
-                raise
-            log.warning(
-                "%s: %s; it is made anew, and its earlier rows are lost", self.address, error
-            )
-        self._restore(retry_seconds)
-        return self._send(request, retry_seconds)
+        return self._wherever(lambda to: to.send(request, retry_seconds))
+
+    def follow(
+        self, request: requests.Follow, mirror: Mirror | None, seconds: float | None
+    ) -> Mirror | None:
+        return self._wherever(lambda to: to.follow(request, mirror, seconds))
 
     def identities(self) -> list[str]:
-        return [self._ref.identity] if self._ref.identity else []
-
-    def new_episode_id(self) -> str:
-        return random_id()
+        """The dataset identities that this channel has seen, one for each shard."""
+        return self._to.identities()
 
     def row_queue(self, pace: bool, max_delay: float) -> RowQueue:
+        """A new queue, for one writer."""
+        if isinstance(self._ring.listed[0].store, Server) and not self.identities():
+            # With a queue for each shard, a lost one holds up only its own episodes.
+            with contextlib.suppress(ReplayError):
+                self.send(requests.Ping(), 0)
+        if isinstance(self._to, ShardedChannel):
+            return self._to.row_queue(pace, max_delay)
         return RowQueue(Sender(self), pace, max_delay)
 
     def fetcher(self, cache: ChunkCache | None, cursor: Any) -> Fetcher:
-        if cursor and not (isinstance(cursor, dict) and cursor.keys() == set(Cursor._fields)):
-            raise InvalidInput("this state is not that of an online stream over one dataset")
+        """A new fetcher, for one sample or stream. `cursor` is from a stream's state, if online."""
         return DatasetFetcher(self, cache, cursor)
 
     def cursor(self) -> Any:
+        """Where the dataset ends now, in the form that a stream's state keeps."""
         try:
-            return self.send(requests.GetCursor(), 0)._asdict()
+            return cursors_to_state(self.send(requests.GetCursor(), 0))
         except Unreachable:
             # A learner may start before its server. Then whatever it finds is fresh.
-            return Cursor.start()._asdict()
+            return cursors_to_state([Cursor.start()])
 
     def windows(self, request: requests.ReadWindows) -> Recipe:
         fetcher = DatasetFetcher(self, None, None)
@@ -123,21 +88,24 @@ class StoreChannel(DatasetChannel):
         return recipe
 
     def episodes(self, query: EpisodeQuery) -> Iterator[EpisodeInfo]:
-        while True:
-            page = self.send(requests.ListEpisodes(query))
-            yield from page.episodes
-            if page.next is None:
-                return
-            query = dataclasses.replace(query, cursor=page.next)
+        """The episodes on all of a query's pages."""
 
-    def _send(self, request: Request[R], retry_seconds: float | None) -> R:
+        def begin(to: StoreChannel | ShardedChannel) -> Iterator[EpisodeInfo]:
+            episodes = to.episodes(query)
+            return itertools.chain(list(itertools.islice(episodes, 1)), episodes)
+
+        yield from self._wherever(begin)
+
+    def _wherever(self, call: Callable[[StoreChannel | ShardedChannel], T]) -> T:
         try:
-            return self._store.send(self._ref, request, retry_seconds)
-        finally:
-            if request.writes and not isinstance(
-                request, (requests.UpdateSteps, requests.PutWeights)
+            return call(to := self._to)
+        except ShardsChanged:
+            if not (
+                isinstance(to, StoreChannel) and isinstance(self._ring.listed[0].store, Server)
             ):
-                OWN_CHANGES[self.name] += 1
-
-    def _restore(self, retry_seconds: float | None) -> None:
-        self.send(requests.Configure(self.settings | {"lost": True}), retry_seconds)
+                raise
+        if self._to is to:
+            dataset = ShardedDataset(self._ring, self.name, self.settings)
+            dataset.refs[self._ring.listed[0]] = to.ref
+            self._to = ShardedChannel(dataset)
+        return call(self._to)

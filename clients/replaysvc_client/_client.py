@@ -36,7 +36,7 @@ class Client:
 
     def __init__(self, store: Store | Ring) -> None:
         self._store = store
-        self._session = Session(store)
+        self._session = Session(store if isinstance(store, Ring) else Ring([store], False, None))
 
     def dataset(
         self,
@@ -149,7 +149,7 @@ def connect(
     connects through this function, and so reads the same environment variables.
 
     Args:
-        url: The server's URL. Several are shards, which every client must list in the same order.
+        url: The server's URL. Several are shards, in any order, and one of those leads to the rest.
             A directory gives the server that owns it, or else opens the store in this process. By
             default `REPLAYSVC_STORE`.
         token: The bearer token. By default `REPLAYSVC_TOKEN`; an empty string sends none.
@@ -193,7 +193,7 @@ def connect(
     ]
     if len({repr(store).rstrip("/") for store in stores}) < len(stores):
         raise InvalidInput(f"a shard is listed twice in {stores}")
-    return Client(Ring(stores, bool(allow_lost_shards), seconds) if stores[1:] else stores[0])
+    return Client(Ring(stores, bool(allow_lost_shards), seconds))
 
 
 def _is_directory(text: str) -> bool:

@@ -278,7 +278,7 @@ class Dataset(Sampleable):
             raise SchemaError("an episode needs at least one row")
         labels = None if tags is None else check_tags(tags)
         link = None if follows is None else Link(check_name(follows, "follows"))
-        episode = checked or self._channel.new_episode_id()
+        episode = checked or random_id()
         add_episode(self._channel, episode, table, labels, link, bool(limited), can_resume=bool(id))
         return episode
 

@@ -37,6 +37,7 @@ from replaysvc_core.identity import (
     PARTS_HEADER,
     RELEASE_HEADER,
     REQUEST_HEADER,
+    SEAT_HEADER,
     DatasetRef,
     request_ids,
 )
@@ -127,6 +128,14 @@ class HttpStore:
             return self._connections.url
         return f"the server named in {self._address_file}"
 
+    def at(self, url: str) -> HttpStore:
+        """Another server, with the same settings."""
+        return HttpStore(url, None, *self._settings[2:])
+
+    @property
+    def may_move(self) -> bool:
+        return self._address_file is not None
+
     def close(self) -> None:
         if self._connections:
             self._connections.close()
@@ -136,6 +145,8 @@ class HttpStore:
         headers = {"Content-Type": _BINARY, LABEL_HEADER: label}
         if ref.identity:
             headers[DATASET_HEADER] = ref.identity
+        if ref.seat:
+            headers[SEAT_HEADER] = ref.seat
         limit = min(self._retry_seconds, math.inf if retry_seconds is None else retry_seconds)
         wait = request.wait if isinstance(request, DrawBatches) else 0
         # Offsets make an upload with unique ids safe to repeat. It needs a request id only to keep

@@ -6,14 +6,11 @@ import os
 import weakref
 from typing import Any, Protocol
 
-from replaysvc_client._channel import DatasetChannel, StoreChannel
-from replaysvc_client._shards.channel import ShardedChannel
+from replaysvc_client._channel import DatasetChannel
 from replaysvc_client._shards.ring import Ring
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.update_queue import UpdateQueue
 from replaysvc_core.errors import ReplayError
-from replaysvc_core.identity import DatasetRef
-from replaysvc_core.requests import Store
 
 
 class _Closable(Protocol):
@@ -23,10 +20,10 @@ class _Closable(Protocol):
 
 
 class Session:
-    """A store or a ring of shards, and the handles that must close before it does."""
+    """A client's stores, and the handles that must close before they do."""
 
-    def __init__(self, store: Store | Ring) -> None:
-        self.store = store
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
         self.handles: weakref.WeakSet[_Closable] = weakref.WeakSet()
         self._update_queues: dict[tuple[int, str], UpdateQueue] = {}
         # Each queue with its process, and how many were left after finished ones were last removed.
@@ -36,13 +33,11 @@ class Session:
         self.deleted: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.store,)
+        return type(self), (self.ring,)
 
     def channel(self, name: str) -> DatasetChannel:
         """A new channel to a dataset. The empty name is for requests about the whole store."""
-        if isinstance(self.store, Ring):
-            return ShardedChannel(self.store, name)
-        return StoreChannel(self.store, DatasetRef(name))
+        return DatasetChannel(self.ring, name)
 
     def update_queue(self, name: str) -> UpdateQueue:
         """The one queue for all of this process's updates to a dataset, which keeps their order."""
@@ -68,7 +63,7 @@ class Session:
         queues: list[_Closable] = [
             queue for queue, owner in list(self._row_queues.items()) if owner == pid
         ]
-        for part in (*list(self.handles), *queues, *list(self._update_queues.values()), self.store):
+        for part in (*list(self.handles), *queues, *list(self._update_queues.values()), self.ring):
             try:
                 part.close()
             except ReplayError as error:

@@ -19,7 +19,6 @@ from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import PackedChunks
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields import Field
-from replaysvc_core.info import LimiterPart
 from replaysvc_core.schema import Schema
 from replaysvc_core.wire import Count, Positive
 
@@ -48,18 +47,16 @@ class Cursor(NamedTuple):
             raise InvalidInput("a cursor's steps must be a list of step ids")
 
 
-@dataclasses.dataclass(frozen=True)
-class SamplingWeight:
-    """How much one shard has to draw from, by which a client shares sequences out among shards."""
+def cursors_to_state(cursors: list[Cursor]) -> Any:
+    """A stream's state has a dict for one store, and a list of those for shards."""
+    return [cursor._asdict() for cursor in cursors] if cursors[1:] else cursors[0]._asdict()
 
-    weight: int
-    steps: int
-    # The fields that a batch would have; None if the dataset does not exist, or in a `BatchReply`.
-    fields: dict[str, Field] | None = None
-    # Why the weight is zero, if it is.
-    reason: str | None = None
-    # The shard's part of the dataset's limiter, if it has one and was asked only for its weight.
-    part: LimiterPart | None = None
+
+def cursors_from_state(state: Any) -> list[Cursor]:
+    given = state if isinstance(state, list) else [state]
+    if not all(isinstance(one, dict) and one.keys() == set(Cursor._fields) for one in given):
+        raise InvalidInput("this state is not that of an online stream over one dataset")
+    return [Cursor(one["serial"], np.asarray(one["steps"], np.int64)) for one in given]
 
 
 class FieldPlan(NamedTuple):
@@ -130,11 +127,9 @@ class BatchReply:
     stored_bytes: int = 0
     # With `machine`: how much of `stored_bytes` is in no file that a reader could map.
     unsealed_bytes: int = 0
-    # With `only` in the request: the dataset's weight.
-    weight: SamplingWeight | None = None
     limiter: bool = False
-    # For an online stream: the cursor that its next request gives.
-    online: Cursor | None = None
+    # For an online stream: the cursors that its next request gives.
+    online: list[Cursor] | None = None
 
 
 class Position(NamedTuple):
@@ -145,6 +140,8 @@ class Position(NamedTuple):
     # Those of the store's episode table.
     layout: Count
     changes: Count
+    # How many updates of priorities there have been.
+    updates: Count
     # The rows that the mirror lacks are the fresh ones.
     cursor: Cursor
 
@@ -169,7 +166,10 @@ class Delta:
     # the new rows and then these.
     moved: Array
     copies: Columns
+    # The same for rows whose priorities are new or have changed, if the options need those.
+    weighed: Array
+    priorities: Array
     max_steps: Count
-    next_serial: Count
+    max_batch_bytes: Count
     # What a reply says of the store and the dataset's size.
     empty_reply: BatchReply

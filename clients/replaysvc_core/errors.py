@@ -57,6 +57,13 @@ class Conflict(ReplayError):
     status = 409
 
 
+class ShardsChanged(ReplayError):
+    """The sender must find the dataset's shards, and bring them any change that is `proposed`."""
+
+    code = "shards_changed"
+    status = 409
+
+
 class SampleTimeout(ReplayError):
     """The dataset did not become ready in time."""
 

@@ -16,6 +16,7 @@ from replaysvc_core.errors import InvalidInput, Unreachable
 
 REQUEST_HEADER = "replaysvc-request"
 DATASET_HEADER = "replaysvc-dataset"
+SEAT_HEADER = "replaysvc-seat"
 LABEL_HEADER = "replaysvc-label"
 # Names a body that has been sent in parts, in place of the request's own.
 PARTS_HEADER = "replaysvc-parts"
@@ -98,3 +99,6 @@ class DatasetRef:
 
     name: str
     identity: str | None = None
+    # `Sharing.seat`, from a client of shards. A store refuses "" for a dataset that has shards,
+    # and takes None as a request for its own part.
+    seat: str | None = None

@@ -5,8 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Annotated, Any, Literal, TypedDict
 
+import numpy as np
 from msgspec import Meta
 
+from replaysvc_core.arrays import Array
+from replaysvc_core.checks import check_count
+from replaysvc_core.errors import Conflict
 from replaysvc_core.fields import Field
 from replaysvc_core.messages import Json
 from replaysvc_core.tags import Tags
@@ -16,19 +20,27 @@ from replaysvc_core.wire import Count, Number, RowNumber, Seconds
 # The file and the problem in the damage report of a store that has lost a whole dataset.
 LOST_FILE = "every file"
 LOST_PROBLEM = "the store came back without this dataset, so the rows that it had are lost"
-BUDGETS: tuple[Literal["max_steps"], Literal["max_bytes"]] = ("max_steps", "max_bytes")
+Budget = Literal["max_steps", "max_bytes"]
+BUDGETS: tuple[Budget, Budget] = ("max_steps", "max_bytes")
 LIMITER_SETTINGS = ("ratio", "tolerance", "min_steps")
+# Sums of float32 rewards are right to about this many digits.
+_SCORE_DIGITS = 6
 Erase = Literal["episodes", "rows"]
 Sort = Literal["time", "score", "length"]
 Order = Literal["asc", "desc"]
 
 
-class Sharing(TypedDict):
-    """What each shard notes once all have a dataset: how many they are, and the whole budgets."""
+@dataclasses.dataclass(frozen=True)
+class StoredSettings:
+    """A dataset's budgets and idle timeout, for which 0 means no limit, its way to erase, and
+    what its user has said of it.
+    """
 
-    count: Count
-    max_steps: Count
-    max_bytes: Count
+    max_steps: int = 0
+    max_bytes: int = 0
+    idle_timeout: float = 600.0
+    erase: Erase = "episodes"
+    about: Json = dataclasses.field(default_factory=dict)
 
 
 class Lifetime(TypedDict):
@@ -73,7 +85,6 @@ class DatasetSettings(TypedDict, total=False):
     about: Json
     # The least that its lifetime counts are to be.
     lifetime: Lifetime
-    sharing: Sharing
     # If this creates the dataset, it stands in for one that the store has lost.
     lost: bool
 
@@ -103,6 +114,7 @@ class DatasetInfo:
         lost_shards: The shards that did not answer, whose data the figures lack.
         erase: What the budget takes at a time: "episodes" or "rows".
         about: The user's description of the dataset, such as the frame rate or the joints' names.
+        shards: The addresses of its shards, in order, if it has any.
         created: When the dataset was made, in seconds since 1970, if the store recorded that.
     """
 
@@ -127,6 +139,7 @@ class DatasetInfo:
     erase: Erase = "episodes"
     about: dict[str, Any] = dataclasses.field(default_factory=dict)
     created: float | None = None
+    shards: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,6 +211,24 @@ class EpisodePage:
 
 
 @dataclasses.dataclass(frozen=True)
+class Matches:
+    """The episodes that pass some filters, oldest first, as columns."""
+
+    # The id of each one's first held row.
+    step_id: Array
+    rows: Array
+    score: Array
+    started: Array
+    # By which a later request can leave out the episodes that have changed since.
+    moment: str
+
+    def take(self, which: Array) -> Matches:
+        columns = (self.step_id, self.rows, self.score, self.started)
+        step_id, rows, score, started = (column[which] for column in columns)
+        return Matches(step_id, rows, score, started, self.moment)
+
+
+@dataclasses.dataclass(frozen=True)
 class SnapshotInfo:
     """A snapshot's name, when it was made in seconds since 1970, and its size."""
 
@@ -205,3 +236,22 @@ class SnapshotInfo:
     created: float
     steps: int
     episodes: int
+
+
+def shown_scores(scores: Array) -> Array:
+    """To the digits that the viewer shows, but never coarser than to a whole number."""
+    with np.errstate(all="ignore"):
+        places = _SCORE_DIGITS - 1 - np.floor(np.log10(np.abs(scores)))
+        scale = 10.0 ** np.nan_to_num(places).clip(0, 300)
+        return np.asarray(np.rint(scores * scale) / scale)
+
+
+def check_budget(given: DatasetSettings, key: Budget, size: int, budget: int) -> int:
+    """The budget after a change. Raises Conflict if that would erase data unasked."""
+    new = check_count(given.get(key, budget), key)
+    if 0 < new < size and new != budget and not given.get("shrink"):
+        raise Conflict(
+            f"{key}={new} is below the current size of {size}, so it would erase data: "
+            "pass shrink=True if you mean that"
+        )
+    return new

@@ -23,7 +23,6 @@ from replaysvc_core.batches import (
     Delta,
     KeyedChunks,
     Position,
-    SamplingWeight,
     SegmentField,
 )
 from replaysvc_core.checks import check_count
@@ -32,18 +31,20 @@ from replaysvc_core.identity import DatasetRef
 from replaysvc_core.info import (
     DatasetInfo,
     DatasetSettings,
+    EpisodeFilters,
     EpisodeInfo,
     EpisodePage,
     EpisodeQuery,
     LimiterPart,
-    Sharing,
+    Matches,
     SnapshotInfo,
 )
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.schema import Schema
+from replaysvc_core.sharing import Load, ShardInfo, Shared
 from replaysvc_core.statistics import FieldStatistics, Summary
 from replaysvc_core.tags import Tags
-from replaysvc_core.update import Update, UpdateReply, check_step_ids, make_update
+from replaysvc_core.update import ROW_MASK, Update, UpdateReply, check_step_ids, make_update
 from replaysvc_core.upload import AppendReply, Progress, Upload
 from replaysvc_core.wire import Count, Positive, RowNumber, Seconds
 
@@ -72,6 +73,8 @@ class Request(Generic[R]):
     # Whether it needs a token that may write; and whether it creates a dataset that is missing.
     writes: ClassVar[bool] = False
     creates: ClassVar[bool] = False
+    # Whether a shard serves it whatever its sender knows of the others.
+    takes_any_seat: ClassVar[bool] = False
     # A deletion keeps its own method, so that a proxy which forbids deleting still does.
     method: ClassVar[str] = "POST"
 
@@ -216,6 +219,48 @@ class GetProgress(Request[Progress]):
 
 
 @dataclass
+class HasEpisodes(Request[list[bool]]):
+    """Whether each of these is held."""
+
+    ids: list[str]
+
+
+@dataclass
+class MatchEpisodes(Request[Matches]):
+    """All that pass the filters, by their scores as the viewer rounds them."""
+
+    filters: EpisodeFilters
+    # A part of the id; and an earlier reply's `moment`, since which they must not have changed.
+    text: str = ""
+    unchanged_since: str | None = None
+
+
+@dataclass
+class DescribeEpisodes(Request[list[tuple[EpisodeInfo, str | None]]]):
+    """The held episodes that have these steps, each with the id of the next in its chain."""
+
+    steps: Array
+
+
+@dataclass
+class EraseEpisodes(Request[int]):
+    """Erase the episodes that have these steps. Gives the number that were held."""
+
+    writes = True
+    steps: Array
+
+
+@dataclass
+class EditTags(Request[None]):
+    """Change an episode's tags, each spelt as a filter is."""
+
+    writes = True
+    id: str
+    add: list[str]
+    remove: list[str]
+
+
+@dataclass
 class ReadRows(Request[Columns]):
     """An episode's rows."""
 
@@ -280,7 +325,8 @@ class DrawBatches(BatchRequest):
     count: Annotated[int, Meta(ge=1, le=256)] = 1
     # If given, the reply is one batch of just these sequences, numbered through all the batches.
     only: Annotated[list[Count], Meta(min_length=1)] | None = None
-    online: Cursor | None = None
+    # One for each shard, or else one.
+    online: list[Cursor] | None = None
     # From a stream that prefetches, for the viewer: the last batch that its caller has taken.
     used: Count | None = None
     wait: Seconds = 0.0
@@ -299,7 +345,8 @@ class DrawBatches(BatchRequest):
     def checked(self) -> DrawBatches:
         options = self.options.checked()
         if self.online:
-            self.online.check()
+            for cursor in self.online:
+                cursor.check()
             if self.count > 1:
                 raise InvalidInput("online batches come one at a time: count must be 1")
         if self.only:
@@ -327,6 +374,26 @@ class ReadWindows(BatchRequest):
         if (steps.shape, options.mode) != ((options.batch_size,), "pad") or options.goal:
             raise InvalidInput("a read has mode 'pad', no goal, and a step id for each sequence")
         return dataclasses.replace(self, options=options, steps=steps)
+
+
+@dataclass
+class ReadStretches(Request[Columns]):
+    """For a plan that a client has made: so many rows from each of these steps on.
+
+    Small fields come packed, and large ones as `FieldPlan.copies`. Those that the store lacks are
+    left out. Raises NotFound if any row has gone, or the store has restarted.
+    """
+
+    epoch: str
+    steps: Array
+    rows: Array
+    fields: list[str]
+
+    def checked(self) -> ReadStretches:
+        steps, rows = check_step_ids(self.steps), check_step_ids(self.rows)
+        if steps.shape != (rows.size,) or rows.ndim != 1 or ((rows < 1) | (rows > ROW_MASK)).any():
+            raise InvalidInput("each stretch needs a step id and a number of rows")
+        return ReadStretches(self.epoch, steps, rows, self.fields)
 
 
 @dataclass
@@ -361,8 +428,9 @@ class Follow(Request[Delta | None]):
 
     options: SampleOptions
     position: Position | None
-    # The most that the mirror may take in all.
-    max_bytes: Count
+    # The most that the mirror may take in all. None asks for no rows, but only for their episodes
+    # and priorities.
+    max_bytes: Count | None
     # The rows that it has drawn since the last request.
     sampled_rows: Count = 0
 
@@ -373,7 +441,7 @@ class Follow(Request[Delta | None]):
 
 
 @dataclass
-class GetCursor(Request[Cursor]):
+class GetCursor(Request[list[Cursor]]):
     """Where an online stream that opens now begins."""
 
 
@@ -391,18 +459,46 @@ class NoteUse(Request[None]):
 
 
 @dataclass
-class GetWeight(Request[SamplingWeight]):
-    """How much one shard has to draw from."""
+class GetShard(Request[ShardInfo]):
+    """A server's place among shards."""
 
-    options: SampleOptions
-
-    def checked(self) -> GetWeight:
-        return GetWeight(self.options.checked())
+    takes_any_seat = True
 
 
 @dataclass
-class GetSharing(Request[Sharing | None]):
-    """What one shard knows of the dataset on the others."""
+class Share(Request[None]):
+    """Give a shard what all of them share, unless it has that version or a later one."""
+
+    writes = takes_any_seat = True
+    shared: Shared
+    # If this creates the dataset, it stands in for one that the shard has lost.
+    lost: bool = False
+
+
+@dataclass
+class Measure(Request[Load]):
+    """A shard's load, with erasures for about so many rows."""
+
+    rows: Count = 0
+
+
+@dataclass
+class Settle(Request[None]):
+    """What the whole dataset's budget and priorities mean for one shard."""
+
+    writes = True
+    # From `Load.erasures`.
+    stops: Array
+    elsewhere: Annotated[float, Meta(ge=0, le=3.5e38)]
+    # The steps and the bytes past which it is to ask for this again.
+    room: tuple[Count, Count]
+
+
+@dataclass
+class Balance(Request[None]):
+    """Hold all shards together to the budget, and tell each the others' greatest priority."""
+
+    writes = True
 
 
 @dataclass
@@ -414,12 +510,24 @@ class CallLimiter(Request[LimiterPart | None]):
     start: Count | None = None
     # Whether a learner lacks data.
     starved: bool | None = None
-    # Take these rows off the part's lead, or raise SampleTimeout if it has no credit.
-    charge: Positive | None = None
+
+
+@dataclass
+class Pay(Request[int]):
+    """Charge the limiter for batches that a learner plans itself. Gives how many were paid for.
+
+    Raises SampleTimeout if there is no credit.
+    """
+
+    # In each batch.
+    rows: Positive
+    batches: Positive
+    # More that it would like to pay for ahead of need.
+    spare: Count = 0
 
     @property
     def needs_id(self) -> bool:
-        return self.charge is not None
+        return True
 
 
 @dataclass
@@ -470,16 +578,18 @@ class GetWeights(Request[tuple[int, Columns] | None]):
     newer_than: Count
 
 
-# Shards answer these together, as one store would.
+# One server answers these, and so do shards together.
 DatasetRequest = (
-    ListDatasets | Configure | GetInfo | GetSchema | GetStatistics | DeleteDataset
-    | Append | UpdateSteps | GetEpisode | GetProgress | ReadRows | SetTags | DeleteEpisode
+    Ping | ListDatasets | Configure | GetInfo | GetSchema | GetStatistics | DeleteDataset
+    | Append | UpdateSteps | GetEpisode | GetProgress | ReadRows | SetTags | EditTags
+    | DeleteEpisode | MatchEpisodes | DescribeEpisodes | EraseEpisodes
+    | DrawBatches | ReadWindows | GetChunks | GetChunkFiles | GetSegmentField
+    | GetCursor | NoteUse | Pay | Share | Balance
     | MakeSnapshot | ListSnapshots | DeleteSnapshot | Fork | PutWeights | GetWeights
 )  # fmt: skip
 # These have an answer for each shard, and the client puts those together.
 ShardRequest = (
-    Ping | ListEpisodes | DrawBatches | ReadWindows | GetChunks | GetChunkFiles
-    | GetSegmentField | Follow
-    | GetCursor | NoteUse | GetWeight | GetSharing | CallLimiter | GetSummaries
+    GetShard | ListEpisodes | HasEpisodes | Follow | ReadStretches | GetSummaries
+    | CallLimiter | Measure | Settle
 )  # fmt: skip
 AnyRequest = DatasetRequest | ShardRequest

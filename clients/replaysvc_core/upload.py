@@ -142,6 +142,8 @@ class AppendReply:
     allowance: int | None = None
     # How many bytes of rows one upload should hold, when that many are waiting.
     request_bytes: int = UPLOAD_BYTES
+    # Whether a shard asks this writer to hold the whole dataset to its budget.
+    asks_balance: bool = False
 
 
 class Progress(NamedTuple):

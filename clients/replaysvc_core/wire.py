@@ -53,8 +53,8 @@ def from_message(kind: type[T], message: Message) -> T:
         raise InvalidInput(f"not a valid message: {error!r:.300}") from None
 
 
-def to_json(value: Any, omit: str = "") -> Any:
-    """A value in types that `json` writes. Dataclasses go without their attribute `omit`."""
+def to_json(value: Any, omit: tuple[str, ...] = ()) -> Any:
+    """A value in types that `json` writes. Dataclasses go without the attributes in `omit`."""
     if isinstance(value, float):
         return json_number(value)
     if isinstance(value, dict):
@@ -66,5 +66,5 @@ def to_json(value: Any, omit: str = "") -> Any:
     if isinstance(value, Field):
         return field_to_json(value)
     if dataclasses.is_dataclass(value):
-        return {key: to_json(item, omit) for key, item in vars(value).items() if key != omit}
+        return {key: to_json(item, omit) for key, item in vars(value).items() if key not in omit}
     return value

@@ -11,6 +11,7 @@ import functools
 import logging
 import re
 import time
+from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -21,11 +22,11 @@ from replaysvc.api.metrics import Metrics
 from replaysvc.api.workers import ThreadPools
 from replaysvc.engine.call import Call
 from replaysvc_core.errors import TooLarge
-from replaysvc_core.identity import DATASET_HEADER, DatasetRef
+from replaysvc_core.identity import DATASET_HEADER, SEAT_HEADER, DatasetRef
 from replaysvc_core.messages import encode_message
 from replaysvc_core.requests import PROTOCOL, Append
 from replaysvc_core.small_uploads import SMALL_BYTES, unpack_together
-from replaysvc_core.upload import decompressed
+from replaysvc_core.upload import AppendReply, decompressed
 from replaysvc_core.wire import to_message
 
 log = logging.getLogger("replaysvc")
@@ -35,8 +36,9 @@ LINGER_SECONDS = 0.025
 _GROUP_UPLOADS, _GROUP_DECODED_BYTES = 128, 32 << 20
 _PATH = re.compile(f"/python/{PROTOCOL}/datasets/([^/]+)/{Append.operation}")
 _IDENTITY = DATASET_HEADER.encode()
-# A dataset's name and identity.
-_Key = tuple[str, bytes]
+_SEAT = SEAT_HEADER.encode()
+# A dataset's name and identity, and the seat that its writers take this server for.
+_Key = tuple[str, bytes, bytes]
 # The two messages of a response.
 _Reply = tuple[Message, Message]
 
@@ -100,7 +102,7 @@ class Merging:
             and self._workers.waiting["writes"] < limits.max_waiting_requests
             and self._guard.lets_write(scope)
         ):
-            return path[1], headers[_IDENTITY]
+            return path[1], headers[_IDENTITY], headers.get(_SEAT, b"")
         return None
 
     async def _stored(self, queue: _Queue, body: bytes, can_wait: bool) -> _Reply | None:
@@ -121,33 +123,45 @@ class Merging:
                 async with asyncio.timeout(LINGER_SECONDS):
                     await queue.is_due.wait()
             group, queue.waiting = queue.waiting[:_GROUP_UPLOADS], queue.waiting[_GROUP_UPLOADS:]
+            is_patient = not queue.is_due.is_set()
             if not queue.waiting:
                 queue.is_due.clear()
             if not group:
                 del self._queues[key]
                 return
-            reply, job = None, functools.partial(self._store, key, [body for body, _ in group])
+            job = functools.partial(self._store, key, [body for body, _ in group], is_patient)
+            replies: Sequence[_Reply | None] = [None] * len(group)
             try:
-                reply = await self._workers.run("write", key[0], job)
+                replies = await self._workers.run("write", key[0], job)
             except Exception as error:
                 log.debug("%d uploads are served one by one: %s", len(group), error)
-            for _, future in group:
+            for (_, future), reply in zip(group, replies, strict=True):
                 if not future.cancelled():
                     future.set_result(reply)
 
-    def _store(self, key: _Key, bodies: list[bytes]) -> _Reply:
-        call, service = Call(DatasetRef(key[0], key[1].decode("latin-1"))), self._workers.service
+    def _store(self, key: _Key, bodies: list[bytes], is_patient: bool) -> list[_Reply]:
+        call = Call(DatasetRef(key[0], key[1].decode("latin-1"), key[2].decode("latin-1")))
+        service = self._workers.service
+        service.check_seat(call)
         upload = decompressed(unpack_together(bodies), self._check_size)
-        body = b"".join(encode_message(to_message(service.append_decoded(call, upload))))
-        self._metrics.sent.inc(len(body) * len(bodies))
-        headers = [
-            (b"content-length", b"%d" % len(body)),
-            (b"content-type", BINARY.encode()),
-            (_IDENTITY, str(call.ref.identity).encode()),
-        ]
-        start = {"type": "http.response.start", "status": 200, "headers": headers}
-        return start, {"type": "http.response.body", "body": body}
+        reply = service.append_decoded(call, upload, is_patient=is_patient)
+        first = rest = _response(call, reply)
+        if reply.asks_balance:
+            rest = _response(call, dataclasses.replace(reply, asks_balance=False))
+        self._metrics.sent.inc(len(rest[1]["body"]) * len(bodies))
+        return [first, *[rest] * (len(bodies) - 1)]
 
     def _check_size(self, nbytes: int) -> None:
         if nbytes > min(_GROUP_DECODED_BYTES, self._workers.limits.max_decoded_bytes):
             raise TooLarge("together they are too large")
+
+
+def _response(call: Call, reply: AppendReply) -> _Reply:
+    body = b"".join(encode_message(to_message(reply)))
+    headers = [
+        (b"content-length", b"%d" % len(body)),
+        (b"content-type", BINARY.encode()),
+        (_IDENTITY, str(call.ref.identity).encode()),
+    ]
+    start = {"type": "http.response.start", "status": 200, "headers": headers}
+    return start, {"type": "http.response.body", "body": body}

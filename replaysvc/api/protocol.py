@@ -11,6 +11,7 @@ from replaysvc.api.metrics import ROUTE
 from replaysvc.api.router import Router
 from replaysvc.api.workers import HttpCall, ThreadPools
 from replaysvc_core import requests
+from replaysvc_core.identity import SEAT_HEADER
 from replaysvc_core.messages import Buffer, Message, decode_message
 from replaysvc_core.small_uploads import unpack_together
 from replaysvc_core.wire import from_message, to_message
@@ -18,21 +19,27 @@ from replaysvc_core.wire import from_message, to_message
 _KINDS: dict[tuple[str, str], type[requests.Request[Any]]] = {
     (kind.method, kind.operation): kind for kind in get_args(requests.AnyRequest)
 }
-# The threads for reads that are not quick queries.
-_POOLS: dict[type, str] = dict.fromkeys(
-    (requests.ReadRows, requests.GetWeights, requests.GetStatistics, requests.GetSummaries), "bulk"
-) | dict.fromkeys(
-    (
-        requests.ReadWindows,
-        requests.GetChunks,
-        requests.GetChunkFiles,
-        requests.GetSegmentField,
-        requests.Follow,
-        requests.GetWeight,
-        requests.NoteUse,
-        requests.CallLimiter,
-    ),
-    "sample",
+# The threads for reads that are not quick queries, and for writes that others may be waiting for.
+_POOLS: dict[type, str] = (
+    dict.fromkeys(
+        (requests.ReadRows, requests.GetWeights, requests.GetStatistics, requests.GetSummaries),
+        "bulk",
+    )
+    | dict.fromkeys(
+        (
+            requests.ReadWindows,
+            requests.GetChunks,
+            requests.GetChunkFiles,
+            requests.GetSegmentField,
+            requests.Follow,
+            requests.ReadStretches,
+            requests.Pay,
+            requests.NoteUse,
+            requests.CallLimiter,
+        ),
+        "sample",
+    )
+    | dict.fromkeys((requests.Share, requests.Settle), "shards")
 )
 
 
@@ -46,13 +53,15 @@ def add_protocol_routes(router: Router, workers: ThreadPools) -> None:
         scope, is_held = call.http.scope, False
         if (kind := _KINDS.get((call.http.method, operation))) is None:
             raise HTTPException(404)
-        scope[ROUTE] = operation
+        scope[ROUTE], call.ref.seat = operation, call.http.headers.get(SEAT_HEADER, "")
 
         def parse(body: Buffer) -> requests.Request[Any]:
             if kind.method == "DELETE":
                 return from_message(kind, Message({"value": dict(call.http.query_params)}))
-            if kind is requests.Append and scope["query_string"]:
-                return requests.Append(unpack_together([body]))
+            if kind is requests.Append and (query := scope["query_string"]):
+                return requests.Append(
+                    unpack_together([body]), "soon" if query == b"soon" else "now"
+                )
             return from_message(kind, decode_message(body)).checked()
 
         def answer(request: requests.Request[Any]) -> Response:
@@ -68,7 +77,9 @@ def add_protocol_routes(router: Router, workers: ThreadPools) -> None:
                 return await workers.when_ready(call, request.wait, lambda: answer(request))
             return await workers.read(call, lambda: answer(request), _POOLS.get(kind, "query"))
         require_writer(scope)
-        response = await workers.write(call, lambda body: answer(parse(body)))
+        response = await workers.write(
+            call, lambda body: answer(parse(body)), _POOLS.get(kind, "write")
+        )
         if is_held:
             waits.must_wait(scope, "paced writer", call.label, "learners are behind")
         else:

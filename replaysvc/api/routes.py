@@ -47,8 +47,8 @@ S = D + "/snapshots/{snapshot}"
 W = D + "/weights/{weights}"
 P = "/v1/parts/{id}"
 _ARRAYS = (BINARY, ZIP, {"reward": [0.0, 0.5], "is_first": [True, False]})
-# A server knows nothing of other shards.
-_CLIENT_ONLY = "lost_shards"
+# These routes tell of this server's own part.
+_CLIENT_ONLY = ("shards", "lost_shards")
 _DELETED = ({"deleted": "run-1"},)
 
 

@@ -19,6 +19,7 @@ from replaysvc.api.access import Access
 from replaysvc.api.app import create_app
 from replaysvc.api.flow import KEEP_ALIVE_SECONDS
 from replaysvc.api.heap import trim_heap
+from replaysvc.api.peers import Peers
 from replaysvc.api.workers import ThreadPools
 from replaysvc.engine.service import Service
 from replaysvc.engine.store import OpenStore
@@ -100,7 +101,7 @@ def serve(
     """
     _allow_connections()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    workers = ThreadPools(Service(store))
+    workers = ThreadPools(Service(store, Peers(store, access.token).whole))
     certificate, key = tls or (None, None)
     config = uvicorn.Config(
         create_app(workers, access),

@@ -35,7 +35,7 @@ from replaysvc_core.messages import Buffer
 T = TypeVar("T")
 # For each kind of work, the threads that one dataset may use. Writers mostly wait for the same
 # fsync, so many threads are cheap and make large groups. "bulk" is rows and weights.
-_THREADS = {"write": 64, "sample": 8, "query": 4, "bulk": 4, "viewer": 4}
+_THREADS = {"write": 64, "sample": 8, "query": 4, "bulk": 4, "viewer": 4, "status": 4, "shards": 4}
 # This many datasets may be stuck at once before the others run short of threads.
 _SHARES = 8
 _RECHECK_SECONDS = 0.01
@@ -94,12 +94,14 @@ class ThreadPools:
     ) -> Response:
         return call.identified(await self.run(kind, call.ref.name, reply))
 
-    async def write(self, call: HttpCall, reply: Callable[[Buffer], Response]) -> Response:
+    async def write(
+        self, call: HttpCall, reply: Callable[[Buffer], Response], kind: str = "write"
+    ) -> Response:
         """Run a write on the request's body."""
         with self.waits.writing(call.http.scope, call.label):
             body = await self.body(call)
             with self._counted("writes"):
-                return call.identified(await self.run("write", call.ref.name, lambda: reply(body)))
+                return call.identified(await self.run(kind, call.ref.name, lambda: reply(body)))
 
     async def parsed(self, call: HttpCall, parse: Callable[[Buffer], T]) -> T:
         """What `parse` makes of the body of a request that changes nothing."""

@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
 
         stack.callback(store.close, stop_seconds - _NOT_SEALING_SECONDS, finish_uploads)
         listener = stack.enter_context(listen(args.host, args.port))
-        url = _url(args, listener.getsockname()[1])
+        url = store.url = _url(args, listener.getsockname()[1])
 
         def ready() -> None:
             assert store.lock is not None

@@ -46,6 +46,8 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
     print(f"lifetime: {info.total_steps:,} steps, {info.total_episodes:,} episodes")
     if info.created:
         print(f"created: {time.strftime('%F %T', time.localtime(info.created))}")
+    if info.shards:
+        print(printable(f"shards: {', '.join(info.shards)}"))
     if info.about:
         print(f"about: {json.dumps(info.about)}")
     for report in info.damage:

@@ -1,6 +1,7 @@
 """The changes that requests make to a dataset. Each returns once it is on disk."""
 
 import dataclasses
+import json
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -16,12 +17,13 @@ from replaysvc.engine.write.commit import Committer, UndeclaredFeatures
 from replaysvc.engine.write.runs import Receipt
 from replaysvc.engine.write.updates import Updater
 from replaysvc.storage.answers import replay
-from replaysvc.storage.records import Answered, DeleteEpisodes, Record, SetTags
+from replaysvc.storage.records import Answered, Append, Configure, DeleteEpisodes, Record, SetTags
 from replaysvc_core.arrays import Columns
 from replaysvc_core.errors import Conflict, NotFound, ReplayError, error_to_json
 from replaysvc_core.identity import RequestId
 from replaysvc_core.info import DatasetSettings
 from replaysvc_core.schema import Table
+from replaysvc_core.sharing import Shared, proposal
 from replaysvc_core.strings import size_of
 from replaysvc_core.tags import Tags
 from replaysvc_core.update import Update, UpdateReply
@@ -77,13 +79,17 @@ class Changes:
                     staged.upload = dataclasses.replace(
                         staged.upload, unique_ids=True, retags=False
                     )
-                return staged.admit(self._catalog, self._limits, self._read_stored, group)
+                admitted = staged.admit(self._catalog, self._limits, self._read_stored, group)
+                self._unless_shared(admitted[0])
+                return admitted
 
             return self.commit(admit, episodes, request, repeatable=True)
 
     def configure(self, settings: DatasetSettings, request: RequestId | None = None) -> None:
         def admit(_: list[Record]) -> tuple[Record | None, None]:
-            return admit_settings(self._catalog, settings, self._limits), None
+            record = admit_settings(self._catalog, settings, self._limits)
+            self._unless_shared(record)
+            return record, None
 
         self.commit(admit, None, request)
 
@@ -157,6 +163,17 @@ class Changes:
             if not self._committer.fatal_error:
                 self._committer.force(Answered(request, answer))
         return cast(T, replay(answer))
+
+    def _unless_shared(self, record: Record | None) -> None:
+        """A shard changes nothing by itself that all must have alike."""
+        if self._catalog.shard and isinstance(record, Append | Configure) and record.schema:
+            own = self._catalog.shared
+            wanted = dataclasses.replace(own, schema=record.schema)
+            if isinstance(record, Configure):
+                wanted = Shared(record.settings, record.schema, record.limiter, own.sharing)
+            # By their JSON too, since 1 and True are equal in Python.
+            if wanted != own or json.dumps(wanted.settings.about) != json.dumps(own.settings.about):
+                raise proposal(wanted)
 
     def _read_stored(self, episode: str, start: int, stop: int, names: list[str]) -> Columns:
         """An episode's rows, with their values packed."""

@@ -24,13 +24,14 @@ from replaysvc.storage.manifest import (
     publish_manifest,
     stage_manifest,
 )
-from replaysvc.storage.records import StoredSettings, damage_report
+from replaysvc.storage.records import damage_report
 from replaysvc.storage.row_source import Damaged
 from replaysvc.storage.segment import Segment, SegmentEntry
 from replaysvc.storage.values import ValueFiles
 from replaysvc.storage.weights import WeightFiles
 from replaysvc_core.codecs import BadChunk
 from replaysvc_core.fields.names import SET
+from replaysvc_core.info import StoredSettings
 from replaysvc_core.schema import Schema
 
 

@@ -11,6 +11,7 @@ from replaysvc.engine.changes import Changes
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.rate_limit import RateLimit
 from replaysvc.engine.read.reader import Reader
+from replaysvc.engine.shard import ShardPart
 from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.guard import DamageGuard
 from replaysvc.engine.upkeep.housekeeping import Upkeep
@@ -88,6 +89,7 @@ class OpenDataset:
         self.changes = Changes(
             catalog, limits, reader, committer, updater, schedule, guard, self.upkeep
         )
+        self.part = ShardPart(catalog, self.changes, limits)
         self.weights = WeightFiles(files, directory)
 
     @property
@@ -106,7 +108,7 @@ class OpenDataset:
         self.upkeep.close(fatal_error, late)
 
     def info(self) -> DatasetInfo:
-        catalog = self.catalog
+        catalog, sharing = self.catalog, self.catalog.shard
         with catalog.lock:
             return DatasetInfo(
                 name=self.name,
@@ -124,6 +126,7 @@ class OpenDataset:
                 precision=catalog.schema.precision,
                 fields=dict(catalog.schema.fields),
                 limiter=dataclasses.asdict(catalog.limiter) if catalog.limiter else None,
+                shards=[address for address, _ in sharing.addresses] if sharing else [],
                 damage=[copy.deepcopy(dict(report)) for report in catalog.damage],
             )
 

@@ -13,13 +13,15 @@ from replaysvc.storage.records import Answered, Configure, Record, Sampled
 from replaysvc_core.errors import SampleTimeout, StorageError, TooLarge
 from replaysvc_core.identity import RequestId
 from replaysvc_core.info import LimiterPart
-from replaysvc_core.requests import CallLimiter, DrawBatches
+from replaysvc_core.requests import CallLimiter, DrawBatches, Pay
 from replaysvc_core.sampling.planner import not_ready
 
 # Longer than the pause between a waiting sample's attempts.
 _STARVED_SECONDS = 2.0
 # Charges conflict with each other as writes to one episode do. No episode has this id.
 _CHARGES = {""}
+# Of the tolerance, the most that a learner may pay for ahead of need.
+_SPARE_SHARE = 1 / 4
 
 
 class RateLimit:
@@ -66,19 +68,22 @@ class RateLimit:
         self._starved_until = 0.0
         return self._store(lambda: self._charge(rows, count), id)
 
-    def serve(self, request: CallLimiter, id: RequestId | None = None) -> LimiterPart | None:
-        """Do what a client asks of a shard's part of a limiter, if the dataset has such a part.
+    def pay(self, request: Pay, id: RequestId | None) -> int:
+        if not (self.applies and (limiter := self._catalog.limiter)):
+            return request.batches
+        if not isinstance(limiter, ShardLimiter):
+            self._starved_until = 0.0
+        spare = min(request.spare, int(limiter.band * _SPARE_SHARE) // request.rows)
+        return self._store(lambda: self._charge(request.rows, request.batches + spare), id)
 
-        Raises SampleTimeout if there is no credit for the charge.
-        """
+    def serve(self, request: CallLimiter) -> LimiterPart | None:
+        """Do what a client asks of a shard's part of a limiter, if the dataset has such a part."""
         if self.part is None:
             return None
         if request.start is not None:
             self._start(request.start)
         if request.starved is not None:
             self._starved_until = time.monotonic() + _STARVED_SECONDS * request.starved
-        if rows := request.charge:
-            self._store(lambda: self._charge(rows, 1), id)
         return self.part
 
     @property

@@ -1,13 +1,15 @@
 """Carries out each kind of request on an open store, for the HTTP routes and in process."""
 
-import dataclasses
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any, assert_never, cast
 
 from replaysvc.engine.call import Call
 from replaysvc.engine.dataset import OpenDataset
-from replaysvc.engine.read.listing import list_episodes
-from replaysvc.engine.read.reader import batch_bytes
+from replaysvc.engine.read.listing import described, list_episodes, matches
+from replaysvc.engine.read.reader import checked_bytes
+from replaysvc.engine.shard import admit_shared
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.store import OpenStore
 from replaysvc.engine.upkeep.compaction import request_bytes
@@ -16,17 +18,17 @@ from replaysvc.engine.write.first_priorities import FirstPriorities
 from replaysvc.engine.write.runs import Receipt
 from replaysvc.storage.files import storage_error
 from replaysvc.storage.manifest import Counters
-from replaysvc.storage.records import StoredSettings
 from replaysvc_core import requests
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.batches import BatchReply, Cursor, KeyedChunks, SamplingWeight, machine_digest
-from replaysvc_core.errors import DatasetGone, InvalidInput, NotFound
-from replaysvc_core.info import DatasetSettings
-from replaysvc_core.options import SampleOptions
+from replaysvc_core.batches import BatchReply, Cursor, KeyedChunks, machine_digest
+from replaysvc_core.errors import DatasetGone, InvalidInput, NotFound, ShardsChanged
+from replaysvc_core.info import DatasetSettings, StoredSettings
+from replaysvc_core.requests import Channel
 from replaysvc_core.sampling.planner import not_ready
 from replaysvc_core.schema import Schema
+from replaysvc_core.sharing import ShardInfo, proposed
 from replaysvc_core.statistics import Summary
-from replaysvc_core.tags import Tags, check_tags, merged_tags, without_tags
+from replaysvc_core.tags import Tags, check_tags, edited_tags, merged_tags, without_tags
 from replaysvc_core.update import check_step_ids
 from replaysvc_core.upload import AppendReply, Progress, Upload, decompressed
 
@@ -34,19 +36,32 @@ from replaysvc_core.upload import AppendReply, Progress, Upload, decompressed
 class Service:
     """Checks each request against the store's limits, and hands it to its dataset."""
 
-    def __init__(self, store: OpenStore) -> None:
-        self.store = store
-        self.limits = store.limits
+    def __init__(self, store: OpenStore, whole: Callable[[str], Channel] | None = None) -> None:
+        """`whole` leads to all shards of a dataset, for senders that know of this one only."""
+        self.store, self.limits, self.whole = store, store.limits, whole
 
     def serve(self, call: Call, request: requests.Request[requests.R]) -> requests.R:
         """May block on the disk, but never waits for data: it raises SampleTimeout at once."""
+        if not request.takes_any_seat:
+            self.check_seat(call)
         return cast(requests.R, self._serve(call, cast(requests.AnyRequest, request)))
+
+    def check_seat(self, call: Call) -> None:
+        """Raise ShardsChanged if the sender would take this store for all of a dataset's."""
+        if (seat := call.ref.seat) is None:
+            return
+        if dataset := self.store.find(call.ref.name) if call.ref.name else None:
+            fits = not dataset.catalog.sharing or dataset.catalog.sharing.fits(seat)
+        else:
+            fits = bool(seat) or not self.store.neighbour()
+        if not fits:
+            raise ShardsChanged("this server is one of several shards")
 
     def _serve(self, call: Call, request: requests.AnyRequest) -> Any:
         store, check_name = self.store, self.limits.check_name
         match request:
-            case requests.Append(upload):
-                return self._append(call, upload)
+            case requests.Append(upload, merge):
+                return self._append(call, upload, is_patient=merge == "soon")
             case requests.DrawBatches():
                 return self._draw(call, request)
             case requests.ReadWindows():
@@ -54,7 +69,10 @@ class Service:
             case requests.GetChunks(epoch, keys):
                 return self._chunks(call, epoch, keys)
             case requests.UpdateSteps(update):
-                return store.writable(call).changes.update(update, call.reserve, call.id)
+                reply = store.writable(call).changes.update(update, call.reserve, call.id)
+                if update.priority is not None:
+                    self._balance(call)
+                return reply
             case requests.Ping():
                 return None
             case requests.ListDatasets():
@@ -65,8 +83,16 @@ class Service:
                 return store.require(call).info()
             case requests.GetSchema():
                 return store.require(call).catalog.schema
-            case requests.GetSharing():
-                return store.require(call).catalog.sharing
+            case requests.GetShard():
+                return self._shard(call)
+            case requests.Share():
+                return self._share(call, request)
+            case requests.Measure(rows):
+                return store.require(call).part.measure(rows)
+            case requests.Settle():
+                return store.writable(call).part.settle(request)
+            case requests.Balance():
+                return self._balance(call)
             case requests.GetStatistics(lifetime=True):
                 return store.require(call).lifetime_statistics()
             case requests.GetStatistics(episodes):
@@ -80,6 +106,23 @@ class Service:
                 return list_episodes(store.require(call).catalog, query)
             case requests.GetEpisode(id):
                 return store.require(call).reader.summary(id)
+            case requests.HasEpisodes(ids):
+                found = store.resolve(call)
+                return [bool(found and id in found.catalog.table.slots) for id in ids]
+            case requests.MatchEpisodes():
+                return matches(store.require(call).catalog, request)
+            case requests.DescribeEpisodes(steps):
+                return described(store.require(call).catalog, steps)
+            case requests.EraseEpisodes(steps):
+                dataset = store.writable(call)
+                ids = [episode.id for episode, _ in described(dataset.catalog, steps)]
+                return dataset.changes.delete_held(ids)
+            case requests.EditTags(id, add, remove):
+                edit = functools.partial(edited_tags, add=add, remove=remove)
+                return store.writable(call).changes.change_tags(id, edit, call.id)
+            case requests.ReadStretches():
+                dataset = store.require(call)
+                return dataset.guard.retrying(dataset.reader.stretches, request, call.reserve)
             case requests.GetProgress(id):
                 found = store.resolve(call)
                 return found.reader.progress(id) if found else Progress()
@@ -100,22 +143,23 @@ class Service:
             case requests.GetCursor():
                 found = store.resolve(call)
                 # All of a dataset that is still to come is fresh.
-                return found.reader.cursor() if found else Cursor.start()
+                return [found.reader.cursor() if found else Cursor.start()]
             case requests.NoteUse():
                 return store.require(call).reader.note_batch(call.learner, request)
             case requests.Follow():
-                dataset = store.require(call)
-                if delta := dataset.guard.retrying(dataset.reader.delta, request, call.reserve):
+                dataset, given = store.require(call), (request, call.reserve, bool(call.ref.seat))
+                if delta := dataset.guard.retrying(dataset.reader.delta, *given):
                     self._offer_files(delta.empty_reply)
                 return delta
             case requests.GetSegmentField(epoch, field, number):
                 dataset = store.require(call)
                 return dataset.guard.retrying(dataset.reader.segment_field, epoch, field, number)
-            case requests.GetWeight(options):
-                return self._weight(call, options)
+            case requests.Pay():
+                dataset = store.require(call)
+                return dataset.guard.retrying(dataset.rate_limit.pay, request, call.id)
             case requests.CallLimiter():
                 dataset = store.require(call)
-                return dataset.guard.retrying(dataset.rate_limit.serve, request, call.id)
+                return dataset.guard.retrying(dataset.rate_limit.serve, request)
             case requests.MakeSnapshot(id, key):
                 return store.snapshot(call, check_name(id, "a snapshot's name"), key)
             case requests.ListSnapshots():
@@ -145,6 +189,9 @@ class Service:
         """Store an upload that is not compressed, and create the dataset if need be."""
         priorities = FirstPriorities(upload)
         upload = priorities.upload
+        if call.ref.identity and self.store.resolve(call) is None:
+            # This raises that the dataset is lost, before its rows can be refused as misfits.
+            self.store.create(call, _empty_catalog())
         verify_packed(upload, self.current_schema(call), self.limits, call.reserve)
         if self.store.resolve(call) is None:
             # A first write that is refused must not leave an empty dataset behind.
@@ -152,20 +199,58 @@ class Service:
             record, _ = admit_upload(catalog, upload, self.limits, 0, lambda *_: {})
             if record:
                 self.store.create(call, catalog)
-        dataset = self.store.writable(call)
-        receipt = dataset.changes.append(upload, call.id)
+        while True:
+            dataset = self.store.writable(call)
+            try:
+                receipt = dataset.changes.append(upload, call.id)
+                break
+            except ShardsChanged as error:
+                if not ((whole := self._whole_for(call)) and (shared := proposed(error))):
+                    raise
+            whole.send(requests.Share(shared))
         if update := priorities.update(dataset.catalog):
             dataset.changes.update(update, call.reserve, None)
+            dataset.part.has_new_priorities = True
+        if call.ref.seat is None and dataset.part.asks_balance(is_patient=False):
+            self._balance(call)
         return receipt
 
-    def _append(self, call: Call, upload: Upload) -> AppendReply:
+    def _whole_for(self, call: Call) -> Channel | None:
+        """The way to all shards, if the call's dataset has any and its sender does not know."""
+        dataset = self.store.resolve(call) if call.ref.seat is None else None
+        return (
+            self.whole(dataset.name) if self.whole and dataset and dataset.catalog.shard else None
+        )
+
+    def _balance(self, call: Call) -> None:
+        if whole := self._whole_for(call):
+            whole.send(requests.Balance())
+
+    def _shard(self, call: Call) -> ShardInfo:
+        store = self.store
+        about = store.instance, store.url, store.neighbour()
+        if not (dataset := store.resolve(call) if call.ref.name else None):
+            return ShardInfo(*about)
+        with (catalog := dataset.catalog).lock:
+            state = dataset.is_read_only, catalog.rows > 0, catalog.counters.next_serial
+            return ShardInfo(*about, catalog.shared, *state)
+
+    def _share(self, call: Call, request: requests.Share) -> None:
+        if self.store.resolve(call) is None:
+            catalog = _empty_catalog()
+            if record := admit_shared(catalog, request.shared, self.limits):
+                catalog.apply(record)
+            self.store.create(call, catalog, bool(call.ref.identity or request.lost))
+        self.store.writable(call).part.share(request.shared)
+
+    def _append(self, call: Call, upload: Upload, *, is_patient: bool) -> AppendReply:
         def reserve(size: int) -> None:
             self.limits.check("max_decoded_bytes", size, "the decoded size of the upload in bytes")
             call.reserve(size)
 
-        return self.append_decoded(call, decompressed(upload, reserve))
+        return self.append_decoded(call, decompressed(upload, reserve), is_patient=is_patient)
 
-    def append_decoded(self, call: Call, upload: Upload) -> AppendReply:
+    def append_decoded(self, call: Call, upload: Upload, *, is_patient: bool) -> AppendReply:
         receipt, dataset = self.store_upload(call, upload), self.store.require(call)
         return AppendReply(
             receipt.stored,
@@ -175,9 +260,12 @@ class Service:
             dataset.rate_limit.lead,
             dataset.rate_limit.allowance,
             request_bytes(dataset.catalog),
+            bool(call.ref.seat) and dataset.part.asks_balance(is_patient),
         )
 
     def _configure(self, call: Call, settings: DatasetSettings) -> None:
+        if whole := self._whole_for(call):
+            return whole.send(requests.Configure(settings))
         dataset = self.store.resolve(call)
         if dataset is None:
             catalog, lost = _empty_catalog(), bool(call.ref.identity or settings.get("lost"))
@@ -187,7 +275,7 @@ class Service:
         dataset.changes.configure(settings, call.id)
 
     def _draw(self, call: Call, request: requests.DrawBatches) -> BatchReply:
-        batch_bytes(self.limits, request, {})
+        checked_bytes(self.limits, request, {})
         try:
             dataset = self.store.require(call)
             dataset.reader.note_use(call.learner, request.options, request.used)
@@ -221,16 +309,6 @@ class Service:
             return dataset.reader.chunks(epoch, keys, call.reserve)
 
         return dataset.guard.retrying(read)
-
-    def _weight(self, call: Call, options: SampleOptions) -> SamplingWeight:
-        try:
-            dataset = self.store.require(call)
-            weight = dataset.guard.retrying(dataset.reader.sampling_weight, options)
-            return dataclasses.replace(weight, part=dataset.rate_limit.part)
-        except DatasetGone:
-            raise
-        except NotFound as error:
-            return SamplingWeight(0, 0, reason=str(error))
 
     def _summaries(self, call: Call, steps: Array | None, keep: int | None) -> dict[str, Summary]:
         dataset, checked = (

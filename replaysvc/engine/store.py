@@ -47,6 +47,7 @@ from replaysvc_core.errors import (
 )
 from replaysvc_core.identity import DatasetRef, RequestId
 from replaysvc_core.info import LOST_FILE, LOST_PROBLEM, SnapshotInfo
+from replaysvc_core.sharing import Sharing, proposal
 
 log = logging.getLogger("replaysvc")
 # A dataset that stands in for a lost one takes its serials from somewhere in this range, so that
@@ -75,6 +76,8 @@ class OpenStore:
         self.archive_figures: Callable[[], dict[str, float]] = dict
         # Whether readers on this machine are told where the sealed chunks are.
         self.offers_files = True
+        # What tells this run from any other, and the URL that it is served at.
+        self.instance, self.url = secrets.token_hex(16), ""
         self.files = files
         self._rescue = rescue
         self._root = directory / "datasets"
@@ -136,6 +139,11 @@ class OpenStore:
         """The datasets, also while the store is closing."""
         return [dataset for _, dataset in sorted(self._datasets.copy().items())]
 
+    def neighbour(self) -> Sharing | None:
+        """This store's place in the dataset that has the most shards."""
+        places = [d.catalog.shard for d in self.loaded() if d.catalog.shard]
+        return max(places, key=lambda sharing: sharing.count, default=None)
+
     def find(self, name: str) -> OpenDataset | None:
         self._check_open()
         dataset = self._datasets.get(name)
@@ -180,7 +188,9 @@ class OpenStore:
                 snapshots = self.snapshots.describe(parent)
                 known[:0] = (f"{parent.name}{SEPARATOR}{about.name}" for about in snapshots)
             names = ", ".join(map(repr, known[:50])) or "none"
-            raise NotFound(f"there is no dataset {brief(call.ref.name)}; the store has: {names}")
+            raise NotFound(
+                f"there is no dataset {brief(call.ref.name)}; the store has: {names}", dataset=True
+            )
         return dataset
 
     def writable(self, call: Call) -> OpenDataset:
@@ -202,8 +212,11 @@ class OpenStore:
             if call.ref.identity and not lost:
                 # Only the client can say what its settings were.
                 raise DatasetGone(f"the store has come back without dataset {name!r}", lost=True)
+            if call.ref.seat and not catalog.shard:
+                raise proposal(catalog.shared)
             catalog.created = time.time()
-            catalog.counters.next_serial = self._deleted.first_serial(name)
+            least = catalog.shard.first_serial if catalog.shard else 0
+            catalog.counters.next_serial = max(least, self._deleted.first_serial(name))
             if lost:
                 catalog.counters.next_serial += secrets.choice(_SERIALS_AFTER_LOSS)
                 catalog.report(damage_report(LOST_FILE, LOST_PROBLEM))

@@ -276,8 +276,6 @@ class Learners:
             rank_variables = {"RANK": str(rank), "WORLD_SIZE": str(self._count)}
             rank_variables |= gpus[rank] | interfaces.get(self._nodes[rank], {})
             arguments = [*self._command, f"--logdir={folders[rank]}"]
-            if peers := set(self._nodes) - {self._nodes[rank]}:
-                arguments = ["replaysvc.ray._rank", ",".join(sorted(peers)), *arguments]
             worker.start(
                 Command(arguments, self._log(rank), shared | rank_variables, restarts=False)
             )

@@ -16,15 +16,16 @@ from crc32c import crc32c
 
 from replaysvc.storage.files import Files
 from replaysvc.storage.journal import Position
-from replaysvc.storage.records import RECORDS, SHARD_LIMITER, DamageReport, StoredSettings
+from replaysvc.storage.records import RECORDS, SHARD_LIMITER, DamageReport
 from replaysvc.storage.segment import SegmentEntry
 from replaysvc.storage.values import value_file
 from replaysvc_core.codecs import codec_features
 from replaysvc_core.errors import StorageError
 from replaysvc_core.fields import codec_names
-from replaysvc_core.info import Sharing, SnapshotInfo
+from replaysvc_core.info import SnapshotInfo, StoredSettings
 from replaysvc_core.messages import Json
 from replaysvc_core.schema import Schema
+from replaysvc_core.sharing import Sharing
 from replaysvc_core.system import sync_file_system
 from replaysvc_core.tags import Tags
 
@@ -50,6 +51,8 @@ class Counters:
     total_steps: int = 0
     total_episodes: int = 0
     skipped_updates: int = 0
+    # On a shard, the greatest priority that the others have.
+    greatest_elsewhere: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +114,7 @@ class Manifest:
     def to_json(self) -> Json:
         data = dict(vars(self))
         data |= {"features": sorted(self.features), "schema": self.schema.to_json()}
+        data["sharing"] = self.sharing and self.sharing.to_json()
         for key in _NESTED:
             data[key] = data[key] and dict(vars(data[key]))
         return {key: value for key, value in data.items() if value is not None or key == "limiter"}
@@ -126,6 +130,7 @@ class Manifest:
             frozenset(given["features"]),
             Schema.from_json(given["schema"]),
         )
+        given["sharing"] = Sharing.from_json(given.get("sharing"))
         given["segments"] = list(map(SegmentEntry._make, given["segments"]))
         return cls(**given)
 

@@ -19,10 +19,11 @@ from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import PackedChunks
 from replaysvc_core.errors import StorageError
 from replaysvc_core.identity import RequestId
-from replaysvc_core.info import Erase, Lifetime, Sharing
+from replaysvc_core.info import Lifetime, StoredSettings
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.ranges import matrix_row
 from replaysvc_core.schema import Schema
+from replaysvc_core.sharing import Sharing
 from replaysvc_core.tags import Tags
 
 # Arrays of references to a mutable field's values are named by this and the field.
@@ -35,19 +36,6 @@ UNCHANGED = -1
 ENDS_UNDRAWN = 2
 # The feature of a dataset that has held one shard's part of a limiter.
 SHARD_LIMITER = "shard-limiter"
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredSettings:
-    """A dataset's budgets and idle timeout, for which 0 means no limit, its way to erase, and
-    what its user has said of it.
-    """
-
-    max_steps: int = 0
-    max_bytes: int = 0
-    idle_timeout: float = 600.0
-    erase: Erase = "episodes"
-    about: Json = dataclasses.field(default_factory=dict)
 
 
 class DamageReport(TypedDict):
@@ -232,10 +220,8 @@ class Configure(Record):
     def to_message(self) -> Message:
         settings, schema = dict(vars(self.settings)), self.schema.to_json()
         header = {"settings": settings, "schema": schema, "limiter": self.limiter}
-        return Message(
-            header
-            | {key: value for key in ("sharing", "lifetime") if (value := getattr(self, key))}
-        )
+        rest = {"sharing": self.sharing and self.sharing.to_json(), "lifetime": self.lifetime}
+        return Message(header | {key: value for key, value in rest.items() if value})
 
     @classmethod
     def from_message(cls, message: Message) -> Configure:
@@ -244,7 +230,7 @@ class Configure(Record):
             StoredSettings(**header["settings"]),
             Schema.from_json(header["schema"]),
             header.get("limiter"),
-            header.get("sharing"),
+            Sharing.from_json(header.get("sharing")),
             header.get("lifetime"),
         )
 
@@ -337,6 +323,24 @@ class DeleteEpisodes(Record):
 
 
 @dataclasses.dataclass
+class Trim(Record):
+    """What the other shards mean for this one: rows to erase, and their greatest priority."""
+
+    required_keys: ClassVar = {"trim"}
+
+    # For each episode that loses rows, the step id that they stop before.
+    stops: Array
+    elsewhere: float
+
+    def to_message(self) -> Message:
+        return Message({"trim": self.elsewhere}, {"stops": self.stops})
+
+    @classmethod
+    def from_message(cls, message: Message) -> Trim:
+        return cls(message.arrays["stops"], message.header["trim"])
+
+
+@dataclasses.dataclass
 class SetTags(Record):
     """New tags for episodes that are stored, by serial."""
 
@@ -408,6 +412,7 @@ RECORDS: list[type[Record]] = [
     MoveValues,
     Sampled,
     DeleteEpisodes,
+    Trim,
     SetTags,
     SetAside,
     ClearDamage,

@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 
 import replaysvc
-from replaysvc.cli import main
+from replaysvc.cli import main, stores
 from replaysvc.engine.write import runs
 from replaysvc_client import Conflict, _dataset
 from replaysvc_client._write import copy as copying
 from replaysvc_client._write import writer as writing
 from replaysvc_core.schema import Schema
 from support.effort import thorough
+from support.shards import make_unequal, open_shards
 
 FIELDS = {
     "obs": {"dtype": "float32"},
@@ -58,7 +59,8 @@ def steps(episodes):
 class History:
     """Each method whose name starts with `do_` acts on a store, and on what that should hold."""
 
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, on_shards=False):
+        self.on_shards = on_shards
         self.folder, self.chance, self.numbers = folder, random.Random(seed), itertools.count(1)
         self.expected = {"train": {}, "mirror": {}}
         self.train = self.expected["train"]
@@ -67,11 +69,16 @@ class History:
             self.client.dataset(name, fields=FIELDS)
 
     def open(self):
-        self.client = replaysvc.open(self.folder / "store")
+        self.client = self.opened()
         self.data = self.client.dataset("train")
         self.writers = {aligned: self.data.writer(aligned=aligned) for aligned in ("to", "from")}
         # By alignment: the writer's running episode, and the step that waits for its observation.
         self.playing = {}
+
+    def opened(self, *_, **__):
+        if self.on_shards:
+            return open_shards(self.folder, self.chance.sample(range(3), 3))
+        return replaysvc.open(self.folder / "store")
 
     def close(self):
         for aligned in list(self.playing):
@@ -171,7 +178,11 @@ class History:
 
     def command(self, *arguments):
         self.close()
-        assert main([*map(str, arguments), "--store", str(self.folder / "store")]) == 0
+        with pytest.MonkeyPatch.context() as patch:
+            if self.on_shards:
+                patch.setattr(stores, "connect", self.opened)
+            store = "http://shards" if self.on_shards else str(self.folder / "store")
+            assert main([*map(str, arguments), "--store", store]) == 0
         self.open()
 
     def do_restart(self):
@@ -256,6 +267,12 @@ class History:
 @pytest.mark.parametrize("seed", range(100 if thorough() else 6))
 def test_nothing_acknowledged_is_lost_and_nothing_is_made_up(tmp_path, seed):
     History(tmp_path, seed).play(60)
+
+
+@pytest.mark.parametrize("seed", range(50 if thorough() else 2))
+def test_the_same_holds_on_three_unequal_shards(tmp_path, seed, monkeypatch):
+    make_unequal(monkeypatch)
+    History(tmp_path, seed, on_shards=True).play(60)
 
 
 def absent_values_become_zeros(patch):

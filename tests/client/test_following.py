@@ -160,7 +160,6 @@ def test_a_mixture_follows_each_dataset(data, server, asked):
     [
         ({}, {"cache_bytes": 1000}),
         ({}, {"select": "priority"}),
-        ({"limiter": {"ratio": 1e6, "tolerance": 10**9}}, {}),
         ({"fields": {"latent": {"dtype": "float32", "mutable": True}}}, {}),
         ({"fields": {"task": {"dtype": "str", "optional": True}}}, {}),
     ],

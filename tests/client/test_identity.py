@@ -10,6 +10,7 @@ from replaysvc_client import NotFound, Unreachable, connect
 from support.cells import rows
 from support.proxy import Cut, Proxy
 from support.server import Server
+from support.shards import part
 
 NOTE = {"note": {"dtype": "int64", "mutable": True}}
 
@@ -101,18 +102,18 @@ def test_a_shard_that_comes_back_empty_gets_the_datasets_settings(tmp_path):
         with connect([first.url, second.url]) as client:
             client.dataset("train", max_steps=101, idle_timeout=7, fields=NOTE)
         wipe(second)
-        with connect([first.url, second.url]) as client, connect(second.url) as direct:
+        with connect([first.url, second.url]) as client:
             data = client.dataset("train")
             for written in (False, True):
                 info = data.info()
                 assert (info.max_steps, len(info.damage)) == (101, 1)
                 assert second.url in info.damage[0]["file"]
-                assert bool(direct.datasets()) == written
+                assert bool(second.request("GET", "/v1/datasets").json()["datasets"]) == written
                 with data.writer() as writer:
                     for _ in range(3):
                         writer.add_batch({"x": np.zeros(4)})
-            own = direct.dataset("train").info()
-            assert (own.max_steps, own.idle_timeout, own.fields["note"].mutable) == (51, 7, True)
+            own = part(client, "train", 1).info()
+            assert (own.max_steps, own.idle_timeout, own.fields["note"].mutable) == (101, 7, True)
 
 
 def test_closing_stores_the_rows_of_a_writer_that_was_dropped(store):

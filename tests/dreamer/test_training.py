@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import replaysvc
 from replaysvc.cli import main
+from replaysvc_client import connect
 from replaysvc_dreamer._config.schema import EnvConfig
 from replaysvc_dreamer._envs.environment import Environment
 from replaysvc_dreamer._report.logdir import Logdir
@@ -132,13 +133,15 @@ def test_a_new_run_on_episodes_that_are_too_short_collects_a_chain(train, logs, 
     assert logs().metrics()[-1]["steps"] == 100 + 9
 
 
-def test_on_shards_a_run_stitches_and_keeps_its_ratio(server, logs, tmp_path, capsys):
+def test_on_shards_a_run_has_chains_and_keeps_its_ratio(server, logs, tmp_path):
     options = ["--task=gym:CartPole-v1", "--updates=60", "--set=evaluation.episodes=0"]
     options += ["--set=replay.ratio=4", "--set=replay.prefill=100", "--envs=2"]
     with Server(tmp_path / "second") as second:
         store = f"--store={server.url},{second.url}"
         assert main(["train", store, f"--logdir={logs().path}", *BRIEF, *options]) == 0
-    assert "Shards have no chains" in capsys.readouterr().out
+        with connect(second.url) as client:
+            assert any(episode.follows for episode in client.dataset("train").episodes())
+            client.delete_dataset("train")
     # An update of 32 rows is worth 8 steps, and the tolerance is 16 updates.
     assert logs().metrics()[-1]["steps"] == pytest.approx(100 + 60 * 8, abs=24 * 8)
 

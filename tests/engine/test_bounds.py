@@ -21,14 +21,15 @@ from replaysvc.engine.store import open_store
 from replaysvc.engine.upkeep import compaction, schedule
 from replaysvc.storage.files import Files
 from replaysvc.storage.manifest import Counters
-from replaysvc.storage.records import DeleteEpisodes, StoredSettings
+from replaysvc.storage.records import DeleteEpisodes
 from replaysvc_client import Client, Conflict, ReplayError, Unreachable, connect
-from replaysvc_client._shards.ring import Ring
 from replaysvc_client._write import row_queue
 from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import StoredSettings
 from replaysvc_core.requests import DeleteDataset
 from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.schema import Schema
+from replaysvc_core.sharing import Era, Sharing
 from support.catalogs import append
 from support.cells import assert_batch, assert_episode, one_row, rows
 from support.disk import Disk, open_on
@@ -258,4 +259,4 @@ def test_step_ids_never_overflow(tmp_path):
         with pytest.raises(ReplayError, match="episodes in its life"):
             data.add_episode(rows(1, 2))
         with pytest.raises(ReplayError, match="more serials than"):
-            Ring([client._store] * 2, False, 0).global_ids(steps, 0)
+            Sharing(2, eras=(Era(0, 2),)).steps(steps, 0)

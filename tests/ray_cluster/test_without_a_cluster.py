@@ -154,24 +154,6 @@ def test_a_successor_waits_for_the_last_words_of_an_orphan(tmp_path):
         assert settled_size(log) == len("ready\nsaved\n")
 
 
-@pytest.mark.thorough
-def test_a_rank_that_waits_for_a_silent_peer_is_freed_when_it_is_stopped():
-    """Like gloo, the read goes on after the signal, until the connection ends."""
-    code = (
-        "import signal, socket, sys\n"
-        "from replaysvc.ray._rank import cut_after_sigterm\n"
-        "signal.signal(signal.SIGTERM, lambda *_: None)\n"
-        "cut_after_sigterm(['127.0.0.1'], 0)\n"
-        "socket.create_connection(('127.0.0.1', int(sys.argv[1]))).recv(1)\n"
-    )
-    with socket.create_server(("127.0.0.1", 0)) as peer:
-        peer.settimeout(120)
-        rank = subprocess.Popen([sys.executable, "-c", code, str(peer.getsockname()[1])])
-        with peer.accept()[0]:
-            rank.terminate()
-            assert rank.wait(60) == 0
-
-
 @pytest.mark.parametrize(
     ("flag", "words"),
     [

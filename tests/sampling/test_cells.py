@@ -15,6 +15,8 @@ from support.cells import (
     rows,
 )
 
+pytestmark = pytest.mark.laws
+
 
 @pytest.mark.parametrize("fill", ["zeros", "edge"])
 @pytest.mark.parametrize("mode", ["stitch", "within", "pad", "chain"])

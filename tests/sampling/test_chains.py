@@ -13,6 +13,8 @@ from support.cells import assert_cells, one_row, rows
 from support.disk import Disk, open_on
 from support.effort import thorough
 
+pytestmark = pytest.mark.laws
+
 
 def play(writer, plays):
     """Step the environments together. `plays` has the lengths of each one's episodes."""

@@ -11,6 +11,8 @@ from replaysvc_client import InvalidInput, SampleTimeout, SchemaError, TooLarge
 from support import laws
 from support.cells import assert_batch, assert_cells, assert_same, one_row, rows
 
+pytestmark = pytest.mark.laws
+
 
 @pytest.mark.parametrize(("lengths", "length"), [((1, 2, 3, 7), 4), ((1, 2, 3, 3), 8), ((5, 9), 1)])
 def test_stitch_follows_its_exact_law(data, lengths, length):
@@ -102,6 +104,7 @@ def test_a_batch_depends_on_neither_sealing_nor_restarts_nor_prefetch(store):
                 assert_same(next(stream), batch)
 
 
+@pytest.mark.one_store
 def test_a_seed_gives_the_same_draws_in_every_release(data):
     laws.fill(data, (10, 20, 30))
     batch = data.sample(4, 12, seed=1, index=2)

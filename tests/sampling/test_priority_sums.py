@@ -5,7 +5,8 @@ import pytest
 
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.storage.manifest import Counters
-from replaysvc.storage.records import StoredSettings, UpdateSteps
+from replaysvc.storage.records import UpdateSteps
+from replaysvc_core.info import StoredSettings
 from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.sampling.selectors import Prioritised
 from replaysvc_core.schema import Schema

@@ -10,6 +10,8 @@ from replaysvc_client import InvalidInput, SampleTimeout
 from support.cells import assert_batch, assert_same, rows
 from support.laws import fill, first_picks, follows
 
+pytestmark = pytest.mark.laws
+
 LENGTHS = [5, 1, 70, 2, 9]
 LENGTH = 4
 
@@ -68,7 +70,8 @@ def mixed_law(mode):
 def prioritised(data):
     fill(data, LENGTHS)
     cells = [(episode, row) for episode, n in enumerate(LENGTHS) for row in range(n)]
-    data.update([step(*c) for c in cells], priority=[priority_of(*c) for c in cells])
+    firsts = [episode.step_id for episode in data.episodes()]
+    data.update([firsts[e] + row for e, row in cells], priority=[priority_of(*c) for c in cells])
     data.flush()
     return data
 
@@ -105,6 +108,7 @@ def test_each_law_and_its_importance_weights(prioritised, mode):
         np.testing.assert_allclose(batch["sample/weight"], expected, rtol=1e-5)
 
 
+@pytest.mark.one_store
 def test_recent_tells_age_by_arrival_where_episodes_run_side_by_side(data):
     with data.writer() as writer:
         for row in range(60):
@@ -116,6 +120,7 @@ def test_recent_tells_age_by_arrival_where_episodes_run_side_by_side(data):
     assert follows(collections.Counter(first_cells(batch)), law)
 
 
+@pytest.mark.one_store
 def test_the_default_batch_is_untouched(data):
     fill(data, LENGTHS)
     before = data.sample(32, LENGTH, seed=1)
@@ -143,13 +148,14 @@ def test_new_rows_get_the_greatest_priority_held(data):
     data.add_episode(rows(0, 3), id="a")
     assert priorities(data, "a") == [1, 1, 1]
     for number, (given, expected) in enumerate([([0.25, 7, 0], 7), ([0.25, 0.5, 0], 0.5), (0, 1)]):
-        data.update([0, 1, 2], priority=given)
+        data.update(next(data.episodes()).step_id + np.arange(3), priority=given)
         data.flush()
         data.add_episode(rows(1, 2), id=f"new-{number}")
         assert priorities(data, f"new-{number}") == [expected] * 2
         data.delete_episode(f"new-{number}")
 
 
+@pytest.mark.one_store
 def test_the_last_wins_and_erased_steps_are_counted(data):
     fill(data, [4, 4])
     data.delete_episode("0")
@@ -187,6 +193,7 @@ def test_a_bad_update_raises_at_once(data, ids, priority, message):
 
 
 @pytest.mark.parametrize("unknown", [step(0, 4), step(1, 0)])
+@pytest.mark.one_store
 def test_an_id_that_was_never_given_out_takes_no_other_update_with_it(data, unknown):
     fill(data, [4])
     with pytest.raises(InvalidInput, match="never given out"):
@@ -198,6 +205,7 @@ def test_an_id_that_was_never_given_out_takes_no_other_update_with_it(data, unkn
     assert priorities(data, "0") == [3, 1, 3, 1]
 
 
+@pytest.mark.one_store
 def test_with_all_priorities_at_zero_a_sample_says_so(data):
     fill(data, [3])
     data.update([0, 1], priority=0)

@@ -12,6 +12,8 @@ from replaysvc_client.torch import BatchStream
 from support.cells import assert_batch, assert_cells, assert_same, one_row, rows
 from support.laws import count_sequences, fill, follows, stitch_law
 
+pytestmark = pytest.mark.laws
+
 
 @pytest.fixture
 def data(client, unused_name):
@@ -87,6 +89,7 @@ def test_an_online_state_counts_what_was_consumed_and_outlasts_a_restart(store):
 
 
 @pytest.mark.parametrize("mode", ["stitch", "within", "pad"])
+@pytest.mark.one_store
 def test_context_adds_the_rows_before_and_changes_no_pick(client, unused_name, mode):
     data = client.dataset(unused_name, max_steps=40)
     data.add_episode(rows(0, 41 + 9))

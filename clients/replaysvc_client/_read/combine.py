@@ -33,10 +33,7 @@ class Round:
     # The sequences' numbers through the batches, and each one's member.
     numbers: Array
     members: Array
-    # The members' cursors before it, and the sequences that have come.
-    cursors: list[Any]
     parts: dict[int, Recipe] = dataclasses.field(default_factory=dict)
-    abandoned: bool = False
 
 
 class Combiner(Fetcher):
@@ -85,7 +82,7 @@ class Combiner(Fetcher):
             if members is None:
                 return None
             numbers = np.array(request.only)
-            self._round = Round(index, count, numbers, members[numbers], self.cursor or [])
+            self._round = Round(index, count, numbers, members[numbers])
         current = self._round
 
         def ask(member: int) -> None:
@@ -95,9 +92,6 @@ class Combiner(Fetcher):
 
         wanted = np.unique(current.members).tolist()
         in_parallel(ask, [member for member in wanted if member not in current.parts])
-        if current.abandoned:
-            # Fresh windows among the sequences that did come must be served again.
-            self._round, self.cursor = None, current.cursors
         if len(current.parts) < len(wanted):
             return None
         self._round, fetchers = None, [self._members[member] for member in wanted]
@@ -118,11 +112,6 @@ class Combiner(Fetcher):
     def _alike(self, parts: dict[int, Recipe], wait: Wait) -> dict[int, Recipe]:
         """The members' sequences in the types that the batch is to have."""
         return parts
-
-    def _start_again(self) -> None:
-        """For `_ask` to call if its member will not give its sequences."""
-        assert self._round
-        self._round.abandoned = True
 
 
 def merge_recipes(by_member: dict[int, Recipe], members: Array, names: list[str]) -> Recipe:

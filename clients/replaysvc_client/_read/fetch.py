@@ -9,14 +9,12 @@ import logging
 import time
 from typing import Any
 
-import numpy as np
-
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.direct import FILES
-from replaysvc_client._read.following import Follower
+from replaysvc_client._read.following import Followable, Follower
 from replaysvc_client._read.frames import Frames
 from replaysvc_core.assemble import Recipe
-from replaysvc_core.batches import BatchReply, Cursor, SamplingWeight
+from replaysvc_core.batches import BatchReply, cursors_from_state, cursors_to_state
 from replaysvc_core.errors import NotFound, ReplayError, SampleTimeout, TooLarge
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import BatchRequest, Channel, DrawBatches, NoteUse
@@ -87,10 +85,9 @@ class Fetcher(abc.ABC):
     cursor: Any
 
     def __init__(self) -> None:
-        # From the last reply: its size, whether there is a limiter, and the dataset's weight.
+        # From the last reply: its size, and whether there is a limiter.
         self.received = 0
         self.limited = False
-        self.weight: SamplingWeight | None = None
         # How many batches make a request of a good size.
         self._affordable = 1
 
@@ -131,21 +128,19 @@ class DatasetFetcher(Fetcher):
     come with their plans.
     """
 
-    def __init__(self, channel: Channel, cache: ChunkCache | None, cursor: Any) -> None:
+    def __init__(self, channel: Followable, cache: ChunkCache | None, cursor: Any) -> None:
         super().__init__()
         self._channel = channel
         self._frames = Frames(channel, cache)
         self._follower = cache and Follower(channel, cache)
         # Whether the last plan named a chunk that was gone before it could be read.
         self._lost_race = False
-        self.cursor = cursor
+        self.cursor = cursor and cursors_to_state(cursors_from_state(cursor))
 
     def request(self, request: BatchRequest, wait: Wait) -> Recipe | None:
         changes: dict[str, Any] = {}
         if self.cursor:
-            changes["online"] = Cursor(
-                self.cursor["serial"], np.asarray(self.cursor["steps"], np.int64)
-            )
+            changes["online"] = cursors_from_state(self.cursor)
         if self._lost_race:
             # The limiter has been paid for these batches already.
             request = request.with_options(limited=False)
@@ -154,7 +149,7 @@ class DatasetFetcher(Fetcher):
         self.received, self.limited = 0, False
         if (reply := self._plan(dataclasses.replace(request, **changes), wait)) is None:
             return None
-        self.limited, self.weight = reply.limiter, reply.weight
+        self.limited = reply.limiter
         try:
             gathers, self.received = self._frames.gathers(reply)
         except NotFound:
@@ -162,7 +157,7 @@ class DatasetFetcher(Fetcher):
             self._lost_race, self._affordable = True, reply.count
             return None
         self.received += sum(array.nbytes for array in reply.rows.values()) // _ROWS_DISCOUNT
-        self._lost_race, self.cursor = False, reply.online and reply.online._asdict()
+        self._lost_race, self.cursor = False, reply.online and cursors_to_state(reply.online)
         return Recipe(reply.rows, gathers, reply.count)
 
     def report(self, options: SampleOptions, used: int) -> None:

@@ -4,24 +4,102 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import time
+from collections.abc import Callable
+from typing import Protocol
 
 from replaysvc_client._read.cache import ChunkCache
-from replaysvc_core.batches import BatchReply, Position
+from replaysvc_core.batches import BatchReply
 from replaysvc_core.errors import ReplayError, SampleTimeout, Unreachable
 from replaysvc_core.options import SampleOptions
-from replaysvc_core.requests import Channel, DrawBatches, Follow, NoteUse
+from replaysvc_core.requests import Channel, DrawBatches, Follow, NoteUse, Pay
 from replaysvc_core.sampling.drawn import MAX_SHOWN_CELLS, Drawn
 from replaysvc_core.sampling.mirror import Mirror
 
-# No batch is planned from a mirror that was brought up to date longer ago than this.
-LAG_SECONDS = 0.25
 # A stream that makes no more requests than this never has a mirror.
 _FIRST_REQUESTS = 3
 _ASK_AGAIN_SECONDS = 10.0
-_REPORT_SECONDS = 1.0
+_LAGS_BETWEEN_NOTES = 4
+_NOTED_REPLIES = 512
+# A stream pays the limiter ahead of need only if it takes this many batches within a lag.
+_FAST_BATCHES = 32
 # By a dataset's name, how often this process has changed it. Mirrors then catch up at once.
 OWN_CHANGES: collections.Counter[str] = collections.Counter()
+
+
+class Followable(Channel, Protocol):
+    """A channel that can bring a mirror up to date."""
+
+    def follow(
+        self, request: Follow, mirror: Mirror | None, seconds: float | None
+    ) -> Mirror | None:
+        """That mirror or a new one; None if the store must plan these batches itself."""
+
+
+class Kept:
+    """A mirror, if there is one, and whether it is due to be brought up to date."""
+
+    def __init__(self, name: str) -> None:
+        self.mirror: Mirror | None = None
+        self._name, self._due, self._own_changes = name, 0.0, 0
+        # The rows that have been drawn from it since the store last heard.
+        self.sampled_rows = 0
+
+    @property
+    def is_behind(self) -> bool:
+        return time.monotonic() >= self._due or self._own_changes != OWN_CHANGES[self._name]
+
+    def expire(self) -> None:
+        self._due = 0.0
+
+    def follow(
+        self,
+        update: Callable[[Follow, Mirror | None, float | None], Mirror | None],
+        options: SampleOptions,
+        max_bytes: int | None,
+        seconds: float | None,
+    ) -> None:
+        started, changes = time.monotonic(), OWN_CHANGES[self._name]
+        self.mirror = update(
+            Follow(options, None, max_bytes, self.sampled_rows), self.mirror, seconds
+        )
+        self._due, self._own_changes = started + (self.mirror or Mirror).lag, changes
+        self.sampled_rows = 0
+
+
+class Notes:
+    """Tells the viewer of batches that the store has not planned."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._due = channel, 0.0
+        self._drawn: collections.deque[Drawn] = collections.deque(maxlen=_NOTED_REPLIES)
+
+    def add(self, drawn: Drawn, lag: float) -> None:
+        request, options = drawn.request, drawn.request.options
+        used = drawn.last if request.used is None else request.used
+        if options.batch_size * options.width <= MAX_SHOWN_CELLS and options.fields != []:
+            self._drawn.append(drawn)
+        with contextlib.suppress(IndexError):
+            while self._drawn[0].request.options != options or self._drawn[0].last < used:
+                self._drawn.popleft()
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _LAGS_BETWEEN_NOTES * lag
+            self.send(options, used)
+
+    def send(self, options: SampleOptions, used: int) -> None:
+        with contextlib.suppress(ReplayError):
+            self._channel.send(self.filled(NoteUse(options, used)), 0)
+
+    def filled(self, note: NoteUse) -> NoteUse:
+        for drawn in self._drawn.copy():
+            if (
+                drawn.request.index <= note.used <= drawn.last
+                and drawn.request.options == note.options
+            ):
+                batch = drawn.batch(note.used)
+                note = dataclasses.replace(note, batch=batch) if len(batch["number"]) else note
+        return note
 
 
 class Follower:
@@ -30,16 +108,14 @@ class Follower:
     Loading a mirror takes no more time than the store's answers have, so short streams pay little.
     """
 
-    def __init__(self, channel: Channel, cache: ChunkCache) -> None:
+    def __init__(self, channel: Followable, cache: ChunkCache) -> None:
         self._channel, self._cache = channel, cache
         # Those that the store has taken, and so has checked.
         self._options: SampleOptions | None = None
-        self._mirror: Mirror | None = None
-        self._position: Position | None = None
-        self._is_complete, self._requests, self._seconds_to_spend = False, 0, 0.0
-        self._due = self._report_due = 0.0
-        self._own_changes = self._sampled_rows = 0
-        self._drawn: collections.deque[Drawn] = collections.deque()
+        self._kept, self._notes = Kept(channel.name), Notes(channel)
+        self._requests, self._seconds_to_spend, self._ask_again = 0, 0.0, 0.0
+        # The rows that the limiter has been paid for, and that have not been drawn.
+        self._credit = 0
 
     def batches(self, request: DrawBatches, retry_seconds: float | None) -> BatchReply | None:
         """None if the store must be asked."""
@@ -47,19 +123,20 @@ class Follower:
             return None
         if self._should_follow():
             self._follow(request.options, retry_seconds)
-        if not (self._mirror and self._is_complete):
+        if not ((mirror := self._kept.mirror) and mirror.is_complete):
             return None
         try:
-            reply, drawn = self._mirror.batches(request)
+            mirror.planner.ready(request.options)
         except SampleTimeout:
             self.expire()
             return None
-        self._sampled_rows += len(drawn.is_first) * request.options.length
-        self._drawn.append(drawn)
-        while self._drawn and self._drawn[0].last < request.used:
-            self._drawn.popleft()
-        if time.monotonic() >= self._report_due:
-            self.report(request.options, request.used)
+        if request.options.limited and mirror.empty_reply.limiter:
+            if not (count := self._paid_for(request, retry_seconds)):
+                return None
+            request = request.at_most(count)
+        reply, drawn = mirror.batches(request)
+        self._kept.sampled_rows += len(drawn.is_first) * request.options.length
+        self._notes.add(drawn, mirror.lag)
         return reply
 
     def answered(self, options: SampleOptions, seconds: float) -> None:
@@ -68,53 +145,51 @@ class Follower:
             self._drop()
             self._options, self._requests = options, 0
         self._requests += 1
-        self._seconds_to_spend = min(self._seconds_to_spend + seconds, LAG_SECONDS)
+        self._seconds_to_spend = min(self._seconds_to_spend + seconds, Mirror.lag)
 
     def expire(self) -> None:
         """The mirror is known to be behind."""
-        self._own_changes = -1
+        self._kept.expire()
 
     def report(self, options: SampleOptions, used: int) -> None:
-        self._report_due, note = time.monotonic() + _REPORT_SECONDS, NoteUse(options, used)
-        for drawn in self._drawn if options.batch_size * options.width <= MAX_SHOWN_CELLS else ():
-            if drawn.request.index <= used <= drawn.last:
-                batch = drawn.batch(used)
-                note.batch = batch if len(batch["number"]) else None
-        with contextlib.suppress(ReplayError):
-            self._channel.send(note, 0)
+        self._notes.send(options, used)
+
+    def _paid_for(self, request: DrawBatches, retry_seconds: float | None) -> int:
+        count, rows = request.shape[0], request.shape[1] * request.options.length
+        if request.only and request.count > 1:
+            return 0
+        if self._credit < rows:
+            lately = self._kept.sampled_rows // rows
+            pay = Pay(rows, count, lately * (lately >= _FAST_BATCHES))
+            with contextlib.suppress(SampleTimeout):
+                self._credit += rows * self._channel.send(pay, retry_seconds)
+        count = min(count, self._credit // rows)
+        self._credit -= count * rows
+        return count
 
     def _should_follow(self) -> bool:
-        is_due = time.monotonic() >= self._due
-        if self._is_complete:
-            return is_due or self._own_changes != OWN_CHANGES[self._channel.name]
+        if (mirror := self._kept.mirror) and mirror.is_complete:
+            return self._kept.is_behind
         is_worth = self._requests >= _FIRST_REQUESTS and self._seconds_to_spend > 0
-        return is_worth and (is_due or self._mirror is not None)
+        return is_worth and time.monotonic() >= self._ask_again
 
     def _follow(self, options: SampleOptions, retry_seconds: float | None) -> None:
-        started, changes = time.monotonic(), OWN_CHANGES[self._channel.name]
-        request = Follow(options, self._position, self._cache.room_for(self), self._sampled_rows)
+        started, room, kept = time.monotonic(), self._cache.room_for(self), self._kept
         try:
-            delta = self._channel.send(request, retry_seconds)
+            kept.follow(self._channel.follow, options, room, retry_seconds)
         except Unreachable:
             raise
         except ReplayError:
             # The request for batches will say what is wrong, or wait for it to pass.
-            delta = None
-        self._sampled_rows = 0
-        if delta is None:
+            kept.mirror = None
+        if not kept.mirror or kept.mirror.nbytes > room:
             self._drop()
-            self._due = started + _ASK_AGAIN_SECONDS
+            self._ask_again = started + _ASK_AGAIN_SECONDS
             return
-        if delta.start:
-            self._mirror = Mirror(self._channel.name, *delta.start)
-        assert self._mirror
-        self._mirror.apply(delta)
-        self._cache.reserve(self, self._mirror.nbytes)
-        self._position, self._is_complete = delta.position, delta.is_complete
-        self._due, self._own_changes = started + LAG_SECONDS, changes
-        if not delta.is_complete:
+        self._cache.reserve(self, kept.mirror.nbytes)
+        if not kept.mirror.is_complete:
             self._seconds_to_spend -= time.monotonic() - started
 
     def _drop(self) -> None:
-        self._mirror, self._position, self._is_complete = None, None, False
+        self._kept.mirror = None
         self._cache.reserve(self, 0)

@@ -1,196 +1,181 @@
-"""One dataset on every shard: each shard's share of the settings, and restoring a lost one."""
+"""One handle's way to each of a dataset's shards."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import time
+from collections.abc import Callable, Container, Iterable
 from typing import TypeVar
 
-from replaysvc_client._channel import StoreChannel
+from replaysvc_client._shards.agreement import next_step
 from replaysvc_client._shards.ring import Ring, Shard
-from replaysvc_core.errors import Conflict, DatasetGone, NotFound, ReplayError, Unreachable
-from replaysvc_core.fields import field_to_json
-from replaysvc_core.identity import DatasetRef
-from replaysvc_core.info import BUDGETS, LIMITER_SETTINGS, DatasetSettings, Sharing
-from replaysvc_core.requests import (
-    Configure,
-    GetInfo,
-    GetSchema,
-    GetSharing,
-    ListSnapshots,
-    R,
-    Request,
+from replaysvc_client._shards.seating import Seating, Survey
+from replaysvc_client._store_channel import StoreChannel
+from replaysvc_core.errors import (
+    AccessDenied,
+    Conflict,
+    DatasetGone,
+    NotFound,
+    SchemaError,
+    ShardsChanged,
+    Unreachable,
 )
+from replaysvc_core.identity import DatasetRef
+from replaysvc_core.info import DatasetSettings
+from replaysvc_core.requests import R, Request
+from replaysvc_core.sharing import Shared, proposed
 from replaysvc_core.threads import in_parallel
 
 T = TypeVar("T")
+# A request is refused once or twice for each change that comes in between.
+_MOST_REFUSALS = 100
 
 
 class ShardedDataset:
-    """A dataset's channels to its shards, which are numbered as in the ring."""
+    """Finds a dataset's shards, keeps them agreed, and carries requests to them by number."""
 
-    def __init__(self, ring: Ring, name: str) -> None:
-        self.ring, self.name = ring, name
-        self.refs = [DatasetRef(name) for _ in ring.shards]
-        # The settings that the handle was given, for when no shard has the dataset any more.
-        self.settings = DatasetSettings()
-        # For requests that wait for a lost shard, and for reads that may go on without it.
-        self.shards = list(map(StoreChannel, ring.shards, self.refs))
-        self.readers = list(map(StoreChannel, ring.readers, self.refs))
-        # Whether every shard is known to have noted that all have the dataset.
-        self.recorded_whole = False
+    def __init__(self, ring: Ring, name: str, settings: DatasetSettings) -> None:
+        self.ring, self.name, self._settings = ring, name, settings
+        self.refs: dict[Shard, DatasetRef] = {}
+        self._seating: Seating | None = None
+        self._is_agreed = False
 
-    def writer(self, number: int) -> StoreChannel:
-        """For writes that may create the dataset on this shard."""
-        return _ShardWriter(self, number)
+    def seating(self, seconds: float | None = None) -> Seating:
+        """As last found, if that is certain."""
+        if self._seating and self._seating.is_certain:
+            return self._seating
+        seating = self._survey(seconds)
+        if seating.sharing.whole and not (seating.sharing.version or seating.newcomers):
+            # They are known to belong together, so even a reader may tell them so.
+            with contextlib.suppress(AccessDenied, SchemaError, Unreachable):
+                return self.agree(None, seconds)
+        return seating
 
-    def read(
-        self, call: Callable[[StoreChannel], T], retry_seconds: float | None = None
-    ) -> tuple[dict[int, T], list[str]]:
-        """Each shard's result, and the shards that are lost. Raises NotFound if all of them do."""
-        ring = self.ring
+    def agreed(self, seconds: float | None = None) -> Seating:
+        """For a write: with every shard that answers up to date, and listed newcomers added."""
+        if self._is_agreed and self._seating and self._seating.is_certain:
+            return self._seating
+        return self.agree(None, seconds)
 
-        def one(reader: StoreChannel) -> T | ReplayError:
+    def agree(self, change: Shared | None, seconds: float | None = None) -> Seating:
+        """The `change` is dropped if another has come first."""
+        for _ in range(_MOST_REFUSALS):
+            seating = self._survey(seconds)
+            if not (shares := next_step(seating, change)):
+                self._is_agreed = True
+                return seating
+            in_parallel(lambda pair: self._at(pair[0]).send(pair[1], seconds), [*shares.items()])
+        raise self._unsettled()
+
+    def retrying(self, call: Callable[[], T], seconds: float | None) -> T:
+        """Make a call again whenever a shard says that the shards have changed, or must."""
+        for refusals in range(_MOST_REFUSALS):
             try:
-                return call(reader)
-            except (NotFound, Unreachable) as error:
-                if isinstance(error, Unreachable) and not ring.allow_lost:
+                return call()
+            except ShardsChanged as error:
+                change = proposed(error)
+            time.sleep(refusals * 1e-3)
+            if change:
+                self.agree(change, seconds)
+            else:
+                self._survey(seconds)
+        raise self._unsettled()
+
+    def shard(self, seating: Seating, number: int) -> StoreChannel:
+        return self._at(seating.shards[number], seating.sharing.seat(number))
+
+    def each(
+        self,
+        seating: Seating,
+        request: Request[R] | Callable[[int], Request[R]],
+        seconds: float | None = None,
+        *,
+        numbers: Iterable[int] | None = None,
+        needed: bool = True,
+    ) -> dict[int, R]:
+        """The replies of all shards, but those that lack the dataset or may be done without.
+
+        Raises NotFound if all lack it. Unless they are `needed`, it waits for none.
+        """
+        asked = list(range(len(seating.shards)) if numbers is None else numbers)
+
+        def ask(number: int) -> tuple[R] | NotFound | None:
+            own, channel = (
+                request(number) if callable(request) else request,
+                self.shard(seating, number),
+            )
+            try:
+                return self.ring.ask(
+                    seating.shards[number],
+                    lambda s: (channel.send(own, s),),
+                    seconds,
+                    needed=needed,
+                )
+            except DatasetGone:
+                raise
+            except NotFound as error:
+                if seating.is_read_only and error.details.get("dataset"):
+                    raise Conflict(
+                        f"{self.name!r} is not whole: {channel.address} lacks it"
+                    ) from None
+                if not error.details.get("dataset"):
                     raise
                 return error
 
-        def attempt() -> list[T | ReplayError] | None:
-            results = in_parallel(one, self.readers)
-            return None if all(isinstance(r, Unreachable) for r in results) else results
+        def attempt() -> list[tuple[R] | NotFound | None] | None:
+            results = in_parallel(ask, asked)
+            return results if any(results) or not needed or numbers is not None else None
 
-        results = ring.until_one_answers(attempt, retry_seconds)
-        found = {n: r for n, r in enumerate(results) if not isinstance(r, ReplayError)}
-        if not found:
-            # What was asked for may be on a lost shard.
-            errors = [r for r in results if isinstance(r, ReplayError)]
-            raise max(errors, key=lambda error: isinstance(error, (Unreachable, DatasetGone)))
-        lacking = [s for s, r in zip(ring.shards, results, strict=True) if isinstance(r, NotFound)]
-        self.check_whole(min(found), lacking)
-        for result in results:
-            if isinstance(result, DatasetGone):
-                raise result
-        lost = [repr(ring.shards[n]) for n, r in enumerate(results) if isinstance(r, Unreachable)]
-        return found, lost
+        results = self.ring.until_one_answers(attempt, seconds)
+        found = {n: r[0] for n, r in zip(asked, results, strict=True) if isinstance(r, tuple)}
+        if not found and numbers is None and (errors := list(filter(None, results))):
+            assert isinstance(errors[0], NotFound)
+            raise errors[0]
+        return found
 
-    def check_whole(self, holder: int, lacking: list[Shard]) -> None:
-        """A shard may not have had a dataset's first write yet, but it must have a snapshot."""
-        owner, _, name = self.name.rpartition("@")
-        if owner and lacking:
-            with contextlib.suppress(NotFound):
-                snapshots = self.ring.shards[holder].send(DatasetRef(owner), ListSnapshots())
-                if any(snapshot.name == name for snapshot in snapshots):
-                    raise Conflict(f"snapshot {self.name!r} is not whole: {lacking} lack it")
-
-    def prepare(self, number: int, retry_seconds: float | None = None) -> None:
-        """Give a shard the dataset if only others have it."""
-        with _unless_absent():
-            self.shards[number].send(GetSchema(), retry_seconds)
-            return
-        self.restore(number, retry_seconds)
-
-    def restore(self, number: int, retry_seconds: float | None) -> None:
-        """Make the dataset on a shard, with the settings of the first peer that has it."""
-        lost = bool(self.refs[number].identity)
-        settings = share_of(self.settings, number, len(self.ring))
-        for peer in range(len(self.ring)):
-            with contextlib.suppress(Unreachable), _unless_absent():
-                if peer != number:
-                    settings, was_whole = self._settings_like(peer, number)
-                    lost |= was_whole
-                    break
-        if settings or lost:
-            self.shards[number].send(
-                Configure(settings | ({"lost": True} if lost else {})), retry_seconds
-            )
-
-    def sharing_on(self, shard: StoreChannel, retry_seconds: float | None = None) -> Sharing | None:
-        """A shard's note that every shard of this ring has had the dataset, if it has one."""
-        with _unless_absent():
-            sharing = shard.send(GetSharing(), retry_seconds)
-            return sharing if sharing and sharing["count"] == len(self.ring) else None
-        return None
-
-    def record_whole(self, retry_seconds: float | None = None) -> None:
-        """Note on each shard that all have the dataset, so that a later absence shows as a loss."""
-        if all(ref.identity for ref in self.refs):
-            infos = [shard.send(GetInfo(), retry_seconds) for shard in self.shards]
-            steps, nbytes = (sum(getattr(info, key) for info in infos) for key in BUDGETS)
-            sharing = Sharing(count=len(infos), max_steps=steps, max_bytes=nbytes)
-            for shard in self.shards:
-                if shard.send(GetSharing(), retry_seconds) != sharing:
-                    shard.send(Configure({"sharing": sharing}), retry_seconds)
-            self.recorded_whole = True
-
-    def _settings_like(self, peer: int, number: int) -> tuple[DatasetSettings, bool]:
-        """A shard's settings, from a peer's, and whether it is known to have had the dataset."""
-        count, channel = len(self.ring), self.shards[peer]
-        info, schema = channel.send(GetInfo(), 0), channel.send(GetSchema(), 0)
-        names = schema.declared if schema.provisional else schema.fields
-        settings = DatasetSettings(
-            max_steps=info.max_steps,
-            max_bytes=info.max_bytes,
-            idle_timeout=info.idle_timeout,
-            erase=info.erase,
-            about=info.about,
-            fields={name: field_to_json(schema.fields[name]) for name in names},
-            implied=schema.implied,
+    def live(
+        self, seating: Seating, first: int, shunned: Container[int] = (), count: int = 0
+    ) -> int:
+        """The first shard from this one on that answers, of the first `count` if that is given."""
+        count = count or len(seating.shards)
+        numbers = sorted(((first + n) % count for n in range(count)), key=shunned.__contains__)
+        shards = seating.shards
+        return self.ring.until_one_answers(
+            lambda: next(
+                (n for n in numbers if not shards[n].is_lost() and shards[n].answers()), None
+            ),
+            None,
         )
-        if info.precision:
-            settings["precision"] = info.precision
-        if info.limiter and "shards" in info.limiter:
-            kept = {key: info.limiter[key] for key in LIMITER_SETTINGS}
-            settings["limiter"] = kept | {"shards": count}
-        if not (sharing := self.sharing_on(channel, 0)):
-            return settings, False
-        for key in BUDGETS:
-            # Unless the budget has been changed on that shard alone since.
-            if (sharing[key] + peer) // count == settings[key]:
-                settings[key] = (sharing[key] + number) // count
-        return settings | {"sharing": sharing}, True
+
+    def _survey(self, seconds: float | None) -> Seating:
+        survey = functools.partial(Survey, self.ring, self.name, self._at, seconds)
+        try:
+            seating = survey().seating()
+        except Conflict:
+            # Some may have answered before another client's change, and some after.
+            seating = survey().seating()
+        self._seating, self._is_agreed = seating, False
+        return seating
+
+    def _at(self, shard: Shard, seat: str = "/0/0") -> StoreChannel:
+        return _Seated(
+            shard, self.refs.setdefault(shard, DatasetRef(self.name)), self._settings, seat
+        )
+
+    def _unsettled(self) -> Conflict:
+        return Conflict(f"the shards of dataset {self.name!r} do not come to agree: {self.ring}")
 
 
-class _ShardWriter(StoreChannel):
-    """A write through it never creates the dataset with other settings than its peers have."""
+class _Seated(StoreChannel):
+    """Its requests say which shard they are for. Each has its own ref, since others share this."""
 
-    def __init__(self, dataset: ShardedDataset, number: int) -> None:
-        super().__init__(dataset.ring.shards[number], dataset.refs[number])
-        self._dataset, self._number = dataset, number
+    def __init__(self, shard: Shard, ref: DatasetRef, settings: DatasetSettings, seat: str) -> None:
+        super().__init__(shard, DatasetRef(ref.name, ref.identity, seat), settings)
+        self._known = ref
 
     def send(self, request: Request[R], retry_seconds: float | None = None) -> R:
-        if request.creates and not self._ref.identity:
-            self._dataset.prepare(self._number, retry_seconds)
-        reply = super().send(request, retry_seconds)
-        if request.creates and not self._dataset.recorded_whole:
-            with contextlib.suppress(ReplayError):
-                self._dataset.record_whole(0)
-        return reply
-
-    def _restore(self, retry_seconds: float | None) -> None:
-        self._dataset.restore(self._number, retry_seconds)
-
-
-def share_of(settings: DatasetSettings, number: int, count: int) -> DatasetSettings:
-    """The settings of one of `count` shards, which divide the budgets evenly."""
-    share = settings.copy()
-    for key in BUDGETS:
-        if key in settings:
-            share[key] = (settings[key] + number) // count
-    if isinstance(limiter := settings.get("limiter"), dict):
-        share["limiter"] = limiter | {"shards": count}
-    if number:
-        share.pop("lifetime", None)
-    return share
-
-
-@contextlib.contextmanager
-def _unless_absent() -> Iterator[None]:
-    try:
-        yield
-    except DatasetGone:
-        raise
-    except NotFound:
-        pass
+        try:
+            return super().send(request, retry_seconds)
+        finally:
+            self._known.identity = self.ref.identity or self._known.identity

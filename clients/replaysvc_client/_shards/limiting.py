@@ -13,36 +13,31 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping
+import time
 
 from replaysvc_client._shards.dataset import ShardedDataset
 from replaysvc_client._shards.merging import merge_limiter, unstarted_credit
-from replaysvc_core.errors import DatasetGone, NotFound, SampleTimeout, Unreachable
+from replaysvc_client._shards.seating import Seating
+from replaysvc_core.errors import SampleTimeout
 from replaysvc_core.info import LimiterPart
-from replaysvc_core.requests import CallLimiter
-from replaysvc_core.threads import in_parallel
+from replaysvc_core.requests import CallLimiter, Pay
+from replaysvc_core.sampling.planner import not_ready
+
+# A learner asks for the shards' leads this often, times their number, or when it finds no credit.
+_FRESH_SECONDS = 1 / 16
 
 
 class ShardLimiters:
-    """The limiters of a dataset's shards, as they have just reported themselves, by number."""
+    """The limiters of a dataset's shards, as they last reported themselves, by number."""
 
-    def __init__(
-        self,
-        dataset: ShardedDataset,
-        parts: Mapping[int, LimiterPart],
-        retry_seconds: float | None = None,
-    ) -> None:
-        self._dataset, self._retry_seconds = dataset, retry_seconds
-        self._parts = dict(parts)
+    def __init__(self, dataset: ShardedDataset) -> None:
+        self._dataset = dataset
+        self._parts: dict[int, LimiterPart] = {}
+        self._due = 0.0
 
-    @classmethod
-    def ask(cls, dataset: ShardedDataset) -> ShardLimiters:
-        found = dataset.read(lambda reader: reader.send(CallLimiter()))[0]
-        return cls(dataset, {number: part for number, part in found.items() if part})
-
-    def start_if_due(self) -> int:
+    def start_if_due(self, seating: Seating, seconds: float | None = None) -> int:
         """Start those that have not started, or return how many steps `min_steps` still lacks."""
-        parts = list(self._parts.values())
+        parts = list((found := self._call(seating, None, seconds)).values())
         if not parts:
             return 0
         lacking = parts[0]["min_steps"] - sum(part["total_steps"] for part in parts)
@@ -51,59 +46,64 @@ class ShardLimiters:
         # The steps that earn are shared out by where they were written.
         earning, early = unstarted_credit(parts), sum(part["early_steps"] for part in parts)
         calls: dict[int, CallLimiter] = {}
-        for number, part in self._parts.items():
+        for number, part in found.items():
             if not part["started"]:
                 earned = earning * part["early_steps"] // early if early else 0
                 earning, early = earning - earned, early - part["early_steps"]
                 calls[number] = CallLimiter(start=part["early_steps"] - earned)
-        self._call(calls)
+        self._call(seating, calls, seconds)
         return 0
 
-    def set_starved(self, starved: bool) -> None:
+    def starve(self, seating: Seating, seconds: float | None) -> None:
         """While a learner lacks data, whatever it is owed, no shard may hold writers back."""
-        told = [number for number, part in self._parts.items() if starved or part["starved"]]
-        self._call({number: CallLimiter(starved=starved) for number in told})
+        self._call(
+            seating, dict.fromkeys(range(len(seating.shards)), CallLimiter(starved=True)), seconds
+        )
+        self._due = 0.0
 
-    def pay(self, rows: int) -> bool:
-        """Charge one shard for these rows. False if none has any credit."""
+    def pay(self, seating: Seating, request: Pay, seconds: float | None) -> int:
+        if time.monotonic() < self._due and (paid := self._charge(seating, request, seconds)):
+            return paid
+        lacking, parts, name = self.start_if_due(seating, seconds), self._parts, self._dataset.name
+        if not (whole := merge_limiter(list(parts.values()))):
+            return request.batches
+        if lacking:
+            least = whole["min_steps"]
+            raise not_ready(
+                f"dataset {name!r} has had {least - lacking} steps, and its limiter's min_steps is "
+                f"{least}"
+            )
+        self._call(
+            seating, {n: CallLimiter(starved=False) for n in parts if parts[n]["starved"]}, seconds
+        )
+        self._due = time.monotonic() + _FRESH_SECONDS * len(seating.shards)
+        if paid := self._charge(seating, request, seconds):
+            return paid
+        raise not_ready(
+            f"dataset {name!r} is limited to {whole['ratio']:g} sampled rows a step, and learners "
+            f"are {math.ceil(-whole['lead'])} rows ahead (tolerance {whole['tolerance']}): "
+            "more steps must be written"
+        )
+
+    def _charge(self, seating: Seating, request: Pay, seconds: float | None) -> int:
+        """On the shard that has the most credit. 0 if none has any."""
         for number, part in sorted(self._parts.items(), key=lambda pair: -pair[1]["lead"]):
             if part["lead"] > -part["tolerance"] / part["shards"]:
                 # Another learner may have been quicker.
                 with contextlib.suppress(SampleTimeout):
-                    if self._at(number, CallLimiter(charge=rows)):
-                        return True
-        return False
+                    for paid in self._dataset.each(
+                        seating, request, seconds, numbers=[number]
+                    ).values():
+                        part["lead"] -= paid * request.rows
+                        return paid
+        return 0
 
-    def waiting_for_minimum(self) -> str:
-        steps = sum(part["total_steps"] for part in self._parts.values())
-        least = max(part["min_steps"] for part in self._parts.values())
-        return (
-            f"dataset {self._dataset.name!r} has had {steps} steps, and its limiter's min_steps "
-            f"is {least}"
-        )
-
-    def waiting_for_credit(self) -> str:
-        whole = merge_limiter(list(self._parts.values()))
-        assert whole
-        return (
-            f"dataset {self._dataset.name!r} is limited to {whole['ratio']:g} sampled rows a step, "
-            f"and learners are {math.ceil(-whole['lead'])} rows ahead (tolerance "
-            f"{whole['tolerance']}): more steps must be written"
-        )
-
-    def _call(self, calls: Mapping[int, CallLimiter]) -> None:
-        def call(number: int) -> None:
-            if part := self._at(number, calls[number]):
-                self._parts[number] = part
-
-        in_parallel(call, list(calls))
-
-    def _at(self, number: int, call: CallLimiter) -> LimiterPart | None:
-        """None if the shard has lost its limiter since it reported, or may be done without."""
-        try:
-            return self._dataset.readers[number].send(call, self._retry_seconds)
-        except (NotFound, Unreachable) as error:
-            lost = isinstance(error, Unreachable)
-            if isinstance(error, DatasetGone) or (lost and not self._dataset.ring.allow_lost):
-                raise
-            return None
+    def _call(
+        self, seating: Seating, calls: dict[int, CallLimiter] | None, seconds: float | None
+    ) -> dict[int, LimiterPart]:
+        """Without `calls`, it only asks all of them."""
+        request = CallLimiter() if calls is None else calls.__getitem__
+        replies = self._dataset.each(seating, request, seconds, numbers=calls)
+        known = {} if calls is None else self._parts
+        self._parts = known | {number: part for number, part in replies.items() if part}
+        return self._parts

@@ -24,9 +24,11 @@ def merge_dataset(shards: Mapping[str, DatasetInfo], lost: list[str]) -> Dataset
     parts = list(shards.values())
     # A shard that has had no rows yet knows only the declared fields.
     base = max(parts, key=lambda info: info.total_steps > 0)
-    sums: Json = {key: sum(getattr(info, key) for info in parts) for key in (*_SUMMED, *BUDGETS)}
-    for key in BUDGETS:
-        sums[key] *= all(getattr(info, key) for info in parts)
+    sums: Json = {key: sum(getattr(info, key) for info in parts) for key in _SUMMED}
+    for key in () if base.shards else BUDGETS:
+        # Until shards know each other, each has a share.
+        budgets = [getattr(info, key) for info in parts]
+        sums[key] = sum(budgets) * all(budgets)
     fields = {name: field for info in (base, *parts, base) for name, field in info.fields.items()}
     damage = [
         report | {"file": f"{report['file']} on {shard}"}

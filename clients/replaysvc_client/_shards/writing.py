@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import secrets
@@ -13,10 +14,12 @@ import numpy as np
 
 from replaysvc_client._shards.dataset import ShardedDataset
 from replaysvc_client._shards.limiting import ShardLimiters
-from replaysvc_client._shards.schemas import copy_schema
+from replaysvc_client._shards.placing import ShardWriter
+from replaysvc_client._shards.seating import home
+from replaysvc_client._write.environments import IDLE_CHAINS
 from replaysvc_client._write.pending import Pending
 from replaysvc_client._write.row_queue import RowQueue
-from replaysvc_client._write.sender import Sender
+from replaysvc_client._write.sender import Sender, random_id
 from replaysvc_core.errors import DatasetGone, NotFound, ReplayError, Unreachable
 from replaysvc_core.ranges import distinct
 from replaysvc_core.threads import in_parallel
@@ -35,14 +38,21 @@ class ShardedRowQueue(RowQueue):
     A lost shard holds up only the episodes that were running on it, unless a limiter paces them.
     """
 
-    def __init__(self, dataset: ShardedDataset, pace: bool, max_delay: float) -> None:
+    def __init__(
+        self,
+        dataset: ShardedDataset,
+        limiters: ShardLimiters,
+        count: int,
+        pace: bool,
+        max_delay: float,
+    ) -> None:
         senders = [
-            Sender(dataset.writer(number), functools.partial(dataset.ring.new_id, number))
-            for number in range(len(dataset.ring))
+            Sender(ShardWriter(dataset, number), functools.partial(_id_for, number, count))
+            for number in range(count)
         ]
         # Made first, so that at exit they close last.
         self._lanes = [RowQueue(sender, False, max_delay) for sender in senders]
-        pacer = _Pacer(dataset, self._lanes, senders) if pace else None
+        pacer = _Pacer(dataset, limiters, self._lanes, senders) if pace else None
         dealer = _Dealer(dataset, self._lanes, pacer)
         for lane in self._lanes:
             weakref.finalize(dealer, lane.release).atexit = False
@@ -84,13 +94,15 @@ class _Dealer:
     def __init__(
         self, dataset: ShardedDataset, lanes: list[RowQueue], pacer: _Pacer | None
     ) -> None:
-        self._ring = dataset.ring
-        self._dataset = dataset
-        self._have_schema: set[int] = set()
-        self._lanes = lanes
+        self._dataset, self._lanes = dataset, lanes
+        # For each running episode, its shard and its chain's. They differ if that one was lost.
         self._placed: dict[int, int] = {}
-        # Writers that each have few episodes must not all begin with the same shard.
-        self._turn = secrets.randbelow(len(self._ring))
+        self._chains: dict[int, int] = {}
+        # The chains' shards for the ended episodes that nothing follows yet, oldest first.
+        self._ended: collections.OrderedDict[int, int] = collections.OrderedDict()
+        self._remembered = 0
+        # Writers that each have few environments must not all begin with the same shard.
+        self._turn = secrets.randbelow(len(lanes))
         self.heartbeat_due = 0.0
         self._pacer = pacer
         # The shards that the writer's next rows are expected to go to.
@@ -123,17 +135,9 @@ class _Dealer:
 
     def _deal(self, parts: list[Pending]) -> None:
         (pending,), placed = parts, self._placed
-        # Shards keep no chains.
-        pending.links = pending.links[:0]
-        checked: set[int] = set()
-        held_up = {number for number, lane in enumerate(self._lanes) if lane.held_up}
         episodes = [*np.concatenate([pending.episode, pending.ended]).tolist(), *pending.tags]
-        for episode in sorted(set(episodes) - placed.keys()):
-            placed[episode] = self._ring.live(self._turn, checked, held_up)
-            self._turn = placed[episode] + 1
-        self._have_schema |= {
-            n for n in checked - self._have_schema if copy_schema(self._dataset, n)
-        }
+        if new := sorted(set(episodes) - placed.keys()):
+            self._place(new, dict(pending.links.tolist()))
         homes = np.array(list(map(placed.__getitem__, episodes)))
         lanes = {number: self._lanes[number] for number in distinct(homes).tolist()}
         for lane in lanes.values():
@@ -144,20 +148,47 @@ class _Dealer:
             share = pending.select(rows, ends)
             share.tags = {key: tags for key, tags in pending.tags.items() if placed[key] == number}
             lane.put([share])
+        self._remembered = max(self._remembered, 2 * (len(placed) + IDLE_CHAINS))
         for episode in pending.ended.tolist():
             del placed[episode]
+            self._ended[episode] = self._chains.pop(episode)
+        while len(self._ended) > self._remembered:
+            self._ended.popitem(last=False)
         for lane in lanes.values():
             lane.hurry()
         self._in_use = {*placed.values()} or {*lanes}
+
+    def _place(self, episodes: list[int], links: dict[int, int]) -> None:
+        """Chains are dealt out in turn. One leaves its shard only while that is held up."""
+        seating = self._dataset.agreed()
+        count = min(len(self._lanes), len(seating.shards))
+        shunned = {n for n, lane in enumerate(self._lanes) if lane.held_up}
+        live = functools.cache(lambda first: self._dataset.live(seating, first, shunned, count))
+        for episode in episodes:
+            previous = links.get(episode, -1)
+            if (chain := self._chains.get(previous, self._ended.pop(previous, None))) is None:
+                chain, self._turn = self._turn % count, self._turn + 1
+            self._placed[episode], self._chains[episode] = live(chain), chain
+
+
+def _id_for(number: int, count: int) -> str:
+    """A random id whose home is this shard, where it is looked for first."""
+    while home(episode := random_id(), count) != number:
+        pass
+    return episode
 
 
 class _Pacer:
     """Works out how many steps a paced writer may add, from the shards that it writes to."""
 
     def __init__(
-        self, dataset: ShardedDataset, lanes: list[RowQueue], senders: list[Sender]
+        self,
+        dataset: ShardedDataset,
+        limiters: ShardLimiters,
+        lanes: list[RowQueue],
+        senders: list[Sender],
     ) -> None:
-        self._ring, self._dataset = dataset.ring, dataset
+        self._ring, self._dataset, self._limiters = dataset.ring, dataset, limiters
         self._lanes, self._senders = lanes, senders
 
     def allowance(self, numbers: set[int], ask: bool) -> tuple[float, float | None]:
@@ -173,7 +204,7 @@ class _Pacer:
             lacking = self._start_if_due()
             for number in early:
                 sender = self._senders[number]
-                steps[number] = math.ceil(lacking * sender.share / len(self._ring))
+                steps[number] = math.ceil(lacking * sender.share / len(self._lanes))
         leads = [lead for n in numbers if (lead := self._senders[n].lead) is not None]
         least = min(
             (allowed_steps for allowed_steps in steps.values() if allowed_steps is not None),
@@ -183,7 +214,9 @@ class _Pacer:
 
     def _start_if_due(self) -> int:
         try:
-            return ShardLimiters.ask(self._dataset).start_if_due()
+            return self._dataset.retrying(
+                lambda: self._limiters.start_if_due(self._dataset.seating()), None
+            )
         except DatasetGone:
             raise
         except NotFound:
@@ -194,10 +227,11 @@ class _Pacer:
         ring, lane, sender = self._ring, self._lanes[number], self._senders[number]
         if sender.allowance == math.inf:
             return math.inf
-        if ring.can_skip(number):
+        shard = self._dataset.seating().shards[number]
+        if ring.can_skip(shard):
             return _STEPS_WHILE_LOST
         if not lane.is_sent_within(ring.grace_seconds):
-            if ring.allow_lost and not ring.shards[number].answers():
+            if ring.allow_lost and not shard.answers():
                 return _STEPS_WHILE_LOST
             if ask:
                 lane.raise_if_held_up()

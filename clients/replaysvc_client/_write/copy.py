@@ -37,8 +37,6 @@ _PART_BYTES = 8 << 20
 class _Channel(Channel, Protocol):
     """What a copy needs of a `DatasetChannel`."""
 
-    keeps_chains: bool
-
     def identities(self) -> list[str]: ...
 
 
@@ -74,14 +72,12 @@ def copy_episodes(
     """`Dataset.copy_to`. `whole` says that no filter was given."""
     # Oldest first, whatever order picked them, so that each follows its predecessor.
     listed = sorted(episodes, key=lambda episode: (episode.started, episode.step_id))
-    if source._channel.keeps_chains:
+    if len(source._channel.identities()) == 1:
         listed.sort(key=lambda episode: episode.step_id)
     # Asked for second, so that it has every field of the episodes listed.
     info = source.info()
     names = _new_names(info, fields, rename or {})
     _prepare(source, target, info, names, listed if whole else None)
-    if not target._channel.keeps_chains and any(episode.follows for episode in listed):
-        log.warning("the copy has no chains, since shards keep none")
     copier = _Copier(source, target, info.fields, names)
     for episode in listed:
         copier.add(episode)

@@ -54,8 +54,8 @@ class Rows(Protocol):
 
     def find(self, ranges: Ranges) -> Stretches: ...
 
-    def locate(self, source: Array, start: Array, rows: Array, names: list[str]) -> Located:
-        """`names` are the small fields that will be read."""
+    def locate(self, source: Array, start: Array, rows: Array, fields: dict[str, Field]) -> Located:
+        """`fields` are those that will be read."""
 
 
 class Cells:
@@ -90,7 +90,7 @@ class Cells:
                 alike.setdefault(tuple(self._offsets.get(name, ())), {})[name] = field
         whole = self._stretches(rows) if alike else ()
         self._located = [
-            (group, rows.locate(*self._picked(next(iter(group)), *whole), small_names(group)))
+            (group, rows.locate(*self._picked(next(iter(group)), *whole), group))
             for group in alike.values()
         ]
 

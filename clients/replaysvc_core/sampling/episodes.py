@@ -84,6 +84,8 @@ class EpisodeColumns(abc.ABC):
         "running": np.bool_,
         "undrawn": np.int8,
     }
+    # Whether its slots are laid out as in no other copy of the same episodes.
+    has_own_layout: ClassVar[bool] = False
     # A number that no other episode of the dataset ever has.
     serial: Array
     # The episode holds rows `first` to `stop - 1`. The two are equal once it is erased.
@@ -137,6 +139,10 @@ class EpisodeColumns(abc.ABC):
         self.changes += 1
         self.page_changes[slots >> PAGE_BITS] = self.changes
 
+    def shards_of(self, slots: Array) -> Array:
+        """One store is shard 0."""
+        return np.zeros(len(slots), np.int64)
+
     def live(self) -> Array:
         return np.flatnonzero(self.stop[: self.count] > self.first[: self.count])
 
@@ -174,8 +180,11 @@ class EpisodeColumns(abc.ABC):
         capacity = (len(kept) + extra) * 5 // 4 + 64
         for name in self.TYPES:
             setattr(self, name, grown(getattr(self, name)[kept], capacity))
+        self._all_changed()
+
+    def _all_changed(self) -> None:
         self.changes += 1
-        self.page_changes = np.full((capacity >> PAGE_BITS) + 1, self.changes)
+        self.page_changes = np.full((len(self.serial) >> PAGE_BITS) + 1, self.changes)
 
 
 def maybe_changed(page_changes: Array, count: int, seen: int) -> Array:

@@ -5,6 +5,7 @@ For a large field it keeps each row's chunk and place there. Rows never change, 
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -13,40 +14,47 @@ from typing import NamedTuple
 import numpy as np
 
 from replaysvc_core.arrays import Array, BufferPool, Columns
-from replaysvc_core.batches import BatchReply, Delta
+from replaysvc_core.batches import BatchReply, Cursor, Delta, Position
 from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import PRIORITY
 from replaysvc_core.kernel import KERNEL
 from replaysvc_core.kernel.layouts import ZEROS, Layouts, address
 from replaysvc_core.ranges import heads, spread
-from replaysvc_core.requests import DrawBatches
-from replaysvc_core.sampling.cells import Cells, Stretches
+from replaysvc_core.requests import BatchRequest, DrawBatches, ReadWindows
+from replaysvc_core.sampling.cells import Cells, ReadMutable, Stretches, small_names
 from replaysvc_core.sampling.drawn import Drawn
 from replaysvc_core.sampling.episodes import EpisodeColumns, Filter, Ranges
-from replaysvc_core.sampling.planner import Planner
+from replaysvc_core.sampling.planner import Planned, Planner
 from replaysvc_core.sampling.row_columns import RowColumns
+from replaysvc_core.sampling.selectors import BLOCK_BITS
+from replaysvc_core.sampling.windows import unserved
 from replaysvc_core.schema import Schema
 from replaysvc_core.threads import in_parallel, threads_for
+from replaysvc_core.update import ROW_BITS
 
 # The episodes' columns that a delta has.
 COLUMNS = ("serial", "first", "stop", "born", "last", "follows", "score", "running", "undrawn")
+# And those that a mirror of several shards needs too.
+TIMES = ("started", "updated")
 # The source of every cell that has a row.
 _COLUMNS = 1
 # For the episode table and the planner's sums.
 _EPISODE_BYTES = 150
+_UPDATES_KEPT = 256
 
 
 def mirrored_row_bytes(fields: Mapping[str, Field]) -> int:
-    return max(1, sum(_no_row(field).nbytes for field in fields.values()))
+    return max(1, sum(no_row(field).nbytes for field in fields.values()))
 
 
 def mirror_bytes(fields: Mapping[str, Field], rows: int, episodes: int, running: int) -> int:
     """The most that a mirror takes, with its spare room and while a column is laid out anew."""
-    largest = max((_no_row(field).nbytes for field in fields.values()), default=0)
+    largest = max((no_row(field).nbytes for field in fields.values()), default=0)
     positions = (rows + 32 * running) * 3 // 2
     return positions * mirrored_row_bytes(fields) + rows * largest + _EPISODE_BYTES * episodes
 
 
-class _Episodes(EpisodeColumns):
+class MirroredEpisodes(EpisodeColumns):
     """The store tells a mirror which episodes pass the one filter that it has."""
 
     TYPES = EpisodeColumns.TYPES | {"passes": np.bool_}
@@ -56,19 +64,50 @@ class _Episodes(EpisodeColumns):
         return self.passes
 
 
-class Mirror:
-    """For one thread. Batches can be drawn whenever the last delta was complete."""
+class _Priorities:
+    """A mirror's priorities, as a selector reads them."""
 
-    def __init__(self, name: str, schema: Schema, fields: dict[str, Field]) -> None:
-        self.schema, self._fields = schema, fields
-        self.table = _Episodes()
-        self.rows = self._episodes = self._running = self.max_steps = self.next_serial = 0
-        self._no_rows = {name: _no_row(f) for name, f in fields.items() if name != "is_first"}
-        self._columns = RowColumns(self.table)
+    def __init__(self, columns: RowColumns) -> None:
+        self._columns, self.updates = columns, 0
+        self._log: collections.deque[Array] = collections.deque(maxlen=_UPDATES_KEPT)
+
+    def at(self, positions: Array) -> Array:
+        return np.asarray(self._columns.columns[PRIORITY][positions])
+
+    def blocks_updated_since(self, updates: int) -> list[Array] | None:
+        missed = self.updates - updates
+        return None if missed > len(self._log) else list(self._log)[len(self._log) - missed :]
+
+    def set(self, ranges: Ranges, values: Array) -> None:
+        columns = self._columns
+        if PRIORITY not in columns.columns:
+            columns.columns[PRIORITY] = np.zeros(columns.capacity, np.float32)
+        columns.columns[PRIORITY][columns.positions(ranges)] = values
+        low, high = ranges.first >> BLOCK_BITS, ranges.stop - 1 >> BLOCK_BITS
+        self._log.append(spread(ranges.slots << ROW_BITS | low, high + 1 - low))
+        self.updates += 1
+
+
+class Mirror:
+    """For one thread. Batches can be drawn whenever it `is_complete`."""
+
+    # No batch is to be planned from it if it was brought up to date longer ago than this.
+    lag = 0.25
+
+    def __init__(
+        self, name: str, schema: Schema, fields: dict[str, Field], table: MirroredEpisodes
+    ) -> None:
+        self.schema, self._fields, self.table = schema, fields, table
+        self.rows = self._episodes = self._running = self.max_steps = 0
+        self._no_rows = {name: no_row(f) for name, f in fields.items() if name != "is_first"}
+        self._columns = RowColumns(table)
         self._columns.columns = {name: row[:0] for name, row in self._no_rows.items()}
-        self._planner = Planner(name, self, None)
+        self._priorities = _Priorities(self._columns)
+        self.planner = Planner(name, self, self._priorities)
         self._pool = BufferPool(largest=math.inf)
-        self._empty_reply = BatchReply(0)
+        self.empty_reply, self.is_complete = BatchReply(0), False
+        # By shard. One store is shard 0.
+        self.positions: dict[int, Position] = {}
 
     @property
     def steps(self) -> int:
@@ -78,51 +117,79 @@ class Mirror:
     def nbytes(self) -> int:
         return mirror_bytes(self._fields, self.rows, self.table.count, self._running)
 
-    def apply(self, delta: Delta) -> None:
+    def apply(self, delta: Delta, shard: int = 0) -> None:
+        self.positions[shard], self.is_complete = delta.position, delta.is_complete
+        self.max_steps, self.empty_reply = delta.max_steps, delta.empty_reply
         table, columns = self.table, self._columns
         if delta.lists_all:
             live = table.live()
+            live = live[table.shards_of(live) == shard]
             gone = live[~np.isin(table.serial[live], delta.episodes["serial"])]
             self._count(gone, -1)
             table.first[gone], table.running[gone] = table.stop[gone], False
             table.changed(gone)
+        elif not (delta.episodes["serial"].size or delta.new.size or delta.weighed.size):
+            return
         self._change_episodes(delta.episodes)
-        new, moved = (
-            columns.positions(Ranges(table.by_serial(serials), first, stop))
-            for serials, first, stop in (delta.new, delta.moved)
+        new, moved, weighed = (
+            Ranges(table.by_serial(serials), first, stop)
+            for serials, first, stop in (delta.new, delta.moved, delta.weighed)
         )
+        at_new = columns.positions(new)
         for name, values in delta.values.items():
-            columns.columns[name][new] = values
-        for name, (keys, first, rows) in ((n, copies.T) for n, copies in delta.copies.items()):
-            places = np.stack([keys.repeat(rows), spread(first, rows)], 1)
-            columns.columns[name][np.concatenate([new, moved])] = places
+            if fits(values, self._no_rows.get(name)):
+                columns.columns[name][at_new] = values
+        for name in self._no_rows:
+            if name in delta.copies:
+                positions = np.concatenate([at_new, columns.positions(moved)])
+                columns.columns[name][positions] = places_of(delta.copies[name])
+            elif self._fields[name].storage == "chunks":
+                columns.columns[name][at_new] = self._no_rows[name]
+        if len(delta.priorities):
+            self._priorities.set(weighed, delta.priorities)
         table.compact(self._episodes)
         columns.shrink(self.rows, self._running)
-        self.max_steps, self.next_serial = delta.max_steps, delta.next_serial
-        self._empty_reply = delta.empty_reply
 
     def batches(self, request: DrawBatches) -> tuple[BatchReply, Drawn]:
         """What the store would have given for no chunks. Raises SampleTimeout as it would."""
-        planned = self._planner.plan(request)
-        cells = Cells(self, planned, request.options, self._fields)
+        planned = self.plan(request)
+        return self.read(request, planned, Cells(self, planned, request.options, self._fields))
+
+    def plan(self, request: DrawBatches | ReadWindows) -> Planned:
+        return self.planner.plan(request)
+
+    def read(
+        self,
+        request: BatchRequest,
+        planned: Planned,
+        cells: Cells,
+        read_mutable: ReadMutable | None = None,
+    ) -> tuple[BatchReply, Drawn]:
         reply = dataclasses.replace(
-            self._empty_reply,
+            self.empty_reply,
             count=planned.reply.count,
-            rows=cells.read(),
+            rows=cells.read(read_mutable),
             plans={name: plan for name, plan, _ in cells.large()},
-            weight=planned.reply.weight,
             online=planned.reply.online,
         )
         return reply, Drawn.of(request, planned, cells)
+
+    def unserved(self, cursors: list[Cursor]) -> tuple[Array, Array]:
+        return unserved(self.table.serial[: self.table.count], cursors)
+
+    def cursors_at(self, steps: Array) -> list[Cursor]:
+        return [Cursor(self.positions[0].cursor.serial, steps)]
 
     def find(self, ranges: Ranges) -> Stretches:
         start, count = self.table.base[ranges.slots] + ranges.first, len(ranges.slots)
         return Stretches(np.arange(count), np.full(count, _COLUMNS), start, ranges.rows)
 
-    def locate(self, source: Array, start: Array, rows: Array, names: list[str]) -> _Located:
-        return _Located(self, source, start, rows, names)
+    def locate(
+        self, source: Array, start: Array, rows: Array, fields: dict[str, Field]
+    ) -> Gathered:
+        return Gathered(self._gather([*fields], source, start, rows), rows, fields)
 
-    def gather(self, names: list[str], source: Array, start: Array, rows: Array) -> Columns:
+    def _gather(self, names: list[str], source: Array, start: Array, rows: Array) -> Columns:
         total, columns = int(rows.sum()), [self._columns.columns[name] for name in names]
         outs = [self._pool.empty((total, *column.shape[1:]), column.dtype) for column in columns]
         no_rows = [self._no_rows[name] for name in names]
@@ -171,20 +238,18 @@ class Mirror:
         self._running += sign * int(self.table.running[slots].sum())
 
 
-class _Located(NamedTuple):
-    """Some stretches of a mirror's columns."""
+class Gathered(NamedTuple):
+    """Some stretches of fields' rows. A large field's column has each row's chunk and place."""
 
-    mirror: Mirror
-    source: Array
-    start: Array
+    columns: Columns
     rows: Array
-    names: list[str]
+    fields: dict[str, Field]
 
     def small(self) -> Columns:
-        return self.mirror.gather(self.names, self.source, self.start, self.rows)
+        return {name: self.columns[name] for name in small_names(self.fields)}
 
     def chunk_copies(self, name: str) -> Array:
-        keys, places = self.mirror.gather([name], self.source, self.start, self.rows)[name].T
+        keys, places = self.columns[name].T
         is_held = keys != ZEROS
         begins = heads(keys) | (heads(places - np.arange(len(keys))) & is_held)
         begins[self.rows.cumsum()[:-1]] = True
@@ -193,6 +258,17 @@ class _Located(NamedTuple):
         return np.stack([keys[firsts], places[firsts] * is_held[firsts], rows], 1)
 
 
-def _no_row(field: Field) -> Array:
+def places_of(copies: Array) -> Array:
+    """The chunk and the place there of each row of some `FieldPlan.copies`."""
+    keys, first, rows = copies.T
+    return np.stack([keys.repeat(rows), spread(first, rows)], 1)
+
+
+def no_row(field: Field) -> Array:
     """What a mirror's column gives for a cell that has no row."""
-    return np.array([[ZEROS, 0]]) if field.storage == "chunks" else field.zeros(1)
+    return np.array([[ZEROS, 0]]) if field.storage == "chunks" else field.kind.packed_zeros(field)
+
+
+def fits(values: Array, row: Array | None) -> bool:
+    """A shard that has only rows 0 may have a field as zeros of another type."""
+    return row is not None and (values.dtype, values.shape[1:]) == (row.dtype, row.shape[1:])

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.batches import BatchReply, Cursor, SamplingWeight
+from replaysvc_core.batches import BatchReply, Cursor
 from replaysvc_core.errors import NotFound, SampleTimeout
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import DrawBatches, ReadWindows
@@ -47,8 +47,12 @@ class Drawable(Protocol):
     def steps(self) -> int: ...
     @property
     def max_steps(self) -> int: ...
-    @property
-    def next_serial(self) -> int: ...
+
+    def unserved(self, cursors: list[Cursor]) -> tuple[Array, Array]:
+        """The slots of the episodes that may have fresh rows, and the first such row of each."""
+
+    def cursors_at(self, steps: Array) -> list[Cursor]:
+        """Those for which these steps are fresh, and the episodes that are still to come."""
 
 
 @dataclasses.dataclass
@@ -88,7 +92,6 @@ class Planner:
             keys = sequence_keys(options, request.index, request.count)
             if request.only is not None:
                 keys = keys[request.only]
-                reply.weight = SamplingWeight(pool.total, self._dataset.steps)
             if options.select:
                 episode, row, weights = selected_starts(pool, keys, options.select, selectors)
                 arrays["sample/weight"] = weights
@@ -171,15 +174,15 @@ class Planner:
 
     def _put_fresh_first(
         self, request: DrawBatches, pool: Pool, episode: Array, row: Array, arrays: Columns
-    ) -> Cursor:
+    ) -> list[Cursor]:
         assert request.online
-        next_serial, length = self._dataset.next_serial, request.options.length
-        slots, rows, cursor = fresh_windows(pool, request.online, next_serial, length, len(row))
+        unserved = self._dataset.unserved(request.online)
+        slots, rows, waiting = fresh_windows(pool, *unserved, request.options.length, len(row))
         episode[: len(rows)], row[: len(rows)] = slots, rows
         fresh = arrays["sample/online"] = np.arange(len(row)) < len(rows)
         if "sample/weight" in arrays:
             arrays["sample/weight"][fresh] = 1
-        return cursor
+        return self._dataset.cursors_at(waiting)
 
     def _keep(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._kept:

@@ -92,8 +92,11 @@ class Prioritised:
             self._sum_episodes(distinct(np.concatenate([keys >> ROW_BITS, *slots])))
 
     def draw(self, draws: Array) -> tuple[Array, Array]:
-        groups = choose(self._groups, draws[:, 0])
-        slots = groups * _GROUP + choose_in_rows(self._by_group()[groups], draws[:, 1])
+        if self._pool.episodes.has_own_layout:
+            slots = _choose_slots(self._groups, self._by_group(), draws[:, 0])
+        else:
+            groups = choose(self._groups, draws[:, 0])
+            slots = groups * _GROUP + choose_in_rows(self._by_group()[groups], draws[:, 1])
         (low, counts), base = self._block_range(slots), self._base[slots]
         blocks = choose_in_ranges(self._blocks, base + low, counts, draws[:, 2]) - base
         rows = blocks << BLOCK_BITS
@@ -278,12 +281,7 @@ class Recent:
         self.total = float(self._groups.sum())
 
     def draw(self, draws: Array) -> tuple[Array, Array]:
-        # One number picks both a group and a slot in it, so the slots' layout changes no draw.
-        sums = np.append(0, self._groups.cumsum())
-        points = points_between(0, sums[-1], draws[:, 0])
-        groups = sums.searchsorted(points, "right") - 1
-        within = (points - sums[groups]) / self._groups[groups]
-        slots = groups * _GROUP + choose_in_rows(self._masses.reshape(-1, _GROUP)[groups], within)
+        slots = _choose_slots(self._groups, self._masses.reshape(-1, _GROUP), draws[:, 0])
         starts, decay = self._pool.starts(slots), self._decay(slots)
         back = (-np.log1p(draws[:, 1] * np.expm1(-decay * starts)) / decay).astype(np.int64)
         return slots, self._pool.first(slots) + np.maximum(starts - 1 - back, 0)
@@ -300,6 +298,15 @@ def _default_half_life(rows: int) -> float:
     """For many rows it moves in steps, since each change has every episode weighed again."""
     shift = rows.bit_length() - _ROUNDED_BITS if rows >= _ROUNDED_FROM else 0
     return max(1, (rows >> shift << shift) / _HALF_LIVES_HELD)
+
+
+def _choose_slots(totals: Array, masses: Array, draws: Array) -> Array:
+    """One number picks both a group and a slot in it, so the slots' layout changes no draw."""
+    sums = np.append(0, totals.cumsum())
+    points = points_between(0, sums[-1], draws)
+    groups = sums.searchsorted(points, "right") - 1
+    within = (points - sums[groups]) / totals[groups]
+    return np.asarray(groups * _GROUP + choose_in_rows(masses[groups], within))
 
 
 def choose_in_rows(weights: Array, draws: Array) -> Array:

@@ -7,7 +7,8 @@ import numpy as np
 
 from replaysvc_core.arrays import Array
 from replaysvc_core.batches import Cursor
-from replaysvc_core.ranges import heads, spread, tails
+from replaysvc_core.errors import InvalidInput
+from replaysvc_core.ranges import groups, heads, spread, tails
 from replaysvc_core.sampling.chains import ChainPool, before
 from replaysvc_core.sampling.draws import fractions
 from replaysvc_core.sampling.episodes import EpisodeColumns, arrival, drawn_stop, pace
@@ -24,15 +25,14 @@ def cursor_at_end(episodes: EpisodeColumns, next_serial: int) -> Cursor:
 
 
 def fresh_windows(
-    pool: Pool, cursor: Cursor, next_serial: int, length: int, most: int
-) -> tuple[Array, Array, Cursor]:
-    """The episodes and first rows of up to `most` windows, oldest first, and the cursor after.
+    pool: Pool, slots: Array, rows: Array, length: int, most: int
+) -> tuple[Array, Array, Array]:
+    """The episodes and first rows of up to `most` windows, oldest first, and the steps that wait.
 
     The fresh rows are laid end to end, chain by chain, and cut into windows there. Unless the pool
     follows chains, each episode is a chain by itself.
     """
     episodes, chained = pool.episodes, isinstance(pool, ChainPool)
-    slots, rows = unserved(episodes, cursor)
     chain = _chains(pool, slots) if chained else np.arange(len(slots))
     order = chain.argsort(kind="stable")
     slots, chain = slots[order], heads(chain[order]).cumsum() - 1
@@ -57,7 +57,13 @@ def fresh_windows(
     lasts = np.minimum(starts + length, high[owners]) - 1
     dropped, arrived = max(0, len(lasts) - bound), arrival(episodes, *locate(lasts))
     if dropped:
-        arrived = _shuffled(episodes, arrived, owners, *locate(lasts), length)
+        last_slots, last_rows = locate(lasts)
+        # Each shard loses the same share, or the one whose uploads land first would starve.
+        for own in groups(episodes.shards_of(last_slots)):
+            later = _shuffled(
+                episodes, arrived[own], owners[own], last_slots[own], last_rows[own], length
+            )
+            arrived[own[later.argsort(kind="stable")]] = (np.arange(len(own)) + 0.5) / len(own)
     order = arrived.argsort(kind="stable")
     passed += np.bincount(owners[order[: dropped + most]], minlength=len(counts))
     used = np.clip((low + passed * length)[chain] - (ends - left), 0, left)
@@ -70,7 +76,7 @@ def fresh_windows(
     more = episodes.running[slots] | (waiting[chain] & (used < left))
     steps = (episodes.serial[slots] << ROW_BITS) + rows + used
     served = locate(starts[order[dropped : dropped + most]])
-    return *served, Cursor(next_serial, steps[more])
+    return *served, steps[more]
 
 
 def _shuffled(
@@ -101,9 +107,11 @@ def _chains(pool: Pool, slots: Array) -> Array:
     return first
 
 
-def unserved(episodes: EpisodeColumns, cursor: Cursor) -> tuple[Array, Array]:
-    """The episodes that may have fresh rows, and the first such row of each."""
-    serials, steps = episodes.serial[: episodes.count], cursor.steps
+def unserved(serials: Array, cursors: list[Cursor]) -> tuple[Array, Array]:
+    """The places of those of one store's serials that may have fresh rows, and the first such."""
+    if len(cursors) > 1:
+        raise InvalidInput(f"this state is that of an online stream over {len(cursors)} shards")
+    cursor, steps = cursors[0], cursors[0].steps
     new = int(serials.searchsorted(cursor.serial))
     slots = serials.searchsorted(steps >> ROW_BITS)
     steps, slots = steps[slots < new], slots[slots < new]
@@ -111,6 +119,6 @@ def unserved(episodes: EpisodeColumns, cursor: Cursor) -> tuple[Array, Array]:
     order = slots[known].argsort(kind="stable")
     once = np.flatnonzero(known)[order[heads(slots[known][order])]]
     slots, steps = slots[once], steps[once]
-    slots = np.concatenate([slots, np.arange(new, episodes.count)])
-    rows = np.concatenate([steps & ROW_MASK, np.zeros(episodes.count - new, np.int64)])
+    slots = np.concatenate([slots, np.arange(new, len(serials))])
+    rows = np.concatenate([steps & ROW_MASK, np.zeros(len(serials) - new, np.int64)])
     return slots, rows

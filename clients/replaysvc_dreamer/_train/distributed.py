@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 
 from replaysvc_client import ReplayError
 from replaysvc_core.errors import cause_of
+from replaysvc_dreamer._train.silence import cutting_silence, open_sockets
 
 # A rank may wait for its batch for as long as the actors are away.
 _VOTE_TIMEOUT = datetime.timedelta(days=30)
@@ -95,10 +96,13 @@ def join_ranks(device: torch.device) -> Iterator[Ranks]:
     if interface := _interface_towards(leader):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     backend = "nccl" if device.type == "cuda" else "gloo"
+    earlier = open_sockets()
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:
         # Votes go over gloo, which raises when a peer has gone, where NCCL would hang.
-        yield Ranks(device, distributed.new_group(backend="gloo", timeout=_VOTE_TIMEOUT))
+        votes = distributed.new_group(backend="gloo", timeout=_VOTE_TIMEOUT)
+        with cutting_silence(store, rank, size, open_sockets() - earlier):
+            yield Ranks(device, votes)
     finally:
         distributed.destroy_process_group()
 

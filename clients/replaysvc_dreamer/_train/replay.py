@@ -7,15 +7,7 @@ from typing import Any
 
 import torch
 
-from replaysvc_client import (
-    Client,
-    Dataset,
-    Field,
-    InvalidInput,
-    NotFound,
-    SampleTimeout,
-    Unreachable,
-)
+from replaysvc_client import Client, Dataset, Field, NotFound, SampleTimeout, Unreachable
 from replaysvc_client.torch import BatchStream, to_device
 from replaysvc_dreamer._config.schema import Config
 from replaysvc_dreamer._model.inputs import Batch
@@ -113,8 +105,6 @@ class Feed:
         if self._stream is None or limited != self._limited:
             self.close()
             self._limited = limited
-            if self._mode == "chain" and not self._has_chains():
-                self._mode = "stitch"
             if config.replay.ratio and not limited:
                 self._wait_for_a_sequence()
             self._stream = BatchStream(
@@ -138,19 +128,6 @@ class Feed:
     def close(self) -> None:
         if self._stream is not None:
             self._stream.close()
-
-    def _has_chains(self) -> bool:
-        try:
-            self.data.sample(1, 1, mode="chain", fields=["is_first"], limited=False, timeout=0)
-        except SampleTimeout:
-            pass
-        except InvalidInput as error:
-            if "shards" not in error.details:
-                raise
-            if self._ranks.leads:
-                print("Shards have no chains, so training with replay.mode=stitch", flush=True)
-            return False
-        return True
 
     def _wait_for_a_sequence(self) -> None:
         """For a stream that uses no credit: the prefill may be held out, or in too short chains.

@@ -9,9 +9,12 @@ import numpy as np
 
 from replaysvc.api import models
 from replaysvc.api.bodies import parse_object
+from replaysvc.api.viewer.episodes import described
+from replaysvc.api.viewer.source import Source
 from replaysvc.engine.dataset import OpenDataset
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, NotFound, TooLarge
+from replaysvc_core.fields.names import STEP_ID
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.sampling.drawn import MAX_SHOWN_CELLS, Drawn
@@ -36,8 +39,9 @@ def learners(dataset: OpenDataset) -> list[Json]:
     ]
 
 
-def learners_batch(dataset: OpenDataset, label: str, stream: int | None) -> Message:
+def learners_batch(source: Source, label: str, stream: int | None) -> Message:
     """The last batch of the learner's stream with this number, or else of its latest stream."""
+    dataset = source.part
     with dataset.catalog.lock:
         found = [
             following
@@ -48,12 +52,12 @@ def learners_batch(dataset: OpenDataset, label: str, stream: int | None) -> Mess
         if following is None or following.seen is None:
             raise NotFound(f"no learner called {brief(label)} has drawn from this server lately")
         drawn, index, when = following.seen
-    message = _describe(dataset, drawn, index)
+    message = _describe(source, drawn, index)
     message.header |= {"learner": following.learner._asdict(), "seconds": time.time() - when}
     return message
 
 
-def sampled_batch(dataset: OpenDataset, given: list[tuple[str, str]]) -> Message:
+def sampled_batch(source: Source, given: list[tuple[str, str]]) -> Message:
     """`given` has the options of `sample` as an address spells them."""
     options: Json = {}
     for key, text in given:
@@ -63,7 +67,14 @@ def sampled_batch(dataset: OpenDataset, given: list[tuple[str, str]]) -> Message
         options[key] = options[key] + value if key in options else value
     request = models.draw_request(parse_object(models.Sample, options))
     _check_size(request.options)
-    return _describe(dataset, dataset.guard.retrying(dataset.reader.look, request), request.index)
+    if not source.whole:
+        drawn = source.part.guard.retrying(source.part.reader.look, request)
+        return _describe(source, drawn, request.index)
+    # With no fields it reads nothing, and is no learner's batch.
+    batch = source.whole.send(request.with_fields([]).with_options(ids=True, limited=False)).rows
+    batch |= {"steps": batch.pop(STEP_ID), "number": np.arange(request.options.batch_size)}
+    batch = {key: batch[key] for key in batch.keys() - {"sample/mask", "sample/lengths"}}
+    return _describe(source, Drawn.of_batch(request.options, request.index, batch), request.index)
 
 
 def _value(key: str, text: str) -> Any:
@@ -83,20 +94,20 @@ def _check_size(options: SampleOptions) -> None:
         )
 
 
-def _describe(dataset: OpenDataset, drawn: Drawn, index: int) -> Message:
+def _describe(source: Source, drawn: Drawn, index: int) -> Message:
     """`Drawn.batch`, the options, and for each of its `episodes` that is held, the id by serial."""
-    options, table = drawn.request.options, dataset.catalog.table
+    options = drawn.request.options
     _check_size(options)
     arrays = drawn.batch(index)
     serials = np.unique(arrays["steps"][arrays["steps"] != NO_STEP] >> ROW_BITS)
-    with dataset.catalog.lock:
-        slots = table.by_serial(serials).tolist()
-        ids = [table.ids[slot] if slot < table.count else "" for slot in slots]
+    held = described(source, serials << ROW_BITS)
     header = {
         # A seed may have more digits than JavaScript's numbers.
         "options": options.to_json() | {"seed": str(options.seed)},
         "index": str(index),
         "drawn": not drawn.is_read,
-        "episodes": dict(zip(serials.tolist(), ids, strict=True)),
+        "episodes": {
+            serial: held[serial].id if serial in held else "" for serial in serials.tolist()
+        },
     }
     return Message(header, arrays)

@@ -1,25 +1,20 @@
 """Episodes as the viewer lists them: any page, the next in the order, and erasing a selection."""
 
-import time
+import dataclasses
+from typing import Any
 
 import numpy as np
 
 from replaysvc.api.viewer.queries import EraseQuery, Filters, NeighbourQuery, PageQuery
-from replaysvc.engine.dataset import OpenDataset
-from replaysvc.engine.read.listing import matching, sort_keys, still_held, summaries, table_copy
-from replaysvc.engine.state.catalog import Catalog
-from replaysvc.engine.state.episodes import EpisodeTable
+from replaysvc.api.viewer.source import Source
 from replaysvc_core.arrays import Array, json_number
-from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, NotFound
-from replaysvc_core.info import EpisodeInfo
+from replaysvc_core.info import EpisodeFilters, EpisodeInfo, Matches, shown_scores
 from replaysvc_core.messages import Json
-from replaysvc_core.sampling.chains import after
+from replaysvc_core.requests import DescribeEpisodes, EraseEpisodes, GetEpisode, MatchEpisodes
 from replaysvc_core.tags import tag_filter
+from replaysvc_core.update import ROW_BITS
 from replaysvc_core.wire import to_json
-
-# Sums of float32 rewards are right to about this many digits.
-_SCORE_DIGITS = 6
 
 
 def episode_json(episode: EpisodeInfo) -> Json:
@@ -28,75 +23,80 @@ def episode_json(episode: EpisodeInfo) -> Json:
     return summary | {
         "tags": tag_filter(episode.tags),
         "origin": str(episode.step_id - episode.first_row),
-        "shown_score": json_number(_rounded(np.array(episode.score)).item()),
+        "shown_score": json_number(shown_scores(np.array(episode.score)).item()),
     }
 
 
-def one_episode(catalog: Catalog, id: str) -> Json | None:
-    """With the id of the one that it is `followed_by` in its chain. None if it is not held."""
-    table = catalog.table
-    with catalog.lock:
-        if (slot := table.slots.get(id)) is None:
-            return None
-        later = after(table, np.array([slot])).item()
-        followed_by = (table.ids[later] or None) if later < table.count else None
-        return episode_json(summaries(catalog, [slot])[0]) | {"followed_by": followed_by}
+def one_episode(source: Source, id: str) -> Json:
+    """The `episode` with the id that it is `followed_by`, or else whether it has been `erased`."""
+    try:
+        found = source.send(DescribeEpisodes(np.array([source.send(GetEpisode(id)).step_id])))
+    except NotFound as error:
+        return {"episode": None, "erased": bool(error.details.get("erased"))}
+    held = [episode_json(episode) | {"followed_by": later} for episode, later in found]
+    return {"episode": held[0] if held else None, "erased": not held}
 
 
-def browse(catalog: Catalog, query: PageQuery) -> Json:
+def described(source: Source, steps: Array) -> dict[int, EpisodeInfo]:
+    """By serial, those of these steps' episodes that are held."""
+    return {e.step_id >> ROW_BITS: e for e, _ in source.send(DescribeEpisodes(steps))}
+
+
+def browse(source: Source, query: PageQuery) -> Json:
     """A page of the episodes that match, their number, and the moment at which it was `counted`."""
-    counted = time.time()
-    table, slots = _matching(catalog, query)
+    found = _matching(source, query)
+    count, steps, keys = len(found.rows), found.step_id, _sort_keys(found, query)
     # Past the end, as after a deletion, comes the last page.
-    offset = min(query.offset, max(0, len(slots) - 1) // query.limit * query.limit)
-    keys = sort_keys(table, slots, query.sort)
+    offset = min(query.offset, max(0, count - 1) // query.limit * query.limit)
     if query.order == "desc":
-        slots, keys = slots[::-1], -keys[::-1]
-    page = still_held(catalog, table, slots[_ranks(keys, offset, query.limit)])
+        steps, keys = steps[::-1], -keys[::-1]
+    held = described(source, steps := steps[_ranks(keys, offset, query.limit)])
     return {
-        "episodes": list(map(episode_json, page)),
+        "episodes": [episode_json(held[s]) for s in (steps >> ROW_BITS).tolist() if s in held],
         "offset": offset,
-        "matches": len(slots),
-        "counted": {"time": counted, "changes": table.changes, "matches": len(slots)},
+        "matches": count,
+        "counted": {"moment": found.moment, "matches": count},
     }
 
 
-def neighbour(dataset: OpenDataset, id: str, query: NeighbourQuery) -> str | None:
+def neighbour(source: Source, id: str, query: NeighbourQuery) -> str | None:
     """The id of the next episode that matches, or the previous. This one need not match."""
-    table, slots = _matching(dataset.catalog, query)
-    if id not in table.ids:
-        raise NotFound(f"dataset {dataset.name!r} has no episode {brief(id)}")
-    slots = np.union1d(slots, [current := table.ids.index(id)])
-    order = slots[sort_keys(table, slots, query.sort).argsort(kind="stable")].tolist()
-    place = order.index(current) + (-1 if (query.order == "desc") != query.backward else 1)
-    return table.ids[order[place]] if 0 <= place < len(order) else None
+    here, found = source.send(GetEpisode(id)), _matching(source, query)
+    found = found.take(found.step_id >> ROW_BITS != here.step_id >> ROW_BITS)
+    own: Any = here.step_id, here.rows, shown_scores(np.array(here.score)), here.started
+    columns = found.step_id, found.rows, found.score, found.started
+    steps, rows, score, started = (np.append(*pair) for pair in zip(columns, own, strict=True))
+    both = Matches(steps, rows, score, started, found.moment)
+    by_time = np.lexsort((both.step_id, both.started))
+    order = by_time[_sort_keys(both.take(by_time), query).argsort(kind="stable")]
+    order = order[::-1] if (query.order == "desc") != query.backward else order
+    for step in both.step_id[order[(order == len(found.rows)).argmax() + 1 :]]:
+        for episode in described(source, np.array([step])).values():
+            return episode.id
+    return None
 
 
-def erase(dataset: OpenDataset, query: EraseQuery) -> int:
+def erase(source: Source, query: EraseQuery) -> int:
     """Erase the episodes that were counted, but none that has begun or changed since then."""
-    table, slots = _matching(dataset.catalog, query)
-    slots = slots[(table.updated[slots] <= query.time) & (table.labelled[slots] <= query.changes)]
-    if len(slots) > query.matches:
-        raise Conflict(f"{len(slots)} episodes match now, and not {query.matches}: none was erased")
-    return dataset.changes.delete_held([table.ids[slot] for slot in slots.tolist()])
+    steps = _matching(source, query, query.moment).step_id
+    if len(steps) > query.matches:
+        raise Conflict(f"{len(steps)} episodes match now, and not {query.matches}: none was erased")
+    return source.send(EraseEpisodes(steps))
 
 
-def _matching(catalog: Catalog, query: Filters) -> tuple[EpisodeTable, Array]:
-    """A copy of the table whose scores are as they are shown, and the slots that match in it."""
-    table = table_copy(catalog)
-    table.score = _rounded(table.score)
-    slots = matching(table, query)
-    if query.text:
-        slots = slots[np.array([query.text in episode for episode in table.ids], bool)[slots]]
-    return table, slots
+def _matching(source: Source, query: Filters, unchanged_since: str | None = None) -> Matches:
+    filters = {
+        field.name: getattr(query, field.name) for field in dataclasses.fields(EpisodeFilters)
+    }
+    return source.send(MatchEpisodes(EpisodeFilters(**filters), query.text, unchanged_since))
 
 
-def _rounded(scores: Array) -> Array:
-    """To the digits that are shown, but never coarser than to a whole number."""
-    with np.errstate(all="ignore"):
-        places = _SCORE_DIGITS - 1 - np.floor(np.log10(np.abs(scores)))
-        scale = 10.0 ** np.nan_to_num(places).clip(0, 300)
-        return np.asarray(np.rint(scores * scale) / scale)
+def _sort_keys(found: Matches, query: Filters) -> Array:
+    if query.sort == "score":
+        return np.asarray(np.fmax(found.score, -np.inf))
+    return np.asarray(
+        found.rows if query.sort == "length" else np.arange(len(found.rows)), np.float64
+    )
 
 
 def _ranks(keys: Array, offset: int, limit: int) -> Array:

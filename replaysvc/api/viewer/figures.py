@@ -4,34 +4,32 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.engine.dataset import OpenDataset
-from replaysvc.engine.read.listing import matching, table_copy
-from replaysvc.engine.state.catalog import Catalog
+from replaysvc.api.viewer.source import Source
 from replaysvc_core.arrays import Array
-from replaysvc_core.info import EpisodeQuery
+from replaysvc_core.info import EpisodeFilters
 from replaysvc_core.messages import Json
+from replaysvc_core.requests import MatchEpisodes
 
 _SCORE_GROUPS = 120
 _LENGTH_BINS = 30
 _DRAW_BINS = 20
 
 
-def profile(catalog: Catalog) -> Json:
+def profile(source: Source) -> Json:
     """The scores and lengths of the ended episodes."""
-    table = table_copy(catalog, names=False)
-    ended = matching(table, EpisodeQuery(running=False))
-    scored = ended[np.isfinite(table.score[ended])]
+    ended = source.send(MatchEpisodes(EpisodeFilters(running=False)))
+    scored = ended.take(np.isfinite(ended.score))
     return {
-        "scores": _score_groups(table.score[scored], table.started[scored]),
-        "not_finite": len(ended) - len(scored),
-        "lengths": _length_bins(table.stop[ended] - table.first[ended] - 1),
+        "scores": _score_groups(scored.score, scored.started),
+        "not_finite": len(ended.rows) - len(scored.rows),
+        "lengths": _length_bins(ended.rows - 1),
     }
 
 
-def draws(dataset: OpenDataset) -> Json:
+def draws(source: Source) -> Json:
     """Histograms of the ages and priorities of the rows held, and of those drawn lately."""
-    with dataset.catalog.lock:
-        found = dataset.reader.draws.compared()
+    with source.part.catalog.lock:
+        found = source.part.reader.draws.compared()
     if found is None or not len(found["ages"][1]):
         return {}
     histograms = {key: _histograms(*found[key]) for key in ("ages", "priorities")}

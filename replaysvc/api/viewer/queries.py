@@ -51,8 +51,7 @@ class NeighbourQuery(Filters):
 class EraseQuery(Filters):
     """The filters, and what a page said was `counted`."""
 
-    time: float
-    changes: Count
+    moment: str
     matches: int
 
 

@@ -12,13 +12,12 @@ from replaysvc.api.routes import write_json
 from replaysvc.api.viewer import batches, episodes, figures, pictures, queries, series
 from replaysvc.api.viewer.replies import reply
 from replaysvc.api.viewer.rows import Rows, parse_steps
+from replaysvc.api.viewer.source import Source
 from replaysvc.api.viewer.status import status
 from replaysvc.api.workers import HttpCall, ThreadPools
-from replaysvc.engine.dataset import OpenDataset
 from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.messages import Json, Message
-from replaysvc_core.requests import ReadRows
-from replaysvc_core.tags import edited_tags
+from replaysvc_core.requests import EditTags, GetSchema, ReadRows
 from replaysvc_core.update import ROW_MASK
 
 _D = "/viewer/api/datasets/{name}"
@@ -28,26 +27,28 @@ _FIRST_ROW = "sample/first_row"
 
 
 def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
-    store, limits = workers.service.store, workers.limits
+    service, limits = workers.service, workers.limits
 
     async def of_dataset(
-        call: HttpCall, make: Callable[[OpenDataset], Json | Message | bytes]
+        call: HttpCall, make: Callable[[Source], Json | Message | bytes]
     ) -> Response:
-        return await workers.view(call, lambda: reply(call.http, make(store.require(call))))
+        return await workers.view(call, lambda: reply(call.http, make(Source(service, call))))
 
     async def of_rows(call: HttpCall, make: Callable[[Rows], Json | Message]) -> Response:
-        return await of_dataset(call, lambda dataset: make(Rows(dataset, limits, call.reserve)))
+        return await of_dataset(call, lambda source: make(Rows(source, limits, call.reserve)))
 
     @router.add("GET", "/viewer/api/status")
     async def viewer_status(call: HttpCall, query: queries.StatusQuery) -> Response:
         extra = {"may_write": may_write(call.http.scope), "waits": workers.waits.current()}
         # Not on the viewer's threads, where it would wait behind pictures and pass for silence.
         call.ref.name = query.dataset or ""
-        return await workers.read(call, lambda: reply(call.http, status(store, query) | extra))
+        return await workers.read(
+            call, lambda: reply(call.http, status(service, query) | extra), "status"
+        )
 
     @router.add("GET", _D + "/profile")
     async def viewer_profile(call: HttpCall) -> Response:
-        return await of_dataset(call, lambda dataset: figures.profile(dataset.catalog))
+        return await of_dataset(call, figures.profile)
 
     @router.add("GET", _D + "/draws")
     async def viewer_draws(call: HttpCall) -> Response:
@@ -55,26 +56,22 @@ def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
 
     @router.add("GET", _D + "/episodes")
     async def viewer_episodes(call: HttpCall, query: queries.PageQuery) -> Response:
-        return await of_dataset(call, lambda dataset: episodes.browse(dataset.catalog, query))
+        return await of_dataset(call, lambda source: episodes.browse(source, query))
 
     @router.add("DELETE", _D + "/episodes")
     async def viewer_erase(call: HttpCall, query: queries.EraseQuery) -> Response:
         return await workers.write(
-            call, lambda _: json_response({"erased": episodes.erase(store.writable(call), query)})
+            call, lambda _: json_response({"erased": episodes.erase(Source(service, call), query)})
         )
 
     @router.add("GET", _E + "/next")
     async def viewer_next(call: HttpCall, id: str, query: queries.NeighbourQuery) -> Response:
-        return await of_dataset(
-            call, lambda dataset: {"id": episodes.neighbour(dataset, id, query)}
-        )
+        return await of_dataset(call, lambda source: {"id": episodes.neighbour(source, id, query)})
 
     @router.add("POST", _E + "/tags")
     async def viewer_tags(call: HttpCall, id: str) -> Response:
         def edit(given: queries.TagEdit) -> Json:
-            store.writable(call).changes.change_tags(
-                id, lambda old: edited_tags(old, given.add, given.remove)
-            )
+            Source(service, call).send(EditTags(id, given.add, given.remove))
             return {}
 
         return await write_json(workers, call, queries.TagEdit, edit)
@@ -87,10 +84,10 @@ def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
 
     @router.add("GET", _E + "/npz")
     async def viewer_npz(call: HttpCall, id: str) -> Response:
-        def pack(dataset: OpenDataset) -> bytes:
-            schema = dataset.catalog.schema
+        def pack(source: Source) -> bytes:
+            schema = source.send(GetSchema())
             names = [*schema.fields, *(SET + name for name in schema.mutable), STEP_ID]
-            columns = workers.service.serve(call, ReadRows(id, fields=names))
+            columns = source.send(ReadRows(id, fields=names))
             if first := columns.pop(STEP_ID)[0] & ROW_MASK:
                 columns[_FIRST_ROW] = np.array(first)
             return bytes(arrays_response(columns, "npz", limits, call.reserve).body)
@@ -125,10 +122,10 @@ def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
     @router.add("GET", _D + "/batch")
     async def viewer_batch(call: HttpCall) -> Response:
         given = call.http.query_params.multi_items()
-        return await of_dataset(call, lambda dataset: batches.sampled_batch(dataset, given))
+        return await of_dataset(call, lambda source: batches.sampled_batch(source, given))
 
     @router.add("GET", _D + "/last-batch")
     async def viewer_last_batch(call: HttpCall, query: queries.LearnerQuery) -> Response:
         return await of_dataset(
-            call, lambda dataset: batches.learners_batch(dataset, query.learner, query.stream)
+            call, lambda source: batches.learners_batch(source, query.learner, query.stream)
         )

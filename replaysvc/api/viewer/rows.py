@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaysvc.engine.dataset import OpenDataset
+from replaysvc.api.viewer.episodes import described
+from replaysvc.api.viewer.source import Source
 from replaysvc.engine.limits import Limits
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
 from replaysvc_core.fields import Field, parse_field
 from replaysvc_core.fields.names import FLAGS, PRIORITY, SET, is_reward
+from replaysvc_core.info import EpisodeFilters, EpisodeInfo
 from replaysvc_core.messages import Json, Message
-from replaysvc_core.ranges import heads, spread
+from replaysvc_core.ranges import distinct, heads, spread
+from replaysvc_core.requests import GetEpisode, GetSchema, MatchEpisodes, ReadRows
 from replaysvc_core.update import NO_STEP, ROW_BITS, ROW_MASK
 
 # What a cell holds: a value, no row (or no longer), or a row that lacks the field.
@@ -36,11 +39,8 @@ class Values(NamedTuple):
 class Rows:
     """Any of a dataset's rows, in any order, while the budget erases them."""
 
-    def __init__(
-        self, dataset: OpenDataset, limits: Limits, reserve: Callable[[int], None]
-    ) -> None:
-        self._dataset = dataset
-        self._catalog = dataset.catalog
+    def __init__(self, source: Source, limits: Limits, reserve: Callable[[int], None]) -> None:
+        self._source, self._schema = source, source.send(GetSchema())
         self._limits = limits
         # Is given the bytes that a reply is about to take, and may wait for them.
         self.reserve = reserve
@@ -49,8 +49,8 @@ class Rows:
     def field(self, name: str) -> Field:
         if name == PRIORITY:
             return parse_field("priority", {"dtype": "float32"})
-        if (field := self._catalog.schema.fields.get(name)) is None:
-            raise SchemaError(f"dataset {self._dataset.name!r} has no field {brief(name)}")
+        if (field := self._schema.fields.get(name)) is None:
+            raise SchemaError(f"dataset {self._source.part.name!r} has no field {brief(name)}")
         return field
 
     def check_size(self, name: str, rows: int) -> None:
@@ -71,14 +71,20 @@ class Rows:
             self._reserved = size
         array = field.zeros(len(steps))
         states = np.full(len(steps), NO_ROW, np.uint8)
-        names, dataset = [name, *flags], self._dataset
+        names, episodes = (
+            [name, *flags],
+            described(self._source, distinct(steps[steps != NO_STEP] & ~ROW_MASK)),
+        )
         for at, stop in _stretches(steps):
-            while held := self._held(int(steps[at]), stop - at):
+            step = int(steps[at])
+            while held := _held(episodes, step, stop - at):
                 episode, start, end = held
                 try:
-                    found = dataset.guard.retrying(dataset.reader.rows, episode, start, end, names)
+                    found = self._source.send(ReadRows(episode, start, end, names))
                 except (NotFound, InvalidInput):
-                    if self._held(int(steps[at]), stop - at) == held:
+                    episodes.pop(step >> ROW_BITS)
+                    episodes |= described(self._source, np.array([step]))
+                    if _held(episodes, step, stop - at) == held:
                         raise
                     continue
                 cells = slice(first := at + start - (steps[at] & ROW_MASK), first + end - start)
@@ -105,12 +111,14 @@ class Rows:
 
     def sample(self, name: str, episode: str | None, most: int) -> Array:
         """Values from all over an episode, or the dataset: the same while that does not change."""
-        table = self._catalog.table
         most = max(2, min(most, _BLOCK_BYTES // max(1, self.field(name).row_bytes)))
-        with self._catalog.lock:
-            slots = table.live() if episode is None else [self._dataset.reader.slot(episode)]
-            stops = table.serial[slots] << ROW_BITS | table.stop[slots]
-            ends = (table.stop[slots] - table.first[slots]).cumsum()
+        if episode is None:
+            held = self._source.send(MatchEpisodes(EpisodeFilters()))
+            firsts, rows = held.step_id, held.rows
+        else:
+            one = self._source.send(GetEpisode(episode))
+            firsts, rows = np.array([[one.step_id], [one.rows]])
+        stops, ends = firsts + rows, rows.cumsum()
         places = np.arange(min(most, total := ends[-1] if len(ends) else 0))
         if total > most:
             # In stretches, since neighbouring rows cost little more than one.
@@ -126,12 +134,10 @@ class Rows:
 
         Gives its `row` and `field`; or the row that it `reached`, if there are more to look at.
         """
-        fields, table = self._catalog.schema.fields, self._catalog.table
+        fields, held = self._schema.fields, self._source.send(GetEpisode(episode))
         floats = [name for name, field in fields.items() if field.dtype.kind == "f"]
         names = floats if what == "flaw" else list(filter(is_reward, fields))
-        with self._catalog.lock:
-            slot = self._dataset.reader.slot(episode)
-            first, stop, serial = (c.item(slot) for c in (table.first, table.stop, table.serial))
+        first, stop, serial = held.first_row, held.first_row + held.rows, held.step_id >> ROW_BITS
         left = (
             range(min(row, stop) - 1, first - 1, -1)
             if backward
@@ -147,14 +153,14 @@ class Rows:
             return {"row": some[min(hits)[0]], "field": min(hits)[1]}
         return {"reached": some[-1]} if len(some) < len(left) else {}
 
-    def _held(self, step: int, count: int) -> tuple[str, int, int] | None:
-        """The episode, the start and the stop of those of these steps that are held."""
-        table, row = self._catalog.table, step & ROW_MASK
-        with self._catalog.lock:
-            held, ranges = table.clip(*np.array([[step >> ROW_BITS], [row], [row + count]]))
-            if not held[0]:
-                return None
-            return table.ids[ranges.slots[0]], ranges.first.item(), ranges.stop.item()
+
+def _held(episodes: dict[int, EpisodeInfo], step: int, count: int) -> tuple[str, int, int] | None:
+    """The episode, the start and the stop of those of these steps that are held."""
+    if not (episode := episodes.get(step >> ROW_BITS)):
+        return None
+    row, first = step & ROW_MASK, episode.first_row
+    start, stop = max(row, first), min(row + count, first + episode.rows)
+    return (episode.id, start, stop) if start < stop else None
 
 
 def parse_steps(text: str, most: int) -> Array:

@@ -10,56 +10,61 @@ from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc_core.arrays import Array
 from replaysvc_core.batches import BatchReply, Cursor, Delta, Position
 from replaysvc_core.fields import Field
+from replaysvc_core.ranges import distinct, spread
 from replaysvc_core.requests import Follow
 from replaysvc_core.sampling.cells import small_names
 from replaysvc_core.sampling.episodes import Ranges, filter_of, maybe_changed
-from replaysvc_core.sampling.mirror import COLUMNS, mirror_bytes, mirrored_row_bytes
+from replaysvc_core.sampling.mirror import COLUMNS, TIMES, mirror_bytes, mirrored_row_bytes
 from replaysvc_core.sampling.planner import uses_priorities
-from replaysvc_core.sampling.windows import unserved
-from replaysvc_core.update import ROW_BITS
+from replaysvc_core.sampling.selectors import BLOCK_BITS
+from replaysvc_core.update import ROW_BITS, ROW_MASK
 
 DELTA_BYTES = 8 << 20
 
 
 def can_follow(catalog: Catalog, request: Follow, fields: dict[str, Field]) -> bool:
-    """Not where learners share what changes at every batch: credit, priorities or values."""
-    options, table = request.options, catalog.table
-    return not (
-        (options.limited and catalog.limiter)
-        or uses_priorities(options)
+    """A mirror has no rows where learners share what changes at every batch."""
+    size = mirror_bytes(fields, catalog.rows, catalog.table.count, catalog.running)
+    return request.max_bytes is None or not (
+        uses_priorities(request.options)
         or any(
             f.mutable or (f.storage == "memory" and not f.kind.is_plain) for f in fields.values()
         )
-        or not catalog.steps
-        or mirror_bytes(fields, catalog.rows, table.count, catalog.running) > request.max_bytes
+        or size > request.max_bytes
     )
 
 
 def plan_delta(
-    catalog: Catalog, request: Follow, fields: dict[str, Field], empty_reply: BatchReply, size: int
+    catalog: Catalog,
+    request: Follow,
+    fields: dict[str, Field],
+    empty_reply: BatchReply,
+    max_batch_bytes: int,
+    is_part: bool,
 ) -> Callable[[], Delta]:
-    """Call it under the catalog's lock, and what it returns outside. That may raise Damaged.
-
-    The new rows take up to `size` bytes.
-    """
+    """Call it under the catalog's lock, and what it returns outside. That may raise Damaged."""
     table, epoch = catalog.table, f"{empty_reply.epoch}/{catalog.schema_changes}"
     known = request.position if request.position and request.position.epoch == epoch else None
     seen, lists_all = known.changes if known else -1, not known or known.layout != table.layout
     slots = table.live() if lists_all else maybe_changed(table.page_changes, table.count, seen)
     slots = slots if lists_all else slots[table.touched[slots] > seen]
-    episodes = {name: getattr(table, name)[slots] for name in COLUMNS}
+    episodes = {name: getattr(table, name)[slots] for name in COLUMNS + TIMES * is_part}
     wanted = filter_of(request.options)
     episodes["passes"] = table.named(wanted)[slots] if wanted else np.ones(len(slots), bool)
 
-    most = max(1, size // mirrored_row_bytes(fields))
+    most = max(1, min(DELTA_BYTES, max_batch_bytes) // mirrored_row_bytes(fields))
     new, cursor, is_complete = _new_rows(catalog, known.cursor if known else Cursor.start(), most)
     large = [name for name, field in fields.items() if field.storage == "chunks"]
     has_moved = (table.moved[slots] > seen) & (table.first[slots] < table.stop[slots])
     moved = table.held(slots[has_moved & bool(large and known)])
     values = LocatedRows.of(catalog, new, small_names(fields))
     both = LocatedRows.of(catalog, Ranges(*map(np.concatenate, zip(new, moved, strict=True))), ())
+    weighed = new.take(slice(0))
+    if uses_priorities(request.options):
+        weighed = Ranges(*map(np.concatenate, zip(new, _updated(catalog, known), strict=True)))
+    positions = spread(table.base[weighed.slots] + weighed.first, weighed.rows)
     delta = Delta(
-        Position(epoch, table.layout, table.changes, cursor),
+        Position(epoch, table.layout, table.changes, catalog.priorities.updates, cursor),
         is_complete,
         None if known else (catalog.schema, fields),
         episodes,
@@ -68,8 +73,10 @@ def plan_delta(
         {},
         _by_serial(table, moved),
         {},
+        _by_serial(table, weighed),
+        catalog.priorities.at(positions),
         catalog.max_steps,
-        catalog.next_serial,
+        max_batch_bytes,
         empty_reply,
     )
 
@@ -81,17 +88,30 @@ def plan_delta(
     return read
 
 
+def _updated(catalog: Catalog, known: Position | None) -> Ranges:
+    """Rows among which are all whose priorities have been set since a position."""
+    table, priorities = catalog.table, catalog.priorities
+    if not known or known.updates == priorities.updates:
+        return table.held(np.zeros(0, np.int64))
+    blocks = priorities.blocks_updated_since(known.updates)
+    if not blocks or known.layout != table.layout:
+        return table.held(table.live())
+    keys = distinct(np.concatenate(blocks))
+    first = (keys & ROW_MASK) << BLOCK_BITS
+    return table.clip(table.serial[keys >> ROW_BITS], first, first + (1 << BLOCK_BITS))[1]
+
+
 def _new_rows(catalog: Catalog, cursor: Cursor, most: int) -> tuple[Ranges, Cursor, bool]:
     """Up to `most` of the rows from a cursor on, the cursor after them, and whether that is all."""
     table = catalog.table
-    slots, first = unserved(table, cursor)
+    slots, first = catalog.unserved([cursor])
     first = np.clip(first, table.first[slots], table.stop[slots])
     left = table.stop[slots] - first
     before = left.cumsum() - left
     stop = first + np.clip(most - before, 0, left)
     # The episodes after these are new to the mirror, and get no rows this time.
     count = int(np.count_nonzero((before < most) | (table.serial[slots] < cursor.serial)))
-    serial = table.serial.item(slots[count]) if count < len(slots) else catalog.next_serial
+    serial = table.serial.item(slots[count]) if count < len(slots) else catalog.counters.next_serial
     waiting = (table.running[slots] | (stop < table.stop[slots]))[:count]
     steps = (table.serial[slots] << ROW_BITS | stop)[:count][waiting]
     return (

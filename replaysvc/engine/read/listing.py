@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import re
+import time
 
 import numpy as np
 
@@ -10,10 +12,18 @@ from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.info import EpisodeFilters, EpisodeInfo, EpisodePage, EpisodeQuery
-from replaysvc_core.sampling.chains import before
+from replaysvc_core.info import (
+    EpisodeFilters,
+    EpisodeInfo,
+    EpisodePage,
+    EpisodeQuery,
+    Matches,
+    shown_scores,
+)
+from replaysvc_core.requests import MatchEpisodes
+from replaysvc_core.sampling.chains import after, before
 from replaysvc_core.tags import tag_test
-from replaysvc_core.update import ROW_BITS
+from replaysvc_core.update import ROW_BITS, check_step_ids
 
 
 def summaries(catalog: Catalog, slots: list[int]) -> list[EpisodeInfo]:
@@ -59,8 +69,8 @@ def next_page(table: EpisodeTable, query: EpisodeQuery) -> tuple[Array, str | No
     keys = sign * sort_keys(table, slots, query.sort)
     if query.cursor:
         key, serial = _parse_cursor(query)
-        after = (keys > key) | ((keys == key) & (serials > serial))
-        slots, serials, keys = slots[after], serials[after], keys[after]
+        later = (keys > key) | ((keys == key) & (serials > serial))
+        slots, serials, keys = slots[later], serials[later], keys[later]
     more = len(slots) > query.limit
     if more:
         near = keys <= np.partition(keys, query.limit - 1)[query.limit - 1]
@@ -89,6 +99,33 @@ def matching(table: EpisodeTable, query: EpisodeFilters) -> Array:
         has_tag, tags = tag_test(tag), table.tags
         slots = slots[np.array([has_tag(tags[slot]) for slot in slots.tolist()], bool)]
     return slots
+
+
+def matches(catalog: Catalog, request: MatchEpisodes) -> Matches:
+    now, table = time.time(), table_copy(catalog, bool(request.text or request.filters.tag))
+    table.score = shown_scores(table.score)
+    slots = matching(table, request.filters)
+    if request.text:
+        slots = slots[np.array([request.text in episode for episode in table.ids], bool)[slots]]
+    if (moment := request.unchanged_since) is not None:
+        if not (found := re.fullmatch(r"([0-9]{1,12}\.[0-9]+)/([0-9]{1,18})", moment)):
+            raise InvalidInput(f"{brief(moment)} is not a moment at which episodes were counted")
+        is_old = (table.updated <= float(found[1])) & (table.labelled <= int(found[2]))
+        slots = slots[is_old[slots]]
+    first = table.first[slots]
+    steps, rows = table.serial[slots] << ROW_BITS | first, table.stop[slots] - first
+    return Matches(
+        steps, rows, table.score[slots], table.started[slots], f"{now!r}/{table.changes}"
+    )
+
+
+def described(catalog: Catalog, steps: Array) -> list[tuple[EpisodeInfo, str | None]]:
+    table = catalog.table
+    with catalog.lock:
+        slots = table.by_serial(check_step_ids(steps).ravel() >> ROW_BITS)
+        slots = slots[table.first[slots] < table.stop[slots]]
+        later = [table.ids[s] or None if s < table.count else None for s in after(table, slots)]
+        return list(zip(summaries(catalog, slots.tolist()), later, strict=True))
 
 
 def sort_keys(table: EpisodeTable, slots: Array, sort: str) -> Array:

@@ -22,7 +22,7 @@ from replaysvc_core.kernel import KERNEL
 from replaysvc_core.kernel.layouts import ZEROS, Layouts
 from replaysvc_core.mapping import may_keep_maps
 from replaysvc_core.ranges import distinct, groups, heads, spread
-from replaysvc_core.sampling.cells import PADDING, Stretches
+from replaysvc_core.sampling.cells import PADDING, Stretches, small_names
 from replaysvc_core.sampling.episodes import Ranges
 from replaysvc_core.schema import Schema
 from replaysvc_core.strings import objects
@@ -214,8 +214,10 @@ class StoredRows(NamedTuple):
     def find(self, ranges: Ranges) -> Stretches:
         return self.catalog.placement.find(ranges)
 
-    def locate(self, source: Array, start: Array, rows: Array, names: list[str]) -> LocatedRows:
-        return LocatedRows(self.catalog, source, start, rows, names)
+    def locate(
+        self, source: Array, start: Array, rows: Array, fields: dict[str, Field]
+    ) -> LocatedRows:
+        return LocatedRows(self.catalog, source, start, rows, small_names(fields))
 
 
 def _decode(copies: Array, sources: dict[int, RowSource], name: str, field: Field) -> Array:

@@ -31,29 +31,35 @@ from replaysvc_core.batches import (
     Cursor,
     Delta,
     KeyedChunks,
-    SamplingWeight,
     SegmentField,
 )
 from replaysvc_core.checks import brief
 from replaysvc_core.codecs import PackedChunks
-from replaysvc_core.errors import InvalidInput, NotFound, SampleTimeout, SchemaError
+from replaysvc_core.errors import InvalidInput, NotFound
 from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import PRIORITY, SET, STEP_ID
 from replaysvc_core.info import EpisodeInfo
 from replaysvc_core.kernel.layouts import ZEROS
 from replaysvc_core.options import SampleOptions
-from replaysvc_core.requests import BatchRequest, DrawBatches, Follow, NoteUse, ReadWindows
+from replaysvc_core.ranges import spread
+from replaysvc_core.requests import (
+    BatchRequest,
+    DrawBatches,
+    Follow,
+    NoteUse,
+    ReadStretches,
+    ReadWindows,
+)
 from replaysvc_core.sampling.cells import Cells, small_names, without_row_0
 from replaysvc_core.sampling.drawn import Drawn
 from replaysvc_core.sampling.episodes import Ranges
 from replaysvc_core.sampling.planner import Planner
+from replaysvc_core.sampling.selection import PLAN_BYTES, batch_bytes, named_fields, sampled_fields
 from replaysvc_core.sampling.windows import cursor_at_end
 from replaysvc_core.statistics import Summary
-from replaysvc_core.update import NO_STEP, ROW_BITS
+from replaysvc_core.update import NO_STEP, ROW_BITS, ROW_MASK
 from replaysvc_core.upload import Progress
 
-# What planning costs in memory for each cell of a batch, at most.
-_PLAN_BYTES = 64
 _POOL = BufferPool()
 
 
@@ -86,7 +92,7 @@ class Reader:
         catalog, options = self._catalog, request.options
         fields, count = self._batch_fields(request)
         in_reply = {name: field for name, field in fields.items() if field.storage != "chunks"}
-        reserve(count * batch_bytes(self._limits, request, in_reply))
+        reserve(count * checked_bytes(self._limits, request, in_reply))
         with self._reading():
             with self._lock:
                 fields, count = self._batch_fields(request)
@@ -125,34 +131,66 @@ class Reader:
             cells = Cells(StoredRows(self._catalog), planned, request.options, {})
             return Drawn.of(request, planned, cells)
 
-    def delta(self, request: Follow, reserve: Reserve) -> Delta | None:
-        catalog, size = self._catalog, min(DELTA_BYTES, self._limits.max_batch_bytes)
+    def delta(self, request: Follow, reserve: Reserve, is_part: bool) -> Delta | None:
+        """If the dataset `is_part` of one on shards, the others may have more rows and fields."""
+        catalog, most = self._catalog, self._limits.max_batch_bytes
         if not request.position:
-            reserve(2 * size + _PLAN_BYTES * catalog.table.count)
+            reserve(2 * min(DELTA_BYTES, most) + PLAN_BYTES * catalog.table.count)
         with self._reading():
             with self._lock:
                 self.sampled_rows += request.sampled_rows
-                fields = self._sampled_fields(request.options)
-                if not can_follow(catalog, request, fields):
+                fields = self._sampled_fields(request.options, is_part)
+                fields = {} if request.max_bytes is None else fields
+                if not (can_follow(catalog, request, fields) and (catalog.steps or is_part)):
                     return None
                 self.may_have_given_ids |= request.options.ids
-                read = plan_delta(
-                    catalog, request, fields, self._reply(BatchReply(0), fields), size
-                )
+                reply = self._reply(BatchReply(0), fields or catalog.schema.fields)
+                read = plan_delta(catalog, request, fields, reply, most, is_part)
             return read()
+
+    def stretches(self, request: ReadStretches, reserve: Reserve) -> Columns:
+        catalog, total = self._catalog, int(request.rows.sum())
+        known = catalog.schema.fields | catalog.schema.set_flags
+        fields = {name: known[name] for name in request.fields if name in known}
+        size = total * (
+            PLAN_BYTES + sum(f.row_bytes for f in fields.values() if f.storage != "chunks")
+        )
+        self._limits.check("max_batch_bytes", size, "the size of these rows in bytes")
+        reserve(size)
+        with self._reading():
+            with self._lock:
+                first = request.steps & ROW_MASK
+                ranges = catalog.table.clip(request.steps >> ROW_BITS, first, first + request.rows)[
+                    1
+                ]
+                if request.epoch != self._epoch or ranges.rows.sum() != total:
+                    raise NotFound("some of these rows are gone: plan again")
+                located = LocatedRows.of(catalog, ranges, small_names(fields))
+                references = {
+                    name: catalog.references.at(name, catalog.marks.positions(ranges))
+                    for name, field in fields.items()
+                    if field.mutable
+                }
+            columns, steps = located.small(), spread(request.steps, request.rows)
+            for name, field in fields.items():
+                if field.mutable:
+                    found = read_values(self._values, name, field, steps, references[name])
+                    columns[name], columns[SET + name] = found
+                elif field.storage == "chunks":
+                    columns[name] = located.chunk_copies(name)
+            return columns
 
     def note_batch(self, learner: Learner | None, note: NoteUse) -> None:
         """A learner says which batch it has had last, and what that held if it planned it."""
         if learner and note.batch:
-            drawn, context = (
-                Drawn.of_batch(note.options, note.used, note.batch),
-                note.options.context,
-            )
+            drawn = Drawn.of_batch(note.options, note.used, note.batch)
+            starts = note.batch["steps"][:, note.options.context]
+            starts = starts[starts != NO_STEP]
+            if sharing := self._catalog.shard:
+                numbers, starts = sharing.own_steps(starts)
+                starts = starts[numbers == sharing.number]
             with self._lock:
-                starts = note.batch["steps"][:, context]
-                self.draws.drew(
-                    learner, drawn, *self._catalog.table.locate(starts[starts != NO_STEP])[1:]
-                )
+                self.draws.drew(learner, drawn, *self._catalog.table.locate(starts)[1:])
         self.note_use(learner, note.options, note.used)
 
     def note_use(self, learner: Learner | None, options: SampleOptions, used: int | None) -> None:
@@ -160,19 +198,6 @@ class Reader:
         if learner and used is not None:
             with self._lock:
                 self.draws.reach(learner, options, used)
-
-    def sampling_weight(self, options: SampleOptions) -> SamplingWeight:
-        with self._lock:
-            steps = self._catalog.steps
-            fields = {
-                name: field
-                for name, field in self._catalog.schema.fields.items()
-                if (field.role != "log" if options.fields is None else name in options.fields)
-            }
-            try:
-                return SamplingWeight(self._planner.ready(options)[0].total, steps, fields)
-            except SampleTimeout as error:
-                return SamplingWeight(0, steps, fields, error.details["reason"])
 
     def check_ready(self, request: DrawBatches) -> int:
         """How many batches `batches` would give. Raises what it would raise."""
@@ -324,7 +349,8 @@ class Reader:
             erased = self._catalog.tombstones.get(episode) is not None
             raise NotFound(
                 f"dataset {self._name!r} has no episode {brief(episode)}"
-                + ("; it has been erased" if erased else "")
+                + ("; it has been erased" if erased else ""),
+                erased=erased,
             )
         return slot
 
@@ -338,16 +364,7 @@ class Reader:
             self.in_progress.discard(token)
 
     def _select(self, names: Iterable[str]) -> dict[str, Field]:
-        schema = self._catalog.schema
-        fields = schema.fields | schema.set_flags
-        for name in names:
-            if name not in fields:
-                raise SchemaError(
-                    f"dataset {self._name!r} has no field {brief(name)}; it has "
-                    f"{brief(', '.join(schema.fields))}",
-                    field=name,
-                )
-        return {name: fields[name] for name in names}
+        return named_fields(self._name, self._catalog.schema, names)
 
     def _range(self, slot: int, start: int | None, stop: int | None) -> tuple[int, int]:
         table = self._catalog.table
@@ -373,28 +390,12 @@ class Reader:
     def _batch_fields(self, request: BatchRequest) -> tuple[dict[str, Field], int]:
         """The fields to sample, and how many batches of them one reply may hold."""
         fields = self._sampled_fields(request.options)
-        size = batch_bytes(self._limits, request, fields)
+        size = checked_bytes(self._limits, request, fields)
         return fields, min(request.shape[0], self._limits.max_batch_bytes // size)
 
-    def _sampled_fields(self, options: SampleOptions) -> dict[str, Field]:
-        schema = self._catalog.schema
-        known = schema.fields
-        names = options.fields
-        if names is None:
-            names = [name for name, field in known.items() if field.role != "log"]
-        elif not self._catalog.steps:
-            # The fields asked for may be still to come.
-            names = [name for name in names if name.removeprefix(SET) in known]
-        # A mutable field's flags are read with its values.
-        bases = {name: name.removeprefix(SET) for name in schema.with_set_flags(names)}
-        fields = self._select([base if base in schema.mutable else n for n, base in bases.items()])
-        if self._catalog.steps:
-            for name in self._select((options.offsets or {}).keys() - fields.keys()):
-                if name != "is_first":
-                    raise InvalidInput(
-                        f"offsets names the log {brief(name)}: name it in fields too"
-                    )
-        return fields
+    def _sampled_fields(self, options: SampleOptions, is_part: bool = False) -> dict[str, Field]:
+        has_all = self._catalog.steps > 0 and not is_part
+        return sampled_fields(self._name, self._catalog.schema, options, has_all=has_all)
 
     def _read_chunks(
         self, name: str, wanted_keys: set[int], sources: dict[int, RowSource], reserve: Reserve
@@ -417,12 +418,8 @@ class Reader:
         return KeyedChunks(np.array(keys, np.int64), packed)
 
 
-def batch_bytes(limits: Limits, request: BatchRequest, fields: dict[str, Field]) -> int:
+def checked_bytes(limits: Limits, request: BatchRequest, fields: dict[str, Field]) -> int:
     """The size of one batch of these fields. Raises TooLarge."""
-    options, offsets = request.options, (request.options.offsets or {}).values()
-    data = sum(field.row_bytes * options.cells(name) for name, field in fields.items())
-    planning = _PLAN_BYTES * max(options.width, sum(map(len, set(map(tuple, offsets)))))
-    size = request.shape[1] * max(data, planning)
-    what = f"the size in bytes of batch_size {request.shape[1]} by length {options.width}"
+    size, what = batch_bytes(request, fields)
     limits.check("max_batch_bytes", size, what)
     return size

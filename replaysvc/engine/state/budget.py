@@ -15,9 +15,9 @@ from replaysvc.engine.state.episodes import EpisodeTable
 from replaysvc.engine.state.mutable import References
 from replaysvc.engine.state.placement import Placement
 from replaysvc.engine.state.sources import Sources
-from replaysvc.storage.records import StoredSettings
 from replaysvc_core.arrays import Array
-from replaysvc_core.ranges import spread
+from replaysvc_core.info import StoredSettings
+from replaysvc_core.ranges import spread, tails
 from replaysvc_core.sampling.episodes import Ranges, arrival, pace
 
 # The most erasures that are put in order at one time.
@@ -60,34 +60,47 @@ class Budget:
         step = (table.last.item(slot) - born) / (table.stop.item(slot) - 1)
         table.oldest[slot] = born + step * table.first.item(slot)
 
-    def choose(self, steps: int, rows: int, clock: int, settings: StoredSettings) -> Ranges | None:
-        """Rows to erase, if any. Call it again once they have been."""
-        table, stored = self._table, self._sources.nbytes + self._references.nbytes
-        excess_steps = steps - settings.max_steps if settings.max_steps else 0
-        excess_bytes = stored - settings.max_bytes if settings.max_bytes else 0
+    def choose(
+        self, steps: int, rows: int, clock: int, settings: StoredSettings, scale: int
+    ) -> Ranges | None:
+        """Rows to erase, if any, to fit `scale` budgets. Call it again once they have been."""
+        stored = self._sources.nbytes + self._references.nbytes
+        excess_steps = steps - scale * settings.max_steps if settings.max_steps else 0
+        excess_bytes = stored - scale * settings.max_bytes if settings.max_bytes else 0
         if excess_steps <= 0 and excess_bytes <= 0:
             return None
-        wanted = min(_AT_ONCE, max(excess_steps, -(-excess_bytes * rows // max(1, stored))))
+        wanted = max(excess_steps, -(-excess_bytes * rows // max(1, stored)))
+        if (erased := self.erasures(wanted, clock, settings)) is None:
+            return None
+        enough = self.steps_in(erased).cumsum() >= excess_steps
+        if excess_bytes > 0:
+            enough &= self.bytes_in(erased).cumsum() >= excess_bytes
+        return self.up_to(erased.take(slice(np.count_nonzero(~enough) + 1)), settings)
+
+    def erasures(self, rows: int, clock: int, settings: StoredSettings) -> Ranges | None:
+        """The next ones in order, for about so many rows. Each is a whole episode, or one row."""
+        table, wanted = self._table, min(_AT_ONCE, rows)
         if (found := self._oldest(wanted, clock, settings)) is None:
             return None
         (slots, whole, counts, _), until = found
-
-        # One erasure for each whole episode, and for each row of the others.
-        first, stop = table.first[slots], table.stop[slots]
-        owner, row = np.arange(len(slots)).repeat(counts), spread(first, counts)
+        owner, row = np.arange(len(slots)).repeat(counts), spread(table.first[slots], counts)
         ages = arrival(table, slots[owner], row)
         order = ages.argsort(kind="stable")[: min(wanted, np.count_nonzero(ages <= until))]
         owner, row = owner[order], row[order]
-        erased = Ranges(slots[owner], row, np.where(whole[owner], stop[owner], row + 1))
-        # An episode's last row is no step.
-        enough = (erased.rows - (erased.stop == stop[owner])).cumsum() >= excess_steps
-        if excess_bytes > 0:
-            enough &= self._bytes(erased).cumsum() >= excess_bytes
-        taken = np.bincount(owner[: len(owner) - np.count_nonzero(enough) + 1], None, len(slots))
+        return Ranges(slots[owner], row, np.where(whole[owner], table.stop[slots[owner]], row + 1))
+
+    def up_to(self, erased: Ranges, settings: StoredSettings) -> Ranges:
+        """What some erasures come to, as one range for each episode."""
+        table, order = self._table, np.lexsort((erased.stop, erased.slots))
+        slots, _, stop = erased.take(order[tails(erased.slots[order])])
         if settings.erase == "episodes":
             # An ended episode's last row is of no use alone.
-            whole |= ~table.running[slots] & (first + taken == stop - 1)
-        return Ranges(slots, first, np.where(whole, stop, first + taken)).take(taken > 0)
+            stop = stop + (~table.running[slots] & (stop == table.stop[slots] - 1))
+        return Ranges(slots, table.first[slots], stop)
+
+    def steps_in(self, ranges: Ranges) -> Array:
+        """An episode's last row is no step."""
+        return np.asarray(ranges.rows - (ranges.stop == self._table.stop[ranges.slots]))
 
     def _oldest(
         self, wanted: int, clock: int, settings: StoredSettings
@@ -122,7 +135,7 @@ class Budget:
         by_row = settings.erase == "rows"
         whole = ended & (not by_row) & (first == 0) & (stop - 1 <= (settings.max_steps or np.inf))
         if settings.max_bytes and whole.any():
-            whole[whole] = self._bytes(table.held(slots[whole])) <= settings.max_bytes
+            whole[whole] = self.bytes_in(table.held(slots[whole])) <= settings.max_bytes
         whole |= ended & (first == stop - 1)
         # With one to spare, against rounding.
         came = (until - table.born[slots]) / np.maximum(pace(table, slots), 1e-12) + 2
@@ -132,7 +145,7 @@ class Budget:
         counts = np.where(whole, 1, np.maximum(counts, 1))
         return _Due(slots, whole, counts, int(np.where(whole, stop - first, counts).sum()))
 
-    def _bytes(self, ranges: Ranges) -> Array:
+    def bytes_in(self, ranges: Ranges) -> Array:
         """What each of these ranges takes of the byte budget."""
         found, sources = self._placement.find(ranges), self._sources
         sizes = found.rows * (sources.size[found.source] / sources.rows[found.source])

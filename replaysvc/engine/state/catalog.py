@@ -33,18 +33,25 @@ from replaysvc.storage.records import (
     Sampled,
     SetAside,
     SetTags,
-    StoredSettings,
+    Trim,
     UpdateSteps,
 )
 from replaysvc.storage.row_source import Block
 from replaysvc_core.arrays import Array
-from replaysvc_core.info import Sharing
+from replaysvc_core.batches import Cursor
+from replaysvc_core.info import StoredSettings
 from replaysvc_core.ranges import distinct, heads, spread, tails
 from replaysvc_core.sampling.episodes import Ranges
 from replaysvc_core.sampling.row_columns import in_portions
+from replaysvc_core.sampling.windows import unserved
 from replaysvc_core.schema import Schema
+from replaysvc_core.sharing import Shared, Sharing
 from replaysvc_core.tags import Tags
-from replaysvc_core.update import ROW_BITS
+from replaysvc_core.update import ROW_BITS, ROW_MASK
+
+# By itself a shard erases only past this many budgets. It then keeps over one, so that it never
+# takes rows that the whole dataset would have kept.
+_SHARD_SCALE = 2
 
 
 class Orphan(NamedTuple):
@@ -95,12 +102,24 @@ class Catalog:
         return self.settings.max_steps
 
     @property
-    def next_serial(self) -> int:
-        return self.counters.next_serial
+    def shard(self) -> Sharing | None:
+        """Its place, if it is one of several shards that know each other."""
+        return self.sharing if self.sharing and self.sharing.version else None
+
+    @property
+    def shared(self) -> Shared:
+        limiter = self.limiter.settings() if self.limiter else None
+        return Shared(self.settings, self.schema, limiter, self.sharing)
 
     @property
     def stored_bytes(self) -> int:
         return self.sources.nbytes + self.references.nbytes
+
+    def unserved(self, cursors: list[Cursor]) -> tuple[Array, Array]:
+        return unserved(self.table.serial[: self.table.count], cursors)
+
+    def cursors_at(self, steps: Array) -> list[Cursor]:
+        return [Cursor(self.counters.next_serial, steps)]
 
     def set_schema(self, schema: Schema) -> None:
         self.schema_changes += schema is not self.schema
@@ -154,6 +173,11 @@ class Catalog:
                     self.limiter.sampled(rows)
             case DeleteEpisodes(ids):
                 self._erase_named(ids)
+            case Trim(stops, elsewhere):
+                self.counters.greatest_elsewhere = elsewhere
+                if elsewhere not in (0, 1):
+                    self.priorities.column()
+                self.erase(self.table.clip(stops >> ROW_BITS, 0 * stops, stops & ROW_MASK)[1])
             case SetTags(tags):
                 self.set_tags(tags)
             case SetAside(episodes, damage):
@@ -188,8 +212,9 @@ class Catalog:
             self.damage.append(damage)
 
     def enforce_budget(self) -> None:
+        settings, scale = self.settings, _SHARD_SCALE if self.shard else 1
         while ranges := self.budget.choose(
-            self.steps, self.rows, self.counters.clock, self.settings
+            self.steps, self.rows, self.counters.clock, settings, scale
         ):
             self.erase(ranges)
         if self.table.compact(len(self.table.slots)):
@@ -338,7 +363,7 @@ class Catalog:
 
     def _add_marks(self, ranges: Ranges, entries: Entries, record: Append) -> None:
         positions = self.marks.positions(ranges)
-        self.priorities.admit(positions)
+        self.priorities.admit(positions, self.counters.greatest_elsewhere)
         self.marks.note(spread(entries.serial << ROW_BITS | entries.offset, entries.rows))
         for number, table in enumerate(record.tables):
             for name in table.references.keys() & self.schema.mutable:

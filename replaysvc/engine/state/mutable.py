@@ -67,16 +67,21 @@ class Priorities:
         while len(self._log) > _UPDATES_KEPT and self._logged > len(column) >> BLOCK_BITS:
             self._logged -= len(self._log.popleft()) + 16
 
-    def admit(self, positions: Array) -> None:
+    def greatest(self) -> float:
+        """Of the held rows, if any is stored."""
+        column, stale = self._marks.columns[COLUMN], self._marks.stale
+        if len(self._greatest) != len(stale) or stale.all():
+            self._greatest = column.reshape(len(stale), -1).max(axis=1)
+        else:
+            self._greatest[stale] = column.reshape(len(stale), -1)[stale].max(axis=1)
+        stale[:] = False
+        return float(self._greatest.max())
+
+    def admit(self, positions: Array, elsewhere: float) -> None:
         """New rows get the greatest priority that any held row has, or 1 if that is 0."""
         if (column := self._marks.columns.get(COLUMN)) is not None:
-            stale = self._marks.stale
-            if len(self._greatest) != len(stale) or stale.all():
-                self._greatest = column.reshape(len(stale), -1).max(axis=1)
-            else:
-                self._greatest[stale] = column.reshape(len(stale), -1)[stale].max(axis=1)
-            stale[:] = False
-            column[positions] = self._greatest[positions >> PAGE_BITS] = self._greatest.max() or 1
+            priority = max(self.greatest(), elsewhere) or 1
+            column[positions] = self._greatest[positions >> PAGE_BITS] = priority
 
     def forget(self, positions: Array) -> None:
         if (column := self._marks.columns.get(COLUMN)) is not None:

@@ -5,7 +5,6 @@ import functools
 import json
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -16,12 +15,12 @@ from replaysvc.engine.write.absence import all_zeros, mark_undrawn, settle_absen
 from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat, going_on
 from replaysvc.storage.records import Append, Configure, Entries, SetTags, StoredTable
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.checks import brief, check_about, check_count, check_seconds
+from replaysvc_core.checks import brief, check_about, check_seconds
 from replaysvc_core.codecs import CODECS, DEFAULT_CODEC
 from replaysvc_core.errors import Conflict, InvalidInput
 from replaysvc_core.fields import unexpected_bytes
 from replaysvc_core.fields.names import SET
-from replaysvc_core.info import BUDGETS, DatasetSettings
+from replaysvc_core.info import DatasetSettings, check_budget
 from replaysvc_core.schema import FLAG, Schema, Table
 from replaysvc_core.strings import is_bytes
 from replaysvc_core.upload import Upload, packed
@@ -208,17 +207,9 @@ def verify_packed(
 def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> Configure | None:
     """The record that applies the settings given; None if they are in force already."""
     settings, schema = catalog.settings, catalog.schema
-    for key in BUDGETS:
-        size = catalog.steps if key == "max_steps" else catalog.stored_bytes
-        if key in given:
-            budget = check_count(given[key], key)
-            if 0 < budget < size and budget != getattr(settings, key) and not given.get("shrink"):
-                raise Conflict(
-                    f"{key}={budget} is below the current size of {size}, so it would erase data: "
-                    "pass shrink=True if you mean that"
-                )
-            changes: dict[str, Any] = {key: budget}
-            settings = dataclasses.replace(settings, **changes)
+    max_steps = check_budget(given, "max_steps", catalog.steps, settings.max_steps)
+    max_bytes = check_budget(given, "max_bytes", catalog.stored_bytes, settings.max_bytes)
+    settings = dataclasses.replace(settings, max_steps=max_steps, max_bytes=max_bytes)
     if "idle_timeout" in given:
         seconds = check_seconds(given["idle_timeout"], "idle_timeout") or 0.0
         settings = dataclasses.replace(settings, idle_timeout=seconds)
@@ -239,10 +230,9 @@ def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> 
     limiter = old = catalog.limiter.settings() if catalog.limiter else None
     if "limiter" in given:
         limiter = check_limiter(given["limiter"], catalog.limiter)
-    sharing = given.get("sharing", catalog.sharing)
-    same = (settings, limiter, sharing) == (catalog.settings, old, catalog.sharing)
+    same = (settings, limiter) == (catalog.settings, old)
     # By their JSON, since 1 and True are equal in Python.
     same &= json.dumps(settings.about) == json.dumps(catalog.settings.about)
     if same and schema is catalog.schema and "lifetime" not in given:
         return None
-    return Configure(settings, schema, limiter, sharing, given.get("lifetime"))
+    return Configure(settings, schema, limiter, catalog.sharing, given.get("lifetime"))

@@ -13,7 +13,7 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc.storage.answers import replay
 from replaysvc.storage.files import is_full, storage_error
 from replaysvc.storage.journal import Journal
-from replaysvc.storage.records import Answered, Append, Configure, DeleteEpisodes, Record
+from replaysvc.storage.records import Answered, Append, Configure, DeleteEpisodes, Record, Trim
 from replaysvc_core.errors import Conflict, NotFound, ReplayError, StorageError, error_to_json
 from replaysvc_core.identity import RequestId
 from replaysvc_core.messages import Message
@@ -227,7 +227,8 @@ class Committer:
             self._journal.append(messages)
         except OSError as error:
             frees = all(
-                isinstance(record, (Configure, DeleteEpisodes, Answered)) for record in records
+                isinstance(record, (Configure, DeleteEpisodes, Trim, Answered))
+                for record in records
             )
             if not (frees and is_full(error) and self._make_room()):
                 raise

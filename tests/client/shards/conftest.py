@@ -4,6 +4,7 @@ import pytest
 
 from replaysvc_client import connect
 from support.server import Server
+from support.shards import part
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,6 @@ def client(urls):
 
 
 @pytest.fixture
-def parts(urls):
+def parts(client):
     """Dataset "train" as each shard has it."""
-    with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(connect(url)).dataset("train") for url in urls]
+    return [part(client, "train", number) for number in range(3)]

@@ -1,20 +1,13 @@
-import collections
+import contextlib
 import json
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from replaysvc_client import (
-    Conflict,
-    InvalidInput,
-    Mixture,
-    NotFound,
-    SampleTimeout,
-    SchemaError,
-    connect,
-)
-from replaysvc_client._dataset import Dataset
+from replaysvc_client import Conflict, Mixture, NotFound, SampleTimeout, SchemaError, connect
 from replaysvc_client.transitions import stream_transitions
 from replaysvc_core.info import EpisodeQuery
 from replaysvc_core.requests import Append
@@ -29,7 +22,6 @@ from support.cells import (
     one_row,
     rows,
 )
-from support.laws import first_picks, follows
 from support.server import run_cli, wait_until
 
 # 1 : 3 : 10 in rows.
@@ -49,36 +41,24 @@ def first_cells(batch):
     return list(zip(batch["episode"][:, 0].tolist(), batch["row"][:, 0].tolist(), strict=True))
 
 
-def test_first_picks_follow_the_law_of_one_server(unequal):
-    fields = ["episode", "row"]
-    law = {(episode, row): chance for episode, row, chance in first_picks(LENGTHS)}
-    with unequal.stream(16, 5, seed=0, fields=fields) as stream:
-        batches = [next(stream) for _ in range(2500)]
-    counts = collections.Counter(cell for batch in batches for cell in first_cells(batch))
-    assert follows(counts, law)
-    sizes = np.array([sum(n for n in own if n > 1) for own in LAYOUT])
-    assert not follows(
-        counts, {c: p * sum(sizes) / 3 / sizes[SHARD_OF[c[0]]] for c, p in law.items()}
-    )
-    shards = SHARD_OF[np.concatenate([batch["episode"] for batch in batches])]
-    assert (shards == shards[:, :1]).all()
-    # Sequences choose by themselves, so the number from one shard in a batch is binomial.
-    share = 60 / 83
-    variance = (shards[:, 0] == 2).reshape(-1, 16).sum(axis=1).var()
-    assert variance == pytest.approx(16 * share * (1 - share), rel=0.15)
-    windows = [(e, row) for e, n in enumerate(LENGTHS) for row in range(n - 3)]
-    batch = unequal.sample(30_000, 4, seed=1, mode="within", fields=fields)
-    assert follows(
-        collections.Counter(first_cells(batch)), dict.fromkeys(windows, 1 / len(windows))
-    )
-
-
-def test_a_batch_depends_on_its_seed_and_index_alone(unequal):
+@pytest.mark.parametrize("select", ["uniform", "recent", "priority"])
+def test_a_batch_depends_on_its_seed_and_index_alone(unequal, select):
+    """One mirror has followed much growth and erasure, and the other has just been loaded."""
+    options = {"seed": 5, "ids": True, "select": select}
+    with unequal.writer() as writer:
+        for turn in range(3):
+            unequal.sample(1, 1, **options)
+            for row in range(2):
+                for env in range(100):
+                    writer.add(one_row(100 * turn + env + 10, row) | {"is_first": not row}, env)
+            writer.flush()
+    for episode in list(unequal.episodes())[10:200:9]:
+        unequal.delete_episode(episode.id)
     copy = pickle.loads(pickle.dumps(unequal))
-    with unequal.stream(8, 9, seed=5, ids=True, prefetch=16) as stream:
+    with unequal.stream(8, 9, prefetch=2, **options) as stream:
         for index in range(20):
             assert_batch(batch := next(stream))
-            assert_same(batch, copy.sample(8, 9, seed=5, index=index, ids=True))
+            assert_same(batch, copy.sample(8, 9, index=index, **options))
     copy._session.close()
 
 
@@ -121,7 +101,7 @@ def test_queries_are_merged(client, unequal, urls):
     assert '"steps": 76' in json.dumps(json.loads(listed.stdout))
 
 
-def test_episodes_are_spread_whole_under_a_divided_budget(client, parts):
+def test_episodes_are_spread_whole_under_one_budget(client, parts):
     data = client.dataset("train", max_steps=301)
     with data.writer() as writer:
         for row in range(10):
@@ -129,7 +109,7 @@ def test_episodes_are_spread_whole_under_a_divided_budget(client, parts):
                 writer.add(one_row(env, row), env=env)
         with pytest.raises(SchemaError, match="'obs'"):
             writer.add(one_row(0, 10) | {"obs": 0.0})
-    assert [(p.info().episodes, p.info().max_steps) for p in parts] == [(10, 100)] * 2 + [(10, 101)]
+    assert [(p.info().episodes, p.info().max_steps) for p in parts] == [(10, 301)] * 3
     for summary in data.episodes():
         arrays = data.episode(summary.id)
         assert_episode(arrays, arrays["episode"][0], 10)
@@ -137,6 +117,7 @@ def test_episodes_are_spread_whole_under_a_divided_budget(client, parts):
         data.add_episode(rows(number, 10), id=f"whole-{number}")
     info = data.info()
     assert (info.steps, info.max_steps, info.total_episodes) == (297, 301, 90)
+    assert [episode.id for episode in data.episodes()] == [f"whole-{n}" for n in range(27, 60)]
 
 
 def test_an_upload_of_many_episodes_is_dealt_out(data, parts):
@@ -194,68 +175,72 @@ def test_snapshots_are_made_on_every_shard_or_none(client, data, parts):
             call()
     parts[2].delete_snapshot("a")
     with pytest.raises(Conflict, match="is not whole"):
-        snapshot.sample(1, 2)
+        client.dataset("train@a").sample(1, 2)
     data.delete_snapshot("a")
     assert data.snapshots() == []
 
 
-def test_what_shards_cannot_do_is_refused(client, urls):
-    with pytest.raises(InvalidInput, match="keep no chains") as refused:
-        client.dataset("train").sample(1, 2, mode="chain", timeout=0)
-    assert refused.value.details["shards"] == 3
-    with pytest.raises(InvalidInput, match="must be 3 or more"):
-        client.dataset("train", max_steps=2)
-    with pytest.raises(InvalidInput, match="listed twice"):
-        connect([urls[0], urls[0] + "/"])
-    assert client.datasets() == []
+def test_a_refused_change_reaches_no_shard(client, unequal, parts):
+    with pytest.raises(Conflict, match="max_steps=75 is below the current size of 76"):
+        client.dataset("train", max_steps=75)
+    with pytest.raises(Conflict, match="cannot become"):
+        client.dataset("train", fields={"obs": {"dtype": "int8"}}, idle_timeout=3)
+    assert {(part.info().max_steps, part.info().idle_timeout) for part in parts} == {(0, 600)}
 
 
-def test_fields_that_only_some_shards_have_seen_read_as_zeros(data, parts, urls, tmp_path):
-    logs = {"log_won": np.ones(4, np.float32), "log_view": np.ones((4, 300), np.float32)}
-    parts[0].add_episode(rows(0, 4) | logs, id="0")
-    parts[1].add_episode(rows(1, 4), id="1")
-    parts[2].add_episode({"episode": [2], "row": np.zeros(1, np.int32), "obs": [0]}, id="2")
-    batch = data.sample(64, 4, fields=["episode", *logs])
-    assert np.array_equal(batch["log_won"], batch["episode"] == 0)
-    assert np.array_equal(batch["log_view"][..., 7], batch["episode"] == 0)
-    assert data.episode("1", fields=["log_won"])["log_won"].tolist() == [0] * 4
-    assert (
-        len({str({k: v.shape[1:] for k, v in sorted(data.episode(e).items())}) for e in "01"}) == 1
+def test_writers_that_race_settle_one_schema(urls):
+    def write(number):
+        with (
+            connect(urls[number % 3 :] + urls[: number % 3]) as own,
+            contextlib.suppress(SchemaError),
+        ):
+            ready.wait()
+            return own.dataset("train").add_episode({"obs": np.zeros((3, 1 + number % 2))})
+
+    ready = threading.Barrier(6)
+    with ThreadPoolExecutor(6) as pool, connect(urls) as client:
+        stored = [bool(id) for id in pool.map(write, range(6))]
+        size = client.dataset("train").sample(9, 2)["obs"].shape[2]
+        assert stored == [1 + number % 2 == size for number in range(6)]
+        assert client.dataset("train").info().episodes == 3
+
+
+def test_posts_to_one_shard_keep_the_schema_and_the_budget_of_all(client, shards, parts):
+    data, path = client.dataset("train", max_steps=100), "/v1/datasets/train"
+    for number in range(6):
+        body = {"rows": [{"obs": float(number)}] * 31}
+        assert (
+            shards[number % 3]
+            .request("POST", f"{path}/episodes/{number}/rows?end=true", body)
+            .status
+            == 200
+        )
+    assert [episode.id for episode in data.episodes()] == list("345")
+    assert shards[1].request("PUT", path, {"max_steps": 60, "shrink": True}).status == 200
+    assert [episode.id for episode in data.episodes()] == list("45")
+    assert {(p.info().max_steps, p.info().fields["obs"].dtype.name) for p in parts} == {
+        (60, "float32")
+    }
+
+
+@pytest.mark.parametrize("budget", ["max_steps", "max_bytes"])
+def test_running_episodes_are_trimmed_oldest_first(client, budget):
+    data, limit = (
+        client.dataset("train", erase="rows"),
+        {"max_steps": 400, "max_bytes": 9000}[budget],
     )
-    assert [batch["image"].shape[:2] for batch in data.one_pass(1, 4)] == [(1, 4)] * 3
-    with pytest.raises(SchemaError, match="no field 'log_lost'"):
-        data.sample(4, 4, fields=["log_lost"])
-    exported = run_cli("export", tmp_path / "out", "--store", ",".join(urls), "--dataset", "train")
-    assert exported.returncode == 0, exported.stderr
-
-
-def test_empty_shards_take_the_settled_schema_and_disagreement_is_refused(client, data, parts):
-    def delete():
-        client.delete_dataset("train")
-        return [Dataset(part._session, part._session.channel("train")) for part in parts]
-
-    parts[0].add_episode({"obs": np.zeros((3, 2), np.float32)})
-    for number in range(20):
-        with pytest.raises(SchemaError, match="wrong shape"):
-            data.add_episode({"obs": np.zeros((3, 5))}, id=str(number))
-    parts = delete()
-    parts[0].add_episode({"obs": np.zeros((3, 2), np.float32)})
-    with client.dataset("train").writer() as writer:
-        for env in list(range(3)) * 2:
-            writer.add({"obs": np.zeros(2, np.float64)}, env=env)
-    assert [part.info().fields["obs"].dtype for part in parts] == [np.float32] * 3
-    parts, data = delete(), client.dataset("train")
-    for size, part in enumerate(parts, 1):
-        part.add_episode({"obs": np.zeros((3, size))})
-    for read in (lambda: data.sample(1, 2), lambda: next(data.one_pass(1, 2))):
-        with pytest.raises(SchemaError, match=r"'obs' is float64 \[1\] on shard .* but float64"):
-            read()
-
-
-def test_a_refused_budget_changes_no_shard(client, unequal, parts):
-    with pytest.raises(Conflict, match=r"max_steps=90 leaves 30 for shard .* which holds 57"):
-        client.dataset("train", max_steps=90)
-    assert [part.info().max_steps for part in parts] == [0] * 3
+    client.dataset("train", **{budget: limit})
+    sizes = []
+    with data.writer() as writer:
+        for turn in range(20):
+            for env in [0] * 30 + [1] * 10 + [2]:
+                writer.add({"turn": turn, "obs": np.zeros(3)}, env)
+            writer.flush()
+            info = data.info()
+            sizes.append(info.steps if budget == "max_steps" else info.stored_bytes)
+        assert 0.8 * limit < max(sizes) <= 1.01 * limit
+        oldest = [data.episode(episode.id)["turn"][0] for episode in data.episodes()]
+        assert 0 < min(oldest) >= max(oldest) - 3
 
 
 def test_a_pass_leaves_out_later_episodes(unequal, parts):
@@ -274,7 +259,7 @@ def test_a_writer_raises_what_a_shard_refuses(unequal):
         writer.close()
 
 
-def test_cells_are_read_as_from_one_store_and_chains_are_refused(client):
+def test_cells_are_read_as_from_one_store(client):
     data = fill_with_latents(client)
     assert_offsets(data, mode="pad", fill="edge")
     batch = data.sample(100, 6, mode="pad", ids=True)
@@ -286,7 +271,3 @@ def test_cells_are_read_as_from_one_store_and_chains_are_refused(client):
     )
     assert np.array_equal(goals["goal"]["row"], data.read(goals["sample/goal_id"])["row"][:, 0])
     assert 0.5 < (goals["goal"]["episode"] == goals["obs"]).mean() < 1
-    with pytest.raises(InvalidInput, match="shards"):
-        data.sample(1, 2, mode="chain")
-    with pytest.raises(InvalidInput, match="shards"):
-        data.add_episode(rows(9, 2), follows=next(iter(data.episodes())).id)

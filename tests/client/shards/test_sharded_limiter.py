@@ -17,6 +17,7 @@ from replaysvc_client._shards import ring
 from replaysvc_core.requests import CallLimiter
 from support.cells import one_row, rows
 from support.server import wait_until
+from support.shards import part
 
 
 @pytest.fixture
@@ -26,9 +27,8 @@ def name():
 
 
 @pytest.fixture
-def parts(urls, name):
-    with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(connect(url)).dataset(name) for url in urls]
+def parts(client, name):
+    return [part(client, name, number) for number in range(3)]
 
 
 def drain(data):
@@ -104,6 +104,18 @@ def test_a_running_stream_comes_under_a_new_limiter(client, name):
                 next(stream)
 
 
+def test_a_fast_stream_pays_ahead_by_no_more_than_its_share_of_the_tolerance(client, name):
+    data = client.dataset(name, limiter={"ratio": 5000, "tolerance": 2400})
+    for number in range(6):
+        data.add_episode(rows(number, 2, image=None))
+    with data.stream(2, 5, timeout=0.3, prefetch=8) as stream, pytest.raises(SampleTimeout):
+        for taken in range(10**6):
+            next(stream)
+            if taken % 500 == 499:
+                assert 0 <= data.info().limiter["sampled_rows"] - 10 * (taken + 1) <= 200 + 90
+    assert taken == (6 * 5000 + 2400) // 10
+
+
 def test_a_mixture_pays_for_its_share_of_a_batch(client, name):
     limited, free = client.dataset(name, limiter={"ratio": 1}), client.dataset(name + "-free")
     for data in (limited, free):
@@ -112,11 +124,12 @@ def test_a_mixture_pays_for_its_share_of_a_batch(client, name):
     assert limited.info().limiter["sampled_rows"] == 10
 
 
-def test_a_reader_that_does_not_pay_is_counted_and_never_held(client, parts, name):
-    """As a client of the first release is, or one that knows of this shard only."""
+def test_a_reader_that_does_not_pay_is_counted_and_never_held(client, shards, parts, name):
+    """As one in another language is, which knows of this shard only."""
     data = client.dataset(name, limiter={"ratio": 1, "tolerance": 0, "min_steps": 100})
     parts[0].add_episode(rows(1, 10))
-    parts[0].sample(20, 5, timeout=0)
+    asked = {"batch_size": 20, "length": 5, "timeout": 0}
+    assert shards[0].request("POST", f"/v1/datasets/{name}/sample", asked).status == 200
     assert data.info().limiter["sampled_rows"] == 100
 
 
@@ -167,12 +180,9 @@ def test_a_writer_on_one_shard_goes_on_to_the_minimum_and_while_data_is_lacking(
         wait_until(lambda: held_writers(shards, name))
         assert data.info().steps <= 64
         data.sample(1, 1, min_steps=100, timeout=60)
-        assert not any(starved(shard, name) for shard in shards)
-
-
-def starved(shard, name):
-    with connect(shard.url) as client:
-        return client.dataset(name)._channel.send(CallLimiter())["starved"]
+        assert not any(
+            part(client, name, n)._channel.send(CallLimiter())["starved"] for n in range(3)
+        )
 
 
 def held_writers(shards, name):
@@ -220,8 +230,8 @@ def test_the_loss_of_the_shard_that_holds_a_writer_back(
     monkeypatch.setattr(ring, "_GRACE_SECONDS", 0.2)
     with connect(urls, allow_lost_shards=allowed, retry_seconds=60 if allowed else 1) as client:
         data = client.dataset(name, limiter={"ratio": 10, "tolerance": 90})
-        for number, part in enumerate(parts):
-            part.add_episode(rows(number, 10, image=None), limited=False)
+        for number, one in enumerate(parts):
+            one.add_episode(rows(number, 10, image=None), limited=False)
         go_on, writer = threading.Event(), data.writer(pace=True)
 
         def act():
@@ -259,5 +269,5 @@ def test_the_loss_of_the_shard_that_holds_a_writer_back(
 @given(st.floats(0.01, 1000), st.integers(0, 100), st.integers(1, 200), st.floats(-200, 200))
 @example(ratio=1.0, tolerance=0, count=1, lead=5e-324)
 def test_a_shard_that_holds_writers_back_has_credit(ratio, tolerance, count, lead):
-    part = ShardLimiter(ratio, tolerance, 5, lead, shards=count, started=True)
-    assert part.affordable(1000, 0) > 0 or part.allowance(0) > 0
+    one = ShardLimiter(ratio, tolerance, 5, lead, shards=count, started=True)
+    assert one.affordable(1000, 0) > 0 or one.allowance(0) > 0
