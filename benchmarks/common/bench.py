@@ -44,7 +44,7 @@ class Bench:
 
 
 @contextlib.contextmanager
-def serving(max_steps: int, *flags: str) -> Iterator[tuple[Server, Dataset]]:
+def serving(max_steps: int | None, *flags: str) -> Iterator[tuple[Server, Dataset]]:
     with (
         tempfile.TemporaryDirectory() as directory,
         Server(Path(directory), None, *flags) as server,

@@ -1,23 +1,16 @@
 """Measurements of priorities, write-back, snapshots and shards."""
 
-import contextlib
-import functools
 import time
 
 import numpy as np
 
 from benchmarks.common.actors import Actors
-from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, serving, warmed
+from benchmarks.common.bench import SETTLE_SECONDS, Bench, fill, serving
 from benchmarks.common.episodes import Episode, row_bytes
-from benchmarks.common.report import OURS
 from benchmarks.common.server import Server
 from benchmarks.common.swarm import swarm
-from benchmarks.common.timing import BATCH, LENGTH, batches_per_second, drawing, in_turns
+from benchmarks.common.timing import BATCH, LENGTH
 from replaysvc_client import connect
-from replaysvc_core.options import sample_options
-from replaysvc_core.requests import GetWeight
-
-_SHARDS = 4
 
 
 def priorities(bench: Bench, name: str, episodes: list[Episode]) -> None:
@@ -68,48 +61,6 @@ def write_back(bench: Bench, name: str, episodes: list[Episode]) -> None:
         bench.report.figure("sampled with their latents, and written back", rate, "batches/s")
         bench.report.figure("most on disk", max(disk) / data.info().stored_bytes, "x stored_bytes")
         bench.report.figure("peak server memory", server.peak_memory() / 1e6, "MB")
-
-
-def shards(bench: Bench, name: str, episodes: list[Episode]) -> None:
-    bench.report.section(f"{_SHARDS} shards against one server: {name}")
-    with contextlib.ExitStack() as stack:
-        (_, one), *parts = (stack.enter_context(serving(0)) for _ in range(1 + _SHARDS))
-        client = stack.enter_context(connect([server.url for server, _ in parts]))
-        datasets = {"one": one, f"{OURS}, {_SHARDS} shards": client.dataset(one.name)}
-        for data in datasets.values():
-            fill(data, episodes, bench.rows)
-        time.sleep(SETTLE_SECONDS)
-        contenders = {
-            label: drawing(
-                warmed(data.stream(BATCH, LENGTH, cache_bytes=2**31), bench.rows).__next__
-            )
-            for label, data in datasets.items()
-        }
-        bench.report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("one",))
-
-
-def costs(bench: Bench, name: str, episodes: list[Episode]) -> None:
-    """The server's processor time for each kind of work, from which a cluster can be sized."""
-    report, seconds = bench.report, 5 * bench.seconds
-    report.section(f"A server's processor time: {name}")
-    with serving(bench.rows) as (server, data):
-        fill(data, episodes, bench.rows)
-        time.sleep(SETTLE_SECONDS)
-        # A shard's share of a learner's batch is small, and real learners are slow, so that
-        # what counts is the cost of a request with few sequences.
-        for label, options in (("warm", {"cache_bytes": 2**31}), ("uncached", {"cache_bytes": 0})):
-            for size in (BATCH, 2):
-                with data.stream(size, LENGTH, prefetch=0, **options) as stream:
-                    warmed(stream, bench.rows * BATCH // size * (label == "warm"))
-                    before = server.cpu_seconds()
-                    count = seconds / 2 * batches_per_second(stream.__next__, seconds / 2, drain=0)
-                    each = 1e3 * (server.cpu_seconds() - before) / count
-                report.figure(f"a request for {size} {label} sequences", each, "ms")
-        weigh = functools.partial(data._channel.send, GetWeight(sample_options(2, LENGTH)))
-        before = server.cpu_seconds()
-        count = seconds / 2 * batches_per_second(weigh, seconds / 2, drain=0)
-        each = 1e3 * (server.cpu_seconds() - before) / count
-        report.figure("a request for a shard's weight", each, "ms")
 
 
 def actors(bench: Bench, name: str, episodes: list[Episode]) -> None:

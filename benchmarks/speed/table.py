@@ -15,6 +15,7 @@ from benchmarks.speed import (
     neighbours,
     replay,
     scale,
+    shards,
     trainers,
     viewer,
 )
@@ -48,8 +49,8 @@ CASES = {
     "short-episodes": Case(basics.short_episodes),
     "priorities": Case(replay.priorities, ("vectors",)),
     "write-back": Case(replay.write_back, ("pixels",)),
-    "shards": Case(replay.shards, ("pixels", "vectors")),
-    "costs": Case(replay.costs, ("pixels", "vectors")),
+    "shards": Case(shards.shards, ("pixels", "vectors")),
+    "costs": Case(shards.costs, ("pixels", "vectors")),
     "actors": Case(replay.actors, ("pixels", "vectors")),
     "transitions": Case(trainers.transitions),
     "stacks": Case(trainers.stacks, ("frames",)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -521,6 +522,33 @@ class Dataset(Sampleable):
         self.flush()
         self._channel.send(requests.Fork(name, random_id()))
         return Dataset(self._session, self._session.channel(name))
+
+    def restore(self, snapshot: str | Dataset) -> Dataset:
+        """Roll the dataset back to one of its snapshots, under its own name.
+
+        Writers and streams go on, here and elsewhere. Episodes that were running end, and their
+        next rows start new ones. No step id is given out again, and weights stay as they are.
+
+        Args:
+            snapshot: Its name, or the handle that `snapshot` gave.
+
+        Returns:
+            A new snapshot of all that was replaced.
+        """
+        name = (
+            snapshot.name
+            if isinstance(snapshot, Dataset)
+            else check_name(snapshot, "a snapshot's name")
+        )
+        is_foreign = isinstance(snapshot, Dataset) and not name.startswith(f"{self.name}@")
+        if "@" in (name := name.removeprefix(f"{self.name}@")) or is_foreign:
+            raise InvalidInput(f"{brief(snapshot)} is no snapshot of dataset {self.name!r}")
+        self.flush()
+        key = random_id()
+        kept = f"replaced-{time.strftime('%Y%m%d-%H%M%S')}-{key[:6]}"
+        self._channel.send(requests.Restore(name, kept, key))
+        self._session.forget_schema(self.name)
+        return Dataset(self._session, self._session.channel(f"{self.name}@{kept}"))
 
     def put_weights(self, arrays: Mapping[str, Any], name: str = "policy") -> int:
         """Store arrays or tensors as the next version of these weights, and return its number."""

@@ -128,6 +128,8 @@ class BatchReply:
     # With `machine`: how much of `stored_bytes` is in no file that a reader could map.
     unsealed_bytes: int = 0
     limiter: bool = False
+    # If a request goes to several shards, and batches may lag: for how long to plan ahead.
+    seconds_ahead: float = 0.0
     # For an online stream: the cursors that its next request gives.
     online: list[Cursor] | None = None
 

@@ -562,6 +562,19 @@ class Fork(Request[None]):
 
 
 @dataclass
+class Restore(Request[None]):
+    """Roll back to snapshot `id`, and keep what that replaces as the snapshot `kept`.
+
+    Repeating it with the same `key` does nothing more.
+    """
+
+    writes = True
+    id: str
+    kept: str
+    key: str
+
+
+@dataclass
 class PutWeights(Request[int]):
     """Gives the new version's number."""
 
@@ -585,7 +598,7 @@ DatasetRequest = (
     | DeleteEpisode | MatchEpisodes | DescribeEpisodes | EraseEpisodes
     | DrawBatches | ReadWindows | GetChunks | GetChunkFiles | GetSegmentField
     | GetCursor | NoteUse | Pay | Share | Balance
-    | MakeSnapshot | ListSnapshots | DeleteSnapshot | Fork | PutWeights | GetWeights
+    | MakeSnapshot | ListSnapshots | DeleteSnapshot | Fork | Restore | PutWeights | GetWeights
 )  # fmt: skip
 # These have an answer for each shard, and the client puts those together.
 ShardRequest = (

@@ -104,7 +104,7 @@ class OpenDataset:
 
     def close(self, fatal_error: ReplayError, late: Callable[[], bool] | None) -> None:
         """Refuse further writes, and seal everything unless `late` is None."""
-        self.weights.close()
+        self.weights.close(fatal_error)
         self.upkeep.close(fatal_error, late)
 
     def info(self) -> DatasetInfo:

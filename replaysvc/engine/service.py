@@ -168,6 +168,10 @@ class Service:
                 return store.delete_snapshot(call, check_name(id, "a snapshot's name"))
             case requests.Fork(to, key):
                 return store.fork(call, to, key)
+            case requests.Restore(id, kept):
+                check_name(id, "a snapshot's name")
+                check_name(kept, "a snapshot's name")
+                return store.restore(call, request)
             case requests.PutWeights(id, arrays):
                 return self._put_weights(call, check_name(id, "the name of weights"), arrays)
             case requests.GetWeights(id, newer_than):

@@ -13,11 +13,21 @@ from replaysvc.storage.files import Files, file_name, storage_error
 from replaysvc.storage.journal import Position
 from replaysvc.storage.manifest import Manifest, NoManifest, clone_dataset, read_manifest
 from replaysvc_core.checks import brief
-from replaysvc_core.errors import Conflict, DatasetGone, InvalidInput, NotFound, StorageError
+from replaysvc_core.errors import (
+    Conflict,
+    DatasetGone,
+    InvalidInput,
+    NotFound,
+    SchemaError,
+    StorageError,
+)
 from replaysvc_core.info import SnapshotInfo
+from replaysvc_core.sharing import union
 
 # Directories on their way in or out. No dataset's directory starts with a dot.
 TEMPORARY = ".temporary-"
+# Holds the directory of a dataset that is being rolled back.
+_STAGED = ".restored"
 # Snapshot S of dataset D is read under the name D@S.
 SEPARATOR = "@"
 # An open snapshot has its episodes in memory and its files mapped, so it is let go when nobody
@@ -109,6 +119,53 @@ class SnapshotManager:
             # No writer goes on with an episode in a fork, so running ones count as cut short.
             cloned = dataclasses.replace(named, counters=counters, snapshot=None, running=[])
             self._clone(dataset, cloned, path)
+
+    def stage_restore(self, dataset: OpenDataset, snapshot: OpenDataset, uid: str) -> None:
+        """Make the directory that is to replace the dataset's. From then on, that is certain."""
+        now, then = dataset.manifest, snapshot.manifest
+        schema = then.schema
+        # Fields that have been added since stay, for the writers that send them.
+        with contextlib.suppress(SchemaError):
+            schema = union({"then": then.schema, "now": now.schema})
+        serial = max(now.counters.next_serial, then.counters.next_serial)
+        counters = dataclasses.replace(then.counters, next_serial=serial, restored_at=serial)
+        restored = dataclasses.replace(
+            then,
+            features=then.features | now.features,
+            name=now.name,
+            uid=uid,
+            schema=schema,
+            counters=counters,
+            sharing=now.sharing,
+            running=[],
+            snapshot=None,
+        )
+        self._files.ensure_directory(self._root / _STAGED)
+        self._clone(snapshot, restored, self._root / _STAGED / dataset.directory.name)
+
+    def finish_restores(self, only: str | None = None) -> None:
+        """Put staged directories in their datasets' places. A crash may stop it anywhere."""
+        files, staged = self._files, self._root / _STAGED
+        for name in files.names(staged) if files.exists(staged) else ():
+            if only not in (None, name):
+                continue
+            old, new, trash = self._root / name, staged / name, self._temporary()
+            # Protects the staged directory, before anything is taken from the old one.
+            files.sync_path(staged)
+            if had_old := files.exists(old):
+                for kept in ("snapshots", "weights"):
+                    if files.exists(old / kept):
+                        files.rename(old / kept, new / kept)
+                # These protect the snapshots, before the old directory goes.
+                for directory in (new, old):
+                    files.sync_path(directory)
+                files.rename(old, trash)
+            files.rename(new, old)
+            # These protect the rename: a restore that was done again would undo later writes.
+            for directory in (self._root, staged):
+                files.sync_path(directory)
+            if had_old:
+                files.remove_tree(trash)
 
     def delete(self, dataset: OpenDataset, name: str, uid: str | None) -> None:
         """Delete the snapshot that had this `uid`, unless that has been done.

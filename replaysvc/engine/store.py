@@ -26,6 +26,7 @@ from replaysvc.storage.files import Files, file_name, storage_error
 from replaysvc.storage.lock import DirectoryLock
 from replaysvc.storage.manifest import (
     COPIES,
+    RESTORED,
     NoManifest,
     identity_of,
     publish_manifest,
@@ -47,6 +48,7 @@ from replaysvc_core.errors import (
 )
 from replaysvc_core.identity import DatasetRef, RequestId
 from replaysvc_core.info import LOST_FILE, LOST_PROBLEM, SnapshotInfo
+from replaysvc_core.requests import Restore
 from replaysvc_core.sharing import Sharing, proposal
 
 log = logging.getLogger("replaysvc")
@@ -106,6 +108,8 @@ class OpenStore:
             if name.startswith(TEMPORARY):
                 with contextlib.suppress(OSError):
                     files.remove_tree(self._root / name)
+        if not files.read_only:
+            self.snapshots.finish_restores()
         self._deleted = DeletedDatasets(files, directory)
         for path in dataset_directories(files, directory):
             self.load(path)
@@ -286,6 +290,50 @@ class OpenStore:
             dataset = self.get(name)
         if dataset.manifest.uid != uid:
             raise Conflict(f"there is a dataset {name!r} already: a fork needs a new name")
+
+    def restore(self, call: Call, request: Restore) -> None:
+        """Writes must try again meanwhile, so each is in the kept snapshot or comes after."""
+        name = call.ref.name
+        self.limits.check_name(f"{name}{SEPARATOR}{request.kept}", "a snapshot's full name")
+        with self._holding(name):
+            dataset = self.writable(call)
+            uid = dataset.manifest.uid.partition(RESTORED)[0] + RESTORED + identity_of(request.key)
+            # This raises for a late copy of a request that its sender has finished with.
+            dataset.catalog.answers.find(call.id)
+            if uid == dataset.manifest.uid:
+                return
+            if not (snapshot := self.snapshots.find(dataset, request.id)):
+                raise NotFound(f"dataset {name!r} has no snapshot {brief(request.id)}")
+            busy = Unreachable(f"dataset {name!r} is being restored", reloaded=True)
+            try:
+                dataset.upkeep.refuse_writes(busy)
+                self.snapshots.create(dataset, request.kept, request.key)
+                dataset.close(busy, None)
+                self.snapshots.stage_restore(dataset, snapshot, uid)
+            except OSError as error:
+                raise storage_error(error, f"restore dataset {name!r}") from error
+            finally:
+                self._reopen(dataset, busy)
+        log.info("restored dataset %r to snapshot %r", name, request.id)
+
+    def _reopen(self, old: OpenDataset, busy: ReplayError) -> None:
+        """Writers learn that the episodes which it no longer has have ended, and start others."""
+        old.close(busy, None)
+        self.snapshots.close_all(old)
+        try:
+            self.snapshots.finish_restores(old.directory.name)
+            new = self._open(old.directory)
+        except OSError as error:
+            raise storage_error(error, f"reopen dataset {old.name!r}; restart the store") from error
+        table = old.catalog.table
+        new.catalog.tombstones = old.catalog.tombstones
+        for id in table.slots.keys() - new.catalog.table.slots.keys():
+            new.catalog.tombstones.add(id, table.stop.item(table.slots[id]))
+        new.catalog.answers.merge(old.catalog.answers)
+        self._datasets[old.name] = new
+        self.notify(old.name)
+        with contextlib.suppress(StorageFull):
+            new.upkeep.seal()
 
     def _fork_serial(self, source: OpenDataset, name: str) -> int:
         """Past the serials of a fork's source, of that one's owner, and of any earlier namesake."""

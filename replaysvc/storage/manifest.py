@@ -30,6 +30,8 @@ from replaysvc_core.system import sync_file_system
 from replaysvc_core.tags import Tags
 
 FORMAT_VERSION = 3
+# A dataset that is rolled back has this and a key after its first uid, and keeps its identity.
+RESTORED = "/restored/"
 COPIES = ("manifest.json", "manifest.copy.json")
 # A segment has a directory for each field. Past so many, one sync of the whole file system is less
 # work than theirs, though it also writes out what other programs have waiting.
@@ -51,6 +53,8 @@ class Counters:
     total_steps: int = 0
     total_episodes: int = 0
     skipped_updates: int = 0
+    # Episodes with lower serials may have had more rows before the dataset was rolled back.
+    restored_at: int = 0
     # On a shard, the greatest priority that the others have.
     greatest_elsewhere: float = 0.0
 
@@ -146,6 +150,7 @@ _NESTED: dict[str, type[Any]] = {
 
 def identity_of(uid: str) -> str:
     """What clients know a dataset by. A uid itself may be any text that a caller chose."""
+    uid = uid.partition(RESTORED)[0]
     return hashlib.blake2b(uid.encode(errors="replace"), digest_size=16).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """Policy weights: for each name, the newest of a numbered series of small files."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from replaysvc.storage.answers import Answers
 from replaysvc.storage.files import Files, checked_parts, file_name, read_checked
 from replaysvc_core.arrays import Columns
-from replaysvc_core.errors import NotFound, StorageError
+from replaysvc_core.errors import ReplayError, StorageError
 from replaysvc_core.identity import RequestId
 from replaysvc_core.messages import Json, Message
 
@@ -27,7 +28,7 @@ class WeightFiles:
         self._root = dataset / "weights"
         # Held while a version is written. Readers need none, since a version never changes.
         self._lock = threading.RLock()
-        self._closed = False
+        self._closed: ReplayError | None = None
         self._answers: Answers | None = None
         # The version, by name, that is being written and may not be served yet.
         self._unsynced: dict[str, int] = {}
@@ -37,7 +38,7 @@ class WeightFiles:
         files, directory = self._files, self._root / file_name(name)
         with self._lock:
             if self._closed:
-                raise NotFound("the dataset has been closed or deleted")
+                raise copy.copy(self._closed)
             files.ensure_directory(directory)
             old, answers = self._versions(directory), self.answers()
             answer = answers.find(request)
@@ -79,7 +80,7 @@ class WeightFiles:
                 data = self._files.read_writable(directory / str(version))
         if self._closed:
             # By now the directory may be that of a new dataset.
-            raise NotFound("the dataset has been closed or deleted")
+            raise copy.copy(self._closed)
         if (message := read_checked(data)) is None:
             raise StorageError(f"version {version} of weights {name!r} is damaged: put them again")
         return message.header["version"], message.arrays
@@ -97,9 +98,9 @@ class WeightFiles:
     def damaged(self) -> list[Path]:
         return [path for path in self._paths() if not read_checked(self._files.read(path))]
 
-    def close(self) -> None:
+    def close(self, error: ReplayError) -> None:
         with self._lock:
-            self._closed = True
+            self._closed = error
 
     def _write(self, path: Path, message: Message) -> None:
         try:

@@ -88,6 +88,8 @@ class Fetcher(abc.ABC):
         # From the last reply: its size, and whether there is a limiter.
         self.received = 0
         self.limited = False
+        # For how long ahead it pays to plan batches in one request.
+        self.seconds_ahead = 0.0
         # How many batches make a request of a good size.
         self._affordable = 1
 
@@ -150,6 +152,7 @@ class DatasetFetcher(Fetcher):
         if (reply := self._plan(dataclasses.replace(request, **changes), wait)) is None:
             return None
         self.limited = reply.limiter
+        self.seconds_ahead = reply.seconds_ahead
         try:
             gathers, self.received = self._frames.gathers(reply)
         except NotFound:

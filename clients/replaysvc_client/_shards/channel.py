@@ -33,6 +33,7 @@ from replaysvc_core.info import (
     LOST_PROBLEM,
     DatasetInfo,
     DatasetSettings,
+    EpisodeFilters,
     EpisodeInfo,
     EpisodeQuery,
     Matches,
@@ -173,6 +174,8 @@ class ShardedChannel:
             case requests.Fork(to):
                 self._on_all_or_none(request, to, requests.DeleteDataset())
                 return None
+            case requests.Restore():
+                return dataset.ring.runner.run(lambda: self._restore(request))
             case requests.GetWeights():
                 return dataset.shard(seating, 0).send(request, seconds)
             case requests.GetProgress():
@@ -350,6 +353,27 @@ class ShardedChannel:
                 raise
 
         return dataset.ring.runner.run(everywhere)
+
+    def _restore(self, request: requests.Restore) -> None:
+        """Shards that have been added since the snapshot are emptied."""
+        dataset = self._dataset
+        seating = dataset.agree(None)
+        snapshot = ShardedDataset(dataset.ring, f"{self.name}@{request.id}", {})
+        then = snapshot.seating()
+        if len(snapshot.each(then, requests.GetSchema())) < len(then.shards):
+            raise Unreachable(f"a restore needs every shard of {seating.shards}")
+
+        def restore(number: int) -> None:
+            shard = dataset.shard(seating, number)
+            if number < len(then.shards):
+                return shard.send(request)
+            held = shard.send(requests.MatchEpisodes(EpisodeFilters()))
+            shard.send(requests.MakeSnapshot(request.kept, request.key))
+            shard.send(requests.EraseEpisodes(held.step_id))
+
+        in_parallel(restore, range(len(seating.shards)))
+        first = dataset.shard(seating, 0).send(requests.GetShard()).shared
+        balance(dataset, dataset.agree(first))
 
     def _wherever_it_is(self, seating: Seating, request: Request[None]) -> None:
         """Ask every shard. At least one must not raise NotFound."""

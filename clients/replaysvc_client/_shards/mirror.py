@@ -12,9 +12,11 @@ from replaysvc_core.batches import BatchReply, Cursor, Delta, machine_digest
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields import Field
 from replaysvc_core.ranges import grown, spread
-from replaysvc_core.requests import DrawBatches, ReadWindows
+from replaysvc_core.requests import BatchRequest, DrawBatches, ReadWindows
+from replaysvc_core.sampling.cells import Cells, ReadMutable
+from replaysvc_core.sampling.drawn import Drawn
 from replaysvc_core.sampling.mirror import Mirror, MirroredEpisodes
-from replaysvc_core.sampling.planner import Planned
+from replaysvc_core.sampling.planner import Planned, uses_priorities
 from replaysvc_core.sampling.windows import unserved
 from replaysvc_core.schema import Schema
 from replaysvc_core.sharing import Sharing
@@ -131,6 +133,18 @@ class JoinedMirror(Mirror):
         if is_online or "recent" in (request.options.select or ()):
             self.table.align_clocks()
         return super().plan(request)
+
+    def read(
+        self,
+        request: BatchRequest,
+        planned: Planned,
+        cells: Cells,
+        read_mutable: ReadMutable | None = None,
+    ) -> tuple[BatchReply, Drawn]:
+        reply, drawn = super().read(request, planned, cells, read_mutable)
+        is_urgent = reply.online or reply.limiter or uses_priorities(request.options)
+        reply.seconds_ahead = 0.0 if is_urgent else self.lag
+        return reply, drawn
 
     def unserved(self, cursors: list[Cursor]) -> tuple[Array, Array]:
         if len(cursors) > self.sharing.count:

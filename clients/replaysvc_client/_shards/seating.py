@@ -142,8 +142,11 @@ class Survey:
             if (number := claim(server)) is not None and seats.setdefault(number, server) != server:
                 raise self._foreign(server, f"{seats[number]} is shard {number} already")
         rest = [server for server in servers if server not in seats.values()]
-        for number, addresses in enumerate(sharing.addresses):
-            same = [server for server in rest if self._names(server) & {*addresses}]
+        announced = [url for _, url in sharing.addresses]
+        for number, (used, url) in enumerate(sharing.addresses):
+            # Servers in containers may all announce the same URL.
+            names = {used, url} if announced.count(url) == 1 else {used}
+            same = [server for server in rest if self._names(server) & names]
             if number not in seats and same:
                 seats[number] = rest.pop(rest.index(same[0]))
         lacking = {n: self._ring.at(a) for n, a in enumerate(sharing.addresses) if n not in seats}

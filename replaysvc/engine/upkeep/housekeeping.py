@@ -163,13 +163,16 @@ class Upkeep:
                 self._sweep()
                 self._committer.on_change()
 
-    def close(self, fatal_error: ReplayError, late: Callable[[], bool] | None) -> None:
-        """Refuse further writes, and seal everything unless `late` is None."""
+    def refuse_writes(self, fatal_error: ReplayError) -> None:
         with self._committer.exclusive():
             if not isinstance(self._committer.fatal_error, StorageError):
                 self._committer.fatal_error = fatal_error
         self._values.rotate(close=True)
         self._schedule.wake_writers()
+
+    def close(self, fatal_error: ReplayError, late: Callable[[], bool] | None) -> None:
+        """Refuse further writes, and seal everything unless `late` is None."""
+        self.refuse_writes(fatal_error)
         with self._lock:
             try:
                 if late is not None and not (

@@ -179,12 +179,13 @@ class Updater:
 
     def _check_given_out(self, steps: Array) -> None:
         """An id from another dataset would mostly go unnoticed, so one that shows is refused."""
-        table = self._catalog.table
+        table, counters = self._catalog.table, self._catalog.counters
         serials = steps >> ROW_BITS
-        unknown = serials >= self._catalog.counters.next_serial
+        unknown = serials >= counters.next_serial
         if table.count:
             slots = np.minimum(table.serial[: table.count].searchsorted(serials), table.count - 1)
-            unknown |= (table.serial[slots] == serials) & (steps & ROW_MASK >= table.stop[slots])
+            is_uncut = (table.serial[slots] == serials) & (serials >= counters.restored_at)
+            unknown |= is_uncut & (steps & ROW_MASK >= table.stop[slots])
         if unknown.any():
             raise InvalidInput(
                 f"step id {brief(int(steps[unknown][0]))} was never given out by this dataset: "
