@@ -18,32 +18,31 @@ from replaysvc_core.requests import Append
 from replaysvc_core.schema import Table
 from replaysvc_core.upload import Run, Runs, Upload, compressed
 
-# A writer at 100 steps a second, with the default `max_delay`.
-_SECONDS, _ROWS = 0.1, 10
+_STEPS_A_SECOND = 100
 
 
-def _uploads(episodes: list[Episode]) -> Iterator[Upload]:
+def _uploads(episodes: list[Episode], size: int) -> Iterator[Upload]:
     """The first episode has a random length, so that actors do not keep in step."""
     rows = random.randrange(length(episodes[0])) + 1
     for episode in itertools.cycle(episodes):
         id, rows = random_id(), rows or length(episode)
-        for start in range(0, rows, _ROWS):
-            stop = min(start + _ROWS, rows)
+        for start in range(0, rows, size):
+            stop = min(start + size, rows)
             table = Table(stop - start, {name: c[start:stop] for name, c in episode.items()})
             runs = Runs.of([Run(id, start, 0, table.rows, stop == rows)])
             yield compressed(Upload([table], runs, unique_ids=True))
         rows = 0
 
 
-async def _act(url: str, ref: DatasetRef, episodes: list[Episode]) -> None:
+async def _act(url: str, ref: DatasetRef, episodes: list[Episode], max_delay: float) -> None:
     address = urlsplit(url)
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
     headers = {"Host": address.netloc, "Content-Type": "application/octet-stream"}
     headers |= {LABEL_HEADER: "actor", DATASET_HEADER: ref.identity}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    due = time.monotonic() + random.random() * _SECONDS
-    for upload in _uploads(episodes):
-        await asyncio.sleep((due := due + _SECONDS) - time.monotonic())
+    due = time.monotonic() + random.random() * max_delay
+    for upload in _uploads(episodes, round(max_delay * _STEPS_A_SECOND)):
+        await asyncio.sleep((due := due + max_delay) - time.monotonic())
         path, parts = _encode(ref, Append(upload, "soon"), may_merge=True)
         head = f"POST {path} HTTP/1.1\r\n{lines}Content-Length: {sum(map(len, parts))}\r\n\r\n"
         for part in (head.encode(), *parts):
@@ -54,19 +53,21 @@ async def _act(url: str, ref: DatasetRef, episodes: list[Episode]) -> None:
             raise RuntimeError(f"an upload was refused: {body!r}")
 
 
-def _run(url: str, ref: DatasetRef, episodes: list[Episode], count: int) -> None:
+def _run(url: str, ref: DatasetRef, episodes: list[Episode], count: int, max_delay: float) -> None:
     import uvloop
 
     async def act() -> None:
-        await asyncio.gather(*(_act(url, ref, episodes) for _ in range(count)))
+        await asyncio.gather(*(_act(url, ref, episodes, max_delay) for _ in range(count)))
 
     uvloop.run(act())
 
 
 @contextlib.contextmanager
-def swarm(url: str, data: Dataset, episodes: list[Episode], count: int) -> Iterator[None]:
+def swarm(
+    url: str, data: Dataset, episodes: list[Episode], count: int, max_delay: float = 0.1
+) -> Iterator[None]:
     ref = DatasetRef(data.name, *data._channel.identities())
-    arguments = url, ref, episodes[:4], count
+    arguments = url, ref, episodes[:4], count, max_delay
     process = multiprocessing.get_context("spawn").Process(target=_run, args=arguments, daemon=True)
     process.start()
     try:

@@ -89,6 +89,8 @@ def actors(bench: Bench, name: str, episodes: list[Episode]) -> None:
         for count in (64,) if is_large else (200, 400):
             with swarm(server.url, data, episodes, count):
                 measure("in a swarm", count)
+        with swarm(server.url, data, episodes, count, max_delay=1):
+            measure("in a swarm, with max_delay=1", count)
 
 
 def _share(server: Server, seconds: float) -> float:

@@ -135,11 +135,13 @@ class Prefetcher:
         return self._fetched - self._next <= self._depth // 2
 
     def _shrink(self) -> None:
-        """Keep no more batches ahead than the caller uses in a second."""
+        """Keep no more batches ahead than the caller uses in a second, unless that pays."""
         (then, index), now = self._measured, time.monotonic()
         if now - then >= 1:
             used = int((self._next - index) / (now - then))
-            self._depth = max(self._min_depth, min(self._depth, used))
+            # It asks again once half of them are used.
+            wanted = min(int(2 * used * self._fetcher.seconds_ahead), self._max_depth)
+            self._depth = max(self._min_depth, min(self._depth, used), wanted)
             self._measured = now, self._next
 
     def _fetch(self) -> None:
