@@ -290,6 +290,18 @@ class DeleteEpisode(Request[None]):
     id: str
 
 
+@dataclass(frozen=True)
+class StreamName:
+    """By which the viewer tells a client's streams apart."""
+
+    id: Annotated[str, Meta(max_length=32)]
+    rank: Count
+    # If it runs in a DataLoader's worker, the number of that.
+    worker: Count | None
+    # How often it has stopped and begun again, as after an error.
+    run: Count
+
+
 @dataclass
 class BatchRequest(Request[BatchReply]):
     """What `DrawBatches` and `ReadWindows` have in common."""
@@ -329,6 +341,7 @@ class DrawBatches(BatchRequest):
     online: list[Cursor] | None = None
     # From a stream that prefetches, for the viewer: the last batch that its caller has taken.
     used: Count | None = None
+    stream: StreamName | None = None
     wait: Seconds = 0.0
 
     @property
@@ -451,6 +464,9 @@ class NoteUse(Request[None]):
 
     options: SampleOptions
     used: Count
+    stream: StreamName | None
+    # Whether the stream has stopped there.
+    is_last: bool = False
     # If the stream has planned it for itself, as `Drawn.batch` gives it.
     batch: Columns | None = None
 

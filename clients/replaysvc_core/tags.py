@@ -70,7 +70,8 @@ def tag_filter(tags: Any) -> tuple[str, ...]:
 def tag_test(tag: str) -> Callable[[Tags | None], bool]:
     """Whether tags have this tag, or this `key=value`, however its number or boolean is spelt.
 
-    It is taken apart once, so that an episode costs a look-up and no formatting.
+    A bare key stands for any value but false and 0. The filter is taken apart once, so that an
+    episode costs a look-up and no formatting.
     """
     pairs = [
         (tag[:at], tag[at + 1 :], _meaning(tag[at + 1 :]))
@@ -78,9 +79,18 @@ def tag_test(tag: str) -> Callable[[Tags | None], bool]:
         if letter == "="
     ]
 
+    prefix = f"{tag}="
+
     def test(tags: Tags | None) -> bool:
-        if not tags or tag in tags:
-            return bool(tags)
+        if not tags:
+            return False
+        if isinstance(tags, dict):
+            if tag in tags:
+                return _is_on(tags[tag])
+        elif tag in tags:
+            return True
+        elif not pairs:
+            return any(_is_on(held[len(prefix) :]) for held in tags if held.startswith(prefix))
         for key, text, wanted in pairs:
             if isinstance(tags, list):
                 found = [
@@ -103,6 +113,10 @@ def _meaning(text: str) -> object:
     if len(text) <= MAX_TAG_LENGTH and (number := _NUMBER.fullmatch(text)):
         return float(text) if number["float"] else int(text)
     return _BOOLEANS.get(text, text)
+
+
+def _is_on(value: object) -> bool:
+    return (_meaning(value) if isinstance(value, str) else value) != 0
 
 
 def _same(one: object, other: object) -> bool:

@@ -145,7 +145,7 @@ class Service:
                 # All of a dataset that is still to come is fresh.
                 return [found.reader.cursor() if found else Cursor.start()]
             case requests.NoteUse():
-                return store.require(call).reader.note_batch(call.learner, request)
+                return store.require(call).reader.note_use(call.learner, request)
             case requests.Follow():
                 dataset, given = store.require(call), (request, call.reserve, bool(call.ref.seat))
                 if delta := dataset.guard.retrying(dataset.reader.delta, *given):
@@ -282,7 +282,10 @@ class Service:
         checked_bytes(self.limits, request, {})
         try:
             dataset = self.store.require(call)
-            dataset.reader.note_use(call.learner, request.options, request.used)
+            if (used := request.used) is not None:
+                # A request that gets no batch still says how far its learner has come.
+                note = requests.NoteUse(request.options, used, request.stream)
+                dataset.reader.note_use(call.learner, note)
             paid_for = request.at_most(dataset.rate_limit.admit(request, call.id))
             return self._batches(call, dataset, paid_for)
         except DatasetGone:

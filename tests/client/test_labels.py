@@ -182,3 +182,13 @@ def test_about_and_created(store):
     for bad in ([1], {"x": np.nan}, {"x": object()}, {"x": "y" * 2**20}):
         with pytest.raises(InvalidInput, match="about"):
             store.client.dataset("train", about=bad)
+
+
+def test_a_bare_key_means_the_same_however_the_tags_were_written(data):
+    for value, text in ((True, "true"), (False, "False"), (1.0, "1"), (0.0, "0"), ("a", "a")):
+        for kind, tags in (("dict", {"won": value}), ("list", [f"won={text}"])):
+            data.add_episode({"x": [0, 1]}, id=f"{kind}-{text}", tags=tags)
+    for id, tag in (("bare", "won"), ("other", "wonder")):
+        data.add_episode({"x": [0, 1]}, id=id, tags=[tag])
+    on = [f"{kind}-{text}" for text in ("true", "1", "a") for kind in ("dict", "list")]
+    assert [episode.id for episode in data.episodes(tags="won")] == [*on, "bare"]

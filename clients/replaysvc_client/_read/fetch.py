@@ -6,6 +6,7 @@ import abc
 import contextlib
 import dataclasses
 import logging
+import threading
 import time
 from typing import Any
 
@@ -16,8 +17,8 @@ from replaysvc_client._read.frames import Frames
 from replaysvc_core.assemble import Recipe
 from replaysvc_core.batches import BatchReply, cursors_from_state, cursors_to_state
 from replaysvc_core.errors import NotFound, ReplayError, SampleTimeout, TooLarge
-from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import BatchRequest, Channel, DrawBatches, NoteUse
+from replaysvc_core.threads import start_thread
 
 log = logging.getLogger("replaysvc")
 
@@ -28,6 +29,7 @@ REQUEST_BYTES = 8 << 20
 _ROWS_DISCOUNT = 2
 _WAIT_SLICE = 1.0
 _LOG_EVERY = 30.0
+_REPORT_SECONDS = 0.5
 
 
 class Wait:
@@ -113,8 +115,16 @@ class Fetcher(abc.ABC):
         """Make the request as it is."""
 
     @abc.abstractmethod
-    def report(self, options: SampleOptions, used: int) -> None:
+    def report(self, note: NoteUse) -> None:
         """Try to tell the store, for its viewer, which batch the caller has taken last."""
+
+    def report_last(self, first: DrawBatches, used: int) -> None:
+        """The stream has stopped. Its process may be about to end, so this waits a little."""
+        note = NoteUse(first.options, used, first.stream, is_last=True)
+        thread = threading.Thread(None, self.report, "replaysvc-request", [note], daemon=True)
+        start_thread(thread)
+        if thread.is_alive():
+            thread.join(_REPORT_SECONDS)
 
     def _count_for(self, request: DrawBatches) -> int:
         return 1 if self.cursor else min(request.count, self._affordable)
@@ -163,17 +173,18 @@ class DatasetFetcher(Fetcher):
         self._lost_race, self.cursor = False, reply.online and cursors_to_state(reply.online)
         return Recipe(reply.rows, gathers, reply.count)
 
-    def report(self, options: SampleOptions, used: int) -> None:
+    def report(self, note: NoteUse) -> None:
         if self._follower:
-            return self._follower.report(options, used)
+            return self._follower.report(note)
         with contextlib.suppress(ReplayError):
-            self._channel.send(NoteUse(options, used), 0)
+            self._channel.send(note, 0)
 
     def _plan(self, request: BatchRequest, wait: Wait) -> BatchReply | None:
         follower = self._follower
-        if follower and self._lost_race:
-            follower.expire()
-        if not (follower and isinstance(request, DrawBatches)) or self._lost_race:
+        if not (follower and isinstance(request, DrawBatches)):
+            return wait.attempt(self._channel, request)
+        if self._lost_race:
+            follower.give_up(request)
             return wait.attempt(self._channel, request)
         if reply := follower.batches(request, wait.left()):
             return reply

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from replaysvc_client._read.cache import ChunkCache
@@ -15,13 +15,14 @@ from replaysvc_core.errors import ReplayError, SampleTimeout, Unreachable
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.requests import Channel, DrawBatches, Follow, NoteUse, Pay
 from replaysvc_core.sampling.drawn import MAX_SHOWN_CELLS, Drawn
+from replaysvc_core.sampling.episodes import filter_of
 from replaysvc_core.sampling.mirror import Mirror
 
 # A stream that makes no more requests than this never has a mirror.
 _FIRST_REQUESTS = 3
 _ASK_AGAIN_SECONDS = 10.0
 _LAGS_BETWEEN_NOTES = 4
-_NOTED_REPLIES = 512
+_NOTED_STREAMS, _NOTED_REPLIES = 32, 512
 # A stream pays the limiter ahead of need only if it takes this many batches within a lag.
 _FAST_BATCHES = 32
 # By a dataset's name, how often this process has changed it. Mirrors then catch up at once.
@@ -72,33 +73,45 @@ class Notes:
     """Tells the viewer of batches that the store has not planned."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel, self._due = channel, 0.0
-        self._drawn: collections.deque[Drawn] = collections.deque(maxlen=_NOTED_REPLIES)
+        self._channel = channel
+        # For each stream and filter: when its next note is due, and the batches not yet passed.
+        self._streams: dict[Hashable, tuple[float, collections.deque[Drawn]]] = {}
 
     def add(self, drawn: Drawn, lag: float) -> None:
-        request, options = drawn.request, drawn.request.options
+        request, options, now = drawn.request, drawn.request.options, time.monotonic()
         used = drawn.last if request.used is None else request.used
+        self.forget(request)
+        key = request.stream, filter_of(options)
+        due, ahead = self._streams.pop(key, (0.0, collections.deque(maxlen=_NOTED_REPLIES)))
+        self._streams[key] = now + _LAGS_BETWEEN_NOTES * lag if now >= due else due, ahead
+        for old in list(self._streams)[:-_NOTED_STREAMS]:
+            self._streams.pop(old, None)
         if options.batch_size * options.width <= MAX_SHOWN_CELLS and options.fields != []:
-            self._drawn.append(drawn)
+            ahead.append(drawn)
         with contextlib.suppress(IndexError):
-            while self._drawn[0].request.options != options or self._drawn[0].last < used:
-                self._drawn.popleft()
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _LAGS_BETWEEN_NOTES * lag
-            self.send(options, used)
+            while ahead[0].request.options.seed != options.seed or ahead[0].last < used:
+                ahead.popleft()
+        if now >= due:
+            self.send(NoteUse(options, used, request.stream))
 
-    def send(self, options: SampleOptions, used: int) -> None:
+    def forget(self, request: DrawBatches) -> None:
+        """These batches are being planned again."""
+        with contextlib.suppress(LookupError):
+            ahead = self._streams[request.stream, filter_of(request.options)][1]
+            while ahead[-1].last >= request.index:
+                ahead.pop()
+
+    def send(self, note: NoteUse) -> None:
         with contextlib.suppress(ReplayError):
-            self._channel.send(self.filled(NoteUse(options, used)), 0)
+            self._channel.send(self.filled(note), 0)
 
     def filled(self, note: NoteUse) -> NoteUse:
-        for drawn in self._drawn.copy():
-            if (
-                drawn.request.index <= note.used <= drawn.last
-                and drawn.request.options == note.options
-            ):
-                batch = drawn.batch(note.used)
-                note = dataclasses.replace(note, batch=batch) if len(batch["number"]) else note
+        found = self._streams.get((note.stream, filter_of(note.options)))
+        for drawn in found[1].copy() if found else ():
+            if drawn.request.index <= note.used <= drawn.last:
+                batch, options = drawn.batch(note.used), drawn.request.options
+                if len(batch["number"]):
+                    note = dataclasses.replace(note, options=options, batch=batch)
         return note
 
 
@@ -128,7 +141,7 @@ class Follower:
         try:
             mirror.planner.ready(request.options)
         except SampleTimeout:
-            self.expire()
+            self._kept.expire()
             return None
         if request.options.limited and mirror.empty_reply.limiter:
             if not (count := self._paid_for(request, retry_seconds)):
@@ -147,12 +160,13 @@ class Follower:
         self._requests += 1
         self._seconds_to_spend = min(self._seconds_to_spend + seconds, Mirror.lag)
 
-    def expire(self) -> None:
-        """The mirror is known to be behind."""
+    def give_up(self, request: DrawBatches) -> None:
+        """The plan of these batches named rows that have gone, so the mirror is behind."""
         self._kept.expire()
+        self._notes.forget(request)
 
-    def report(self, options: SampleOptions, used: int) -> None:
-        self._notes.send(options, used)
+    def report(self, note: NoteUse) -> None:
+        self._notes.send(note)
 
     def _paid_for(self, request: DrawBatches, retry_seconds: float | None) -> int:
         count, rows = request.shape[0], request.shape[1] * request.options.length

@@ -14,7 +14,7 @@ from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_core.arrays import Columns
 from replaysvc_core.assemble import Assembler, Recipe
 from replaysvc_core.errors import ReplayError, SampleTimeout, Unreachable
-from replaysvc_core.requests import DrawBatches
+from replaysvc_core.requests import DrawBatches, NoteUse
 from replaysvc_core.threads import OnDemand, Signal, join_named
 
 _MAX_PER_REQUEST = 128
@@ -77,12 +77,13 @@ class Prefetcher:
         self._slots: dict[int, _Slot] = {}
         # The index of the first batch that the caller has not had, and of the first not fetched.
         self._next = self._fetched = first.index
+        self._taken: int | None = None
         self._measured = time.monotonic(), first.index
         # These wake the fetching thread, the assembling ones, and the caller.
         self._wanted, self._work, self._done = Signal(), Signal(), Signal()
         self._thread = OnDemand(_THREAD_NAME)
         self._starved = self._assembling = self._failed = False
-        self.stopped = False
+        self.stopped, self._pid = False, os.getpid()
         _PREFETCHERS.add(self)
 
     def take(self, index: int) -> tuple[Columns, Any]:
@@ -109,12 +110,16 @@ class Prefetcher:
         if isinstance(result, Exception):
             raise result
         assert result is not None
+        self._taken = index
         return result, slot.cursor
 
     def stop(self) -> None:
         self.stopped = True
         for signal in (self._wanted, self._work, self._done):
             signal.notify()
+        taken, self._taken = self._taken, None
+        if taken is not None and self._pid == os.getpid():
+            self._fetcher.report_last(self._first, taken)
 
     def _wait_for_fetch(self, index: int) -> _Slot:
         self._starved = True
@@ -145,12 +150,12 @@ class Prefetcher:
             self._measured = now, self._next
 
     def _fetch(self) -> None:
-        wait, reported = None, -1
+        first, wait, reported = self._first, None, None
         while True:
             while not self._wanted.wait_for(lambda: self.stopped or self._wants_more(), _IDLE):
                 # The caller may have stopped at a breakpoint, and someone may open the viewer.
-                if self._next - 1 > reported:
-                    self._fetcher.report(self._first.options, reported := self._next - 1)
+                if (taken := self._taken) is not None and taken != reported:
+                    self._fetcher.report(NoteUse(first.options, reported := taken, first.stream))
             if self.stopped:
                 return
             self._shrink()
@@ -160,8 +165,10 @@ class Prefetcher:
             if wait is None:
                 wait, counts = Wait(self._timeout), self._starved
             try:
-                used = max(self._next - 1, self._first.index)
-                request = DrawBatches(self._first.options, self._fetched, max(1, count), used=used)
+                used, count = max(self._next - 1, first.index), max(1, count)
+                request = DrawBatches(
+                    first.options, self._fetched, count, used=used, stream=first.stream
+                )
                 fetched = self._fetcher.fetch(request, wait)
                 recipes = self._prepare(fetched).split() if fetched else []
             except Exception as error:

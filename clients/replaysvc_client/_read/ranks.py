@@ -22,6 +22,12 @@ def own_rank(default: int | None = None) -> int:
     return int(os.environ.get("RANK") or 0) if default is None else default
 
 
+def own_worker() -> int | None:
+    """The number of the DataLoader's worker that this process is, if any."""
+    find = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return int(worker.id) if find and (worker := find()) else None
+
+
 def derived_seed(seed: int, identity: Any) -> int:
     digest = hashlib.blake2b(repr((seed, identity)).encode(), digest_size=8)
     return int.from_bytes(digest.digest(), "little")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
+import secrets
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher, Wait
 from replaysvc_client._read.prefetch import Prefetcher
-from replaysvc_client._read.ranks import derived_seed, own_rank
+from replaysvc_client._read.ranks import derived_seed, own_rank, own_worker
 from replaysvc_core.arrays import Columns
 from replaysvc_core.assemble import Assembler, Recipe
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, ReplayError
 from replaysvc_core.options import SampleOptions, check_index, check_seed
-from replaysvc_core.requests import DrawBatches
+from replaysvc_core.requests import DrawBatches, StreamName
 from replaysvc_core.threads import in_parallel
 from replaysvc_core.wire import to_json
 
@@ -70,6 +71,9 @@ class Stream:
         self._identity: tuple[int, ...] | None = None
         self._closed = False
         self._pid = os.getpid()
+        # For the viewer. If nothing is fetched ahead, also the request of the last batch taken.
+        self._id, self._runs = secrets.token_hex(8), 0
+        self._taken: DrawBatches | None = None
 
     def __iter__(self) -> Stream:
         return self
@@ -131,6 +135,7 @@ class Stream:
 
     def _new_fetcher(self) -> Fetcher:
         """Fresh windows go to rank 0 alone, so that a job uses each once."""
+        self._runs += 1
         cursor = None if self._own_identity()[0] else self._position.cursor
         return self._open_fetcher(self._own_cache(), cursor)
 
@@ -141,7 +146,8 @@ class Stream:
         options, index, _ = self._position
         if any(identity := self._own_identity()):
             options = dataclasses.replace(options, seed=derived_seed(options.seed, identity))
-        return DrawBatches(options, index)
+        name = StreamName(f"{self._id}-{self._pid}", identity[0], own_worker(), self._runs)
+        return DrawBatches(options, index, stream=name)
 
     def _fetch_now(self) -> tuple[Columns, Any]:
         fetcher = self._fetcher = self._fetcher or self._new_fetcher()
@@ -149,7 +155,8 @@ class Stream:
         while not (recipe := fetcher.fetch(request, wait)):
             if self._closed:
                 raise ReplayError("this stream is closed")
-        return self._assembler.assemble(self._prepare(recipe)), fetcher.cursor
+        batch, self._taken = self._assembler.assemble(self._prepare(recipe)), request
+        return batch, fetcher.cursor
 
     def _ahead(self) -> Prefetcher:
         if self._prefetcher is None or self._prefetcher.stopped:
@@ -167,7 +174,9 @@ class Stream:
         return self._prefetcher
 
     def _stop(self) -> None:
-        self._fetcher = None
+        fetcher, taken, self._fetcher, self._taken = self._fetcher, self._taken, None, None
+        if fetcher and taken and self._pid == os.getpid():
+            fetcher.report_last(taken, taken.index)
         if prefetcher := self._prefetcher:
             prefetcher.stop()
             self._finalizer.detach()

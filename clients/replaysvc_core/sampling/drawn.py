@@ -8,9 +8,8 @@ import numpy as np
 
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.options import SampleOptions
 from replaysvc_core.ranges import spread
-from replaysvc_core.requests import BatchRequest, DrawBatches
+from replaysvc_core.requests import BatchRequest, DrawBatches, NoteUse
 from replaysvc_core.sampling.cells import Cells
 from replaysvc_core.sampling.plan import Plan
 from replaysvc_core.sampling.planner import Planned
@@ -42,9 +41,9 @@ class Drawn(NamedTuple):
         return cls(shown, shown is not request, plan, cells.is_first.copy(), arrays)
 
     @classmethod
-    def of_batch(cls, options: SampleOptions, index: int, batch: Columns) -> Drawn:
+    def of_note(cls, note: NoteUse) -> Drawn:
         """The reverse of `batch`, for one that a learner has planned for itself."""
-        arrays = dict(batch)
+        options, arrays = note.options, dict(note.batch or {})
         steps, is_first, numbers = (
             arrays.pop(n, np.zeros(0)) for n in ("steps", "is_first", "number")
         )
@@ -60,7 +59,8 @@ class Drawn(NamedTuple):
         held = steps.ravel()[cells]
         plan = Plan(held & ~ROW_MASK, held & ROW_MASK, np.ones_like(cells), cells)
         only = (numbers % options.batch_size).tolist()
-        return cls(DrawBatches(options, index, only=only), False, plan, is_first, arrays)
+        request = DrawBatches(options, note.used, only=only, stream=note.stream)
+        return cls(request, False, plan, is_first, arrays)
 
     @property
     def last(self) -> int:

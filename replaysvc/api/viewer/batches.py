@@ -10,13 +10,17 @@ import numpy as np
 from replaysvc.api import models
 from replaysvc.api.bodies import parse_object
 from replaysvc.api.viewer.episodes import described
+from replaysvc.api.viewer.queries import LearnerQuery
 from replaysvc.api.viewer.source import Source
+from replaysvc.engine.call import Learner
 from replaysvc.engine.dataset import OpenDataset
+from replaysvc.engine.read.draws import Seen
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, NotFound, TooLarge
 from replaysvc_core.fields.names import STEP_ID
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.options import SampleOptions
+from replaysvc_core.requests import NoteUse
 from replaysvc_core.sampling.drawn import MAX_SHOWN_CELLS, Drawn
 from replaysvc_core.update import NO_STEP, ROW_BITS
 
@@ -26,35 +30,40 @@ _LISTS = ("fields", "tags")
 
 def learners(dataset: OpenDataset) -> list[Json]:
     with dataset.catalog.lock:
-        seen = [
-            (following, following.seen)
-            for following in dataset.reader.draws.learners()
-            if following.seen
-        ]
-    return [
-        following.learner._asdict()
-        | {key: getattr(drawn.request.options, key) for key in ("batch_size", "length", "split")}
-        | {"stream": following.number, "index": index, "seconds": time.time() - when}
-        for following, (drawn, index, when) in seen
-    ]
+        found = [(own, own.seen) for own in dataset.reader.draws.learners() if own.seen]
+    return [_about(own.learner, seen) | {"stream": own.number} for own, seen in found]
 
 
-def learners_batch(source: Source, label: str, stream: int | None) -> Message:
-    """The last batch of the learner's stream with this number, or else of its latest stream."""
-    dataset = source.part
-    with dataset.catalog.lock:
-        found = [
-            following
-            for following in dataset.reader.draws.learners()
-            if following.learner.label == label
-        ]
-        following = min(found, key=lambda following: following.number != stream, default=None)
-        if following is None or following.seen is None:
-            raise NotFound(f"no learner called {brief(label)} has drawn from this server lately")
-        drawn, index, when = following.seen
-    message = _describe(source, drawn, index)
-    message.header |= {"learner": following.learner._asdict(), "seconds": time.time() - when}
+def learners_batch(source: Source, query: LearnerQuery) -> Message:
+    """The batch that is `kept` under a name; or the last of a stream, which is kept from now on."""
+    draws, name = source.part.reader.draws, query.kept
+    with source.part.catalog.lock:
+        if name is None:
+            found = [own for own in draws.learners() if own.learner.label == query.learner]
+            own = min(found, key=lambda own: own.number != query.stream, default=None)
+            if own is None or own.seen is None:
+                raise NotFound(
+                    f"no learner called {brief(query.learner)} has drawn from this server lately"
+                )
+            name = draws.keep(own.learner, own.seen)
+        if name not in draws.kept:
+            raise NotFound(
+                "this batch is no longer kept: the server has restarted, or shown many since"
+            )
+        learner, seen = draws.kept[name]
+    message = _describe(source, seen.drawn, seen.number)
+    message.header |= {"learner": _about(learner, seen), "kept": name}
     return message
+
+
+def _about(learner: Learner, seen: Seen) -> Json:
+    options, stream = seen.drawn.request.options, seen.drawn.request.stream
+    return (
+        learner._asdict()
+        | {key: getattr(options, key) for key in ("batch_size", "length", "split")}
+        | {key: getattr(stream, key, None) for key in ("rank", "worker")}
+        | {"index": str(seen.number), "is_last": seen.is_last, "seconds": time.time() - seen.time}
+    )
 
 
 def sampled_batch(source: Source, given: list[tuple[str, str]]) -> Message:
@@ -74,7 +83,11 @@ def sampled_batch(source: Source, given: list[tuple[str, str]]) -> Message:
     batch = source.whole.send(request.with_fields([]).with_options(ids=True, limited=False)).rows
     batch |= {"steps": batch.pop(STEP_ID), "number": np.arange(request.options.batch_size)}
     batch = {key: batch[key] for key in batch.keys() - {"sample/mask", "sample/lengths"}}
-    return _describe(source, Drawn.of_batch(request.options, request.index, batch), request.index)
+    return _describe(
+        source,
+        Drawn.of_note(NoteUse(request.options, request.index, None, batch=batch)),
+        request.index,
+    )
 
 
 def _value(key: str, text: str) -> Any:

@@ -119,3 +119,4 @@ class LearnerQuery(Struct):
 
     learner: str
     stream: int | None = None
+    kept: str | None = None

@@ -126,6 +126,4 @@ def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
 
     @router.add("GET", _D + "/last-batch")
     async def viewer_last_batch(call: HttpCall, query: queries.LearnerQuery) -> Response:
-        return await of_dataset(
-            call, lambda source: batches.learners_batch(source, query.learner, query.stream)
-        )
+        return await of_dataset(call, lambda source: batches.learners_batch(source, query))

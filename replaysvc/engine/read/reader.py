@@ -180,10 +180,12 @@ class Reader:
                     columns[name] = located.chunk_copies(name)
             return columns
 
-    def note_batch(self, learner: Learner | None, note: NoteUse) -> None:
+    def note_use(self, learner: Learner | None, note: NoteUse) -> None:
         """A learner says which batch it has had last, and what that held if it planned it."""
-        if learner and note.batch:
-            drawn = Drawn.of_batch(note.options, note.used, note.batch)
+        if not learner:
+            return
+        if note.batch:
+            drawn = Drawn.of_note(note)
             starts = note.batch["steps"][:, note.options.context]
             starts = starts[starts != NO_STEP]
             if sharing := self._catalog.shard:
@@ -191,13 +193,8 @@ class Reader:
                 starts = starts[numbers == sharing.number]
             with self._lock:
                 self.draws.drew(learner, drawn, *self._catalog.table.locate(starts)[1:])
-        self.note_use(learner, note.options, note.used)
-
-    def note_use(self, learner: Learner | None, options: SampleOptions, used: int | None) -> None:
-        """A request that gets no batch still says how far its learner has come."""
-        if learner and used is not None:
-            with self._lock:
-                self.draws.reach(learner, options, used)
+        with self._lock:
+            self.draws.reach(learner, note)
 
     def check_ready(self, request: DrawBatches) -> int:
         """How many batches `batches` would give. Raises what it would raise."""
