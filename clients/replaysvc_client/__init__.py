@@ -22,6 +22,7 @@ from replaysvc_core.errors import (
 )
 from replaysvc_core.fields import Field
 from replaysvc_core.info import DatasetInfo, EpisodeInfo, SnapshotInfo
+from replaysvc_core.problems import Problem
 from replaysvc_core.statistics import FieldStatistics
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "InvalidInput",
     "Mixture",
     "NotFound",
+    "Problem",
     "ProtocolMismatch",
     "ReplayError",
     "SampleTimeout",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,6 +47,7 @@ from replaysvc_core.options import (
     options_without_draws,
     sample_options,
 )
+from replaysvc_core.problems import Problem
 from replaysvc_core.requests import schema_or_empty
 from replaysvc_core.schema import Schema
 from replaysvc_core.statistics import FieldStatistics
@@ -493,6 +494,19 @@ class Dataset(Sampleable):
                 raise InvalidInput("lifetime totals are of all rows, so they take no filter")
             steps = np.array([episode.step_id for episode in self.episodes(**filters)], np.int64)
         return self._channel.send(requests.GetStatistics(steps, bool(lifetime)))
+
+    def problems(self, progress: Callable[[float], object] | None = None) -> list[Problem]:
+        """What looks wrong in the episodes: NaN, a dead camera, a stuck action, or an outlier.
+
+        The store reads each row once for this, and remembers what it found until it closes.
+
+        Args:
+            progress: Is given the share of the rows that has been read, about once a second.
+        """
+        while (found := self._channel.send(requests.FindProblems(1))).unread_rows:
+            if progress:
+                progress(max(0, 1 - found.unread_rows / found.rows))
+        return self._channel.send(requests.FindProblems(0, found.steps)).described
 
     def snapshot(self, name: str) -> Dataset:
         """Keep the dataset as it is now, and return that: a read-only dataset called `NAME@name`.

@@ -12,6 +12,7 @@ import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar, get_args
 
+import numpy as np
 from msgspec import Meta
 
 from replaysvc_core import VERSION
@@ -40,6 +41,7 @@ from replaysvc_core.info import (
     SnapshotInfo,
 )
 from replaysvc_core.options import SampleOptions
+from replaysvc_core.problems import Problems
 from replaysvc_core.schema import Schema
 from replaysvc_core.sharing import Load, ShardInfo, Shared
 from replaysvc_core.statistics import FieldStatistics, Summary
@@ -240,6 +242,20 @@ class DescribeEpisodes(Request[list[tuple[EpisodeInfo, str | None]]]):
     """The held episodes that have these steps, each with the id of the next in its chain."""
 
     steps: Array
+
+
+@dataclass
+class FindProblems(Request[Problems]):
+    """Look through further rows for about so many seconds, and give all findings so far."""
+
+    seconds: Annotated[float, Meta(ge=0, le=2)]
+    # A step id in each of the episodes whose findings are to be put into words.
+    describe: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+    # For a shard: `Problems.usual` of all of them together.
+    usual: Columns = dataclasses.field(default_factory=dict)
+
+    def checked(self) -> FindProblems:
+        return dataclasses.replace(self, describe=check_step_ids(self.describe).ravel())
 
 
 @dataclass
@@ -611,7 +627,7 @@ class GetWeights(Request[tuple[int, Columns] | None]):
 DatasetRequest = (
     Ping | ListDatasets | Configure | GetInfo | GetSchema | GetStatistics | DeleteDataset
     | Append | UpdateSteps | GetEpisode | GetProgress | ReadRows | SetTags | EditTags
-    | DeleteEpisode | MatchEpisodes | DescribeEpisodes | EraseEpisodes
+    | DeleteEpisode | MatchEpisodes | DescribeEpisodes | EraseEpisodes | FindProblems
     | DrawBatches | ReadWindows | GetChunks | GetChunkFiles | GetSegmentField
     | GetCursor | NoteUse | Pay | Share | Balance
     | MakeSnapshot | ListSnapshots | DeleteSnapshot | Fork | Restore | PutWeights | GetWeights

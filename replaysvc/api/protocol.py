@@ -22,7 +22,13 @@ _KINDS: dict[tuple[str, str], type[requests.Request[Any]]] = {
 # The threads for reads that are not quick queries, and for writes that others may be waiting for.
 _POOLS: dict[type, str] = (
     dict.fromkeys(
-        (requests.ReadRows, requests.GetWeights, requests.GetStatistics, requests.GetSummaries),
+        (
+            requests.ReadRows,
+            requests.GetWeights,
+            requests.GetStatistics,
+            requests.GetSummaries,
+            requests.FindProblems,
+        ),
         "bulk",
     )
     | dict.fromkeys(

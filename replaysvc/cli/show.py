@@ -13,6 +13,7 @@ from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
 from replaysvc_core.checks import printable
 from replaysvc_core.fields import Field
+from replaysvc_core.fields.names import FLAGS, SET
 
 _NEWEST = 10
 
@@ -21,13 +22,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_store_arguments(parser)
     parser.add_argument("--dataset", required=True, metavar="NAME")
     parser.add_argument("episode", nargs="?", metavar="EPISODE", help="an episode's id")
+    parser.add_argument(
+        "--problems",
+        action="store_true",
+        help="list NaN, frozen or black cameras, stuck actions or states, and outliers",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     with open_client(args, retry_seconds=3) as client:
         data = client.dataset(args.dataset)
-        if args.episode is None:
+        if args.problems:
+            _show_problems(data, args.episode, args.json)
+        elif args.episode is None:
             _show_dataset(data, args.json)
         else:
             _show_episode(data, args.episode, args.json)
@@ -74,26 +82,58 @@ def _remarks(field: Field) -> str:
     return ", ".join(remarks)
 
 
-def _show_episode(data: Dataset, episode: str, as_json: bool) -> None:
+def _summary(data: Dataset, episode: str) -> EpisodeInfo:
     summary = next((summary for summary in data.episodes() if summary.id == episode), None)
     if summary is None:
         raise NotFound(f"dataset {data.name!r} has no episode {episode!r}")
+    return summary
+
+
+def _show_problems(data: Dataset, episode: str | None, as_json: bool) -> None:
+    ids = [each.id for each in (data.episodes() if episode is None else [_summary(data, episode)])]
+    tenths: set[int] = set()
+
+    def tell(share: float) -> None:
+        if int(10 * share) not in tenths:
+            tenths.add(int(10 * share))
+            print(f"read {share:.0%} of the rows", file=sys.stderr)
+
+    problems = data.problems(tell)
+    # Those that have begun meanwhile come last.
+    places = {id: place for place, id in enumerate(ids)}
+    problems = [problem for problem in problems if episode in (None, problem.episode)]
+    problems.sort(key=lambda problem: places.setdefault(problem.episode, len(places)))
+    if as_json:
+        print_json(problems)
+        return
+    if problems:
+        print_table(("episode", "step", "problem"), [(p.episode, p.step, p.text) for p in problems])
+        print()
+    bad = len({problem.episode for problem in problems})
+    print(f"Found problems in {f'{bad:,}' if bad else 'none'} of {len(places):,} episodes.")
+
+
+def _show_episode(data: Dataset, episode: str, as_json: bool) -> None:
+    summary = _summary(data, episode)
     if as_json:
         print_json(summary)
         return
     _print_episodes([summary])
     print()
-    rows, texts = [], []
-    for name, array in data.episode(episode).items():
+    rows, texts, fields = [], [], data.info().fields
+    arrays = data.episode(episode, fields=[*fields, *(SET + n for n in fields if n not in FLAGS)])
+    for name in fields:
+        array = arrays[name]
+        present = array[arrays[SET + name]] if SET + name in arrays else array
         if array.dtype.hasobject:
-            texts += [
-                (name, text, rows) for text, rows in collections.Counter(array).most_common(_NEWEST)
-            ]
+            texts += [(name, *pair) for pair in collections.Counter(present).most_common(_NEWEST)]
             continue
-        with np.errstate(all="ignore"):
-            figures = map(float, (array.min(), array.mean(dtype="f8"), array.max()))
-            rows.append((name, array.dtype, list(array.shape), *figures))
-    print_table(("field", "dtype", "shape", "min", "mean", "max"), rows)
+        figures: list[object] = ["-"] * 3
+        if present.size:
+            with np.errstate(all="ignore"):
+                figures = [*map(float, (present.min(), present.mean(dtype="f8"), present.max()))]
+        rows.append((name, array.dtype, list(array.shape), *figures, len(array) - len(present)))
+    print_table(("field", "dtype", "shape", "min", "mean", "max", "absent rows"), rows)
     if texts:
         print()
         print_table(("field", "text", "rows"), texts)

@@ -113,6 +113,9 @@ class Service:
                 return matches(store.require(call).catalog, request)
             case requests.DescribeEpisodes(steps):
                 return described(store.require(call).catalog, steps)
+            case requests.FindProblems():
+                dataset = store.require(call)
+                return dataset.guard.retrying(dataset.reader.problems, request)
             case requests.EraseEpisodes(steps):
                 dataset = store.writable(call)
                 ids = [episode.id for episode, _ in described(dataset.catalog, steps)]

@@ -39,6 +39,7 @@ from replaysvc_core.info import (
     Matches,
     check_budget,
 )
+from replaysvc_core.problems import Problems
 from replaysvc_core.requests import R, Request
 from replaysvc_core.sampling.mirror import Mirror
 from replaysvc_core.schema import Schema
@@ -195,6 +196,8 @@ class ShardedChannel:
                     for n, own in described
                     for e, later in own
                 ]
+            case requests.FindProblems():
+                return self._problems(seating, request)
             case requests.EraseEpisodes(steps):
                 return sum(self._by_steps(seating, steps, requests.EraseEpisodes).values())
         if TYPE_CHECKING:
@@ -295,6 +298,26 @@ class ShardedChannel:
         moment = ",".join(found[n].moment if n in found else "" for n in range(count))
         joined = Matches(np.concatenate(steps), rows, score, started, moment)
         return joined.take(joined.started.argsort(kind="stable"))
+
+    def _problems(self, seating: Seating, request: requests.FindProblems) -> Problems:
+        """Each shard judges its episodes by what is usual on all of them."""
+        parts = self._dataset.each(seating, requests.FindProblems(request.seconds)).values()
+        usual = {
+            name: np.concatenate([part.usual[name] for part in parts if name in part.usual])
+            for name in {name for part in parts for name in part.usual}
+        }
+        numbers, own = seating.sharing.own_steps(request.describe)
+        found = self._dataset.each(
+            seating, lambda n: requests.FindProblems(0, own[numbers == n], usual)
+        )
+        return Problems(
+            np.concatenate([seating.sharing.steps(part.steps, n) for n, part in found.items()]),
+            np.concatenate([part.kinds for part in found.values()]),
+            [problem for part in found.values() for problem in part.described],
+            sum(part.rows for part in found.values()),
+            sum(part.unread_rows for part in found.values()),
+            usual,
+        )
 
     def _by_steps(
         self, seating: Seating, steps: Array, kind: Callable[[Array], Request[R]]

@@ -1,15 +1,14 @@
 """Turns a field's rows into pictures of the size at which they are shown."""
 
 import functools
-import math
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from replaysvc.api.viewer.queries import PictureQuery, PixelQuery
 from replaysvc.api.viewer.rows import VALUE, Rows
+from replaysvc.engine.read.layout import PictureLayout, picture_layout
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
@@ -17,7 +16,6 @@ from replaysvc_core.fields import Field
 from replaysvc_core.messages import Message
 from replaysvc_core.pictures import HAS_JPEG, encode_pictures
 
-_MAX_PANELS = 16
 _NOT_FINITE = (255, 0, 255)
 _QUALITY = 80
 _SAMPLED_FRAMES, _SAMPLED_NUMBERS = 16, 1 << 16
@@ -25,44 +23,6 @@ _SAMPLED_FRAMES, _SAMPLED_NUMBERS = 16, 1 << 16
 _USUAL = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
 # Bytes that stay below this are labels, and on the whole range would all be black.
 _LABELS = 64
-
-
-class PictureLayout(NamedTuple):
-    """Where a field's pixels are: the axes of a stack, then of height, width and channels."""
-
-    axes: tuple[int, ...]
-    height: int
-    width: int
-    # 3 for colour, and 1 for grey.
-    channels: int
-    # How many pictures a row holds, and how many of them are shown.
-    total: int
-    panels: int
-
-    def arrange(self, row: Array) -> Array:
-        """One row as `[panels, height, width, channels]`."""
-        planes = row.transpose(self.axes).reshape(-1, self.channels, self.height, self.width)
-        return planes[: self.panels].transpose(0, 2, 3, 1)
-
-
-def picture_layout(field: Field, apart: bool = False) -> PictureLayout | None:
-    """None if it is no picture. `apart` makes each colour a grey picture of its own.
-
-    Height and width are the neighbouring axes that make the largest square. Channels come after
-    them or else just before, and any other axis is a stack.
-    """
-    shape = field.shape
-    if len(shape) < 2 or field.role == "action" or 0 in shape:
-        return None
-    y = max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
-    if min(shape[y : y + 2]) < (5 if field.dtype == np.uint8 or len(shape) > 2 else 16):
-        return None
-    others = [axis for axis in range(len(shape)) if axis not in (y, y + 1)]
-    others.sort(key=lambda axis: axis == max((a for a in others if shape[a] == 3), default=None))
-    channels = 3 if others and shape[others[-1]] % 3 == 0 and not apart else 1
-    total = math.prod(shape[axis] for axis in others) // channels
-    size = shape[y], shape[y + 1]
-    return PictureLayout((*others, y, y + 1), *size, channels, total, min(total, _MAX_PANELS))
 
 
 def fitted_range(field: Field, sample: Array) -> tuple[float, float]:

@@ -6,9 +6,9 @@ import json
 import time
 
 from replaysvc.api.viewer import batches, episodes
-from replaysvc.api.viewer.pictures import picture_layout
 from replaysvc.api.viewer.queries import StatusQuery
 from replaysvc.api.viewer.source import Source
+from replaysvc.engine.read.layout import picture_layout
 from replaysvc.engine.service import Service
 from replaysvc.engine.snapshots import SEPARATOR
 from replaysvc.engine.state.mutable import COLUMN

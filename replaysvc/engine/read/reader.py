@@ -15,7 +15,9 @@ from replaysvc.engine.read.deltas import DELTA_BYTES, can_follow, plan_delta
 from replaysvc.engine.read.draws import Draws
 from replaysvc.engine.read.listing import summaries
 from replaysvc.engine.read.located import LocatedRows, StoredRows
+from replaysvc.engine.read.problems import find_problems
 from replaysvc.engine.read.statistics import summarise
+from replaysvc.engine.read.survey import Survey
 from replaysvc.engine.read.values import read_values
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.storage.row_source import RowSource
@@ -41,10 +43,12 @@ from replaysvc_core.fields.names import PRIORITY, SET, STEP_ID
 from replaysvc_core.info import EpisodeInfo
 from replaysvc_core.kernel.layouts import ZEROS
 from replaysvc_core.options import SampleOptions
+from replaysvc_core.problems import Problems
 from replaysvc_core.ranges import spread
 from replaysvc_core.requests import (
     BatchRequest,
     DrawBatches,
+    FindProblems,
     Follow,
     NoteUse,
     ReadStretches,
@@ -76,7 +80,7 @@ class Reader:
         self._limits = limits
         self._values = values
         self._planner = Planner(name, catalog, catalog.priorities)
-        self.draws = Draws(catalog)
+        self.draws, self._survey = Draws(catalog), Survey(catalog)
         # Chunk keys mean something only together with this.
         self._epoch = secrets.token_hex(8)
         # One token for each read in progress. A retired segment stays until those are gone.
@@ -324,6 +328,10 @@ class Reader:
         """Of the held rows of the episodes that have these steps, or else of all."""
         with self._reading():
             return summarise(self._catalog, steps, keep)
+
+    def problems(self, request: FindProblems) -> Problems:
+        with self._reading():
+            return find_problems(self._catalog, self._survey, request)
 
     def summary(self, episode: str) -> EpisodeInfo:
         with self._lock:

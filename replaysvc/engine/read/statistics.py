@@ -29,7 +29,7 @@ def summarise(catalog: Catalog, steps: Array | None, keep: int | None) -> dict[s
     at_once = max(keep, _BYTES_AT_ONCE // max(1, sum(f.row_bytes for f in fields.values())))
     names = [*small_names(fields), *(SET + name for name in fields)]
     found: dict[str, Summary] = {}
-    for portion in _portions(serials, first, stop, at_once):
+    for portion in portions(serials, first, stop, at_once):
         with catalog.lock:
             ranges = table.clip(*portion)[1]
             located = LocatedRows.of(catalog, ranges, names)
@@ -43,7 +43,7 @@ def summarise(catalog: Catalog, steps: Array | None, keep: int | None) -> dict[s
     return found
 
 
-def _portions(
+def portions(
     serials: Array, first: Array, stop: Array, size: int
 ) -> Iterator[tuple[Array, Array, Array]]:
     """The same ranges of rows, in groups of under twice `size` rows."""
