@@ -79,6 +79,9 @@ nav:
           - TD-MPC2: guides/trainers/tdmpc2.md
           - Stable-Baselines3: guides/trainers/sb3.md
           - TorchRL: guides/trainers/torchrl.md
+      - Run a sweep: guides/sweep.md
+      - Checkpoint and roll back: guides/checkpoint.md
+      - Feed a JAX learner: guides/jax.md
       - Import a dataset: guides/import.md
       - Go beyond uniform replay: guides/replay.md
       - Train the agent: guides/train.md

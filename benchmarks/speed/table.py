@@ -53,6 +53,7 @@ CASES = {
     "costs": Case(shards.costs, ("pixels", "vectors")),
     "actors": Case(replay.actors, ("pixels", "vectors")),
     "transitions": Case(trainers.transitions),
+    "adding": Case(trainers.adding),
     "stacks": Case(trainers.stacks, ("frames",)),
     "latents": Case(trainers.latents, ("pixels",)),
     "policy": Case(trainers.policy, ("pixels",)),

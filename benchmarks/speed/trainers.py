@@ -1,6 +1,8 @@
 """What trainers ask for: transitions, frame stacks, r2dreamer's step and a policy's batch."""
 
+import functools
 import itertools
+import tempfile
 import time
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +16,8 @@ from benchmarks.common.report import OURS
 from benchmarks.common.server import own_memory
 from benchmarks.common.timing import BATCH, LENGTH, drawing, in_turns
 from benchmarks.peers.systems import columns
+from benchmarks.speed import scale
+from replaysvc_client import Dataset
 from replaysvc_client.transitions import stream_transitions
 
 _ENVS, _EPISODE_STEPS = 100, 1000
@@ -49,6 +53,7 @@ def _transitions(bench: Bench, seen: int, acted: int) -> None:
             obs = after
         ours.size()
         time.sleep(SETTLE_SECONDS)
+        _saving(bench, steps, seen, {"SB3": stock, OURS: ours})
         for size in (256, 32_768):
             bench.report.section(
                 f"{size:,} transitions of {steps:,}, with {seen} + {acted} numbers"
@@ -69,6 +74,51 @@ def _transitions(bench: Bench, seen: int, acted: int) -> None:
             bench.report.rates(rates, "batches/s", ("SB3", "cpprb"))
             stream.close()
         ours.close()
+
+
+def adding(bench: Bench) -> None:
+    envs, rows = 4096, 30 * bench.rows
+    bench.report.section(f"{rows:,} rows of 245 bytes from {envs:,} environments, until flushed")
+
+    def turn(write: Any, seconds: float) -> float:
+        with serving(rows // 3) as (_, data):
+            return write(data, envs, rows)
+
+    writes = {
+        "add_batch": scale.write,
+        f"{OURS}, add_transitions": _write_transitions,
+        f"{OURS}, with priorities": functools.partial(_write_transitions, priority=np.ones(envs)),
+    }
+    contenders = {label: functools.partial(turn, write) for label, write in writes.items()}
+    bench.report.rates(in_turns(contenders, bench.rounds, 0), "rows/s", ("add_batch",))
+
+
+def _write_transitions(data: Dataset, envs: int, rows: int, **options: Any) -> float:
+    """As `scale.write`. The batches whose rows would be first mark the steps that end episodes."""
+    batches, no = scale.steps(envs), np.zeros(envs, bool)
+    obs, started = next(batches)["obs"], time.perf_counter()
+    with data.writer() as writer:
+        for batch in itertools.islice(batches, rows // envs):
+            step = batch["action"], batch["reward"], batch["obs"], batch["is_first"], no
+            writer.add_transitions(obs, *step, **options)
+            obs = batch["obs"]
+    seconds, info = time.perf_counter() - started, data.info()
+    return (info.total_steps + info.total_episodes) / seconds
+
+
+def _saving(bench: Bench, steps: int, seen: int, buffers: dict[str, Any]) -> None:
+    """As `save_replay_buffer` does. The stock buffer's file is not synced, and a snapshot is."""
+    from stable_baselines3.common.save_util import save_to_pkl
+
+    def turn(buffer: Any, seconds: float) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
+            save_to_pkl(f"{folder}/buffer.pkl", buffer)
+            return 1e3 * (time.perf_counter() - started)
+
+    bench.report.section(f"Saving a buffer of {steps:,} transitions, with {seen} numbers observed")
+    contenders = {label: functools.partial(turn, buffer) for label, buffer in buffers.items()}
+    bench.report.rates(in_turns(contenders, bench.rounds, 0), "ms", ("SB3",))
 
 
 def stacks(bench: Bench, name: str, episodes: list[Episode]) -> None:

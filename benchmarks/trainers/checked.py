@@ -84,7 +84,7 @@ def tdmpc2() -> type:
 
     class Checked(Buffer):
         def __init__(self, cfg: Any) -> None:
-            super().__init__(cfg, name="run")
+            super().__init__(cfg, name="run", resume=True)
 
         def add(self, td: Any) -> int:
             episode = next(episodes)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from replaysvc_client import Conflict, Dataset
+from replaysvc_client import Dataset
 from replaysvc_client._adapters import (
+    Adapter,
     Connection,
     Path,
     WholeBatches,
     cache_fields,
-    new_name,
     tensor_fields,
 )
 from replaysvc_client._latents import LocalLatents
@@ -27,57 +27,34 @@ _LATENTS = ("stoch", "deter")
 _SCALARS = ("is_first", "is_last", "is_terminal", "reward")
 
 
-class Buffer:
+class Buffer(Adapter):
     """Keeps each environment's rows as a chain, and draws windows that follow one across episodes.
 
     Args:
         config: r2dreamer's `config.buffer`.
         store: The server's URL, or a directory. By default `REPLAYSVC_STORE`.
         name: The dataset's name. By default a new one for each run.
-        resume: Allow a dataset that an earlier run has written to. r2dreamer loads no checkpoint,
-            so this is right only if you have added that.
-        token: As for `connect`. By default `REPLAYSVC_TOKEN`.
-        retry_seconds: As for `connect`.
-        address_file: As for `connect`.
-        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
-
-    Attributes:
-        name: The dataset's name.
+        run: The other keywords that all adapters take.
     """
 
     _latents: LocalLatents | None = None
 
     def __init__(
-        self,
-        config: Any,
-        store: Path | None = None,
-        name: str | None = None,
-        *,
-        resume: bool = False,
-        token: str | None = None,
-        retry_seconds: float | None = 60,
-        address_file: Path | None = None,
-        ca_file: Path | None = None,
+        self, config: Any, store: Path | None = None, name: str | None = None, **run: Any
     ) -> None:
-        self.name = name or new_name("r2dreamer")
         self.device = torch.device(config.device)
         self.batch_size, self.batch_length = int(config.batch_size), int(config.batch_length)
-        address = store, self.name, token, retry_seconds, address_file, ca_file
         self._connection = Connection(
-            *address, {"aligned": "action"}, max_steps=int(config.max_size), erase="rows"
+            "r2dreamer", config.max_size, {"aligned": "action"}, store=store, name=name, **run
         )
-        self._resume = resume
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latents": None}
 
     def add_transition(self, data: TensorDict) -> None:
         """Add a row of each environment, with the action that was chosen at it."""
         columns = {key: value for key, value in data.items() if key != "episode"}
         if not self._connection.has_writer:
-            self._connection.declare(
-                cache_fields({key: columns[key].shape[1:] for key in _LATENTS})
-            )
+            self._connection.check_is_own()
+            shapes = {key: columns[key].shape[1:] for key in _LATENTS}
+            self._connection.configure(fields=cache_fields(shapes))
         self._connection.writer.add_batch(columns)
         self._connection.wrote(data.shape[0])
 
@@ -108,22 +85,30 @@ class Buffer:
         """The rows held, from which r2dreamer takes its first step.
 
         Raises:
-            Conflict: They are all an earlier run's, and `resume` is false.
+            Conflict: They are an earlier run's, from which an untrained agent would count on.
         """
-        rows = self._connection.flushed().info().rows
-        if rows and not (self._resume or self._connection.has_writer):
-            raise Conflict(
-                f"dataset {self.name!r} has {rows} rows of an earlier run, from which r2dreamer "
-                "would count on with an untrained agent: use another name, or pass resume=True if "
-                "you load that run's checkpoint"
-            )
-        return rows
+        self._connection.check_is_own()
+        return self._connection.flushed().info().rows
+
+    def state_dict(self) -> dict[str, Any]:
+        """Store the newest latents, take a snapshot, and return its name."""
+        self._write_back()
+        return super().state_dict()
 
     def close(self) -> None:
         """End the running episodes, and store all that is queued, and the newest latents."""
+        self._write_back()
+        super().close()
+        self._latents = None
+
+    def _write_back(self) -> None:
         if self._latents:
             self._local().write_back()
-        self._connection.close()
+
+    def _own_state(self) -> dict[str, Any]:
+        return vars(self) | {"_latents": None}
+
+    def _moved(self) -> None:
         self._latents = None
 
     def _local(self) -> LocalLatents:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
+import os
 from typing import Any
 
 import numpy as np
+import stable_baselines3
 import torch
 from gymnasium import spaces
 from stable_baselines3 import her
@@ -14,9 +15,13 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from replaysvc_client import Dataset, InvalidInput, Stream
-from replaysvc_client._adapters import Arrays, Connection, Path, differ, new_name, write_transitions
+from replaysvc_client._adapters import Adapter, Connection, require_version
+from replaysvc_client._adapters.origin import callers, origin
+from replaysvc_client._adapters.spaces import StoredSpaces
 from replaysvc_client.torch import to_tensor
 from replaysvc_client.transitions import stream_transitions
+
+require_version("stable-baselines3", stable_baselines3.__version__, "2.7")
 
 __all__ = ["HerReplayBuffer", "ReplayBuffer"]
 
@@ -24,7 +29,7 @@ __all__ = ["HerReplayBuffer", "ReplayBuffer"]
 _WRITING = {"max_delay": 0.5}
 
 
-class ReplayBuffer(buffers.ReplayBuffer):
+class ReplayBuffer(Adapter, buffers.ReplayBuffer):
     """Keeps transitions as episodes, with each observation once. It takes dict observations too.
 
     The algorithm gives the arguments up to `optimize_memory_usage`. Put the others in its
@@ -38,20 +43,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_envs: The number of environments.
         optimize_memory_usage: Must be false.
         handle_timeout_termination: Whether a time limit is told from a true end.
-        n_steps: The most steps that a transition spans.
-        gamma: The discount for `n_steps` above 1, which should be the algorithm's.
+        n_steps: The most steps that a transition spans. By default the algorithm's.
+        gamma: The discount for `n_steps` above 1. By default the algorithm's.
         prefetch: The most batches that are fetched ahead: by default one for every 100 transitions
             held, up to 256. With 0, each is drawn from every transition so far, which is slow.
-        store: The server's URL, or a directory. By default `REPLAYSVC_STORE`.
-        name: The dataset's name. By default a new one for each run.
-        token: As for `connect`. By default `REPLAYSVC_TOKEN`.
-        retry_seconds: As for `connect`.
-        address_file: As for `connect`.
-        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
-
-    Attributes:
-        name: The dataset's name.
+        scaled_actions: Whether the dataset has Box actions scaled to -1..1, as release 0.1.0
+            stored them, and not in the environment's units. By default the dataset shows it.
+        run: `store`, `name` and the other keywords that all adapters take.
     """
+
+    # For buffers that release 0.1.0 has saved, which lack these.
+    _scaled_actions: bool | None = True
+    _stored: StoredSpaces | None = None
 
     def __init__(
         self,
@@ -63,22 +66,29 @@ class ReplayBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         *,
-        n_steps: int = 1,
+        n_steps: int | None = None,
         gamma: float | None = None,
         prefetch: int | None = None,
-        store: Path | None = None,
-        name: str | None = None,
-        token: str | None = None,
-        retry_seconds: float | None = 60,
-        address_file: Path | None = None,
-        ca_file: Path | None = None,
+        scaled_actions: bool | None = None,
+        **run: Any,
     ) -> None:
         if optimize_memory_usage:
             raise InvalidInput(
                 "leave optimize_memory_usage off: observations are stored once anyway"
             )
+        model = _algorithm("_setup_model")
+        if model and "token" in model.replay_buffer_kwargs:
+            # Or `model.save` would put it into the file.
+            kwargs = model.replay_buffer_kwargs
+            model.replay_buffer_kwargs = {key: kwargs[key] for key in kwargs if key != "token"}
+        if os.environ.get("REPLAYSVC_STORE") and _has_saved_keywords():
+            run |= {"store": None, "address_file": None}
+        if model and model.n_steps > 1 and n_steps not in (None, model.n_steps):
+            raise InvalidInput(f"n_steps is {model.n_steps}, but {n_steps} in replay_buffer_kwargs")
+        n_steps = n_steps or (model.n_steps if model else 1)
+        gamma = model.gamma if model and gamma is None else gamma
         if n_steps > 1 and gamma is None:
-            raise InvalidInput("n_steps needs the algorithm's gamma in replay_buffer_kwargs too")
+            raise InvalidInput("n_steps needs gamma too")
         # The stock buffer's own constructor would allocate all of its arrays.
         slots = max(int(buffer_size) // n_envs, 1)
         buffers.BaseBuffer.__init__(self, slots, observation_space, action_space, device, n_envs)
@@ -86,26 +96,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
             False,
             handle_timeout_termination,
         )
-        self.name, self.n_steps, self._prefetch = name or new_name("sb3"), n_steps, prefetch
+        self.n_steps, self._prefetch, self._scaled_actions = n_steps, prefetch, scaled_actions
         self._gamma = gamma if gamma is not None and n_steps > 1 else 1.0
-        parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else None
-        self._keys = {f"obs/{key}": key for key in parts} if parts else {"obs": ""}
-        self._fields: dict[str, dict[str, Any]] = {
-            field: _declaration(parts[key] if parts else observation_space, "observation")
-            for field, key in self._keys.items()
-        }
-        self._fields["action"] = _declaration(action_space, "action")
-        self._fields["action"]["dtype"] = np.dtype(self._maybe_cast_dtype(action_space.dtype))
-        self._fields["reward"] = {"dtype": np.float32, "shape": ()}
-        address = store, self.name, token, retry_seconds, address_file, ca_file
-        self._connection = Connection(
-            *address, _WRITING, max_steps=slots * n_envs, erase="rows", fields=self._fields
-        )
-        # Each environment's last observation and whether its episode ended there.
-        self._last: tuple[Arrays, Any] | None = None
+        about = origin(model.seed, model.tensorboard_log) if model else origin()
+        about |= {"algorithm": type(model).__name__} if model else {}
+        self._connection = Connection("sb3", slots * n_envs, _WRITING, about, **run)
         self._normalizer: Any = None
-        if token:
-            _hide_token()
 
     def add(
         self,
@@ -117,27 +113,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Add a transition of each environment."""
-        before, after, ended = (
-            self._observation(obs),
-            self._observation(next_obs),
-            np.array(done, bool),
-        )
-        if self._last and self._connection.has_writer:
-            # Nothing announces a reset that comes without `done`, as at a second `learn`.
-            starts = self._last[1] | differ(self._last[0], before)
-        else:
-            starts = np.ones(self.n_envs, bool)
-        terminal = ended
+        if not self._connection.has_writer:
+            self._connection.check_is_own()
+            self._spaces().declare(self._connection)
+        stored, writer = self._spaces(), self._connection.writer
+        terminal = ended = np.asarray(done, bool).reshape(self.n_envs)
         if self.handle_timeout_termination and np.count_nonzero(ended):
             terminal = ended & ~np.array([i.get("TimeLimit.truncated", False) for i in infos], bool)
-        arrival = after | {"is_terminal": terminal, "is_last": ended}
-        arrival |= {
-            "action": self._column("action", action),
-            "reward": self._column("reward", reward),
-        }
-        write_transitions(self._connection.writer, range(self.n_envs), starts, before, arrival)
+        rewards = np.asarray(reward, np.float32).reshape(self.n_envs)
+        before, after = stored.fields_of(obs), stored.fields_of(next_obs)
+        writer.add_transitions(before, stored.action_of(action), rewards, after, terminal, ended)
         self._connection.wrote(self.n_envs)
-        self._last = after, ended
         self.pos = (self.pos + 1) % self.buffer_size
         self.full |= self.pos == 0
 
@@ -150,13 +136,29 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self._connection.flushed().info().steps // self.n_envs
 
     def reset(self) -> None:
-        """Delete the dataset."""
+        """Go on in a new, empty dataset. The old one stays, with its checkpoints."""
         super().reset()
-        self._connection.clear()
+        self.pos, self.full, self._scaled_actions = 0, False, None
 
-    def close(self) -> None:
-        """End the running episodes, and store all that is queued."""
-        self._connection.close()
+    def _moved(self) -> None:
+        self._stored = None
+
+    def _connection_for_loading(self) -> Connection:
+        """A model that loads this buffer has one already, with the keywords that hold now."""
+        saved, model = super()._connection_for_loading(), _algorithm("load_replay_buffer")
+        if not (model and isinstance(current := model.replay_buffer, ReplayBuffer)):
+            return saved
+        now = current._connection  # noqa: SLF001
+        if not (now.address["url"] or now.address["address_file"]):
+            now.address |= {key: saved.address[key] for key in ("url", "address_file")}
+        now.budget = saved.budget
+        return now
+
+    def _spaces(self) -> StoredSpaces:
+        if self._stored is None:
+            given = self.observation_space, self.action_space
+            self._stored = StoredSpaces(self._connection.data, *given, self._scaled_actions)
+        return self._stored
 
     def _draw(self, batch_size: int, env: Any, **options: Any) -> dict[str, Any]:
         def open_stream(data: Dataset) -> Stream:
@@ -166,10 +168,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
                     f"dataset {self.name!r} has no {'ended episode' if ended else 'transition'} "
                     "to sample: raise learning_starts"
                 )
+            # Another program may have written the first rows since this one last looked.
+            self._stored = None
             return stream_transitions(
                 data,
                 batch_size,
-                obs=list(self._keys),
+                obs=list(self._spaces().names.values()),
                 n_step=self.n_steps,
                 gamma=self._gamma,
                 steps=self.n_steps > 1,
@@ -177,6 +181,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 map_reward=None if env is None else self._normalized,
                 prefetch=self._connection.prefetch if self._prefetch is None else self._prefetch,
                 **self._connection.unblocked,
+                goal=self._spaces().names["achieved_goal"] if "goals" in options else None,
                 **options,
             )
 
@@ -192,25 +197,20 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self._normalize_reward(rewards, self._normalizer)
 
     def _samples(self, batch: dict[str, Any], env: Any) -> Any:
-        size, steps = len(batch["return"]), batch.get("steps")
+        size, steps, stored = len(batch["return"]), batch.get("steps"), self._spaces()
 
-        def observations(arrays: Arrays) -> Any:
+        def observations(arrays: dict[str, Any]) -> Any:
+            parts = stored.observation_from(arrays)
             if not isinstance(self.obs_shape, dict):
-                return self._tensor(
-                    self._normalize_obs(arrays["obs"].reshape(size, *self.obs_shape), env)
-                )
-            parts = {
-                key: arrays[f].reshape(size, *self.obs_shape[key]) for f, key in self._keys.items()
-            }
+                return self._tensor(self._normalize_obs(parts[""], env))
             return {
-                key: self._tensor(part)
-                for key, part in dict(self._normalize_obs(parts, env)).items()
+                k: self._tensor(part) for k, part in dict(self._normalize_obs(parts, env)).items()
             }
 
         kind = DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         return kind(
             observations(batch["obs"]),
-            self._tensor(batch["action"].reshape(size, self.action_dim)),
+            self._tensor(stored.action_from(batch["action"]).reshape(size, self.action_dim)),
             observations(batch["next_obs"]),
             self._tensor((batch["discount"][:, None] == 0).astype(np.float32)),
             self._tensor(batch["return"][:, None]),
@@ -221,17 +221,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _tensor(self, array: Any) -> torch.Tensor:
         return to_tensor(array, self.device)
-
-    def _observation(self, obs: Any) -> Arrays:
-        return {
-            field: self._column(field, obs[key] if key else obs)
-            for field, key in self._keys.items()
-        }
-
-    def _column(self, field: str, values: Any) -> Any:
-        """A copy in the field's type, since the caller may reuse its arrays."""
-        spec = self._fields[field]
-        return np.array(values, spec["dtype"]).reshape(self.n_envs, *spec["shape"])
 
 
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
@@ -248,6 +237,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         options: Those of `ReplayBuffer`, but for `n_steps`.
     """
 
+    env: Any = None
+
     def __init__(
         self,
         buffer_size: int,
@@ -260,7 +251,10 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         copy_info_dict: bool = False,
         **options: Any,
     ) -> None:
-        if copy_info_dict or options.get("n_steps", 1) != 1:
+        if (
+            copy_info_dict
+            or (options.get("n_steps") or getattr(_algorithm("_setup_model"), "n_steps", 1)) != 1
+        ):
             raise InvalidInput("this buffer takes neither copy_info_dict nor n_steps")
         self._law = getattr(goal_selection_strategy, "name", goal_selection_strategy).lower()
         if self._law not in ("future", "final", "episode"):
@@ -273,17 +267,16 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw transitions: the real ones first, and the relabelled ones after them."""
-        batch = self._draw(
-            batch_size, None, ended=True, goal="obs/achieved_goal", goals={self._law: 1}
-        )
+        batch = self._draw(batch_size, None, ended=True, goals={self._law: 1})
+        names = self._spaces().names
         if count := int(self.her_ratio * batch_size):
             assert self.env is not None
             goals, achieved = (
                 batch["goal"][-count:],
-                batch["next_obs"]["obs/achieved_goal"][-count:],
+                batch["next_obs"][names["achieved_goal"]][-count:],
             )
             for key in ("obs", "next_obs"):
-                batch[key]["obs/desired_goal"][-count:] = goals
+                batch[key][names["desired_goal"]][-count:] = goals
             infos: list[dict[str, Any]] = [{} for _ in range(count)]
             rewards = self.env.env_method("compute_reward", achieved, goals, infos, indices=[0])[0]
             batch["return"][-count:] = np.reshape(rewards, count)
@@ -295,25 +288,22 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         if self._connection.has_writer:
             for env in range(self.n_envs):
                 self._connection.writer.end_episode(env)
-        self._last = None
+
+    def _own_state(self) -> dict[str, Any]:
+        """Without the environment, which the model that loads it gives again."""
+        return vars(self) | {"env": None}
 
 
-def _declaration(space: spaces.Space[Any], role: str) -> dict[str, Any]:
-    declared: dict[str, Any] = {"dtype": space.dtype, "shape": space.shape, "role": role}
-    if isinstance(space, spaces.Discrete) and space.start == 0:
-        declared["classes"] = int(space.n)
-    return declared
+def _algorithm(method: str) -> Any:
+    """The algorithm whose method of this name is running. It tells a buffer little of itself."""
+    selves = (frame.f_locals.get("self") for frame in callers() if frame.f_code.co_name == method)
+    return next((each for each in selves if isinstance(each, OffPolicyAlgorithm)), None)
 
 
-def _hide_token() -> None:
-    """Take the token out of the `replay_buffer_kwargs` of the algorithm that is making a buffer.
-
-    `model.save` would put it into the file, and the buffer is told nothing else of the algorithm.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        model = frame.f_locals.get("self")
-        if isinstance(model, OffPolicyAlgorithm):
-            kwargs = model.replay_buffer_kwargs
-            model.replay_buffer_kwargs = {key: kwargs[key] for key in kwargs if key != "token"}
-            return
+def _has_saved_keywords() -> bool:
+    """Whether a model is being loaded, with the `replay_buffer_kwargs` of its file."""
+    for frame in callers():
+        if frame.f_code is OffPolicyAlgorithm.load.__code__:
+            given = frame.f_locals["kwargs"] | (frame.f_locals["custom_objects"] or {})
+            return "replay_buffer_kwargs" not in given
+    return False

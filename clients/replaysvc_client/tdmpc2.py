@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,15 @@ from tensordict import TensorDict
 
 from replaysvc_client import Dataset
 from replaysvc_client._adapters import (
+    Adapter,
     Arrays,
     Connection,
     Path,
     WholeBatches,
-    new_name,
     tensor_fields,
 )
 from replaysvc_client.torch import to_device
+from replaysvc_core.arrays import raw_bytes, to_array
 
 __all__ = ["Buffer"]
 
@@ -26,7 +28,7 @@ _ARRIVAL = {"action": "action", "reward": "reward", "terminated": "is_terminal"}
 _EPISODES_AT_ONCE = 4096
 
 
-class Buffer:
+class Buffer(Adapter):
     """Keeps whole episodes, and draws windows of `horizon + 1` rows from inside them.
 
     Args:
@@ -34,13 +36,7 @@ class Buffer:
         store: The server's URL, or a directory. By default `REPLAYSVC_STORE`.
         name: The dataset's name. By default a new one for each run.
         device: Where batches arrive. By default the first GPU, if there is one.
-        token: As for `connect`. By default `REPLAYSVC_TOKEN`.
-        retry_seconds: As for `connect`.
-        address_file: As for `connect`.
-        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
-
-    Attributes:
-        name: The dataset's name.
+        run: The other keywords that all adapters take.
     """
 
     def __init__(
@@ -50,16 +46,12 @@ class Buffer:
         name: str | None = None,
         *,
         device: str | torch.device | None = None,
-        token: str | None = None,
-        retry_seconds: float | None = 60,
-        address_file: Path | None = None,
-        ca_file: Path | None = None,
+        **run: Any,
     ) -> None:
-        self.cfg, self.name = cfg, name or new_name("tdmpc2")
+        self.cfg = cfg
         self._device = torch.device(device or ("cuda:0" if torch.cuda.is_available() else "cpu"))
         self._capacity = int(min(cfg.buffer_size, cfg.steps))
-        address = store, self.name, token, retry_seconds, address_file, ca_file
-        self._connection = Connection(*address, max_steps=self._capacity, erase="rows")
+        self._connection = Connection("tdmpc2", self._capacity, store=store, name=name, **run)
 
     @property
     def capacity(self) -> int:
@@ -73,18 +65,30 @@ class Buffer:
 
     def add(self, td: TensorDict) -> int:
         """Store one episode of shape `[T + 1]`, and return `num_eps`."""
-        self._connection.data.add_episode({k: v[0] for k, v in _columns(td[None]).items()})
+        self._writable().add_episode({k: v[0] for k, v in _columns(td[None]).items()})
         self._connection.wrote(len(td))
         return self.num_eps
 
     def load(self, td: TensorDict) -> int:
-        """Store episodes of shape `[N, T + 1]`, and return `num_eps`."""
+        """Store episodes of shape `[N, T + 1]`, and return `num_eps`.
+
+        Those that an earlier call has stored, in this run or another, are passed over.
+        """
         for start in range(0, len(td), _EPISODES_AT_ONCE):
             columns = _columns(td[start : start + _EPISODES_AT_ONCE])
-            with self._connection.data.writer() as writer:
+            digest, about = _digest(columns), self._connection.data.info().about
+            if digest in (done := about.get("loads", [])):
+                continue
+            data = self._writable()
+            if cut_short := about.get("loading"):
+                for episode in list(data.episodes(tags=cut_short)):
+                    data.delete_episode(episode.id)
+            self._connection.note(loading=digest)
+            with data.writer(tags=[digest]) as writer:
                 for row in range(td.shape[1]):
                     writer.add_batch({key: column[:, row] for key, column in columns.items()})
-        self._connection.wrote(td.numel())
+            self._connection.note(loading=None, loads=[*done, digest])
+            self._connection.wrote(columns["reward"].size)
         return self.num_eps
 
     def sample(self) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -102,9 +106,10 @@ class Buffer:
         task = batch["task"][0] if "task" in batch else None
         return obs, batch["action"], reward, terminated.unsqueeze(-1).to(reward.dtype), task
 
-    def close(self) -> None:
-        """Let go of the store."""
-        self._connection.close()
+    def _writable(self) -> Dataset:
+        """Opening the writer claims the dataset, and gives it the budget."""
+        _ = self._connection.writer
+        return self._connection.data
 
     def _open_stream(self, data: Dataset) -> WholeBatches:
         fields, length = tensor_fields(data), self.cfg.horizon + 1
@@ -120,10 +125,18 @@ class Buffer:
         )
 
 
+def _digest(columns: Arrays) -> str:
+    digest = hashlib.blake2b(digest_size=8)
+    for name, column in sorted(columns.items()):
+        digest.update(repr((name, column.shape)).encode())
+        digest.update(raw_bytes(column))
+    return f"load-{digest.hexdigest()}"
+
+
 def _columns(td: TensorDict) -> Arrays:
     """The fields of `[N, T + 1]` episodes, as a dataset has them."""
     given = td.exclude("episode").flatten_keys("/")
-    columns = {key: value.detach().cpu().numpy() for key, value in given.items()}
+    columns = {key: to_array(key, value)[0] for key, value in given.items()}
     for key in _ARRIVAL.keys() & columns.keys():
         column = columns.pop(key).copy()
         column[:, 0] = 0

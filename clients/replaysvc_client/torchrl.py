@@ -7,24 +7,28 @@ import contextlib
 import json
 import pathlib
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+import torchrl  # type: ignore[import-untyped]
+from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 from replaysvc_client import Dataset, Field, InvalidInput, NotFound
 from replaysvc_client._adapters import (
+    Adapter,
     Arrays,
     Connection,
     Path,
     WholeBatches,
-    differ,
-    new_name,
-    tensor_fields,
-    write_transitions,
+    require_version,
 )
+from replaysvc_core.arrays import to_array
+from replaysvc_core.checks import brief
+from replaysvc_core.strings import objects
+
+require_version("torchrl", torchrl.__version__, "0.8")
 
 __all__ = ["ReplayBuffer"]
 
@@ -34,10 +38,17 @@ _KEYS = {field: key for key, field in _SCALARS.items()}
 _NO_OBSERVATIONS = ("done", "terminated", "truncated", "reward", "action")
 # At least this many trajectories are kept running. Past that, those heard of longest ago are ended.
 _RUNNING = 1024
-_EPSILON = 1e-8
+_REDUCTIONS: dict[str, Any] = {
+    "max": torch.amax,
+    "min": torch.amin,
+    "mean": torch.mean,
+    "median": lambda values, axis: values.median(axis).values,
+}
+# Keywords of the stock buffers that change nothing in what they give.
+_WITHOUT_EFFECT = {"prefetch", "pin_memory", "shared", "compilable"}
 
 
-class ReplayBuffer:
+class ReplayBuffer(Adapter):
     """Keeps a collector's transitions as episodes, with each observation once.
 
     A key that is both at the root and under "next" is an observation. The others are stored with
@@ -52,20 +63,19 @@ class ReplayBuffer:
         max_size: The step budget.
         alpha: The power to which priorities are raised.
         beta: The power to which weights are raised.
-        priority_key: The key that `update_tensordict_priority` reads.
-        token: As for `connect`. By default `REPLAYSVC_TOKEN`.
-        retry_seconds: As for `connect`.
-        address_file: As for `connect`.
-        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
+        priority_key: The key that `extend` and `update_tensordict_priority` take priorities from.
+        eps: What is added to each priority.
+        reduction: How a transition's errors make one priority: "max", "min", "mean" or "median".
+        storage: One of TorchRL's, of which only `max_size` and `device` are used.
+        transform: As for `append_transform`.
+        run: The other keywords that all adapters take. TorchRL's `prefetch`, `pin_memory`, `shared`
+            and `compilable` have no effect, and its others are refused.
 
     Attributes:
-        name: The dataset's name.
+        storage: What TorchRL's trainers and collectors ask of one: its size and its device.
     """
 
-    # A collector with several processes asks for these. If it found no storage that is initialised,
-    # it would add a made-up batch and then empty the buffer.
     shared = True
-    _storage = types.SimpleNamespace(initialized=True)
 
     def __init__(
         self,
@@ -78,21 +88,38 @@ class ReplayBuffer:
         max_size: int = 1_000_000,
         alpha: float = 0.7,
         beta: float = 0.5,
-        priority_key: str = "td_error",
-        token: str | None = None,
-        retry_seconds: float | None = 60,
-        address_file: Path | None = None,
-        ca_file: Path | None = None,
+        priority_key: Any = "td_error",
+        eps: float = 1e-8,
+        reduction: str = "max",
+        storage: Any = None,
+        transform: Any = None,
+        **run: Any,
     ) -> None:
-        self.name, self.batch_size, self.beta = name or new_name("torchrl"), batch_size, beta
-        self._slice_len, self._priority_key = slice_len, priority_key
+        if run.pop("sampler", None) is not None:
+            raise InvalidInput("in place of a sampler, pass slice_len= or prioritized=True")
+        if reduction not in _REDUCTIONS:
+            raise InvalidInput(f"reduction must be one of {[*_REDUCTIONS]}, got {brief(reduction)}")
+        self.batch_size, self.beta, self.priority_key = batch_size, beta, priority_key
+        self._slice_len, self._eps, self._reduction = slice_len, eps, reduction
         self._selector = {"select": "priority", "priority_exponent": alpha} if prioritized else {}
-        address = store, self.name, token, retry_seconds, address_file, ca_file
-        self._connection = Connection(*address, max_steps=int(max_size), erase="rows")
-        self._transforms: list[Any] = []
+        size, device = getattr(storage, "max_size", max_size), getattr(storage, "device", "auto")
+        # A collector with several processes that found no storage that is initialised would add a
+        # made-up batch, and then empty the buffer.
+        self.storage = self._storage = types.SimpleNamespace(
+            initialized=True,
+            ndim=1,
+            max_size=int(size),
+            device="cpu" if device == "auto" else device,
+        )
+        run = {key: value for key, value in run.items() if key not in _WITHOUT_EFFECT}
+        self._connection = Connection("torchrl", size, store=store, name=name, **run)
+        self._connection.share()
+        self._transforms: list[Any] = [] if transform is None else [transform]
+        # The fields that samples have, and those of them that were given as bfloat16.
         self._fields: dict[str, Field] = {}
-        # Each running trajectory's last observation, as bytes.
-        self._last: collections.OrderedDict[int, bytes] = collections.OrderedDict()
+        self._bfloat16: list[str] = []
+        # The trajectories that have not ended, from the one that was heard of longest ago.
+        self._running: collections.OrderedDict[int, None] = collections.OrderedDict()
 
     def __len__(self) -> int:
         return self._connection.flushed().info().steps
@@ -106,36 +133,37 @@ class ReplayBuffer:
         """Add one transition, or one of each environment."""
         self.extend(data.unsqueeze(-1))
 
-    def extend(self, data: TensorDictBase) -> None:
-        """Add transitions whose last axis is time. They are on disk when it returns."""
+    def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> None:
+        """Add transitions whose last axis is time. They are on disk when it returns.
+
+        Unless `update_priority` is false, their `priority_key` gives their first priorities.
+        """
         for transform in reversed(self._transforms):
-            data = transform.inv(data) if hasattr(transform, "inv") else data
-        lanes = np.arange(data.numel()) // max(1, data.shape[-1])
-        columns = {
-            key: v.detach().cpu().numpy() for key, v in data.reshape(-1).flatten_keys("/").items()
-        }
+            # One that looks some steps ahead gives nothing until it has them.
+            if (data := transform.inv(data) if hasattr(transform, "inv") else data) is None:
+                return
+        lanes, flat = np.arange(data.numel()) // max(1, data.shape[-1]), data.reshape(-1)
+        given = dict(flat.flatten_keys("/").items())
+        columns = {key: _column(key, value) for key, value in given.items()}
         lanes = columns.get("collector/traj_ids", lanes)
         (order,) = columns.pop("collector/mask", np.ones(len(lanes), bool)).nonzero()
         if not len(order):
             return
         order = order[lanes[order].argsort(kind="stable")]
         obs, arrival = _fields({key: column[order] for key, column in columns.items()})
+        errors = flat.get(self.priority_key, None) if self._selector else None
+        priority = None
+        if errors is not None and update_priority is not False:
+            priority = to_array("priority", self._priorities(errors, len(flat)))[0][order]
         if not self._connection.has_writer:
-            self._last.clear()
-            self._connection.declare(_declarations(obs, arrival))
-        lanes, writer = lanes[order], self._connection.writer
-        starts, ranks = (
-            self._starts(lanes, obs, arrival),
-            np.arange(len(lanes)) - lanes.searchsorted(lanes),
-        )
-        for members in np.split(ranks.argsort(kind="stable"), np.bincount(ranks).cumsum()[:-1]):
-            before, after = ({k: v[members] for k, v in part.items()} for part in (obs, arrival))
-            write_transitions(writer, lanes[members].tolist(), starts[members], before, after)
-        while len(self._last) > max(_RUNNING, 4 * int(np.count_nonzero(ranks == 0))):
-            writer.end_episode(self._last.popitem(last=False)[0])
-        # The learner may be another process, which takes this call's return for the rows' arrival.
-        writer.flush()
-        self._connection.wrote(len(lanes))
+            self._running.clear()
+            self._connection.check_is_own()
+            self._connection.configure(fields=_declarations(obs, arrival))
+            if narrow := [
+                k for k, v in given.items() if torch.is_tensor(v) and v.dtype == torch.bfloat16
+            ]:
+                self._connection.note(bfloat16=narrow)
+        self._write(lanes[order], obs, arrival, priority)
 
     def sample(
         self, batch_size: int | None = None, return_info: bool = False, **waiting: Any
@@ -168,7 +196,7 @@ class ReplayBuffer:
     def __getitem__(self, index: Any) -> TensorDictBase:
         """The transitions with these values of `index`; or a slice of all, oldest episode first."""
         data = self._connection.flushed()
-        self._fields = tensor_fields(data)
+        self._learn_fields(data)
         if isinstance(index, slice):
             held = [episode.step_id + np.arange(episode.steps) for episode in data.episodes()]
             index = np.concatenate([np.zeros(0, np.int64), *held])[index]
@@ -181,39 +209,34 @@ class ReplayBuffer:
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of the transitions with these values of `index`, in the background."""
-        steps, values = torch.as_tensor(index).reshape(-1), torch.as_tensor(priority).detach()
         if self._selector:
-            values = (
-                values.reshape(len(steps), -1).amax(1) if values.numel() > 1 else values.reshape(())
-            )
-            self._connection.data.update(steps, priority=values + _EPSILON)
+            steps = torch.as_tensor(index).reshape(-1)
+            self._connection.data.update(steps, priority=self._priorities(priority, len(steps)))
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Set the priorities of a sample from the errors that the loss has written into it."""
         if self._selector:
-            self.update_priority(data["index"], data[self._priority_key])
+            self.update_priority(data["index"], data[self.priority_key])
 
-    def append_transform(self, transform: Any) -> ReplayBuffer:
-        """Apply a transform to each sample, and its inverse, if any, to all that is added."""
-        self._transforms.append(transform)
+    def append_transform(self, transform: Any, *, invert: bool = False) -> ReplayBuffer:
+        """Apply a transform to each sample, and its inverse, if any, to all that is added.
+
+        With `invert`, it is the other way round.
+        """
+        return self.insert_transform(len(self._transforms), transform, invert=invert)
+
+    def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> ReplayBuffer:
+        """As `append_transform`, at this place among the others."""
+        self._transforms.insert(index, _Inverted(transform) if invert else transform)
         return self
 
     def empty(self) -> None:
-        """Delete the dataset."""
-        self._connection.clear()
+        """Go on in a new, empty dataset. The old one stays, with its checkpoints."""
+        self.reset()
 
     def share(self, shared: bool = True) -> ReplayBuffer:
         """Does nothing: any process can use the dataset."""
         return self
-
-    def state_dict(self) -> dict[str, Any]:
-        """The dataset's name, once all that is queued is on disk."""
-        return {"name": self._connection.flushed().name}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on with the dataset that the state names, as it is now."""
-        self._connection.close()
-        self.name = self._connection.name = state_dict["name"]
 
     def dumps(self, path: Path) -> None:
         """Save `state_dict` in this folder."""
@@ -224,30 +247,51 @@ class ReplayBuffer:
         """Load what `dumps` has saved."""
         self.load_state_dict(json.loads(pathlib.Path(path, "replaysvc.json").read_text("utf-8")))
 
-    def close(self) -> None:
-        """End the running episodes, and store all that is queued."""
-        self._connection.close()
+    def _connection_for_loading(self) -> Connection:
+        (connection := super()._connection_for_loading()).share()
+        return connection
 
-    def _starts(self, lanes: Any, obs: Arrays, arrival: Arrays) -> Any:
-        """Whether each transition does not go on from the one before it in its trajectory."""
-        ended, starts = arrival["is_last"], np.ones(len(lanes), bool)
-        if len(lanes) > 1:
-            pairs = {key: arrival[key][:-1] for key in obs}, {key: obs[key][1:] for key in obs}
-            starts[1:] = ended[:-1] | differ(*pairs)
-        keys, firsts, counts = np.unique(lanes, return_index=True, return_counts=True)
-        for lane, first, last in zip(keys.tolist(), firsts, firsts + counts - 1, strict=True):
-            seen = b"".join(obs[key][first].tobytes() for key in sorted(obs))
-            starts[first] = self._last.pop(lane, None) != seen
-            if not ended[last]:
-                self._last[lane] = b"".join(arrival[key][last].tobytes() for key in sorted(obs))
-        return starts
+    def _write(self, lanes: Any, obs: Arrays, arrival: Arrays, priority: Any) -> None:
+        """The transitions are sorted by trajectory. One of each is written at a time."""
+        writer, ranks = self._connection.writer, np.arange(len(lanes)) - lanes.searchsorted(lanes)
+        after, ended = {key: arrival.pop(key) for key in obs}, arrival.pop("is_last")
+        terminal = arrival.pop("is_terminal", np.zeros(len(lanes), bool))
+        action: Any = arrival.pop("action", {})
+        reward: Any = arrival.pop("reward", {})
+        parts = obs, action, reward, after, terminal, ended, lanes, priority, arrival
+        for members in np.split(ranks.argsort(kind="stable"), np.bincount(ranks).cumsum()[:-1]):
+            *step, envs, first, extras = (_taken(part, members) for part in parts)
+            writer.add_transitions(*step, envs=envs, priority=first, extras=extras)
+        for lane, has_ended in dict(zip(lanes.tolist(), ended.tolist(), strict=True)).items():
+            self._running.pop(lane, None)
+            self._running |= {} if has_ended else {lane: None}
+        while len(self._running) > max(_RUNNING, 4 * int(np.count_nonzero(ranks == 0))):
+            writer.end_episode(self._running.popitem(last=False)[0])
+        # The learner may be another process, which takes this call's return for the rows' arrival.
+        writer.flush()
+        self._connection.wrote(len(lanes))
+
+    def _priorities(self, errors: Any, count: int) -> Any:
+        values = torch.as_tensor(errors).detach().float()
+        if values.numel() == 1:
+            return values.reshape(1).expand(count) + self._eps
+        return _REDUCTIONS[self._reduction](values.reshape(count, -1), 1) + self._eps
+
+    def _learn_fields(self, data: Dataset) -> None:
+        """Text that another program has written is left out, since no loss expects it."""
+        info = data.info()
+        is_own, self._bfloat16 = (
+            info.about.get("adapter") == "torchrl",
+            info.about.get("bfloat16", []),
+        )
+        self._fields = {n: f for n, f in info.fields.items() if is_own or f.kind.is_numeric}
 
     def _open_stream(self, data: Dataset, sequences: int) -> WholeBatches:
         length = (self._slice_len or 1) + 1
         options: dict[str, Any] = self._connection.unblocked | {"mode": "within", "ids": True}
         # The fields are known once there is something to draw.
         data.sample(1, length, fields=[], **options)
-        self._fields = tensor_fields(data)
+        self._learn_fields(data)
         # Batches that were fetched further ahead would be drawn by older priorities.
         options |= self._selector | {"prefetch": 2 if self._selector else self._connection.prefetch}
         return WholeBatches(data, sequences, length, fields=self._fields, **options)
@@ -269,15 +313,44 @@ class ReplayBuffer:
         values.setdefault(
             "next/truncated", values.setdefault("next/done", terminated) & ~terminated
         )
-        flat = {
-            k: torch.from_numpy(np.array(v).reshape(-1, *v.shape[2:])) for k, v in values.items()
-        }
+        flat = {k: _tensor(np.array(v).reshape(-1, *v.shape[2:])) for k, v in values.items()}
+        flat |= {key: flat[key].bfloat16() for key in self._bfloat16 if key in flat}
         return TensorDict(flat, len(flat["index"])).unflatten_keys("/")
 
     def _transformed(self, data: TensorDictBase) -> TensorDictBase:
+        if self.storage.device != "cpu":
+            data = data.to(self.storage.device)
         for transform in self._transforms:
             data = transform(data)
         return data
+
+
+class _Inverted:
+    """A transform that is applied to what is added, and whose inverse is applied to samples."""
+
+    def __init__(self, transform: Any) -> None:
+        self.inv = transform
+
+    def __call__(self, data: TensorDictBase) -> Any:
+        return self.inv.inv(data) if hasattr(self.inv, "inv") else data
+
+
+def _taken(part: Any, rows: Any) -> Any:
+    if isinstance(part, dict):
+        return {key: column[rows] for key, column in part.items()}
+    return None if part is None else part[rows]
+
+
+def _column(key: str, value: Any) -> Any:
+    if torch.is_tensor(value):
+        return to_array(key, value)[0]
+    if not all(isinstance(item, str) for item in value.tolist()):
+        raise InvalidInput(f"{key!r} holds neither tensors nor text: exclude it before extend")
+    return objects(value.tolist())
+
+
+def _tensor(column: Any) -> Any:
+    return NonTensorStack(*column) if column.dtype.hasobject else torch.from_numpy(column)
 
 
 def _fields(columns: Arrays) -> tuple[Arrays, Arrays]:
@@ -312,5 +385,6 @@ def _declarations(obs: Arrays, arrival: Arrays) -> dict[str, dict[str, Any]]:
         )
 
     return {
-        n: {"dtype": c.dtype, "shape": c.shape[1:], "role": role(n)} for n, c in arrival.items()
+        n: {"dtype": str if c.dtype.hasobject else c.dtype, "shape": c.shape[1:], "role": role(n)}
+        for n, c in arrival.items()
     }

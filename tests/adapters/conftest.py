@@ -17,12 +17,23 @@ class Project:
         self._url, self._monkeypatch = url, monkeypatch
         self._hooks = None
 
-    def start(self, logdir, *, installed=True, limit=1000, offline=None, side=4, **options):
+    def start(
+        self,
+        logdir,
+        *,
+        installed=True,
+        limit=1000,
+        offline=None,
+        side=4,
+        checkpoint=None,
+        **options,
+    ):
         self.stop()
         self.tools, self.dreamer = self._load("tools"), self._load("dreamer")
         if installed:
-            install(self.tools, self._url, **options)
-            self._hooks = self.tools.load_episodes.__self__
+            self.replay = self._hooks = install(self.tools, self._url, **options)
+            if checkpoint:
+                self.replay.load_state_dict(checkpoint)
         return self.dreamer.Run(logdir, limit, offline, side)
 
     def stop(self):

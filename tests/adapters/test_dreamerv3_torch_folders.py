@@ -181,3 +181,15 @@ def test_a_resumed_run_that_counted_its_steps_before_install_raises(project, ser
     project.start(tmp_path / "old").collect(20)
     with pytest.raises(InvalidInput, match="install was called after count_steps"):
         main(tmp_path / "old")
+
+
+def test_a_checkpoint_sets_the_rows_and_the_count_of_steps(project, tmp_path):
+    run = project.start(tmp_path / "a")
+    run.collect(20)
+    state = project.replay.state_dict()
+    run.collect(40)
+    for folder in "ab":
+        run = project.start(tmp_path / folder, checkpoint=state)
+        assert (run.first_step, numbers(run.train_eps)) == (20, [1, 2])
+        run.collect(20)
+        assert project.start(tmp_path / folder).first_step == 40

@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import functools
 import json
 import zipfile
 
@@ -17,7 +18,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaysvc_client import InvalidInput
+from replaysvc_client import InvalidInput, SchemaError
+from replaysvc_client._adapters import require_version
+from replaysvc_client.gym import record
 from replaysvc_client.sb3 import HerReplayBuffer, ReplayBuffer
 from support.laws import SIGNIFICANCE
 from support.server import Server
@@ -118,11 +121,12 @@ def test_samples_equal_the_stock_buffers(client, server, algorithm, env, envs, s
     model.replay_buffer.close()
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps")
 @pytest.mark.parametrize("n_steps", [1, 3])
 def test_normalised_and_n_step_samples_equal_the_stock_buffers(server, n_steps):
     env = VecNormalize(make_vec_env(short("CartPole-v1"), 2), clip_reward=0.3)
     options = {"n_steps": n_steps, "gamma": 0.9}
-    model = make(sb3.DQN, env, server.url, prefetch=0, **options)
+    model = make(functools.partial(sb3.DQN, **options), env, server.url, prefetch=0)
     kind = buffers.NStepReplayBuffer if n_steps > 1 else buffers.ReplayBuffer
     stock = beside(model, kind, **options if n_steps > 1 else {})
     assert_same_draws(model.learn(120), stock, tolerance=1e-6)
@@ -140,7 +144,7 @@ def test_hindsight_equals_the_stock_buffers(server, strategy):
 
 
 def test_the_oldest_transitions_go_first(server):
-    space = spaces.Box(0, 100, (1,))
+    space = spaces.Box(-128, 128, (1,))
     buffer = ReplayBuffer(20, space, space, n_envs=2, store=server.url)
     with pytest.raises(InvalidInput, match="learning_starts"):
         buffer.sample(1)
@@ -175,3 +179,82 @@ def test_a_saved_model_has_no_token_and_resumes(tmp_path, monkeypatch):
         model.replay_buffer.close()
     # For inference, no store is needed.
     assert sb3.DQN.load(tmp_path / "model.zip", env).predict(env.reset())[0].shape == (1,)
+
+
+class Painter(gymnasium.Env):
+    """A picture that shows the last action, whose range is far from -1..1."""
+
+    observation_space = spaces.Box(0, 255, (8, 9, 3), np.uint8)
+    action_space = spaces.Box(10, 200, (3,))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros((8, 9, 3), np.uint8), {}
+
+    def step(self, action):
+        return np.broadcast_to(np.round(action), (8, 9, 3)).astype(np.uint8), 0.0, False, False, {}
+
+
+def test_it_learns_from_recorded_demonstrations_and_adds_rows_like_them(client, server):
+    env = record(Painter(), data := client.dataset("run"))
+    env.reset()
+    for _ in range(20):
+        env.step(env.action_space.sample())
+    env.close()
+    model = make(sb3.SAC, Painter(), server.url, resume=True).learn(40)
+    batch = model.replay_buffer.sample(200)
+    taken = model.policy.unscale_action(batch.actions.numpy())
+    np.testing.assert_allclose(batch.next_observations[..., 2, 7], taken, atol=0.501)
+    model.replay_buffer.close()
+    rows = data.sample(200, 2, mode="within")
+    np.testing.assert_allclose(rows["image"][:, 1, 2, 7], rows["action"][:, 1], atol=0.501)
+    assert data.info().steps == 60
+
+
+def test_the_scaled_actions_of_the_first_release_are_not_misread(client, server):
+    rows = {
+        "obs": np.zeros((3, 1), "f4"),
+        "action": np.full((3, 1), 0.5, "f4"),
+        "reward": [0.0] * 3,
+    }
+    rows |= {"is_terminal": [False] * 3}
+    space = spaces.Box(-2, 2, (1,))
+    for name, told, expected in [
+        ("sb3-20260101-000000-abcdef", None, 0.5),
+        ("a", True, 0.5),
+        ("b", False, 0.25),
+    ]:
+        client.dataset(name, max_steps=100, erase="rows").add_episode(rows)
+        options = {"store": server.url, "name": name, "resume": True}
+        if told is not None:
+            with pytest.raises(SchemaError, match="scaled_actions=True"):
+                ReplayBuffer(100, space, space, **options).sample(1)
+        buffer = ReplayBuffer(100, space, space, scaled_actions=told, **options)
+        buffer.add(*np.full((3, 1, 1), expected), np.zeros(1), np.zeros(1), [{}])
+        buffer.close()
+        buffer = ReplayBuffer(100, space, space, **options)
+        assert set(buffer.sample(50).actions.ravel().tolist()) == {expected}
+        buffer.close()
+
+
+def test_a_store_that_is_named_now_wins_over_the_saved_one(tmp_path, monkeypatch):
+    model = make(sb3.DQN, short("CartPole-v1")(), tmp_path / "old").learn(8)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.replay_buffer.close()
+    (tmp_path / "old").rename(tmp_path / "new")
+    for variable, given in (
+        ("new", {}),
+        ("other", {"replay_buffer_kwargs": {"store": tmp_path / "new"}}),
+    ):
+        monkeypatch.setenv("REPLAYSVC_STORE", str(tmp_path / variable))
+        model = sb3.DQN.load(tmp_path / "model", **given)
+        model.load_replay_buffer(tmp_path / "buffer")
+        assert model.replay_buffer.size() == 8
+        model.replay_buffer.close()
+    assert not ((tmp_path / "old").exists() or (tmp_path / "other").exists())
+
+
+def test_a_library_that_is_too_old_is_named():
+    require_version("stable-baselines3", "2.10.0a1", "2.7")
+    with pytest.raises(ImportError, match=r"stable-baselines3 2\.7 or later, and found 2\.6"):
+        require_version("stable-baselines3", "2.6.0", "2.7")

@@ -6,12 +6,15 @@ import multiprocessing
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from torchrl.envs import GymEnv, SerialEnv, StepCounter, TransformedEnv
-from torchrl.modules import QValueActor
-from torchrl.objectives import DQNLoss, HardUpdate
+from torchrl.envs.transforms import MultiStepTransform
+from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
+from torchrl.objectives import DQNLoss, HardUpdate, SACLoss, SoftUpdate
+from torchrl.trainers.algorithms import DQNTrainer, SACTrainer
 
 from replaysvc_client import InvalidInput
 from replaysvc_client.torchrl import ReplayBuffer
@@ -104,6 +107,105 @@ def test_collectors_in_other_processes_fill_it_and_empty_nothing(make, request):
     held = ours[:]
     assert len(held) == 60
     assert (held["next", "step_count"] == held["step_count"] + 1).all()
+
+
+def fill(buffer, orders, answers):
+    for batch in iter(orders.get, None):
+        answers.put(buffer.extend(batch))
+
+
+def test_a_child_process_follows_a_load_and_a_reset(make):
+    ours, context, batch = make(), multiprocessing.get_context("fork"), steps()
+    orders, answers = context.SimpleQueue(), context.Queue()
+    context.Process(target=fill, args=(ours, orders, answers), daemon=True).start()
+    state = ours.state_dict()
+    for change, held in (
+        (list, 10),
+        (list, 20),
+        (lambda: ours.load_state_dict(state), 10),
+        (ours.empty, 10),
+    ):
+        change()
+        orders.put(batch)
+        answers.get(timeout=60)
+        assert len(ours) == held
+    orders.put(None)
+
+
+def steps(**more):
+    obs, no = torch.arange(11.0)[:, None], torch.zeros(10, 1, dtype=torch.bool)
+    flags = dict.fromkeys(("done", "terminated", "truncated"), no)
+    after = {"observation": obs[1:], "reward": obs[1:], **flags}
+    return TensorDict(
+        {"observation": obs[:-1], "action": -obs[:-1], **flags, **more, "next": after}, 10
+    )
+
+
+def test_it_takes_what_the_stock_buffer_takes_or_names_what_it_refuses(make):
+    ours = make(storage=LazyTensorStorage(50), transform=MultiStepTransform(3, 0.9), prefetch=2)
+    stock = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(50), transform=MultiStepTransform(3, 0.9)
+    )
+    for buffer in (ours, stock):
+        for step in steps(loc=torch.rand(10, 1, generator=torch.manual_seed(0)).bfloat16()).split(
+            1
+        ):
+            buffer.extend(step)
+    assert distinct(ours[:]) == distinct(stock[:])
+    ours = make()
+    ours.empty()
+    ours.extend(steps(task=NonTensorStack(*"abcdefghij")))
+    sample = ours.sample(30)
+    assert list(sample["task"]) == ["abcdefghij"[int(n)] for n in sample["observation"]]
+    with pytest.raises(InvalidInput, match="'info' holds neither"):
+        ours.extend(steps(info=NonTensorStack(*[{1}] * 10)))
+    for keyword in ("sampler", "collate_fn"):
+        with pytest.raises(InvalidInput, match=keyword):
+            make(**{keyword: list})
+
+
+def test_extend_takes_first_priorities(make):
+    ours, errors = make(prioritized=True, alpha=1, reduction="mean"), torch.rand(10, 2)
+    ours.extend(steps(td_error=errors))
+    law = dict(enumerate((errors.sum(1) / errors.sum()).double().tolist()))
+    law = {key: share / sum(law.values()) for key, share in law.items()}
+    assert follows(collections.Counter(ours.sample(9000)["observation"].ravel().tolist()), law)
+
+
+def dqn():
+    env = GymEnv("CartPole-v1")
+    policy = QValueActor(torch.nn.Linear(4, 2), spec=env.action_spec)
+    return DQNTrainer, env, policy, DQNLoss(policy, action_space=env.action_spec)
+
+
+def sac():
+    env, layers = GymEnv("Pendulum-v1"), [torch.nn.Linear(3, 2), NormalParamExtractor()]
+    head = TensorDictModule(torch.nn.Sequential(*layers), ["observation"], ["loc", "scale"])
+    policy = ProbabilisticActor(
+        head, ["loc", "scale"], spec=env.action_spec, distribution_class=TanhNormal
+    )
+    critic = ValueOperator(MLP(4, 1, num_cells=[4]), ["observation", "action"])
+    return SACTrainer, env, policy, SACLoss(policy, critic)
+
+
+@pytest.mark.parametrize("parts", [dqn, sac])
+def test_torchrls_own_trainers_learn_from_it(make, parts):
+    (kind, env, policy, loss), ours = parts(), make(batch_size=8, prioritized=True)
+    before = [parameter.detach().clone() for parameter in policy.parameters()]
+    kind(
+        collector=Collector(env, policy, frames_per_batch=20, total_frames=40),
+        total_frames=40,
+        frame_skip=1,
+        optim_steps_per_batch=2,
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters()),
+        replay_buffer=ours,
+        target_net_updater=SoftUpdate(loss, eps=0.9),
+        progress_bar=False,
+        enable_logging=False,
+    ).train()
+    assert len(ours) == 40
+    assert not any(map(torch.equal, before, policy.parameters()))
 
 
 def test_a_loss_sets_priorities(make):

@@ -6,6 +6,7 @@ benchmarks/trainers runs the trainers themselves.
 
 import collections
 import concurrent.futures
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,15 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from replaysvc_client import Conflict, InvalidInput, SchemaError, dreamerv3, r2dreamer, tdmpc2
+from replaysvc_client import (
+    Conflict,
+    InvalidInput,
+    SchemaError,
+    Writer,
+    dreamerv3,
+    r2dreamer,
+    tdmpc2,
+)
 from replaysvc_client._adapters import cache_fields
 from replaysvc_client._latents import LocalLatents
 from support.cells import assert_same
@@ -81,8 +90,8 @@ def test_r2dreamer_gets_windows_of_one_environment_with_the_actions_that_led_the
     new = torch.as_tensor(latent(data["where"], 0.5)).half()
     buffer.update(index, new.reshape(2000, 5, 2, 3), new)
     assert buffer.count() == 60
+    stored = client.dataset(f"run@{buffer.state_dict()['snapshot']}")
     buffer.close()
-    stored = client.dataset("run")
     for episode in stored.episodes():
         rows = stored.episode(episode.id)
         env, tick = rows["where"].astype(int).T
@@ -183,6 +192,47 @@ def test_dreamerv3_asks_for_what_it_cannot_know(server, monkeypatch):
     with pytest.raises(SchemaError, match="pass actions="):
         replay.add({"move": 1, "is_first": True})
     replay.close()
+
+
+def test_dreamerv3_loads_under_threads_that_sample_and_a_copied_folder_forks(server, tmp_path):
+    first = dreamerv3.Replay(4, directory=tmp_path / "a/replay", store=server.url)
+    add_steps(first, range(8))
+    state = first.save()
+    add_steps(first, range(8, 40))
+    first.save()
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    copy = dreamerv3.Replay(4, directory=tmp_path / "b/replay", store=server.url)
+    early, fresh = copy.sample(99), dreamerv3.Replay(4, store=server.url)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(fresh.sample, 99)
+        for replay in (copy, fresh):
+            replay.load(state)
+        assert places(waiting.result(60))[1].max() == 6
+    copy.update({"stepid": early["stepid"], "dyn/deter": early["dyn/deter"] + 1})
+    copy.save()
+    batch = copy.sample(99)
+    assert np.array_equal(batch["dyn/deter"], latent(batch["where"]))
+    assert (places(batch)[1].max(), places(first.sample(999))[1].max()) == (6, 38)
+    for replay in (first, copy, fresh):
+        replay.close()
+
+
+def test_tdmpc2_loads_no_episode_twice_even_after_an_interruption(server, monkeypatch):
+    cfg = SimpleNamespace(buffer_size=1e6, steps=500, batch_size=8, horizon=3)
+    monkeypatch.setattr(tdmpc2, "_EPISODES_AT_ONCE", 2)
+    episodes, add_batch, calls = (
+        tdmpc2_episodes(range(5), 6, False),
+        Writer.add_batch,
+        iter(range(8)),
+    )
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(Writer, "add_batch", lambda *given: (next(calls), add_batch(*given)))
+        (buffer := tdmpc2.Buffer(cfg, server.url, "run")).load(episodes)
+    buffer.close()
+    for resume in (True, False):
+        (buffer := tdmpc2.Buffer(cfg, server.url, "run", resume=resume)).load(episodes)
+        assert [e.rows for e in buffer._connection.data.episodes()] == [6] * 5
+        buffer.close()
 
 
 def tdmpc2_episodes(envs, count, nested):

@@ -42,6 +42,11 @@ def test_n_step_q_learning(output):
     assert output == "greedy policy: right right right right right\n"
 
 
+def test_dqn_vector(output):
+    first, last = numbers(r"(\d+) at first, (\d+) at last", output)
+    assert last > 2 * first
+
+
 def test_prioritised_replay(output):
     uniform, priority = numbers(r"uniform: (\d+)%.*\npriority: (\d+)%", output)
     assert uniform < 15

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -71,13 +72,32 @@ def test_the_guide_to_switching_a_trainer(server, capsys):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("page", "name", "steps"), [("sb3", "pendulum", 120), ("torchrl", "cartpole", 100)]
-)
-def test_the_guides_to_libraries(server, page, name, steps):
+@pytest.mark.parametrize(("page", "steps"), [("sb3", 120), ("torchrl", 100)])
+def test_the_guides_to_libraries(server, page, steps):
     run_python(f"docs/guides/trainers/{page}.md", server)
     with connect(server.url) as client:
-        assert client.dataset(name).info().steps == steps
+        assert [info.steps for info in client.datasets()] == [steps]
+
+
+def test_the_guide_to_sweeps(server):
+    assert run_python("docs/guides/sweep.md", server)["best"] > 0
+    with connect(server.url) as client:
+        found = sorted((info.about["seed"], info.steps) for info in client.datasets())
+    assert found == [(0, 40), (0, 40), (2, 40)]
+
+
+def test_the_guide_to_checkpoints(server):
+    run_python("docs/guides/checkpoint.md", server)
+    with connect(server.url) as client:
+        assert sorted(info.steps for info in client.datasets()) == [40, 99, 120]
+
+
+def test_the_guide_to_jax(server):
+    """In a process of its own, since one that has started JAX must not fork."""
+    code = "".join(code_blocks("docs/guides/jax.md", "python")).replace(URL, server.url)
+    command = [sys.executable, "-c", code + "print(weights.tolist())"]
+    weights = json.loads(subprocess.check_output(command, timeout=120))
+    assert weights == pytest.approx([2, 0, 0], abs=0.01)
 
 
 def test_the_guide_to_replay():

@@ -6,7 +6,6 @@ import atexit
 import collections
 import contextlib
 import dis
-import inspect
 import logging
 import os
 import sys
@@ -15,8 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from replaysvc_client import Client, Dataset, InvalidInput, connect
-from replaysvc_client._adapters import WholeBatches, tensor_fields
+from replaysvc_client import Dataset, InvalidInput
+from replaysvc_client._adapters import Adapter, Connection, WholeBatches, tensor_fields
+from replaysvc_client._adapters.origin import callers
 from replaysvc_client.dreamerv3_torch._run_folder import RunFolder
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief, check_name
@@ -41,12 +41,9 @@ def install(
     *,
     store: str | os.PathLike[str] | None = None,
     name: str | None = None,
-    token: str | None = None,
     keep_npz: bool = False,
-    retry_seconds: float | None = 60,
-    address_file: str | os.PathLike[str] | None = None,
-    ca_file: str | os.PathLike[str] | None = None,
-) -> None:
+    **run: Any,
+) -> Adapter:
     """Point the episode functions of `tools`, and dreamer.py's `count_steps`, at a store.
 
     Call this first in `main()`. Each log folder gets two datasets of its own. Nothing is sent until
@@ -57,12 +54,12 @@ def install(
         url: The server's URL, or a directory. By default `REPLAYSVC_STORE`.
         store: Another name for `url`, as the other adapters have it.
         name: What the datasets' names start with. By default the log folder's name.
-        token: As for `connect`. By default `REPLAYSVC_TOKEN`.
         keep_npz: Also save each episode as a file. Otherwise steps beyond `dataset_size` are erased
             for good.
-        retry_seconds: As for `connect`.
-        address_file: As for `connect`.
-        ca_file: As for `connect`. By default `REPLAYSVC_CA_FILE`.
+        run: The other keywords that all adapters take. A log folder always resumes its own.
+
+    Returns:
+        The training dataset's `name`, `state_dict`, `load_state_dict` and `reset`.
     """
     if missing := [key for key in _FUNCTIONS if not callable(getattr(tools, key, None))]:
         raise InvalidInput(
@@ -76,25 +73,23 @@ def install(
             "found no count_steps to replace, so a resumed run would start from step 0: "
             "call install inside main() of dreamer.py, as its first line"
         )
-    client = connect(
-        store or url, token, retry_seconds=retry_seconds, address_file=address_file, ca_file=ca_file
-    )
+    run["resume"] = True
+    connection = Connection("dreamerv3-torch", 0, store=store or url, **run)
     functions = {key: getattr(tools, key) for key in _FUNCTIONS}
     functions["count_steps"] = scripts[0]["count_steps"]
     originals = {key: _unhook(key, function) for key, function in functions.items()}
-    hooks = _Hooks(client, originals, name, keep_npz, _has_counted())
+    hooks = _Hooks(connection, originals, name, keep_npz, _has_counted())
     for key in _FUNCTIONS:
         setattr(tools, key, getattr(hooks, key))
     for script in scripts:
         script["count_steps"] = hooks.count_steps
+    return hooks
 
 
 def _scripts(tools: ModuleType) -> list[dict[str, Any]]:
     """The globals of every module that uses `tools` and defines `count_steps`."""
     # A script run through runpy or a profiler is on the stack, but may not be in sys.modules.
-    found, frame = [], inspect.currentframe()
-    while frame := frame and frame.f_back:
-        found.append(frame.f_globals)
+    found = [frame.f_globals for frame in callers()]
     found += [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
     return [
         names
@@ -105,8 +100,7 @@ def _scripts(tools: ModuleType) -> list[dict[str, Any]]:
 
 def _has_counted() -> bool:
     """Whether a function on the stack names `count_steps` before the place that it has reached."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame in callers():
         for step in (
             dis.get_instructions(frame.f_code) if "count_steps" in frame.f_code.co_names else ()
         ):
@@ -129,12 +123,12 @@ def _resolve(directory: str | os.PathLike[str]) -> Path:
     return Path(directory).expanduser().resolve()
 
 
-class _Hooks:
+class _Hooks(Adapter):
     """The replacements, with the originals' signatures. What is not the run's goes to those."""
 
     def __init__(
         self,
-        client: Client,
+        connection: Connection,
         originals: dict[str, Callable[..., Any]],
         name: str | None,
         keep_npz: bool,
@@ -142,7 +136,9 @@ class _Hooks:
     ) -> None:
         self._counted_before, self._counted = counted_before, False
         self.originals = originals
-        self._client = client
+        self._connection, self._client = connection, connection.client
+        # A checkpoint that was given before the run's folder was known.
+        self._to_load: Mapping[str, Any] | None = None
         self._name = name
         self._keep_npz = keep_npz
         self._run: RunFolder | None = None
@@ -150,7 +146,48 @@ class _Hooks:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self._client.close()
+        super().close()
+
+    def state_dict(self) -> dict[str, Any]:
+        run = self._opened()
+        for cache in self._caches.values():
+            cache.writer.flush()
+        return super().state_dict() | {"steps": run.steps()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if self._run is None:
+            self._to_load = state_dict
+            return
+        with self._moving(state_dict.get("steps")):
+            super().load_state_dict(state_dict)
+
+    def reset(self) -> None:
+        with self._moving(None):
+            super().reset()
+
+    @contextlib.contextmanager
+    def _moving(self, steps: int | None) -> Iterator[None]:
+        """The block changes the training dataset. The run's count becomes `steps`, if given."""
+        run = self._opened()
+        caches = [cache for cache in self._caches.values() if type(cache) is TrainingCache]
+        for cache in caches:
+            cache.writer.close()
+        count, old = run.steps(), run.train.info()
+        try:
+            yield
+            count = count if steps is None else steps
+        finally:
+            self._connection.budget = old.max_steps
+            run.go_on_in(self._connection.data.name, count)
+            for cache in caches:
+                cache.data, cache.writer = run.train, run.train.writer()
+
+    def _opened(self) -> RunFolder:
+        if self._run is None:
+            raise InvalidInput(
+                "this run has no dataset until it has counted or loaded its episodes"
+            )
+        return self._run
 
     def count_steps(self, folder: str | os.PathLike[str]) -> Any:
         run = self._open(_resolve(folder))
@@ -177,6 +214,7 @@ class _Hooks:
             if not self._counted and run.steps() != self.originals["count_steps"](run.directory):
                 self._too_late("count_steps, so this resumed run has taken a wrong first step")
             run.import_training(source, limit or 0)
+            self._connection.move_to(run.train.name)
             cache = TrainingCache(run.train)
         elif self._run is None:
             raise InvalidInput("load the training episodes before the evaluation episodes")
@@ -236,15 +274,18 @@ class _Hooks:
     def _open(self, directory: Path) -> RunFolder:
         """The run, which lives in the first folder that is counted or loaded."""
         if self._run is None:
-            self._run = RunFolder(self._client, directory, self._name)
+            self._run = RunFolder(self._client, directory, self._name, self._connection.about)
+            self._connection.move_to(self._run.train.name)
             log.warning(
-                "episodes go to datasets %r and %r, which erase their oldest steps when full; %s",
-                self._run.train.name,
+                "episodes go to %s and %r, which erase their oldest steps when full; %s",
+                self._run.train,
                 self._run.eval.name,
                 "the .npz files keep them all"
                 if self._keep_npz
                 else "no .npz files are written unless you pass keep_npz=True",
             )
+            if self._to_load is not None:
+                self.load_state_dict(self._to_load)
         return self._run
 
 
@@ -275,6 +316,13 @@ class EpisodeCache(collections.OrderedDict[str, Any]):
             del self[episode]
 
     def batches(self, batch_size: int, length: int, seed: int) -> Iterator[Columns]:
+        while True:
+            yield from self._batches_of(self.data, batch_size, length, seed)
+
+    def _batches_of(
+        self, data: Dataset, batch_size: int, length: int, seed: int
+    ) -> Iterator[Columns]:
+        """Until the run is loaded or reset."""
         self.writer.flush()
         # The thread that would wait for rows is the one that has to collect them.
         if not self.data.info().steps:
@@ -287,7 +335,7 @@ class EpisodeCache(collections.OrderedDict[str, Any]):
         fields = [name for name, field in tensor_fields(self.data).items() if field.role != "log"]
         batches = WholeBatches(self.data, batch_size, length, fields=fields, **options)
         with contextlib.closing(batches):
-            while True:
+            while self.data is data:
                 if self.prefetch == 0:
                     self.writer.flush()
                 yield next(batches)

@@ -48,7 +48,10 @@ class _State:
 class RunFolder:
     """A run's folder of training episodes. Opening a new one creates the run's two datasets."""
 
-    def __init__(self, client: Client, directory: Path, name: str | None) -> None:
+    def __init__(
+        self, client: Client, directory: Path, name: str | None, about: dict[str, Any]
+    ) -> None:
+        self._about = about = {"logdir": str(directory.parent)} | about
         self.directory = directory
         self._client = client
         self._declared: dict[str, set[str]] = {}
@@ -56,8 +59,8 @@ class RunFolder:
         if state is None:
             stem = f"{name or _label(directory)}-{secrets.token_hex(4)}"
             state = _State(f"{stem}-train", f"{stem}-eval", str(directory))
-            client.dataset(state.train, precision=32)
-            client.dataset(state.eval, precision=32, max_steps=_EVALUATION_STEPS)
+            client.dataset(state.train, precision=32, about=about)
+            client.dataset(state.eval, precision=32, about=about, max_steps=_EVALUATION_STEPS)
             directory.mkdir(parents=True, exist_ok=True)
             (directory / _SEEN).unlink(missing_ok=True)
         else:
@@ -72,6 +75,13 @@ class RunFolder:
             return self._state.steps_at_import
         waiting = sum(map(_steps_in_name, self._unseen(self.directory)))
         return self.train.info().total_steps + self._state.step_offset + waiting
+
+    def go_on_in(self, name: str, steps: int) -> None:
+        """Make this the training dataset, with the run's count of steps at `steps`."""
+        self.train = self._client.dataset(name, precision=32, erase="episodes")
+        self._declared.pop(name, None)
+        self._state.train, self._state.step_offset = name, steps - self.train.info().total_steps
+        self._save()
 
     def _set_budget(self, max_steps: int) -> None:
         try:
@@ -97,6 +107,7 @@ class RunFolder:
             shared = self._offline_dataset(source, _newest(offline, budget))
             self._client.delete_dataset(self.train.name)
             self.train = shared.fork(self.train.name)
+            self._client.dataset(self.train.name, about=self._about)
             self.mark_seen(path.stem for path in offline)
             offline = []
         self._set_budget(budget)
