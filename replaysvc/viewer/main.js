@@ -2,11 +2,13 @@
 
 import { current, link, onNavigation } from "./lib/address.js";
 import { fill, h } from "./lib/dom.js";
+import { listOptions } from "./lib/filters.js";
 import { setUpTheme } from "./lib/theme.js";
 import { adoptToken, askForToken, forgetToken, token } from "./lib/token.js";
 import { View } from "./lib/view.js";
 import { Watcher } from "./lib/watcher.js";
 import { batchPage } from "./pages/batch.js";
+import { review } from "./pages/curation.js";
 import { episodePage } from "./pages/episode.js";
 import { episodesPage } from "./pages/episodes.js";
 import { overviewPage } from "./pages/overview.js";
@@ -24,11 +26,17 @@ let [watcher, view] = [null, null];
 
 const say = (text) => h("p.card.nothing", null, text);
 
+/** From an episode, the way back to the table leads to the list that it was opened from. */
+function linkTo(parts) {
+  const { parts: here, options } = current();
+  return link(parts, parts[1] === "episodes" && here.length > 2 ? listOptions(options) : {});
+}
+
 function heading(name, chosen, { snapshot_of: source }) {
   const tab = ([key, { title }]) =>
     h(
       "a",
-      { href: link(key ? [name, key] : [name]), "aria-current": key === chosen && "page" },
+      { href: linkTo(key ? [name, key] : [name]), "aria-current": key === chosen && "page" },
       title,
     );
   return h(
@@ -55,7 +63,8 @@ function build([name, tab = "", id], known) {
   if (tab === "episodes" && status.episode) return episodePage(view);
   root.before(heading(name, tab, dataset));
   if (tab !== "episodes" || id === undefined) return TABS.get(tab).page(view);
-  fill(root, say(status.erased ? "This episode has been erased." : "There is no such episode."));
+  const text = status.erased ? "This episode has been erased." : "There is no such episode.";
+  fill(root, review(view, id, null), say(text));
 }
 
 /** All that a page takes for granted. */
@@ -83,13 +92,14 @@ function show() {
   const { parts } = current();
   const [name, tab, id] = parts;
   let [built, known] = [null, null];
+  const kept = {};
   view = null;
   const query = { dataset: name, episode: tab === "episodes" ? id : null };
   watcher = new Watcher(query, signIn, (status) => {
     if (premises(status, name) === built) return view.update(status);
     built = premises(status, name);
     view?.close();
-    view = new View(watcher, status, name);
+    view = new View(watcher, status, name, kept);
     access.hidden = view.mayWrite;
     fill(main, view.root);
     build(parts, known);
@@ -97,7 +107,7 @@ function show() {
   });
   forget.hidden = !token();
   document.title = [id, name, "replaysvc"].filter(Boolean).join(" · ");
-  const crumb = (part, index) => h("a", { href: link(parts.slice(0, index + 1)) }, part);
+  const crumb = (part, index) => h("a", { href: linkTo(parts.slice(0, index + 1)) }, part);
   fill(trail, parts.slice(0, 2).map(crumb));
   fill(main, h("p.nothing.delayed", null, "Loading…"));
   main.focus({ preventScroll: true });

@@ -192,3 +192,9 @@ def test_a_bare_key_means_the_same_however_the_tags_were_written(data):
         data.add_episode({"x": [0, 1]}, id=id, tags=[tag])
     on = [f"{kind}-{text}" for text in ("true", "1", "a") for kind in ("dict", "list")]
     assert [episode.id for episode in data.episodes(tags="won")] == [*on, "bare"]
+
+
+def test_a_number_gives_way_to_the_boolean_that_python_takes_it_for(data):
+    data.add_episode({"x": [0, 1]}, id="e", tags={"success": 0.0})
+    data.add_tags("e", {"success": False})
+    assert [episode.id for episode in data.episodes(tags="success=false")] == ["e"]

@@ -1,5 +1,6 @@
 """Reads what the pages show."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -74,3 +75,24 @@ def download(page, button, path):
         page.get_by_role("button", name=button).click()
     started.value.save_as(path)
     return path
+
+
+def expect_seen(page, episode):
+    """Waits until the episode has been shown for long enough to be marked."""
+    expect(page.get_by_role("heading", level=1)).to_have_text(episode)
+    expect(page.get_by_role("button", name="Failure")).to_be_enabled()
+
+
+def tags_of(data):
+    return {episode.id: episode.tags for episode in data.episodes()}
+
+
+@contextlib.contextmanager
+def held_back(page, pattern):
+    """A link so slow that no such request arrives before the block ends. Gives those requests."""
+    routes, is_slow = [], True
+    page.route(pattern, lambda route: routes.append(route) if is_slow else route.continue_())
+    yield routes
+    is_slow = False
+    for route in routes:
+        route.continue_()

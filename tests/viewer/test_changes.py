@@ -44,7 +44,7 @@ def test_an_episode_that_is_erased_while_it_is_open_stops_the_page(page, data):
         data.delete_episode(episode)
         page.keyboard.press("End")
         expect(page.get_by_text("This episode has been erased.")).to_be_visible()
-    expect(page.locator("main canvas, main button")).to_have_count(0)
+    expect(page.locator("main canvas, main input")).to_have_count(0)
     replies = []
     page.on("response", lambda reply: replies.append(reply))
     for _ in range(2):

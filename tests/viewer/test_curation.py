@@ -8,11 +8,9 @@ from playwright.sync_api import expect
 
 from support.cells import rows
 
+from .looking import expect_seen, tags_of
+
 API = "/viewer/api/datasets/train/episodes"
-
-
-def tags_of(data):
-    return {episode.id: episode.tags for episode in data.episodes()}
 
 
 def test_one_key_marks_an_episode_and_goes_to_the_next_of_the_list(page, data):
@@ -20,9 +18,8 @@ def test_one_key_marks_an_episode_and_goes_to_the_next_of_the_list(page, data):
         data.add_episode(rows(number, 3), id=f"e{number}", tags=tags)
     page.goto("/#/train/episodes?tag=new")
     page.get_by_role("link", name="e3").click()
-    title = page.get_by_role("heading", level=1)
     for episode, key in (("e3", "s"), ("e1", "f"), ("e0", "k"), ("e1", "j"), ("e0", "s")):
-        expect(title).to_have_text(episode)
+        expect_seen(page, episode)
         page.keyboard.press(key)
     expect(page.get_by_text("This is the last episode of the list.")).to_be_visible()
 
@@ -46,10 +43,10 @@ def test_the_filtered_episodes_are_deleted_as_they_were_counted(page, data):
     page.goto("/#/train/episodes")
     expect(page.get_by_role("rowheader")).to_have_count(6)
     expect(page.get_by_role("button", name="Delete these")).to_be_hidden()
-    page.get_by_label("Tag").fill("bad=true")
+    page.get_by_label("Tags").fill("bad=true")
     for answer in ("Keep", "Erase 3 episodes"):
         page.get_by_role("button", name="Delete these").click()
-        expect(page.get_by_role("dialog")).to_contain_text("The 3 episodes with tag bad=true")
+        expect(page.get_by_role("dialog")).to_contain_text("that have the tag “bad=true”")
         if answer != "Keep":
             data.add_episode(rows(6, 3), id="later", tags={"bad": True})
             data.set_tags("e0", {"bad": False})
@@ -87,6 +84,6 @@ def test_a_snapshot_takes_no_edit(server, data):
     data.add_episode(rows(0, 2), id="e")
     snapshot, path = data.snapshot("s"), API.replace("train", "train@s")
     counted = server.request("GET", path).json()["counted"]
-    assert server.request("DELETE", f"{path}?{urlencode(counted)}").status == 409
+    assert server.request("DELETE", f"{path}?{urlencode(counted, True)}").status == 409
     assert server.request("POST", f"{path}/e/tags", {"add": ["x"]}).status == 409
     assert tags_of(snapshot) == {"e": []}

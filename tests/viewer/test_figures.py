@@ -84,7 +84,7 @@ def test_a_tag_matches_by_what_its_value_means(server, data):
     ]
     for number, given in enumerate(tags):
         add(data, str(number), 0, tags=given)
-    cases = {"a=1": "0134", "a=1.0": "014", "a=true": "2", "a=b=c": "56", "a": "01236", "a=01": ""}
+    cases = {"a=1": "0134", "a=1.0": "014", "a=true": "2", "a=b=c": "56", "a": "012346", "a=01": ""}
     for tag, expected in cases.items():
         page = server.request("GET", f"/v1/datasets/train/episodes?tag={tag}").json()
         assert "".join(episode["id"] for episode in page["episodes"]) == expected, tag

@@ -1,15 +1,19 @@
-"""Which batch the server takes for each learner's last."""
+"""Which batch the server takes for each learner's last, and what the pages say of it."""
 
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 from replaysvc_client import connect
 from replaysvc_core.messages import decode_message
 from support.cells import rows
 from support.server import Server, clean_environment, wait_until
+
+from .looking import settle, shown_steps
 
 
 def fill(data):
@@ -89,3 +93,84 @@ def test_each_shard_shows_the_whole_last_batch_of_each_stream(tmp_path):
             assert positions(server) == [(39, True)] * 3
             shown = [steps_shown(server, learner) for learner in learners(server)]
             assert np.array_equal(shown, [batch["sample/step_id"] for batch in last])
+
+
+def expect_batch(page, batch):
+    expect(page.locator("a.frame")).to_have_count(batch["row"].size)
+    settle(page)
+    cells = zip(batch["episode"].flat, batch["row"].flat, strict=True)
+    assert shown_steps(page) == [(f"e{episode}", row) for episode, row in cells]
+
+
+def test_the_batch_before_a_crash_is_shown(page, data):
+    with pytest.raises(ZeroDivisionError), data.stream(2, 5) as stream:
+        for index, batch in enumerate(stream):
+            len(batch) / (500 - index)
+    page.goto("/#/train")
+    expect(page.locator(".learners")).to_contain_text("stopped after batch 500")
+    page.locator(".learners a").click()
+    expect(page.get_by_text("had this batch, number 500,")).to_contain_text("stopped there")
+    expect_batch(page, batch)
+
+
+def test_two_streams_and_two_ranks_are_listed_each_by_itself(page, data, monkeypatch):
+    streams = [data.stream(2, 5, seed=0) for _ in range(3)]
+    for rank, stream in zip("001", streams, strict=True):
+        monkeypatch.setenv("RANK", rank)
+        last = [next(stream) for _ in range(50)][-1]
+    page.goto("/#/train")
+    expect(page.locator(".learners .note")).to_contain_text(["was at batch 49"] * 3)
+    names = ["it, rank 0, 2 . 5$", r"it, rank 0, 2 . 5 \(2\)", "it, rank 1, 2 . 5$"]
+    expect(page.locator(".learners a")).to_have_text([*map(re.compile, names)])
+    page.locator(".learners a").last.click()
+    expect_batch(page, last)
+
+
+def test_a_workers_batch_is_said_to_be_ahead(page, data):
+    torch = pytest.importorskip("torch")
+    from replaysvc_client.torch import BatchStream
+
+    loader = torch.utils.data.DataLoader(BatchStream(data, 2, 5), batch_size=None, num_workers=1)
+    batches = iter(loader)
+    for _ in range(10):
+        next(batches)
+    page.goto("/#/train")
+    expect(page.locator(".learners")).to_contain_text(re.compile("worker 0.*ahead to batch 11"))
+    page.locator(".learners a").click()
+    expect(page.get_by_text("DataLoader worker 0 of it")).to_contain_text("may be ahead")
+    del batches
+
+
+@pytest.mark.parametrize("address", ["learner=it", "size=2&length=5&seed=3"])
+def test_a_batch_stays_at_its_address_while_the_run_goes_on(page, data, address):
+    with data.stream(2, 5, seed=3, prefetch=0) as stream:
+        first = next(stream)
+        page.goto(f"/#/train/batch?{address}")
+        expect_batch(page, first)
+        shared = page.url
+        for number in range(6, 12):
+            data.add_episode(rows(number, 6), id=f"e{number}")
+        later = next(stream)
+        page.locator("a.frame").first.click()
+        expect(page.get_by_label("Go to step")).to_be_visible()
+        page.go_back()
+        expect_batch(page, first)
+        other = page.context.new_page()
+        other.goto(shared)
+        expect_batch(other, first)
+        if "learner" in address:
+            other.get_by_role("button", name="Show its latest").click()
+            expect(other.get_by_text("number 1,")).to_be_visible()
+            expect_batch(other, later)
+
+
+def test_a_wait_is_put_into_words(page, client):
+    fill(client.dataset("train", max_steps=100))
+    for query, words in (
+        ("min_steps=500", "the learner waits for 500, more than its budget of 100 steps."),
+        ("mode=within", "of 32 rows to hold a whole sequence"),
+        ("tags=a&min_score=2&ended=true", "with the tag 'a', a score of at least 2.0, an end."),
+        ("tags=a,b&split=valid", "with the tags 'a', 'b', a place in the validation split."),
+    ):
+        page.goto(f"/#/train/batch?{query}")
+        expect(page.get_by_text("A learner would wait")).to_contain_text(words)

@@ -92,7 +92,7 @@ def test_clients_at_two_addresses_are_listed_apart_until_they_leave(page, client
             stack.enter_context(link).sendall(request.encode())
         expect(notices).to_have_text(
             [
-                re.compile(r"1 sample from 127.0.0.1 has .* is 45"),
+                re.compile(r"1 sample from 127.0.0.1 has .* waits for 45"),
                 re.compile(r"2 samples from 127.0.0.2 have"),
             ]
         )

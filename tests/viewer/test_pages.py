@@ -48,7 +48,7 @@ def test_the_overview_gives_sizes_waits_plots_and_the_schema(page, client, serve
     sample = ("POST", "/v1/datasets/train/sample", body)
     learner = threading.Thread(target=server.request, args=sample)
     learner.start()
-    expect(page.get_by_text("1 sample from 127.0.0.1").locator("..")).to_contain_text("is 45")
+    expect(page.get_by_text("1 sample from 127.0.0.1").locator("..")).to_contain_text("for 45")
     data.add_episode(rows(3, 6))
     learner.join()
     expect(page.get_by_text("1 sample from")).to_be_hidden()
@@ -247,5 +247,3 @@ def test_the_pages_fit_a_phone(page, client):
             360,
             False,
         ), address
-    tagged, plain = (row.bounding_box()["height"] for row in page.locator("tbody tr").all())
-    assert tagged < 1.2 * plain

@@ -133,7 +133,7 @@ def test_a_mutable_field_is_unset_until_it_is_set_and_priorities_get_a_chart(pag
     step = next(data.episodes()).step_id + 2
     page.goto("/#/train/episodes/e?step=2")
     expect(readout(page, "value")).to_have_text("unset")
-    expect(chart(page, "value")).to_contain_text("grey: unset")
+    expect(chart(page, "value")).to_contain_text("grey: no value")
     data.update([step], fields={"value": [0.0]})
     expect(readout(page, "value")).to_have_text("0")
     data.update([step], priority=2.5)

@@ -20,7 +20,7 @@ from replaysvc_core.errors import InvalidInput, NotFound, TooLarge
 from replaysvc_core.fields.names import STEP_ID
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.options import SampleOptions
-from replaysvc_core.requests import NoteUse
+from replaysvc_core.requests import DrawBatches, NoteUse
 from replaysvc_core.sampling.drawn import MAX_SHOWN_CELLS, Drawn
 from replaysvc_core.update import NO_STEP, ROW_BITS
 
@@ -51,9 +51,9 @@ def learners_batch(source: Source, query: LearnerQuery) -> Message:
                 "this batch is no longer kept: the server has restarted, or shown many since"
             )
         learner, seen = draws.kept[name]
-    message = _describe(source, seen.drawn, seen.number)
-    message.header |= {"learner": _about(learner, seen), "kept": name}
-    return message
+    if not (learner and learner.label == query.learner):
+        return learners_batch(source, LearnerQuery(query.learner, query.stream))
+    return _describe(source, name, learner, seen)
 
 
 def _about(learner: Learner, seen: Seen) -> Json:
@@ -67,27 +67,41 @@ def _about(learner: Learner, seen: Seen) -> Json:
 
 
 def sampled_batch(source: Source, given: list[tuple[str, str]]) -> Message:
-    """`given` has the options of `sample` as an address spells them."""
+    """`given` has the options of `sample` as an address spells them.
+
+    Writers change what a seed gives, so a batch that is `kept` for these options is given again.
+    """
     options: Json = {}
     for key, text in given:
         value = _value(key, text)
         if key in options and not (key in _LISTS and type(value) is type(options[key]) is list):
             raise InvalidInput(f"the option {brief(key)} is given twice")
         options[key] = options[key] + value if key in options else value
+    name = dict(given).get("kept", "")
+    options.pop("kept", None)
     request = models.draw_request(parse_object(models.Sample, options))
     _check_size(request.options)
+    draws, lock = source.part.reader.draws, source.part.catalog.lock
+    learner, seen = draws.kept.get(name, (None, None))
+    if (
+        learner
+        or not seen
+        or (seen.drawn.request.options, seen.number) != (request.options, request.index)
+    ):
+        seen = Seen(_look(source, request), request.index, time.time())
+    with lock:
+        name = draws.keep(None, seen)
+    return _describe(source, name, None, seen)
+
+
+def _look(source: Source, request: DrawBatches) -> Drawn:
     if not source.whole:
-        drawn = source.part.guard.retrying(source.part.reader.look, request)
-        return _describe(source, drawn, request.index)
+        return source.part.guard.retrying(source.part.reader.look, request)
     # With no fields it reads nothing, and is no learner's batch.
     batch = source.whole.send(request.with_fields([]).with_options(ids=True, limited=False)).rows
     batch |= {"steps": batch.pop(STEP_ID), "number": np.arange(request.options.batch_size)}
     batch = {key: batch[key] for key in batch.keys() - {"sample/mask", "sample/lengths"}}
-    return _describe(
-        source,
-        Drawn.of_note(NoteUse(request.options, request.index, None, batch=batch)),
-        request.index,
-    )
+    return Drawn.of_note(NoteUse(request.options, request.index, None, batch=batch))
 
 
 def _value(key: str, text: str) -> Any:
@@ -107,17 +121,20 @@ def _check_size(options: SampleOptions) -> None:
         )
 
 
-def _describe(source: Source, drawn: Drawn, index: int) -> Message:
+def _describe(source: Source, name: str, learner: Learner | None, seen: Seen) -> Message:
     """`Drawn.batch`, the options, and for each of its `episodes` that is held, the id by serial."""
-    options = drawn.request.options
+    drawn, options = seen.drawn, seen.drawn.request.options
     _check_size(options)
-    arrays = drawn.batch(index)
+    arrays = drawn.batch(seen.number)
     serials = np.unique(arrays["steps"][arrays["steps"] != NO_STEP] >> ROW_BITS)
     held = described(source, serials << ROW_BITS)
     header = {
         # A seed may have more digits than JavaScript's numbers.
         "options": options.to_json() | {"seed": str(options.seed)},
-        "index": str(index),
+        "kept": name,
+        "seconds": time.time() - seen.time,
+        "learner": learner and _about(learner, seen),
+        "index": str(seen.number),
         "drawn": not drawn.is_read,
         "episodes": {
             serial: held[serial].id if serial in held else "" for serial in serials.tolist()

@@ -1,20 +1,37 @@
-"""Episodes as the viewer lists them: any page, the next in the order, and erasing a selection."""
+"""Episodes as the viewer lists them: any page, the next in the order, and changing a selection."""
 
+import contextlib
 import dataclasses
-from typing import Any
+import hashlib
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
-from replaysvc.api.viewer.queries import EraseQuery, Filters, NeighbourQuery, PageQuery
+from replaysvc.api.viewer.queries import CountedQuery, Filters, NeighbourQuery, PageQuery, TagEdit
 from replaysvc.api.viewer.source import Source
 from replaysvc_core.arrays import Array, json_number
-from replaysvc_core.errors import Conflict, NotFound
+from replaysvc_core.errors import Conflict, InvalidInput, NotFound, TooLarge
 from replaysvc_core.info import EpisodeFilters, EpisodeInfo, Matches, shown_scores
 from replaysvc_core.messages import Json
-from replaysvc_core.requests import DescribeEpisodes, EraseEpisodes, GetEpisode, MatchEpisodes
-from replaysvc_core.tags import tag_filter
-from replaysvc_core.update import ROW_BITS
+from replaysvc_core.problems import PROBLEM_KINDS
+from replaysvc_core.requests import (
+    DescribeEpisodes,
+    EditTags,
+    EraseEpisodes,
+    FindProblems,
+    GetEpisode,
+    MatchEpisodes,
+)
+from replaysvc_core.tags import MAX_TAGS, tag_filter
+from replaysvc_core.update import NO_STEP, ROW_BITS
 from replaysvc_core.wire import to_json
+
+Q = TypeVar("Q", bound=Filters)
+# For so long one request looks through rows for problems. The page then asks again.
+SEARCH_SECONDS = 0.5
+_MAX_TAGGED, _TAGGED_AT_ONCE = 10_000, 16
 
 
 def episode_json(episode: EpisodeInfo) -> Json:
@@ -43,9 +60,14 @@ def described(source: Source, steps: Array) -> dict[int, EpisodeInfo]:
 
 
 def browse(source: Source, query: PageQuery) -> Json:
-    """A page of the episodes that match, their number, and the moment at which it was `counted`."""
+    """A page of the episodes that match, and what was `counted`, to find just those again."""
+    query = _with_typed_tags(source, query)
+    unread = source.send(FindProblems(SEARCH_SECONDS)).unread_rows if query.problem else 0
     found = _matching(source, query)
     count, steps, keys = len(found.rows), found.step_id, _sort_keys(found, query)
+    counted = {"moment": found.moment, "matches": count, "tag": query.tag or []}
+    if query.problem and count:
+        counted |= {"digest": _digest(found), "until": found.started.max().item()}
     # Past the end, as after a deletion, comes the last page.
     offset = min(query.offset, max(0, count - 1) // query.limit * query.limit)
     if query.order == "desc":
@@ -53,42 +75,104 @@ def browse(source: Source, query: PageQuery) -> Json:
     held = described(source, steps := steps[_ranks(keys, offset, query.limit)])
     return {
         "episodes": [episode_json(held[s]) for s in (steps >> ROW_BITS).tolist() if s in held],
+        "problems": to_json(source.send(FindProblems(0, steps)).described) if query.problem else [],
+        "unread_rows": unread,
         "offset": offset,
         "matches": count,
-        "counted": {"moment": found.moment, "matches": count},
+        "counted": counted,
     }
 
 
 def neighbour(source: Source, id: str, query: NeighbourQuery) -> str | None:
     """The id of the next episode that matches, or the previous. This one need not match."""
-    here, found = source.send(GetEpisode(id)), _matching(source, query)
-    found = found.take(found.step_id >> ROW_BITS != here.step_id >> ROW_BITS)
-    own: Any = here.step_id, here.rows, shown_scores(np.array(here.score)), here.started
+    found, is_reversed = _matching(source, query), (query.order == "desc") != query.backward
+    try:
+        here = source.send(GetEpisode(id))
+        own: Any = here.step_id, here.rows, shown_scores(np.array(here.score)), here.started
+    except NotFound:
+        own = NO_STEP if query.step is None else query.step, query.rows, query.score, query.started
+    found = found.take(found.step_id >> ROW_BITS != own[0] >> ROW_BITS)
     columns = found.step_id, found.rows, found.score, found.started
     steps, rows, score, started = (np.append(*pair) for pair in zip(columns, own, strict=True))
     both = Matches(steps, rows, score, started, found.moment)
     by_time = np.lexsort((both.step_id, both.started))
     order = by_time[_sort_keys(both.take(by_time), query).argsort(kind="stable")]
-    order = order[::-1] if (query.order == "desc") != query.backward else order
-    for step in both.step_id[order[(order == len(found.rows)).argmax() + 1 :]]:
+    steps = steps[order[::-1] if is_reversed else order]
+    # From an episode whose place is not known, the list begins anew.
+    start = 0 if own[0] == NO_STEP else (steps == own[0]).argmax() + 1
+    for step in steps[start:][steps[start:] != NO_STEP]:
         for episode in described(source, np.array([step])).values():
             return episode.id
     return None
 
 
-def erase(source: Source, query: EraseQuery) -> int:
-    """Erase the episodes that were counted, but none that has begun or changed since then."""
+def erase(source: Source, query: CountedQuery) -> int:
+    return source.send(EraseEpisodes(_counted(source, query)))
+
+
+def tag(source: Source, query: CountedQuery, edit: TagEdit) -> int:
+    """Gives the number of episodes that have been tagged."""
+    if query.matches > _MAX_TAGGED:
+        raise TooLarge(f"the viewer tags up to {_MAX_TAGGED:,} episodes at once")
+    held = described(source, _counted(source, query)).values()
+
+    def one(episode: EpisodeInfo) -> bool:
+        with contextlib.suppress(NotFound):
+            source.send(EditTags(episode.id, edit.add, edit.remove))
+            return True
+        return False
+
+    # Edits that wait together share a sync of the journal.
+    with ThreadPoolExecutor(_TAGGED_AT_ONCE, "replaysvc-tags") as threads:
+        return sum(threads.map(one, held))
+
+
+def _counted(source: Source, query: CountedQuery) -> Array:
+    """The episodes that were counted, but none that has begun or changed since then."""
     steps = _matching(source, query, query.moment).step_id
-    if len(steps) > query.matches:
-        raise Conflict(f"{len(steps)} episodes match now, and not {query.matches}: none was erased")
-    return source.send(EraseEpisodes(steps))
+    # An episode may turn into an outlier with no change of its own.
+    is_other = query.problem and _digest(_matching(source, query)) != query.digest
+    if is_other or len(steps) > query.matches:
+        raise Conflict("other episodes match now than were counted, so none was changed")
+    return steps
+
+
+def _digest(found: Matches) -> str:
+    return hashlib.sha256(np.sort(found.step_id >> ROW_BITS).tobytes()).hexdigest()
 
 
 def _matching(source: Source, query: Filters, unchanged_since: str | None = None) -> Matches:
+    query = _with_typed_tags(source, query)
     filters = {
         field.name: getattr(query, field.name) for field in dataclasses.fields(EpisodeFilters)
     }
-    return source.send(MatchEpisodes(EpisodeFilters(**filters), query.text, unchanged_since))
+    found = source.send(MatchEpisodes(EpisodeFilters(**filters), query.text, unchanged_since))
+    if not query.problem:
+        return found
+    problems = source.send(FindProblems(0))
+    kinds = [at for at, kind in enumerate(PROBLEM_KINDS) if query.problem in (kind, "any")]
+    serials = problems.steps[np.isin(problems.kinds, kinds)] >> ROW_BITS
+    return found.take(np.isin(found.step_id >> ROW_BITS, serials))
+
+
+def _with_typed_tags(source: Source, query: Q) -> Q:
+    """Commas and then spaces part tags, unless some episode has the tag with them in it."""
+
+    def read(text: str, separators: list[str | None]) -> list[str]:
+        parts = text.split(separators[0]) if separators else [text]
+        if parts == [text]:
+            return read(text, separators[1:]) if separators else parts
+        for tag in dict.fromkeys((text, text.strip())):
+            if len(source.send(MatchEpisodes(EpisodeFilters(tag=[tag]))).rows):
+                return [tag]
+        parts = re.sub(" ?= ?", "=", text).split(separators[0])
+        if len(parts) > MAX_TAGS:
+            raise InvalidInput(f"an episode has at most {MAX_TAGS} tags, and these are more")
+        return [tag for part in parts if part.strip() for tag in read(part, separators[1:])]
+
+    # Text with no tag in it matches nothing, rather than everything.
+    tags = [tag for text in query.typed or () for tag in read(text, [",", None]) or [text]]
+    return dataclasses.replace(query, tag=[*(query.tag or ()), *tags] or None, typed=None)
 
 
 def _sort_keys(found: Matches, query: Filters) -> Array:

@@ -1,18 +1,24 @@
-"""A dataset's scores, lengths and draws, at a size that does not grow with it."""
+"""A dataset's scores, lengths, problems and draws, at a size that does not grow with it."""
 
 from typing import Any
 
 import numpy as np
 
+from replaysvc.api.viewer.episodes import SEARCH_SECONDS
 from replaysvc.api.viewer.source import Source
 from replaysvc_core.arrays import Array
 from replaysvc_core.info import EpisodeFilters
 from replaysvc_core.messages import Json
-from replaysvc_core.requests import MatchEpisodes
+from replaysvc_core.problems import PROBLEM_KINDS
+from replaysvc_core.ranges import distinct
+from replaysvc_core.requests import FindProblems, GetEpisode, MatchEpisodes
+from replaysvc_core.update import ROW_BITS
+from replaysvc_core.wire import to_json
 
 _SCORE_GROUPS = 120
 _LENGTH_BINS = 30
 _DRAW_BINS = 20
+_PROBLEMS_LISTED = 12
 
 
 def profile(source: Source) -> Json:
@@ -23,6 +29,24 @@ def profile(source: Source) -> Json:
         "scores": _score_groups(scored.score, scored.started),
         "not_finite": len(ended.rows) - len(scored.rows),
         "lengths": _length_bins(ended.rows - 1),
+    }
+
+
+def problems(source: Source, episode: str | None) -> Json:
+    """How many episodes have each kind of problem, and the findings of this one or the latest."""
+    found = source.send(FindProblems(SEARCH_SECONDS))
+    serials = found.steps >> ROW_BITS
+    steps = distinct(serials)[-_PROBLEMS_LISTED:] << ROW_BITS
+    if episode is not None:
+        steps = np.array([source.send(GetEpisode(episode)).step_id])
+    return {
+        "kinds": {
+            kind: len(distinct(serials[found.kinds == at])) for at, kind in enumerate(PROBLEM_KINDS)
+        },
+        "episodes": len(distinct(serials)),
+        "problems": to_json(source.send(FindProblems(0, steps)).described if len(serials) else []),
+        "rows": found.rows,
+        "unread_rows": found.unread_rows,
     }
 
 

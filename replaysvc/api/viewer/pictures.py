@@ -18,7 +18,11 @@ from replaysvc_core.pictures import HAS_JPEG, encode_pictures
 
 _NOT_FINITE = (255, 0, 255)
 _QUALITY = 80
-_SAMPLED_FRAMES, _SAMPLED_NUMBERS = 16, 1 << 16
+# The frames also stay within a few megabytes.
+_SAMPLED_FRAMES, _SAMPLED_NUMBERS = 512, 1 << 16
+# Zero is no reading if the least other value is above this share of their range, unless it makes
+# up more than that share of the pixels.
+_APART, _MOST_HOLES = 0.1, 0.5
 # The ranges that pictures are usually normalised to, narrowest first.
 _USUAL = ((0.0, 1.0), (-0.5, 0.5), (-1.0, 1.0), (0.0, 255.0))
 # Bytes that stay below this are labels, and on the whole range would all be black.
@@ -29,11 +33,9 @@ def fitted_range(field: Field, sample: Array) -> tuple[float, float]:
     """The values to show as black and as white, so that a few wild ones do not hide the rest."""
     if isinstance(field.classes, int):
         return 0, max(1, field.classes - 1)
-    # An odd stride, which is no multiple of 3 either, meets every channel.
-    values = sample.ravel()[:: sample.size // _SAMPLED_NUMBERS // 6 * 6 + 1].astype(np.float64)
-    values = values[np.isfinite(values)]
+    values = sample[np.isfinite(sample)] if field.dtype.kind == "f" else sample.ravel()
     if field.dtype.kind in "biu" and len(values):
-        least, most = float(sample.min()), float(sample.max())
+        least, most = float(values.min()), float(values.max())
         if field.dtype == np.uint8:
             return 0, most if 0 < most < _LABELS else 255
         if most - least < 256:
@@ -42,14 +44,19 @@ def fitted_range(field: Field, sample: Array) -> tuple[float, float]:
         values = values[values != np.iinfo(field.dtype).max]
     if not len(values):
         return 0, 1
-    # Or they mark it with zero.
-    low, high = np.quantile(values[values != 0] if values.any() else values, [0.02, 0.98])
-    with np.errstate(over="ignore"):
-        near = values[(values >= low - (high - low)) & (values <= high + (high - low))]
-    low, high = (
-        float(end)
-        for end in ((near.min(), near.max()) if low < high else (values.min(), values.max()))
-    )
+    # Or they mark it with zero, which then lies apart from the readings.
+    readings = values[values != 0] if values.any() else values
+    # An odd stride, which is no multiple of 3 either, meets every channel.
+    some = readings[:: len(readings) // _SAMPLED_NUMBERS // 6 * 6 + 1].astype(np.float64)
+    low, high = np.quantile(some, [0.05, 0.95])
+    if low < high:
+        with np.errstate(over="ignore"):
+            margin = 2 * (high - low)
+            near = readings[(readings >= low - margin) & (readings <= high + margin)]
+        zeros = 1 - len(readings) / len(values)
+        has_zero = zeros > _MOST_HOLES or (zeros and near.min() < _APART * (high - low))
+        values = np.array([near.min(), near.max(), *[0] * bool(has_zero)], np.float64)
+    low, high = float(values.min()), float(values.max())
     for a, b in _USUAL if field.dtype.kind == "f" else ():
         if (
             a <= low

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from replaysvc_core.info import EpisodeFilters, Order
+from replaysvc_core.problems import ProblemKind
 from replaysvc_core.wire import Count, Positive, RowNumber
 
 Finite = Annotated[float, Meta(ge=-float_info.max, le=float_info.max)]
@@ -29,7 +30,10 @@ class Filters(EpisodeFilters):
 
     order: Order = "desc"
     tag: Annotated[list[str], Meta(max_length=64)] | None = None
+    # Further tags as someone has typed them, so each may be several.
+    typed: Annotated[list[Annotated[str, Meta(max_length=2048)]], Meta(max_length=16)] | None = None
     text: str = ""
+    problem: ProblemKind | Literal["any"] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,17 +46,28 @@ class PageQuery(Filters):
 
 @dataclass(frozen=True)
 class NeighbourQuery(Filters):
-    """Which way to go through the episodes."""
+    """Which way to go through the episodes, and where this one was, in case it has been erased."""
 
     backward: bool = False
+    step: Count | None = None
+    rows: Count = 0
+    score: float = 0.0
+    started: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class EraseQuery(Filters):
+class CountedQuery(Filters):
     """The filters, and what a page said was `counted`."""
 
     moment: str
     matches: int
+    digest: str = ""
+
+
+class ProblemsQuery(Struct):
+    """Whose findings to put into words: those of this episode, or else of the first few."""
+
+    episode: str | None = None
 
 
 class TagEdit(Struct):
@@ -63,7 +78,7 @@ class TagEdit(Struct):
 
 
 class FindQuery(Struct):
-    """What to look for, past which row."""
+    """What to look for, from which row on."""
 
     what: Literal["flaw", "reward"]
     row: RowNumber

@@ -17,7 +17,8 @@ from replaysvc.api.viewer.status import status
 from replaysvc.api.workers import HttpCall, ThreadPools
 from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.messages import Json, Message
-from replaysvc_core.requests import EditTags, GetSchema, ReadRows
+from replaysvc_core.requests import EditTags, GetEpisode, GetSchema, ReadRows
+from replaysvc_core.tags import tag_filter
 from replaysvc_core.update import ROW_MASK
 
 _D = "/viewer/api/datasets/{name}"
@@ -50,6 +51,10 @@ def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
     async def viewer_profile(call: HttpCall) -> Response:
         return await of_dataset(call, figures.profile)
 
+    @router.add("GET", _D + "/problems")
+    async def viewer_problems(call: HttpCall, query: queries.ProblemsQuery) -> Response:
+        return await of_dataset(call, lambda source: figures.problems(source, query.episode))
+
     @router.add("GET", _D + "/draws")
     async def viewer_draws(call: HttpCall) -> Response:
         return await of_dataset(call, figures.draws)
@@ -59,10 +64,19 @@ def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
         return await of_dataset(call, lambda source: episodes.browse(source, query))
 
     @router.add("DELETE", _D + "/episodes")
-    async def viewer_erase(call: HttpCall, query: queries.EraseQuery) -> Response:
+    async def viewer_erase(call: HttpCall, query: queries.CountedQuery) -> Response:
         return await workers.write(
             call, lambda _: json_response({"erased": episodes.erase(Source(service, call), query)})
         )
+
+    @router.add("POST", _D + "/tags")
+    async def viewer_tag_all(call: HttpCall, query: queries.CountedQuery) -> Response:
+        def edit(given: queries.TagEdit) -> Json:
+            # With one id, all edits but the first would be taken for its copies.
+            call.id = None
+            return {"tagged": episodes.tag(Source(service, call), query, given)}
+
+        return await write_json(workers, call, queries.TagEdit, edit)
 
     @router.add("GET", _E + "/next")
     async def viewer_next(call: HttpCall, id: str, query: queries.NeighbourQuery) -> Response:
@@ -71,8 +85,9 @@ def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
     @router.add("POST", _E + "/tags")
     async def viewer_tags(call: HttpCall, id: str) -> Response:
         def edit(given: queries.TagEdit) -> Json:
-            Source(service, call).send(EditTags(id, given.add, given.remove))
-            return {}
+            before = (source := Source(service, call)).send(GetEpisode(id)).tags
+            source.send(EditTags(id, given.add, given.remove))
+            return {"before": tag_filter(before)}
 
         return await write_json(workers, call, queries.TagEdit, edit)
 

@@ -10,7 +10,7 @@ import numpy as np
 from replaysvc.api.viewer.episodes import described
 from replaysvc.api.viewer.source import Source
 from replaysvc.engine.limits import Limits
-from replaysvc_core.arrays import Array
+from replaysvc_core.arrays import Array, array_to_json
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
 from replaysvc_core.fields import Field, parse_field
@@ -27,6 +27,7 @@ _BLOCK_BYTES = 8 << 20
 # One search looks through about this much, and the page then asks for the next.
 _SEARCH_BYTES = 64 << 20
 _SAMPLE_STRETCHES = 16
+_NAMED_ELEMENTS = 4
 
 
 class Values(NamedTuple):
@@ -130,28 +131,31 @@ class Rows:
         return np.asarray(values.array[values.states == VALUE])
 
     def find(self, episode: str, what: str, row: int, backward: bool) -> Json:
-        """The nearest row past this one with a "reward" that is not zero, or a "flaw" in a float.
+        """The nearest row from this one on with a "reward" that is not zero, or a float's "flaw".
 
-        Gives its `row` and `field`; or the row that it `reached`, if there are more to look at.
+        Gives its `row`, and for each of its `fields` that has any, their `count` and the first
+        `elements` with their `values`. Or it gives the `next` row, if there are more to look at.
         """
         fields, held = self._schema.fields, self._source.send(GetEpisode(episode))
         floats = [name for name, field in fields.items() if field.dtype.kind == "f"]
         names = floats if what == "flaw" else list(filter(is_reward, fields))
         first, stop, serial = held.first_row, held.first_row + held.rows, held.step_id >> ROW_BITS
         left = (
-            range(min(row, stop) - 1, first - 1, -1)
-            if backward
-            else range(max(row + 1, first), stop)
+            range(min(row, stop - 1), first - 1, -1) if backward else range(max(row, first), stop)
         )
         some = left[: max(1, _SEARCH_BYTES // (64 + sum(fields[n].row_bytes for n in names)))]
-        steps, hits = np.arange(some.start, some.stop, some.step) + (serial << ROW_BITS), []
-        for name in names:
-            array = self.read(np.sort(steps), name).array[:: some.step]
+        steps = np.arange(some.start, some.stop, some.step) + (serial << ROW_BITS)
+        hits: dict[int, Json] = {}
+        for name in names if some else ():
+            array = self.read(np.sort(steps), name).array[:: some.step].reshape(len(some), -1)
             odd = ~np.isfinite(array) if what == "flaw" else array != 0
-            hits += [(at, name) for at in np.flatnonzero(odd.any(tuple(range(1, odd.ndim))))[:1]]
+            for at in np.flatnonzero(odd.any(1))[:1].tolist():
+                named = np.flatnonzero(odd[at])[:_NAMED_ELEMENTS]
+                found = {"count": odd[at].sum().item(), "elements": named.tolist()}
+                hits.setdefault(at, {})[name] = found | {"values": array_to_json(array[at, named])}
         if hits:
-            return {"row": some[min(hits)[0]], "field": min(hits)[1]}
-        return {"reached": some[-1]} if len(some) < len(left) else {}
+            return {"row": some[min(hits)], "fields": hits[min(hits)]}
+        return {"next": left[len(some)]} if len(some) < len(left) else {}
 
 
 def _held(episodes: dict[int, EpisodeInfo], step: int, count: int) -> tuple[str, int, int] | None:

@@ -21,7 +21,9 @@ from replaysvc_core.requests import NoteUse, StreamName
 from replaysvc_core.sampling.drawn import Drawn
 from replaysvc_core.sampling.episodes import arrival, filter_of
 
-_LEARNERS, _KEPT = 128, 256
+_LEARNERS = 128
+# The batches that are kept have so many cells in all, and each counts for so many more.
+_KEPT_CELLS, _KEPT_COST = 1 << 21, 4096
 # A stream that plans further ahead than this many replies shows an earlier batch.
 _REPLIES_AHEAD = 512
 # Ages and priorities are noted for this many sequences a reply, in at most 100 replies a second.
@@ -78,7 +80,7 @@ class Draws:
         self._following: collections.OrderedDict[Any, Following] = collections.OrderedDict()
         self._numbers = itertools.count(1)
         # The batches that people have looked at lately, by the names in their addresses.
-        self.kept: dict[str, tuple[Learner, Seen]] = {}
+        self.kept: dict[str, tuple[Learner | None, Seen]] = {}
         # When some sequences were drawn, and their starts' ages and priorities then.
         self._notes: collections.deque[tuple[float, Array, Array]] = collections.deque(
             maxlen=_NOTES
@@ -96,13 +98,14 @@ class Draws:
             if following.seen and following.is_at(note.options.seed, note.used):
                 following.seen = following.seen._replace(is_last=True)
 
-    def keep(self, learner: Learner, seen: Seen) -> str:
+    def keep(self, learner: Learner | None, seen: Seen) -> str:
         """Hold on to a batch, however far its learner goes on. Gives its name in `kept`."""
         names = (name for name, (_, other) in self.kept.items() if other is seen)
         name = next(names, None) or secrets.token_hex(6)
         self.kept[name] = self.kept.pop(name, (learner, seen))
-        if len(self.kept) > _KEPT:
-            del self.kept[next(iter(self.kept))]
+        cells = sum(other.drawn.is_first.size + _KEPT_COST for _, other in self.kept.values())
+        while cells > _KEPT_CELLS and len(self.kept) > 1:
+            cells -= self.kept.pop(next(iter(self.kept)))[1].drawn.is_first.size + _KEPT_COST
         return name
 
     def drew(self, learner: Learner, drawn: Drawn, slots: Array, rows: Array) -> None:

@@ -91,7 +91,8 @@ class EpisodeTable(EpisodeColumns):
         return slots
 
     def set_tags(self, slot: int, tags: Tags) -> None:
-        if tags != (self.tags[slot] or []):
+        # By their spelling, since Python takes 0 and False for equal, and a filter does not.
+        if repr(tags or None) != repr(self.tags[slot] or None):
             self.tags[slot] = tags or None
             self.relabelled.add(self.serial.item(slot))
             self.changed(slot)

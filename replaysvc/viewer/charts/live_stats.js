@@ -2,6 +2,7 @@
 
 import { h, percent } from "../lib/dom.js";
 import { bytes, count, duration, number, plural } from "../lib/format.js";
+import { reasonInWords } from "../lib/reasons.js";
 
 const RATE_SECONDS = 10;
 
@@ -96,7 +97,7 @@ export function waitNotice({ kind, requests, host, labels, seconds, reason }) {
   return notice(
     "waiting",
     `${who} ${requests === 1 ? "has" : "have"} waited ${duration(seconds)}:`,
-    reason,
+    reasonInWords(reason),
   );
 }
 

@@ -75,6 +75,6 @@ export async function loadSeries(server, dataset, query, width) {
     ),
     marked(flags, SPIKE, "line spike", (at) => `M${SIDE * x(at)} -70v70`),
   );
-  const unset = flags.some((own) => own & UNSET) && h("span.legend", null, "grey: unset");
+  const unset = flags.some((own) => own & UNSET) && h("span.legend", null, "grey: no value");
   return { marks: [marks, over, unset], down, lines: header.lines };
 }

@@ -1,7 +1,7 @@
 // The exact values of one field in one row.
 
 import { h } from "../lib/dom.js";
-import { elementName, elements, isText } from "../lib/fields.js";
+import { elementName, elements, isText, lacking } from "../lib/fields.js";
 import { exact } from "../lib/format.js";
 import { NO_ROW, UNSET } from "../lib/rows.js";
 import { extent } from "../lib/tensors.js";
@@ -29,7 +29,7 @@ function summary(field, values) {
 /** The values of the elements that have `lines`, or all if they are few, or else their range. */
 export function describe(field, { state, values }, lines = []) {
   if (state === UNSET || state === NO_ROW)
-    return h("span.note", null, state === UNSET ? "unset" : "erased");
+    return h("span.note", null, state === UNSET ? lacking(field) : "erased");
   if (isText(field))
     return values[0] ? h("span.text", null, values[0]) : h("span.note", null, "empty");
   if (!lines.length && elements(field) > FEW) return h("span", null, summary(field, values));

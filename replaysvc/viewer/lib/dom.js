@@ -29,10 +29,39 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** Like `fill`, but leaves equal content alone, and with it the focus and any selected text. */
+/** Whether one node may be changed into the other. A link never comes to lead elsewhere. */
+const isAlike = (old, fresh) =>
+  old.nodeName === fresh.nodeName && old.getAttribute?.("href") === fresh.getAttribute?.("href");
+
+function patch(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) return void (old.data = fresh.data);
+  // A canvas has its size from whoever paints it.
+  for (const name of old.matches("canvas") ? [] : old.getAttributeNames())
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) {
+    if (name === "style") old.style.cssText = value;
+    else old.setAttribute(name, value);
+  }
+  patchChildren(old, [...fresh.childNodes]);
+}
+
+function patchChildren(element, children) {
+  const before = [...element.childNodes];
+  children.forEach((fresh, at) => {
+    const old = before[at];
+    if (!old) element.append(fresh);
+    else if (!isAlike(old, fresh)) old.replaceWith(fresh);
+    else if (!old.isEqualNode(fresh)) patch(old, fresh);
+  });
+  for (const old of before.slice(children.length)) old.remove();
+}
+
+/**
+ * Like `fill`, but changes only what differs. So the focus, a selection and a click that is under
+ * way all outlast it. It is for content that has no listeners.
+ */
 export function refill(element, ...children) {
-  const fresh = fill(element.cloneNode(), children);
-  if (!fresh.isEqualNode(element)) element.replaceChildren(...fresh.childNodes);
+  patchChildren(element, [...fill(element.cloneNode(), children).childNodes]);
 }
 
 export function labelled(text, ...controls) {
@@ -69,17 +98,20 @@ export function openDialog(parent, title, ...children) {
   return dialog;
 }
 
-/** Whether the user agrees to erase something for good. */
-export function confirmErasure(parent, title, yes, ...text) {
-  const button = (kind, value, name) => h(kind, { onclick: () => dialog.close(value) }, name);
-  const buttons = [button("button", "", "Keep"), button("button.danger", "yes", yes)];
-  const dialog = openDialog(
-    parent,
-    title,
-    h("p", null, text),
-    h("div.row.tight.answers", null, buttons),
-  );
+/** Whether the user agrees. `no` names a button, and `yes` is one. */
+export function ask(parent, title, [no, yes], ...children) {
+  const refuse = h("button", { type: "button", onclick: () => dialog.close() }, no);
+  const onsubmit = (event) => {
+    event.preventDefault();
+    dialog.close("yes");
+  };
+  const buttons = h("div.row.tight.answers", null, refuse, yes);
+  const dialog = openDialog(parent, title, h("form.stack.tight", { onsubmit }, children, buttons));
   return new Promise((answer) =>
     dialog.addEventListener("close", () => answer(dialog.returnValue === "yes")),
   );
 }
+
+/** Whether the user agrees to erase something for good. */
+export const confirmErasure = (parent, title, yes, ...text) =>
+  ask(parent, title, ["Keep", h("button.danger", null, yes)], h("p", null, text));

@@ -12,6 +12,9 @@ export const isText = (field) => field.dtype === "str";
 /** Whether it says the same on nearly every row, so that a chart of it is rarely wanted. */
 export const isFlag = (field) => FLAGS.includes(field.name);
 
+/** What a row that has no value for it is called. */
+export const lacking = (field) => (field.mutable ? "unset" : "absent");
+
 const own = (object, key) => (object && Object.hasOwn(object, key) ? object[key] : undefined);
 
 function rank(field) {

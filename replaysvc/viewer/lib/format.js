@@ -8,6 +8,8 @@ export const count = (value) => WHOLE.format(value);
 
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
+export const list = (words) => new Intl.ListFormat("en-GB").format(words);
+
 const notFinite = (value) => String(value).replace("Infinity", "∞");
 
 /** Rounded, for rates and means. It also takes the server's strings for NaN and the infinities. */

@@ -1,7 +1,7 @@
 // What a page is given: its place in the document, the server, its status, and a lifetime.
 
 import { current } from "./address.js";
-import { h, say } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { Server } from "./server.js";
 
 const banner = document.getElementById("problem");
@@ -12,9 +12,9 @@ export class View {
   #ended = new AbortController();
   #listeners = [];
 
-  /** `name` is the dataset's, if the page is about one. */
-  constructor(watcher, status, name) {
-    Object.assign(this, { watcher, status, name, signal: this.#ended.signal });
+  /** `name` is the dataset's, if any. What a page puts into `kept` outlasts its being made anew. */
+  constructor(watcher, status, name, kept) {
+    Object.assign(this, { watcher, status, name, kept, signal: this.#ended.signal });
     this.server = new Server({
       signal: this.signal,
       identity: this.dataset?.identity,
@@ -31,7 +31,7 @@ export class View {
 
   close() {
     this.#ended.abort();
-    say(banner, "");
+    banner.hidden = true;
   }
 
   update(status) {
@@ -47,13 +47,16 @@ export class View {
 
   /** Runs something that the user asked for. Its error shows until the next such thing. */
   async attempt(task) {
-    say(banner, "");
+    banner.hidden = true;
     try {
       await task();
     } catch (error) {
       if (this.signal.aborted || error.name === "AbortError") return;
       if (error.status === undefined) console.error(error);
-      say(banner, error.message);
+      const again = h("button.small", { onclick: () => this.attempt(task) }, "Try again");
+      const close = h("button.small", { onclick: () => (banner.hidden = true) }, "Dismiss");
+      const text = error.silent ? "What you asked for got no answer." : error.message;
+      fill(banner, h("span", null, text), error.silent && again, close).hidden = false;
     }
     this.watcher.askNow();
   }

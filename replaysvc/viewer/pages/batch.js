@@ -5,8 +5,9 @@ import { fill, h, labelled, refill, select } from "../lib/dom.js";
 import { fieldsOf, isFlag, PRIORITY } from "../lib/fields.js";
 import { count, timeOfDay } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
+import { reasonInWords } from "../lib/reasons.js";
 import { viewerPath } from "../lib/server.js";
-import { learnerName } from "./learners.js";
+import { namedLearners } from "./learners.js";
 import { sequences } from "./sequences.js";
 
 // By their names in the address: a title, and the choices or an example.
@@ -92,8 +93,16 @@ async function loadBatch(server, name, { field: _, size, ...options }) {
   return server.frame(viewerPath(name, "batch"), { ...query, batch_size: size || MAIN.size[1] });
 }
 
+function whose({ learner: { label, rank, worker, is_last: isLast }, index, drawn }, time) {
+  const batch = `this ${drawn ? `batch, number ${index},` : "batch"} at ${time}.`;
+  if (worker !== null)
+    return `DataLoader worker ${worker} of ${label} read ${batch} It may be ahead of the training loop. `;
+  const then = isLast ? "Its stream stopped there. " : "It may have taken later ones. ";
+  return `${label} had ${batch} ${rank === null ? "" : then}`;
+}
+
 function caption({ header, arrays }, field) {
-  const { options, index, learner, seconds, drawn } = header;
+  const { options, learner, time, drawn } = header;
   const { batch_size: size, fields, goal: _, seed, ...rest } = options;
   const settings = Object.entries(rest).map(([key, value]) => `${key}=${JSON.stringify(value)}`);
   const here = arrays.get("number").length;
@@ -103,12 +112,7 @@ function caption({ header, arrays }, field) {
   return h(
     "p.note.legend-line",
     null,
-    learner &&
-      h(
-        "strong",
-        null,
-        `${learner.label} had this ${drawn ? `batch, number ${index},` : "batch"} at ${timeOfDay(Date.now() - 1000 * seconds)}. `,
-      ),
+    learner ? h("strong", null, whose(header, time)) : `Sampled at ${time}.`,
     learner &&
       h(
         "code",
@@ -130,13 +134,13 @@ function sourceMenu(view, state, chosen) {
   const key = ({ label, stream }) => JSON.stringify({ learner: label, stream });
   const menu = h("select", { onchange: () => chosen(JSON.parse(menu.value)) });
   const list = () => {
-    const learners = view.dataset.learners.toSorted((a, b) => a.stream - b.stream);
+    const learners = namedLearners(view.dataset);
     const named = view.dataset.learners.filter(({ label }) => label === state.learner);
     const own = named.find(({ stream }) => stream === Number(state.stream)) ?? named[0];
     const missing = state.learner && !own && [key({ label: state.learner }), state.learner];
     const choices = [
       ["{}", "A new sample"],
-      ...learners.map((one) => [key(one), learnerName(one)]),
+      ...learners.map((one) => [key(one), one.name]),
       missing,
     ];
     refill(
@@ -181,6 +185,9 @@ export function batchPage(view) {
       const found = await loadBatch(server, view.name, asked);
       return () => {
         batch = found;
+        batch.header.time = timeOfDay(Date.now() - 1000 * found.header.seconds);
+        // Back, a reload and a shared link all come to this very batch.
+        remember({ kept: (state.kept = found.header.kept) });
         draw();
       };
     } catch (error) {
@@ -189,7 +196,11 @@ export function batchPage(view) {
       return () =>
         fill(
           pane.content,
-          h("p.card.nothing", null, `A learner would wait: ${error.details.reason}.`),
+          h(
+            "p.card.nothing",
+            null,
+            `A learner would wait: ${reasonInWords(error.details.reason)}.`,
+          ),
         );
     }
   });
@@ -201,11 +212,12 @@ export function batchPage(view) {
     go(Object.assign(state, changes));
     load();
   };
+  const latest = () => replace({ learner: state.learner, stream: state.stream });
   const arrange = () =>
     fill(
       controls,
       state.learner
-        ? h("button.primary", { onclick: load }, "Show its latest")
+        ? h("button.primary", { onclick: latest }, "Show its latest")
         : optionsForm(state, replace),
     );
   const source = sourceMenu(view, state, (chosen) => {

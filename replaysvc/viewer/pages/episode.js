@@ -11,8 +11,9 @@ import { Playhead } from "../player/playhead.js";
 import { Span } from "../player/span.js";
 import { Stage } from "../player/stage.js";
 import { score, stateBadges } from "./badges.js";
-import { curation, deleteButton } from "./curation.js";
+import { deleteButton, review } from "./curation.js";
 import { downloads } from "./downloads.js";
+import { problemsOfEpisode } from "./problems.js";
 
 const [FOLLOWING_PAUSE, PAUSE] = [150, 1000];
 const KEYS = [
@@ -24,6 +25,10 @@ const KEYS = [
   ["Shift", "by ten, or backward"],
   ["+ −", "zoom"],
   ["J K", "next episode, previous"],
+];
+const MARKING_KEYS = [
+  ["S F", "mark success, failure"],
+  ["U", "undo a mark"],
 ];
 
 function facts(name, summary) {
@@ -64,7 +69,11 @@ function terminalPane(view, episode) {
 
 export function episodePage(view) {
   const { id, origin } = view.status.episode;
-  const episode = { id, stretch: (start, rows) => `${BigInt(origin) + BigInt(start)}:${rows}` };
+  const episode = {
+    id,
+    origin,
+    stretch: (start, rows) => `${BigInt(origin) + BigInt(start)}:${rows}`,
+  };
   const about = h("div.in-row");
   view.watch(({ episode: summary }) => {
     const { first_row: first, rows, running } = summary;
@@ -78,6 +87,9 @@ export function episodePage(view) {
   const stage = new Stage(view, episode, span.element);
   const given = whole(view.options.step, 0, 2 ** 32, null);
   let inAddress = given;
+  // A new field makes the page anew, and may come with the row that ends the episode.
+  const before = view.kept.playhead?.episode.origin === origin && view.kept.playhead;
+  const start = !before ? given : before.following ? null : before.step;
   const onMove = () => {
     const step = playhead.following ? null : playhead.step;
     stage.show(playhead);
@@ -86,7 +98,9 @@ export function episodePage(view) {
     if (inAddress !== step) rememberSoon({ step: (inAddress = step) });
   };
   const callbacks = { onMove, isBusy: () => stage.pane.busy, signal: view.signal };
-  const playhead = new Playhead(episode, given, view.about.fps, callbacks);
+  const playhead = new Playhead(episode, start, view.about.fps, callbacks);
+  if (before) playhead.following = before.following;
+  view.kept.playhead = playhead;
 
   const heading = [
     h("h1.code", null, id),
@@ -105,10 +119,11 @@ export function episodePage(view) {
       h("div.row.tight", null, buttons, deleteButton(view, id)),
     ),
     note,
-    curation(view, id),
+    review(view, id, stage.drawn),
+    view.options.problem && problemsOfEpisode(view, id, (step) => playhead.seek(step)),
     playhead.element,
     stage.pane.element,
-    keyHelp([...KEYS, ...(view.mayWrite ? [["S F", "mark success, failure"]] : [])]),
+    keyHelp([...KEYS, ...(view.mayWrite ? MARKING_KEYS : [])]),
   );
   view.watch(({ old }) => old || playhead.refresh());
 }

@@ -1,14 +1,16 @@
 // The table of episodes. The server sorts, filters and pages, so its size does not matter here.
 
 import { go, link, remember, whole } from "../lib/address.js";
-import { confirmErasure, fill, h, labelled, say, select } from "../lib/dom.js";
+import { fill, h, labelled, refill, say, select } from "../lib/dom.js";
 import { fieldsOf } from "../lib/fields.js";
-import { FILTERS, listOptions, serverFilters } from "../lib/filters.js";
-import { count, moment, plural } from "../lib/format.js";
+import { isFiltered, listOptions, PROBLEMS, serverFilters } from "../lib/filters.js";
+import { count, moment } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
-import { devicePixels, loadPictures, paint, stretches, VALUE } from "../lib/rows.js";
+import { devicePixels, loadPictures, paint, stretches, UNSET, VALUE } from "../lib/rows.js";
 import { viewerPath } from "../lib/server.js";
 import { score, stateBadges, tagLink } from "./badges.js";
+import { problemLink } from "./problems.js";
+import { eraseAll, tagAll } from "./selection.js";
 
 const PAGE = 25;
 const TAGS_SHOWN = 8;
@@ -20,8 +22,14 @@ function thumbnailer(view, body) {
   const field = fieldsOf(view).find(({ layout }) => layout);
   const load = async (steps, server) => {
     const sizes = { width: devicePixels(THUMBNAIL_SIDE), budget: THUMBNAIL_BYTES, last: true };
-    const query = { field: field.name, rows: stretches(steps.map(BigInt)), ...sizes };
-    const found = await loadPictures(server, view.name, query);
+    const fetch = (rows) =>
+      loadPictures(server, view.name, { field: field.name, rows: stretches(rows), ...sizes });
+    const found = await fetch(steps.map(BigInt));
+    // A last row may have an action and no observation.
+    const lacks = (at) => found[at].state === UNSET && BigInt(steps[at]) & 0xffffffffn;
+    const absent = [...steps.keys()].filter(lacks);
+    const earlier = absent.length ? await fetch(absent.map((at) => BigInt(steps[at]) - 1n)) : [];
+    earlier.forEach((row, at) => (found[absent[at]] = row));
     return () => {
       shown = new Map(steps.map((step, at) => [step, found[at]]));
       paintAll();
@@ -52,7 +60,7 @@ function thumbnailer(view, body) {
   };
 }
 
-function episodeRow(name, episode, options, thumbnail) {
+function episodeRow(name, episode, problems, options, thumbnail) {
   const { id, tags } = episode;
   const href = link([name, "episodes", id], options);
   const more =
@@ -66,15 +74,21 @@ function episodeRow(name, episode, options, thumbnail) {
     "tr",
     null,
     h("th", { scope: "row" }, h("a.episode", { href }, thumbnail, h("span.code", null, id))),
-    h("td.number", null, count(episode.steps)),
-    h("td.number", null, score(episode)),
+    h("td.number", { "data-title": "Steps" }, count(episode.steps)),
+    h("td.number", { "data-title": "Score" }, score(episode)),
     h("td.number", null, moment(episode.started)),
-    h("td", null, h("div.badges", null, badges)),
+    h(
+      "td",
+      null,
+      h("div.badges", null, badges),
+      problems.map((problem) => problemLink(name, problem, options)),
+    ),
   );
 }
 
 function filterForm(state, changed) {
-  const input = (name, attributes) => h("input", { name, value: state[name], ...attributes });
+  const input = (name, attributes) =>
+    h("input", { name, value: [state[name]].flat().join(", "), ...attributes });
   const bounds = (key, title, step) => {
     const end = (side, word) =>
       input(`${side}_${key}`, {
@@ -99,33 +113,21 @@ function filterForm(state, changed) {
       oninput: ({ target }) => changed({ [target.name]: target.value }, target),
     },
     labelled("Id contains", input("text", { type: "search" })),
-    labelled("Tag", input("tag", { type: "search", placeholder: "tag or key=value" })),
+    labelled("Tags", input("tag", { type: "search", placeholder: "tag, key=value" })),
     bounds("steps", "Steps", 1),
     bounds("score", "Score", "any"),
     labelled("State", select({ name: "running" }, states, state.running)),
+    labelled(
+      "Problem",
+      select({ name: "problem" }, [["", "not filtered"], ...Object.entries(PROBLEMS)], state.problem),
+    ),
   );
-}
-
-/** Counts the episodes that match now, and erases those if the user agrees. */
-async function eraseMatching(view, state) {
-  const [path, query] = [viewerPath(view.name, "episodes"), serverFilters(state)];
-  const { counted } = await view.server.json(path, { query: { ...query, limit: 1 } });
-  const many = plural(counted.matches, "episode");
-  const filters = FILTERS.filter((key) => state[key]).map((key) => `${key} ${state[key]}`);
-  const text = `The ${many} with ${filters.join(", ")} will be erased for good.`;
-  if (!(await confirmErasure(view.root, `Delete ${many}?`, `Erase ${many}`, text))) return "";
-  const { erased } = await view.server.json(path, {
-    method: "DELETE",
-    query: { ...query, ...counted },
-  });
-  const left = erased < counted.matches ? " The others have changed or gone since the count." : "";
-  return `Erased ${plural(erased, "episode")}.${left}`;
 }
 
 export function episodesPage(view) {
   const state = { sort: "time", order: "desc", ...listOptions(view.options) };
   state.page = whole(view.options.page, 1, 1e12, 1);
-  let [pages, typedIn, drawn, listed] = [1, null, {}, null];
+  let [pages, typedIn, drawn] = [1, null, {}];
   const [body, summary] = [h("tbody"), h("span.note", { role: "status" })];
   const [held, done] = [h("p.note", { hidden: true }), h("p.note", { hidden: true })];
   const thumbnails = thumbnailer(view, body);
@@ -136,7 +138,7 @@ export function episodesPage(view) {
     (control?.matches("input") && control === typedIn ? remember : go)(state);
     typedIn = control;
     say(done, "");
-    pane.show({ ...state });
+    if (pane.show({ ...state }).busy) offer(null);
   };
   const sorters = Object.entries(SORTS).map(([sort, title]) => {
     const onclick = () =>
@@ -152,19 +154,40 @@ export function episodesPage(view) {
     target,
     h("button", { onclick: () => target() !== state.page && change({ page: target() }) }, title),
   ]);
-  const erase = () =>
-    view.attempt(async () => {
-      say(done, await eraseMatching(view, state));
-      drawn = {};
-      pane.refresh();
-    });
-  const eraser = h("button.danger", { onclick: erase, hidden: true }, "Delete these…");
+  // These act on the list that is shown, and are off while another is on its way.
+  let [acting, actsOn] = [false, null];
+  const actor = (kind, title, act) => {
+    const onclick = () =>
+      view.attempt(async () => {
+        if (acting || !actsOn) return;
+        offer(actsOn, true);
+        try {
+          say(done, await act(view, actsOn));
+        } finally {
+          offer(actsOn, false);
+        }
+        drawn = {};
+        pane.refresh();
+      });
+    return h(kind, { onclick, hidden: true }, title);
+  };
+  const actors = [
+    actor("button", "Tag these…", tagAll),
+    actor("button.danger", "Delete these…", eraseAll),
+  ];
+  const offer = (options, busy = acting) => {
+    [actsOn, acting] = [options, busy];
+    for (const button of actors) button.ariaDisabled = acting || !actsOn;
+  };
 
-  const draw = (asked, { episodes, offset, matches }) => {
+  const draw = (asked, { episodes, problems, offset, matches, unread_rows: unread }) => {
     const [key, ids] = [JSON.stringify(asked), episodes.map(({ id }) => id).join("/")];
+    if (unread && !document.hidden) pane.refresh();
     // Rows stay put while someone is about to pick one.
     const stays = drawn.key === key && drawn.ids !== ids && body.matches(":hover, :focus-within");
-    say(held, stays ? "The list has changed, and will be shown once the pointer leaves it." : "");
+    const waiting =
+      "The list has changed, and will be shown once the pointer and the focus leave it.";
+    say(held, stays ? waiting : unread ? "Still looking for problems…" : "");
     if (stays) return;
     drawn = { key, ids };
     [state.page, pages] = [offset / PAGE + 1, Math.max(1, Math.ceil(matches / PAGE))];
@@ -172,8 +195,9 @@ export function episodesPage(view) {
     for (const [target, button] of turners) button.ariaDisabled = target() === state.page;
     for (const [sort, head] of sorters)
       head.ariaSort = sort === state.sort ? `${state.order}ending` : null;
-    const filtered = FILTERS.some((name) => state[name]);
-    eraser.hidden = !(filtered && matches && view.mayWrite);
+    const filtered = isFiltered(asked);
+    for (const button of actors) button.hidden = !(filtered && matches && view.mayWrite);
+    offer(filtered ? asked : null);
     summary.textContent = matches
       ? `${count(offset + 1)}–${count(offset + episodes.length)} of ${count(matches)}`
       : filtered
@@ -181,16 +205,11 @@ export function episodesPage(view) {
         : "There are no episodes yet.";
     const usual = state.sort === "time" && state.order === "desc";
     const options = listOptions(usual ? { ...state, sort: null, order: null } : state);
-    const text = JSON.stringify([episodes, options]);
-    if (listed !== text) {
-      fill(
-        body,
-        episodes.map((episode) =>
-          episodeRow(view.name, episode, options, thumbnails.canvas(episode)),
-        ),
-      );
-    }
-    listed = text;
+    const row = (episode) => {
+      const own = problems.filter((problem) => problem.episode === episode.id);
+      return episodeRow(view.name, episode, own, options, thumbnails.canvas(episode));
+    };
+    refill(body, episodes.map(row));
     thumbnails.update();
   };
   const pane = new Pane(view, async (asked, server) => {
@@ -198,7 +217,8 @@ export function episodesPage(view) {
     const page = await server.json(viewerPath(view.name, "episodes"), { query });
     return () => draw(asked, page);
   });
-  body.addEventListener("pointerleave", () => held.hidden || pane.refresh());
+  for (const event of ["pointerleave", "focusout"])
+    body.addEventListener(event, () => held.hidden || pane.refresh());
 
   const head = (title) => h("th", { scope: "col" }, title);
   const heads = [head("Episode"), sorters.map(([, cell]) => cell), head("State and tags")];
@@ -207,7 +227,7 @@ export function episodesPage(view) {
     null,
     summary,
     turners.map(([, button]) => button),
-    eraser,
+    actors,
   );
   const table = h("table.episodes", null, h("thead", null, h("tr", null, heads)), body);
   pane.content.classList.add("stack");

@@ -5,29 +5,40 @@ import { link } from "../lib/address.js";
 import { card, h, refill } from "../lib/dom.js";
 import { count, duration } from "../lib/format.js";
 
-export function learnerName({ label, batch_size: size, length, split }) {
-  return `${label}, ${count(size)} × ${count(length)}${split ? `, ${split}` : ""}`;
+/** The dataset's learners, oldest first, each with a `name` that tells it from the others. */
+export function namedLearners({ learners }) {
+  const name = ({ label, rank, worker, batch_size: size, length, split }) =>
+    [
+      label,
+      rank !== null && learners.some((other) => other.rank) && `rank ${rank}`,
+      worker !== null && `worker ${worker}`,
+      `${count(size)} × ${count(length)}`,
+      split,
+    ]
+      .filter(Boolean)
+      .join(", ");
+  const uses = new Map();
+  const named = (learner) => {
+    const own = name(learner);
+    const use = uses.set(own, (uses.get(own) ?? 0) + 1).get(own);
+    return { ...learner, name: use > 1 ? `${own} (${use})` : own };
+  };
+  return learners.toSorted((a, b) => a.stream - b.stream).map(named);
 }
 
 export function learnersCard(view) {
-  const [links, times] = [h("div.stack.tight"), h("div.stack.tight")];
-  const element = card(
-    "What learners draw",
-    h("div.learners", null, links, times),
-    drawsPane(view).element,
-  );
-  const entry = (learner) => {
-    const href = link([view.name, "batch"], { learner: learner.label, stream: learner.stream });
-    return h("a", { href }, learnerName(learner));
+  const lines = h("ul.learners");
+  const element = card("What learners draw", lines, drawsPane(view).element);
+  const line = ({ name, label, stream, host, index, rank, worker, is_last: isLast, seconds }) => {
+    const href = link([view.name, "batch"], { learner: label, stream });
+    const did = worker !== null ? "had read ahead to" : isLast ? "stopped after" : "was at";
+    const where = rank === null ? "sampled" : `${did} batch ${count(BigInt(index))}`;
+    const note = h("span.note", null, `from ${host}, ${where}, ${duration(seconds)} ago`);
+    return h("li", null, h("a", { href }, name), note);
   };
-  const last = ({ host, seconds }) =>
-    h("span.note", null, `from ${host}, last batch ${duration(seconds)} ago`);
   view.watch(() => {
-    const learners = view.dataset.learners.toSorted((a, b) => a.stream - b.stream);
-    element.hidden = !learners.length;
-    // Apart, so that a link is not replaced under the pointer each second.
-    refill(links, learners.map(entry));
-    refill(times, learners.map(last));
+    element.hidden = !view.dataset.learners.length;
+    refill(lines, namedLearners(view.dataset).map(line));
   });
   return element;
 }

@@ -1,4 +1,4 @@
-// One dataset: its live figures, scores, lengths, learners and schema.
+// One dataset: its live figures, scores, lengths, problems, learners and schema.
 
 import { liveStats, notices, Rates } from "../charts/live_stats.js";
 import { lengthPlot, profilePane, scorePlot } from "../charts/score_charts.js";
@@ -9,6 +9,7 @@ import { bytes, count, moment, plural } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import { datasetPath } from "../lib/server.js";
 import { learnersCard } from "./learners.js";
+import { problemsCard } from "./problems.js";
 import { welcome } from "./welcome.js";
 
 function schemaRow([name, field]) {
@@ -84,12 +85,14 @@ export function overviewPage(view) {
         card("Lengths", lengthPlot(profile, name)),
       ),
   );
+  const problems = problemsCard(view);
   const start = welcome("This dataset is empty", name, view.mayWrite);
   fill(
     view.root,
     h("section.card", { "aria-label": "Live figures" }, figures, alerts, totals),
     start,
     plots.element,
+    problems,
     learnersCard(view),
     card("Schema", h("div.scroll", null, schemaTable(fields))),
     dataset.about !== "" && card("About", h("pre.about", { tabindex: 0 }, dataset.about)),
@@ -107,5 +110,6 @@ export function overviewPage(view) {
     start.hidden =
       activity.info.episodes > 0 || Object.keys(fields).some((key) => key !== "is_first");
     plots.element.hidden = !start.hidden;
+    problems.hidden = !activity.info.episodes;
   });
 }

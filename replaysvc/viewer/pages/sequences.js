@@ -5,7 +5,7 @@ import { loadSeries } from "../charts/series.js";
 import { describe } from "../charts/values.js";
 import { link } from "../lib/address.js";
 import { fill, h, percent } from "../lib/dom.js";
-import { elementName, elements, fieldsOf, isText } from "../lib/fields.js";
+import { elementName, elements, fieldsOf, isText, lacking } from "../lib/fields.js";
 import { count, exact, number, plural } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import * as rows from "../lib/rows.js";
@@ -129,7 +129,7 @@ function filmStrip(view, cells, field, scale, signal) {
   const frame = (cell, picture) => {
     const canvas = h("canvas.picture", { width: 1, height: 1, style });
     if (picture.state === rows.VALUE) rows.paint(canvas, picture.panels[0]);
-    const flags = [...kinds(cell), picture.state === rows.UNSET && "unset"].filter(Boolean);
+    const flags = [...kinds(cell), picture.state === rows.UNSET && lacking(field)].filter(Boolean);
     const reward =
       cell.reward !== 0 &&
       h("strong", null, `${cell.reward > 0 ? "+" : ""}${number(cell.reward, 3)}`);

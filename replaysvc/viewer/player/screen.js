@@ -1,14 +1,15 @@
 // Shows one picture field of an episode at the playhead: one camera, with each frame of its stack.
 
+import { remember } from "../lib/address.js";
 import { fill, h } from "../lib/dom.js";
+import { lacking } from "../lib/fields.js";
 import { exact, fieldType, number } from "../lib/format.js";
 import { devicePixels, loadPictures, paint, UNSET } from "../lib/rows.js";
 import { inspect } from "./inspector.js";
 import { Track } from "./track.js";
 
 export class Screen {
-  apart = false;
-  /** From black to white. The server fits it to the episode once, and it then stays. */
+  /** From black to white. Unless it has been set, the server fits it to the episode once. */
   range = null;
   #panels = h("div.panels.now");
   #note = h("span.note");
@@ -26,7 +27,10 @@ export class Screen {
   /** `budget` is the bytes that a row may take losslessly. `onChange` must load the step again. */
   constructor(view, episode, field, { budget, onChange, onInspect }) {
     Object.assign(this, { view, episode, field, budget, onChange, onInspect });
-    const { height, width, panels } = field.layout;
+    const { height, width, panels, channels } = field.layout;
+    const ends = String(view.options[`range.${field.name}`]).split(",").map(parseFloat);
+    if (ends.length === 2 && ends.every(Number.isFinite) && ends[0] < ends[1]) this.range = ends;
+    this.apart = channels === 3 && view.options[`split.${field.name}`] === "true";
     const load = (server, rows) => this.load(server, rows, { width: this.width });
     this.track = new Track(episode, load, 4 * Math.min(height * width * panels, 1e6));
     const title = h("span", null, h("strong.code", null, field.name), " ", this.#note);
@@ -69,7 +73,8 @@ export class Screen {
     this.#note.textContent = [fieldType(this.field), ...(present ? this.#notes(row) : [])].join(
       " · ",
     );
-    if (row?.state === UNSET) this.#note.append(" · ", h("strong", null, "unset"));
+    if (row?.state === UNSET) this.#note.append(" · ", h("strong", null, lacking(this.field)));
+    this.#panels.dataset.lacking = row?.state === UNSET ? lacking(this.field) : "";
     if (present && row.panels.length !== this.#canvases.length) this.#arrange(row.panels.length);
     this.#canvases.forEach((canvas, panel) => {
       if (!present) return canvas.getContext("2d").reset();
@@ -100,6 +105,9 @@ export class Screen {
 
   #change(settings) {
     Object.assign(this, settings);
+    const { name } = this.field;
+    if ("range" in settings) remember({ [`range.${name}`]: this.range?.join() });
+    else remember({ [`split.${name}`]: this.apart || null });
     this.track.clear();
     this.onChange();
   }
@@ -116,7 +124,7 @@ export class Screen {
     const split = h(
       "label.check",
       null,
-      h("input", { type: "checkbox", onchange }),
+      h("input", { type: "checkbox", checked: this.apart, onchange }),
       "Split channels",
     );
     const range = h("span.check", { onchange: setRange }, this.#ends[0], "to", this.#ends[1], fit);

@@ -2,7 +2,8 @@
 
 import { remember, whole } from "../lib/address.js";
 import { h } from "../lib/dom.js";
-import { count } from "../lib/format.js";
+import { elementName, elements, fieldsOf } from "../lib/fields.js";
+import { count, exact } from "../lib/format.js";
 import { onKeys } from "../lib/keys.js";
 import { viewerPath } from "../lib/server.js";
 
@@ -10,12 +11,24 @@ const [FEWEST_ROWS, FOLLOWED_ROWS, USUAL_ROWS, MOST_ROWS] = [8, 2000, 100_000, 1
 const ZOOM = 4;
 const SOUGHT = { flaw: "NaN or infinity", reward: "non-zero reward" };
 
+function foundInWords(fields, found) {
+  const inField = ([name, { count: all, elements: places, values }]) => {
+    const field = fields.find((own) => own.name === name);
+    const one = (element, at) =>
+      `${name}${elements(field) > 1 ? elementName(field, element) : ""} is ${exact(values[at], field.dtype)}`;
+    const more = all > places.length ? [`and ${count(all - places.length)} more`] : [];
+    return [...places.map(one), ...more].join(", ");
+  };
+  return Object.entries(found).map(inField).join("; ");
+}
+
 export class Span {
   bounds = [0, 0];
   #note = h("span.note");
   #found = h("span.note", { role: "status" });
   #due = 0;
   #search = null;
+  #named = null;
 
   /** `onChange(bounds, quietly)` is told the start and the stop. */
   constructor(view, episode, onChange) {
@@ -53,7 +66,7 @@ export class Span {
       Math.min(stop - size, inSight && !following ? this.bounds[0] : step - (size >> 1)),
     );
     const bounds = [start, Math.min(stop, start + size)];
-    if (playhead.step !== this.foundAt) this.#found.textContent = "";
+    if (playhead.step !== this.foundAt) [this.#found.textContent, this.#named] = ["", null];
     // A growing episode's charts are drawn again once a second, and a long one's less often.
     const growing = (inSight || following) && this.bounds[1] > 0 && !resized;
     if (String(bounds) === String(this.bounds) || (growing && performance.now() < this.#due))
@@ -80,17 +93,20 @@ export class Span {
     this.#search = new AbortController();
     const server = view.server.with({ signal: this.#search.signal });
     const path = viewerPath(view.name, "episodes", this.episode.id, "find");
+    // A NaN at this very step is the first to be found, unless the last search has named it.
+    const isPast = what === "reward" || this.#named === playhead.step;
     playhead.seek((this.foundAt = playhead.step));
-    let found = { reached: playhead.step };
-    while (found.reached !== undefined) {
-      this.#found.textContent = `Looking from step ${count(found.reached)}…`;
-      found = await server.json(path, { query: { what, backward, row: found.reached } });
+    let found = { next: playhead.step + (isPast ? (backward ? -1 : 1) : 0) };
+    while (found.next !== undefined) {
+      this.#found.textContent = `Looking from step ${count(found.next)}…`;
+      found = await server.json(path, { query: { what, backward, row: found.next } });
       // The user has moved on.
       if (playhead.step !== this.foundAt) return;
     }
-    if (found.field) playhead.seek((this.foundAt = found.row));
-    this.#found.textContent = found.field
-      ? `A ${SOUGHT[what]} in ${found.field}`
+    if (found.fields) playhead.seek((this.foundAt = found.row));
+    if (found.fields && what === "flaw") this.#named = found.row;
+    this.#found.textContent = found.fields
+      ? foundInWords(fieldsOf(view), found.fields)
       : `No ${SOUGHT[what]} ${backward ? "before" : "after"} this step`;
   }
 }

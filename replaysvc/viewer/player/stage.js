@@ -23,6 +23,9 @@ export class Stage {
   #settings = 0;
   #ahead = null;
   #playhead = null;
+  #onDrawn = null;
+  /** Resolves when the first step has been drawn. */
+  drawn = new Promise((resolve) => (this.#onDrawn = resolve));
 
   constructor(view, episode, chartTools) {
     Object.assign(this, { view, episode });
@@ -101,6 +104,7 @@ export class Stage {
       this.screens.forEach((screen, at) => screen.show(step, gone ? null : pictures[at]));
       this.charts.forEach((chart) => chart.show(step, gone ? null : values?.get(chart.field.name)));
       this.#playhead.reached(step);
+      this.#onDrawn();
     };
   }
 
