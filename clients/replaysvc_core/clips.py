@@ -193,7 +193,7 @@ def _decoder(format: Format) -> Any:
     if format.extradata:
         decoder.extradata = format.extradata
     # Otherwise damage is painted over, and a packet may ask for a frame of any size.
-    padded = (format.height + 128) * (format.width + 128)
+    padded = (format.height + 512) * (format.width + 512)
     decoder.options = {"err_detect": "explode", "max_pixels": str(padded)}
     return decoder
 

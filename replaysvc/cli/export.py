@@ -11,6 +11,7 @@ from replaysvc.cli.terminal import Progress, print_notes
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, Options
 from replaysvc.formats.layouts import WRITERS
+from replaysvc.formats.tools.lerobot_export import VERSIONS
 from replaysvc_client import InvalidInput
 
 _STAGING = ".unfinished"
@@ -30,6 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="for lerobot, the frame rate; by default `fps` in the dataset's about",
     )
+    parser.add_argument(
+        "--lerobot-version",
+        type=lambda text: {"3": "3.0"}.get(version := text.removeprefix("v"), version),
+        choices=list(VERSIONS),
+        help="3.0 by default; openpi and GR00T read 2.1",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
     name = args.format or ("zarr" if folder.suffix == ".zarr" else "npz")
     if args.fps is not None and (name != "lerobot" or not args.fps > 0):
         raise InvalidInput("--fps takes a number above 0, and applies only to --format lerobot")
+    if args.lerobot_version and name != "lerobot":
+        raise InvalidInput("--lerobot-version applies only to --format lerobot")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidInput(
             f"{args.destination} exists and is not an empty folder, and nothing is ever "
@@ -49,7 +58,9 @@ def run(args: argparse.Namespace) -> int:
                 progress.show(job.fraction, outgoing.episodes, outgoing.steps)
 
         job = Job(Options())
-        outgoing = Outgoing(client.dataset(args.dataset), folder, job, tick, args.fps)
+        outgoing = Outgoing(
+            client.dataset(args.dataset), folder, job, tick, args.fps, args.lerobot_version
+        )
         if not outgoing.summaries:
             raise InvalidInput(f"dataset {args.dataset!r} holds no episodes")
         with _staging(folder) as staging:

@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import shlex
@@ -22,16 +23,17 @@ from replaysvc.cli.terminal import (
     renaming,
     size,
 )
-from replaysvc.formats.detection import detect
+from replaysvc.formats.detection import detect, lfs_pointers
+from replaysvc.formats.end_to_end import BOUNDS
 from replaysvc.formats.episode import Episode
-from replaysvc.formats.importing import Sink, Tally, select, to_encode
+from replaysvc.formats.importing import LOSSLESS, Sink, Tally, codecs_for, select
 from replaysvc.formats.job import Job, Options, Stop, Unreadable
 from replaysvc.formats.layouts import ALIASES, FORMATS
-from replaysvc.formats.splitting import BOUNDS
 from replaysvc_client import InvalidInput, ReplayError
 from replaysvc_core.checks import printable
 from replaysvc_core.fields.jpeg import JPEG
 from replaysvc_core.fields.names import FLAGS
+from replaysvc_core.fields.video import VIDEO
 
 _ALIGNMENTS = {
     "to": "to (each row has the action that led to it); nothing is shifted",
@@ -79,7 +81,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--keep-axes", action="store_true", help="do not move pictures' channels last"
     )
     group.add_argument(
-        "--codec", choices=[JPEG], help="store cameras' pictures as JPEG, which is lossy"
+        "--codec",
+        choices=[LOSSLESS, JPEG, VIDEO],
+        help="how to store cameras' pictures; by default video stays video, JPEG stays JPEG, and "
+        "others keep every bit",
     )
     group = parser.add_argument_group("ends of episodes")
     group.add_argument(
@@ -92,6 +97,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=count,
         metavar="N",
         help="the steps after which an episode ended, for files without timeouts; 0 for never",
+    )
+    group.add_argument(
+        "--autoreset",
+        choices=("same-step", "next-step", "disabled"),
+        help="when the environment was reset, in Gymnasium's words, if the rows show the reset",
     )
     group = parser.add_argument_group("layout", "for files that no known tool wrote")
     group.add_argument(
@@ -126,10 +136,19 @@ def run(args: argparse.Namespace) -> int:
     given.update(fields=tuple(args.fields or "*"), rename=dict(args.rename))
     options = Options(**given)
     reasons: collections.Counter[str] = collections.Counter()
+    pointers = functools.cache(functools.partial(lfs_pointers, args.source.expanduser()))
     with Progress() as progress:
 
+        def cause(error: ReplayError, origin: str = "") -> str:
+            """A file that Git LFS has not downloaded fails as any damaged one does."""
+            for path in pointers() if not error.details.get("ways") else ():
+                if not origin or path.name in f"{origin} {error}":
+                    which = "it" if origin.endswith(path.name) else path.name
+                    return f"{which} is only a pointer of Git LFS: run `git lfs pull` in the clone"
+            return str(error)
+
         def on_skip(error: Unreadable) -> None:
-            reasons[reason := str(error)] += 1
+            reasons[reason := cause(error, error.origin)] += 1
             if reasons[reason] == 1:
                 progress.say(f"skipped {error.origin}: {reason}")
                 _print_ways(args, error, job)
@@ -142,7 +161,11 @@ def run(args: argparse.Namespace) -> int:
         except (InvalidInput, Stop) as error:
             if args.dry_run and not error.details.get("ways"):
                 _print_arrays(job, sys.stdout)
-            progress.say(str(error))
+            progress.say(
+                str(error)
+                if isinstance(error, Stop)
+                else cause(error, getattr(error, "origin", ""))
+            )
             _print_ways(args, error, job)
             return 1
     return int(bool(job.skipped))
@@ -158,10 +181,10 @@ def _run(args: argparse.Namespace, job: Job, progress: Progress) -> None:
     episodes = select(FORMATS[name].read(files, job), job)
     # Most mistakes show in the first episode, and should leave no store or dataset behind.
     first = next(episodes, None)
-    if first and args.codec and not to_encode(first):
+    if first and args.codec not in (None, LOSSLESS) and not codecs_for(first, job.options):
         raise InvalidInput(
-            "--codec jpeg finds no uint8 grey or RGB pictures with their channels last among "
-            f"{', '.join(first.columns)}; depth, masks and labels are never encoded"
+            f"--codec {args.codec} finds no uint8 grey or RGB pictures with their channels last "
+            f"among {', '.join(first.columns)}; depth, masks and labels are never encoded"
         )
     episodes = itertools.chain([first] if first else [], episodes)
     if args.dry_run:
@@ -248,8 +271,10 @@ def _import(
             progress.say("interrupted; the same command goes on from here")
             raise
         erased = erased_steps(data) - erased
-        if job.about and sink.tally.episodes and not data.info().about:
-            client.dataset(args.dataset, about=job.about)
+        about = data.info().about if job.about and sink.tally.episodes else job.about
+        if job.about.keys() - about.keys():
+            with job.skipping("the source's description"):
+                client.dataset(args.dataset, about=job.about | about)
     progress.clear()
     _summarize(args.dataset, sink.tally, job)
     if erased:
@@ -279,10 +304,9 @@ def _dry_run(
                 terminal += bool(episode.columns["is_terminal"].read(episode.rows - 1).any())
             total, steps = total + 1, steps + episode.rows - 1
             nbytes += episode.rows * episode.row_bytes
+            codecs = codecs_for(episode, job.options)
             for field, column in episode.columns.items():
-                role = episode.role_of(field) + ", as JPEG" * bool(
-                    args.codec and field in to_encode(episode)
-                )
+                role = episode.role_of(field) + (f", as {codecs[field]}" if field in codecs else "")
                 fields[field, column.dtype.name, str(list(column.shape)), role] = None
         if progress.due():
             progress.show(job.fraction, total, steps)

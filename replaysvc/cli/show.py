@@ -57,7 +57,8 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
     if info.shards:
         print(printable(f"shards: {', '.join(info.shards)}"))
     if info.about:
-        print(f"about: {json.dumps(info.about)}")
+        about = json.dumps(info.about)
+        print(f"about: {about[:400]}{'... (--json has all)' * (len(about) > 400)}")
     for report in info.damage:
         print(printable(f"damaged: {report['file']}: {report['problem']}"))
     print()

@@ -17,6 +17,8 @@ from replaysvc.formats.columns import (
     join,
 )
 from replaysvc.formats.job import Job, mentions_action
+from replaysvc.formats.names import ENDINGS, Says, is_single, says
+from replaysvc_core.arrays import Array
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_outcome
 
@@ -44,6 +46,8 @@ class TransitionTable:
     # What was saved beside each observation, with or without the final one.
     states: Table = dataclasses.field(default_factory=dict)
     former: Table = dataclasses.field(default_factory=dict)
+    # For each of these fields, the name that it had in the source.
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def by_names(cls, table: Table, job: Job) -> "TransitionTable":
@@ -53,7 +57,7 @@ class TransitionTable:
             side, key = steps.outcomes, name
             if name.startswith(SET):
                 continue
-            if name in DONE_NAMES:
+            if name in DONE_NAMES and "done" not in steps.outcomes:
                 key, column = "done", as_flags(column)
             elif name in ("actions", "rewards") and name[:-1] not in table:
                 key = name[:-1]
@@ -61,6 +65,8 @@ class TransitionTable:
                 key = name.replace("action.", "action/", 1)
             elif name.startswith("next."):
                 key = name if name[5:] in table else name[5:]
+            elif name not in FLAGS and says(name) in ENDINGS and is_single(column):
+                steps.former[name] = column
             elif options.is_reward(name) or is_outcome(name, "extra"):
                 if "reward" not in (name, options.rename.get(name)) and name != "discount":
                     steps.former[name] = column
@@ -72,7 +78,9 @@ class TransitionTable:
                         f"{name!r} was read as an observation; if it is the action taken at its "
                         f"row, pass --rename {name}=action/{name}"
                     )
-            side[key] = column
+            side[key], steps.sources[key] = column, name
+            if says(key) is Says.TERMINAL and side is steps.outcomes and is_single(column):
+                steps.terminals = column
             if SET + name in table:
                 side[SET + key] = as_flags(table[SET + name])
         if not any(map(options.is_action, steps.outcomes)):
@@ -81,14 +89,18 @@ class TransitionTable:
 
     def align(self, job: Job) -> Aligned:
         """The rows. With as many outcomes as observations, the last has absent observations."""
-        rows, outcomes = count_rows(self.observations), dict(self.outcomes)
+        outcomes = dict(self.outcomes)
+        rows = max((column.rows for column in self.observations.values()), default=0)
         if self.terminals is not None:
             outcomes["is_terminal"] = as_flags(self.terminals)
+            self.observations.pop("is_terminal", None)
         if not rows:
             raise InvalidInput("it holds no rows")
         steps = count_rows(outcomes) if outcomes else rows - 1
         if steps not in (rows - 1, rows):
             raise InvalidInput(f"it has {rows} observations for {steps} actions")
+        # Only some may have their final value.
+        count_rows({n: c for n, c in self.observations.items() if c.rows != steps} or {"": flag(0)})
         if twice := outcomes.keys() & (self.observations | self.states):
             raise InvalidInput(f"it has two fields that would be named {min(twice)!r}")
         if (end := first_done(outcomes, job)) is not None:
@@ -106,7 +118,8 @@ class TransitionTable:
             columns[name] = column.cut(0, total)
             if column.rows < total:
                 # An observation holds its last value, and a state that ends early holds zeros.
-                stand_in = column.cut(rows - 1) if column.rows == rows else filled(column, 1)
+                holds = column.rows == rows or name in self.observations
+                stand_in = column.cut(column.rows - 1) if holds else filled(column, 1)
                 columns[name] = join([column, *[stand_in] * (total - column.rows)])
         for name, column in seen.items():
             if column.rows < total and name not in FLAGS and not name.startswith(SET):
@@ -178,7 +191,7 @@ def name_observations(table: Table, job: Job, *, usually_first: bool = False) ->
 
 
 def delay(name: str, column: Column, rows: int) -> Column:
-    return join([filled(column, 1, name == "discount"), column.cut(0, rows - 1)])
+    return join([filled(column, 1, 1 if name == "discount" else None), column.cut(0, rows - 1)])
 
 
 def with_flags(table: Table, rows: int) -> Table:
@@ -190,6 +203,13 @@ def with_flags(table: Table, rows: int) -> Table:
         "is_last": flag(rows, rows - 1),
         "is_terminal": terminal,
     }
+
+
+def lacks_value(rows: Array) -> Array:
+    """For each row, whether it is all NaN, as is an empty cell and some tools' filler."""
+    if rows.dtype.kind != "f":
+        return np.zeros(len(rows), bool)
+    return np.asarray(np.isnan(rows).all(tuple(range(1, rows.ndim))))
 
 
 def scalars(column: Column) -> Column:

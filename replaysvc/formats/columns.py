@@ -1,6 +1,7 @@
 """Arrays that stay in their files until some of their rows are asked for."""
 
 import bisect
+import contextlib
 import dataclasses
 import io
 import itertools
@@ -15,6 +16,7 @@ from replaysvc.formats.job import Job, need
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
+from replaysvc_core.fields.jpeg import JPEG
 from replaysvc_core.strings import TEXT, is_text, objects
 
 # Large enough that Python's share of a pass over a column is small.
@@ -25,7 +27,6 @@ _CHANNELS = (1, 3, 4)
 # A smaller grid with few planes is more likely a board than a picture.
 _MIN_SIDE = 16
 _SAMPLED_ROWS = 8
-# What a row of text is taken to weigh, in choosing how many rows to read at once.
 _TEXT_BYTES = 256
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 # In a PNG file: where its bits for each channel and its kind of colour are.
@@ -40,12 +41,17 @@ class Column:
     shape: tuple[int, ...]
     rows: int
     fetch: Callable[[int, int], Array]
-    # For pictures that the source keeps as JPEG: the same rows, as the bytes of their files.
+    # For pictures that the source keeps as JPEG or video: that codec, and if they can be stored as
+    # they are, the same rows as files, or as the places of their frames in clips.
     files: "Column | None" = None
+    codec: str | None = None
+    # What a row of objects is taken to weigh, in choosing how many to read at once.
+    object_bytes: int = _TEXT_BYTES
 
     @property
     def row_bytes(self) -> int:
-        return (_TEXT_BYTES if self.dtype == TEXT else self.dtype.itemsize) * math.prod(self.shape)
+        size = self.object_bytes if self.held_as.hasobject else self.dtype.itemsize
+        return size * math.prod(self.shape)
 
     @property
     def held_as(self) -> np.dtype[Any]:
@@ -70,9 +76,19 @@ class Column:
     def cut(self, start: int, stop: int | None = None) -> "Column":
         rows = max(0, (self.rows if stop is None else min(stop, self.rows)) - start)
         files = self.files and self.files.cut(start, stop)
-        return Column(
-            self.dtype, self.shape, rows, lambda a, b: self.fetch(start + a, start + b), files
+        return dataclasses.replace(
+            self, rows=rows, fetch=lambda a, b: self.fetch(start + a, start + b), files=files
         )
+
+    def cached(self) -> "Column":
+        """The same, read whole and kept when any of it is first read."""
+        return dataclasses.replace(self, fetch=BlockCache(self.read, self.rows, self.rows))
+
+    def holding(self, rows: int) -> "Column":
+        """The same with its first rows in memory, so that reading those twice costs nothing."""
+        held = self.read(0, rows)
+        first = dataclasses.replace(self.cut(0, rows), fetch=lambda a, b: held[a:b])
+        return join([first, self.cut(rows)]) if rows < self.rows else first
 
     def map(self, change: Callable[[Array], Array]) -> "Column":
         """The column after a change that treats each row alone."""
@@ -98,12 +114,12 @@ def rows_in(nbytes: int, row_bytes: int) -> int:
 
 
 def in_memory(array: Array) -> Column:
-    dtype = TEXT if is_text(array) else array.dtype
+    dtype = TEXT if is_text(array) and not isinstance(next(array.flat, ""), tuple) else array.dtype
     return Column(dtype, array.shape[1:], len(array), lambda start, stop: array[start:stop])
 
 
-def filled(like: Column, rows: int, value: float = 0) -> Column:
-    filler = "" if like.dtype == TEXT else value
+def filled(like: Column, rows: int, value: Any = None) -> Column:
+    filler = ("" if like.dtype == TEXT else 0) if value is None else value
     return Column(
         like.dtype,
         like.shape,
@@ -162,7 +178,10 @@ def join(columns: Sequence[Column]) -> Column:
 
     files = [column.files for column in columns if column.files]
     all_files = join(files) if len(files) == len(columns) else None
-    return Column(TEXT if first.dtype == TEXT else dtype, first.shape, starts[-1], fetch, all_files)
+    dtype_given = TEXT if first.dtype == TEXT else dtype
+    return dataclasses.replace(
+        first, dtype=dtype_given, rows=starts[-1], fetch=fetch, files=all_files
+    )
 
 
 def cut_table(table: Mapping[str, Column], start: int, stop: int | None = None) -> Table:
@@ -291,6 +310,16 @@ def holds_jpeg(column: Column) -> bool:
     return (data := _unpadded(first)).startswith(_JPEG_START) and data.endswith(_JPEG_END)
 
 
+def holds_pictures(column: Column) -> bool:
+    """Whether its rows are JPEG or PNG files."""
+    is_files = column.rows and column.dtype.hasobject and not column.shape
+    # What cannot be read is refused later, if it is picked.
+    with contextlib.suppress(InvalidInput):
+        first = column.read(0, 1)[0] if is_files else None
+        return (isinstance(first, bytes) and first.startswith(_PNG_START)) or holds_jpeg(column)
+    return False
+
+
 def decoded(source: Column, extra: str, shape: tuple[int, ...] | None = None) -> Column:
     """Images, with all their bits, from a column that has a JPEG, PNG or TIFF file in each row."""
 
@@ -318,7 +347,10 @@ def decoded(source: Column, extra: str, shape: tuple[int, ...] | None = None) ->
     def fetch(start: int, stop: int) -> Array:
         return np.stack([decode(file) for file in files.read(start, stop)])[(..., *axes)]
 
-    return Column(dtype, shape, files.rows, fetch, files if file.startswith(_JPEG_START) else None)
+    if not file.startswith(_JPEG_START):
+        return Column(dtype, shape, files.rows, fetch)
+    files = dataclasses.replace(files, object_bytes=2 * len(file))
+    return Column(dtype, shape, files.rows, fetch, files, JPEG)
 
 
 def _unpadded(file: Any) -> bytes:

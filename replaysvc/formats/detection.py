@@ -1,6 +1,7 @@
 """Finds a source's data files and their format. Where a guess could shift rows, it asks."""
 
 import collections
+import contextlib
 import fnmatch
 import itertools
 import re
@@ -8,10 +9,15 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from replaysvc.formats.containers import HDF5_SUFFIXES, Tree, open_tree
+import numpy as np
+
+from replaysvc.formats.columns import flag
+from replaysvc.formats.containers import HDF5_SUFFIXES, Tree, open_tree, tfrecord
+from replaysvc.formats.containers.table import TABLE_SUFFIXES, open_lance
 from replaysvc.formats.episode import MARK
 from replaysvc.formats.job import Job, MissingExtra, Unreadable, Way, blame, by_number
 from replaysvc.formats.layouts import ANY, CRAFTER_NAME, DRQV2_NAME, FORMATS
+from replaysvc.formats.names import Says, respelled, says, twin_of
 from replaysvc.formats.reader import find_groups
 from replaysvc.formats.splitting import CHUNK_NAME
 from replaysvc.formats.tools import minari
@@ -20,24 +26,23 @@ from replaysvc_core.errors import InvalidInput
 _SUFFIXES = (".npz", ".zip", ".arrow", *HDF5_SUFFIXES)
 # Formats that are known and not read, by a pattern of their files' names.
 _NOT_READ = {
-    r".*\.tfrecord.*": "is RLDS, in TFRecord files, which are not read: convert it to LeRobot, or "
-    "loop over it with tensorflow_datasets and call add_episode",
+    r".*\.tfrecord.*": "has TFRecord files without the features.json that describes them as RLDS",
+    r".*\.(bag|mcap|db3)": "is a ROS bag or MCAP, which is not read, since its topics must first "
+    "be put on one clock: convert it to LeRobot, or call add_episode",
+    r".*\.(xlsx?|ods)": "is a spreadsheet, which is not read: save it as CSV",
     r".*\.(pkl|pickle|pt|pth)(\.gz)?": "is pickled, and nothing is ever unpickled, since that runs "
     "code: load it yourself and call add_episode, or save its arrays as .npz",
 }
 _DREAMER_NAME = re.compile(r".+-.+-\d+")
 _DREAMER_KEYS = {"is_first", "is_last", "is_terminal", "discount"}
-_TRANSITION_KEYS = {
-    *("dones", "terminals", "terminated", "terminations", "truncated", "truncations"),
-    *("episode_ends", "episode_starts", "episode_lengths", "episode_index"),
-    *("done", "next_obs", "next_observation", "next_observations"),
-}
+_LISTS = {"episode_ends", "episode_lengths"}
 _NO_SIGN = (
     "nothing in it shows whether an action led to its row's observation or was taken there: "
     "pass --format npz if it led there"
 )
 _PLAIN = "arrays"
 _HINTED_FOLDERS = 8
+_POINTER, _SEARCHED_FILES = b"version https://git-lfs", 100_000
 
 
 class Guess(NamedTuple):
@@ -73,6 +78,9 @@ def detect(source: Path, wanted: str | None, job: Job) -> tuple[str, list[Path]]
     if any(guess.doubt == _NO_SIGN for guess in guesses.values()):
         guesses = {p: g._replace(doubt=_NO_SIGN) if g.by_chance else g for p, g in guesses.items()}
     if not any(guess.formats for guess in guesses.values()):
+        # Tables are looked for last, since logs lie beside the files of most formats.
+        if not broken and wanted in (None, "table") and (tables := _tables(source, job)):
+            return "table", tables
         if missing:
             raise missing
         for path, problem in broken.items():
@@ -106,7 +114,50 @@ def _whole_folder(source: Path) -> tuple[str, Path] | None:
         described = (folder / minari.METADATA).is_file() and any(folder.glob("[0-9]*/part-*"))
         if described or (folder / minari.MAIN_FILE).is_file():
             return "minari", folder.resolve()
+    folder = source.parent if tfrecord.SHARD.fullmatch(source.name) else source
+    # TensorFlow Datasets has a folder for each version.
+    found = [*folder.glob(tfrecord.FEATURES)] or [*folder.glob(f"[0-9]*/{tfrecord.FEATURES}")]
+    if len(found) == 1 and any(found[0].parent.glob("*.tfrecord*")):
+        return "rlds", found[0].parent.resolve()
+    tables = [source] if source.suffix == ".lance" else [*source.glob("*.lance")]
+    tables = [table for table in tables if not table.stem.endswith("_episodes")]
+    if len(tables) == 1 and tables[0].is_dir():
+        with blame(tables[0].name):
+            names = open_lance(tables[0]).schema.names
+        if tables[0].with_name(f"{tables[0].stem}_videos.lance").exists():
+            raise InvalidInput(
+                f"{source} is stable-worldmodel's lance_video, which is not read: "
+                "convert it to that tool's plain lance"
+            )
+        is_known = {"episode_idx", "step_idx"} <= set(names)
+        return "stable-worldmodel" if is_known else "table", tables[0].resolve()
     return None
+
+
+def _tables(source: Path, job: Job) -> list[Path]:
+    """In a folder, those that have an action, or cannot be read and so should be named."""
+    if source.is_file():
+        return [source] * (source.suffix.lower() in TABLE_SUFFIXES)
+    suffixes, tables = set(TABLE_SUFFIXES) - {".json", ".lance"}, []
+    paths = (path for path in source.glob("[!.]*") if path.suffix.lower() in suffixes)
+    for path in sorted(paths, key=lambda path: by_number(path.name)):
+        try:
+            names = respelled(open_tree(path).table(), job)
+        except MissingExtra:
+            raise
+        except Exception:
+            names = dict.fromkeys(ANY.steered(job.options).action, flag(0))
+        if any(name.partition("/")[0] in ANY.steered(job.options).action for name in names):
+            tables.append(path)
+        else:
+            job.note("tables without a column of actions were passed over", "file")
+    return tables
+
+
+def _bearing(keys: set[str]) -> set[str]:
+    """The names that tell of transitions, or of where episodes are."""
+    told = {key for key in keys if says(key) not in (None, Says.STEP, Says.RESET, Says.ENVIRONMENT)}
+    return told | (keys & _LISTS) | {key for key in keys if twin_of(key, keys)}
 
 
 def _candidates(source: Path) -> list[Path]:
@@ -128,6 +179,8 @@ def _is_zarr(folder: Path) -> bool:
 
 
 def _guess(path: Path, job: Job) -> Guess:
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return Guess()
     if CHUNK_NAME.fullmatch(path.stem) and path.suffix == ".npz":
         return Guess(("dreamerv3",))
     if not (path.is_dir() or path.suffix in _SUFFIXES or zipfile.is_zipfile(path)):
@@ -152,11 +205,7 @@ def _guess(path: Path, job: Job) -> Guess:
     if path.is_dir() or path.suffix == ".zip":
         guess = _guess_zarr(tree)
     elif path.suffix in (*HDF5_SUFFIXES, ".arrow"):
-        guess = (
-            _guess_flat(keys, "d4rl")
-            if {"observations", "actions", "terminals"} <= keys
-            else Guess()
-        )
+        guess = _guess_flat(keys, "d4rl")
     else:
         guess = _guess_npz(path, tree)
     layout = ANY.steered(job.options)
@@ -181,8 +230,8 @@ def _guess_npz(path: Path, tree: Tree) -> Guess:
     keys = set(tree.children())
     if "stepid" in keys:
         return Guess(("dreamerv3",))
-    if "observations" in keys and keys & {"terminals", "next_observations"}:
-        return _guess_flat(keys, "ogbench")
+    if (guess := _guess_flat(keys, "ogbench")).formats:
+        return guess
     if CRAFTER_NAME.fullmatch(path.stem) or {"done", "discount", "semantic"} <= keys:
         return Guess(("crafter",))
     dreamer_name = _DREAMER_NAME.fullmatch(path.stem)
@@ -192,19 +241,21 @@ def _guess_npz(path: Path, tree: Tree) -> Guess:
     if time_steps and not dreamer_name:
         return Guess(("drqv2", "npz"))
     possible = ("npz", "dreamerv3", "drqv2", "crafter")
-    transitions = keys & _TRANSITION_KEYS
+    transitions = _bearing(keys) - _DREAMER_KEYS - {"mask", "masks"}
+    firsts = [c.read(0, 1) for key in ("action", "reward") for c in tree.table(key).values()]
     if "is_first" in keys or ((keys & _DREAMER_KEYS or dreamer_name) and not transitions):
-        return Guess(possible)
+        # RLDS has the same flags, beside the action that is taken at each row.
+        acts = any(np.nan_to_num(row).any() for row in firsts[:1] if row.dtype.kind in "biuf")
+        return Guess(possible, _NO_SIGN if acts and "action" in keys and not dreamer_name else "")
     if not keys & {"action", "actions", "reward", "rewards"}:
         return Guess()
-    firsts = [c.read(0, 1) for key in ("action", "reward") for c in tree.table(key).values()]
     rows = {
         column.rows for key in (*ANY.observations, "action") for column in tree.table(key).values()
     }
     if (
         "action" in keys
         and len(rows) == 1
-        and not transitions
+        and not _bearing(keys)
         and not any(row.any() for row in firsts)
     ):
         return Guess(possible, by_chance=True)
@@ -213,6 +264,10 @@ def _guess_npz(path: Path, tree: Tree) -> Guess:
 
 def _guess_flat(keys: set[str], native: str) -> Guess:
     """D4RL and OGBench share their keys. `native` is the one that uses this kind of file."""
+    if not {"observations", "actions", "terminals"} <= keys:
+        return Guess()
+    if _bearing(keys) - {"terminals", "timeouts", "next_observations", "masks"}:
+        return Guess((_PLAIN, "d4rl", "ogbench"), _NO_SIGN)
     if keys & {"timeouts", "next_observations"}:
         return Guess(("d4rl",))
     if ("rewards" in keys) == (native == "d4rl"):
@@ -286,6 +341,16 @@ def _files_of(name: str, guesses: dict[Path, Guess], asked: bool, job: Job) -> l
     return files
 
 
+def lfs_pointers(source: Path) -> list[Path]:
+    """The files under it that Git LFS has not downloaded. Look only once something has failed."""
+    pointers = []
+    for path in itertools.chain([source], itertools.islice(source.rglob("*"), _SEARCHED_FILES)):
+        with contextlib.suppress(OSError):
+            is_small = ".git" not in path.parts and path.is_file() and path.stat().st_size < 1024
+            pointers += [path] * (is_small and path.read_bytes().startswith(_POINTER))
+    return pointers
+
+
 def _title(name: str) -> str:
     return f"in the format of {FORMATS[name].title} (--format {name})"
 
@@ -295,7 +360,7 @@ def _nothing_in(source: Path) -> str:
     for path in itertools.chain([source], *nearby):
         for pattern, problem in _NOT_READ.items():
             if re.fullmatch(pattern, path.name) and (
-                path.parent == source or "tfrecord" in pattern or path == source
+                path.parent == source or "pkl" not in pattern or path == source
             ):
                 return f"{source} {problem}"
     if source.is_file():

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, in_memory, join
+from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, join
 from replaysvc.formats.job import Job, blame
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import check_name
 from replaysvc_core.fields.names import SET, guess_role, is_reward
+from replaysvc_core.fields.video import VIDEO, to_packed
 from replaysvc_core.tags import MAX_TAG_LENGTH, Tags, check_tags
 
 # What is read, sent or written at one time. A longer episode goes in parts.
@@ -54,11 +55,15 @@ class Episode:
     # Its id is made from these in place of its columns of the same names. They do not depend on
     # the flags, so that a source which is read again in another way is refused and not doubled.
     former: Table = dataclasses.field(default_factory=dict)
-    # The pictures that are read as the JPEG files which the source has.
+    # The pictures that are read as the JPEG files or the clips which the source has.
     as_files: frozenset[str] = frozenset()
     # Which rows have a value, for the fields that some lack. Until the fields are picked, these
     # are among the columns, as `sample/set/FIELD`.
     present: Table = dataclasses.field(default_factory=dict)
+    # Fields that a dataset goes without if it has rows that lack them, unless they are asked for.
+    incidental: frozenset[str] = frozenset()
+    # The rows at which it goes on in another file, with the name that it has without those before.
+    seams: dict[int, str] = dataclasses.field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -66,13 +71,15 @@ class Episode:
 
     @property
     def row_bytes(self) -> int:
-        return sum(column.row_bytes for column in self.columns.values())
+        return sum(self.to_read(name).row_bytes for name in self.columns)
 
     def read(self, start: int, stop: int) -> Columns:
         with blame(self.origin):
-            columns = {name: self._to_read(name) for name in self.columns}
+            columns = {name: self.to_read(name) for name in self.columns}
             columns |= {SET + name: flags for name, flags in self.present.items()}
-            return {name: column.read(start, stop) for name, column in columns.items()}
+            rows = {name: column.read(start, stop) for name, column in columns.items()}
+        clips = (name for name in self.as_files if self.columns[name].codec == VIDEO)
+        return rows | {name: to_packed(rows[name]) for name in clips}
 
     def lacking_within(self) -> set[str]:
         """The fields that a row other than the first and the last lacks."""
@@ -82,18 +89,11 @@ class Episode:
 
     def holding(self, rows: int) -> "Episode":
         """The same with its first rows in memory, so that reading those twice costs nothing."""
-        columns = {}
-        read = self.read(0, rows)
-        for name in self.columns:
-            rest = [self._to_read(name).cut(rows)] if rows < self.rows else []
-            columns[name] = held = join([in_memory(read[name]), *rest])
-            if name in self.as_files:
-                columns[name] = dataclasses.replace(self.columns[name], files=held)
-        present = {
-            name: join([in_memory(read[SET + name]), *[flags.cut(rows)] * (rows < self.rows)])
-            for name, flags in self.present.items()
-        }
-        return dataclasses.replace(self, columns=columns, present=present)
+        with blame(self.origin):
+            held = {name: self.to_read(name).holding(rows) for name in self.columns}
+            present = {name: flags.holding(rows) for name, flags in self.present.items()}
+        held |= {n: dataclasses.replace(self.columns[n], files=held[n]) for n in self.as_files}
+        return dataclasses.replace(self, columns=held, present=present)
 
     def starting_at(self, row: int) -> "Episode":
         """The rows from `row` on, as an episode whose first observation nothing led to."""
@@ -103,13 +103,23 @@ class Episode:
                 columns[name] = join([filled(column, 1), column.cut(1)])
         columns["is_first"] = flag(self.rows - row, 0)
         return dataclasses.replace(
-            self, columns=columns, former={}, present=cut_table(self.present, row)
+            self,
+            columns=columns,
+            former={},
+            present=cut_table(self.present, row),
+            seams={at - row: name for at, name in self.seams.items() if at > row},
         )
+
+    def piece(self, name: str, start: int, stop: int) -> "Episode":
+        """As some of its rows are read where the files of the others are missing."""
+        rest = self.starting_at(start) if start else self
+        columns = cut_table(rest.columns, 0, stop - start)
+        return dataclasses.replace(rest, name=name, columns=columns, former={})
 
     def role_of(self, name: str) -> str:
         return self.specs.get(name, {}).get("role") or guess_role(name)
 
-    def _to_read(self, name: str) -> Column:
+    def to_read(self, name: str) -> Column:
         column = self.columns[name]
         return column.files if column.files and name in self.as_files else column
 
@@ -119,7 +129,7 @@ def extras(names: Mapping[str, Column] | set[str], **more: Any) -> dict[str, dic
     return {name: {"role": "extra", **more} for name in names if guess_role(name) == "observation"}
 
 
-def source_tags(source: str, job: Job, **more: object) -> dict[str, Any]:
+def source_tags(source: str, job: Job, /, **more: object) -> dict[str, Any]:
     """Tags from a file's own words and numbers, cut to what the store takes."""
     tags: dict[str, Any] = {}
     for key, value in {"source": source, **more}.items():

@@ -3,25 +3,27 @@
 import dataclasses
 import itertools
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
-from replaysvc.formats.columns import Column, Table, cut_table, flag, in_memory, rows_in
+from replaysvc.formats.columns import Column, Table, flag, in_memory, rows_in
+from replaysvc.formats.containers.spool import Spool
 from replaysvc.formats.episode import PART_BYTES, Episode
 from replaysvc.formats.job import Job
 from replaysvc_client import Dataset, EpisodeInfo, Field, InvalidInput, NotFound, TooLarge
 from replaysvc_client._dataset import channel_of
-from replaysvc_core.arrays import Array, Columns, raw_bytes
+from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.codecs import DEFAULT_CODEC
 from replaysvc_core.fields import field_to_json
+from replaysvc_core.fields.jpeg import JPEG
 from replaysvc_core.fields.names import SET, STEP_ID, is_outcome
+from replaysvc_core.fields.video import VIDEO, pixels_of, to_rows
+from replaysvc_core.pictures import decode_picture
 from replaysvc_core.requests import GetSchema
 from replaysvc_core.schema import FLAG, Schema
-from replaysvc_core.strings import objects
+from replaysvc_core.strings import is_text, objects
 from replaysvc_core.update import ROW_MASK
 
 _NOT_PORTABLE = re.compile("[\0\ud800-\udfff]")
@@ -37,57 +39,63 @@ class Outgoing:
         job: Job,
         tick: Callable[[], None],
         fps: float | None = None,
+        version: str | None = None,
     ) -> None:
         self.job = job
         self.title = destination.name
         self.summaries = list(data.episodes())
         # Asked for second, so that it has every field of the episodes listed.
         info = data.info()
-        self.about, self.fps = info.about, fps
+        self.about, self.fps, self.version = info.about, fps, version
+        # The fields that are fetched as they are stored, and decoded here if a writer needs that.
+        self.packed = {n: f for n, f in info.fields.items() if f.codec in (JPEG, VIDEO) and f.shape}
         # Values go out unpacked, and pictures must not be encoded a second time if they come back.
         self.fields = {
             name: dataclasses.replace(field, codec=DEFAULT_CODEC, quality=None)
             for name, field in info.fields.items()
         }
         schema = channel_of(data).send(GetSchema())
-        self.fields |= {
-            SET + name: FLAG for name in _with_absent_values(data, schema) if name in info.fields
-        }
+        lasts = np.array([s.step_id + s.rows - 1 for s in self.summaries], np.int64)
+        # For each field that some rows lack: whether any but a last row does, and any but row 0.
+        self.absent = _absences(data, schema, lasts)
+        self.fields |= {SET + name: FLAG for name in self.absent if name in info.fields}
         self.specs = {name: field_to_json(field) for name, field in self.fields.items()}
         for name in self.fields.keys() & schema.implied:
             self.specs[name]["implied"] = True
         # Those fetched, and how many of those a writer had no place for.
         self.episodes = self.steps = self.left_out = 0
         self._data, self._destination, self._tick = data, destination, tick
-        self._step = rows_in(PART_BYTES, sum(field.row_bytes for field in self.fields.values()))
+        sizes = (self.packed.get(name, field).packed_bytes for name, field in self.fields.items())
+        self._step = rows_in(PART_BYTES, sum(sizes))
 
     def __iter__(self) -> Iterator[tuple[EpisodeInfo, Episode]]:
         """Each episode is fetched in full first, so an erasure never leaves half of one written."""
         for summary in self.job.each(self.summaries):
-            # The destination has room for it, where the system's temporary folder may be memory.
-            with tempfile.TemporaryFile(dir=self._destination) as file:
-                try:
-                    columns = self._fetch(summary, _Spool(file, self.fields, summary.rows))
-                except NotFound:
-                    columns = {}
-                rows = columns["is_first"].rows if columns else 0
-                if not rows:
-                    self.job.note("some were erased before their turn came", "episode")
-                    continue
-                trimmed = bool(summary.first_row) or rows < summary.rows
-                self.job.note("trimmed episodes start at their first held row", "episode", trimmed)
-                self.job.note(
-                    "running episodes end at their newest row", "episode", summary.running
-                )
-                columns["is_first"] = flag(rows, 0)
-                yield summary, Episode(summary.id, summary.id, columns, tags=summary.tags)
+            try:
+                columns = self._fetch(summary)
+            except NotFound:
+                columns = {}
+            rows = columns["is_first"].rows if columns else 0
+            if not rows:
+                self.job.note("some were erased before their turn came", "episode")
+                continue
+            trimmed = bool(summary.first_row) or rows < summary.rows
+            self.job.note("trimmed episodes start at their first held row", "episode", trimmed)
+            self.job.note("running episodes end at their newest row", "episode", summary.running)
+            columns["is_first"] = flag(rows, 0)
+            yield summary, Episode(summary.id, summary.id, columns, tags=summary.tags)
             self.episodes, self.steps = self.episodes + 1, self.steps + rows - 1
 
-    def _fetch(self, summary: EpisodeInfo, spool: "_Spool") -> Table:
+    def _fetch(self, summary: EpisodeInfo) -> Table:
         end = summary.first_row + summary.rows
         if summary.rows <= self._step:
-            return {name: in_memory(rows) for name, rows in self._read(summary, None, end).items()}
-        first = summary.first_row
+            table = {name: in_memory(rows) for name, rows in self._read(summary, None, end).items()}
+        else:
+            table = self._fetch_parts(summary, end)
+        return table | {name: _pictures(field, table[name]) for name, field in self.packed.items()}
+
+    def _fetch_parts(self, summary: EpisodeInfo, end: int) -> Table:
+        spools: dict[str, Spool] = {}
         for start in range(summary.first_row, end, self._step):
             stop = min(start + self._step, end)
             try:
@@ -96,19 +104,22 @@ class Outgoing:
                 if "first_row" not in error.details:
                     raise
                 # The budget has overtaken the export, and the rows before the gap are of no use.
-                part = self._read(summary, None, stop)
-                first = stop - len(part["is_first"])
-            spool.write(part, stop - summary.first_row)
-        return cut_table(spool.columns(), first - summary.first_row)
+                part, spools = self._read(summary, None, stop), {}
+            # The destination has room for it, where the system's temporary folder may be memory.
+            spools = spools or {name: Spool(self._destination) for name in part}
+            for name, rows in part.items():
+                spools[name].add(rows)
+        return {name: spool.column() for name, spool in spools.items()}
 
     def _read(self, summary: EpisodeInfo, start: int | None, stop: int) -> Columns:
         self._tick()
-        rows = self._data.episode(summary.id, start, stop, self.fields)
-        return {name: self._portable(rows[name]) for name in self.fields}
+        keys = {n: self.packed.get(n, field).packed_name(n) for n, field in self.fields.items()}
+        rows = self._data.episode(summary.id, start, stop, list(keys.values()))
+        return {name: self._portable(rows[key]) for name, key in keys.items()}
 
     def _portable(self, column: Array) -> Array:
         """Text without what HDF5, Parquet or numpy would refuse or drop."""
-        if not column.dtype.hasobject:
+        if not is_text(column):
             return column
         mended = {text: _NOT_PORTABLE.sub("\ufffd", text) for text in set(column)}
         result = objects([mended[text] for text in column])
@@ -117,51 +128,48 @@ class Outgoing:
         return result
 
 
-def _with_absent_values(data: Dataset, schema: Schema, side: int = 256) -> list[str]:
+def _absences(data: Dataset, schema: Schema, lasts: Array, side: int = 256) -> dict[str, Array]:
     """The fields whose flags must go out too. That row 0 has no action or reward needs none."""
-    flags, found = list(schema.set_flags), dict.fromkeys(schema.mutable)
+    flags, found = list(schema.set_flags), dict.fromkeys(schema.mutable, np.ones(2, bool))
     try:
         for batch in data.one_pass(side, side, fields=flags, ids=True) if flags else ():
             is_row_0 = batch[STEP_ID] & ROW_MASK == 0
+            is_last = np.isin(batch[STEP_ID], lasts)
             for name in (key.removeprefix(SET) for key in flags):
                 lacks_step = is_row_0 & is_outcome(name, schema.role_of(name))
-                if (batch["sample/mask"] & ~lacks_step & ~batch[SET + name]).any():
-                    found[name] = None
+                if (lacks := batch["sample/mask"] & ~lacks_step & ~batch[SET + name]).any():
+                    within = [(lacks & ~edge).any() for edge in (is_last, is_row_0)]
+                    found[name] = np.logical_or(found.get(name, False), within)
     except TooLarge:
         if side == 1:
             raise
-        return _with_absent_values(data, schema, side // 4)
-    return list(found)
+        return _absences(data, schema, lasts, side // 4)
+    return found
 
 
-class _Spool:
-    """A long episode in a file, one field after another. Its text stays in memory."""
+def _pictures(field: Field, packed: Column) -> Column:
+    """Pixels, from a column of packed values."""
+    files = packed
+    if field.codec == VIDEO:
+        # A part's first row has a clip of its own, so all parts together are whole clips too.
+        files = in_memory(objects(to_rows(packed.read())))
 
-    def __init__(self, file: IO[bytes], fields: dict[str, Field], rows: int) -> None:
-        self._file, self._fields, self._rows = file, fields, rows
-        self._texts = {n: f.zeros(rows) for n, f in fields.items() if not f.kind.is_numeric}
-        sizes = (rows * field.row_bytes for field in fields.values())
-        self._bases = dict(zip(fields, itertools.accumulate(sizes, initial=0), strict=False))
+    def decode(start: int) -> Iterator[Array]:
+        if field.codec == VIDEO:
+            return pixels_of(files.read(start))
+        return (_decoded_jpeg(file, field) for block in files.cut(start).blocks() for file in block)
 
-    def write(self, part: Columns, stop: int) -> None:
-        """Takes the rows that end at number `stop`."""
-        for name, field in self._fields.items():
-            if name in self._texts:
-                self._texts[name][stop - len(part[name]) : stop] = part[name]
-                continue
-            self._file.seek(self._bases[name] + (stop - len(part[name])) * field.row_bytes)
-            self._file.write(raw_bytes(part[name]))
+    # The row that the pictures have come to, since going on from there is the quickest.
+    position, pictures = 0, decode(0)
 
-    def columns(self) -> Table:
-        columns = {
-            name: self._column(self._fields[name], base) for name, base in self._bases.items()
-        }
-        return columns | {name: in_memory(texts) for name, texts in self._texts.items()}
+    def fetch(start: int, stop: int) -> Array:
+        nonlocal position, pictures
+        position, pictures = stop, pictures if start == position else decode(start)
+        return np.stack(list(itertools.islice(pictures, stop - start))).reshape(-1, *field.shape)
 
-    def _column(self, field: Field, base: int) -> Column:
-        def fetch(start: int, stop: int) -> Array:
-            self._file.seek(base + start * field.row_bytes)
-            data = self._file.read((stop - start) * field.row_bytes)
-            return np.frombuffer(data, field.dtype).reshape(-1, *field.shape)
+    return Column(field.dtype, field.shape, packed.rows, fetch, files, field.codec)
 
-        return Column(field.dtype, field.shape, self._rows, fetch)
+
+def _decoded_jpeg(file: bytes, field: Field) -> Array:
+    decode_picture(file, (pixels := np.empty(field.row_bytes, np.uint8)).data)
+    return pixels

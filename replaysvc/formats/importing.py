@@ -17,12 +17,14 @@ from replaysvc_client._dataset import channel_of
 from replaysvc_core import uploader
 from replaysvc_core.arrays import DTYPES, raw_bytes
 from replaysvc_core.checks import brief, check_field_name
-from replaysvc_core.errors import InvalidInput
+from replaysvc_core.codecs import DEFAULT_CODEC
+from replaysvc_core.errors import InvalidInput, NotFound
 from replaysvc_core.fields import field_to_json
 from replaysvc_core.fields.jpeg import JPEG
 from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_reward
-from replaysvc_core.pictures import is_picture
-from replaysvc_core.requests import Configure, schema_or_empty
+from replaysvc_core.fields.video import VIDEO
+from replaysvc_core.pictures import HAS_JPEG, is_picture
+from replaysvc_core.requests import Configure, DeleteEpisode, GetProgress, schema_or_empty
 from replaysvc_core.schema import Schema, Table, narrowed
 from replaysvc_core.strings import TEXT
 from replaysvc_core.upload import Link, table_from_columns
@@ -33,6 +35,7 @@ _DIGEST_BYTES = 8 << 20
 _NAME_BYTES = 200
 # A smaller grid is more likely a board than a picture.
 _MIN_SIDE = 16
+LOSSLESS = "lossless"
 
 
 def select(episodes: Iterable[Episode], job: Job) -> Iterator[Episode]:
@@ -103,6 +106,7 @@ def _select(episode: Episode, job: Job) -> Episode:
             # A new name that implies a role says more than the format did.
             implied = new != name and guess_role(new) != "observation"
             selected.specs[new] = {k: v for k, v in spec.items() if k != "role" or not implied}
+    selected.incidental = frozenset(options.rename.get(n, n) for n in episode.incidental)
     if spare:
         job.note(f"left out unless named in --fields: {', '.join(spare)}")
     return selected
@@ -113,21 +117,18 @@ def _without_objects(episode: Episode, options: Options) -> str:
     return ",".join(glob.escape(n) for n in picked if not episode.columns[n].dtype.hasobject)
 
 
-def to_encode(episode: Episode) -> list[str]:
-    """The fields that `--codec jpeg` applies to: pictures, but no depth, masks or labels."""
-    return [
-        name
-        for name, column in episode.columns.items()
-        if is_picture(column.dtype, column.shape)
-        and (
-            column.files
-            or (
-                min(column.shape[:2]) >= _MIN_SIDE
-                and not is_measurement(name)
-                and episode.role_of(name) == "observation"
-            )
-        )
-    ]
+def codecs_for(episode: Episode, options: Options) -> dict[str, str]:
+    """The pictures that are to be JPEG or video. Depth, masks and labels are never encoded."""
+    codecs: dict[str, str] = {}
+    for name, column in episode.columns.items():
+        codec = options.codec or column.codec
+        if codec in (None, LOSSLESS) or not is_picture(column.dtype, column.shape):
+            continue
+        is_camera = min(column.shape[:2]) >= _MIN_SIDE and not is_measurement(name)
+        is_camera &= episode.role_of(name) == "observation"
+        if codec and (is_camera or (column.files and codec == column.codec)):
+            codecs |= {name: codec} if codec != JPEG or HAS_JPEG or options.codec else {}
+    return codecs
 
 
 @dataclasses.dataclass
@@ -162,11 +163,8 @@ class Sink:
     def _add(self, episode: Episode) -> None:
         lacking = episode.lacking_within()
         layout = [(name, c.dtype, c.shape, name in lacking) for name, c in episode.columns.items()]
-        size = episode.rows * episode.row_bytes
-        fits = self._uploader.has_room(len(self._batch) + 1, self._batch_bytes + size)
-        if not fits or layout != self._layout:
-            self.flush()
         if layout != self._layout:
+            self.flush()
             self._layout, self._misfit = layout, self._declare(episode, lacking)
         if self._misfit:
             # The episodes of one file have the same fields, so the file is named once.
@@ -175,6 +173,9 @@ class Sink:
             self._job.skip(str(source) if named else episode.origin, self._misfit)
             return
         episode = self._fitted(episode)
+        size = episode.rows * episode.row_bytes
+        if not self._uploader.has_room(len(self._batch) + 1, self._batch_bytes + size):
+            self.flush()
         if self._uploader.has_room(1, size):
             self._batch.append(episode.holding(episode.rows))
             self._batch_bytes += size
@@ -205,7 +206,12 @@ class Sink:
     def _declare(self, episode: Episode, lacking: set[str]) -> str | None:
         """Declare what inference would miss. Says why if the fields do not fit the dataset."""
         schema = self._schema = schema_or_empty(self._uploader.channel)
-        pictures = to_encode(episode) if self._job.options.codec == JPEG else []
+        asked, pictures = self._job.options.codec, codecs_for(episode, self._job.options)
+        if asked == LOSSLESS:
+            pictures = dict.fromkeys(episode.columns.keys() & schema.packed, DEFAULT_CODEC)
+        elif not asked:
+            # A field that is there keeps its codec.
+            pictures = {name: pictures[name] for name in pictures.keys() - schema.fields.keys()}
         columns, specs, implied = self._fitted(episode).columns, {}, []
         for name, column in columns.items():
             spec = dict(episode.specs.get(name, {}))
@@ -219,11 +225,11 @@ class Sink:
             if name in lacking:
                 spec["optional"] = True
             if name in pictures:
-                spec["codec"] = JPEG
+                spec["codec"] = pictures[name]
             new = name not in schema.fields and (schema.provisional or spec.get("optional"))
             if spec and (new or name in pictures):
                 dtype = narrowed(np.dtype(column.dtype.name), schema.precision)
-                specs[name] = (spec if new else {"codec": JPEG}) | {
+                specs[name] = (spec if new else {"codec": pictures[name]}) | {
                     "dtype": dtype,
                     "shape": column.shape,
                 }
@@ -257,17 +263,18 @@ class Sink:
             if (columns["discount"].cut(1).read() == alive).all():
                 del columns["discount"]
                 job.note("'discount' was left out: the dataset has none, and is_terminal tells it")
+        for name in sorted((episode.incidental & columns.keys()) - fields.keys()):
+            if not (self._schema.provisional or job.options.picks(name, spare=True)):
+                del columns[name]
+                job.note(f"{name!r} was left out, as the dataset's rows lack it; --fields adds it")
         as_files = set()
         for name, column in columns.items():
             field = fields.get(name)
-            if field and field.codec == JPEG:
-                as_files |= {name} if column.files else set()
-                kept = (
-                    "keeps the source's JPEG files"
-                    if column.files
-                    else f"was encoded as JPEG at quality {field.quality}"
-                )
-                job.note(f"{name!r} {kept}")
+            if field and column.files and field.codec == column.codec:
+                as_files.add(name)
+                job.note(f"{name!r} keeps the source's {field.kind.noun}, as it was encoded there")
+            elif field and field.kind.is_packed:
+                job.note(f"{name!r} was encoded as {field.kind.noun} at quality {field.quality}")
             elif (
                 field
                 and column.dtype.kind == field.dtype.kind == "f"
@@ -288,6 +295,24 @@ class Sink:
         self.tally.episodes += new
         self.tally.steps += reply.stored - new
         self.tally.before += len(batch) - new
+        for episode in batch:
+            self._erase_pieces(episode)
+
+    def _erase_pieces(self, episode: Episode) -> None:
+        """Erase what an earlier run stored of its rows while a file between them was missing."""
+        starts, channel = {0: episode.name, **episode.seams}, self._uploader.channel
+        stops = [*episode.seams, episode.rows]
+        if episode.naming is Naming.UNIQUE:
+            ids = list(episode.seams.values())
+        else:
+            spans = [(a, b) for a in starts for b in stops if 0 < b - a < episode.rows]
+            ids = [next(_ids(episode.piece(starts[a], a, b))) for a, b in spans]
+        for id in ids:
+            # A piece may have been continued, as in `_store`.
+            while rows := channel.send(GetProgress(id)).rows:
+                channel.send(DeleteEpisode(id))
+                self._job.note("pieces that are now part of a whole episode were erased", "episode")
+                id = f"{_shorten(id)}+{rows - 1}"
 
     def _store(self, episode: Episode) -> None:
         """Store what is new of one episode, under the first of its ids that no other has."""
@@ -314,24 +339,28 @@ class Sink:
                 name = f"{_shorten(id)}+{have - 1}"
                 self._store(dataclasses.replace(rest, name=name, naming=Naming.UNIQUE, place=None))
             else:
-                self._send(outgoing, have, episode.origin)
+                self._send(outgoing, have)
+            self._erase_pieces(episode)
             return
         raise Conflict(
             "it was imported before with other values, by other flags or an earlier release: "
             f"import it into a new dataset ({conflict})"
         )
 
-    def _send(self, episode: uploader.Episode, start: int, origin: str) -> None:
+    def _send(self, episode: uploader.Episode, start: int) -> None:
+        steps = self.tally.steps
         try:
             for rows in self._uploader.send(episode, start):
                 self.tally.steps += len(rows) - (rows.start == 0)
                 start = rows.stop
                 self._tick()
-        except InvalidInput as error:
-            if not start:
-                raise
-            kept = f"its first {start} rows are stored as {episode.id!r}"
-            raise Unreadable(origin, f"{error}; {kept}") from None
+        except (InvalidInput, Conflict):
+            # An episode that is skipped leaves nothing behind.
+            if start:
+                with contextlib.suppress(NotFound):
+                    self._uploader.channel.send(DeleteEpisode(episode.id))
+            self.tally.steps = steps
+            raise
         self.tally.episodes += 1
 
     def _outgoing(self, episode: Episode, id: str) -> uploader.Episode:
@@ -359,7 +388,11 @@ def _ids(episode: Episode) -> Iterator[str]:
         columns, rows = episode.columns | episode.former, _digest_rows(episode)
         with blame(episode.origin):
             for name in _identifying(episode):
-                digest.update(raw_bytes(columns[name].read(0, rows)))
+                if name in episode.as_files and episode.columns[name].codec == VIDEO:
+                    # Video that is kept is not decoded.
+                    digest.update(episode.to_read(name).read(0, 1)[0].clip)
+                else:
+                    digest.update(raw_bytes(columns[name].read(0, rows)))
         yield f"{_shorten(episode.name)}-{digest.hexdigest()[:12]}"
 
 
@@ -367,7 +400,7 @@ def _identifying(episode: Episode) -> list[str]:
     """Without what a flag can change in one dataset, so that a change is refused, not doubled."""
     optional = {name for name, spec in episode.specs.items() if spec.get("optional")}
     numbers = {name for name, column in episode.columns.items() if column.dtype != TEXT}
-    return sorted(numbers - optional - set(FLAGS))
+    return sorted(numbers - optional - set(FLAGS) - episode.incidental)
 
 
 def _digest_rows(episode: Episode) -> int:

@@ -84,6 +84,8 @@ class Options:
     # What a done flag means: "terminal", "ignore", or None for the format's usual reading.
     done: str | None = None
     time_limit: int | None = None
+    # What the environment did after an episode's last step, in Gymnasium's words.
+    autoreset: str | None = None
     # These override the format's layout, whose attributes have the same names.
     aligned: str | None = None
     episodes: str | None = None
@@ -126,6 +128,7 @@ class Job:
         self.arrays: dict[str, tuple[str, list[int]]] = {}
         # What the source says of itself, for the dataset's `about`.
         self.about: dict[str, Any] = {}
+        self.about_bytes = 0
         # How the rows were aligned, where the files settled that.
         self.aligned: str | None = None
         self._on_skip = on_skip

@@ -1,6 +1,5 @@
 """The formats, by the names that `--format` takes. A known tool is mostly a row of this table."""
 
-import contextlib
 import dataclasses
 import functools
 import json
@@ -12,16 +11,21 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from replaysvc.formats.alignment import subtree, under, zero_discounts
-from replaysvc.formats.columns import filled, flag, floats_as_bytes, in_memory, join, require
+from replaysvc.formats.attributes import INSTRUCTIONS
+from replaysvc.formats.columns import filled, flag, floats_as_bytes, join, require
 from replaysvc.formats.containers import HDF5_SUFFIXES, open_tree
+from replaysvc.formats.containers.table import open_lance
 from replaysvc.formats.episode import Episode, Naming
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job
+from replaysvc.formats.names import ACTIONS, OBSERVATIONS, REWARDS
 from replaysvc.formats.reader import Layout
 from replaysvc.formats.splitting import Piece
 from replaysvc.formats.tools import lerobot, lerobot_export, minari, plain_export
+from replaysvc_core.arrays import Array
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields.names import SET
+from replaysvc_core.strings import TEXT
 from replaysvc_core.tags import MAX_TAGS
 
 T = TypeVar("T")
@@ -54,13 +58,15 @@ class Format(NamedTuple):
         if layout:
             flat = (layout.episodes or "last").startswith("last")
             moved = layout.aligned in ("from", None)
-            has_done = layout.done or layout.terminal or (moved and not layout.observations)
+            has_done = layout.done or layout.terminal or layout.guesses or layout.pads_last
+            has_done = has_done or (moved and not layout.observations)
             applies = {
                 *_STEERING,
                 *["time_limit"] * flat,
+                *["autoreset"] * (flat or layout.guesses),
                 *["done"] * bool(has_done),
             }
-        for option in (*_STEERING, "done", "time_limit"):
+        for option in (*_STEERING, "done", "time_limit", "autoreset"):
             value = getattr(job.options, option)
             # The formats that have no layout are all aligned so.
             if (
@@ -99,7 +105,7 @@ def _drqv2(piece: Piece, job: Job) -> None:
 
 def _ogbench(piece: Piece, job: Job) -> None:
     """The action beside the final observation was never taken."""
-    for name in {"actions", "rewards"} & piece.table.keys():
+    for name in {"actions", "rewards", "masks"} & piece.table.keys():
         piece.table[name] = piece.table[name].cut(0, piece.table[name].rows - 1)
 
 
@@ -119,10 +125,6 @@ def _robomimic(piece: Piece, job: Job) -> None:
 
 def _libero(piece: Piece, job: Job) -> None:
     _robomimic(piece, job)
-    with contextlib.suppress(TypeError, ValueError, KeyError):
-        task = "".join(json.loads(piece.value("/data/problem_info"))["language_instruction"])
-        piece.tags = {**(piece.tags or {}), "task": task}
-        piece.table["task"] = in_memory(np.full(piece.table["actions"].rows, task, object))
     # Unlike all else, it was saved before the action.
     if states := piece.table.get("states"):
         piece.table["states"] = join([states.cut(1), filled(states, 1)])
@@ -136,7 +138,6 @@ def _isaac_lab(piece: Piece, job: Job) -> None:
         if (key := f"states/{name}".rstrip("/")) in table:
             table[key] = join([first.cut(0, 1), table[key]])
     _robomimic(piece, job)
-    piece.tags = {**(piece.tags or {}), **{key: piece.value(key) for key in ("success", "seed")}}
 
 
 def _d3rlpy(piece: Piece, job: Job) -> None:
@@ -168,6 +169,37 @@ def _maniskill(piece: Piece, job: Job) -> None:
         "seed": details.get("episode_seed"),
         "success": details.get("success"),
     }
+
+
+def _rlds(piece: Piece, job: Job) -> None:
+    """Open X-Embodiment's datasets have the instruction under several names."""
+    names = (f"{group}{name}" for name in INSTRUCTIONS for group in ("", "observation/"))
+    for name in (n for n in names if n in piece.table and piece.table[n].dtype == TEXT):
+        if name.rpartition("/")[2] not in job.options.rename and not piece.table[name].shape:
+            piece.table["task"] = piece.table.pop(name)
+            piece.tags = {**(piece.tags or {}), "task": piece.table["task"].read(0, 1)[0]}
+        return
+
+
+def _stable_worldmodel(piece: Piece, job: Job) -> None:
+    """A Lance table has every number as a list of float32, and its episodes' data beside it."""
+    if piece.path.suffix != ".lance":
+        return
+    number = piece.table["episode_idx"].read(0, 1).item()
+    if (side := piece.path.with_name(f"{piece.path.stem}_episodes.lance")).is_dir():
+        data, numbers = _once(_episode_data, side)
+        if (rows := np.flatnonzero(numbers == number)).size != 1:
+            raise InvalidInput(f"{side.name} has {rows.size} rows for it")
+        (values,) = data.take(rows).drop_columns("episode_idx").to_pylist()
+        piece.attributes = {
+            name: np.array(v, np.float32) if isinstance(v, list) else v
+            for name, v in values.items()
+        }
+
+
+def _episode_data(path: Path) -> tuple[Any, Array]:
+    data = open_lance(path)
+    return data, data.to_table(["episode_idx"])["episode_idx"].to_numpy()
 
 
 def _stand_in(piece: Piece, states: str, job: Job) -> None:
@@ -215,9 +247,7 @@ _D4RL = Layout(
     "from",
     observations=("observations",),
     **_PLURAL,
-    next_observations=("next_observations",),
     terminal=("terminals",),
-    truncated=("timeouts",),
     spare=".*",
     # The policy's weights are saved there.
     ignored="metadata/.*",
@@ -227,7 +257,6 @@ _ROBOMIMIC = Layout(
     "from",
     observations=("obs",),
     **_PLURAL,
-    next_observations=("next_obs",),
     done=("dones",),
     spare="(?!task$).*",
     prepare=_robomimic,
@@ -245,15 +274,11 @@ _IMITATION = Layout(
 ANY = Layout(
     None,
     None,
-    observations=("obs", "observations", "observation"),
-    needs_observations=False,
-    next_observations=("next_obs", "next_observations", "next_observation", "obs_next"),
-    action=("action", "actions", "act", "acts"),
-    reward=("reward", "rewards", "rew", "rews"),
-    terminal=("terminated", "terminations", "termination", "is_terminal"),
-    truncated=("truncated", "truncations", "truncation", "timeouts", "timeout", "is_last"),
-    done=("done", "dones", "terminal", "terminals"),
-    outcomes="success|fail|cost|costs",
+    observations=OBSERVATIONS,
+    guesses=True,
+    action=ACTIONS,
+    reward=REWARDS,
+    outcomes="(is_)?success|fail|costs?|discounts|next[_./].*",
 )
 
 # Where several have a file's signs, the first is taken.
@@ -281,7 +306,6 @@ FORMATS = {
         dataclasses.replace(
             _D4RL,
             episodes="last:episode_terminals",
-            truncated=("episode_terminals",),
             prepare=_d3rlpy,
         ),
         ("episode_terminals", "observations", "actions"),
@@ -304,7 +328,7 @@ FORMATS = {
             "from",
             observations=("observations",),
             **_PLURAL,
-            truncated=("terminals",),
+            last=("terminals",),
             prepare=_ogbench,
         ),
     ),
@@ -342,7 +366,6 @@ FORMATS = {
             observations=("obs",),
             **_PLURAL,
             terminal=("terminated",),
-            truncated=("truncated",),
             spare="env_states(/.*)?",
             outcomes="success|fail",
             prepare=_maniskill,
@@ -376,6 +399,32 @@ FORMATS = {
     "zarr": Format(
         "replaysvc's zarr export", _ZARR, reader=functools.partial(plain_export.read_zarr, _ZARR)
     ),
+    "rlds": Format(
+        "RLDS",
+        Layout(
+            "records",
+            "from",
+            observations=("observation",),
+            action=("action",),
+            reward=("reward",),
+            pads_last=True,
+            prepare=_rlds,
+        ),
+    ),
+    "stable-worldmodel": Format(
+        "stable-worldmodel",
+        # Each entry of an environment's `info` is an array, so `observation` is one among others.
+        dataclasses.replace(
+            ANY,
+            aligned="action",
+            observations=(),
+            spare="id|render_time",
+            keeps_values=True,
+            prepare=_stable_worldmodel,
+        ),
+        ("ep_len", "ep_offset"),
+    ),
+    "table": Format("a table", ANY),
     "arrays": Format("plain arrays", ANY),
 }
 ALIASES = {

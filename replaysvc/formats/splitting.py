@@ -5,38 +5,21 @@ import fnmatch
 import heapq
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc.formats.alignment import scalars
-from replaysvc.formats.columns import (
-    BLOCK_BYTES,
-    Column,
-    Table,
-    count_rows,
-    cut_table,
-    join,
-    list_arrays,
-    require,
-    rows_in,
-)
-from replaysvc.formats.containers import Tree, open_tree
+from replaysvc.formats.attributes import keep_in_about, plain_value
+from replaysvc.formats.columns import Table, count_rows, cut_table, join, list_arrays, require
+from replaysvc.formats.containers import Tree, open_tree, tfrecord
 from replaysvc.formats.episode import Naming
-from replaysvc.formats.job import Job, Way, by_number
+from replaysvc.formats.job import Job, by_number
 from replaysvc_core.arrays import Array
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.ranges import heads
 
 CHUNK_NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-(\w{22})-(\w{22})-(\d+)")
-# The kinds of array that bound episodes which lie end to end, as `--episodes` names them.
-BOUNDS = ("last", "first", "ends", "splits", "lengths", "index")
-# No task of D4RL has a longer time limit.
-_LONGEST_LIMIT = 1000
-# So many flags in a row are no one-step episodes. AntMaze sets the flag while at the goal.
-_SUSPECT_RUN = 5
 # dm_env's step types.
 _FIRST, _LAST = 0, 2
 
@@ -57,10 +40,19 @@ class Piece:
     tags: dict[str, Any] | None = None
     has_start: bool = True
     place: tuple[object, int] | None = None
+    # Its own single values, and those of its file.
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    shared: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # If it was cut from longer arrays, which have been checked as a whole: its place in those.
+    first_step: int | None = None
+    # As in `Episode`.
+    seams: dict[int, str] = dataclasses.field(default_factory=dict)
 
 
-def whole_file(path: Path, tree: Tree) -> Piece:
-    return Piece(path.stem, path.name, tree.table(), path, _values(tree, ""), Naming.CHOSEN)
+def whole_file(path: Path, tree: Tree, table: Table) -> Piece:
+    piece = Piece(path.stem, path.name, table, path, _values(tree, ""), Naming.CHOSEN)
+    piece.attributes = attributes_of(tree)
+    return piece
 
 
 def in_groups(path: Path, tree: Tree, pattern: str, job: Job) -> Iterator[Piece]:
@@ -69,11 +61,15 @@ def in_groups(path: Path, tree: Tree, pattern: str, job: Job) -> Iterator[Piece]
     names = [name for name in tree.children(parent) if fnmatch.fnmatchcase(name, wanted)]
     if not names:
         raise InvalidInput(f"it has no group that matches {pattern!r}")
+    shared = shared_attributes(path, tree, parent, job)
+    note_outside(tree, parent, set(names), job, beside=True)
     for name in job.each(sorted(names, key=by_number)):
         group, origin = f"{parent}/{name}".lstrip("/"), f"{name} of {path.name}"
         with job.skipping(origin):
             list_arrays(table := tree.table(group), job, group)
-            yield Piece(name, origin, table, path, _values(tree, group), tags={})
+            piece = Piece(name, origin, table, path, _values(tree, group), tags={}, shared=shared)
+            piece.attributes = attributes_of(tree, group)
+            yield piece
 
 
 def by_suffix(path: Path, tree: Tree, job: Job) -> Iterator[Piece]:
@@ -94,138 +90,44 @@ def by_suffix(path: Path, tree: Tree, job: Job) -> Iterator[Piece]:
             yield Piece(f"episode_{number}", origin, table, path, values.get, tags={})
 
 
-@dataclasses.dataclass
-class EndToEnd:
-    """A file whose episodes follow each other in the same arrays."""
-
-    path: Path
-    table: Table
-    # The number of steps, or of rows where the source counts those.
-    count: int
-    job: Job
-
-    def pieces(self, stops: Array, single: tuple[str, ...] = ()) -> Iterator[Piece]:
-        """The arrays named in `single` have one value for each episode."""
-        # An episode without rows keeps its number.
-        (numbers,) = (np.diff(stops, prepend=0) > 0).nonzero()
-        stops = stops[numbers]
-        each = {
-            n: self.table[n] for n in single if n in self.table and self.table[n].rows == len(stops)
-        }
-        table = {name: column for name, column in self.table.items() if name not in each}
-        for name, column in list(table.items()):
-            if column.rows not in (self.count, self.count + len(stops)):
-                self.job.note(f"{name!r} was left out, since it does not have a row for each step")
-                del table[name]
-        for at in self.job.each(range(len(stops))):
-            start, stop = int(stops[at - 1]) if at else 0, int(stops[at])
-            # An array that has each episode's final observation too runs ahead of the others.
-            columns_here = {
-                name: c.cut(start, stop)
-                if c.rows == self.count
-                else c.cut(start + at, stop + at + 1)
-                for name, c in table.items()
-            }
-            values = {name: column.read(at, at + 1)[0] for name, column in each.items()}
-            origin = f"episode {numbers[at]} of {self.path.name}"
-            yield Piece(
-                f"episode_{numbers[at]}", origin, columns_here, self.path, values.get, tags={}
-            )
-
-    def stops(self, kind: str, column: Column, name: str, with_finals: bool) -> Array:
-        """The row after each episode's last, from an array of any kind but "last".
-
-        `with_finals` allows arrays that have one more row for each episode.
-        """
-        if kind in ("first", "index"):
-            if column.rows != self.count:
-                raise InvalidInput(f"{name} has {column.rows} rows, for {self.count} steps")
-            starts = (
-                column.true_rows()
-                if kind == "first"
-                else np.flatnonzero(heads(column.read().ravel()))
-            )
-            return np.append(starts[starts > 0], self.count)
-        given = scalars(column).read()
-        stops = given.astype(np.int64).cumsum() if kind == "lengths" else given.astype(np.int64)
-        if given.ndim != 1 or (np.diff(stops, prepend=0) < 0).any() or (given != given // 1).any():
-            raise InvalidInput(f"{name} is not a rising list of row numbers")
-        stops = np.append(stops, self.count) if kind == "splits" else stops
-        if not stops.size or not stops[-1]:
-            raise InvalidInput("it holds no episodes")
-        if stops.max() > self.count:
-            raise InvalidInput(
-                f"its arrays have {self.count} rows, but its episodes end at {stops.max()}"
-            )
-        if kind != "splits":
-            # A recorder that was killed has grown some of the arrays, and not yet noted the end.
-            whole = stops[-1] + len(stops) if with_finals else stops[-1]
-            grown = {n: c for n, c in self.table.items() if stops[-1] < c.rows != whole}
-            beyond = max((column.rows - int(stops[-1]) for column in grown.values()), default=0)
-            self.job.note("rows after the last episode's end were dropped", "row", beyond)
-            self.table, self.count = self.table | cut_table(grown, 0, stops[-1]), int(stops[-1])
-        return stops
-
-    def flagged(self, name: str, may_be_goal: bool) -> Array:
-        """The steps that are their episodes' last by this flag."""
-        if self.table[name].rows != self.count:
-            raise InvalidInput(f"{name!r} has {self.table[name].rows} rows, for {self.count} steps")
-        rows, choice, gap = self.table[name].true_rows(), self.job.options.done, _SUSPECT_RUN - 1
-        if may_be_goal and choice is None and (rows[gap:] - rows[:-gap] == gap).any():
-            raise InvalidInput(
-                f"its {name} come in runs, so they may mean that a goal is reached, as in AntMaze: "
-                "pass --done ignore if episodes go on through them, or --done terminal if not",
-                ways=[
-                    Way({"--done": "ignore"}, "episodes go on through them"),
-                    Way({"--done": "terminal"}, "each ends an episode"),
-                ],
-            )
-        return rows
-
-    def with_time_limits(self, ends: Array, seen: Table, reached: Table, marked: bool) -> Array:
-        """The stops of episodes with these last steps, and of those that a time limit ended.
-
-        `marked` says that the flags have those too.
-        """
-        job, limit, last = self.job, self.job.options.time_limit, self.count - 1
-        if reached:
-            jumps = np.setdiff1d(_jumps(seen, reached), ends)
-            job.note(
-                "observations jump where no flag is set, so an episode ends", "place", len(jumps)
-            )
-            ends = np.union1d(ends, jumps)
-        elif limit is None and not marked:
-            if np.diff(ends, prepend=-1, append=last).max() > _LONGEST_LIMIT:
-                raise InvalidInput(
-                    "it has no timeouts, so nothing shows where a time limit ended an episode: "
-                    "pass --time-limit N with the task's limit in steps, or 0 if it had none",
-                    ways=[
-                        Way({"--time-limit": str(_LONGEST_LIMIT)}, "that was the limit"),
-                        Way({"--time-limit": "0"}, "there was none"),
-                    ],
-                )
-            job.note("there are no timeouts, so only terminals end episodes; see --time-limit")
-        if limit:
-            bounds = np.concatenate([[-1], ends, [last]])
-            long = np.flatnonzero(np.diff(bounds) > limit)
-            cuts = [np.arange(bounds[n] + limit, bounds[n + 1], limit) for n in long]
-            ends = np.concatenate([ends, *cuts])
-        return np.union1d(ends + 1, [self.count])
+def in_records(files: list[Path], job: Job) -> Iterator[Piece]:
+    """An episode for each record of a TensorFlow dataset's shards, which is named by its folder."""
+    (folder,) = files
+    with job.skipping(tfrecord.FEATURES):
+        dataset = tfrecord.Dataset(folder)
+        for name, value in dataset.about.items():
+            keep_in_about(job, "rlds", name, value)
+        for shard in job.each(dataset.shards()):
+            with job.skipping(shard.path.name):
+                for number, record in enumerate(shard.records()):
+                    origin = f"episode {number} of {shard.path.name}"
+                    with job.skipping(origin):
+                        table, values = dataset.parse(record)
+                        list_arrays(table, job, "steps")
+                        name, tags = f"{shard.split}_{shard.first + number}", {"split": shard.split}
+                        piece = Piece(name, origin, table, folder.parent, tags=tags)
+                        piece.attributes = {key: plain_value(v) for key, v in values.items()}
+                        yield piece
 
 
-def _jumps(seen: Table, reached: Table) -> Array:
-    """The transitions whose next observation is not the one that the next transition starts at."""
-    found = [np.zeros(0, np.int64)]
-    for name in reached.keys() & seen.keys():
-        following, step = seen[name].cut(1), rows_in(BLOCK_BYTES, reached[name].row_bytes)
-        for start in range(0, following.rows, step):
-            actual = following.read(start, start + step)
-            expected = reached[name].read(start, start + len(actual))
-            differs = actual != expected
-            if actual.dtype.kind == "f":
-                differs = ~np.isclose(actual, expected, rtol=1e-6, atol=0, equal_nan=True)
-            found.append(np.flatnonzero(differs.reshape(len(actual), -1).any(1)) + start)
-    return np.concatenate(found)
+def attributes_of(tree: Tree, group: str = "") -> dict[str, Any]:
+    return {name: plain_value(value) for name, value in tree.values(group).items()}
+
+
+def shared_attributes(path: Path, tree: Tree, group: str, job: Job) -> dict[str, Any]:
+    """Those of a file of many episodes, and of the group that has them. They go to `about`."""
+    if values := attributes_of(tree) | attributes_of(tree, group):
+        keep_in_about(job, "attributes", path.name, values)
+    return values
+
+
+def note_outside(tree: Tree, group: str, used: Collection[str], job: Job, beside: bool) -> None:
+    """List what a group has but those `used`, and perhaps what lies `beside` it."""
+    top = group.partition("/")[0]
+    names = [name for name in tree.children() if name != top] if group and beside else []
+    names += [f"{group}/{n}".lstrip("/") for n in tree.children(group) if n not in used]
+    if arrays := [name for name in names if tree.value(name) is None]:
+        job.note(f"outside the episodes, and so not stored: {', '.join(arrays)}")
 
 
 def _values(tree: Tree, group: str) -> Callable[[str], Any]:
@@ -246,15 +148,22 @@ class Stretch:
     # Its stream, and a number that is one more than that of an episode which it joins with no gap.
     place: tuple[object, int]
     has_end: bool = False
+    # The file of each part.
+    files: list[Path] = dataclasses.field(default_factory=list)
 
-    def piece(self, name: str, job: Job) -> Piece:
+    def piece(self, name_at: Callable[[Path, int], str], job: Job) -> Piece:
+        """`name_at` names an episode that begins in a file at a row."""
         if not self.has_start:
             job.note("the start is in no file, so the first row at hand became row 0", "episode")
         if not self.has_end:
             job.note("the end is in no file, so the last row at hand ends it", "episode")
         table = {key: join([part[key] for part in self.parts]) for key in self.parts[0]}
         origin = f"{self.file.name} from row {self.row}"
-        return Piece(name, origin, table, self.file, has_start=self.has_start)
+        name, starts = name_at(self.file, self.row), np.cumsum(list(map(count_rows, self.parts)))
+        seams = {
+            int(row): name_at(file, 0) for row, file in zip(starts, self.files[1:], strict=False)
+        }
+        return Piece(name, origin, table, self.file, has_start=self.has_start, seams=seams)
 
 
 class Chain:
@@ -279,6 +188,7 @@ class Chain:
                 self._number += 1 if start in starting else 2
                 self._open = Stretch(file, start, start in starting, [], (self._key, self._number))
             self._open.parts.append(cut_table(table, start, stop))
+            self._open.files.append(file)
             if stop - 1 in ending:
                 self._open.has_end = True
                 yield from self.finish()
@@ -295,7 +205,7 @@ def in_shards(files: list[Path], job: Job) -> Iterator[Piece]:
     """dm_env's time steps end to end, cut into numbered files."""
     for stretch in _shard_stretches(files, job):
         with job.skipping(stretch.file.name):
-            yield dataclasses.replace(stretch.piece(f"row_{stretch.row}", job), tags={})
+            yield dataclasses.replace(stretch.piece(lambda _, row: f"row_{row}", job), tags={})
 
 
 def _shard_stretches(files: list[Path], job: Job) -> Iterator[Stretch]:
@@ -339,17 +249,18 @@ def in_chunks(files: list[Path], job: Job) -> Iterator[Piece]:
             stretches += chain.finish()
         for stretch in stretches:
             with job.skipping(stretch.file.name):
-                stem = stretch.file.stem
-                # The rest of a chunk's name changes as it fills.
-                named = CHUNK_NAME.fullmatch(stem)
-                piece = stretch.piece(
-                    f"{stem[: named.end(1)] if named else stem}-{stretch.row}", job
-                )
+                named, piece = CHUNK_NAME.fullmatch(stretch.file.stem), stretch.piece(_name_at, job)
                 piece.naming, piece.place = (
                     Naming.UNIQUE if named else Naming.NUMBERED,
                     stretch.place,
                 )
                 yield piece
+
+
+def _name_at(chunk: Path, row: int) -> str:
+    # The rest of a chunk's name changes as it fills.
+    named = CHUNK_NAME.fullmatch(chunk.stem)
+    return f"{chunk.stem[: named.end(1)] if named else chunk.stem}-{row}"
 
 
 class _Chunk(NamedTuple):

@@ -28,13 +28,13 @@ class Commands:
 
     def bring(self, source, *flags, dataset="d", status=0):
         result = self.run("import", source, "--store", self.store, "--dataset", dataset, *flags)
-        assert result.status == status, result
+        assert result.status == status, result.err or result.out
         return result
 
     def take(self, destination, *flags, dataset="d", status=0):
         arguments = ("--store", self.store, "--dataset", dataset)
         result = self.run("export", destination, *arguments, *flags)
-        assert result.status == status, result
+        assert result.status == status, result.err or result.out
         return result
 
     def episodes(self, dataset="d"):

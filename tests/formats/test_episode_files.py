@@ -109,6 +109,17 @@ def test_dreamerv3_joins_nothing_across_a_lost_chunk(cli, source, lose):
     assert cli.follows() == [None, None]
 
 
+@pytest.mark.parametrize("number", [0, 1])
+def test_dreamerv3_doubles_no_step_when_a_lost_chunk_is_restored(cli, source, number):
+    rows = episode(0, 14, terminal=True)
+    lost = write_chain(source, "a", [rows])[number]
+    lost.rename(source / "away")
+    cli.bring(source)
+    (source / "away").rename(lost)
+    cli.bring(source)
+    assert_episodes(cli.episodes(), [part(rows, 0, 4), part(rows, 3, None)] if number else [rows])
+
+
 @pytest.mark.parametrize("saved", [1, 6])
 def test_dreamerv3_of_a_run_that_goes_on_doubles_no_step(cli, source, saved):
     before, rows = episode(1, 8 - saved), episode(0, saved + 3, terminal=True)

@@ -109,6 +109,9 @@ def test_vd4rl_joins_nothing_across_a_lost_file(cli, source, lose):
     lose(lost)
     assert ("skipped 9.hdf5" in cli.bring(source, status=int(lost.exists())).err) == lost.exists()
     assert_episodes(cli.episodes(), pixels([first, part(second, 0, 2), part(second, 5, 9), third]))
+    write_shards(source, three(), [8, 11])
+    cli.bring(source)
+    assert_episodes(cli.episodes(), pixels([first, third, second]))
 
 
 @pytest.mark.parametrize(("field", "name"), [("state", "obs"), ("image", "image")])

@@ -272,7 +272,13 @@ def test_an_option_that_cannot_be_honoured_is_refused(cli, source, flags, messag
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("1.0.0/x.tfrecord-00000-of-00001", "RLDS"), ("buffer.pkl", "is pickled")]
+    ("name", "cause"),
+    [
+        ("1.0.0/x.tfrecord-00000-of-00001", "without the features.json"),
+        ("buffer.pkl", "is pickled"),
+        ("run/0.mcap", "ROS bag or MCAP"),
+        ("log.xlsx", "save it as CSV"),
+    ],
 )
 def test_a_format_that_is_not_read_is_named(cli, source, name, cause):
     (path := source / name).parent.mkdir(exist_ok=True)

@@ -21,7 +21,6 @@ from formats.truth import (
     only,
     with_last_step,
     with_text,
-    without_final,
 )
 from replaysvc.formats import importing
 from replaysvc.formats.tools import lerobot_export
@@ -136,6 +135,7 @@ def assert_imported(cli, numbers):
     actual, expected = cli.episodes(), [with_last_step(episodes()[number]) for number in numbers]
     for rows, truth in zip(actual, expected, strict=True):
         assert np.abs(rows.pop("images.top") - truth["video"]).max() < 8
+        assert np.array_equal(rows.pop("done"), truth["is_last"])
     names = ("state", "action", "reward")
     assert_episodes(
         actual,
@@ -154,7 +154,7 @@ def test_every_frame_meets_its_row(cli, source, write, codec):
     cli.bring(source)
     assert_imported(cli, [0, 1, 2])
     assert cli.summaries()[0].tags == {"source": "source", "task": "Push it."}
-    assert cli.info().about == {"fps": FPS}
+    assert (cli.info().about["fps"], cli.info().fields["images.top"].codec) == (FPS, "video")
 
 
 def test_a_shared_video_is_entered_anywhere(cli, source):
@@ -180,12 +180,18 @@ def test_a_cut_off_file_is_skipped_by_name(cli, source, pattern):
     assert_imported(cli, [0, 2])
 
 
-def test_a_long_episode_that_fails_late_says_what_is_stored(cli, source, monkeypatch):
-    monkeypatch.setattr(importing, "PART_BYTES", 140_000)
-    monkeypatch.setattr(importing, "_DIGEST_BYTES", 1)
-    write_v3(source, skip=41)
-    assert "its first 30 rows are stored" in cli.bring(source, status=1).err
-    assert [summary.rows for summary in cli.summaries()] == [7, 30, 6]
+def test_a_long_episode_that_fails_late_leaves_nothing(cli, source, monkeypatch):
+    monkeypatch.setattr(importing, "PART_BYTES", 8000)
+    write_v2(source)
+    path = next(source.rglob("*1.mp4"))
+    with av.open(str(path)) as file:
+        late = list(file.demux())[70]
+    with path.open("r+b") as file:
+        file.seek(late.pos)
+        file.write(bytes(late.size + 16))
+    result = cli.bring(source, status=1)
+    assert ("is cut off or damaged" in result.err, "(11 steps)" in result.out) == (True, True)
+    assert_imported(cli, [0, 2])
 
 
 def test_a_camera_that_is_not_picked_need_not_be_there(cli, source):
@@ -327,9 +333,11 @@ def test_an_export_has_each_action_at_the_frame_where_it_was_taken(cli, tmp_path
     assert len(list(out.rglob("*.mp4"))) == 2
 
     cli.bring(out, dataset="back")
-    assert [(s.id, s.tags["n"]) for s in cli.summaries("back")] == [("e0", 0), ("e1", 1), ("e2", 2)]
+    assert [(s.id, s.tags) for s in cli.summaries("back")] == [
+        (f"e{n}", {"n": n}) for n in range(3)
+    ]
     assert cli.info("back").about == about
-    back, expected = cli.episodes("back"), list(map(without_final, made))
+    back, expected = cli.episodes("back"), made
     for rows, truth in zip(back, expected, strict=True):
-        assert np.abs(rows.pop("images.video").astype(int) - truth.pop("video")).max() < 8
+        assert np.abs(rows.pop("video").astype(int) - truth.pop("video")).max() < 8
     assert_episodes(back, expected)

@@ -131,4 +131,44 @@ def test_an_export_has_discrete_spaces_where_classes_are_declared(cli, tmp_path)
     dataset = minari.MinariDataset(tmp_path / "out" / "data")
     assert dataset.action_space == spaces.Discrete(4)
     assert dataset.observation_space == spaces.MultiDiscrete([3, 5])
-    assert (dataset[0].actions.tolist(), dataset[0].rewards.tolist()) == ([3], [0])
+    assert (dataset[0].actions.tolist(), np.isnan(dataset[0].rewards).tolist()) == ([3], [True])
+
+
+def test_an_export_makes_up_no_action(cli, tmp_path):
+    with replaysvc.open(cli.store) as client:
+        client.dataset("d").add_episode({"obs": np.ones((3, 2))})
+    cli.take(tmp_path / "out", "--format", "minari")
+    dataset = minari.MinariDataset(tmp_path / "out" / "data")
+    assert (len(dataset[0]), dataset[0].actions, dataset.action_space) == (2, {}, spaces.Dict())
+
+
+def test_what_came_from_minari_goes_back_as_it_was(cli, source, tmp_path):
+    space = spaces.Dict(
+        arm=spaces.Tuple((spaces.Box(-9e3, 9e3, (3,)), spaces.Discrete(9, start=1))),
+        action=spaces.Box(0, 255, (16, 16, 3), np.uint8),
+    )
+    moves = spaces.Box(np.float32([-8e3, 0]), np.float32([0, np.inf]))
+
+    def observe(rows):
+        return {"arm": (rows["state"], np.arange(len(rows["state"])) + 1), "action": rows["image"]}
+
+    unfinished = episode(3, 4) | {"is_last": np.zeros(4, bool)}
+    write(
+        source,
+        "hdf5",
+        [*three(), unfinished],
+        observe,
+        space,
+        None,
+        moves,
+        lambda r: {"v": r["state"]},
+    )
+    MinariStorage.read(source / "data").update_metadata({"ref_min_score": -9.0})
+    cli.bring(source, "--fields", "*,infos/*")
+    cli.take(tmp_path / "out", "--format", "minari")
+    before, after = (MinariStorage.read(folder / "data") for folder in (source, tmp_path / "out"))
+    assert (after.observation_space, after.action_space) == (space, moves)
+    assert after.metadata["ref_min_score"] == -9
+    assert [about["seed"] for about in after.get_episode_metadata(range(4))] == [5, 6, 7, 8]
+    for one, other in zip(before.get_episodes(range(4)), after.get_episodes(range(4)), strict=True):
+        np.testing.assert_equal(other, one)

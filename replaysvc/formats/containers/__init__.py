@@ -7,6 +7,7 @@ from replaysvc.formats.columns import Table
 from replaysvc.formats.containers.arrow import ArrowRows
 from replaysvc.formats.containers.hdf5 import Hdf5Tree
 from replaysvc.formats.containers.npz import NpzTree
+from replaysvc.formats.containers.table import TABLE_SUFFIXES, TableTree
 
 HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
 
@@ -23,10 +24,15 @@ class Tree(Protocol):
     def value(self, path: str) -> Any:
         """An attribute, or an array that is a single value. None if there is neither."""
 
+    def values(self, group: str = "") -> dict[str, Any]:
+        """All of those that are directly in a group."""
+
 
 def open_tree(path: Path) -> Tree:
     if path.suffix in HDF5_SUFFIXES:
         return Hdf5Tree(path)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return TableTree(path)
     if path.suffix == ".arrow":
         return ArrowRows(path)
     if path.is_dir() or path.suffix == ".zip":

@@ -1,6 +1,7 @@
 """Arrow and Parquet files, through pyarrow."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,11 +72,15 @@ class ArrowRows:
         cell = self._data[name][int(row)] if row and name in self.children(row) else None
         return None if cell is None or hasattr(cell, "values") else cell.as_py()
 
+    def values(self, group: str = "") -> dict[str, Any]:
+        found = {name: self.value(f"{group}/{name}") for name in self.children(group) if group}
+        return {name: value for name, value in found.items() if value is not None}
+
 
 def _column(values: Any, extra: str) -> Column:
-    first = _to_numpy(values[:1], extra)
+    first = to_numpy(values[:1], extra)
     return Column(
-        _dtype_of(first), first.shape[1:], len(values), lambda a, b: _to_numpy(values[a:b], extra)
+        dtype_of(first), first.shape[1:], len(values), lambda a, b: to_numpy(values[a:b], extra)
     )
 
 
@@ -106,7 +111,7 @@ class Parquet:
         """With `as_json`, its values become text, whatever their type."""
         with blame(self.origin):
             first = next(self._blocks(name, 1, as_json))
-        dtype = _dtype_of(first)
+        dtype = dtype_of(first)
         step = rows_in(BLOCK_BYTES // 4, _FILE_BYTES if dtype.hasobject else size_of(first))
         cursor = ForwardReader(lambda: self._blocks(name, step, as_json))
         return Column(dtype, first.shape[1:], self.rows, cursor)
@@ -116,20 +121,19 @@ class Parquet:
             for batch in file.iter_batches(1024, columns=names):
                 yield from batch.to_pylist()
 
-    def _blocks(self, name: str, step: int, as_json: bool) -> Iterator[Array]:
+    def arrays(self, name: str, step: int) -> Iterator[Any]:
+        """A column as Arrow arrays of `step` rows."""
         with self._open() as file:
             for batch in file.iter_batches(step, columns=[name], use_threads=False):
-                values = batch.column(name)
-                if as_json:
-                    listed = values.to_pylist()
-                    yield objects(
-                        [
-                            json.dumps(v, ensure_ascii=False, default=str) if v else ""
-                            for v in listed
-                        ]
-                    )
-                else:
-                    yield _to_numpy(values, self.extra)
+                yield batch.column(name)
+
+    def _blocks(self, name: str, step: int, as_json: bool) -> Iterator[Array]:
+        dump = functools.partial(json.dumps, ensure_ascii=False, default=str)
+        for values in self.arrays(name, step):
+            if as_json:
+                yield objects([dump(value) if value else "" for value in values.to_pylist()])
+            else:
+                yield to_numpy(values, self.extra)
 
     def _open(self) -> Any:
         # Without these settings, a column's whole row group is read before its first row.
@@ -137,11 +141,11 @@ class Parquet:
         return reader(self.path, buffer_size=BLOCK_BYTES, pre_buffer=False)
 
 
-def _dtype_of(rows: Array) -> np.dtype[Any]:
+def dtype_of(rows: Array) -> np.dtype[Any]:
     return TEXT if rows.dtype.hasobject and isinstance(next(rows.flat, None), str) else rows.dtype
 
 
-def _to_numpy(values: Any, extra: str) -> Array:
+def to_numpy(values: Any, extra: str) -> Array:
     """Numbers as an array, and text and files as objects. Missing text is empty."""
     arrow = need("pyarrow", extra)
     types = arrow.types

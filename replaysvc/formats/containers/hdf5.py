@@ -1,5 +1,7 @@
 """HDF5 files, through h5py."""
 
+import contextlib
+import importlib
 import math
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,9 @@ _MAX_BLOCK_BYTES = 64 << 20
 
 def open_hdf5(path: Path, mode: str = "r") -> Any:
     """The file. One that is only read closes by itself with the last of its columns."""
+    with contextlib.suppress(ImportError):
+        # It registers Blosc and other filters, which stable-worldmodel's published files use.
+        importlib.import_module("hdf5plugin")
     # Blocks are cached here, so HDF5's cache of each array's chunks would hold a second copy.
     return need("h5py", "hdf5").File(path, mode, rdcc_nbytes=0)
 
@@ -39,6 +44,13 @@ class Hdf5Tree:
         if getattr(node := self._node(path), "shape", None) == ():
             return node[()]
         return None if (node := self._node(parent)) is None else node.attrs.get(name)
+
+    def values(self, group: str = "") -> dict[str, Any]:
+        if (node := self._node(group)) is None:
+            return {}
+        nodes = {name: self._node(f"{group}/{name}") for name in self.children(group)}
+        single = {name: n[()] for name, n in nodes.items() if getattr(n, "shape", None) == ()}
+        return dict(node.attrs) | single
 
     def _node(self, path: str) -> Any:
         node = self._file
@@ -91,5 +103,5 @@ def _check_filters(array: Any) -> None:
         if not need("h5py", "hdf5").h5z.filter_avail(number):
             raise InvalidInput(
                 f"{array.name} is compressed with HDF5's filter {number}, which is not installed: "
-                "set HDF5_PLUGIN_PATH to the folder that has its plugin"
+                "pip install hdf5plugin, or set HDF5_PLUGIN_PATH to the folder that has its plugin"
             )

@@ -72,6 +72,10 @@ class NpzTree:
             single = not (header.shape or header.dtype.hasobject)
             return header.parse(stream.read(), ())[()] if single else None
 
+    def values(self, group: str = "") -> dict[str, Any]:
+        found = {_within(name, group): self.value(name) for name in self._under.get(group, ())}
+        return {name: value for name, value in found.items() if value is not None}
+
 
 def _within(name: str, group: str) -> str:
     return name[len(group) + 1 :] if group else name

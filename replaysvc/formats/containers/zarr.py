@@ -75,8 +75,9 @@ class Group:
     def has(self, array: str) -> bool:
         return bool(self._describe(array))
 
-    def attributes(self) -> dict[str, Any]:
-        return dict(self._json(".zattrs") or self._json("zarr.json").get("attributes", {}))
+    def attributes(self, group: str = "") -> dict[str, Any]:
+        old, new = (self._json(f"{group}/{name}".lstrip("/")) for name in (".zattrs", "zarr.json"))
+        return dict(old or new.get("attributes", {}))
 
     def children(self, group: str = "") -> list[str]:
         folder = self._root / group if group else self._root
@@ -95,6 +96,9 @@ class Group:
 
     def value(self, path: str) -> Any:
         return self.attributes().get(path)
+
+    def values(self, group: str = "") -> dict[str, Any]:
+        return self.attributes(group)
 
     def column(self, name: str) -> Column:
         """An array's rows. It is opened when first read, so one that is left out cannot fail."""

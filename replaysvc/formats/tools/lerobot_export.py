@@ -1,111 +1,55 @@
-"""Writes LeRobot's version 3: Parquet for numbers and text, and a video for each camera.
+"""Writes LeRobot's versions 2.1 and 3: Parquet for numbers and text, and video for cameras.
 
 A frame there holds the action taken at it, so an episode of N rows becomes N - 1 frames.
 """
 
-import dataclasses
 import io
 import json
-import re
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from replaysvc.formats.columns import is_measurement, rows_in
-from replaysvc.formats.containers.video import VideoWriter
-from replaysvc.formats.episode import MARK, PART_BYTES, SET_KEY, Episode, label
+from replaysvc.formats.columns import Column, rows_in
+from replaysvc.formats.containers.video import Take, VideoWriter
+from replaysvc.formats.episode import MARK, PART_BYTES, Episode, label
 from replaysvc.formats.exporting import Outgoing
-from replaysvc.formats.job import Job, need
-from replaysvc_client import Field
-from replaysvc_core.arrays import Array, Columns
+from replaysvc.formats.job import need
+from replaysvc.formats.tools.lerobot_additions import ORIGIN, SIDE_FILES, Additions
+from replaysvc.formats.tools.lerobot_features import INDICES, Feature, Statistics, features_of
+from replaysvc_core import clips
+from replaysvc_core.arrays import Array
 from replaysvc_core.checks import check_number
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.fields.names import SET, goes_with_action, is_outcome
+from replaysvc_core.fields.jpeg import JPEG
+from replaysvc_core.fields.video import VIDEO, Shown, pixels_of
 from replaysvc_core.messages import Json
-from replaysvc_core.statistics import Moments
-from replaysvc_core.strings import is_text
-from replaysvc_core.tags import Tags
+from replaysvc_core.strings import TEXT
 
 _DEFAULT_FPS = 30
 _FILES_PER_CHUNK = 1000
 _DATA_MB, _VIDEO_MB = 100, 200
 # LeRobot compares times as float32, which in a longer video are too coarse for its tolerance.
 _VIDEO_SECONDS = 500
-_DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-_EPISODES_PATH = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+_FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
+_EPISODE_FILE = "episode_{episode_index:06d}"
+# For each version: the paths of its data, and of its videos.
+VERSIONS = {
+    "3.0": (f"data/{_FILE}.parquet", f"videos/{{video_key}}/{_FILE}.mp4"),
+    "2.1": (
+        f"data/chunk-{{episode_chunk:03d}}/{_EPISODE_FILE}.parquet",
+        f"videos/chunk-{{episode_chunk:03d}}/{{video_key}}/{_EPISODE_FILE}.mp4",
+    ),
+}
+_EPISODES_PATH = f"meta/episodes/{_FILE}.parquet"
 _EPISODES_PER_FILE = 1000
-_INDICES = ("frame_index", "episode_index", "index", "task_index")
-_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-# The most numbers that a feature keeps for its quantiles.
-_SAMPLE_NUMBERS = 1 << 19
-# A picture's statistics are of every so many pixels, across and down.
-_PIXEL_STEP = 8
-_MIN_SIDE = 16
-_MAX_AXES = 5
-
-
-@dataclasses.dataclass
-class _Feature:
-    """One of LeRobot's columns, and the field that it comes from."""
-
-    name: str
-    field: Field
-    # "video", "image", "string", or the dtype of its numbers.
-    kind: str
-    # 1 if a frame takes it from the next row, which has what was done at the frame.
-    shift: int
-
-    @property
-    def shape(self) -> list[int]:
-        return (
-            [*self.field.shape, 1][:3] if self.kind == "image" else list(self.field.shape or (1,))
-        )
-
-
-class _Statistics:
-    """A feature's moments, which are exact, and its quantiles, from evenly spaced rows."""
-
-    def __init__(self) -> None:
-        self._moments = Moments(0, np.zeros(0))
-        self._sample: list[Array] = []
-        self._frames = self._seen = 0
-        self._step = 1
-
-    def add(self, rows: Array, kind: str) -> None:
-        self._frames += len(rows)
-        if kind in ("video", "image"):
-            pixels = rows[:, ::_PIXEL_STEP, ::_PIXEL_STEP]
-            rows = (
-                pixels.reshape(-1, 3, 1, 1) / 255
-                if kind == "video"
-                else pixels.reshape(-1, 1, 1, 1)
-            )
-        rows = rows.astype(np.float64).reshape(len(rows), *rows.shape[1:] or (1,))
-        rows = rows[np.isfinite(rows).reshape(len(rows), -1).all(1)]
-        if not len(rows):
-            return
-        values = np.stack([rows.mean(0), rows.var(0) * len(rows), rows.min(0), rows.max(0)])
-        self._moments = self._moments.merged(Moments(len(rows), values))
-        self._sample.append(rows[-self._seen % self._step :: self._step].copy())
-        self._seen += len(rows)
-        if self._seen // self._step > max(64, _SAMPLE_NUMBERS // rows[0].size):
-            self._sample, self._step = [np.concatenate(self._sample)[::2].copy()], 2 * self._step
-        elif len(self._sample) > 64:
-            self._sample = [np.concatenate(self._sample)]
-
-    def to_json(self) -> Json:
-        if not self._seen:
-            return {}
-        known = self._moments.statistics()
-        found = {key: getattr(known, key) for key in ("min", "max", "mean", "std")}
-        quantiles = np.quantile(np.concatenate(self._sample), list(_QUANTILES.values()), axis=0)
-        found |= {
-            "count": np.array([self._frames]),
-            **dict(zip(_QUANTILES, quantiles, strict=True)),
-        }
-        return {key: value.tolist() for key, value in found.items()}
+# Pictures that are encoded here get a key frame in two, as LeRobot's own do.
+_CLIP_FRAMES, _QUALITY = 2, 93
+# A camera's statistics are of this many frames of each episode.
+_SAMPLED_FRAMES = 24
+# The keys of `info.json` that tell how the files are laid out.
+_LAYOUT = ("total_videos", "total_chunks", "data_files_size_in_mb", "video_files_size_in_mb")
 
 
 def write(outgoing: Outgoing, folder: Path) -> None:
@@ -118,91 +62,28 @@ def write(outgoing: Outgoing, folder: Path) -> None:
     writer.write_metadata()
 
 
-def _features(fields: dict[str, Field], job: Job) -> dict[str, _Feature]:
-    """By their keys in LeRobot."""
-    actions = [name for name, field in fields.items() if field.role == "action"]
-    features: dict[str, _Feature] = {}
-    for name, field in fields.items():
-        if (
-            name in ("is_first", "is_last")
-            or name.startswith(SET)
-            or (name == "task" and not field.kind.is_numeric)
-        ):
-            continue
-        if len(field.shape) > _MAX_AXES:
-            raise InvalidInput(f"field {name!r} has more axes than LeRobot's {_MAX_AXES}")
-        kind, dotted = _kind(name, field), name.replace("/", ".")
-        shift = (
-            is_outcome(name, field.role)
-            or field.role == "log"
-            or name in ("is_terminal", "success", "fail", "done")
-        )
-        if field.role == "action":
-            key = "action" if len(actions) == 1 else "action." + re.sub(r"^actions?\.", "", dotted)
-        elif kind == "video":
-            # It names a folder.
-            key = "observation.images." + re.sub(r"^images\.|^observation\.(images\.)?", "", dotted)
-            key = re.sub(r"[^\w.-]", "_", key)
-        elif field.role == "observation" and not shift:
-            key = "observation." + (
-                "state"
-                if name == "obs" and "state" not in fields
-                else dotted.removeprefix("observation.")
-            )
-        elif shift and not goes_with_action(name, field.role):
-            key = "next." + (
-                "done"
-                if name == "is_terminal" and "done" not in fields
-                else dotted.removeprefix("next.")
-            )
-        else:
-            key = f"source.{dotted}" if name in ("timestamp", "task", *_INDICES) else dotted
-        if key in features:
-            raise InvalidInput(
-                f"the fields {features[key].name!r} and {name!r} would both be {key!r} in LeRobot: "
-                "give one another name with `replaysvc cp --rename`"
-            )
-        features[key] = _Feature(name, field, kind, int(shift))
-        # A required observation is absent only in the last row, for which there is no frame.
-        if SET + name in fields and (field.optional or shift):
-            features[SET_KEY + key] = _Feature(SET + name, fields[SET + name], "bool", int(shift))
-        if kind == "video":
-            job.note(
-                "colour pictures became H.264 video, which is lossy; npz and zarr keep every bit"
-            )
-    return features
-
-
-def _kind(name: str, field: Field) -> str:
-    shape = field.shape
-    if not field.kind.is_numeric:
-        return "string"
-    if len(shape) > 1 and min(shape[:2]) >= _MIN_SIDE and field.role != "action":
-        if field.dtype == np.uint8 and shape[2:] == (3,) and not is_measurement(name):
-            return "video"
-        if (
-            field.dtype in (np.uint16, np.float32)
-            and shape[2:] in ((), (1,))
-            and "depth" in name.lower()
-        ):
-            return "image"
-    return field.dtype.name
-
-
 class _Writer:
     """The files that are being filled, and what the metadata will need."""
 
     def __init__(self, outgoing: Outgoing, folder: Path) -> None:
         self._outgoing, self._folder, self._job = outgoing, folder, outgoing.job
         self._arrow, self._parquet = need("pyarrow", "lerobot"), need("pyarrow.parquet", "lerobot")
-        self._features = _features(outgoing.fields, outgoing.job)
+        self._version = outgoing.version or "3.0"
+        # In version 3, episodes share their files.
+        self._shared = self._version == "3.0"
+        self._data_path, self._video_path = VERSIONS[self._version]
+        self._origin = origin if isinstance(origin := outgoing.about.get(ORIGIN), dict) else {}
+        self._features = features_of(outgoing, self._origin)
         if (fps := outgoing.fps or outgoing.about.get("fps")) is None:
             self._job.note(
                 f"the dataset's about has no fps, so it is {_DEFAULT_FPS}; --fps sets it"
             )
-        self._fps = check_number(_DEFAULT_FPS if fps is None else fps, "fps", 0.01, 10_000)
-        self._statistics = {key: _Statistics() for key in (*self._features, "timestamp", *_INDICES)}
-        self._tasks: dict[str, int] = {}
+        fps = check_number(_DEFAULT_FPS if fps is None else fps, "fps", 0.01, 10_000)
+        self._fps = int(fps) if fps == int(fps) else fps
+        self._statistics = {key: Statistics() for key in (*self._features, "timestamp", *INDICES)}
+        # Other features may hold a task's number, so the source's numbers stay.
+        self._tasks: dict[int, str] = dict(self._origin.get("tasks", ()))
+        self._task_numbers = {text: number for number, text in reversed(self._tasks.items())}
         self._records: list[Json] = []
         self._episodes = self._frames = 0
         # For the data and for each camera: the number of the file that is open, and that file.
@@ -210,6 +91,7 @@ class _Writer:
         self._data: Any = None
         self._videos: dict[str, VideoWriter] = {}
         (folder / "meta").mkdir()
+        self._additions = Additions.of(outgoing, self._features, folder)
 
     def add(self, episode: Episode) -> None:
         frames = episode.rows - 1
@@ -217,42 +99,55 @@ class _Writer:
             self._job.note("episodes of one row have no action, so they were left out", "episode")
             self._outgoing.left_out += 1
             return
-        flags = [episode.columns.get(SET + f.name) for f in self._features.values() if not f.shift]
-        repeats = any(not column.read(frames).any() for column in flags if column)
-        self._job.note(
-            "LeRobot has no frame for the final observation, so it was left out",
-            "episode",
-            not repeats,
-        )
-        self._roll_over()
+        number = self._numbers.get("data", -1)
+        path = self._path(self._data_path, max(0, number))
+        if not (self._shared and self._data and path.stat().st_size < _DATA_MB << 20):
+            self._close_data()
+            self._numbers["data"] = number + 1
         record: Json = {"episode_index": self._episodes, "tasks": {}, "length": frames}
-        record |= self._place("data", self._numbers["data"])
-        record |= {"dataset_from_index": self._frames, "dataset_to_index": self._frames + frames}
-        for key, video in self._videos.items():
-            record |= self._place(f"videos/{key}", self._numbers[key])
-            record[f"videos/{key}/from_timestamp"] = video.frames / self._fps
-            record[f"videos/{key}/to_timestamp"] = (video.frames + frames) / self._fps
-        episode_statistics = {key: _Statistics() for key in self._statistics}
-        step = rows_in(PART_BYTES, episode.row_bytes)
+        places = self._place("data", self._numbers["data"])
+        places |= {"dataset_from_index": self._frames, "dataset_to_index": self._frames + frames}
+        statistics = {key: Statistics() for key in self._statistics}
+        for key, feature in self._features.items():
+            if feature.kind in ("video", "image"):
+                column = episode.columns[feature.name].cut(feature.shift, feature.shift + frames)
+                for picture in _sample(column):
+                    for own in (statistics, self._statistics):
+                        own[key].add(picture, feature.kind)
+                places |= self._add_video(key, column) if feature.kind == "video" else {}
+        names = [f.name for f in self._features.values() if f.kind != "video"]
+        step = rows_in(PART_BYTES, sum(episode.columns[name].row_bytes for name in names))
         for start in range(0, frames, step):
-            rows = episode.read(start, min(start + step, frames) + 1)
-            self._add_frames(rows, start, episode.tags, record["tasks"], episode_statistics)
+            self._add_frames(episode, start, min(start + step, frames), record["tasks"], statistics)
         record["tasks"] = list(record["tasks"])
-        for key, statistics in episode_statistics.items():
-            record |= {f"stats/{key}/{name}": value for name, value in statistics.to_json().items()}
-        self._records.append(
-            record | self._place("meta/episodes", self._episodes // _EPISODES_PER_FILE)
-        )
-        with (self._folder / "meta" / f"{MARK}.jsonl").open("a", encoding="utf-8") as labels:
-            print(label(episode), file=labels)
+        found = {key: values for key, own in statistics.items() if (values := own.to_json())}
+        if self._shared:
+            record |= places | self._place("meta/episodes", self._episodes // _EPISODES_PER_FILE)
+            record |= {
+                f"stats/{k}/{n}": v for k, values in found.items() for n, v in values.items()
+            }
+            self._records.append(record)
+        else:
+            self._add_line("episodes", json.dumps(record))
+            self._add_line(
+                "episodes_stats", json.dumps({"episode_index": self._episodes, "stats": found})
+            )
+        self._add_line(MARK, label(episode))
+        self._additions.add(self._episodes, episode)
         self._episodes, self._frames = self._episodes + 1, self._frames + frames
         if len(self._records) == _EPISODES_PER_FILE:
             self._write_records()
 
     def close(self) -> None:
-        for file in (self._data, *self._videos.values()):
-            if file is not None:
-                file.close()
+        self._close_data()
+        self._additions.close()
+        for video in self._videos.values():
+            video.close()
+
+    def _close_data(self) -> None:
+        data, self._data = self._data, None
+        if data:
+            data.close()
 
     def write_metadata(self) -> None:
         if not self._episodes:
@@ -263,35 +158,50 @@ class _Writer:
         features = {
             key: self._describe(key, feature, names) for key, feature in self._features.items()
         }
-        for key in ("timestamp", *_INDICES):
-            features[key] = {
-                "dtype": "int64" if key in _INDICES else "float32",
-                "shape": [1],
-                "names": None,
-            }
-        info = {
-            "codebase_version": "v3.0",
+        for key in ("timestamp", *INDICES):
+            dtype = "int64" if key in INDICES else "float32"
+            features[key] = {"dtype": dtype, "shape": [1], "names": None}
+        info = {k: v for k, v in self._origin.get("info", {}).items() if k not in _LAYOUT}
+        is_same = (info.get("total_episodes"), info.get("total_frames")) == (
+            self._episodes,
+            self._frames,
+        )
+        info |= {
+            "codebase_version": f"v{self._version}",
             "robot_type": about.get("robot_type"),
             "total_episodes": self._episodes,
             "total_frames": self._frames,
             "total_tasks": len(self._tasks),
             "chunks_size": _FILES_PER_CHUNK,
-            "data_files_size_in_mb": _DATA_MB,
-            "video_files_size_in_mb": _VIDEO_MB,
-            "fps": int(self._fps) if self._fps == int(self._fps) else self._fps,
-            "splits": {"train": f"0:{self._episodes}"},
-            "data_path": _DATA_PATH,
-            "video_path": _VIDEO_PATH if self._videos else None,
+            "fps": self._fps,
+            "splits": (is_same and info.get("splits")) or {"train": f"0:{self._episodes}"},
+            "data_path": self._data_path,
+            "video_path": self._video_path if self._videos else None,
             "features": features,
         }
+        if self._shared:
+            info |= {"data_files_size_in_mb": _DATA_MB, "video_files_size_in_mb": _VIDEO_MB}
+        else:
+            info["total_videos"] = self._episodes * len(self._videos)
+            info["total_chunks"] = -(-self._episodes // _FILES_PER_CHUNK)
         (meta / "info.json").write_text(json.dumps(info, indent=2))
         statistics = {
-            key: found
-            for key, statistics in self._statistics.items()
-            if (found := statistics.to_json())
+            key: found for key, own in self._statistics.items() if (found := own.to_json())
         }
         (meta / "stats.json").write_text(json.dumps(statistics))
+        for name in self._origin.keys() & SIDE_FILES:
+            (meta / name).write_text(json.dumps(self._origin[name], indent=2))
+        self._additions.write_description(info)
+        self._write_tasks()
+
+    def _write_tasks(self) -> None:
+        tasks = dict(sorted(self._tasks.items()))
+        if not self._shared:
+            for number, text in tasks.items():
+                self._add_line("tasks", json.dumps({"task_index": number, "task": text}))
+            return
         # LeRobot reads this with pandas, and needs the text to be the table's index.
+        types = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
         columns = [
             {
                 "name": name,
@@ -300,73 +210,95 @@ class _Writer:
                 "numpy_type": dtype,
                 "metadata": None,
             }
-            for name, kind, dtype in (
-                ("task_index", "int64", "int64"),
-                ("task", "unicode", "object"),
-            )
+            for name, (kind, dtype) in types.items()
         ]
         pandas = {"index_columns": ["task"], "column_indexes": [], "columns": columns}
-        tasks = {"task_index": list(self._tasks.values()), "task": list(self._tasks)}
-        table = self._arrow.table(tasks, metadata={"pandas": json.dumps(pandas)})
-        self._parquet.write_table(table, meta / "tasks.parquet")
+        listed = {"task_index": list(tasks), "task": list(tasks.values())}
+        table = self._arrow.table(listed, metadata={"pandas": json.dumps(pandas)})
+        self._parquet.write_table(table, self._folder / "meta" / "tasks.parquet")
+
+    def _add_line(self, name: str, line: str) -> None:
+        with (self._folder / "meta" / f"{name}.jsonl").open("a", encoding="utf-8") as file:
+            print(line, file=file)
+
+    def _add_video(self, key: str, frames: Column) -> Json:
+        """Returns where the frames are, for the episode's record."""
+        take = (
+            Take.of(list(frames.files.read())) if frames.files and frames.codec == VIDEO else None
+        )
+        if not take or (take.first and not self._shared):
+            text = "pictures were encoded as H.264, which is lossy; npz and zarr keep every bit"
+            self._job.note(text, "video")
+            take = _encoded(frames)
+        video = self._videos.get(key)
+        if not (self._shared and video and video.takes(take) and not self._is_full(video)):
+            if video:
+                self._videos.pop(key).close()
+            self._numbers[key] = self._numbers.get(key, -1) + 1
+            path = self._path(self._video_path, self._numbers[key], video_key=key)
+            video = self._videos[key] = VideoWriter(path, self._fps, take)
+        first = video.frames + take.first
+        video.append(take)
+        return self._place(f"videos/{key}", self._numbers[key]) | {
+            f"videos/{key}/from_timestamp": first / self._fps,
+            f"videos/{key}/to_timestamp": (first + frames.rows) / self._fps,
+        }
+
+    def _task_number(self, text: str) -> int:
+        if text not in self._task_numbers:
+            number = self._task_numbers[text] = max(self._tasks, default=-1) + 1
+            self._tasks[number] = text
+        return self._task_numbers[text]
 
     def _add_frames(
-        self,
-        rows: Columns,
-        start: int,
-        tags: Tags | None,
-        used: dict[str, None],
-        episode_statistics: dict[str, _Statistics],
+        self, episode: Episode, start: int, stop: int, used: Json, statistics: dict[str, Statistics]
     ) -> None:
-        """`rows` has one more than the frames.
-
-        `used` and `episode_statistics` gather the episode's tasks and statistics.
-        """
-        count = len(rows["is_first"]) - 1
+        """`used` and `statistics` gather the episode's tasks and statistics."""
+        count, tags, texts = stop - start, episode.tags, episode.columns.get("task")
         task = str(tags.get("task", "") if isinstance(tags, dict) else "") or self._outgoing.title
-        tasks = (
-            rows["task"][:-1].tolist() if "task" in rows and is_text(rows["task"]) else [""] * count
-        )
+        tasks = texts.read(start, stop).tolist() if texts and texts.dtype == TEXT else [""] * count
         tasks = [text or task for text in tasks]
         used |= dict.fromkeys(tasks)
-        numbers = np.arange(start, start + count)
-        values = {key: rows[f.name][f.shift : count + f.shift] for key, f in self._features.items()}
+        numbers, columns, values = np.arange(start, stop), {}, {}
+        for key, feature in self._features.items():
+            column = episode.columns[feature.name].cut(start + feature.shift, stop + feature.shift)
+            if feature.kind == "image":
+                kept = column.files if column.codec == JPEG else None
+                stills = kept.read() if kept else map(_still, column.read())
+                columns[key] = self._arrow.array(
+                    [{"bytes": file, "path": None} for file in stills],
+                    self._arrow.struct(
+                        {"bytes": self._arrow.binary(), "path": self._arrow.string()}
+                    ),
+                )
+            elif feature.kind == "string":
+                columns[key] = self._arrow.array(column.read().tolist(), self._arrow.string())
+            elif feature.kind != "video":
+                # The row after the last frame has none of its own.
+                rows = numbers == episode.rows - 2 if feature.name == "is_last" else column.read()
+                values[key] = rows.astype(feature.kind, copy=False)
         values |= {
             "timestamp": (numbers / self._fps).astype(np.float32),
             "frame_index": numbers,
             "episode_index": np.full(count, self._episodes),
             "index": numbers + self._frames,
-            "task_index": np.array(
-                [self._tasks.setdefault(text, len(self._tasks)) for text in tasks]
-            ),
+            "task_index": np.array(list(map(self._task_number, tasks))),
         }
-        columns = {}
-        for key, column in values.items():
-            kind = self._features[key].kind if key in self._features else "number"
-            for statistics in (
-                (episode_statistics[key], self._statistics[key]) if kind != "string" else ()
-            ):
-                statistics.add(column, kind)
-            if kind == "video":
-                self._videos[key].append(column)
-            else:
-                columns[key] = self._to_arrow(column, kind)
-        table = self._arrow.table(columns)
+        for key, rows in values.items():
+            for own in (statistics, self._statistics):
+                own[key].add(rows, "number")
+            columns[key] = self._to_arrow(rows)
+        # Version 2 knows its pictures only by this.
+        pictures = {k: {"_type": "Image"} for k, f in self._features.items() if f.kind == "image"}
+        metadata = {"huggingface": json.dumps({"info": {"features": pictures}})}
+        table = self._arrow.table(columns, metadata=metadata if pictures else None)
         if self._data is None:
-            self._data = self._parquet.ParquetWriter(
-                self._path(_DATA_PATH, self._numbers["data"]), table.schema
-            )
+            path = self._path(self._data_path, self._numbers["data"])
+            self._data = self._parquet.ParquetWriter(path, table.schema)
         self._data.write_table(table)
 
-    def _to_arrow(self, column: Array, kind: str) -> Any:
+    def _to_arrow(self, column: Array) -> Any:
         arrow = self._arrow
-        if kind == "string":
-            return arrow.array(column.tolist(), arrow.string())
-        if kind == "image":
-            files = [{"bytes": _still(picture), "path": None} for picture in column]
-            return arrow.array(
-                files, arrow.struct({"bytes": arrow.binary(), "path": arrow.string()})
-            )
         values = arrow.array(column.ravel())
         if column.ndim == 2 and column.shape[1] > 1:
             return arrow.FixedSizeListArray.from_arrays(values, column.shape[1])
@@ -375,22 +307,6 @@ class _Writer:
                 np.arange(0, len(values) + 1, size, dtype=np.int32), values
             )
         return values
-
-    def _roll_over(self) -> None:
-        """Between episodes, begin new files in place of those that are full."""
-        number = self._numbers.setdefault("data", 0)
-        if self._data and self._path(_DATA_PATH, number).stat().st_size > _DATA_MB << 20:
-            self._data.close()
-            self._data, self._numbers["data"] = None, number + 1
-        for key, feature in self._features.items():
-            video = self._videos.get(key)
-            if feature.kind != "video" or (video and not self._is_full(video)):
-                continue
-            if video:
-                self._videos.pop(key).close()
-            self._numbers[key] = self._numbers.get(key, -1) + 1
-            path = self._path(_VIDEO_PATH, self._numbers[key], video_key=key)
-            self._videos[key] = VideoWriter(path, self._fps, *feature.field.shape[:2])
 
     def _is_full(self, video: VideoWriter) -> bool:
         size = video.path.stat().st_size if video.path.exists() else 0
@@ -404,34 +320,40 @@ class _Writer:
             self._parquet.write_table(self._arrow.table(table), path)
             self._records = []
 
-    def _describe(self, key: str, feature: _Feature, names: Any) -> Json:
+    def _describe(self, key: str, feature: Feature, names: Any) -> Json:
         listed = names.get(feature.name)
         about: Json = {"dtype": feature.kind, "shape": feature.shape, "names": None}
         if feature.kind in ("video", "image"):
             about["names"] = ["height", "width", "channels"]
         elif isinstance(listed, list) and [len(listed)] == feature.shape:
             about["names"] = listed
-        if feature.kind == "image":
+        if feature.kind == "image" and not feature.source:
             unit = "mm" if feature.field.dtype == np.uint16 else "m"
             about["info"] = {"is_depth_map": True, "depth_unit": unit}
             self._job.note(
                 f"LeRobot takes the {feature.field.dtype} of {feature.name!r} for depth in {unit}"
             )
+        about |= feature.source
         if feature.kind == "video":
-            video = dict(zip(("height", "width", "channels"), feature.shape, strict=True))
-            info = video | {
-                "codec": "h264",
-                "pix_fmt": self._videos[key].pixel_format,
-                "fps": self._fps,
+            video = self._videos[key]
+            info: Json = dict(zip(("height", "width", "channels"), feature.shape, strict=True))
+            info |= {"codec": video.format.codec, "pix_fmt": video.pixel_format(), "fps": self._fps}
+            place = "video_info" if "video_info" in about and "info" not in about else "info"
+            usual = {
+                "has_audio": False,
+                "is_depth_map" if self._shared else "video.is_depth_map": False,
             }
-            about["info"] = {f"video.{name}": value for name, value in info.items()}
-            about["info"] |= {"has_audio": False, "is_depth_map": False}
+            given = about.get(place) or usual | {f"video.{name}": None for name in info}
+            about[place] = {k: info.get(k.removeprefix("video."), v) for k, v in given.items()}
         return about
 
     def _path(self, template: str, number: int, **more: str) -> Path:
         chunk, file = divmod(number, _FILES_PER_CHUNK)
-        path = self._folder / template.format(chunk_index=chunk, file_index=file, **more)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        numbers = {"chunk_index": chunk, "file_index": file, "episode_chunk": chunk}
+        name = PurePosixPath(template.format(**numbers, episode_index=number, **more))
+        if ".." in name.parts:
+            raise InvalidInput(f"the dataset's about would put {name} outside the export")
+        (path := self._folder / name).parent.mkdir(parents=True, exist_ok=True)
         return path
 
     @staticmethod
@@ -440,16 +362,30 @@ class _Writer:
         return {f"{kind}/chunk_index": chunk, f"{kind}/file_index": file}
 
 
-def _still(depth: Array) -> bytes:
+def _sample(pictures: Column) -> Iterator[Array]:
+    """Evenly spaced ones, each as an array of one row."""
+    rows = np.unique(np.linspace(0, pictures.rows - 1, _SAMPLED_FRAMES, dtype=int))
+    if pictures.files and pictures.codec == VIDEO:
+        return (picture[None] for picture in pixels_of(pictures.files.read()[rows]))
+    return (pictures.read(row, row + 1) for row in rows.tolist())
+
+
+def _encoded(frames: Column) -> Take:
+    rows = []
+    for start in range(0, frames.rows, _CLIP_FRAMES):
+        pictures = frames.read(start, start + _CLIP_FRAMES)
+        clip = clips.Encoder(frames.shape, _QUALITY).add(pictures)
+        rows += [Shown(clip, place) for place in range(len(pictures))]
+    take = Take.of(rows)
+    assert take
+    return take
+
+
+def _still(picture: Array) -> bytes:
     """A file that keeps every bit."""
-    file, image = (
-        io.BytesIO(),
-        need("PIL.Image", "lerobot").fromarray(depth.reshape(depth.shape[:2])),
+    file, plain = io.BytesIO(), picture[..., 0] if picture.shape[2:] == (1,) else picture
+    settings = (
+        {"format": "TIFF"} if plain.dtype.kind == "f" else {"format": "PNG", "compress_level": 1}
     )
-    image.save(
-        file,
-        **{"format": "PNG", "compress_level": 1}
-        if depth.dtype == np.uint16
-        else {"format": "TIFF"},
-    )
+    need("PIL.Image", "lerobot").fromarray(plain).save(file, **settings)
     return file.getvalue()

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from replaysvc.formats.alignment import (
     under,
     zero_discounts,
 )
+from replaysvc.formats.attributes import keep_in_about, plain_value, sorted_out
 from replaysvc.formats.columns import (
     BLOCK_BYTES,
     Column,
@@ -50,7 +51,8 @@ METADATA = "metadata.json"
 STEPWISE = ("actions", "rewards", "terminations", "truncations")
 # The first that can be told not to take images for JPEG.
 _VERSION = "0.5.4"
-_NO_ACTION = {"type": "Discrete", "dtype": "int64", "start": 0, "n": 1}
+# The key of the dataset's `about` that has what an import found.
+_ORIGIN = "minari"
 # A compressed array costs a few kB of index.
 _COMPRESS_BYTES = 16 << 10
 
@@ -70,7 +72,7 @@ def _from_hdf5(folder: Path, about: Json, source: str, job: Job) -> Iterator[Epi
     with job.skipping(MAIN_FILE), open_hdf5(folder / MAIN_FILE) as file:
         # Before version 0.5, the metadata is in the file.
         about = about or dict(file.attrs)
-        spaces = _spaces(about)
+        spaces = _spaces(about, job)
         for name in job.each(_names(list(file), "episode_", about)):
             origin = f"{name} of {MAIN_FILE}"
             with job.skipping(origin):
@@ -83,12 +85,12 @@ def _from_hdf5(folder: Path, about: Json, source: str, job: Job) -> Iterator[Epi
                     yield _exported(group.attrs[MARK], origin, table, about[MARK]["fields"])
                     continue
                 table = {re.sub(r"/_index_(\d+)", r"/\1", key): c for key, c in table.items()}
-                tags = source_tags(source, job, seed=_seed(group.attrs.get("seed")))
+                tags = _tags(source, dict(group.attrs), job)
                 yield _episode(name, origin, _as_spaces(table, spaces, "hdf5"), tags, job)
 
 
 def _from_arrow(folder: Path, about: Json, source: str, job: Job) -> Iterator[Episode]:
-    spaces = _spaces(about)
+    spaces = _spaces(about, job)
     for name in job.each(_names([path.name for path in folder.iterdir()], "", about)):
         origin = f"{folder.name}/{name}"
         with job.skipping(origin):
@@ -102,11 +104,11 @@ def _from_arrow(folder: Path, about: Json, source: str, job: Job) -> Iterator[Ep
             # The last row of these is padding.
             padded = {key: c for key, c in table.items() if key.split("/")[0] in STEPWISE}
             table |= cut_table(padded, 0, count_rows(table) - 1)
-            seed = None
+            own = {}
             # The rows do not depend on this file.
             with contextlib.suppress(OSError, ValueError):
-                seed = json.loads((folder / name / METADATA).read_bytes()).get("seed")
-            tags = source_tags(source, job, seed=_seed(seed))
+                own = dict(json.loads((folder / name / METADATA).read_bytes()))
+            tags = _tags(source, own, job)
             yield _episode(name, origin, _as_spaces(table, spaces, "arrow"), tags, job)
 
 
@@ -119,12 +121,43 @@ def _names(present: list[str], prefix: str, about: Json) -> list[str]:
     return sorted(names, key=by_number)
 
 
-def _seed(value: Any) -> int | None:
-    return int(value) if isinstance(value, (int, np.integer)) else None
+def _tags(source: str, attributes: Json, job: Job) -> Json:
+    """Without what Minari works out from the steps, but for `total_steps`."""
+    values = {
+        k: plain_value(v) for k, v in attributes.items() if not re.fullmatch("id|rewards_.*", k)
+    }
+    values = {key: value for key, value in values.items() if str(value) != "None"}
+    tags, others = sorted_out(values, 0, job)
+    if others:
+        job.note(f"too long for an episode's tags, and so left out: {', '.join(others)}")
+    return source_tags(source, job, **tags)
 
 
-def _spaces(about: Json) -> dict[str, Json]:
-    """The space of each array, by its path."""
+def _with_bounds(space: Json, change: Callable[[Any, list[int]], Any]) -> Json:
+    """The space with other values for its boxes' bounds."""
+    if isinstance(children := space.get("subspaces"), dict):
+        return space | {"subspaces": {k: _with_bounds(v, change) for k, v in children.items()}}
+    if children is not None:
+        return space | {"subspaces": [_with_bounds(child, change) for child in children]}
+    return space | {
+        key: change(space[key], space["shape"]) for key in space.keys() & {"low", "high"}
+    }
+
+
+def _shortened(bound: Any, shape: list[int]) -> Any:
+    """One number for all, as a picture's bounds would fill the dataset's about."""
+    return np.ravel(bound)[0].item() if len(np.unique(bound)) == 1 else bound
+
+
+def _spaces(about: Json, job: Job) -> dict[str, Json]:
+    """The space of each array, by its path. The metadata goes to `about`, for an export."""
+    if MARK in about:
+        job.about = about[MARK].get("about", {})
+    for key, value in () if MARK in about else about.items():
+        if key in ("observation_space", "action_space"):
+            # As text, since JSON has no infinity.
+            value = json.dumps(_with_bounds(json.loads(value), _shortened))
+        keep_in_about(job, _ORIGIN, key, plain_value(value))
     spaces = {}
 
     def visit(path: str, space: Json) -> None:
@@ -177,16 +210,34 @@ def _episode(name: str, origin: str, arrays: tuple[Table, Json], tags: Json, job
     require(table, "rewards", "terminations")
     specs: dict[str, Json] = {}
     observations: Table = {}
+    paths = {}
     for key, column in subtree(table, "observations").items():
         # The parts of a tuple have only numbers.
         named = name_observations(
             {f"obs/{key}" if key.split("/")[0].isdigit() else key: column}, job
         )
         observations |= named
-        specs[min(named)] = {"classes": classes.get(f"observations/{key}".rstrip("/"))}
+        paths[min(named)] = path = f"observations/{key}".rstrip("/")
+        specs[min(named)] = {"classes": classes.get(path)}
     for path in under("actions", subtree(table, "actions")):
-        specs[path.replace("actions", "action", 1)] = {"classes": classes.get(path)}
+        paths[field := path.replace("actions", "action", 1)] = path
+        specs[field] = {"classes": classes.get(path)}
+    if "paths" not in job.about.get(_ORIGIN, {}):
+        keep_in_about(
+            job, _ORIGIN, "paths", {job.options.rename.get(n, n): p for n, p in paths.items()}
+        )
+    if others := {path.partition("/")[0] for path in table} - {*STEPWISE, "observations", "infos"}:
+        job.note(f"no part of an episode's steps, and so left out: {', '.join(sorted(others))}")
+    died, cut = (
+        bool(table[key].read(table[key].rows - 1).any()) if key in table else None
+        for key in STEPWISE[2:]
+    )
+    if cut is not None and cut == died:
+        # An export would take it for the opposite.
+        tags["truncated"] = cut
     rows = count_rows(observations)
+    if (stated := tags.pop("total_steps", rows - 1)) != rows - 1:
+        raise InvalidInput(f"it has {rows - 1} steps, where its total_steps says {stated}")
     outcomes = under("action", subtree(table, "actions")) | {"reward": table["rewards"]}
     if count_rows(outcomes) != rows - 1:
         raise InvalidInput(f"it has {rows} observations for {count_rows(outcomes)} actions")
@@ -216,10 +267,17 @@ def _exported(text: str, origin: str, table: Table, fields: dict[str, Json]) -> 
 
 def write(outgoing: Outgoing, folder: Path) -> None:
     """Write a Minari dataset in HDF5, with images that keep every bit."""
-    paths = _paths(outgoing.fields)
-    roots = {path.split("/")[0] for path in paths.values()}
-    for root in sorted({"actions", "rewards"} - roots):
-        outgoing.job.note(f"Minari needs {root}, and the dataset has none, so zeros were written")
+    origin = outgoing.about.get(_ORIGIN)
+    origin = dict(origin) if isinstance(origin, dict) else {}
+    paths, spaces = _paths(outgoing.fields), {}
+    for kind in ("observation", "action"):
+        names = [name for name, field in outgoing.fields.items() if field.role == kind]
+        kept = _as_in_source(origin, kind, {name: outgoing.fields[name] for name in names})
+        paths |= kept[1] if kept else {}
+        space = kept[0] if kept else _space(outgoing.fields, paths, f"{kind}s")
+        spaces[f"{kind}_space"] = json.dumps(space)
+    if "reward" not in paths:
+        outgoing.job.note("Minari needs rewards, and the dataset has none, so they are NaN")
     data = folder / "data"
     data.mkdir()
     episodes = steps = 0
@@ -230,8 +288,9 @@ def write(outgoing: Outgoing, folder: Path) -> None:
             group.attrs.update(id=episodes, total_steps=episode.rows - 1)
             episodes, steps = episodes + 1, steps + episode.rows - 1
     name = re.sub(r"[^-\w]", "_", outgoing.title)
-    actions = _space(outgoing.fields, paths, "actions") if "actions" in roots else _NO_ACTION
-    about = {
+    fields = {n: outgoing.specs[n] | {"path": path} for n, path in paths.items()}
+    origin.pop("paths", None)
+    about = origin | {
         "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
         "minari_version": _VERSION,
         "data_format": "hdf5",
@@ -239,11 +298,30 @@ def write(outgoing: Outgoing, folder: Path) -> None:
         "total_episodes": episodes,
         "total_steps": steps,
         "dataset_size": round((data / MAIN_FILE).stat().st_size / 1e6, 1),
-        "observation_space": json.dumps(_space(outgoing.fields, paths, "observations")),
-        "action_space": json.dumps(actions),
-        MARK: {"fields": {n: outgoing.specs[n] | {"path": path} for n, path in paths.items()}},
+        **spaces,
+        MARK: {"fields": fields, "about": outgoing.about},
     }
     (data / METADATA).write_text(json.dumps(about))
+
+
+def _as_in_source(
+    origin: Json, kind: str, fields: dict[str, Field]
+) -> tuple[Json, dict[str, str]] | None:
+    """The space that the fields were imported from, and their paths, if they still fill it."""
+    paths = {n: p for n, p in origin.get("paths", {}).items() if p.startswith(kind)}
+    if f"{kind}_space" not in origin or paths.keys() != fields.keys():
+        return None
+    whole = json.loads(origin[f"{kind}_space"])
+    for name, path in paths.items():
+        space, parts = whole, path.split("/")
+        for at, part in enumerate(parts[1:], 1):
+            is_tuple = isinstance(space.get("subspaces"), list)
+            space = space.get("subspaces", {})[int(part) if is_tuple else part]
+            parts[at] = f"_index_{part}" if is_tuple else part
+        if tuple(space.get("shape", fields[name].shape)) != fields[name].shape:
+            return None
+        paths[name] = "/".join(parts)
+    return _with_bounds(whole, lambda bound, shape: np.broadcast_to(bound, shape).tolist()), paths
 
 
 def _paths(fields: dict[str, Field]) -> dict[str, str]:
@@ -251,6 +329,12 @@ def _paths(fields: dict[str, Field]) -> dict[str, str]:
     paths = {name: f"{MARK}/{name}" for name in ("is_first", "is_last", "is_terminal")}
     paths = {name: path for name, path in (paths | {"reward": "rewards"}).items() if name in fields}
     roots = {"observation": "observations", "action": "actions"}
+    # What an import took from there goes back under the same names.
+    paths |= {
+        n: n
+        for n, f in fields.items()
+        if n.startswith("infos/") and f.role == "extra" and n[6:] not in fields
+    }
     members: dict[str, list[str]] = {}
     for name, field in fields.items():
         if name not in paths:
@@ -291,11 +375,14 @@ def _write_episode(group: Any, episode: Episode, paths: dict[str, str]) -> None:
     terminals = as_flags(terminals).cut(1)
     died = terminals.read(max(0, steps - 1)).any()
     _write_array(group, "terminations", terminals)
-    _write_array(group, "truncations", flag(steps, -1 if died else steps - 1))
-    for root, dtype in (("actions", np.int64), ("rewards", np.float64)):
-        if root not in group:
-            group.create_dataset(root, (steps,), dtype)
-    for root in ("observations", "infos"):
+    tags = episode.tags if isinstance(episode.tags, dict) else {}
+    cut = tags["truncated"] if isinstance(tags.get("truncated"), bool) else not died
+    _write_array(group, "truncations", flag(steps, steps - 1 if cut else -1))
+    if type(tags.get("seed")) is int:
+        group.attrs["seed"] = tags["seed"]
+    if "rewards" not in group:
+        group["rewards"] = np.full(steps, np.nan)
+    for root in ("observations", "actions", "infos"):
         if root not in group:
             group.create_group(root)
     group.attrs[MARK] = label(episode)
@@ -339,7 +426,7 @@ def _leaf_space(field: Field) -> Json:
         }
     if field.classes and dtype.kind in "iu" and np.shape(field.classes) in ((), shape):
         if not shape:
-            return _NO_ACTION | {"n": field.classes}
+            return {"type": "Discrete", "dtype": "int64", "start": 0, "n": field.classes}
         sizes = np.broadcast_to(field.classes, shape)
         about = {"nvec": sizes.tolist(), "start": np.zeros_like(sizes).tolist()}
         return {"type": "MultiDiscrete", "dtype": "int64", **about}

@@ -15,16 +15,17 @@ import numpy as np
 from replaysvc.formats.alignment import zero_discounts
 from replaysvc.formats.columns import count_rows, list_arrays
 from replaysvc.formats.containers.npz import open_npz, write_member
+from replaysvc.formats.end_to_end import EndToEnd
 from replaysvc.formats.episode import MARK, Episode, label, restore
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, Stop
 from replaysvc.formats.reader import Layout
-from replaysvc.formats.splitting import EndToEnd
 from replaysvc.storage.files import file_name
 from replaysvc_core.errors import InvalidInput
 
 _PREFIX = f"{MARK} ".encode()
 _MAX_COMMENT_BYTES = 0xFFFF
+ABOUT = f"{MARK}-about.json"
 
 
 def read_npz(layout: Layout, files: list[Path], job: Job) -> Iterator[Episode]:
@@ -39,6 +40,8 @@ def read_npz(layout: Layout, files: list[Path], job: Job) -> Iterator[Episode]:
             _check_unsteered(layout, job)
             list_arrays((archive := open_npz(path)).columns, job)
             specs = {name: json.loads(text) for name, text in archive.comments.items() if text}
+            if not job.about and (about := path.with_name(ABOUT)).is_file():
+                job.about = json.loads(about.read_bytes())
             # A field's name may differ from that of its member.
             names = {spec.pop("name", member): member for member, spec in specs.items()}
             specs = {name: specs[member] for name, member in names.items()}
@@ -50,6 +53,8 @@ def read_npz(layout: Layout, files: list[Path], job: Job) -> Iterator[Episode]:
 def write_npz(outgoing: Outgoing, folder: Path) -> None:
     """Ids, tags and the schema go in zip comments: to loaders, every array is a field."""
     started = 0.0
+    if outgoing.about:
+        (folder / ABOUT).write_text(json.dumps(outgoing.about))
     for number, (summary, episode) in enumerate(outgoing):
         # Loaders order the files by name, and take the last part for the number of rows.
         started = max(started, summary.started)
@@ -89,6 +94,7 @@ def read_zarr(layout: Layout, files: list[Path], job: Job) -> Iterator[Episode]:
                 continue
             _check_unsteered(layout, job)
             specs = group.attributes()[MARK]["fields"]
+            job.about = group.attributes()[MARK].get("about", {})
             table = {name: group.column(spec.pop("path")) for name, spec in specs.items()}
             list_arrays(table, job, "data")
             ends, ids, tags = (
@@ -108,7 +114,7 @@ def write_zarr(outgoing: Outgoing, folder: Path) -> None:
     paths = {name: f"data/{file_name(name)}" for name in outgoing.fields}
     fields = {name: spec | {"path": paths[name]} for name, spec in outgoing.specs.items()}
     alignment = "row t holds observation t, and the action and reward that led to it"
-    write_group(folder, {MARK: {"alignment": alignment, "fields": fields}})
+    write_group(folder, {MARK: {"alignment": alignment, "fields": fields, "about": outgoing.about}})
     write_group(folder / "data")
     write_group(folder / "meta")
     rows = sum(summary.rows for summary in outgoing.summaries)

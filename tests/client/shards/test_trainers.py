@@ -14,7 +14,7 @@ def test_r2dreamer_follows_chains_on_shards(client, urls):
         flags = {"is_first": count % 5 == 0, "is_last": count % 5 == 4, "is_terminal": False}
         row = {name: torch.full((6, 1), flag) for name, flag in flags.items()}
         row |= {"obs": 100.0 * torch.arange(6)[:, None] + count, "reward": torch.zeros(6, 1)}
-        row |= {name: row["obs"] + 0.5 for name in ("action", "stoch", "deter")}
+        row |= dict.fromkeys(("action", "stoch", "deter"), row["obs"] + 0.5)
         buffer.add_transition(TensorDict(row, [6]))
     assert buffer.count() == 120
     data, index, (stoch, _) = buffer.sample()
