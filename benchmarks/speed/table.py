@@ -63,6 +63,7 @@ CASES = {
     "large": Case(scale.large),
     "cameras": Case(cameras.cameras),
     "viewer": Case(viewer.viewer),
+    "problems": Case(viewer.problems),
     "slow-link": Case(viewer.slow_link),
     "neighbours": Case(neighbours.neighbours),
 }

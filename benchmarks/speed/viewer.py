@@ -5,6 +5,7 @@ import shutil
 import statistics
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -39,6 +40,8 @@ _PAGES = (
     "episodes?text=abc",
     "episodes?tag=worker=3",
     "profile",
+    "problems",
+    "episodes?problem=any",
 )
 
 
@@ -56,9 +59,39 @@ def viewer(bench: Bench) -> None:
                 Append(Upload([Table(len(rewards), {"reward": rewards})], Runs.of(runs)))
             )
         time.sleep(SETTLE_SECONDS)
+        data.problems()
         for page in (page.format(middle=count // 2) for page in _PAGES):
             path = f"/viewer/api/datasets/{data.name}/{page}"
             bench.milliseconds(page, lambda path=path: server.get(path), 9)
+
+
+def problems(bench: Bench) -> None:
+    """How fast rows are looked through, and what that does to a writer's flushes meanwhile."""
+    random = np.random.default_rng(0)
+    for name, column, count in (
+        ("64 x 64 frames", camera(500, 64, 64, 0), bench.rows),
+        ("376 numbers", random.normal(size=(500, 376)).astype(np.float32), 4 * bench.rows),
+    ):
+        bench.report.section(f"Finding problems in {count:,} rows of {name}")
+        with serving(0) as (_, data), ThreadPoolExecutor(1) as thread:
+            for _ in range(count // len(column)):
+                data.add_episode({"x": column})
+            sealed, started = data.snapshot("sealed"), time.perf_counter()
+            sealed.problems()
+            bench.report.figure("alone", count / (time.perf_counter() - started), "rows/s")
+            for when, job in (("before", lambda: time.sleep(2)), ("meanwhile", data.problems)):
+                running, started, spent = thread.submit(job), time.perf_counter(), []
+                with data.writer() as writer:
+                    while not running.done():
+                        began = time.perf_counter()
+                        writer.add({"x": column[len(spent) % len(column)]})
+                        writer.flush()
+                        spent.append(1e3 * (time.perf_counter() - began))
+                        time.sleep(0.01)
+                running.result()
+                bench.report.figure(f"a flush {when}, median", statistics.median(spent), "ms")
+                bench.report.figure(f"a flush {when}, longest", max(spent), "ms")
+            bench.report.figure("beside it", count / (time.perf_counter() - started), "rows/s")
 
 
 def slow_link(bench: Bench) -> None:
