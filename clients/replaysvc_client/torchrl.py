@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import json
 import pathlib
 import types
@@ -97,6 +98,9 @@ class ReplayBuffer(Adapter):
     ) -> None:
         if run.pop("sampler", None) is not None:
             raise InvalidInput("in place of a sampler, pass slice_len= or prioritized=True")
+        if prioritized:
+            # Earlier ones look for the weights under another key.
+            require_version("torchrl", torchrl.__version__, "0.11")
         if reduction not in _REDUCTIONS:
             raise InvalidInput(f"reduction must be one of {[*_REDUCTIONS]}, got {brief(reduction)}")
         self.batch_size, self.beta, self.priority_key = batch_size, beta, priority_key
@@ -259,8 +263,9 @@ class ReplayBuffer(Adapter):
         action: Any = arrival.pop("action", {})
         reward: Any = arrival.pop("reward", {})
         parts = obs, action, reward, after, terminal, ended, lanes, priority, arrival
-        for members in np.split(ranks.argsort(kind="stable"), np.bincount(ranks).cumsum()[:-1]):
-            *step, envs, first, extras = (_taken(part, members) for part in parts)
+        in_turns = [_taken(part, ranks.argsort(kind="stable")) for part in parts]
+        for start, stop in itertools.pairwise([0, *np.bincount(ranks).cumsum().tolist()]):
+            *step, envs, first, extras = [_taken(part, slice(start, stop)) for part in in_turns]
             writer.add_transitions(*step, envs=envs, priority=first, extras=extras)
         for lane, has_ended in dict(zip(lanes.tolist(), ended.tolist(), strict=True)).items():
             self._running.pop(lane, None)

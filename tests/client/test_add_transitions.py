@@ -58,6 +58,30 @@ def test_any_transitions_become_the_episodes_that_they_are_of(data, count):
     assert stored(data, *fields) == sorted(tuple(zip(*rows, strict=True)) for rows in expected)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_fast_path_stores_what_the_full_one_does(client, monkeypatch, count):
+    found, taken, add = [], [], transitions.Stride.add
+    for name, path in ("fast", lambda *a: taken.append(add(*a)) or taken[-1]), ("full", None):
+        monkeypatch.setattr(transitions.Stride, "add", path or (lambda *_: False))
+        data = client.dataset(name, fields={"action": {"dtype": "int64", "classes": 3}})
+        random, obs = np.random.default_rng(0), np.zeros((count, 2), np.float32)
+        with data.writer() as writer:
+            for tick in range(150):
+                jumps, *ends = random.random((3, count)) < 0.03
+                obs[jumps] += 0.5
+                given = [obs, random.integers(3, size=count), obs[:, 0], after := obs + 1, *ends]
+                if tick % 20 == 7:
+                    with pytest.raises(SchemaError, match="action"):
+                        writer.add_transitions(obs, given[1] + 3, *given[2:])
+                writer.add_transitions(*given)
+                obs[:], after[:] = after, -1
+                if tick % 31 == 9:
+                    writer.end_episode(0)
+        found.append(stored(data, "obs", "action", "reward", "is_terminal", "is_last"))
+    assert found[0] == found[1]
+    assert sum(taken) > 60
+
+
 def test_a_nan_or_a_wider_float_is_the_same_observation_and_a_row_between_is_not(data):
     obs = np.array([np.nan, 0.1])
     with data.writer() as writer:

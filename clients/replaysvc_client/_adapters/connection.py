@@ -88,7 +88,8 @@ class Connection:
         # A dataset's `about` has this id while it is this run's, in any of the run's processes.
         self._run, self._maker = secrets.token_hex(8), os.getpid()
         self._may_add, self._announced = bool(resume or not name), ""
-        # The id and the dataset's name, in memory that child processes share.
+        self._is_confirmed = True
+        # Once the run has a dataset of its own: the id and its name, for child processes to read.
         self._shared: Any = None
         self._forget()
 
@@ -98,9 +99,10 @@ class Connection:
             self._forget()
         if self._shared is not None:
             run, _, name = self._shared.value.decode().partition(" ")
+            self._may_add |= run == self._run
             if run == self._run and name != self._name:
                 self._leave()
-                self._name, self._may_add, self._announced = name, True, name
+                self._name = name
         return self._name
 
     @property
@@ -162,23 +164,24 @@ class Connection:
     def share(self) -> None:
         """Have child processes follow this one to another dataset, after a load or a reset."""
         self._shared = multiprocessing.sharedctypes.RawArray("c", 4096)
-        self._shared.value = f"{self._run} {self._name}".encode()
 
     def check_is_own(self) -> None:
         """Raise Conflict if rows that are added would join those of another run."""
         info = self.data.info()
-        if info.rows and not (self._may_add or info.about.get("run") == self._run):
+        if info.rows and not (self._owns() or info.about.get("run") == self._run):
             raise self._taken(f"has {info.rows} rows of an earlier run")
 
     def wrote(self, rows: int) -> None:
         self._added += rows
         self._just_added += rows
-        if not self._may_add:
+        if not self._is_confirmed:
             # Of two runs that have claimed one empty dataset at once, the later goes on.
-            if self.flushed().info().about.get("run") != self._run:
+            claimant = self.flushed().info().about.get("run", self._run)
+            self._is_confirmed, self._may_add = True, claimant == self._run
+            if not self._may_add:
                 self._leave()
+                self._tell_children("")
                 raise self._taken("has just been taken by another run")
-            self._may_add = True
 
     def flush(self) -> None:
         if self.name and self._data:
@@ -258,6 +261,7 @@ class Connection:
             self.note(**self.about, run=self._run, loaded=saved.name)
             self._announce(fork)
         self._may_add = True
+        self._tell_children(self._name)
 
     def start_anew(self) -> None:
         self.move_to(new_name(self.name))
@@ -266,8 +270,8 @@ class Connection:
         """Go on in this dataset, which is the run's own."""
         self._leave()
         self._name, self._may_add = name, True
-        if self._shared is not None:
-            self._shared.value = f"{self._run} {name}".encode()
+        self._is_confirmed = True
+        self._tell_children(name)
 
     def renew(self) -> None:
         """Make one that was saved another run's. `REPLAYSVC_STORE` wins over its address."""
@@ -303,11 +307,20 @@ class Connection:
         self.check_is_own()
         if not (info := self.data.info()).rows and info.about.get("run") != self._run:
             self.configure(about=info.about | self.about | {"run": self._run})
-            # In a child process, rows that have come meanwhile may be its siblings'.
-            if not self._may_add and self._maker == os.getpid() and self.data.info().rows:
+            if self.data.info().rows and not self._owns():
                 self.configure(about=info.about)
                 raise self._taken("has just been taken by another run")
+            self._is_confirmed = self._may_add
+        self._tell_children(self.name)
         self._announce(self.data)
+
+    def _owns(self) -> bool:
+        """Reading the name finds out what the run's other processes have claimed."""
+        return bool(self.name and self._may_add)
+
+    def _tell_children(self, name: str) -> None:
+        if self._shared is not None:
+            self._shared.value = f"{self._run} {name}".encode() if name else b""
 
     def _taken(self, why: str) -> Conflict:
         return Conflict(

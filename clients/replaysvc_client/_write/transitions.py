@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaysvc_client._write.queue import SendQueue
-from replaysvc_client._write.rows import batch_table
+from replaysvc_client._write.rows import Row, Template, batch_table
 from replaysvc_core.alignment import flag_column
 from replaysvc_core.arrays import Array, flatten
 from replaysvc_core.checks import brief
@@ -42,7 +42,7 @@ class Transitions:
     def of(
         cls, obs: Any, next_obs: Any, step: dict[str, Any], outcome: dict[str, Any], envs: Any
     ) -> Transitions:
-        before, after, rest = _observation(obs), _observation(next_obs), flatten(step)
+        before, after, rest = _observation(obs), _observation(next_obs), flat_columns(step)
         if before.keys() != after.keys():
             raise SchemaError(f"obs has the fields {[*before]}, but next_obs has {[*after]}")
         if clash := after.keys() & {*rest, *SCALARS} or _WORDS.intersection([*rest, *after]):
@@ -62,9 +62,68 @@ class Transitions:
         return before, after, priority
 
 
+class Stride:
+    """A fast path for a few environments whose episodes go on as they did in the call before.
+
+    It repeats only those of that call's checks that depend on values.
+    """
+
+    def __init__(self, given: Transitions, arrived: Table, rows: list[tuple[int, Row]]) -> None:
+        """`arrived` is the writer's own table of that call, whose observations this replaces."""
+        self._outline, self._arrived = _outline(given), arrived
+        self._episodes, self._no_ends = [episode for episode, _ in rows], bytes(len(rows))
+        example = {name: column[0] for name, column in arrived.columns.items()}
+        suits = Template.suits(example, rows[0][1]) and not arrived.columns["is_last"].any()
+        self._template = Template(example, rows[0][1].layout) if suits else None
+
+    def add(self, given: Transitions, put: Callable[[list[Any]], None]) -> bool:
+        """Returns false, and does nothing, if the transitions differ or an episode ends."""
+        kept, rows = self._arrived.columns, []
+        if not (self._template and self._outline and kept) or _outline(given) != self._outline:
+            return False
+        for name in ENDINGS:
+            if given.outcome[name].tobytes() != self._no_ends:
+                return False
+        for name, column in given.before.items():
+            if column.dtype != kept[name].dtype or column.tobytes() != kept[name].tobytes():
+                return False
+        for number, episode in enumerate(self._episodes):
+            row = {name: column[number] for name, column in given.after.items()}
+            row["is_terminal"] = row["is_last"] = np.False_
+            if (taken := self._template.take(row)) is None:
+                return False
+            rows.append((episode, taken))
+        # If Ctrl-C comes between these lines, the next transitions start new episodes.
+        self._arrived.columns = {}
+        put(rows)
+        self._arrived.columns = {name: given.after[name].copy() for name in given.before}
+        return True
+
+
+def _outline(given: Transitions) -> list[Any] | None:
+    """The environments, and the names, types and shapes. None unless all are plain arrays."""
+    terminated, truncated, priority = given.outcome.values()
+    outline = [given.envs, *given.before, *given.after]
+    for value in (*given.before.values(), *given.after.values(), terminated, truncated):
+        if type(value) is not np.ndarray:
+            return None
+        outline += value.dtype, value.shape
+    return outline if priority is None else None
+
+
+def flat_columns(columns: Any) -> dict[str, Any]:
+    """As `flatten`, and quicker for a dict of arrays."""
+    if type(columns) is not dict:
+        return flatten(columns)
+    for name, value in columns.items():
+        if type(value) is not np.ndarray or type(name) is not str:
+            return flatten(columns)
+    return dict(columns)
+
+
 def _observation(value: Any) -> dict[str, Any]:
-    if type(value) is not np.ndarray and isinstance(value, Mapping):
-        return flatten(value)
+    if type(value) is not np.ndarray and isinstance(value, (dict, Mapping)):
+        return flat_columns(value)
     return {"obs": value}
 
 
@@ -82,7 +141,7 @@ def differ(last: Table, now: Table) -> Array:
     for name, new in now.columns.items():
         old = last.columns.get(name)
         if old is None or old.size != new.size:
-            return ~changed | changed
+            return np.ones(now.rows, bool)
         if old.dtype != new.dtype and old.dtype.kind == new.dtype.kind == "f":
             # An environment's reset and its step may give different widths.
             old, new = (c.astype(min(old.dtype, new.dtype)) for c in (old, new))

@@ -15,7 +15,14 @@ from replaysvc_client._write.episodes import by_object
 from replaysvc_client._write.pending import Item, Pending
 from replaysvc_client._write.row_queue import RowQueue
 from replaysvc_client._write.rows import Row, RowChecker, Template, batch_table
-from replaysvc_client._write.transitions import Arrivals, Transitions, differ, is_on_gpu
+from replaysvc_client._write.transitions import (
+    Arrivals,
+    Stride,
+    Transitions,
+    differ,
+    flat_columns,
+    is_on_gpu,
+)
 from replaysvc_core.alignment import (
     flag_column,
     last_step,
@@ -32,7 +39,7 @@ from replaysvc_core.schema import Table
 from replaysvc_core.tags import GivenTags, Tags, check_tags, merged_tags
 
 # Up to this many environments, their rows are quicker to check one by one than as a table.
-_FEW = 4
+_FEW = 8
 
 
 class _Change(NamedTuple):
@@ -76,6 +83,8 @@ class Writer:
         self._change: _Change | None = None
         self._applied: _Change | None = None
         self._arrivals: Arrivals | None = None
+        # It holds for as long as this change is the last.
+        self._stride: tuple[_Change, Stride] | None = None
         # Protects the environments and the checker, so that threads can share a writer.
         self._lock = threading.RLock()
         self._pid = os.getpid()
@@ -212,13 +221,22 @@ class Writer:
             raise InvalidInput("transitions need no alignment: leave out the writer's `aligned`")
         step = {"action": action, "reward": reward}
         if extras is not None:
-            if twice := (extras := flatten(extras)).keys() & step.keys():
+            if twice := (extras := flat_columns(extras)).keys() & step.keys():
                 raise SchemaError(f"field {min(twice)!r} would be set twice: rename that extra")
             step |= extras
         outcome = {"terminated": terminated, "truncated": truncated, "priority": priority}
         keys = None if envs is None else list(_plain(envs))
         given = Transitions.of(obs, next_obs, step, outcome, keys)
         self._queue.wait_for_capacity()
+        if self._stride and not self._arrivals:
+            with self._lock:
+                change, stride = self._stride
+                if (
+                    change is self._applied
+                    and not self._change
+                    and stride.add(given, self._queue.put)
+                ):
+                    return
         if is_on_gpu(given):
             self._arrivals = self._arrivals or Arrivals()
             self._arrivals.put(given, self._add_transitions)
@@ -376,7 +394,9 @@ class Writer:
                 except BaseException:
                     self._checker.undo(mark)
                     raise
+                rows = [item for item in change.items if isinstance(item, tuple)]
                 self._apply(change)
+                self._stride = (change, Stride(given, after, rows)) if rows else None
 
     def _prepare_transitions(
         self, before: Table, after: Table, priority: Array | None, lanes: Array
