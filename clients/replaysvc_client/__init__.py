@@ -2,8 +2,10 @@
 
 from replaysvc_client._client import Client, connect
 from replaysvc_client._dataset import Dataset
+from replaysvc_client._episodes import Episodes
 from replaysvc_client._mixture import Mixture
 from replaysvc_client._read.stream import Stream
+from replaysvc_client._readable import View
 from replaysvc_client._write.writer import Writer
 from replaysvc_core.errors import (
     AccessDenied,
@@ -32,6 +34,7 @@ __all__ = [
     "Dataset",
     "DatasetInfo",
     "EpisodeInfo",
+    "Episodes",
     "Field",
     "FieldStatistics",
     "InvalidInput",
@@ -49,6 +52,7 @@ __all__ = [
     "Stream",
     "TooLarge",
     "Unreachable",
+    "View",
     "Writer",
     "connect",
 ]

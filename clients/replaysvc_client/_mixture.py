@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from replaysvc_client._dataset import Dataset, Sampleable
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.combine import Combiner, member_cursors
 from replaysvc_client._read.fetch import Fetcher, Wait
+from replaysvc_client._readable import Readable, View
+from replaysvc_client._sampleable import Sampleable
 from replaysvc_core.arrays import Array, to_array
 from replaysvc_core.assemble import Assembler, Gather, Recipe
 from replaysvc_core.checks import brief, check_weights
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields.names import SET, STEP_ID
-from replaysvc_core.requests import DrawBatches
+from replaysvc_core.narrowing import LAW
+from replaysvc_core.options import SampleOptions, sample_options
+from replaysvc_core.requests import DrawBatches, NoteUse
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
 from replaysvc_core.schema import Schema
+from replaysvc_core.threads import in_parallel
 from replaysvc_core.update import NO_STEP, check_step_ids, make_update
+
+_Member = TypeVar("_Member", bound=Readable)
 
 
 class Mixture(Sampleable):
-    """Datasets with weights, such as `Mixture({demos: 0.25, online: 0.75})`.
+    """Datasets or views with weights, such as `Mixture({demos: 0.25, online: 0.75})`.
 
     Each has its share of every batch, rounded up or down at random, and `sample/source` gives each
     sequence's dataset by its place in the dict. They may be in different stores. A field whose
-    numbers have different widths comes in the widest.
+    numbers have different widths comes in the widest. A view keeps a `select` of its own.
     """
 
-    def __init__(self, weights: Mapping[Dataset, float]) -> None:
-        if not isinstance(weights, Mapping) or not all(isinstance(d, Dataset) for d in weights):
-            raise InvalidInput(f"a Mixture takes a dict of Dataset to weight, got {brief(weights)}")
-        self._datasets = list(weights)
+    def __init__(self, weights: Mapping[_Member, float]) -> None:
+        if not isinstance(weights, Mapping) or not all(isinstance(d, Readable) for d in weights):
+            raise InvalidInput(
+                f"a Mixture takes a dict of Dataset or View to weight, got {brief(weights)}"
+            )
+        self._datasets: list[Readable] = list(weights)
         self._weights = check_weights(weights.values(), "a Mixture")
 
     def __repr__(self) -> str:
@@ -84,7 +93,7 @@ class Mixture(Sampleable):
     def _cursor(self) -> list[Any]:
         return [dataset._cursor() for dataset in self._datasets]
 
-    def _members(self) -> dict[Dataset, float]:
+    def _members(self) -> dict[Readable, float]:
         return dict(zip(self._datasets, self._weights, strict=True))
 
 
@@ -92,13 +101,16 @@ class _Mixer(Combiner):
     """Gives each dataset its share of every batch's sequences."""
 
     def __init__(
-        self, members: list[tuple[str, Fetcher]], weights: list[float], datasets: list[Dataset]
+        self, members: list[tuple[str, Fetcher]], weights: list[float], datasets: list[Readable]
     ) -> None:
         super().__init__(members)
         self._weights, self._datasets = weights, datasets
         # The schemas that have settled, by member. Each batch has the types that suit them all.
         self._settled: dict[int, Schema] = {}
         self._known: dict[int, Schema] = {}
+        # For each view: the last request's options, and those as it narrows them.
+        self._narrowed: dict[int, tuple[SampleOptions, SampleOptions]] = {}
+        self._has_select = any(dataset._selects() for dataset in datasets)
 
     def _assign(self, request: DrawBatches, wait: Wait) -> Array:
         size, self._known = request.options.batch_size, self._schemas(wait)
@@ -109,9 +121,27 @@ class _Mixer(Combiner):
         return choose(self._weights, points.ravel())
 
     def _ask(self, member: int, request: DrawBatches, wait: Wait) -> Recipe | None:
-        if recipe := super()._ask(member, self._with_flags(member, request), wait):
+        own = dataclasses.replace(request, options=self._options_of(member, request.options))
+        if recipe := super()._ask(member, self._with_flags(member, own), wait):
             recipe.arrays["sample/source"] = np.full(request.shape[1], member, np.int64)
+            if request.options.select or self._has_select:
+                recipe.arrays.setdefault("sample/weight", np.ones(request.shape[1], np.float32))
         return recipe
+
+    def report(self, note: NoteUse) -> None:
+        def tell(member: int) -> None:
+            options = self._options_of(member, note.options)
+            self._members[member].report(dataclasses.replace(note, options=options))
+
+        in_parallel(tell, range(len(self._members)))
+
+    def _options_of(self, member: int, options: SampleOptions) -> SampleOptions:
+        view, known = self._datasets[member], self._narrowed.get(member)
+        if isinstance(view, View) and not (known and known[0] == options):
+            given = options.to_json()
+            given = {k: v for k, v in given.items() if not (k in LAW and view._selects())}
+            known = self._narrowed[member] = options, sample_options(**view._narrowed(given))
+        return known[1] if known else options
 
     def _alike(self, parts: dict[int, Recipe], wait: Wait) -> dict[int, Recipe]:
         schemas = self._schemas(wait).values()
@@ -138,7 +168,7 @@ class _Mixer(Combiner):
         flagged = {name for other in self._known.values() for name in other.flagged}
         if names is None:
             names = [name for name, field in schema.fields.items() if field.role != "log"]
-        more = [SET + name for name in names if name in flagged - schema.flagged]
+        more = [SET + name for name in schema.expanded(names) if name in flagged - schema.flagged]
         return request.with_options(fields=[*names, *more]) if more else request
 
 

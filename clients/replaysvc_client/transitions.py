@@ -6,13 +6,13 @@ import contextlib
 import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from replaysvc_client._dataset import Sampleable
 from replaysvc_client._read.cutting import Cutter, Layout, Names
 from replaysvc_client._read.stream import Position, Stream
+from replaysvc_client._sampleable import Sampleable
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import (
     brief,
@@ -23,9 +23,13 @@ from replaysvc_core.checks import (
 )
 from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
 from replaysvc_core.fields.names import FLAGS, SET
-from replaysvc_core.options import GOAL_LAWS, FilterKeywords, Goal
+from replaysvc_core.narrowing import reusable
+from replaysvc_core.options import GOAL_LAWS, DrawKeywords, FilterKeywords, Goal, listing_options
 from replaysvc_core.schema import Schema
 from replaysvc_core.update import NO_STEP
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 __all__ = ["stream_transitions"]
 
@@ -37,6 +41,7 @@ _MOST_LEFT_OUT = 200
 _Batches = Generator[tuple[dict[str, Any], Position], None, None]
 
 
+@listing_options(DrawKeywords, Sampleable.stream)
 def stream_transitions(
     data: Sampleable,
     batch_size: int,
@@ -54,7 +59,7 @@ def stream_transitions(
     goal: str | Iterable[str] | None = None,
     goals: Mapping[str, float] | None = None,
     goal_discount: float | None = None,
-    **options: Any,
+    **options: Unpack[DrawKeywords],
 ) -> Stream:
     """A stream of batches of `obs`, `action`, `return`, `discount` and `next_obs`, each `[B, ...]`.
 
@@ -84,7 +89,8 @@ def stream_transitions(
         goal_discount: Makes "future" geometric, with this chance of going one more row ahead.
         options: Those of `Dataset.stream`. Steps are drawn uniformly unless `select` is given.
     """
-    for key in options.keys() & _OWN_OPTIONS:
+    given = reusable(options)
+    for key in given.keys() & _OWN_OPTIONS:
         raise InvalidInput(f"transitions set their own windows, so they take no {key}")
     layout = Layout(
         _names(obs),
@@ -101,17 +107,18 @@ def stream_transitions(
     window: dict[str, Any] = {"mode": "pad", "context": stack - 1, "ids": True, "fill": "edge"}
     window["goal"] = law
     # Checks the options now, rather than at the first batch.
-    start = data.stream(batch_size, n_step + 1, **(window | options))
-    window |= options
-    weighted = options.get("select") is not None
-    if not weighted:
+    start = data.stream(batch_size, n_step + 1, **(window | given))
+    window |= given
+    has_law = data._narrowed(given).get("select") is not None
+    weighted = has_law or any(member._selects() for member in data._members())
+    if not has_law:
         # The law of "pad" favours the steps of short episodes a little. These two do not.
         even = {"select": "priority", "priority_exponent": 0}
-        window |= {"mode": "within"} if n_step == 1 else even
+        window |= {"mode": "within"} if n_step == 1 and not weighted else even
 
     def batches(at: Position, identity: tuple[int, ...]) -> _Batches:
         drawn = window | at.state()
-        schemas = _settled_schemas(data, options)
+        schemas = _settled_schemas(data, given)
         flags = _flags(schemas, use_discount)
         offsets = layout.offsets(flags)
         optional = {name for s in schemas for name, field in s.fields.items() if field.optional}
@@ -140,6 +147,24 @@ def stream_transitions(
     for dataset in data._members():
         dataset._session.handles.add(transitions)
     return transitions
+
+
+class TransitionKeywords(DrawKeywords, total=False):
+    """All that `stream_transitions` takes by name."""
+
+    obs: str | Iterable[str]
+    action: str | Iterable[str]
+    n_step: int
+    gamma: float
+    stack: int
+    use_discount: bool
+    reward: str
+    map_reward: Callable[[Array], Array] | None
+    steps: bool
+    fields: Iterable[str] | None
+    goal: str | Iterable[str] | None
+    goals: Mapping[str, float] | None
+    goal_discount: float | None
 
 
 class _Transitions(Stream):
@@ -228,6 +253,7 @@ def _random_rows(
     shared = (*FilterKeywords.__annotations__, "index", "timeout", "prefetch")
     options = {key: window[key] for key in shared if key in window}
     options |= {"mode": "within", "fields": names, "ids": True, "limited": False, "cache_bytes": 0}
+    options["select"] = "uniform"
     return {
         number: streams.enter_context(
             dataset.stream(size, 1, seed=window["seed"] ^ 2**63, **options)

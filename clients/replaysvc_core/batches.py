@@ -157,7 +157,7 @@ class Delta:
     is_complete: bool
     # If the mirror is to start anew: the schema, and the fields of a batch.
     start: tuple[Schema, dict[str, Field]] | None
-    # Some columns of the episodes that have changed, and `passes` for the filter's tags and split.
+    # Some columns of the episodes that have changed, and `passes` as `named` gives it.
     episodes: Columns
     # If so, an episode that is not among them has been erased.
     lists_all: bool
@@ -171,7 +171,14 @@ class Delta:
     # The same for rows whose priorities are new or have changed, if the options need those.
     weighed: Array
     priorities: Array
+    # And for the rows of `episodes` that pass the filter's `where`.
+    where: tuple[str, ...]
+    true: Array
     max_steps: Count
     max_batch_bytes: Count
     # What a reply says of the store and the dataset's size.
     empty_reply: BatchReply
+
+    @property
+    def ranges(self) -> tuple[Array, ...]:
+        return self.new, self.moved, self.weighed, self.true

@@ -35,6 +35,11 @@ def check_name(name: object, what: str) -> str:
     return name
 
 
+def check_id(episode: Any) -> str:
+    """From an episode's id, or its summary."""
+    return check_name(getattr(episode, "id", episode), "an episode's id")
+
+
 def printable(text: str) -> str:
     """Text on one line, with escapes for whatever could steer a terminal."""
     line = " ".join(text.splitlines())

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from replaysvc_core.arrays import Array
 from replaysvc_core.checks import check_count
+from replaysvc_core.display import Card, Shown, counted, field_table
 from replaysvc_core.errors import Conflict
 from replaysvc_core.fields import Field
 from replaysvc_core.messages import Json
@@ -89,8 +90,8 @@ class DatasetSettings(TypedDict, total=False):
     lost: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class DatasetInfo:
+@dataclasses.dataclass(frozen=True, repr=False)
+class DatasetInfo(Shown):
     """A dataset's size and settings.
 
     Attributes:
@@ -141,6 +142,22 @@ class DatasetInfo:
     created: float | None = None
     shards: list[str] = dataclasses.field(default_factory=list)
 
+    __repr__ = Shown.__str__
+
+    def _card(self) -> Card:
+        size = f"{counted(self.steps, 'step')} in {counted(self.episodes, 'episode')}"
+        facts = {
+            f"{size}, {self.running_episodes:,} running, {self.stored_bytes / 1e6:,.1f} MB": True,
+            f"at most {counted(self.max_steps, 'step')}": self.max_steps,
+            f"at most {self.max_bytes / 1e6:,.1f} MB": self.max_bytes,
+            f"replay ratio {(self.limiter or {}).get('ratio')}": self.limiter,
+            f"on {counted(len(self.shards), 'shard')}": self.shards,
+            f"no answer from {', '.join(self.lost_shards)}": self.lost_shards,
+            f"damage in {counted(len(self.damage), 'file')}": self.damage,
+        }
+        shown = [fact for fact, applies in facts.items() if applies]
+        return Card(f"Dataset {self.name!r}", shown, field_table(self.fields))
+
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeInfo:
@@ -179,7 +196,8 @@ class EpisodeInfo:
 class EpisodeFilters:
     """Which episodes to list, and in what order. A filter that is None lets all pass.
 
-    Lengths count rows. Each `tag` is a tag or "key=value", and an episode must have all.
+    Lengths count rows. Each `tag` is a tag or "key=value", and an episode must have all. It must
+    have one of the ids in `id`, and a row in which all boolean fields in `where` are true.
     """
 
     sort: Sort = "time"
@@ -192,6 +210,8 @@ class EpisodeFilters:
     until: float | None = None
     tag: list[str] | None = None
     running: bool | None = None
+    id: list[str] | None = None
+    where: list[str] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

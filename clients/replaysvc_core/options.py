@@ -20,15 +20,16 @@ from replaysvc_core.checks import (
     check_count,
     check_field_list,
     check_field_name,
+    check_id,
     check_number,
     check_weights,
     is_number,
 )
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.fields.names import SET
+from replaysvc_core.fields.names import SET, is_named
 from replaysvc_core.info import EpisodeInfo, EpisodeQuery, Order, Sort
 from replaysvc_core.messages import Json
-from replaysvc_core.tags import tag_filter
+from replaysvc_core.tags import MAX_TAGS, TagFilter, check_tags, tag_filter, tag_group
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,7 +40,9 @@ Anchor = Literal["first", "any"]
 Split = Literal["train", "valid"]
 SELECTORS = get_args(SelectorName)
 GOAL_LAWS = ("current", "future", "final", "episode", "random")
+BOUNDS = ("min_score", "max_score"), ("min_length", "max_length"), ("since", "until")
 _MAX_OFFSETS = 1 << 16
+_MAX_IDS = 100_000
 _PAGE = 2000
 
 
@@ -62,27 +65,31 @@ class CellKeywords(TypedDict, total=False):
     context: int
     offsets: Mapping[str, Iterable[int]] | None
     fill: Fill
+    pad_to: Mapping[str, int] | None
 
 
 class FilterKeywords(TypedDict, total=False):
-    """The options that say which episodes to read."""
+    """The options that say which episodes and rows to read."""
 
     tags: str | Iterable[str] | Mapping[str, Any] | None
+    episodes: Iterable[str] | None
+    where: str | Iterable[str] | None
+    balance: str | None
     min_score: float | None
     max_score: float | None
     split: Split | None
     valid_fraction: float | None
     ended: bool
-
-
-class EpisodeKeywords(FilterKeywords, total=False):
-    """The options of a listing of episodes, which also say what to copy."""
-
     running: bool | None
     min_length: int | None
     max_length: int | None
     since: float | None
     until: float | None
+
+
+class EpisodeKeywords(FilterKeywords, total=False):
+    """The options of a listing of episodes, which also say what to copy."""
+
     sort: Sort
     order: Order
     limit: int | None
@@ -92,17 +99,54 @@ class PassKeywords(CellKeywords, FilterKeywords, total=False):
     """The options of a pass over a dataset."""
 
 
-class SampleKeywords(PassKeywords, total=False):
+class SelectKeywords(TypedDict, total=False):
+    """The options that give the law of a sequence's start."""
+
+    select: SelectorName | Mapping[SelectorName, float] | None
+    recent_half_life: float | None
+    priority_exponent: float | None
+    priority_anchor: Anchor | None
+
+
+class ViewKeywords(FilterKeywords, SelectKeywords, total=False):
+    """The options that a view can carry."""
+
+    fields: Iterable[str] | None
+
+
+class SampleKeywords(PassKeywords, SelectKeywords, total=False):
     """All options. Editors, `help` and the HTTP API's model take the types from here."""
 
     seed: int | None
     mode: Mode
     min_steps: int
     limited: bool
+
+
+class StreamKeywords(SampleKeywords, total=False):
+    """All that `Dataset.stream` takes by name, for the streams that are built on it."""
+
+    index: int
+    timeout: float | None
+    online: bool
+    prefetch: int | None
+    cache_bytes: int
+
+
+class DrawKeywords(FilterKeywords, total=False):
+    """Those of them that leave a sequence's cells to the stream, as one of transitions does."""
+
     select: SelectorName | Mapping[SelectorName, float] | None
     recent_half_life: float | None
     priority_exponent: float | None
-    priority_anchor: Anchor | None
+    pad_to: Mapping[str, int] | None
+    seed: int | None
+    min_steps: int
+    limited: bool
+    index: int
+    timeout: float | None
+    prefetch: int | None
+    cache_bytes: int
 
 
 def _option(default: Any, check: Callable[[Any, str], Any], selector: str | None = None) -> Any:
@@ -145,6 +189,36 @@ def _offsets(value: Any, what: str) -> dict[str, list[int]] | None:
     return checked or None
 
 
+def _pad_to(value: Any, what: str) -> dict[str, int] | None:
+    if not isinstance(value, Mapping):
+        raise InvalidInput(f"pad_to must be a dict such as {{'points': 512}}, got {brief(value)}")
+    return {
+        check_field_name(name): check_count(width, f"pad_to of field {brief(name)}", 1, 2**31)
+        for name, width in value.items()
+    } or None
+
+
+def _ids(value: Any, what: str) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    ids = {check_id(one): None for one in given}
+    check_count(len(ids), "the number of ids in episodes", 1, _MAX_IDS)
+    return tuple(map(str, ids))
+
+
+def _where(value: Any, what: str) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) or not isinstance(value, Iterable) else [*value]
+    if not (0 < len(names) <= MAX_TAGS and all(isinstance(name, str) for name in names)):
+        raise InvalidInput(f"where must name a boolean field, or several, got {brief(value)}")
+    return tuple(sorted(set(names)))
+
+
+def _balance(value: Any, what: str) -> str:
+    if not isinstance(value, str) or not value:
+        raise InvalidInput(f"balance must be the key of one tag, got {brief(value)}")
+    check_tags(value)
+    return value
+
+
 def _goal(value: Any, what: str) -> Goal:
     if not isinstance(value, Goal):
         raise InvalidInput("'goal' is not an option of a sample; stream_transitions takes it")
@@ -170,6 +244,10 @@ def _one_of(literal: Any) -> Callable[[Any, str], str]:
 
 def _between(low: float, high: float) -> Callable[[Any, str], float]:
     return lambda value, what: check_number(value, what, low, high)
+
+
+def _row_count(value: Any, what: str) -> int:
+    return check_count(value, what, 0, 2**62)
 
 
 def _score(value: Any, what: str) -> float | None:
@@ -202,7 +280,17 @@ class SampleOptions:
     max_score: float | None = _option(None, _score)
     split: str | None = _option(None, _one_of(Split))
     valid_fraction: float = _option(0.1, _between(0, 1))
+    # `sample_options` turns it into `running`.
     ended: bool = _option(False, lambda value, _: bool(value))
+    running: bool | None = _option(None, lambda value, _: bool(value))
+    episodes: tuple[str, ...] = _option((), _ids)
+    where: tuple[str, ...] = _option((), _where)
+    balance: str | None = _option(None, _balance)
+    min_length: int | None = _option(None, _row_count)
+    max_length: int | None = _option(None, _row_count)
+    since: float | None = _option(None, _between(0, 1e18))
+    until: float | None = _option(None, _between(0, 1e18))
+    pad_to: dict[str, int] | None = _option(None, _pad_to)
     offsets: dict[str, list[int]] | None = _option(None, _offsets)
     fill: str = _option("zeros", _one_of(Fill))
     goal: Goal | None = _option(None, _goal)
@@ -214,13 +302,17 @@ class SampleOptions:
 
     def cells(self, field: str) -> int:
         """The number of cells that a field has in each sequence."""
-        field = field.removeprefix(SET)
-        return len(self.offsets[field]) if self.offsets and field in self.offsets else self.width
+        name, offsets = field.removeprefix(SET), self.offsets or {}
+        while name and name not in offsets:
+            name = name.rpartition("/")[0]
+        return len(offsets[name]) if name else self.width
 
     def with_fields(self, names: list[str]) -> SampleOptions:
         """The same for fewer fields, and so without the offsets of the others."""
         offsets = {
-            n: cells for n, cells in (self.offsets or {}).items() if n in (*names, "is_first")
+            n: cells
+            for n, cells in (self.offsets or {}).items()
+            if is_named(n, [*names, "is_first"]) or any(is_named(name, [n]) for name in names)
         }
         return dataclasses.replace(self, fields=names, offsets=offsets or None)
 
@@ -228,9 +320,14 @@ class SampleOptions:
         """The same options, after the checks that a caller's get. Raises InvalidInput."""
         return sample_options(**self.to_json())
 
+    def keywords(self, kind: type[Any]) -> Json:
+        """Those of `to_json` that a class of keywords lists."""
+        return {k: v for k, v in self.to_json().items() if k in kind.__annotations__}
+
     def to_json(self) -> Json:
         """The options that are not at their defaults."""
-        return {key: value for key, value in vars(self).items() if value != DEFAULTS[key]}
+        given = vars(self) | {"tags": TagFilter(self.tags)}
+        return {key: value for key, value in given.items() if value != DEFAULTS[key]}
 
 
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(SampleOptions)}
@@ -264,14 +361,19 @@ def sample_options(batch_size: Any, length: Any, **given: Any) -> SampleOptions:
             del checked[key]
     if "valid_fraction" in checked and "split" not in checked:
         raise InvalidInput("valid_fraction has no effect without split='train' or 'valid'")
-    low, high = checked.get("min_score"), checked.get("max_score")
-    if low is not None and high is not None and low > high:
-        raise InvalidInput(f"min_score {low} is above max_score {high}, so no episode can match")
+    for least, most in BOUNDS:
+        low, high = checked.get(least), checked.get(most)
+        if low is not None and high is not None and low > high:
+            raise InvalidInput(f"{least} {low} is above {most} {high}, so no episode can match")
+    if checked.pop("ended", False) and checked.setdefault("running", False):
+        raise InvalidInput("no episode is both ended and running")
     if "seed" not in checked:
         checked["seed"] = secrets.randbits(53)
     options = SampleOptions(*shape, **checked)
     if options.mode == "chain" and options.priority_anchor == "any":
         raise InvalidInput("mode 'chain' draws a window by its start: priority_anchor is 'first'")
+    if options.where and options.priority_anchor == "any":
+        raise InvalidInput("where picks a sequence's start, so priority_anchor must be 'first'")
     if options.goal and options.mode not in ("within", "pad"):
         raise InvalidInput("a goal needs mode 'within' or 'pad'")
     for name, offsets in (options.offsets or {}).items():
@@ -288,7 +390,7 @@ def _check_offsets(options: SampleOptions, name: str, offsets: list[int]) -> Non
                 f"offset {offset} of field {brief(name)} is outside the sequence, whose cells are "
                 f"{low} to {high}; it needs {needed}"
             )
-    if options.fields is not None and name not in (*options.fields, "is_first"):
+    if options.fields is not None and not is_named(name, [*options.fields, "is_first"]):
         raise InvalidInput(f"offsets names the field {brief(name)}, which fields leaves out")
 
 
@@ -306,51 +408,44 @@ class Listing(NamedTuple):
     """A checked choice of episodes: what to ask a store, and what to keep of its answer."""
 
     query: EpisodeQuery
-    split: str | None
-    valid_fraction: float
+    filters: SampleOptions
     limit: int | None
 
     def keep(self, episodes: Iterable[EpisodeInfo]) -> Iterator[EpisodeInfo]:
-        if self.split:
-            valid = self.split == "valid"
-            episodes = (e for e in episodes if is_valid(e.id, self.valid_fraction) == valid)
+        filters = self.filters
+        if filters.split:
+            valid = filters.split == "valid"
+            episodes = (e for e in episodes if is_valid(e.id, filters.valid_fraction) == valid)
+        if key := filters.balance:
+            episodes = (e for e in episodes if tag_group(e.tags, key))
         return itertools.islice(episodes, self.limit)
 
 
-def check_listing(given: Mapping[str, Any]) -> Listing:
-    """From the options in `EpisodeKeywords`. None stands for a default."""
-    known = EpisodeKeywords.__annotations__
+def check_filters(keywords: type[Any], given: Mapping[str, Any]) -> SampleOptions:
+    """Those of the options in `keywords` that a sample has too. None stands for a default."""
+    known = keywords.__annotations__
     for key in given.keys() - known.keys():
         raise InvalidInput(
             f"{brief(key)} is not a filter of episodes: those are {', '.join(known)}"
         )
-    named = {key: value for key, value in given.items() if value is not None}
-    filters = sample_options(
-        1, 1, **{k: named.pop(k, None) for k in FilterKeywords.__annotations__}
-    )
-    checked = {key: _LISTING_CHECKS[key](value, key) for key, value in named.items()}
-    if filters.ended and checked.setdefault("running", False):
-        raise InvalidInput("no episode is both ended and running")
-    limit = checked.pop("limit", None)
+    return sample_options(1, 1, seed=0, **{k: v for k, v in given.items() if k in _RULES})
+
+
+def check_listing(given: Mapping[str, Any]) -> Listing:
+    """From the options in `EpisodeKeywords`."""
+    filters = check_filters(EpisodeKeywords, given)
+    checks: Json = {"limit": _row_count, "sort": _one_of(Sort), "order": _one_of(Order)}
+    own: Json = {k: check(given[k], k) for k, check in checks.items() if given.get(k) is not None}
+    limit = own.pop("limit", None)
     query = EpisodeQuery(
-        limit=_PAGE if filters.split or not limit else min(limit, _PAGE),
-        min_score=filters.min_score,
-        max_score=filters.max_score,
+        limit=_PAGE if filters.split or filters.balance or not limit else min(limit, _PAGE),
         tag=list(filters.tags) or None,
-        **checked,
+        id=list(filters.episodes) or None,
+        where=list(filters.where) or None,
+        running=filters.running,
+        **{key: getattr(filters, key) for pair in BOUNDS for key in pair},
     )
-    return Listing(query, filters.split, filters.valid_fraction, limit)
-
-
-_LISTING_CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "running": lambda value, _: bool(value),
-    **dict.fromkeys(
-        ("min_length", "max_length", "limit"), lambda n, what: check_count(n, what, 0, 2**62)
-    ),
-    **dict.fromkeys(("since", "until"), _between(0, 1e18)),
-    "sort": _one_of(Sort),
-    "order": _one_of(Order),
-}
+    return Listing(dataclasses.replace(query, **own), filters, limit)
 
 
 def is_valid(episode: str, fraction: float) -> bool:
@@ -359,12 +454,23 @@ def is_valid(episode: str, fraction: float) -> bool:
     return int.from_bytes(digest, "little") < fraction * 2**64
 
 
+def check_online(options: SampleOptions) -> None:
+    if options.where:
+        raise InvalidInput("an online stream serves every fresh window, so it takes no where")
+
+
 def check_index(index: Any) -> int:
     return check_count(index, "index", 0, 2**62)
 
 
-def listing_options(keywords: type[Any]) -> Callable[[F], F]:
-    """Have `help` and notebooks show each of a method's `**options`, with its type and default."""
+def listing_options(keywords: type[Any], *receivers: Callable[..., Any]) -> Callable[[F], F]:
+    """Have `help` and notebooks show each of a method's `**options`, with its type and default.
+
+    `receivers` are the functions that it hands them to.
+    """
+    defaults = vars(EpisodeQuery()) | {"limit": None} | DEFAULTS
+    for receiver in receivers:
+        defaults |= {n: p.default for n, p in inspect.signature(receiver).parameters.items()}
 
     def decorate(method: F) -> F:
         signature = inspect.signature(method)
@@ -372,7 +478,7 @@ def listing_options(keywords: type[Any]) -> Callable[[F], F]:
         keyword = inspect.Parameter.KEYWORD_ONLY
         for name, hint in get_type_hints(keywords).items():
             if name not in signature.parameters:
-                default = (vars(EpisodeQuery()) | {"limit": None} | DEFAULTS)[name]
+                default = defaults[name]
                 named.append(inspect.Parameter(name, keyword, default=default, annotation=hint))
         vars(method)["__signature__"] = signature.replace(parameters=named)
         return method

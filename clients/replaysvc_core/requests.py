@@ -40,7 +40,7 @@ from replaysvc_core.info import (
     Matches,
     SnapshotInfo,
 )
-from replaysvc_core.options import SampleOptions
+from replaysvc_core.options import SampleOptions, check_online
 from replaysvc_core.problems import Problems
 from replaysvc_core.schema import Schema
 from replaysvc_core.sharing import Load, ShardInfo, Shared
@@ -159,6 +159,8 @@ class GetStatistics(Request[dict[str, FieldStatistics]]):
     # A step id in each of the episodes to count. None stands for all.
     episodes: Array | None = None
     lifetime: bool = False
+    # Only the rows in which all these fields are true count.
+    where: tuple[str, ...] = ()
 
 
 @dataclass
@@ -167,6 +169,7 @@ class GetSummaries(Request[dict[str, Summary]]):
 
     episodes: Array | None
     keep: Positive
+    where: tuple[str, ...] = ()
 
 
 @dataclass
@@ -229,12 +232,20 @@ class HasEpisodes(Request[list[bool]]):
 
 @dataclass
 class MatchEpisodes(Request[Matches]):
-    """All that pass the filters, by their scores as the viewer rounds them."""
+    """All that pass the filters, by their `exact` scores or else as the viewer rounds them."""
 
     filters: EpisodeFilters
     # A part of the id; and an earlier reply's `moment`, since which they must not have changed.
     text: str = ""
     unchanged_since: str | None = None
+    exact: bool = False
+
+
+@dataclass
+class GetTrueRows(Request[Array]):
+    """The held rows in which all these boolean fields are true, as `TrueRows` takes them."""
+
+    where: tuple[str, ...]
 
 
 @dataclass
@@ -374,6 +385,7 @@ class DrawBatches(BatchRequest):
     def checked(self) -> DrawBatches:
         options = self.options.checked()
         if self.online:
+            check_online(options)
             for cursor in self.online:
                 cursor.check()
             if self.count > 1:
@@ -627,7 +639,7 @@ class GetWeights(Request[tuple[int, Columns] | None]):
 DatasetRequest = (
     Ping | ListDatasets | Configure | GetInfo | GetSchema | GetStatistics | DeleteDataset
     | Append | UpdateSteps | GetEpisode | GetProgress | ReadRows | SetTags | EditTags
-    | DeleteEpisode | MatchEpisodes | DescribeEpisodes | EraseEpisodes | FindProblems
+    | GetTrueRows | DeleteEpisode | MatchEpisodes | DescribeEpisodes | EraseEpisodes | FindProblems
     | DrawBatches | ReadWindows | GetChunks | GetChunkFiles | GetSegmentField
     | GetCursor | NoteUse | Pay | Share | Balance
     | MakeSnapshot | ListSnapshots | DeleteSnapshot | Fork | Restore | PutWeights | GetWeights

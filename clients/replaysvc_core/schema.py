@@ -22,7 +22,7 @@ from replaysvc_core.fields import (
     restated,
     unexpected_bytes,
 )
-from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_outcome, is_reward
+from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_named, is_outcome, is_reward
 from replaysvc_core.strings import TEXT, is_bytes, size_of
 
 # Fields that some sources have and others lack. Any row may be the first to bring one.
@@ -132,9 +132,17 @@ class Schema:
         """The optional fields that no user has declared. A copy of the schema keeps them so."""
         return [name for name, f in self.fields.items() if f.optional and name not in self.declared]
 
+    def expanded(self, names: Iterable[str]) -> list[str]:
+        """A name that is no field's stands for the fields under it, if there are any."""
+        found: list[str] = []
+        for name in names:
+            under = [] if name in self.fields else [n for n in self.fields if is_named(n, [name])]
+            found += under or [name]
+        return list(dict.fromkeys(found))
+
     def with_set_flags(self, names: Iterable[str]) -> list[str]:
         """These names, and then the flags that come with them."""
-        given = list(names)
+        given = self.expanded(names)
         return list(dict.fromkeys([*given, *(SET + n for n in given if n in self.flagged)]))
 
     @cached_property

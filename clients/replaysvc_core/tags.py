@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from replaysvc_core.checks import UNPRINTABLE, brief
+from replaysvc_core.checks import UNPRINTABLE, brief, check_count
 from replaysvc_core.errors import InvalidInput
 
 Tags = list[str] | dict[str, Any]
@@ -19,6 +21,10 @@ GivenTags = str | Iterable[str] | Mapping[str, Any]
 MAX_TAGS = 64
 MAX_TAG_LENGTH = 256
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(?P<float>(\.\d*)?([eE][-+]?\d+)?)", re.ASCII)
+# Joins the alternatives of one condition. No tag can hold it.
+_OR = "\n"
+_MAX_ALTERNATIVES = 10_000
+_OPERATOR = re.compile(r"!|[^=]*([<>]|[!\s=]=)")
 _BOOLEANS = {"true": True, "True": True, "false": False, "False": False}
 
 
@@ -59,15 +65,81 @@ def without_tags(tags: Tags, keys: Collection[str]) -> Tags:
     return {key: value for key, value in tags.items() if key not in keys}
 
 
-def tag_filter(tags: Any) -> tuple[str, ...]:
-    """A filter as the strings that `tag_test` takes."""
+class TagFilter(tuple[str, ...]):
+    """A filter that has been checked, as the conditions that `tag_test` takes."""
+
+
+def tag_filter(tags: Any) -> TagFilter:
+    """From tags and "key=value" strings, or a dict of keys and a value or several for each."""
+    if isinstance(tags, Mapping):
+        tags = TagFilter(_any_of(key, value) for key, value in tags.items())
+    if isinstance(tags, TagFilter):
+        check_count(len(tags), "the number of tags in a filter", 0, MAX_TAGS)
+        for condition in tags:
+            check_count(condition.count(_OR) + 1, "the number of values", 1, _MAX_ALTERNATIVES)
+        return tags
     checked = check_tags(tags, 2 * MAX_TAG_LENGTH + 1)
-    if isinstance(checked, list):
-        return tuple(checked)
-    return tuple(f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in checked.items())
+    for tag in filter(_OPERATOR.match, checked):
+        raise InvalidInput(
+            f"tags: {brief(tag)} compares or negates, which a filter cannot. Write 'key=value', or "
+            "{'key': [values]} for any of several. A tag of just this text is found by "
+            f"{{{brief(tag)}: True}}"
+        )
+    return TagFilter(checked)
 
 
-def tag_test(tag: str) -> Callable[[Tags | None], bool]:
+def _any_of(key: Any, value: Any) -> str:
+    value = value.tolist() if getattr(value, "ndim", 0) else value
+    is_one = isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Collection)
+    values = [value] if is_one or hasattr(value, "ndim") else value
+    check_count(len(values), f"the number of values of tag {brief(key)}", 1, _MAX_ALTERNATIVES)
+    return _OR.join(sorted(spelt_tags(check_tags({key: one}))[0] for one in values))
+
+
+def spelt_tags(tags: Tags) -> list[str]:
+    """Each as the filter that finds it."""
+    if isinstance(tags, list):
+        return tags
+    return [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in tags.items()]
+
+
+def tag_group(tags: Tags | None, key: str) -> int:
+    """A number for the value of a tag, however that is spelt. 0 stands for none."""
+    if isinstance(tags, dict):
+        return _group_of(tags[key]) if key in tags else 0
+    for tag in tags or ():
+        if tag == key or tag.startswith(f"{key}="):
+            return _group_of(tag == key or tag[len(key) + 1 :])
+    return 0
+
+
+@functools.lru_cache(1 << 14, typed=True)
+def _group_of(value: object) -> int:
+    if isinstance(value, str) and str(meant := _meaning(value)).lower() == value.lower():
+        value = meant
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest(), "big") + 1
+
+
+def tag_test(condition: str) -> Callable[[Tags | None], bool]:
+    """Whether tags meet any of a condition's alternatives."""
+    tests = [*map(_one_test, condition.split(_OR))]
+    if len(tests) == 1:
+        return tests[0]
+    # Episodes mostly share their tags, so few need every alternative tried.
+    known: dict[str, bool] = {}
+
+    def test(tags: Tags | None) -> bool:
+        if len(known) > _MAX_ALTERNATIVES:
+            known.clear()
+        if (text := repr(tags)) not in known:
+            known[text] = any(one(tags) for one in tests)
+        return known[text]
+
+    return test
+
+
+def _one_test(tag: str) -> Callable[[Tags | None], bool]:
     """Whether tags have this tag, or this `key=value`, however its number or boolean is spelt.
 
     A bare key stands for any value but false and 0. The filter is taken apart once, so that an
@@ -148,7 +220,7 @@ def edited_tags(tags: Tags, add: list[str], remove: list[str]) -> Tags:
             edited = [t for t in edited if t != tag and not (valued and t.split("=")[0] == key)]
             edited.append(tag)
         return check_tags(edited)
-    pairs = zip(tags.items() if isinstance(tags, dict) else (), tag_filter(tags), strict=True)
+    pairs = zip(tags.items() if isinstance(tags, dict) else (), spelt_tags(tags), strict=True)
     kept = dict(pair for pair, text in pairs if text not in gone)
     for key, valued, text in (tag.partition("=") for tag in add):
         kept[key] = _meaning(text) if valued else True

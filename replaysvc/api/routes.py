@@ -24,7 +24,7 @@ from replaysvc.api.json_rows import arrays_from_json
 from replaysvc.api.metrics import Metrics
 from replaysvc.api.router import ZIP, Router
 from replaysvc.api.workers import HttpCall, ThreadPools
-from replaysvc.engine.read.listing import matching, table_copy
+from replaysvc.engine.read.listing import where_of
 from replaysvc_core import requests
 from replaysvc_core.assemble import only_batch
 from replaysvc_core.errors import InvalidInput
@@ -37,7 +37,8 @@ from replaysvc_core.info import (
     SnapshotInfo,
 )
 from replaysvc_core.messages import Buffer, Message, decode_message
-from replaysvc_core.update import ROW_BITS, Update, UpdateReply, make_update, update_from_arrays
+from replaysvc_core.tags import tag_filter
+from replaysvc_core.update import Update, UpdateReply, make_update, update_from_arrays
 from replaysvc_core.wire import to_json
 
 T = TypeVar("T")
@@ -101,9 +102,10 @@ def add_dataset_routes(router: Router, workers: ThreadPools, metrics: Metrics) -
             if dataclasses.replace(query, lifetime=False) != models.StatisticsQuery():
                 if query.lifetime:
                     raise InvalidInput("lifetime totals are of all rows, so they take no filter")
-                table = table_copy(service.store.require(call).catalog)
-                steps = table.serial[matching(table, query)] << ROW_BITS
-            fields = service.serve(call, requests.GetStatistics(steps, query.lifetime))
+                tag_filter(query.tag or [])
+                steps = service.serve(call, requests.MatchEpisodes(query, exact=True)).step_id
+            request = requests.GetStatistics(steps, query.lifetime, where_of(query))
+            fields = service.serve(call, request)
             return json_response({"fields": to_json(fields)})
 
         return await workers.read(call, read, "bulk")
@@ -164,6 +166,7 @@ def add_episode_routes(router: Router, workers: ThreadPools) -> None:
     @router.add("GET", D + "/episodes", gives=(EpisodePage,))
     async def list_episodes(call: HttpCall, query: EpisodeQuery) -> Response:
         """A page of episode summaries. Pass `next` as `cursor` for the one after."""
+        tag_filter(query.tag or [])
         query = dataclasses.replace(query, cursor=query.cursor or None)
         return await _get(workers, call, requests.ListEpisodes(query))
 

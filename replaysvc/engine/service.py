@@ -7,7 +7,7 @@ from typing import Any, assert_never, cast
 
 from replaysvc.engine.call import Call
 from replaysvc.engine.dataset import OpenDataset
-from replaysvc.engine.read.listing import described, list_episodes, matches
+from replaysvc.engine.read.listing import described, list_episodes, matches, where_of
 from replaysvc.engine.read.reader import checked_bytes
 from replaysvc.engine.shard import admit_shared
 from replaysvc.engine.state.catalog import Catalog
@@ -22,7 +22,7 @@ from replaysvc_core import requests
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import BatchReply, Cursor, KeyedChunks, machine_digest
 from replaysvc_core.errors import DatasetGone, InvalidInput, NotFound, ShardsChanged
-from replaysvc_core.info import DatasetSettings, StoredSettings
+from replaysvc_core.info import DatasetSettings, EpisodeFilters, StoredSettings
 from replaysvc_core.requests import Channel
 from replaysvc_core.sampling.planner import not_ready
 from replaysvc_core.schema import Schema
@@ -96,21 +96,24 @@ class Service:
             case requests.GetStatistics(lifetime=True):
                 return store.require(call).lifetime_statistics()
             case requests.GetStatistics(episodes):
-                summaries = self._summaries(call, episodes, None)
+                summaries = self._summaries(call, episodes, None, request.where)
                 return {name: summary.statistics() for name, summary in summaries.items()}
-            case requests.GetSummaries(episodes, keep):
-                return self._summaries(call, episodes, keep)
+            case requests.GetSummaries(episodes, keep, where):
+                return self._summaries(call, episodes, keep, where)
+            case requests.GetTrueRows(where):
+                dataset = store.require(call)
+                return dataset.guard.retrying(dataset.reader.true_rows, where)
             case requests.DeleteDataset():
                 return store.drop(call)
             case requests.ListEpisodes(query):
-                return list_episodes(store.require(call).catalog, query)
+                return list_episodes(self._judged(call, query), query)
             case requests.GetEpisode(id):
                 return store.require(call).reader.summary(id)
             case requests.HasEpisodes(ids):
                 found = store.resolve(call)
                 return [bool(found and id in found.catalog.table.slots) for id in ids]
             case requests.MatchEpisodes():
-                return matches(store.require(call).catalog, request)
+                return matches(self._judged(call, request.filters), request)
             case requests.DescribeEpisodes(steps):
                 return described(store.require(call).catalog, steps)
             case requests.FindProblems():
@@ -320,12 +323,20 @@ class Service:
 
         return dataset.guard.retrying(read)
 
-    def _summaries(self, call: Call, steps: Array | None, keep: int | None) -> dict[str, Summary]:
+    def _summaries(
+        self, call: Call, steps: Array | None, keep: int | None, where: tuple[str, ...]
+    ) -> dict[str, Summary]:
         dataset, checked = (
             self.store.require(call),
             None if steps is None else check_step_ids(steps),
         )
-        return dataset.guard.retrying(dataset.reader.summaries, checked, keep)
+        return dataset.guard.retrying(dataset.reader.summaries, checked, keep, where)
+
+    def _judged(self, call: Call, filters: EpisodeFilters) -> Catalog:
+        """The catalog, once it knows which rows pass the filters."""
+        dataset = self.store.require(call)
+        dataset.guard.retrying(dataset.reader.judge, where_of(filters))
+        return dataset.catalog
 
     def _set_tags(self, call: Call, request: requests.SetTags) -> None:
         tags = check_tags(request.tags)

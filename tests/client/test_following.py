@@ -20,6 +20,7 @@ OPTIONS = [
     {"mode": "pad", "context": 3, "offsets": {"image": [-3, 2], "hint": [1]}, "fill": "edge"},
     {"mode": "within", "tags": "good", "select": {"recent": 1, "uniform": 1}},
     {"ended": True, "min_score": 3, "split": "train", "fields": ["row", "sample/set/obs"]},
+    {"where": "sample/set/hint", "balance": "good", "select": {"recent": 1, "uniform": 1}},
 ]
 FIELDS = {"hint": {"dtype": "float32", "optional": True}}
 

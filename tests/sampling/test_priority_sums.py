@@ -40,7 +40,8 @@ def test_through_growth_trimming_erasure_and_missed_updates(window):
         assert selector.total == pytest.approx(weights.sum(), rel=1e-12)
         if turn % 10 == 9:
             draws = np.concatenate([random.random((20_000, 5)), [[0] * 5, [1 - 2**-53] * 5]])
-            drawn_slots, drawn_rows = selector.draw(draws)
+            drawn_slots = selector.episodes(draws)
+            drawn_rows = selector.rows(drawn_slots, draws)
             drawn = steps.searchsorted(table.serial[drawn_slots] << 32 | drawn_rows)
             assert weights[drawn].all()
             # The Kolmogorov-Smirnov distance, at a significance of about 1e-5.

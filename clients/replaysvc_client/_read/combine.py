@@ -19,7 +19,7 @@ from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, SchemaError, TooLarge
 from replaysvc_core.fields import describe
 from replaysvc_core.kernel.layouts import ZEROS, BlockTable, BlockTables
-from replaysvc_core.requests import DrawBatches, NoteUse
+from replaysvc_core.requests import DrawBatches
 from replaysvc_core.threads import in_parallel
 
 
@@ -97,9 +97,6 @@ class Combiner(Fetcher):
         self.received = sum(fetcher.received for fetcher in fetchers)
         self.limited |= any(fetcher.limited for fetcher in fetchers)
         return merge_recipes(self._alike(current.parts, wait), current.members, self._names)
-
-    def report(self, note: NoteUse) -> None:
-        in_parallel(lambda member: member.report(note), self._members)
 
     @abc.abstractmethod
     def _assign(self, request: DrawBatches, wait: Wait) -> Array | None:

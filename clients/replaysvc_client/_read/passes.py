@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
-from replaysvc_core.arrays import Columns
+from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.assemble import Assembler, Recipe
 from replaysvc_core.errors import DatasetGone, NotFound
 from replaysvc_core.info import EpisodeInfo, EpisodeQuery
-from replaysvc_core.options import Listing, SampleOptions
-from replaysvc_core.requests import Channel, GetEpisode, ReadWindows
+from replaysvc_core.narrowing import FILTERS, reusable
+from replaysvc_core.options import (
+    Listing,
+    PassKeywords,
+    SampleOptions,
+    check_listing,
+    options_without_draws,
+)
+from replaysvc_core.requests import Channel, GetEpisode, GetTrueRows, ReadWindows
+from replaysvc_core.sampling.true_rows import TrueRows, edges_of
 from replaysvc_core.threads import in_parallel
 
 
@@ -25,13 +33,28 @@ class _Readable(Channel, Protocol):
     def episodes(self, query: EpisodeQuery) -> Iterator[EpisodeInfo]: ...
 
 
+def pass_options(
+    what: str, batch_size: Any, length: Any, given: Mapping[str, Any]
+) -> tuple[Listing, SampleOptions]:
+    """Which episodes and rows to take in turn, and what to read of each window."""
+    given = reusable(given)
+    options_without_draws(what, PassKeywords, batch_size, length, given)
+    cells = {key: value for key, value in given.items() if key not in FILTERS}
+    listing = check_listing({key: value for key, value in given.items() if key in FILTERS})
+    return listing, options_without_draws(what, PassKeywords, batch_size, length, cells)
+
+
+def passing(channel: Channel, where: tuple[str, ...], low: Array, high: Array) -> tuple[Array, ...]:
+    """The parts of these ranges of step ids that pass, as `TrueRows.runs` gives them."""
+    true, edges = TrueRows(), channel.send(GetTrueRows(where)) if where else edges_of(low, high)
+    true.replace(edges, edges)
+    return true.runs(low, high)
+
+
 def one_pass(channel: _Readable, listing: Listing, options: SampleOptions) -> Iterator[Columns]:
     size, assembler = options.batch_size, Assembler(in_parallel)
     # Each episode's id, and the step ids at which its windows that are still to come start.
-    left = collections.deque(
-        (episode.id, range(episode.step_id, episode.step_id + episode.rows, options.length))
-        for episode in listing.keep(channel.episodes(listing.query))
-    )
+    left = collections.deque(_starts(channel, listing, options.length))
     while left:
         taken: list[tuple[str, range]] = []
         steps: list[int] = []
@@ -55,6 +78,16 @@ def one_pass(channel: _Readable, listing: Listing, options: SampleOptions) -> It
         if rest:
             left.appendleft((taken[-1][0], rest))
         yield batch
+
+
+def _starts(channel: _Readable, listing: Listing, length: int) -> Iterator[tuple[str, range]]:
+    found = {e.id: (e.step_id, e.rows) for e in listing.keep(channel.episodes(listing.query))}
+    ids, (steps, rows) = [*found], np.array([*found.values()], np.int64).reshape(-1, 2).T
+    runs, covered = passing(channel, listing.filters.where, steps, steps + rows), range(0)
+    for number, first, count in np.stack(runs, 1).tolist():
+        if starts := range(covered.stop if first in covered else first, first + count, length):
+            covered = range(starts[-1], starts[-1] + length)
+            yield ids[number], starts
 
 
 def _still_held(channel: Channel, id: str, starts: range) -> range:

@@ -42,6 +42,7 @@ from replaysvc_core.info import (
 from replaysvc_core.problems import Problems
 from replaysvc_core.requests import R, Request
 from replaysvc_core.sampling.mirror import Mirror
+from replaysvc_core.sampling.true_rows import edges_of
 from replaysvc_core.schema import Schema
 from replaysvc_core.statistics import FieldStatistics, Summary
 from replaysvc_core.threads import in_parallel
@@ -163,8 +164,10 @@ class ShardedChannel:
                 return self._schema(seating, seconds)
             case requests.GetStatistics(lifetime=True):
                 return merging.merge_totals(self._ask_all(seating, request)[0])
-            case requests.GetStatistics(episodes):
-                return self._statistics(seating, episodes)
+            case requests.GetStatistics():
+                return self._statistics(seating, request)
+            case requests.GetTrueRows():
+                return _joined_edges(seating, dataset.each(seating, request))
             case requests.ListSnapshots():
                 return merging.merge_snapshots(self._ask_all(seating, request)[0])
             case requests.DeleteDataset() | requests.DeleteSnapshot():
@@ -272,15 +275,17 @@ class ShardedChannel:
         rows = len(next(iter(arrays.values())))
         return arrays | {name: field.zeros(rows) for name, field in lacking.items()}
 
-    def _statistics(self, seating: Seating, steps: Array | None) -> dict[str, FieldStatistics]:
+    def _statistics(
+        self, seating: Seating, request: requests.GetStatistics
+    ) -> dict[str, FieldStatistics]:
         # One shard may hold all of the dataset's extremes.
         keep = Summary.keep_for(self._info(seating).rows)
-        if steps is None:
-            found = self._dataset.each(seating, requests.GetSummaries(None, keep))
+        if (steps := request.episodes) is None:
+            found = self._dataset.each(seating, requests.GetSummaries(None, keep, request.where))
         else:
             numbers, own = seating.sharing.own_steps(steps)
             found = self._dataset.each(
-                seating, lambda n: requests.GetSummaries(own[numbers == n], keep)
+                seating, lambda n: requests.GetSummaries(own[numbers == n], keep, request.where)
             )
         return merging.merge_summaries(list(found.values()), keep)
 
@@ -432,6 +437,13 @@ class ShardedChannel:
             raise Unreachable(f"episode {id!r} is on no shard that answers, and {lost} are lost")
         self._info(seating)
         raise max(errors, key=lambda error: bool(error.details.get("erased")))
+
+
+def _joined_edges(seating: Seating, found: dict[int, Array]) -> Array:
+    starts = np.concatenate([seating.sharing.steps(own[::2], n) for n, own in found.items()])
+    return edges_of(
+        starts, starts + np.concatenate([own[1::2] - own[::2] for own in found.values()])
+    )
 
 
 def _with_joined_id(seating: Seating, number: int, episode: EpisodeInfo) -> EpisodeInfo:

@@ -23,7 +23,7 @@ from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import SET
 from replaysvc_core.requests import DrawBatches, Follow, Measure, Pay, ReadStretches, ReadWindows
 from replaysvc_core.sampling.cells import PADDING, Cells, Stretches
-from replaysvc_core.sampling.episodes import Ranges
+from replaysvc_core.sampling.episodes import Ranges, filter_of
 from replaysvc_core.sampling.mirror import Gathered, Mirror, fits, no_row, places_of
 from replaysvc_core.sampling.planner import not_ready, uses_priorities
 from replaysvc_core.sampling.selection import batch_bytes, sampled_fields
@@ -93,7 +93,8 @@ class Drawing:
 
     def batches(self, request: DrawBatches | ReadWindows, seconds: float | None) -> BatchReply:
         options = request.options
-        key = options.tags, options.split, options.valid_fraction, uses_priorities(options)
+        wanted = filter_of(options)
+        key = wanted and (wanted.named, wanted.where), uses_priorities(options)
         try:
             kept = self._idle[key].pop()
         except LookupError:

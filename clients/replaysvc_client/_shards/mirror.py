@@ -181,7 +181,7 @@ class JoinedMirror(Mirror):
             "own_born": episodes["born"],
             "own_last": episodes["last"],
         }
-        for ranges in (delta.new, delta.moved, delta.weighed):
+        for ranges in delta.ranges:
             ranges[0] = sharing.serials(ranges[0], number)
         for copies in delta.copies.values():
             copies[:, 0] = joined_keys(copies[:, 0], number, sharing.count)

@@ -76,7 +76,7 @@ def copy_episodes(
         listed.sort(key=lambda episode: episode.step_id)
     # Asked for second, so that it has every field of the episodes listed.
     info = source.info()
-    names = _new_names(info, fields, rename or {})
+    names = _new_names(info, fields and Schema(info.fields).expanded(fields), rename or {})
     _prepare(source, target, info, names, listed if whole else None)
     copier = _Copier(source, target, info.fields, names)
     for episode in listed:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import atexit
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from replaysvc_client._dataset import Sampleable
 from replaysvc_client._read.prefetch import end_prefetching
 from replaysvc_client._read.ranks import own_rank
 from replaysvc_client._read.stream import Position, Stream
-from replaysvc_client.transitions import stream_transitions
+from replaysvc_client._sampleable import Sampleable
+from replaysvc_client.transitions import TransitionKeywords, stream_transitions
 from replaysvc_core.checks import check_count
+from replaysvc_core.narrowing import reusable
+from replaysvc_core.options import StreamKeywords, listing_options
 from replaysvc_core.threads import join_named
 
 try:
@@ -25,6 +27,9 @@ from replaysvc_client.torch._delivery import Delivery, StagingAssembler
 from replaysvc_client.torch._devices import Batch, indexed, to_device, to_tensor
 from replaysvc_client.torch._normalizer import Normalizer
 from replaysvc_client.torch._windows import Windows
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 __all__ = ["BatchStream", "Normalizer", "TransitionStream", "Windows", "to_device", "to_tensor"]
 
@@ -160,6 +165,7 @@ class BatchStream(_TensorStream):
     takes the first batch. On MPS, float64 fields arrive as float32.
     """
 
+    @listing_options(StreamKeywords, Sampleable.stream)
     def __init__(
         self,
         data: Sampleable,
@@ -168,9 +174,9 @@ class BatchStream(_TensorStream):
         *,
         device: str | torch.device = "cpu",
         cache_device: str | torch.device | None = None,
-        **options: Any,
+        **options: Unpack[StreamKeywords],
     ) -> None:
-        open_stream = functools.partial(data.stream, batch_size, length, **options)
+        open_stream = functools.partial(data.stream, batch_size, length, **reusable(options))
         super().__init__(open_stream, device, cache_device)
 
 
@@ -180,16 +186,19 @@ class TransitionStream(_TensorStream):
     Ranks, workers, devices and the state are as for `BatchStream`.
     """
 
+    @listing_options(TransitionKeywords, stream_transitions)
     def __init__(
         self,
         data: Sampleable,
         batch_size: int,
         *,
         device: str | torch.device = "cpu",
-        **options: Any,
+        **options: Unpack[TransitionKeywords],
     ) -> None:
         super().__init__(
-            functools.partial(stream_transitions, data, batch_size, **options), device, None
+            functools.partial(stream_transitions, data, batch_size, **reusable(options)),
+            device,
+            None,
         )
 
 

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from replaysvc_client._dataset import Dataset, channel_of
+from replaysvc_client._dataset import channel_of
+from replaysvc_client._read.passes import pass_options, passing
+from replaysvc_client._readable import Readable
 from replaysvc_client.torch._devices import Batch
 from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Assembler
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.options import FilterKeywords, PassKeywords, options_without_draws
+from replaysvc_core.options import PassKeywords, listing_options
 from replaysvc_core.requests import ReadWindows
 from replaysvc_core.threads import in_parallel
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 
 class _Window(dict[str, Any]):
@@ -72,32 +77,43 @@ class Windows(torch.utils.data.Dataset[Batch]):
     NotFound, so give it a snapshot if a budget is erasing rows.
 
     Args:
-        data: The dataset.
+        data: A dataset, or a view.
         length: The number of rows from each start on.
         mode: With "pad", every row but an episode's last is a start, unless its context is erased.
             With "within", every row is that has `length` rows of its episode from there on.
         options: Those of `Dataset.read`, and the filters of `Dataset.sample`.
     """
 
-    def __init__(self, data: Dataset, length: int, *, mode: str = "pad", **options: Any) -> None:
-        if not isinstance(data, Dataset):
+    @listing_options(PassKeywords)
+    def __init__(
+        self,
+        data: Readable,
+        length: int,
+        *,
+        mode: Literal["pad", "within"] = "pad",
+        **options: Unpack[PassKeywords],
+    ) -> None:
+        if not isinstance(data, Readable):
             raise InvalidInput(f"Windows takes one dataset, got {brief(data)}: use ConcatDataset")
         if mode not in ("pad", "within"):
             raise InvalidInput(f"mode must be 'pad' or 'within', got {brief(mode)}")
-        checked = options_without_draws("Windows", PassKeywords, 1, length, options)
-        self._data, self._options = data, checked
+        listing, checked = pass_options("Windows", 1, length, data._narrowed(options, PassKeywords))
+        if listing.filters.balance:
+            raise InvalidInput(
+                "Windows has each window once, so it cannot balance: use BatchStream"
+            )
+        self._data, self._options, channel = data, checked, channel_of(data)
         # Kept between batches, since fresh memory costs as much as decoding JPEG into it.
         self._assembler = Assembler(in_parallel)
-        filters = {key: options[key] for key in FilterKeywords.__annotations__ if key in options}
-        filters["tags"] = checked.tags
-        found = [(e.step_id, e.rows, e.first_row) for e in data.episodes(**filters)]
+        episodes = listing.keep(channel.episodes(listing.query))
+        found = [(e.step_id, e.rows, e.first_row) for e in episodes]
         steps, rows, first_rows = np.array(found, np.int64).reshape(-1, 3).T
-        skipped = checked.context * (first_rows > 0)
-        steps, rows = steps + skipped, rows - skipped
-        starts = np.maximum(rows - (1 if mode == "pad" else length - 1), 0)
-        # An episode has the items before its end, and an item's step id is its number plus a shift.
-        self._ends = starts.cumsum()
-        self._shifts = steps - (self._ends - starts)
+        low = steps + checked.context * (first_rows > 0)
+        high = np.maximum(steps + rows - (1 if mode == "pad" else length - 1), low)
+        _, steps, counts = passing(channel, listing.filters.where, low, high)
+        # A run has the items before its end, and an item's step id is its number plus a shift.
+        self._ends = counts.cumsum()
+        self._shifts = steps - (self._ends - counts)
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0

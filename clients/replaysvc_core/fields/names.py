@@ -1,6 +1,7 @@
 """What a field's name implies, and the names that a read may give beside those of fields."""
 
 import re
+from collections.abc import Iterable
 
 FLAGS = ("is_first", "is_last", "is_terminal")
 # Gymnasium's words for how a step ended, which a row may give in place of those flags.
@@ -12,8 +13,15 @@ STEP_ID, PRIORITY = "sample/step_id", "sample/priority"
 STEP_PRIORITY = "sample/step_priority"
 # Before a field's name, this names the flags that say which rows have a value for it.
 SET = "sample/set/"
+# And this names the length of each row's value, where that varies.
+SIZE = "sample/size/"
 _REWARDS = ("reward", "rewards")
 _LOGPROB = re.compile(r"(action_)?log(p|_?probs?)(/.*)?")
+
+
+def is_named(field: str, names: Iterable[str]) -> bool:
+    """A name stands for the fields under it too, as `obs` does for `obs/pixels`."""
+    return any(field == name or field.startswith(f"{name}/") for name in names)
 
 
 def guess_role(name: str) -> str:

@@ -14,6 +14,7 @@ from replaysvc_core.options import SampleOptions
 from replaysvc_core.ranges import distinct, heads, spread
 from replaysvc_core.sampling.episodes import EpisodeColumns, Ranges, drawn_stop
 from replaysvc_core.sampling.planner import Planned
+from replaysvc_core.sampling.selection import offsets_of
 from replaysvc_core.schema import Schema
 from replaysvc_core.update import NO_STEP, ROW_BITS
 
@@ -69,7 +70,7 @@ class Cells:
     ) -> None:
         self._options, self._fields, self._schema, table = options, fields, rows.schema, rows.table
         every = range(-options.context, options.width - options.context)
-        given = (options.offsets or {}).items()
+        given = offsets_of(rows.schema, options).items()
         self._offsets = {
             n: places for n, places in given if len(places) != len(every) or places != [*every]
         }
@@ -129,7 +130,8 @@ class Cells:
                     yield name, FieldPlan(field.dtype, shape, field.codec, copies), located
 
     def _shape_of(self, name: str) -> tuple[int, ...]:
-        return self._sequences, self._options.cells(name), *self._fields[name].shape
+        cells = len(self._offsets[name]) if name in self._offsets else self._options.width
+        return self._sequences, cells, *self._fields[name].shape
 
     def _flags(self, table: EpisodeColumns) -> Columns:
         plan, options = self._plan, self._options

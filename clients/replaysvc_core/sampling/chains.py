@@ -52,10 +52,10 @@ class ChainPool(Pool):
         self._context, self._ahead = context, length - 1
         self._layout = -1
 
-    def first(self, slots: Array) -> Array:
+    def first(self, slots: Array | slice) -> Array:
         return np.asarray(self.episodes.first[slots] + self._head[slots])
 
-    def starts(self, slots: Array | slice) -> Array:
+    def span(self, slots: Array | slice) -> Array:
         return np.asarray(np.maximum(self.rows(slots) - self._head[slots] - self._tail[slots], 0))
 
     def _changed_pages(self) -> Array:

@@ -25,7 +25,11 @@ def draws(keys: Array, start: int, count: int) -> Array:
 def fractions(keys: Array, purpose: bytes, count: int) -> Array:
     """Numbers from [0, 1), unrelated to the keys' `draws` and to those for another purpose."""
     mixed = _mix(keys ^ np.uint64(int.from_bytes(purpose, "little")))
-    return np.asarray((draws(mixed, 0, count) >> np.uint64(11)) * 2.0**-53)
+    return as_fractions(draws(mixed, 0, count))
+
+
+def as_fractions(drawn: Array) -> Array:
+    return np.asarray((drawn >> np.uint64(11)) * 2.0**-53)
 
 
 def choose(weights: Array | Sequence[float], drawn: Array) -> Array:

@@ -1,13 +1,17 @@
 """What sampling needs to know of a dataset's episodes. A store and a learner each keep it."""
 
 import abc
+import operator
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from replaysvc_core.arrays import Array
-from replaysvc_core.options import SampleOptions
+from replaysvc_core.checks import brief
+from replaysvc_core.info import EpisodeFilters
+from replaysvc_core.options import DEFAULTS, SampleOptions
 from replaysvc_core.ranges import grown, spread
+from replaysvc_core.sampling.true_rows import TrueRows, edges_of
 from replaysvc_core.update import ROW_BITS
 
 # Episodes are kept in pages, so that a change makes only one page's sums out of date.
@@ -17,28 +21,48 @@ PAGE = 1 << PAGE_BITS
 KEY_BITS = ROW_BITS + 1
 
 
-class Filter(NamedTuple):
-    """The conditions that an episode must meet to be sampled."""
+class Named(NamedTuple):
+    """The conditions on what an episode is called, labelled and dated, which only a store has."""
 
     tags: tuple[str, ...]
-    min_score: float | None
-    max_score: float | None
+    episodes: tuple[str, ...]
     split: str | None
     valid_fraction: float
-    ended: bool
+    since: float | None
+    until: float | None
+    balance: str | None
+
+
+class Filter(NamedTuple):
+    """The conditions that an episode, and the row that starts a sequence, must meet."""
+
+    named: Named
+    where: tuple[str, ...]
+    min_score: float | None
+    max_score: float | None
+    min_length: int | None
+    max_length: int | None
+    running: bool | None
 
     def __str__(self) -> str:
-        given = {key: value for key, value in self._asdict().items() if value not in (None, ())}
-        if not self.split:
-            del given["valid_fraction"]
-        if not self.ended:
-            del given["ended"]
-        return ", ".join(f"{key}={value!r}" for key, value in given.items())
+        given = self.named._asdict() | self._asdict()
+        given["tags"] = tuple(tag.replace("\n", " or ") for tag in given["tags"])
+        shown = (key for key in given if key != "named" and given[key] != DEFAULTS[key])
+        return ", ".join(f"{key}={brief(given[key])}" for key in shown)
+
+
+_NAMED, _OTHERS = operator.attrgetter(*Named._fields), operator.attrgetter(*Filter._fields[1:])
+
+
+def _filter(options: SampleOptions) -> Filter:
+    return Filter(Named._make(_NAMED(options)), *_OTHERS(options))
+
+
+_NO_FILTER = _filter(SampleOptions(1, 1))
 
 
 def filter_of(options: SampleOptions) -> Filter | None:
-    found = Filter(*(getattr(options, key) for key in Filter._fields))
-    return None if (*found[:4], found.ended) == ((), None, None, None, False) else found
+    return None if (found := _filter(options)) == _NO_FILTER else found
 
 
 class Ranges(NamedTuple):
@@ -79,7 +103,7 @@ class EpisodeColumns(abc.ABC):
 
     TYPES: ClassVar[dict[str, type[np.generic]]] = {
         **dict.fromkeys(("serial", "first", "stop", "born", "last"), np.int64),
-        **dict.fromkeys(("follows", "follower", "base", "limit"), np.int64),
+        **dict.fromkeys(("follows", "follower", "base", "limit", "judged"), np.int64),
         "score": np.float64,
         "running": np.bool_,
         "undrawn": np.int8,
@@ -100,6 +124,8 @@ class EpisodeColumns(abc.ABC):
     # Owned by RowColumns, in which row r is at `base + r`.
     base: Array
     limit: Array
+    # The value of `changes` when its rows were last looked at for any of `true_rows`.
+    judged: Array
     score: Array
     running: Array
     # 1 if its last row lacks its observations, and so is never drawn.
@@ -111,13 +137,30 @@ class EpisodeColumns(abc.ABC):
     def __init__(self) -> None:
         # The number of changes so far, and of the times that episodes moved to other slots.
         self.changes = self.layout = 0
+        # For each `where` that is in use.
+        self.true_rows: dict[tuple[str, ...], TrueRows] = {}
         for name, dtype in self.TYPES.items():
             setattr(self, name, np.zeros(0, dtype))
         self._rebuild(np.zeros(0, np.int64))
 
     @abc.abstractmethod
-    def named(self, wanted: Filter) -> Array:
-        """For each slot, whether its tags and its split pass the filter."""
+    def named(self, wanted: Named) -> Array:
+        """For each slot, 0 unless it passes. With `balance`, one that does has its `tag_group`."""
+
+    def judge(self, where: tuple[str, ...], ranges: Ranges, true: Ranges) -> None:
+        """Note that of the rows in `ranges`, just those in `true` pass."""
+        rows = self.true_rows.setdefault(where, TrueRows())
+        rows.replace(self.edges(ranges), self.edges(true))
+        if len(ranges.slots):
+            self.changed(ranges.slots)
+            self.judged[ranges.slots] = self.changes
+
+    def passing(self, where: tuple[str, ...], ranges: Ranges) -> Ranges:
+        """The parts of these ranges whose rows pass."""
+        origins, rows = self.serial[ranges.slots] << ROW_BITS, self.true_rows.get(where, TrueRows())
+        owner, steps, counts = rows.runs(origins + ranges.first, origins + ranges.stop)
+        first = steps - origins[owner]
+        return Ranges(ranges.slots[owner], first, first + counts)
 
     def add_slots(self, serials: Array) -> slice:
         """Add episodes that hold no rows yet, and return their slots."""
@@ -169,7 +212,16 @@ class EpisodeColumns(abc.ABC):
         if self.count < 2 * live + 64:
             return False
         self._rebuild(self.live())
+        for where in self.true_rows:
+            held = self.held(self.live())
+            true, self.true_rows[where] = self.passing(where, held), TrueRows()
+            self.judge(where, held, true)
         return True
+
+    def edges(self, ranges: Ranges) -> Array:
+        """The ranges as `TrueRows` takes them."""
+        origins = self.serial[ranges.slots] << ROW_BITS
+        return edges_of(origins + ranges.first, origins + ranges.stop)
 
     def _rebuild(self, kept: Array) -> None:
         self.count = len(kept)
@@ -191,6 +243,24 @@ def maybe_changed(page_changes: Array, count: int, seen: int) -> Array:
     """Of `count` slots, those of the pages that have changed since the change numbered `seen`."""
     starts = np.flatnonzero(page_changes > seen) << PAGE_BITS
     return spread(starts, np.clip(count - starts, 0, PAGE))
+
+
+def within_bounds(
+    episodes: EpisodeColumns, slots: Array | slice, wanted: Filter | EpisodeFilters
+) -> Array:
+    """Whether these episodes have the scores, lengths and state that are wanted."""
+    rows = episodes.stop[slots] - episodes.first[slots]
+    passes = np.ones(len(rows), bool)
+    for column, low, high in (
+        (episodes.score[slots], wanted.min_score, wanted.max_score),
+        (rows, wanted.min_length, wanted.max_length),
+        (episodes.running[slots], wanted.running, wanted.running),
+    ):
+        if low is not None:
+            passes &= column >= low
+        if high is not None:
+            passes &= column <= high
+    return passes
 
 
 def drawn_stop(episodes: EpisodeColumns, slots: Array | slice) -> Array:

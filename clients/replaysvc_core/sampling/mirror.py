@@ -23,7 +23,7 @@ from replaysvc_core.ranges import heads, spread
 from replaysvc_core.requests import BatchRequest, DrawBatches, ReadWindows
 from replaysvc_core.sampling.cells import Cells, ReadMutable, Stretches, small_names
 from replaysvc_core.sampling.drawn import Drawn
-from replaysvc_core.sampling.episodes import EpisodeColumns, Filter, Ranges
+from replaysvc_core.sampling.episodes import EpisodeColumns, Named, Ranges
 from replaysvc_core.sampling.planner import Planned, Planner
 from replaysvc_core.sampling.row_columns import RowColumns
 from replaysvc_core.sampling.selectors import BLOCK_BITS
@@ -57,10 +57,10 @@ def mirror_bytes(fields: Mapping[str, Field], rows: int, episodes: int, running:
 class MirroredEpisodes(EpisodeColumns):
     """The store tells a mirror which episodes pass the one filter that it has."""
 
-    TYPES = EpisodeColumns.TYPES | {"passes": np.bool_}
+    TYPES = EpisodeColumns.TYPES | {"passes": np.int64}
     passes: Array
 
-    def named(self, wanted: Filter) -> Array:
+    def named(self, wanted: Named) -> Array:
         return self.passes
 
 
@@ -131,10 +131,12 @@ class Mirror:
         elif not (delta.episodes["serial"].size or delta.new.size or delta.weighed.size):
             return
         self._change_episodes(delta.episodes)
-        new, moved, weighed = (
-            Ranges(table.by_serial(serials), first, stop)
-            for serials, first, stop in (delta.new, delta.moved, delta.weighed)
+        new, moved, weighed, true = (
+            Ranges(table.by_serial(serials), first, stop) for serials, first, stop in delta.ranges
         )
+        if delta.where:
+            changed = table.held(table.by_serial(delta.episodes["serial"]))
+            table.judge(delta.where, changed.take(changed.rows > 0), true)
         at_new = columns.positions(new)
         for name, values in delta.values.items():
             if fits(values, self._no_rows.get(name)):

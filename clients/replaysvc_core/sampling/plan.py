@@ -4,8 +4,8 @@ Every draw is a hash of (seed, batch index, sequence, pick), so a batch depends 
 batches before it nor on how many are planned at once.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from replaysvc_core.options import GOAL_LAWS, Goal, SampleOptions
 from replaysvc_core.sampling.chains import after, before
 from replaysvc_core.sampling.draws import choose, draws, fractions
 from replaysvc_core.sampling.episodes import EpisodeColumns, drawn_stop
+from replaysvc_core.sampling.groups import Groups
 from replaysvc_core.sampling.pool import Pool
+from replaysvc_core.sampling.selectors import Selector, choose_in_rows
 
 _START, _FIRST_PICK = 0, 1
 _SELECTOR_DRAWS = 5
@@ -35,25 +37,12 @@ class Plan(NamedTuple):
         return Plan(*(column[which] for column in self))
 
 
-class Selector(Protocol):
-    """A law for where a sequence starts."""
-
-    total: float
-
-    def refresh(self) -> None: ...
-
-    def draw(self, draws: Array) -> tuple[Array, Array]:
-        """An episode and a row for each row of numbers from [0, 1)."""
-
-    def chance(self, slots: Array, rows: Array) -> Array: ...
-
-
 def uniform_starts(pool: Pool, keys: Array) -> tuple[Array, Array]:
     """Each sequence's first episode and row. The pool is fresh and not empty."""
     drawn = draws(keys, 0, 2)
     episode = pool.find(drawn[:, _FIRST_PICK])
     starts = pool.starts(episode).view(np.uint64)
-    return episode, pool.first(episode) + (drawn[:, _START] % starts).view(np.int64)
+    return episode, pool.start(episode, (drawn[:, _START] % starts).view(np.int64))
 
 
 def selected_starts(
@@ -66,19 +55,47 @@ def selected_starts(
     episode, row = np.zeros((2, len(keys)), np.int64)
     for number, name in enumerate(weights):
         if (picked := np.flatnonzero(chosen == number)).size:
-            episode[picked], row[picked] = (
-                selectors[name].draw(drawn[picked, 1:])
-                if name in selectors
-                else uniform_starts(pool, keys[picked])
-            )
+            if name == "uniform":
+                episode[picked], row[picked] = uniform_starts(pool, keys[picked])
+            else:
+                episode[picked] = selectors[name].episodes(drawn[picked, 1:])
+                row[picked] = selectors[name].rows(episode[picked], drawn[picked, 1:])
     chance = np.zeros(len(keys))
     for share, name in zip(shares, weights, strict=True):
-        if name in selectors:
-            chance += share * selectors[name].chance(episode, row)
-        else:
-            starts = pool.starts(episode)
-            chance += share * pool.weight(starts) / pool.total / starts
+        chance += share * (selectors[name].weight(episode, row) / selectors[name].total)
     return episode, row, (1 / (pool.total_starts * chance)).astype(np.float32)
+
+
+def balanced_starts(
+    keys: Array, batches: Array, laws: Sequence[tuple[float, Selector]], starts: Groups
+) -> tuple[Array, Array, Array]:
+    """As `selected_starts` within a group, of which each has the same share of a batch.
+
+    `batches` has each sequence's batch, and `starts` weighs each episode by its starts.
+    """
+    drawn, by_law = fractions(keys, b"balance", 3 + _SELECTOR_DRAWS), [s.groups() for _, s in laws]
+    totals = np.stack([groups.total(starts.names) for groups in by_law], 1)
+    present = np.flatnonzero(totals.any(axis=1))
+    # In each batch, evenly spaced points with one random offset, in a random order.
+    order = (batches + drawn[:, -1]).argsort(kind="stable")
+    firsts, sizes = batches[order].searchsorted(batches), np.bincount(batches)[batches]
+    points = np.empty(len(keys))
+    points[order] = np.arange(len(keys))
+    points = (points - firsts + drawn[order[firsts], -2]) / sizes
+    at = present[np.minimum(points * len(present), len(present) - 1).astype(np.int64)]
+    names, totals = starts.names[at], totals[at]
+    # A selector that has nothing to draw in a group leaves its share to the others.
+    shares = (totals > 0) * np.array([share for share, _ in laws])
+    shares /= shares.sum(axis=1, keepdims=True)
+    chosen = choose_in_rows(shares, drawn[:, 0])
+    episode, row = np.zeros((2, len(keys)), np.int64)
+    for number, (_, selector) in enumerate(laws):
+        if (picked := np.flatnonzero(chosen == number)).size:
+            episode[picked] = by_law[number].find(names[picked], drawn[picked, 1])
+            row[picked] = selector.rows(episode[picked], drawn[picked, 1:])
+    weights = np.stack([selector.weight(episode, row) for _, selector in laws], 1)
+    chance = (shares * weights / np.where(totals > 0, totals, 1)).sum(axis=1)
+    return episode, row, (1 / (starts.total(names) * chance)).astype(np.float32)
 
 
 def make_plan(
@@ -170,7 +187,7 @@ def _stitch(episodes: EpisodeColumns, pool: Pool, keys: Array, length: int, plan
     # Several picks are drawn at once and the spare ones dropped: a guess that costs only time.
     pick, width = _FIRST_PICK + 1, 1 + length // (2 * int(plan.rows.mean()))
     while short.size:
-        episode = pool.find(draws(keys[short], pick, width))
+        episode = pool.find_like(draws(keys[short], pick, width), plan.episode[short])
         first = episodes.first[episode]
         held = drawn_stop(episodes, episode) - first
         ends = filled[:, None] + held.cumsum(axis=1)

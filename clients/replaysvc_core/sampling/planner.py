@@ -18,7 +18,14 @@ from replaysvc_core.requests import DrawBatches, ReadWindows
 from replaysvc_core.sampling.chains import ChainPool
 from replaysvc_core.sampling.draws import sequence_keys
 from replaysvc_core.sampling.episodes import EpisodeColumns, filter_of
-from replaysvc_core.sampling.plan import Plan, Selector, make_plan, selected_starts, uniform_starts
+from replaysvc_core.sampling.groups import Groups
+from replaysvc_core.sampling.plan import (
+    Plan,
+    balanced_starts,
+    make_plan,
+    selected_starts,
+    uniform_starts,
+)
 from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.sampling.selectors import (
     EXPONENT_STEP,
@@ -26,6 +33,7 @@ from replaysvc_core.sampling.selectors import (
     Prioritised,
     PrioritySource,
     Recent,
+    Selector,
 )
 from replaysvc_core.sampling.windows import fresh_windows
 from replaysvc_core.update import NO_STEP, ROW_BITS, ROW_MASK
@@ -34,6 +42,7 @@ T = TypeVar("T")
 # Pools and selectors are kept up to about this much memory, but never fewer than `_KEPT`.
 _KEPT_BYTES = 128 << 20
 _KEPT = 16
+_UNIFORM = {"uniform": 1.0}
 
 
 class Drawable(Protocol):
@@ -92,11 +101,18 @@ class Planner:
             keys = sequence_keys(options, request.index, request.count)
             if request.only is not None:
                 keys = keys[request.only]
-            if options.select:
+            if options.balance:
+                numbers = np.arange(len(keys)) if request.only is None else np.array(request.only)
+                laws = [(w, selectors[name]) for name, w in (options.select or _UNIFORM).items()]
+                starts = Even(self._by_starts(pool, options) if options.select else pool).groups()
+                batches = numbers // options.batch_size
+                episode, row, weights = balanced_starts(keys, batches, laws, starts)
+            elif options.select:
                 episode, row, weights = selected_starts(pool, keys, options.select, selectors)
-                arrays["sample/weight"] = weights
             else:
                 episode, row = uniform_starts(pool, keys)
+            if options.select:
+                arrays["sample/weight"] = weights
             if request.online:
                 reply.online = self._put_fresh_first(request, pool, episode, row, arrays)
         plan = make_plan(pool, options, keys, episode, row)
@@ -130,12 +146,14 @@ class Planner:
             reason = "has no episode" + (f" with {pool.filter}" if pool.filter else "")
             if options.mode == "chain" and longest:
                 reason += f" in a chain of {options.width} rows"
+            elif options.where and pool.span(slice(table.count)).any():
+                reason = f"has no row to start at with {pool.filter}"
             elif pool.window and longest:
                 reason += f" of {pool.window} rows for mode 'within'; the longest has {longest}"
             elif longest:
                 reason += " that has two rows"
         else:
-            names = [name for name in options.select or () if name != "uniform"]
+            names = options.select or _UNIFORM
             selectors = {name: self._selector(name, pool, options) for name in names}
             if all(selector.total for selector in selectors.values()):
                 return pool, selectors
@@ -154,14 +172,15 @@ class Planner:
 
     def _selector(self, name: str, pool: Pool, options: SampleOptions) -> Selector:
         selector: Selector
-        if name == "recent":
+        if name == "uniform":
+            selector = Even(pool)
+        elif name == "recent":
             half_life, dataset = options.recent_half_life, self._dataset
             selector = self._keep(
                 (pool, half_life), lambda: Recent(pool, half_life, lambda: dataset.rows)
             )
         elif not (priorities := self._priorities if uses_priorities(options) else None):
-            by_starts = dataclasses.replace(options, mode="within", length=2)
-            selector = Even(pool if pool.window else self.pool(by_starts))
+            selector = Even(self._by_starts(pool, options))
         else:
             anywhere_in = options.length if options.priority_anchor == "any" else None
             # 0 stands apart, since to that power even a priority of 0 counts.
@@ -171,6 +190,12 @@ class Planner:
             selector.set_exponent(exponent)
         selector.refresh()
         return selector
+
+    def _by_starts(self, pool: Pool, options: SampleOptions) -> Pool:
+        """A pool of the same starts, in which each weighs the same."""
+        if pool.window or pool.where:
+            return pool
+        return self.pool(dataclasses.replace(options, mode="within", length=2))
 
     def _put_fresh_first(
         self, request: DrawBatches, pool: Pool, episode: Array, row: Array, arrays: Columns
@@ -202,7 +227,9 @@ def uses_priorities(options: SampleOptions) -> bool:
 
 
 def _nbytes(kept: object) -> int:
-    return 20_000 + sum(a.nbytes for a in vars(kept).values() if isinstance(a, np.ndarray))
+    parts = [*vars(kept).values()]
+    parts += [value for part in parts if isinstance(part, Groups) for value in vars(part).values()]
+    return 20_000 + sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
 
 
 def not_ready(reason: str) -> SampleTimeout:

@@ -34,15 +34,21 @@ def sampled_fields(
     if names is None:
         names = [name for name, field in known.items() if field.role != "log"]
     elif not has_all:
-        names = [name for name in names if name.removeprefix(SET) in known]
+        names = [name for name in schema.expanded(names) if name.removeprefix(SET) in known]
     # A mutable field's flags are read with its values.
     bases = {name: name.removeprefix(SET) for name in schema.with_set_flags(names)}
     names = [base if base in schema.mutable else name for name, base in bases.items()]
     fields = named_fields(dataset, schema, names)
-    others = (options.offsets or {}).keys() - fields.keys() - {"is_first"} if has_all else ()
+    others = offsets_of(schema, options).keys() - fields.keys() - {"is_first"} if has_all else ()
     for name in named_fields(dataset, schema, others):
         raise InvalidInput(f"offsets names the log {brief(name)}: name it in fields too")
     return fields
+
+
+def offsets_of(schema: Schema, options: SampleOptions) -> dict[str, list[int]]:
+    """By field. A field's own offsets come before those of a name that it is under."""
+    given = sorted((options.offsets or {}).items())
+    return {field: cells for name, cells in given for field in schema.expanded([name])}
 
 
 def batch_bytes(request: BatchRequest, fields: dict[str, Field]) -> tuple[int, str]:

@@ -1,5 +1,6 @@
-"""The laws for where a sequence starts, other than the uniform one: by priority, and by age."""
+"""The laws for where a sequence starts: evenly, by priority, and by age."""
 
+import abc
 import math
 from collections.abc import Callable
 from typing import Protocol
@@ -9,7 +10,15 @@ import numpy as np
 from replaysvc_core.arrays import Array
 from replaysvc_core.ranges import distinct, grown, spread
 from replaysvc_core.sampling.draws import choose, points_between
-from replaysvc_core.sampling.episodes import arrival, drawn_stop, maybe_changed, pace
+from replaysvc_core.sampling.episodes import (
+    PAGE,
+    PAGE_BITS,
+    arrival,
+    drawn_stop,
+    maybe_changed,
+    pace,
+)
+from replaysvc_core.sampling.groups import Groups
 from replaysvc_core.sampling.pool import Pool
 from replaysvc_core.update import ROW_BITS, ROW_MASK
 
@@ -38,7 +47,44 @@ class PrioritySource(Protocol):
         """Each as `slot << ROW_BITS | block`; None if that is no longer known."""
 
 
-class Prioritised:
+class Selector(abc.ABC):
+    """A law for where a sequence starts: an episode by its weight, and then one of its rows."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self.total = pool, 0.0
+        # For each slot, the weight of its starts.
+        self._masses = np.zeros(0)
+        self._grouped: tuple[Groups, Array, int] | None = None
+
+    @abc.abstractmethod
+    def refresh(self) -> None:
+        """The pool is fresh, and not empty."""
+
+    @abc.abstractmethod
+    def episodes(self, draws: Array) -> Array:
+        """An episode for each row of numbers from [0, 1)."""
+
+    @abc.abstractmethod
+    def rows(self, slots: Array, draws: Array) -> Array:
+        """A start in each episode, from the same numbers."""
+
+    @abc.abstractmethod
+    def weight(self, slots: Array, rows: Array) -> Array:
+        """The chance of each of these starts, times `total`."""
+
+    def groups(self) -> Groups:
+        """The same weights, by the groups of a pool that has `balance`."""
+        pool, masses = self._pool, grown(self._masses, len(self._pool.page_changes) * PAGE)
+        assert pool.filter
+        groups, old, seen = self._grouped or (Groups(pool.episodes, pool.filter.named), masses, -1)
+        stale = pool.page_changes > seen
+        stale[np.flatnonzero(masses != grown(old, len(masses))[: len(masses)]) >> PAGE_BITS] = True
+        groups.refresh(stale, masses.__getitem__)
+        self._grouped = groups, masses.copy() if stale.any() else old, pool.episodes.changes
+        return groups
+
+
+class Prioritised(Selector):
     """Draws starts in proportion to a power of their priority, from sums kept by block and by
     episode.
     """
@@ -47,14 +93,13 @@ class Prioritised:
         self, pool: Pool, priorities: PrioritySource, exponent: float, anywhere_in: int | None
     ) -> None:
         """The drawn step starts its sequence, or lies anywhere in the first `anywhere_in` rows."""
-        self._pool = pool
+        super().__init__(pool)
         self._priorities = priorities
         self._exponent, self._nodes = exponent, np.array([exponent])
         # What the sums at each node count for.
         self._shares = np.ones(1)
         self._length = anywhere_in
         self._layout = self._updates = -1
-        self.total = 0.0
 
     def set_exponent(self, exponent: float) -> None:
         """To another within the same `EXPONENT_STEP`. Call `refresh` next."""
@@ -70,7 +115,6 @@ class Prioritised:
             self._sum_episodes(np.flatnonzero(self._limit > self._first))
 
     def refresh(self) -> None:
-        """The pool is fresh."""
         episodes = self._pool.episodes
         updated = None
         if self._layout == episodes.layout:
@@ -91,12 +135,13 @@ class Prioritised:
             self._sum_blocks(keys >> ROW_BITS, keys & ROW_MASK)
             self._sum_episodes(distinct(np.concatenate([keys >> ROW_BITS, *slots])))
 
-    def draw(self, draws: Array) -> tuple[Array, Array]:
+    def episodes(self, draws: Array) -> Array:
         if self._pool.episodes.has_own_layout:
-            slots = _choose_slots(self._groups, self._by_group(), draws[:, 0])
-        else:
-            groups = choose(self._groups, draws[:, 0])
-            slots = groups * _GROUP + choose_in_rows(self._by_group()[groups], draws[:, 1])
+            return _choose_slots(self._groups, self._by_group(), draws[:, 0])
+        groups = choose(self._groups, draws[:, 0])
+        return np.asarray(groups * _GROUP + choose_in_rows(self._by_group()[groups], draws[:, 1]))
+
+    def rows(self, slots: Array, draws: Array) -> Array:
         (low, counts), base = self._block_range(slots), self._base[slots]
         blocks = choose_in_ranges(self._blocks, base + low, counts, draws[:, 2]) - base
         rows = blocks << BLOCK_BITS
@@ -104,21 +149,20 @@ class Prioritised:
         if self._length:
             earliest, choices = self._starts_around(slots, rows[:, None])
             rows = earliest[:, 0] + (draws[:, 4] * choices[:, 0]).astype(np.int64)
-        return slots, rows
+        return np.asarray(rows)
 
-    def chance(self, slots: Array, rows: Array) -> Array:
-        """Of a sequence starting at each of these rows."""
+    def weight(self, slots: Array, rows: Array) -> Array:
         steps = rows[:, None] + np.arange(self._length or 1)
         weights = self._weights(slots, steps)
         if self._length:
             weights /= np.maximum(1, self._starts_around(slots, steps)[1])
-        return np.asarray(weights.sum(axis=1) / self.total)
+        return np.asarray(weights.sum(axis=1))
 
     def _starts_around(self, slots: Array, steps: Array) -> tuple[Array, Array]:
         """The earliest start whose sequence holds each step, and how many such there are."""
         first = self._first[slots][:, None]
         earliest = np.maximum(first, steps - ((self._length or 1) - 1))
-        latest = np.minimum(steps, first + self._pool.starts(slots)[:, None] - 1)
+        latest = np.minimum(steps, first + self._pool.span(slots)[:, None] - 1)
         return earliest, latest - earliest + 1
 
     def _reset(self) -> None:
@@ -140,16 +184,17 @@ class Prioritised:
         for name in ("_first", "_limit", "_base", "_block_limit", "_masses"):
             setattr(self, name, grown(getattr(self, name), groups * _GROUP))
         slots = maybe_changed(self._pool.page_changes, episodes.count, self._seen)
-        first, starts = self._pool.first(slots), self._pool.starts(slots)
+        first, starts = self._pool.first(slots), self._pool.span(slots)
         limit = (
             np.where(starts > 0, drawn_stop(episodes, slots), first)
             if self._length
             else first + starts
         )
-        differs = (first != self._first[slots]) | (limit != self._limit[slots])
+        judged = (episodes.judged[slots] > self._seen) & bool(self._pool.where)
+        differs = (first != self._first[slots]) | (limit != self._limit[slots]) | judged
         changed = slots[differs]
         # In a chain, an episode's starts may also shrink at their end, or grow at their beginning.
-        old_limit = np.minimum(self._limit[changed], limit[differs] - 1)
+        old_limit = np.minimum(self._limit[changed], limit[differs] - 1) * ~judged[differs]
         self._block_limit[slots[first < self._first[slots]]] = 0
         self._first[changed], self._limit[changed] = first[differs], limit[differs]
         low, counts = self._block_range(changed)
@@ -201,6 +246,7 @@ class Prioritised:
     def _weights(self, slots: Array, rows: Array, exponent: float | None = None) -> Array:
         """For a row of row numbers in each episode; zero for those that cannot be drawn."""
         drawable = (rows >= self._first[slots][:, None]) & (rows < self._limit[slots][:, None])
+        drawable &= self._pool.allows(slots[:, None], rows)
         positions = self._pool.episodes.base[slots][:, None] + rows
         weights = np.zeros(rows.shape)
         values = self._priorities.at(positions[drawable]).astype(np.float64)
@@ -208,43 +254,44 @@ class Prioritised:
         return weights
 
 
-class Even:
-    """Draws all starts alike, which is what priorities to the power of 0 come to."""
-
-    def __init__(self, pool: Pool) -> None:
-        """The pool weighs each episode by its starts."""
-        self._pool = pool
-        self.total = 0.0
+class Even(Selector):
+    """The uniform law. Where the pool weighs each episode by its starts, all starts are alike,
+    which is what priorities to the power of 0 come to.
+    """
 
     def refresh(self) -> None:
         self._pool.refresh()
         self.total = self._pool.total
 
-    def draw(self, draws: Array) -> tuple[Array, Array]:
-        slots = self._pool.find((draws[:, 0] * self.total).astype(np.uint64))
-        rows = (draws[:, 1] * self._pool.starts(slots)).astype(np.int64)
-        return slots, self._pool.first(slots) + rows
+    def episodes(self, draws: Array) -> Array:
+        return self._pool.find((draws[:, 0] * self.total).astype(np.uint64))
 
-    def chance(self, slots: Array, rows: Array) -> Array:
-        return np.full(len(slots), 1 / self.total)
+    def rows(self, slots: Array, draws: Array) -> Array:
+        return self._pool.start(slots, (draws[:, 1] * self._pool.starts(slots)).astype(np.int64))
+
+    def weight(self, slots: Array, rows: Array) -> Array:
+        starts = self._pool.starts(slots)
+        return np.asarray(self._pool.weight(starts) / starts)
+
+    def groups(self) -> Groups:
+        assert self._pool.groups
+        return self._pool.groups
 
 
-class Recent:
-    """Draws starts with a chance that halves with age.
+class Recent(Selector):
+    """Draws starts with a chance that halves with age. One that came at `_anchor` weighs 1.
 
     Ages count the rows that have arrived since, so episodes side by side age alike.
     """
 
     def __init__(self, pool: Pool, half_life: float | None, rows_held: Callable[[], int]) -> None:
-        self._pool, self._rows_held = pool, rows_held
-        self._half_life = half_life
+        super().__init__(pool)
+        self._half_life, self._rows_held = half_life, rows_held
         self._seen = self._layout = -1
-        self.total = self._rate = self._anchor = 0.0
-        # For each slot, its starts' chances in all, of which one that came at `_anchor` has 1.
-        self._masses, self._groups = np.zeros(0), np.zeros(0)
+        self._rate = self._anchor = 0.0
+        self._groups = np.zeros(0)
 
     def refresh(self) -> None:
-        """The pool is fresh, and not empty."""
         episodes, rows = self._pool.episodes, self._rows_held()
         if self._seen == episodes.changes:
             return
@@ -254,41 +301,43 @@ class Recent:
         if (rate, episodes.layout) != (self._rate, self._layout) or not 1e-30 < self.total < 1e30:
             self._rate, self._layout, slots = rate, episodes.layout, np.arange(episodes.count)
             self._masses, self._groups = np.zeros(0), np.zeros(0)
-            self._anchor = self._last_starts(slots)[2].max()
+            owner, first, counts = self._pool.runs(slots)
+            self._anchor = arrival(episodes, owner, first + counts - 1).max()
             self._weigh(slots)
         self._seen = episodes.changes
 
-    def _last_starts(self, slots: Array) -> tuple[Array, Array, Array]:
-        """Those of these episodes that have starts, how many, and when the last one came."""
-        starts = self._pool.starts(slots)
-        slots, starts = slots[starts > 0], starts[starts > 0]
-        return (
-            slots,
-            starts,
-            arrival(self._pool.episodes, slots, self._pool.first(slots) + starts - 1),
-        )
+    def episodes(self, draws: Array) -> Array:
+        return _choose_slots(self._groups, self._masses.reshape(-1, _GROUP), draws[:, 0])
+
+    def rows(self, slots: Array, draws: Array) -> Array:
+        owner, first, counts = self._pool.runs(slots)
+        if len(owner) > len(slots):
+            masses, runs = self._of_runs(slots[owner], first, counts), np.bincount(owner)
+            chosen = choose_in_ranges(masses, runs.cumsum() - runs, runs, draws[:, 2])
+            first, counts = first[chosen], counts[chosen]
+        decay = self._decay(slots)
+        back = (-np.log1p(draws[:, 1] * np.expm1(-decay * counts)) / decay).astype(np.int64)
+        return np.asarray(first + np.maximum(counts - 1 - back, 0))
+
+    def weight(self, slots: Array, rows: Array) -> Array:
+        # Above zero however old, since a balanced group may have no newer rows.
+        ages = self._anchor - arrival(self._pool.episodes, slots, rows)
+        return np.asarray(np.exp(np.clip(-ages * self._rate, -600, 100)))
 
     def _weigh(self, slots: Array) -> None:
         count = len(self._pool.episodes.stop) // _GROUP + 1
         self._groups, self._masses = grown(self._groups, count), grown(self._masses, count * _GROUP)
-        self._masses[slots], groups = 0, slots[::_GROUP] // _GROUP
-        slots, starts, times = self._last_starts(slots)
-        # Back from an episode's last start, the chances are a geometric series.
-        decay = self._decay(slots)
-        series = np.expm1(-decay * starts) / np.expm1(-decay)
-        self._masses[slots] = np.exp(np.minimum((times - self._anchor) * self._rate, 100)) * series
+        groups, (owner, first, counts) = slots[::_GROUP] // _GROUP, self._pool.runs(slots)
+        masses = self._of_runs(slots[owner], first, counts)
+        self._masses[slots] = np.bincount(owner, masses, len(slots))
         self._groups[groups] = self._masses.reshape(-1, _GROUP)[groups].sum(axis=1)
         self.total = float(self._groups.sum())
 
-    def draw(self, draws: Array) -> tuple[Array, Array]:
-        slots = _choose_slots(self._groups, self._masses.reshape(-1, _GROUP), draws[:, 0])
-        starts, decay = self._pool.starts(slots), self._decay(slots)
-        back = (-np.log1p(draws[:, 1] * np.expm1(-decay * starts)) / decay).astype(np.int64)
-        return slots, self._pool.first(slots) + np.maximum(starts - 1 - back, 0)
-
-    def chance(self, slots: Array, rows: Array) -> Array:
-        times = arrival(self._pool.episodes, slots, rows)
-        return np.asarray(np.exp((times - self._anchor) * self._rate) / self.total)
+    def _of_runs(self, slots: Array, first: Array, counts: Array) -> Array:
+        """Back from a run's last start, the weights are a geometric series."""
+        decay = self._decay(slots)
+        series = np.expm1(-decay * counts) / np.expm1(-decay)
+        return np.asarray(self.weight(slots, first + counts - 1) * series)
 
     def _decay(self, slots: Array) -> Array:
         return np.maximum(pace(self._pool.episodes, slots) * self._rate, 1e-30)

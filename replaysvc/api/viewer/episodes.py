@@ -24,7 +24,7 @@ from replaysvc_core.requests import (
     GetEpisode,
     MatchEpisodes,
 )
-from replaysvc_core.tags import MAX_TAGS, tag_filter
+from replaysvc_core.tags import MAX_TAGS, spelt_tags
 from replaysvc_core.update import NO_STEP, ROW_BITS
 from replaysvc_core.wire import to_json
 
@@ -38,7 +38,7 @@ def episode_json(episode: EpisodeInfo) -> Json:
     """A summary for the page: tags and step ids as text, which keeps their digits in JavaScript."""
     summary: Json = to_json(episode)
     return summary | {
-        "tags": tag_filter(episode.tags),
+        "tags": spelt_tags(episode.tags),
         "origin": str(episode.step_id - episode.first_row),
         "shown_score": json_number(shown_scores(np.array(episode.score)).item()),
     }

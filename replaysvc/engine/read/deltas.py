@@ -50,10 +50,13 @@ def plan_delta(
     slots = slots if lists_all else slots[table.touched[slots] > seen]
     episodes = {name: getattr(table, name)[slots] for name in COLUMNS + TIMES * is_part}
     wanted = filter_of(request.options)
-    episodes["passes"] = table.named(wanted)[slots] if wanted else np.ones(len(slots), bool)
+    episodes["passes"] = table.named(wanted.named)[slots] if wanted else np.ones(len(slots), bool)
 
     most = max(1, min(DELTA_BYTES, max_batch_bytes) // mirrored_row_bytes(fields))
-    new, cursor, is_complete = _new_rows(catalog, known.cursor if known else Cursor.start(), most)
+    cursor = rewound(table, known.cursor, slots, seen) if known else Cursor.start()
+    new, cursor, is_complete = new_rows(catalog, cursor, most)
+    where = request.options.where
+    true = table.passing(where, table.held(slots)) if where else new.take(slice(0))
     large = [name for name, field in fields.items() if field.storage == "chunks"]
     has_moved = (table.moved[slots] > seen) & (table.first[slots] < table.stop[slots])
     moved = table.held(slots[has_moved & bool(large and known)])
@@ -75,6 +78,8 @@ def plan_delta(
         {},
         _by_serial(table, weighed),
         catalog.priorities.at(positions),
+        where,
+        _by_serial(table, true),
         catalog.max_steps,
         max_batch_bytes,
         empty_reply,
@@ -101,7 +106,13 @@ def _updated(catalog: Catalog, known: Position | None) -> Ranges:
     return table.clip(table.serial[keys >> ROW_BITS], first, first + (1 << BLOCK_BITS))[1]
 
 
-def _new_rows(catalog: Catalog, cursor: Cursor, most: int) -> tuple[Ranges, Cursor, bool]:
+def rewound(table: EpisodeTable, cursor: Cursor, slots: Array, seen: int) -> Cursor:
+    """The cursor for which all rows are fresh of those episodes that were revised since `seen`."""
+    slots = slots[table.revised[slots] > seen]
+    return Cursor(cursor.serial, np.concatenate([table.serial[slots] << ROW_BITS, cursor.steps]))
+
+
+def new_rows(catalog: Catalog, cursor: Cursor, most: int) -> tuple[Ranges, Cursor, bool]:
     """Up to `most` of the rows from a cursor on, the cursor after them, and whether that is all."""
     table = catalog.table
     slots, first = catalog.unserved([cursor])

@@ -20,8 +20,10 @@ from replaysvc_core.info import (
     Matches,
     shown_scores,
 )
+from replaysvc_core.ranges import distinct
 from replaysvc_core.requests import MatchEpisodes
 from replaysvc_core.sampling.chains import after, before
+from replaysvc_core.sampling.episodes import within_bounds
 from replaysvc_core.tags import tag_test
 from replaysvc_core.update import ROW_BITS, check_step_ids
 
@@ -84,26 +86,29 @@ def next_page(table: EpisodeTable, query: EpisodeQuery) -> tuple[Array, str | No
 
 def matching(table: EpisodeTable, query: EpisodeFilters) -> Array:
     """The slots of the episodes that pass the query's filters, oldest first."""
-    slots = table.live()
-    for column, low, high in (
-        (table.score, query.min_score, query.max_score),
-        (table.stop - table.first, query.min_length, query.max_length),
-        (table.started, query.since, query.until),
-        (table.running, query.running, query.running),
-    ):
-        if low is not None:
-            slots = slots[column[slots] >= low]
-        if high is not None:
-            slots = slots[column[slots] <= high]
+    slots = table.begun(table.live(), query.since, query.until)
+    slots = slots[within_bounds(table, slots, query)]
+    if query.id is not None:
+        ids = set(query.id)
+        slots = slots[np.array([table.ids[slot] in ids for slot in slots.tolist()], bool)]
+    if query.where:
+        slots = distinct(table.passing(where_of(query), table.held(slots)).slots)
     for tag in query.tag or ():
         has_tag, tags = tag_test(tag), table.tags
         slots = slots[np.array([has_tag(tags[slot]) for slot in slots.tolist()], bool)]
     return slots
 
 
+def where_of(query: EpisodeFilters) -> tuple[str, ...]:
+    return tuple(sorted(set(query.where or ())))
+
+
 def matches(catalog: Catalog, request: MatchEpisodes) -> Matches:
-    now, table = time.time(), table_copy(catalog, bool(request.text or request.filters.tag))
-    table.score = shown_scores(table.score)
+    now, table = (
+        time.time(),
+        table_copy(catalog, bool(request.text or _reads_names(request.filters))),
+    )
+    table.score = table.score if request.exact else shown_scores(table.score)
     slots = matching(table, request.filters)
     if request.text:
         slots = slots[np.array([request.text in episode for episode in table.ids], bool)[slots]]
@@ -148,10 +153,14 @@ def _parse_cursor(query: EpisodeQuery) -> tuple[float, int]:
 
 def list_episodes(catalog: Catalog, query: EpisodeQuery) -> EpisodePage:
     """One page. A filter by tag is slow, so it works on a copy and lets writers go on."""
-    with contextlib.nullcontext() if query.tag else catalog.lock:
-        table = table_copy(catalog) if query.tag else catalog.table
+    with contextlib.nullcontext() if _reads_names(query) else catalog.lock:
+        table = table_copy(catalog) if _reads_names(query) else catalog.table
         slots, cursor = next_page(table, query)
         return EpisodePage(still_held(catalog, table, slots), cursor)
+
+
+def _reads_names(query: EpisodeFilters) -> bool:
+    return bool(query.tag or query.id)
 
 
 def table_copy(catalog: Catalog, names: bool = True) -> EpisodeTable:
@@ -169,6 +178,7 @@ def table_copy(catalog: Catalog, names: bool = True) -> EpisodeTable:
             "labelled",
         ):
             setattr(table, name, getattr(table, name)[: table.count].copy())
+        table.true_rows = copy.deepcopy(table.true_rows)
         if names:
             table.ids, table.tags = table.ids.copy(), table.tags.copy()
     return table

@@ -19,6 +19,7 @@ from replaysvc.engine.read.problems import find_problems
 from replaysvc.engine.read.statistics import summarise
 from replaysvc.engine.read.survey import Survey
 from replaysvc.engine.read.values import read_values
+from replaysvc.engine.read.where import WhereReader
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.storage.row_source import RowSource
 from replaysvc.storage.segment import Segment
@@ -81,6 +82,7 @@ class Reader:
         self._values = values
         self._planner = Planner(name, catalog, catalog.priorities)
         self.draws, self._survey = Draws(catalog), Survey(catalog)
+        self._where = WhereReader(name, catalog, values)
         # Chunk keys mean something only together with this.
         self._epoch = secrets.token_hex(8)
         # One token for each read in progress. A retired segment stays until those are gone.
@@ -97,6 +99,7 @@ class Reader:
         fields, count = self._batch_fields(request)
         in_reply = {name: field for name, field in fields.items() if field.storage != "chunks"}
         reserve(count * checked_bytes(self._limits, request, in_reply))
+        self.judge(options.where)
         with self._reading():
             with self._lock:
                 fields, count = self._batch_fields(request)
@@ -128,7 +131,8 @@ class Reader:
             return reply
 
     def look(self, request: DrawBatches) -> Drawn:
-        """The rows that `batches` would give. Nothing is read, counted or charged."""
+        """The rows that `batches` would give. Nothing is counted or charged."""
+        self.judge(request.options.where)
         with self._lock:
             self._sampled_fields(request.options)
             planned = self._planner.plan(request)
@@ -140,6 +144,7 @@ class Reader:
         catalog, most = self._catalog, self._limits.max_batch_bytes
         if not request.position:
             reserve(2 * min(DELTA_BYTES, most) + PLAN_BYTES * catalog.table.count)
+        self.judge(request.options.where)
         with self._reading():
             with self._lock:
                 self.sampled_rows += request.sampled_rows
@@ -151,6 +156,18 @@ class Reader:
                 reply = self._reply(BatchReply(0), fields or catalog.schema.fields)
                 read = plan_delta(catalog, request, fields, reply, most, is_part)
             return read()
+
+    def judge(self, where: tuple[str, ...]) -> None:
+        """Bring the table's `true_rows` up to date. Call it outside the lock."""
+        if where:
+            with self._reading():
+                self._where.refresh(where)
+
+    def true_rows(self, where: tuple[str, ...]) -> Array:
+        self.judge(where)
+        with self._lock:
+            table = self._catalog.table
+            return table.edges(table.passing(where, table.held(table.live())))
 
     def stretches(self, request: ReadStretches, reserve: Reserve) -> Columns:
         catalog, total = self._catalog, int(request.rows.sum())
@@ -202,6 +219,7 @@ class Reader:
 
     def check_ready(self, request: DrawBatches) -> int:
         """How many batches `batches` would give. Raises what it would raise."""
+        self.judge(request.options.where)
         with self._lock:
             count = self._batch_fields(request)[1]
             self._planner.ready(request.options)
@@ -324,10 +342,13 @@ class Reader:
                 columns[field.packed_name(name)] = located.values(name, field, small, packed=True)
             return {name: columns[name] for name in names}
 
-    def summaries(self, steps: Array | None, keep: int | None = None) -> dict[str, Summary]:
+    def summaries(
+        self, steps: Array | None, keep: int | None = None, where: tuple[str, ...] = ()
+    ) -> dict[str, Summary]:
         """Of the held rows of the episodes that have these steps, or else of all."""
+        self.judge(where)
         with self._reading():
-            return summarise(self._catalog, steps, keep)
+            return summarise(self._catalog, steps, keep, where)
 
     def problems(self, request: FindProblems) -> Problems:
         with self._reading():

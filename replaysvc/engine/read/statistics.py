@@ -17,13 +17,16 @@ from replaysvc_core.update import ROW_BITS
 _BYTES_AT_ONCE = 8 << 20
 
 
-def summarise(catalog: Catalog, steps: Array | None, keep: int | None) -> dict[str, Summary]:
+def summarise(
+    catalog: Catalog, steps: Array | None, keep: int | None, where: tuple[str, ...]
+) -> dict[str, Summary]:
     """Holds the lock only to find rows, so any that are erased meanwhile may be left out."""
     table = catalog.table
     with catalog.lock:
         fields = {name: f for name, f in catalog.schema.fixed.items() if is_vector(f)}
         slots = table.live() if steps is None else table.by_serial(distinct(steps >> ROW_BITS))
-        serials, (_, first, stop) = table.serial[slots], table.held(slots)
+        slots, first, stop = table.passing(where, table.held(slots)) if where else table.held(slots)
+        serials = table.serial[slots]
     keep = keep or Summary.keep_for(int((stop - first).sum()))
     # With fewer rows at a time, most of the work would go to sorting the same extremes again.
     at_once = max(keep, _BYTES_AT_ONCE // max(1, sum(f.row_bytes for f in fields.values())))

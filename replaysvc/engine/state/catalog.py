@@ -39,6 +39,7 @@ from replaysvc.storage.records import (
 from replaysvc.storage.row_source import Block
 from replaysvc_core.arrays import Array
 from replaysvc_core.batches import Cursor
+from replaysvc_core.fields.names import SET
 from replaysvc_core.info import StoredSettings
 from replaysvc_core.ranges import distinct, heads, spread, tails
 from replaysvc_core.sampling.episodes import Ranges
@@ -386,6 +387,14 @@ class Catalog:
                 self.references.put(name, (self.table.base[slots] + rows)[new], refs[held][new])
         if record.references or record.priority is not None:
             self.marks.note(record.step_id)
+        self._revise(slots, record.references)
+
+    def _revise(self, slots: Array, names: Collection[str]) -> None:
+        """Mutable fields have changed. A cache's values may have, whatever the record says."""
+        watched = {name.removeprefix(SET) for where in self.table.true_rows for name in where}
+        fields = self.schema.mutable
+        if any(name in names or not fields[name].durable for name in watched & fields.keys()):
+            self.table.revise(slots)
 
     def _move_values(self, record: MoveValues) -> None:
         if record.field in self.schema.mutable:
@@ -395,6 +404,7 @@ class Catalog:
             self.references.put(record.field, positions[same], record.new[held][same])
             self.marks.note(record.step_id)
         if record.damage:
+            self._revise(self.table.locate(record.step_id)[1], [record.field])
             self.report(record.damage)
 
 

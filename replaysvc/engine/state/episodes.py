@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from replaysvc.storage.files import verified, with_checksum
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.options import is_valid
 from replaysvc_core.ranges import grown
-from replaysvc_core.sampling.episodes import KEY_BITS, EpisodeColumns, Filter, maybe_changed
-from replaysvc_core.tags import Tags, tag_test
+from replaysvc_core.sampling.episodes import KEY_BITS, EpisodeColumns, Named, maybe_changed
+from replaysvc_core.tags import Tags, tag_group, tag_test
 from replaysvc_core.update import ROW_BITS, ROW_MASK
 
 REMEMBERED = 100_000
@@ -24,6 +24,8 @@ class _Named:
     """Which slots' tags and ids pass a filter, as of some change in some layout."""
 
     mask: Array
+    tests: list[Callable[[Tags | None], bool]]
+    ids: frozenset[str]
     layout: int = -1
     seen: int = -1
 
@@ -38,6 +40,7 @@ class EpisodeTable(EpisodeColumns):
         "labelled": np.int64,
         "touched": np.int64,
         "moved": np.int64,
+        "revised": np.int64,
         "oldest": np.float64,
         "sealed": np.int64,
         "parts_at": np.int64,
@@ -50,10 +53,11 @@ class EpisodeTable(EpisodeColumns):
     # When its writer was last heard of, by this process's clock.
     heard: Array
     # The value of `changes` when it was added or its tags were last set; when it last changed in
-    # any way; and when some of its rows last went to another source.
+    # any way; when some of its rows last went to another source; and at its last `revise`.
     labelled: Array
     touched: Array
     moved: Array
+    revised: Array
     # Owned by Budget.
     oldest: Array
     # Owned by Placement.
@@ -70,7 +74,7 @@ class EpisodeTable(EpisodeColumns):
         self.logs: Columns = {}
         self.slots: dict[str, int] = {}
         # For the filters that were used last.
-        self._named: dict[Hashable, _Named] = {}
+        self._named: dict[Named, _Named] = {}
         super().__init__()
 
     def load(
@@ -127,25 +131,46 @@ class EpisodeTable(EpisodeColumns):
         super().changed(slots)
         self.touched[slots] = self.changes
 
-    def named(self, wanted: Filter) -> Array:
+    def revise(self, slots: Array) -> None:
+        """Note that rows which these episodes had already now have other values."""
+        self.changed(slots)
+        self.revised[slots] = self.changes
+
+    def named(self, wanted: Named) -> Array:
         """Tags and ids are looked at only when they are new."""
-        key = wanted.tags, wanted.split, wanted.valid_fraction
-        known = self._named[key] = self._named.pop(key, _Named(np.zeros(0, bool)))
+        known = self._named.pop(wanted, None) or _Named(
+            np.zeros(0, np.int64 if wanted.balance else bool),
+            [*map(tag_test, wanted.tags)],
+            frozenset(wanted.episodes),
+        )
+        self._named[wanted] = known
         while len(self._named) > 1 + _NAMED_BYTES // (len(self.serial) + 10_000):
             del self._named[next(iter(self._named))]
         if known.layout != self.layout:
             known.layout, known.seen = self.layout, -1
         slots = maybe_changed(self.page_changes, self.count, known.seen)
         slots = slots[self.labelled[slots] > known.seen]
-        kept: list[int] = slots.tolist()
-        for has_tag in map(tag_test, wanted.tags):
+        kept: list[int] = self.begun(slots, wanted.since, wanted.until).tolist()
+        if known.ids:
+            kept = [slot for slot in kept if self.ids[slot] in known.ids]
+        for has_tag in known.tests:
             kept = [slot for slot in kept if has_tag(self.tags[slot])]
         if split := wanted.split:
             fraction = wanted.valid_fraction
             kept = [s for s in kept if is_valid(self.ids[s], fraction) == (split == "valid")]
-        known.mask, known.seen = grown(known.mask, len(self.serial)), self.changes
-        known.mask[slots], known.mask[kept] = False, True
+        known.mask, known.seen, key = (
+            grown(known.mask, len(self.serial)),
+            self.changes,
+            wanted.balance,
+        )
+        known.mask[slots] = 0
+        known.mask[kept] = [tag_group(self.tags[slot], key) for slot in kept] if key else 1
         return known.mask
+
+    def begun(self, slots: Array, since: float | None, until: float | None) -> Array:
+        """Those of these episodes that began between two times."""
+        slots = slots if since is None else slots[self.started[slots] >= since]
+        return slots if until is None else slots[self.started[slots] <= until]
 
     def by_id(self, ids: Collection[str]) -> Array:
         """The slot of each of these episodes, or -1."""
