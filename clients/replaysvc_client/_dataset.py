@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -23,9 +24,11 @@ from replaysvc_core.checks import (
     check_name,
     check_number,
 )
-from replaysvc_core.errors import InvalidInput, NotFound, SchemaError
+from replaysvc_core.errors import InvalidInput, NotFound, SchemaError, Unreachable
 from replaysvc_core.info import DatasetInfo, EpisodeInfo, SnapshotInfo
 from replaysvc_core.problems import Problem
+from replaysvc_core.sampling.selection import named_fields
+from replaysvc_core.schema import Schema
 from replaysvc_core.tags import GivenTags, check_tags
 from replaysvc_core.upload import Link
 
@@ -41,6 +44,8 @@ class Dataset(Readable):
         self._session = session
         self._channel = channel
         self.name = channel.name
+        # Says which arrays of an episode are single values. It is fetched only once one is refused.
+        self._known = Schema()
 
     def __repr__(self) -> str:
         return f"<replaysvc Dataset {self.name!r} of {self._channel.address}>"
@@ -92,7 +97,9 @@ class Dataset(Readable):
 
         Args:
             arrays: `{field: [rows, ...]}`. Each row holds an observation, and the action and reward
-                that led to it. `sample/set/FIELD` may say which rows have an optional field.
+                that led to it. `sample/set/FIELD` may say which rows have an optional field. A
+                field whose rows differ in length is a list of arrays, and one that is per episode
+                is its one value.
             id: The episode's name, by default a random one. While an episode is held, repeating
                 its call stores nothing twice. Once it is erased, its id is free again.
             tags: Strings, or a dict, by which samples and listings can pick episodes. They are
@@ -113,14 +120,24 @@ class Dataset(Readable):
         checked = None if id is None else check_name(id, "an episode's id")
         check_aligned(aligned)
         self._renew()
-        table = episode_table(arrays, aligned, self._schema)
-        if not table.rows:
-            raise SchemaError("an episode needs at least one row")
         labels = None if tags is None else check_tags(tags)
         link = None if follows is None else Link(check_name(follows, "follows"))
         episode = checked or random_id()
-        add_episode(self._channel, episode, table, labels, link, bool(limited), can_resume=bool(id))
-        return episode
+        while True:
+            known = self._known
+            try:
+                table = episode_table(arrays, aligned, known, self._schema)
+                if not table.rows:
+                    raise SchemaError("an episode needs at least one row")
+                add_episode(
+                    self._channel, episode, table, labels, link, bool(limited), can_resume=bool(id)
+                )
+                return episode
+            except SchemaError:
+                with contextlib.suppress(Unreachable):
+                    self._known = self._schema(0)
+                if self._known.per_episode == known.per_episode:
+                    raise
 
     def info(self) -> DatasetInfo:
         """The dataset's size, settings and fields. Raises NotFound if it does not exist."""
@@ -158,6 +175,17 @@ class Dataset(Readable):
             if progress:
                 progress(max(0, 1 - found.unread_rows / found.rows))
         return self._channel.send(requests.FindProblems(0, found.steps)).described
+
+    def drop_field(self, name: str) -> None:
+        """Remove a field with all its values, and give its disk back. Snapshots and forks keep it.
+
+        Rows that still have the field are refused from then on, so stop their writers first.
+        """
+        named_fields(self.name, Schema(self.info().fields), [check_field_name(name)])
+        self.flush()
+        self._channel.send(requests.Configure({"drop": [name]}))
+        self._session.forget_schema(self.name)
+        self._channel.settings.get("fields", {}).pop(name, None)
 
     def snapshot(self, name: str) -> Dataset:
         """Keep the dataset as it is now, and return that: a read-only dataset called `NAME@name`.

@@ -20,9 +20,11 @@ from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.narrowing import LAW
 from replaysvc_core.options import SampleOptions, sample_options
+from replaysvc_core.ragged import padded
 from replaysvc_core.requests import DrawBatches, NoteUse
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
 from replaysvc_core.schema import Schema
+from replaysvc_core.strings import is_arrays
 from replaysvc_core.threads import in_parallel
 from replaysvc_core.update import NO_STEP, check_step_ids, make_update
 
@@ -149,7 +151,11 @@ class _Mixer(Combiner):
             typed: dict[str, Array | Gather] = {**part.arrays, **part.gathers}
             for name, given in typed.items():
                 dtypes = [s.fields[name].dtype for s in schemas if name in s.fields]
-                if (widest := _widest([given.dtype, *dtypes])) != given.dtype:
+                kinds = {s.fields[name].kind for s in schemas if name in s.fields}
+                if len(kinds) > 1 and name in part.arrays and is_arrays(part.arrays[name]):
+                    # Another dataset has in every row what this one has once for each episode.
+                    part.arrays[name] = padded(name, part.arrays[name]).astype(_widest(dtypes))
+                elif (widest := _widest([given.dtype, *dtypes])) != given.dtype:
                     if name in part.gathers:
                         gathered = Recipe({}, {name: part.gathers.pop(name)})
                         part.arrays |= Assembler().assemble(gathered)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,16 +12,17 @@ import numpy as np
 from replaysvc_client._episodes import Episodes
 from replaysvc_client._read.cache import ChunkCache
 from replaysvc_client._read.fetch import Fetcher
-from replaysvc_client._read.passes import one_pass, pass_options
+from replaysvc_client._read.passes import listed_rows, one_pass, pass_options
 from replaysvc_client._sampleable import Sampleable
 from replaysvc_client._session import Session
 from replaysvc_client._write.copy import copy_episodes
+from replaysvc_client._write.deriving import Derivation
 from replaysvc_core import requests
-from replaysvc_core.arrays import Columns
+from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.assemble import Assembler
-from replaysvc_core.checks import brief, check_count, check_field_list, check_id
+from replaysvc_core.checks import brief, check_count, check_field_list, check_field_name, check_id
 from replaysvc_core.display import Card, Shown
-from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError, TooLarge
+from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
 from replaysvc_core.fields.names import is_named
 from replaysvc_core.info import DatasetInfo, EpisodeInfo
 from replaysvc_core.messages import Json
@@ -38,6 +39,7 @@ from replaysvc_core.options import (
     options_without_draws,
 )
 from replaysvc_core.requests import schema_or_empty
+from replaysvc_core.rows import read_rows
 from replaysvc_core.sampling.episodes import filter_of
 from replaysvc_core.schema import Schema
 from replaysvc_core.statistics import FieldStatistics
@@ -96,6 +98,9 @@ class Readable(Sampleable, Shown):
     ) -> Columns:
         """An episode's rows as `{field: [rows, ...]}`; by default all that are held.
 
+        A field that is per episode comes as its one value. One whose rows differ in length is
+        padded to the longest, and comes with `sample/size/NAME`.
+
         Args:
             episode_id: An episode's summary, or its id.
             start: The number of the first row to read. A negative one counts from the end.
@@ -116,17 +121,7 @@ class Readable(Sampleable, Shown):
             None if row is None else check_count(row, key, -(2**62), 2**62)
             for key, row in (("start", start), ("stop", stop))
         )
-        try:
-            return self._whole._channel.send(requests.ReadRows(id, start, stop, names))
-        except TooLarge as error:
-            if not error.details.get("max_rows"):
-                raise
-            first, end, step = (error.details[key] for key in ("start", "stop", "max_rows"))
-        pages = [
-            self._whole._channel.send(requests.ReadRows(id, row, min(row + step, end), names))
-            for row in range(first, end, step)
-        ]
-        return {name: np.concatenate([page[name] for page in pages]) for name in pages[0]}
+        return read_rows(self._whole._channel, requests.ReadRows(id, start, stop, names, once=True))
 
     @listing_options(CellKeywords)
     def read(
@@ -212,6 +207,51 @@ class Readable(Sampleable, Shown):
         """
         given = self._narrowed(options, PassKeywords)
         return one_pass(self._whole._channel, *pass_options("a pass", batch_size, length, given))
+
+    def derive(
+        self,
+        name: str,
+        fn: Callable[[Columns], Any],
+        inputs: Iterable[str] | None = None,
+        batch_size: int = 256,
+        *,
+        progress: bool = True,
+    ) -> int:
+        """Add a field to the rows that lack it, such as a frozen encoder's latents.
+
+        It can be stopped and run again, also beside writers, whose later rows wait for the next
+        call. Learners can ask for the rows that have it with `where="sample/set/NAME"`.
+
+        Args:
+            name: The new field. It takes the type of the first result, unless it is declared.
+            fn: Is given `{input: [N, ...]}`, and returns one array or tensor of N rows.
+            inputs: The fields that `fn` needs, by default all that are not optional. A row that
+                lacks one is left out, unless this names its `sample/set/FIELD` too.
+            batch_size: The most rows that `fn` is given at once.
+            progress: Whether to show how far it has come, on standard error.
+
+        Returns:
+            The number of rows that gained the field.
+        """
+        channel, size = self._whole._channel, check_count(batch_size, "batch_size", 1)
+        if not callable(fn):
+            raise InvalidInput(f"fn must be a function of a dict of arrays, got {brief(fn)}")
+        self.flush()
+        listing, assembler = (
+            check_listing(self._narrowed({}, FilterKeywords)),
+            Assembler(in_parallel),
+        )
+
+        def read(steps: Array, fields: list[str]) -> Columns:
+            options = options_without_draws("derive", CellKeywords, size, 1, {"fields": fields})
+            return assembler.assemble(
+                channel.windows(requests.ReadWindows.at(steps, options, False))
+            )
+
+        derivation = Derivation(channel, check_field_name(name), fn, read)
+        return derivation.run(
+            listed_rows(channel, listing), check_field_list(inputs), size, progress
+        )
 
     def update(
         self, step_id: Any, *, priority: Any = None, fields: Mapping[str, Any] | None = None

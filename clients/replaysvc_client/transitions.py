@@ -25,6 +25,7 @@ from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
 from replaysvc_core.fields.names import FLAGS, SET
 from replaysvc_core.narrowing import reusable
 from replaysvc_core.options import GOAL_LAWS, DrawKeywords, FilterKeywords, Goal, listing_options
+from replaysvc_core.ragged import joined
 from replaysvc_core.schema import Schema
 from replaysvc_core.update import NO_STEP
 
@@ -119,6 +120,10 @@ def stream_transitions(
     def batches(at: Position, identity: tuple[int, ...]) -> _Batches:
         drawn = window | at.state()
         schemas = _settled_schemas(data, given)
+        for name in {n for s in schemas for n in s.ragged} & {
+            *(check_field_list(layout.goal) or ())
+        }:
+            raise SchemaError(f"field {brief(name)} cannot be a goal, as its rows differ in length")
         flags = _flags(schemas, use_discount)
         offsets = layout.offsets(flags)
         optional = {name for s in schemas for name, field in s.fields.items() if field.optional}
@@ -209,8 +214,8 @@ class _Kept:
         self._count += int(whole.sum())
         if self._count >= size:
             self.parts, self._count = [], 0
-            joined: dict[str, Any] = _each_array(lambda *a: np.concatenate(a)[:size], *parts)
-            return joined
+            enough: dict[str, Any] = _each_array(lambda *some: joined(some)[:size], *parts)
+            return enough
         if len(parts) * size > _MOST_LEFT_OUT * max(size, 16):
             raise SchemaError(
                 f"only {self._count} of {len(parts) * size} transitions have all of their values: "

@@ -16,7 +16,9 @@ from replaysvc_core.arrays import Array, flatten, to_array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, SchemaError
 from replaysvc_core.fields.names import ENDINGS, FLAGS, SET, goes_with_action, is_outcome
+from replaysvc_core.ragged import cut_to_sizes
 from replaysvc_core.schema import Schema, Table
+from replaysvc_core.strings import objects
 from replaysvc_core.upload import table_from_columns
 
 Aligned = Literal["to", "from", "action"]
@@ -99,11 +101,13 @@ def check_only_last_ends(ends: Array) -> None:
         )
 
 
-def episode_table(arrays: Any, aligned: str, get_schema: Callable[[], Schema]) -> Table:
-    """A whole episode as it is stored. It asks for the schema only if it must."""
-    columns = flatten(arrays)
+def episode_table(
+    arrays: Any, aligned: str, known: Schema, get_schema: Callable[[], Schema]
+) -> Table:
+    """A whole episode as it is stored. It asks for a fresh schema only if it must."""
+    columns = cut_to_sizes(flatten(arrays))
     if aligned == "to" and not names_an_ending(columns):
-        return table_from_columns(columns)
+        return table_from_columns(columns, known)
     schema = get_schema()
     if names_an_ending(columns):
         words = columns.keys() & ENDINGS
@@ -111,11 +115,11 @@ def episode_table(arrays: Any, aligned: str, get_schema: Callable[[], Schema]) -
         if words:
             check_only_last_ends(columns["is_last"])
     if aligned == "to":
-        return table_from_columns(columns)
+        return table_from_columns(columns, schema)
     moved = moving(columns, aligned, schema, needs_action=True)
     # Beside a final observation, flags may have a value for each row or for each step.
     moved = [n for n in moved if n not in _ENDS or len(columns[n]) == len(columns[moved[0]])]
-    seen = table_from_columns({name: c for name, c in columns.items() if name not in moved})
+    seen = table_from_columns({name: c for name, c in columns.items() if name not in moved}, schema)
     if not moved:
         return seen
     steps = table_from_columns({name: columns[name] for name in moved})
@@ -123,11 +127,14 @@ def episode_table(arrays: Any, aligned: str, get_schema: Callable[[], Schema]) -
         raise SchemaError(f"there are {seen.rows} observations for {steps.rows} actions")
     if aligned == "from" and steps.rows == seen.rows:
         seen = _with_absent_row(seen, schema)
-    delayed = {
-        name: np.concatenate([np.full((1, *c.shape[1:]), name == "discount", c.dtype), c])
-        for name, c in steps.columns.items()
-    }
+    delayed = {name: np.concatenate([_filler(name, c), c]) for name, c in steps.columns.items()}
     return seen.beside(Table(0, {n: c[: seen.rows] for n, c in delayed.items()}, steps.untyped))
+
+
+def _filler(name: str, column: Array) -> Array:
+    if column.dtype.hasobject:
+        return objects([column[0][:0]])
+    return np.full((1, *column.shape[1:]), name == "discount", column.dtype)
 
 
 def _with_absent_row(seen: Table, schema: Schema) -> Table:

@@ -124,6 +124,11 @@ def convert(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     return result
 
 
+def from_bfloat16(bits: Array) -> Array:
+    """A bfloat16 is the high half of a float32."""
+    return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
+
+
 def raw_bytes(array: Array) -> memoryview:
     """The array's bytes in C order, without a copy where it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

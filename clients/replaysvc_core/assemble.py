@@ -17,6 +17,8 @@ from replaysvc_core.errors import StorageError
 from replaysvc_core.kernel import KERNEL
 from replaysvc_core.kernel.layouts import ZEROS, BlockTables
 from replaysvc_core.messages import Buffer
+from replaysvc_core.ragged import dense
+from replaysvc_core.strings import is_arrays
 from replaysvc_core.threads import threads_for
 
 _WITHOUT_GIL_FROM = 1 << 16
@@ -68,6 +70,11 @@ class Recipe:
     # Their sequences lie end to end.
     count: int = 1
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether its arrays are all that there is to its batches."""
+        return not (self.gathers or any(map(is_arrays, self.arrays.values())))
+
     def split(self) -> list[Recipe]:
         """A recipe for each batch."""
         if self.count == 1:
@@ -101,7 +108,7 @@ class Assembler:
 
     def assemble(self, recipe: Recipe) -> Columns:
         try:
-            return {name: self._gather(g) for name, g in recipe.gathers.items()} | recipe.arrays
+            return {n: self._gather(g) for n, g in recipe.gathers.items()} | dense(recipe.arrays)
         except BadChunk as error:
             raise StorageError(f"a batch cannot be decoded: {error}") from None
 

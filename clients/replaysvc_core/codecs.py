@@ -70,6 +70,8 @@ class Codec(abc.ABC):
     keeps_files = False
     # Whether a file may hold the rows after its own too, whose files are then `FOLLOWS`.
     has_clips = False
+    # How many times as large the decoded rows are as the array that zarr sees.
+    growth = 1
 
     @abc.abstractmethod
     def compress(self, rows: Array, *, sealed: bool) -> bytes:

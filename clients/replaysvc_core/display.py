@@ -66,7 +66,9 @@ def remarks(field: Field) -> str:
     notes = {
         field.kind.remark(field): True,
         f"{field.classes} classes": field.classes is not None,
+        "per episode": field.per == "episode",
         "mutable": field.mutable,
-        "optional": field.optional and not field.mutable and field.role != "log",
+        "derived": field.derived,
+        "optional": field.optional and not (field.mutable or field.derived or field.role == "log"),
     }
     return ", ".join(note for note, applies in notes.items() if note and applies)

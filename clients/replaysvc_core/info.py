@@ -83,6 +83,8 @@ class DatasetSettings(TypedDict, total=False):
     # False turns it off.
     limiter: Json | bool
     shrink: bool
+    # Fields to remove, with all their values.
+    drop: list[str]
     about: Json
     # The least that its lifetime counts are to be.
     lifetime: Lifetime

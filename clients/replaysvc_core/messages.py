@@ -1,8 +1,8 @@
 """Messages: a JSON header and named arrays in one buffer, laid out as a safetensors file.
 
 The safetensors library copies on load and cannot read from a buffer of ours, so the layout is
-read and written here. The header travels as a string under `__metadata__`, and an array of text or
-of bytes as two arrays, under names that no field can have.
+read and written here. The header travels as a string under `__metadata__`, and an array of objects
+as two arrays, under names that no field can have.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from replaysvc_core.arrays import DTYPES, Array, Columns, raw_bytes
+from replaysvc_core.arrays import DTYPES, Array, Columns, from_bfloat16, raw_bytes
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.strings import is_text, pack_strings, unpack_strings
+from replaysvc_core.strings import as_text, is_arrays, is_text, pack_strings, unpack_strings
 
 Buffer = bytes | bytearray | memoryview
 Json = dict[str, Any]
@@ -31,7 +31,8 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()} | {"BF16": DTYPES["uint16"]}
 _MAX_HEADER_BYTES = 32 << 20
 _SMALL_PART = 1 << 17
-_SPANS, _TEXT, _FILES = "sample/spans/", "sample/text/", "sample/files/"
+_SPANS, _TEXT, _FILES, _ARRAYS = (f"sample/{n}/" for n in ("spans", "text", "files", "arrays"))
+_DECODERS: dict[str, Callable[[Any], object]] = {_TEXT: as_text, _FILES: bytes, _ARRAYS: np.asarray}
 
 
 @dataclasses.dataclass
@@ -119,7 +120,7 @@ def _packed(arrays: Columns) -> Columns:
     packed = {}
     for name, array in arrays.items():
         if array.dtype.hasobject:
-            kind = _TEXT if is_text(array) else _FILES
+            kind = _TEXT if is_text(array) else _ARRAYS if is_arrays(array) else _FILES
             packed[_SPANS + name], packed[kind + name] = pack_strings(array)
         else:
             packed[name] = array
@@ -129,13 +130,11 @@ def _packed(arrays: Columns) -> Columns:
 def _unpacked(packed: Columns) -> Columns:
     arrays = {}
     for key, array in packed.items():
-        if not key.startswith((_SPANS, _TEXT, _FILES)):
+        if not key.startswith((_SPANS, *_DECODERS)):
             arrays[key] = array
         elif (name := key.removeprefix(_SPANS)) != key:
-            text = _TEXT + name in packed
-            arrays[name] = unpack_strings(
-                array, packed[(_TEXT if text else _FILES) + name], text=text
-            )
+            (kind,) = (kind for kind in _DECODERS if kind + name in packed)
+            arrays[name] = unpack_strings(array, packed[kind + name], _DECODERS[kind])
     return arrays
 
 
@@ -150,5 +149,5 @@ def _array(name: str, entry: dict[str, Any], data: memoryview) -> Array:
         raise ValueError(f"field {brief(name)} is cut off or does not match its shape")
     array = np.frombuffer(data[start:stop], dtype).reshape(shape)
     if code == "BF16":
-        return (array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+        return from_bfloat16(array)
     return array if array.flags.aligned else array.copy()

@@ -203,6 +203,16 @@ class UpdateSteps(Request[UpdateReply]):
 
 
 @dataclass
+class FillField(Request[int]):
+    """Give those of these rows that lack a derived field its values. Gives how many are held."""
+
+    writes = True
+    field: str
+    steps: Array
+    values: Array
+
+
+@dataclass
 class ListEpisodes(Request[EpisodePage]):
     """One page."""
 
@@ -295,6 +305,8 @@ class ReadRows(Request[Columns]):
     start: RowNumber | None = None
     stop: RowNumber | None = None
     fields: list[str] | None = None
+    # Whether a field that is per episode comes as its one value, and not in every row.
+    once: bool = False
 
 
 @dataclass
@@ -638,7 +650,7 @@ class GetWeights(Request[tuple[int, Columns] | None]):
 # One server answers these, and so do shards together.
 DatasetRequest = (
     Ping | ListDatasets | Configure | GetInfo | GetSchema | GetStatistics | DeleteDataset
-    | Append | UpdateSteps | GetEpisode | GetProgress | ReadRows | SetTags | EditTags
+    | FillField | Append | UpdateSteps | GetEpisode | GetProgress | ReadRows | SetTags | EditTags
     | GetTrueRows | DeleteEpisode | MatchEpisodes | DescribeEpisodes | EraseEpisodes | FindProblems
     | DrawBatches | ReadWindows | GetChunks | GetChunkFiles | GetSegmentField
     | GetCursor | NoteUse | Pay | Share | Balance

@@ -22,8 +22,17 @@ from replaysvc_core.fields import (
     restated,
     unexpected_bytes,
 )
-from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_named, is_outcome, is_reward
-from replaysvc_core.strings import TEXT, is_bytes, size_of
+from replaysvc_core.fields.names import (
+    FLAGS,
+    SET,
+    SIZE,
+    guess_role,
+    is_named,
+    is_outcome,
+    is_reward,
+)
+from replaysvc_core.fields.numbers import not_rectangular
+from replaysvc_core.strings import TEXT, is_arrays, is_bytes, size_of
 
 # Fields that some sources have and others lack. Any row may be the first to bring one.
 _ADDED_ANY_TIME = ("is_last", "is_terminal", "reward", "logprob")
@@ -124,6 +133,7 @@ class Schema:
             name
             for name, field in self.fields.items()
             if field.mutable
+            or field.derived
             or (field.optional and name in self.declared - {*FLAGS} and field.role != "log")
         )
 
@@ -135,7 +145,9 @@ class Schema:
     def expanded(self, names: Iterable[str]) -> list[str]:
         """A name that is no field's stands for the fields under it, if there are any."""
         found: list[str] = []
-        for name in names:
+        for given in names:
+            # A field's sizes come with it.
+            name = base if (base := given.removeprefix(SIZE)) in self.ragged else given
             under = [] if name in self.fields else [n for n in self.fields if is_named(n, [name])]
             found += under or [name]
         return list(dict.fromkeys(found))
@@ -151,11 +163,20 @@ class Schema:
         return {name: field for name, field in self.fields.items() if field.kind.is_packed}
 
     @cached_property
+    def per_episode(self) -> dict[str, Field]:
+        return {name: field for name, field in self.fields.items() if field.per == "episode"}
+
+    @cached_property
+    def ragged(self) -> frozenset[str]:
+        return frozenset(name for name, field in self.fields.items() if field.is_ragged)
+
+    @cached_property
     def rewards(self) -> list[str]:
         """The fields whose sum is an episode's score: `reward`, or else its parts."""
         if "reward" in self.fields:
             return ["reward"]
-        return [n for n, field in self.fixed.items() if is_reward(n) and field.role == "extra"]
+        fixed = self.fixed.items()
+        return [n for n, f in fixed if is_reward(n) and f.role == "extra" and not f.derived]
 
     @cached_property
     def features(self) -> frozenset[str]:
@@ -216,7 +237,7 @@ class Schema:
             if old is not None and not empty and old.optional and not new.optional:
                 # Stored rows may lack it.
                 new = dataclasses.replace(new, optional=True)
-            for key in ("codec", "quality") if old is not None and not empty else ():
+            for key in ("codec", "quality", "per") if old is not None and not empty else ():
                 if (was := getattr(old, key)) != getattr(new, key):
                     raise Conflict(
                         f"field {brief(name)} is stored with the {key} {was!r}, which cannot "
@@ -226,6 +247,17 @@ class Schema:
         names = frozenset(specs) - {"is_first"}
         declared = self.declared | names.difference(implied)
         return self._with(fields=fields, declared=declared, blank=self.blank - names)
+
+    def without(self, names: Collection[str]) -> Schema:
+        """Names that it lacks are passed over."""
+        for name in {"is_first", *self.rewards} & {*names}:
+            raise SchemaError(
+                f"field {brief(name)} cannot be dropped, as episodes and their scores rest on it: "
+                "copy_to can leave it out or replace it"
+            )
+        fields = {name: field for name, field in self.fields.items() if name not in names}
+        declared, blank = self.declared.difference(names), self.blank.difference(names)
+        return self._with(fields=fields, declared=declared, blank=blank)
 
     def with_precision(self, precision: int | None) -> Schema:
         for name, field in self.fields.items():
@@ -260,7 +292,9 @@ class Schema:
             if column is None:
                 if name == "discount" and field.storage == "memory" and not past_first_row:
                     columns[name] = np.ones((table.rows, *field.shape), field.dtype)
-                elif past_first_row and not field.optional and name not in ("is_first", "is_last"):
+                elif name in ("is_first", "is_last", *self.per_episode):
+                    continue
+                elif past_first_row and not field.optional:
                     columns[name] = _derived(name, field, table)
                 continue
             try:
@@ -360,7 +394,7 @@ class Schema:
         # give one another kind, such as JPEG.
         listed = any(
             field.role == "observation" and field.kind.is_plain and not field.optional
-            for field in map(self.fields.__getitem__, self.declared)
+            for field in map(self.fields.__getitem__, self.declared - self.per_episode.keys())
         )
         # A reward beside those of each agent would change what the score means.
         welcome = name in _ADDED_ANY_TIME and not (name == "reward" and self.rewards)
@@ -384,6 +418,8 @@ class Schema:
         dtype = TEXT if column.dtype.hasobject else column.dtype
         if is_bytes(column):
             raise unexpected_bytes(name)
+        if is_arrays(column):
+            raise not_rectangular(name)
         if name in table.untyped:
             dtype = DTYPES["bool" if name in FLAGS else table.untyped[name]]
         if is_reward(name) or name.partition("/")[0] == "discount":
@@ -441,4 +477,6 @@ def _derived(name: str, field: Field, table: Table) -> Array:
 
 def _is_no_action(column: Array, field: Field) -> bool:
     """A lone 0 is a fair way to write row 0's action, whatever its type."""
-    return field.role == "action" and column.ndim == 1 and not column.any()
+    return (
+        field.role == "action" and column.ndim == 1 and not (column.dtype.hasobject or column.any())
+    )

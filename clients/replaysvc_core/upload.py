@@ -16,9 +16,11 @@ from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, BadChunk, PackedChunks,
 from replaysvc_core.errors import InvalidInput, SchemaError
 from replaysvc_core.fields import LARGE_ROW_BYTES
 from replaysvc_core.fields.field import Pack
+from replaysvc_core.fields.names import SET
+from replaysvc_core.ragged import cut_to_sizes, to_column
 from replaysvc_core.ranges import matrix_row
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.strings import to_values
+from replaysvc_core.strings import is_arrays, objects
 from replaysvc_core.tags import Tags, check_tags
 from replaysvc_core.update import ROW_MASK
 from replaysvc_core.wire import Count
@@ -26,6 +28,7 @@ from replaysvc_core.wire import Count
 # What a row costs in memory even if it has no fields.
 _ROW_BYTES = 16
 
+_NO_SCHEMA = Schema()
 _RUN_COLUMNS = 6
 # Far past any episode's end, and far from overflowing.
 _MAX_OFFSET = 2**62
@@ -159,11 +162,16 @@ def untyped_dtype(array: Array) -> str:
     return "float32" if array.dtype.kind == "f" else array.dtype.name
 
 
-def table_from_columns(arrays: Any) -> Table:
-    """A table from `{field: [rows, ...]}`."""
-    table = Table(0, {})
-    for name, value in flatten(arrays).items():
-        column, untyped = to_values(name, value)
+def table_from_columns(arrays: Any, schema: Schema = _NO_SCHEMA) -> Table:
+    """A table from `{field: [rows, ...]}`. A field that is per episode may come as one value."""
+    table, once = Table(0, {}), {}
+    for name, value in cut_to_sizes(flatten(arrays)).items():
+        column, untyped = to_column(name, value)
+        field = schema.per_episode.get(name.removeprefix(SET))
+        dimensions = None if not field else 0 if name.startswith(SET) else len(field.shape)
+        if column.ndim == dimensions and not is_arrays(column):
+            once[name] = objects([column]) if column.ndim else column[None]
+            continue
         if not column.ndim:
             raise SchemaError(f"field {brief(name)} is a single value; expected one for each row")
         if table.columns and len(column) != table.rows:
@@ -176,7 +184,7 @@ def table_from_columns(arrays: Any) -> Table:
             table.untyped[name] = untyped_dtype(column)
     if not table.columns:
         raise SchemaError("there are no fields to store")
-    return table
+    return table.with_columns({name: value.repeat(table.rows) for name, value in once.items()})
 
 
 def check_is_first(flags: Array, offset: int, episode: str) -> None:

@@ -24,7 +24,7 @@ from replaysvc_core.messages import Buffer, Message, coalesce, decode_message, e
 from replaysvc_core.npz import read_npz, write_npz
 from replaysvc_core.requests import RELEASE
 from replaysvc_core.schema import Schema, Table
-from replaysvc_core.strings import is_bytes
+from replaysvc_core.strings import is_arrays, is_bytes
 from replaysvc_core.upload import table_from_columns
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def arrays_response(
 ) -> Response:
     if format == "safetensors":
         return MessageResponse(Message({}, columns))
-    if any(map(is_bytes, columns.values())):
+    if any(is_bytes(column) or is_arrays(column) for column in columns.values()):
         raise InvalidInput(
             f"JPEG files and other bytes cannot be sent as {format}: ask for format=safetensors"
         )
@@ -162,9 +162,9 @@ def parse_rows(
             limits.check("max_decoded_bytes", size, "the decoded size of the .npz in bytes")
             reserve(size)
 
-        return [table_from_columns(read_npz(io.BytesIO(body), check_size))]
+        return [table_from_columns(read_npz(io.BytesIO(body), check_size), schema)]
     if body[4:8] == bytes(4):
-        return [table_from_columns(decode_message(body).arrays)]
+        return [table_from_columns(decode_message(body).arrays, schema)]
     reserve(JSON_GROWTH * len(body))
     return tables_from_rows(parse_body(Rows, body, limits).rows, schema)
 

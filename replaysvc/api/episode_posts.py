@@ -152,7 +152,7 @@ def _check_joins(service: Service, call: Call, episode: str, row: int, start: Ta
         return  # The row has just been erased.
     fields = service.current_schema(call).fields
     for field, column in start.columns.items():
-        if not fields[field].kind.is_exact:
+        if not (fields[field].kind.is_exact and column.size + stored[field].size):
             # The stored values are near the given ones, and not equal to them.
             continue
         text = column.dtype.hasobject or stored[field].dtype.hasobject

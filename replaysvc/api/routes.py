@@ -209,7 +209,8 @@ def add_episode_routes(router: Router, workers: ThreadPools) -> None:
             # A comma separates names unless it is part of one.
             lists = ([text] if text in known else text.split(",") for text in query.fields or ())
             fields = [field for names in lists for field in names if field] or None
-            rows = service.serve(call, requests.ReadRows(episode, query.start, query.stop, fields))
+            request = requests.ReadRows(episode, query.start, query.stop, fields, once=True)
+            rows = service.serve(call, request)
             return arrays_response(rows, query.format, limits, call.reserve)
 
         return await workers.read(call, read, "bulk")

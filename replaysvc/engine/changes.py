@@ -11,6 +11,7 @@ from replaysvc.engine.read.reader import Reader
 from replaysvc.engine.state.catalog import Catalog
 from replaysvc.engine.upkeep.guard import DamageGuard
 from replaysvc.engine.upkeep.housekeeping import Upkeep
+from replaysvc.engine.upkeep.revision import Fill
 from replaysvc.engine.upkeep.schedule import Schedule
 from replaysvc.engine.write.admit import admit_settings
 from replaysvc.engine.write.commit import Committer, UndeclaredFeatures
@@ -18,7 +19,7 @@ from replaysvc.engine.write.runs import Receipt
 from replaysvc.engine.write.updates import Updater
 from replaysvc.storage.answers import replay
 from replaysvc.storage.records import Answered, Append, Configure, DeleteEpisodes, Record, SetTags
-from replaysvc_core.arrays import Columns
+from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.errors import Conflict, NotFound, ReplayError, error_to_json
 from replaysvc_core.identity import RequestId
 from replaysvc_core.info import DatasetSettings
@@ -91,7 +92,24 @@ class Changes:
             self._unless_shared(record)
             return record, None
 
+        self.change_settings(admit, request)
+
+    def change_settings(
+        self,
+        admit: Callable[[list[Record]], tuple[Record | None, None]],
+        request: RequestId | None = None,
+    ) -> None:
+        """If that drops a field, its files have gone by the time that this returns."""
         self.commit(admit, None, request)
+        if self._catalog.dropped:
+            self._upkeep.seal()
+
+    def fill(self, name: str, steps: Array, column: Array, reserve: Reserve) -> int:
+        """Give rows that lack a derived field these values. Says how many of the rows are held."""
+        fill = Fill.checked(self._catalog.schema, name, steps, column, reserve)
+        self._upkeep.require_space(2 * size_of(column))
+        self._upkeep.fill(fill)
+        return fill.stored
 
     def delete_episode(self, episode: str, request: RequestId | None = None) -> None:
         def admit(_: list[Record]) -> tuple[Record, None]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from replaysvc.engine.dataset import OpenDataset
-from replaysvc.engine.upkeep.checkpoint import OutOfTime
+from replaysvc.engine.upkeep.arrays import OutOfTime
 from replaysvc.engine.upkeep.schedule import Urgency
 from replaysvc_core.errors import NotFound, ReplayError, Unreachable
 

@@ -73,6 +73,8 @@ class Service:
                 if update.priority is not None:
                     self._balance(call)
                 return reply
+            case requests.FillField(field, steps, values):
+                return store.writable(call).changes.fill(field, steps, values, call.reserve)
             case requests.Ping():
                 return None
             case requests.ListDatasets():
@@ -132,10 +134,10 @@ class Service:
             case requests.GetProgress(id):
                 found = store.resolve(call)
                 return found.reader.progress(id) if found else Progress()
-            case requests.ReadRows(id, start, stop, fields):
+            case requests.ReadRows(id, start, stop, fields, once):
                 dataset = store.require(call)
                 return dataset.guard.retrying(
-                    dataset.reader.rows, id, start, stop, fields, call.reserve
+                    dataset.reader.rows, id, start, stop, fields, call.reserve, once
                 )
             case requests.SetTags():
                 return self._set_tags(call, request)

@@ -36,8 +36,8 @@ class ShardPart:
         self.has_new_priorities = False
 
     def share(self, shared: Shared) -> None:
-        self._changes.commit(
-            lambda _: (admit_shared(self._catalog, shared, self._limits), None), None
+        self._changes.change_settings(
+            lambda _: (admit_shared(self._catalog, shared, self._limits), None)
         )
 
     def asks_balance(self, is_patient: bool) -> bool:
@@ -114,7 +114,7 @@ def admit_shared(catalog: Catalog, shared: Shared, limits: Limits) -> Configure 
     # A message has had only its types checked.
     schema = Schema.from_json(shared.schema.to_json())
     settings = dataclasses.replace(shared.settings, about=check_about(shared.settings.about))
-    if catalog.rows:
+    if catalog.rows and not own:
         schema = union({"the other shards": schema, "this one": catalog.schema})
     limits.check_schema(schema, catalog.schema)
     limiter = shared.limiter and check_limiter(shared.limiter | {"shards": sharing.count}, None)

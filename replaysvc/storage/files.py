@@ -31,6 +31,8 @@ _MAX_LENGTH = 120
 _UNSYNCED_FILES = 32
 _UNSUPPORTED = {errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL}
 
+_NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
+
 
 class Files:
     """The file system calls of a store. Tests replace the basic ones to inject faults."""
@@ -284,3 +286,17 @@ def file_name(name: str) -> str:
 def original_name(text: str) -> str:
     """The reverse of `file_name`, except that a name which was cut short stays so."""
     return unquote(text.partition("~")[0], errors="ignore")
+
+
+def share_tree(files: Files, old: Path, new: Path) -> list[Path]:
+    """Hard-link a file or all in a directory, or else copy. Gives the directories to sync."""
+    if files.is_directory(old):
+        files.make_directory(new)
+        return [new, *(d for n in files.names(old) for d in share_tree(files, old / n, new / n))]
+    try:
+        files.link(old, new)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        files.write_file(new, [files.read(old)])
+    return []

@@ -6,7 +6,6 @@ It is kept twice, so that one damaged file loses nothing.
 from __future__ import annotations
 
 import dataclasses
-import errno
 import hashlib
 import json
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 
 from crc32c import crc32c
 
-from replaysvc.storage.files import Files
+from replaysvc.storage.files import Files, share_tree
 from replaysvc.storage.journal import Position
 from replaysvc.storage.records import RECORDS, SHARD_LIMITER, DamageReport
 from replaysvc.storage.segment import SegmentEntry
@@ -36,7 +35,6 @@ COPIES = ("manifest.json", "manifest.copy.json")
 # A segment has a directory for each field. Past so many, one sync of the whole file system is less
 # work than theirs, though it also writes out what other programs have waiting.
 _WIDE_DIRECTORIES = 64
-_NO_LINKS = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 
 
 class NoManifest(Exception):
@@ -214,24 +212,10 @@ def clone_dataset(files: Files, source: Path, manifest: Manifest, target: Path) 
     for directory in directories:
         files.make_directory(directory)
 
-    def share(old: Path, new: Path, is_directory: bool) -> None:
-        if is_directory:
-            files.make_directory(new)
-            directories.append(new)
-            for name in files.names(old):
-                share(old / name, new / name, files.is_directory(old / name))
-            return
-        try:
-            files.link(old, new)
-        except OSError as error:
-            if error.errno not in _NO_LINKS:
-                raise
-            files.write_file(new, [files.read(old)])
-
     for name in manifest.files:
         # A file that is missing here will be reported as damage there too.
         if files.exists(source / name):
-            share(source / name, target / name, files.is_directory(source / name))
+            directories += share_tree(files, source / name, target / name)
     # These protect the links. They come last, so that the first commits all and the rest are quick.
     is_wide = len(directories) > _WIDE_DIRECTORIES * (1 + len(manifest.segments))
     for directory in [] if is_wide and sync_file_system(target) else directories:

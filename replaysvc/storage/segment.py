@@ -1,37 +1,30 @@
 """A segment: episodes, or pieces of them, end to end in one immutable zarr v3 group."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from crc32c import crc32c
 
-from replaysvc.storage.files import Files, file_name
+from replaysvc.storage.files import Files
 from replaysvc.storage.row_source import Damaged, RowSource
-from replaysvc.storage.zarr_array import (
-    BLOCK_ROWS,
-    ArrayLayout,
-    RawArray,
-    ZarrArray,
-    encode_array,
-    zarr_json,
-)
+from replaysvc.storage.zarr_array import BLOCK_ROWS, ArrayLayout, RawArray, ZarrArray, zarr_json
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import ChunkFile
-from replaysvc_core.codecs import CODECS, BadChunk, rows_per_chunk
-from replaysvc_core.fields import Field, field_to_json, parse_field
+from replaysvc_core.codecs import BadChunk
+from replaysvc_core.fields import Field, parse_field
 from replaysvc_core.fields.names import SET
 from replaysvc_core.mapping import may_keep_maps
 from replaysvc_core.messages import Json
-from replaysvc_core.ranges import grown, spread
+from replaysvc_core.ranges import spread
 from replaysvc_core.schema import FLAG
 
 # Once this share of a segment has been read, the rest is checked too, to be done with checking.
 _CHECK_ALL_FROM = 0.25
 # A heap lies in rows of this many bytes, which makes its checksums few.
-_HEAP_WIDTH = 64
+HEAP_WIDTH = 64
 # A smaller heap than this is kept in memory, and a larger one is mapped.
 _MAPPED_HEAP = 1 << 14
 
@@ -53,13 +46,7 @@ class Segment(RowSource):
         self._files = files
         self.path = directory / entry.name
         self.entry = entry
-        try:
-            description = files.read(self.path / "zarr.json")
-        except FileNotFoundError:
-            raise BadChunk("the segment is missing") from None
-        if crc32c(description) != entry.checksum:
-            raise BadChunk("the segment's zarr.json fails its checksum")
-        about = json.loads(description)["attributes"]
+        about = self.description()
         rows = about["rows"]
         self.log_names: list[str] = about["logs"]
         self.fields: dict[str, Field] = {}
@@ -75,7 +62,7 @@ class Segment(RowSource):
         for name, spec in about["fields"].items():
             path, step, raw = spec.pop("path"), spec.pop("chunk_rows"), spec.pop("raw", False)
             if text := spec.pop("text", None):
-                layout = _heap_layout(**text)
+                layout = heap_layout(**text)
                 self._heaps[name] = RawArray(
                     files, self.path, layout, about["checksums"][layout.path]
                 )
@@ -101,6 +88,17 @@ class Segment(RowSource):
         self._unchecked = np.full(-(-rows // BLOCK_ROWS), bool(self._raw))
         self._bad: dict[str, Array] = {}
 
+    def description(self) -> Json:
+        """The attributes of its group, read anew. Raises BadChunk."""
+        try:
+            text = self._files.read(self.path / "zarr.json")
+        except FileNotFoundError:
+            raise BadChunk("the segment is missing") from None
+        if crc32c(text) != self.entry.checksum:
+            raise BadChunk("the segment's zarr.json fails its checksum")
+        about: Json = json.loads(text)["attributes"]
+        return about
+
     def chunk_sizes(self, name: str, numbers: Sequence[int]) -> list[int]:
         with self._reporting(name):
             return self._data[name].sizes(numbers)
@@ -115,6 +113,12 @@ class Segment(RowSource):
         """What a reader needs to take a large field's chunks from their file. Raises Damaged."""
         with self._reporting(name):
             return self._data[name].chunk_file()
+
+    def file_size(self, path: str) -> int:
+        """Of the file of the array that is at this path within it."""
+        arrays = (*self._arrays().values(), *self._heaps.values())
+        (shard,) = (array.layout.shard for array in arrays if array.layout.path == path)
+        return self._files.size(self.path / shard)
 
     def read_meta(self) -> Columns:
         meta = {}
@@ -196,76 +200,5 @@ def _blocks(starts: Array, counts: Array) -> Array:
     return spread(low, (starts + counts - 1) // BLOCK_ROWS + 1 - low)
 
 
-def _heap_layout(path: str, rows: int) -> ArrayLayout:
-    return ArrayLayout(path, "uint8", (rows, _HEAP_WIDTH), rows, None)
-
-
-def write_segment(
-    files: Files,
-    directory: Path,
-    name: str,
-    fields: Mapping[str, tuple[Field, Iterable[Array]]],
-    raw: Collection[str],
-    heaps: Columns,
-    meta: Columns,
-    log_names: list[str],
-) -> Segment:
-    """Write a segment under a staging name and rename it. The caller syncs `directory`.
-
-    The fields named in `raw` are not compressed, and must come as one stretch. A field with a
-    heap comes as its spans, and one whose codec keeps files as those files.
-    """
-    staging, rows = directory / f".{name}", int(meta["episode_ends"][-1])
-    files.make_directory(staging)
-    with files.writing_together() as write:
-        for group in ("data", "meta"):
-            files.make_directory(staging / group)
-            write(staging / group / "zarr.json", [zarr_json("group")])
-        about: dict[str, Any] = {
-            "rows": rows,
-            "bytes": 0,
-            "logs": log_names,
-            "fields": {},
-            "meta": {},
-        }
-        about["checksums"] = {}
-
-        def write_array(layout: ArrayLayout, stretches: Iterable[Array]) -> None:
-            parts, checksums = encode_array(
-                layout, stretches, quickly=layout.path.startswith("meta/")
-            )
-            files.make_directory(staging / layout.path)
-            write(staging / layout.path / "zarr.json", [layout.metadata()])
-            write(staging / layout.shard, parts)
-            about["bytes"] += sum(map(len, parts))
-            about["checksums"][layout.path] = checksums
-
-        for field_name, (field, stretches) in fields.items():
-            codec = None if field_name in raw else field.stored.codec
-            step = min(rows, CODECS[codec].chunk_rows(field.stored.row_bytes)) if codec else rows
-            path, stored = f"data/{file_name(field_name)}", field.stored
-            write_array(
-                ArrayLayout(path, stored.dtype.name, (rows, *stored.shape), step, codec), stretches
-            )
-            where: Json = {"path": path, "chunk_rows": step} | ({} if codec else {"raw": True})
-            if (data := heaps.get(field_name)) is not None:
-                where["text"] = {"path": f"{path}@text", "rows": len(data) // _HEAP_WIDTH + 1}
-                layout = _heap_layout(**where["text"])
-                write_array(layout, [grown(data, layout.shape[0] * _HEAP_WIDTH)])
-            about["fields"][field_name] = field_to_json(field) | where
-        for meta_name, column in meta.items():
-            step = min(len(column), rows_per_chunk(column[:1].nbytes))
-            layout = ArrayLayout(f"meta/{meta_name}", column.dtype.name, column.shape, step)
-            write_array(layout, [column])
-            about["meta"][meta_name] = {
-                "dtype": layout.dtype,
-                "shape": layout.shape,
-                "chunk_rows": step,
-            }
-        text = zarr_json("group", attributes=about)
-        write(staging / "zarr.json", [text])
-    # These protect the names inside the segment.
-    for folder in (*about["checksums"], "data", "meta", "."):
-        files.sync_path(staging / folder)
-    files.rename(staging, directory / name)
-    return Segment(files, directory, SegmentEntry(name, crc32c(text)))
+def heap_layout(path: str, rows: int) -> ArrayLayout:
+    return ArrayLayout(path, "uint8", (rows, HEAP_WIDTH), rows, None)

@@ -202,7 +202,7 @@ class ZarrArray:
         assert self.layout.codec
         step, codec = self.layout.chunk_rows, CODECS[self.layout.codec]
         sound = np.zeros(self.layout.shape[0], bool)
-        scratch = np.empty((step, *self.layout.shape[1:]), self.layout.dtype)
+        scratch = np.empty(step * self.layout.row_bytes * codec.growth, np.uint8)
         try:
             numbers = range(self.layout.chunks)
             chunks = self.read_into(numbers, np.empty(sum(self.sizes(numbers)), np.uint8).data)

@@ -12,7 +12,7 @@ from replaysvc_core.arrays import Array, BufferPool, Columns
 from replaysvc_core.assemble import Gather, Recipe
 from replaysvc_core.checks import brief, check_field_list
 from replaysvc_core.errors import SchemaError
-from replaysvc_core.fields.names import SET, STEP_ID
+from replaysvc_core.fields.names import SET, SIZE, STEP_ID
 from replaysvc_core.sampling.cells import picked
 from replaysvc_core.threads import in_parallel, threads_for
 from replaysvc_core.update import NO_STEP
@@ -105,6 +105,9 @@ class Cutter:
                 gathers[_FRAMES + name] = _frames(windows.gathers[name], windows.count, cuts, moved)
             else:
                 arrays |= self._parts(batch[name], cuts, moved)
+            if SIZE + name in batch:
+                sizes = self._parts(batch[SIZE + name], cuts, moved)
+                arrays |= {SIZE + key: part for key, part in sizes.items()}
         rewards, factors = self._numbers(batch, layout.reward), self._factors(batch, real)
         if self._map_reward:
             arrays |= {_REWARDS: rewards, _FACTORS: factors} | (
@@ -137,6 +140,9 @@ class Cutter:
         for part, names in self._dicts.items():
             batch[part] = {name: batch.pop(f"{part}/{name}") for name in names}
         batch |= batch.pop("fields", {})
+        for name in self._layout.fields:
+            if (key := f"{SIZE}fields/{name}") in batch:
+                batch[SIZE + name] = batch.pop(key)
         return batch, lacking
 
     def _parts(self, array: Array, cuts: list[_Cut], later: list[Array | None]) -> Columns:

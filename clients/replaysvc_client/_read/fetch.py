@@ -18,6 +18,7 @@ from replaysvc_core.assemble import Recipe
 from replaysvc_core.batches import BatchReply, cursors_from_state, cursors_to_state
 from replaysvc_core.errors import NotFound, ReplayError, SampleTimeout, TooLarge
 from replaysvc_core.requests import BatchRequest, Channel, DrawBatches, NoteUse
+from replaysvc_core.strings import size_of
 from replaysvc_core.threads import start_thread
 
 log = logging.getLogger("replaysvc")
@@ -169,7 +170,7 @@ class DatasetFetcher(Fetcher):
             # A plan that is sent with all its chunks cannot fail so.
             self._lost_race, self._affordable = True, reply.count
             return None
-        self.received += sum(array.nbytes for array in reply.rows.values()) // _ROWS_DISCOUNT
+        self.received += sum(map(size_of, reply.rows.values())) // _ROWS_DISCOUNT
         self._lost_race, self.cursor = False, reply.online and cursors_to_state(reply.online)
         return Recipe(reply.rows, gathers, reply.count)
 

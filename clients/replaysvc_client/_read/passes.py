@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
@@ -46,9 +47,16 @@ def pass_options(
 
 def passing(channel: Channel, where: tuple[str, ...], low: Array, high: Array) -> tuple[Array, ...]:
     """The parts of these ranges of step ids that pass, as `TrueRows.runs` gives them."""
-    true, edges = TrueRows(), channel.send(GetTrueRows(where)) if where else edges_of(low, high)
-    true.replace(edges, edges)
-    return true.runs(low, high)
+    edges = channel.send(GetTrueRows(where)) if where else edges_of(low, high)
+    return TrueRows.of(edges).runs(low, high)
+
+
+def listed_rows(channel: _Readable, listing: Listing) -> TrueRows:
+    """The rows that pass, of the episodes that do."""
+    listed = ((e.step_id, e.rows) for e in listing.keep(channel.episodes(listing.query)))
+    steps, rows = np.fromiter(itertools.chain.from_iterable(listed), np.int64).reshape(-1, 2).T
+    _, steps, rows = passing(channel, listing.filters.where, steps, steps + rows)
+    return TrueRows.of(edges_of(steps, steps + rows))
 
 
 def one_pass(channel: _Readable, listing: Listing, options: SampleOptions) -> Iterator[Columns]:

@@ -15,6 +15,7 @@ from replaysvc_core.arrays import Columns
 from replaysvc_core.assemble import Assembler, Recipe
 from replaysvc_core.errors import ReplayError, SampleTimeout, Unreachable
 from replaysvc_core.requests import DrawBatches, NoteUse
+from replaysvc_core.strings import size_of
 from replaysvc_core.threads import OnDemand, Signal, join_named
 
 _MAX_PER_REQUEST = 128
@@ -181,13 +182,13 @@ class Prefetcher:
                 self._publish([_Slot(None, error)])
                 return
             if recipes:
-                most = max(2, _MOST_BYTES // sum(a.nbytes for a in recipes[0].arrays.values()))
+                most = max(2, _MOST_BYTES // sum(map(size_of, recipes[0].arrays.values())))
                 self._max_depth = min(self._max_depth, most)
                 self._min_depth, self._depth = min(self._min_depth, most), min(self._depth, most)
-                wait, cursor = None, self._fetcher.cursor
+                wait, cursor, is_ready = None, self._fetcher.cursor, recipes[0].is_ready
                 self._publish(
                     [
-                        _Slot(r, None, cursor) if r.gathers else _Slot(None, r.arrays, cursor)
+                        _Slot(None, r.arrays, cursor) if is_ready else _Slot(r, None, cursor)
                         for r in recipes
                     ]
                 )

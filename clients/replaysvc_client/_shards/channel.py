@@ -156,6 +156,8 @@ class ShardedChannel:
                 return balance(dataset, seating)
             case requests.UpdateSteps(update):
                 return self._update(seating, update)
+            case requests.FillField():
+                return self._fill(seating, request)
             case requests.ListDatasets():
                 return merging.merge_datasets(*self._ask_all(seating, request))
             case requests.GetInfo():
@@ -331,6 +333,16 @@ class ShardedChannel:
         return self._dataset.each(
             seating, lambda n: kind(own[numbers == n]), numbers=np.unique(numbers).tolist()
         )
+
+    def _fill(self, seating: Seating, request: requests.FillField) -> int:
+        numbers, own = seating.sharing.own_steps(request.steps)
+
+        def fill(number: int) -> int:
+            its = numbers == number
+            share = requests.FillField(request.field, own[its], request.values[its])
+            return self._dataset.shard(seating, number).send(share)
+
+        return sum(in_parallel(fill, np.unique(numbers).tolist()))
 
     def _update(self, seating: Seating, update: Update) -> UpdateReply:
         numbers, steps = seating.sharing.own_steps(update.step_id)

@@ -10,10 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from replaysvc_client._write.copy_notes import CopyNotes
+from replaysvc_client._write.deriving import Filler
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import Conflict, DatasetGone, InvalidInput, NotFound, SchemaError
-from replaysvc_core.fields import Field, describe, field_to_json
+from replaysvc_core.fields import Field, field_to_json
+from replaysvc_core.fields.field import BFLOAT16
 from replaysvc_core.fields.names import FLAGS, PRIORITY, SET, STEP_ID, guess_role, is_reward
 from replaysvc_core.info import (
     LIMITER_SETTINGS,
@@ -22,7 +24,8 @@ from replaysvc_core.info import (
     EpisodeInfo,
     Lifetime,
 )
-from replaysvc_core.requests import Channel, Configure, GetSchema, SetTags
+from replaysvc_core.requests import Channel, Configure, GetSchema, ReadRows, SetTags
+from replaysvc_core.rows import read_rows
 from replaysvc_core.schema import Schema, Table
 from replaysvc_core.update import ROW_MASK
 from replaysvc_core.upload import Link
@@ -51,10 +54,6 @@ class _Handle(Protocol):
     def info(self) -> DatasetInfo: ...
 
     def episodes(self) -> Iterable[EpisodeInfo]: ...
-
-    def episode(
-        self, episode_id: str, start: int | None, stop: int | None, fields: list[str]
-    ) -> Columns: ...
 
     def update(self, step_id: Any, *, priority: Any = None, fields: Any = None) -> None: ...
 
@@ -172,11 +171,12 @@ def _loses(field: Field, into: Field) -> bool:
     """Whether its values would be refused, or rounded without a word."""
     narrower = field.dtype.kind == into.dtype.kind == "f" and into.dtype < field.dtype
     unlike = field.kind.is_numeric != into.kind.is_numeric
+    narrower |= into.dtype_name == BFLOAT16 != field.dtype_name
     return narrower or unlike or (field.shape != into.shape and not into.lacks_shape)
 
 
 def _type(field: Field) -> str:
-    return describe(field.dtype, field.shape)
+    return f"{field.dtype_name} {list(field.shape)}"
 
 
 class _Copier:
@@ -190,7 +190,7 @@ class _Copier:
         # By the names to read: packed values, if the target packs them in the same way.
         self._fixed = {
             fields[old].packed_name(old)
-            if fields[old].codec == schema.fields[new].codec
+            if fields[old].codec == schema.fields[new].codec or fields[old].is_ragged
             else old: new
             for old, new in names.items()
             if not (fields[old].mutable and schema.fields[new].mutable)
@@ -208,7 +208,17 @@ class _Copier:
         rewards, self._new_rewards = Schema(fields).rewards, schema.rewards
         self._rewards = rewards if [names.get(name) for name in rewards] == schema.rewards else []
         sizes = (fields[n].row_bytes if n in self._fixed else fields[n].packed_bytes for n in names)
-        self._row_bytes = sum(sizes)
+        self._row_bytes = max(sum(sizes), (info := source.info()).stored_bytes // max(1, info.rows))
+        self._fields = schema.fields
+        # By the name that each is read under: the fields that may be derived after their rows went.
+        self._fillers = {
+            key: Filler(target._channel, new)
+            for key, new in self._fixed.items()
+            if new in schema.fields and schema.fields[new].derived
+        }
+        self._flag_of = {
+            new.removeprefix(SET): key for key, new in self._fixed.items() if new.startswith(SET)
+        }
         self._uploader = Uploader(target._channel, _PART_BYTES)
         self._there = {episode.id: episode for episode in target.episodes()}
         self._notes, self._target_info = CopyNotes(target._channel), target.info()
@@ -238,6 +248,8 @@ class _Copier:
 
     def finish(self) -> int:
         self._flush()
+        for filler in self._fillers.values():
+            filler.flush()
         self._target.flush()
         self._notes.save({*self._there, *self._copied})
         if self._conflicts:
@@ -270,7 +282,7 @@ class _Copier:
         stop = episode.first_row + episode.rows
         try:
             outgoing = self._outgoing(episode, id)
-            had = self._uploader.compare(outgoing)
+            had = self._uploader.compare(self._without_derived(outgoing))
             if had.rows > stop and not episode.running:
                 raise Conflict(f"episode {brief(id)} has more rows there", episode=id)
             if there := self._there.get(id) if had.rows else None:
@@ -319,12 +331,36 @@ class _Copier:
         step = max(1, _PART_BYTES // max(1, self._row_bytes))
         for start in range(max(episode.first_row, there.first_row), stop, step):
             rows = range(start, min(start + step, stop))
-            marks = self._source.episode(episode.id, rows.start, rows.stop, self._mark_names)
+            marks = _read(self._source, episode.id, rows, self._mark_names)
             self._send_marks(there.id, rows, marks, is_new=False)
+            for key in self._fillers:
+                self._send_derived(episode.id, there.id, rows, key)
+
+    def _without_derived(self, episode: Episode) -> Episode:
+        late = {self._fixed[key] for key in self._fillers}
+        kept = {name for name in self._fixed.values() if name.removeprefix(SET) not in late}
+        return dataclasses.replace(episode, read=lambda *rows: episode.read(*rows).only(kept))
+
+    def _send_derived(self, id: str, there: str, rows: range, key: str) -> None:
+        name = self._fixed[key]
+        field, flag = self._fields[name], self._flag_of[name]
+        here = _read(self._source, id, rows, [key, flag])
+        held = _read(self._target, there, rows, [field.packed_name(name), SET + name, STEP_ID])
+        values, both = field.kind.conform(name, field, here[key]), here[flag] & held[SET + name]
+        if not field.kind.same(values[both], held[field.packed_name(name)][both]):
+            raise Conflict(
+                f"episode {brief(there)} has other values of field {brief(name)} there: drop the "
+                "field there, and copy again",
+                episode=there,
+            )
+        if (lacking := here[flag] & ~both).any():
+            self._fillers[key].add(held[STEP_ID][lacking], values[lacking])
 
     def _outgoing(self, episode: EpisodeInfo, id: str) -> Episode:
         def read(start: int, stop: int) -> Table:
-            rows = self._source.episode(episode.id, start, stop, [*self._fixed, *self._mark_names])
+            rows = _read(
+                self._source, episode.id, range(start, stop), [*self._fixed, *self._mark_names]
+            )
             self._marks[id] = {name: rows[name] for name in self._mark_names}
             return Table(stop - start, {new: rows[old] for old, new in self._fixed.items()})
 
@@ -337,7 +373,7 @@ class _Copier:
             columns = read(rows.start, rows.start + 1).only(self._new_rewards).columns
             outgoing.earlier_score = -_total(columns)
         elif rows.start and self._rewards:
-            held = self._source.episode(episode.id, rows.start, rows.stop, self._rewards)
+            held = _read(self._source, episode.id, rows, self._rewards)
             outgoing.earlier_score = episode.score - _total(held)
         return outgoing
 
@@ -356,7 +392,7 @@ class _Copier:
         if not any(flags.any() for flags in wanted.values()):
             return
         try:
-            last = self._target.episode(id, -1, None, [STEP_ID])[STEP_ID][0]
+            last = self._target._channel.send(ReadRows(id, -1, None, [STEP_ID]))[STEP_ID][0]
         except NotFound:
             return
         steps = (last & ~ROW_MASK) + numbers
@@ -365,6 +401,10 @@ class _Copier:
                 self._target.update(steps[flags], priority=marks[name][flags])
             elif flags.any():
                 self._target.update(steps[flags], fields={self._mutable[name]: marks[name][flags]})
+
+
+def _read(handle: _Handle, id: str, rows: range, names: list[str]) -> Columns:
+    return read_rows(handle._channel, ReadRows(id, rows.start, rows.stop, names))
 
 
 def _total(rewards: Columns) -> float:

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaysvc_core.arrays import DTYPES, NATIVE, Array, flatten
+from replaysvc_core.arrays import DTYPES, NATIVE, Array, flatten, to_array
 from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import ReplayError, SchemaError
 from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import SET
+from replaysvc_core.ragged import cut_to_sizes, to_column
 from replaysvc_core.requests import Channel, schema_or_empty
 from replaysvc_core.schema import FLAG, Schema, Table
-from replaysvc_core.strings import objects, size_of, to_values
+from replaysvc_core.strings import is_arrays, mapped, objects, size_of, to_values
 from replaysvc_core.upload import untyped_dtype
 
 _PLAIN = {bool: "bool", int: "int64", float: "float32"}
@@ -29,6 +30,10 @@ _MAX_LAYOUTS = 4096
 _VALUE_OVERHEAD = 120
 _BOOLEANS = (bool, np.bool_)
 _STRINGS = (str, bytes)
+
+
+class _AnyLength(np.ndarray):
+    """One row's value of a ragged field. Rows of different lengths can then share a layout."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,6 +67,8 @@ def stack(rows: Sequence[Row]) -> Table:
         if name in layout.arrays:
             dtype, shape = layout.arrays[name]
             table.columns[name] = np.frombuffer(b"".join(column), dtype).reshape(len(rows), *shape)
+        elif type(column[0]) is _AnyLength:
+            table.columns[name] = objects([*map(np.asarray, column)])
         elif type(column[0]) in _STRINGS:
             table.columns[name] = objects(column)
         else:
@@ -72,9 +79,11 @@ def stack(rows: Sequence[Row]) -> Table:
 def batch_table(columns: Mapping[str, Any]) -> Table:
     """Flat columns as arrays, which may share the caller's memory."""
     table = Table(0, {})
-    for name, value in columns.items():
+    for name, value in cut_to_sizes(columns).items():
         is_plain = type(value) is np.ndarray and value.dtype in NATIVE
-        column, untyped = (value, False) if is_plain else to_values(name, value)
+        column, untyped = (value, False) if is_plain else to_column(name, value)
+        if not is_plain and is_arrays(column):
+            column = mapped(np.array, column)
         if not column.ndim or (table.columns and len(column) != table.rows):
             raise SchemaError(
                 f"field {brief(name)} needs one entry for each of the {table.rows or 'N'} "
@@ -118,10 +127,13 @@ class RowChecker:
         """A private, checked copy of a row. `past_first_row` is false for an episode's row 0."""
         key: list[Any] = [past_first_row]
         values = []
-        untyped = {}
+        untyped, ragged = {}, self.schema.ragged
         for name, value in row.items():
             kind = type(value)
-            if kind is np.ndarray and value.dtype in NATIVE:
+            if name in ragged and (array := to_array(name, value)[0]).ndim:
+                key += (name, array.dtype, array.shape[1:], len(array).bit_length(), _AnyLength)
+                value = array.copy().view(_AnyLength)
+            elif kind is np.ndarray and value.dtype in NATIVE:
                 key += (name, value.dtype, value.shape)
                 value = value.copy()
             elif kind in _NUMPY_SCALARS or (
@@ -235,7 +247,7 @@ def _new_layout(row: dict[str, Any], untyped: dict[str, str]) -> RowLayout:
 
 
 def _as_column(value: Any) -> Array:
-    return objects([value]) if type(value) in _STRINGS else np.asarray(value)[None]
+    return objects([value]) if type(value) in (*_STRINGS, _AnyLength) else np.asarray(value)[None]
 
 
 def _safe_range(source: np.dtype[Any], field: Field) -> tuple[float, float] | None:

@@ -18,6 +18,7 @@ from replaysvc_core.checks import brief
 from replaysvc_core.errors import ReplayError, SchemaError
 from replaysvc_core.fields.names import ENDINGS, FLAGS, SCALARS
 from replaysvc_core.schema import Table
+from replaysvc_core.strings import is_arrays
 from replaysvc_core.threads import OnDemand
 from replaysvc_core.update import check_priorities
 
@@ -140,6 +141,10 @@ def differ(last: Table, now: Table) -> Array:
     changed = np.zeros(now.rows, bool)
     for name, new in now.columns.items():
         old = last.columns.get(name)
+        if old is not None and (is_arrays(old) or is_arrays(new)):
+            pairs = zip(old, new, strict=True)
+            changed |= [len(a) + len(b) > 0 and not np.array_equal(a, b, True) for a, b in pairs]
+            continue
         if old is None or old.size != new.size:
             return np.ones(now.rows, bool)
         if old.dtype != new.dtype and old.dtype.kind == new.dtype.kind == "f":

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaysvc_client._write.environments import NO_EPISODE, Environments
+from replaysvc_client._write.episode_values import EpisodeValues
 from replaysvc_client._write.episodes import by_object
 from replaysvc_client._write.pending import Item, Pending
 from replaysvc_client._write.row_queue import RowQueue
@@ -78,6 +79,7 @@ class Writer:
         self._queue = queue
         self._envs, self._next_episode = Environments(), 0
         self._template: Template | None = None
+        self._episode_values = EpisodeValues()
         # A call takes effect by setting this. If Ctrl-C then stops it, the next call carries it
         # out.
         self._change: _Change | None = None
@@ -136,8 +138,12 @@ class Writer:
             if starts and self._tags:
                 items.append(Pending.tagging({episode: self._tags}))
             after = NO_EPISODE if ends else episode
-            self._apply(_Change(items, lane, after, self._next_episode + starts, actions, episode))
-            if not (starts or self._keeps) and Template.suits(row, taken):
+            following = self._next_episode + starts
+            self._apply(
+                _Change(self._carried(items, following), lane, after, following, actions, episode)
+            )
+            is_simple = not (starts or self._keeps or self._checker.schema.per_episode)
+            if is_simple and Template.suits(row, taken):
                 self._template = Template(row, taken.layout)
 
     def add_batch(
@@ -449,7 +455,14 @@ class Writer:
             )
         if self._tags and starts.any():
             items.append(Pending.tagging(dict.fromkeys(episodes[starts].tolist(), self._tags)))
-        return _Change(items, lanes, after, following, actions, episodes)
+        return _Change(self._carried(items, following), lanes, after, following, actions, episodes)
+
+    def _carried(self, items: list[Item], following: int) -> list[Item]:
+        """With the fields that are per episode. `following` is the next episode after them."""
+        if not (fields := self._checker.schema.per_episode):
+            return items
+        envs, new = self._envs, range(self._next_episode, following)
+        return self._episode_values.carry(items, fields, new, lambda: envs.episode[envs.running()])
 
     def _shift(
         self, table: Table, lanes: Array, starts: Array, ends: Array

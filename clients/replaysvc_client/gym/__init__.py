@@ -151,7 +151,11 @@ class _BatchRecording:
         base = env.unwrapped
         self._is_native = not isinstance(base, (SyncVectorEnv, AsyncVectorEnv))
         # Arrays that the environment may be reusing, with the endings at which it looked so.
-        self._suspects = {leaf.name: 0 for leaf in self._observation if leaf.field.shape}
+        self._suspects = {
+            leaf.name: 0
+            for leaf in self._observation
+            if leaf.field.shape and not leaf.field.is_ragged
+        }
         if self._mode is AutoresetMode.SAME_STEP and isinstance(base, SyncVectorEnv):
             base.envs[:] = map(_KeepFinalObservation, base.envs)
             self._suspects.clear()

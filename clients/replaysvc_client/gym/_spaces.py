@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -11,14 +13,14 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from replaysvc_client._dataset import Dataset, channel_of
-from replaysvc_core.arrays import DTYPES, Array, Columns, convert
+from replaysvc_core.arrays import DTYPES, Array, Columns, convert, to_array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import Conflict, InvalidInput, SchemaError
 from replaysvc_core.fields import Field, describe, field_to_json
 from replaysvc_core.fields.names import SCALARS, guess_role
 from replaysvc_core.requests import Configure, schema_or_empty
 from replaysvc_core.schema import narrowed
-from replaysvc_core.strings import TEXT, to_values
+from replaysvc_core.strings import TEXT, objects, to_values
 
 _MIN_IMAGE_SIDE = 8
 
@@ -33,17 +35,36 @@ class Leaf:
     # Classes count from zero, wherever a discrete space starts.
     start: Array | None = None
 
-    def find(self, value: Any) -> Array:
+    # In a Sequence: the keys within its elements, and whether those come stacked.
+    inner: tuple[Hashable, ...] = ()
+    is_stacked: bool = True
+
+    def find(self, value: Any, *, batched: bool = False) -> Array:
         try:
-            for key in self.path:
-                value = value[key]
+            value = _follow(value, self.path)
+            if self.field.is_ragged:
+                return objects([*map(self._elements, value)]) if batched else self._elements(value)
         except (LookupError, TypeError):
             raise SchemaError(f"field {brief(self.name)} is missing from {brief(value)}") from None
         return to_values(self.name, value)[0]
 
+    def _elements(self, sequence: Any) -> Array:
+        inner = self.inner
+        parts = (
+            _follow(sequence, inner) if self.is_stacked else [_follow(e, inner) for e in sequence]
+        )
+        return to_array(self.name, parts)[0]
+
     def copy(self, array: Array, *, batched: bool = False) -> Array:
         """One environment's value as it is stored, or a batch of them, in memory of its own."""
         dtype, shape = self.field.dtype, self.field.shape
+        if self.field.is_ragged:
+            rows = [
+                a - self.start if self.start is not None and len(a) else a.copy()
+                for a in (array if batched else [array])
+            ]
+            column = self.field.kind.conform(self.name, self.field, objects(rows))
+            return column if batched else np.asarray(column[0])
         batch, given = array.shape[:batched], array.shape[batched:]
         if given != shape and [n for n in given if n != 1] != [n for n in shape if n != 1]:
             raise SchemaError(
@@ -77,7 +98,7 @@ def read_batch(leaves: Sequence[Leaf], value: Any, wanted: Array) -> Columns:
     """A copy for all environments. Only the values of the `wanted` ones need make sense."""
     columns = {}
     for leaf in leaves:
-        column = leaf.find(value)
+        column = leaf.find(value, batched=True)
         if column.shape[:1] != wanted.shape:
             raise SchemaError(
                 f"field {brief(leaf.name)} needs one entry for each of the {len(wanted)} "
@@ -86,7 +107,7 @@ def read_batch(leaves: Sequence[Leaf], value: Any, wanted: Array) -> Columns:
         if wanted.all():
             columns[leaf.name] = leaf.copy(column, batched=True)
         else:
-            columns[leaf.name] = leaf.field.zeros(len(wanted))
+            columns[leaf.name] = leaf.field.kind.packed_zeros(leaf.field).repeat(len(wanted), 0)
             if wanted.any():
                 columns[leaf.name][wanted] = leaf.copy(column[wanted], batched=True)
     return columns
@@ -125,15 +146,23 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
 def space_leaves(
     space: Space[Any], name: str, role: str, path: tuple[Hashable, ...] = (), strict: bool = True
 ) -> Iterator[Leaf]:
-    """The arrays and texts in a space. Graphs and sequences are refused.
+    """The arrays and texts in a space. Graphs, and sequences within sequences, are refused.
 
-    Unless it is `strict`, those and the texts are left out.
+    Unless it is `strict`, those, all sequences and the texts are left out.
     """
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, part in parts:
             inner = f"{name}/{key}" if name else str(key)
             yield from space_leaves(part, inner, role, (*path, key), strict)
+        return
+    if isinstance(space, spaces.Sequence) and strict:
+        for leaf in space_leaves(space.feature_space, name, role):
+            if leaf.field.is_ragged or not leaf.field.kind.is_numeric:
+                raise InvalidInput(f"cannot record {name!r}, a Sequence of sequences or of text")
+            count = None if isinstance(leaf.field.classes, tuple) else leaf.field.classes
+            field = dataclasses.replace(leaf.field, shape=(None, *leaf.field.shape), classes=count)
+            yield Leaf(leaf.name, path, field, leaf.start, leaf.path, space.stack)
         return
     classes: int | tuple[int, ...] | None = None
     if isinstance(space, spaces.Discrete):
@@ -147,13 +176,17 @@ def space_leaves(
             return
         raise InvalidInput(
             f"cannot record {name!r}, whose space is {space}: expected Box, Discrete, "
-            "MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of those"
+            "MultiDiscrete, MultiBinary or Text, or a Dict, Tuple or Sequence of those"
         )
     if role == "observation" and guess_role(name) == "log":
         role = "log"
     start = np.asarray(getattr(space, "start", 0), np.int64)
     field = Field(np.dtype(space.dtype), tuple(space.shape or ()), role, role == "log", classes)
     yield Leaf(name, path, field, start if start.any() else None)
+
+
+def _follow(value: Any, keys: tuple[Hashable, ...]) -> Any:
+    return functools.reduce(operator.getitem, keys, value)
 
 
 def _is_image(space: Space[Any]) -> bool:

@@ -24,7 +24,14 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("replaysvc_client.torch needs torch: pip install torch") from error
 
 from replaysvc_client.torch._delivery import Delivery, StagingAssembler
-from replaysvc_client.torch._devices import Batch, indexed, to_device, to_tensor
+from replaysvc_client.torch._devices import (
+    Batch,
+    bfloat16_fields,
+    indexed,
+    to_device,
+    to_tensor,
+    with_bfloat16,
+)
 from replaysvc_client.torch._normalizer import Normalizer
 from replaysvc_client.torch._windows import Windows
 
@@ -55,10 +62,16 @@ class _TensorStream(IterableDataset[Batch]):
 
     def __init__(
         self,
+        data: Sampleable,
+        aliases: Mapping[str, Any],
         open_stream: Callable[..., Stream],
         device: str | torch.device,
         cache_device: str | torch.device | None,
     ) -> None:
+        """`aliases` has the keys of a batch that stand for a field of another name."""
+        self._data, self._aliases = data, aliases
+        # The keys of the last batch, and those that are to be bfloat16.
+        self._keys, self._bfloat16 = set[str](), set[str]()
         self._device = indexed(torch.device(device))
         self._cache_device = None if cache_device is None else indexed(torch.device(cache_device))
         # Opening a stream checks the options and picks a seed, and fetches nothing.
@@ -145,7 +158,12 @@ class _TensorStream(IterableDataset[Batch]):
             if self._cache_device is not None:
                 stream._assembler = StagingAssembler(self._cache_device, stream._own_cache())
             self._stream, self._delivery = stream, delivery
-        return self._delivery.deliver(next(self._stream))
+        batch = self._delivery.deliver(next(self._stream))
+        if batch.keys() != self._keys:
+            names = bfloat16_fields(self._data)
+            aliases = {key for key, name in self._aliases.items() if name in names}
+            self._keys, self._bfloat16 = set(batch), names - self._aliases.keys() | aliases
+        return with_bfloat16(batch, self._bfloat16) if self._bfloat16 else batch
 
 
 class BatchStream(_TensorStream):
@@ -177,7 +195,7 @@ class BatchStream(_TensorStream):
         **options: Unpack[StreamKeywords],
     ) -> None:
         open_stream = functools.partial(data.stream, batch_size, length, **reusable(options))
-        super().__init__(open_stream, device, cache_device)
+        super().__init__(data, {}, open_stream, device, cache_device)
 
 
 class TransitionStream(_TensorStream):
@@ -195,11 +213,14 @@ class TransitionStream(_TensorStream):
         device: str | torch.device = "cpu",
         **options: Unpack[TransitionKeywords],
     ) -> None:
-        super().__init__(
-            functools.partial(stream_transitions, data, batch_size, **reusable(options)),
-            device,
-            None,
-        )
+        given: dict[str, Any] = {"obs": "obs", "action": "action"} | reusable(options)
+        aliases = {
+            key: given.get(key.removeprefix("next_"))
+            for key in ("obs", "next_obs", "action", "goal")
+        }
+        aliases = {key: name for key, name in aliases.items() if isinstance(name, str)}
+        open_stream = functools.partial(stream_transitions, data, batch_size, **given)
+        super().__init__(data, aliases, open_stream, device, None)
 
 
 def _shared(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from replaysvc_client._sampleable import Sampleable
 from replaysvc_core.arrays import Array
+from replaysvc_core.fields.field import BFLOAT16
 
 # Tensors, except that text stays a numpy array of strings.
 Batch = dict[str, Any]
@@ -29,6 +31,26 @@ def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
         return to_device(value, device)
     return value if value.dtype.kind in "OSU" else to_tensor(value, device)
+
+
+def with_bfloat16(batch: Batch, names: Collection[str]) -> Batch:
+    """Those fields' float32 values came from bfloat16, so nothing is rounded."""
+    return {
+        key: with_bfloat16(value, names)
+        if isinstance(value, dict)
+        else value.bfloat16()
+        if key in names
+        else value
+        for key, value in batch.items()
+    }
+
+
+def bfloat16_fields(data: Sampleable) -> set[str]:
+    """The fields that all datasets have as bfloat16."""
+    schemas = [member._schema() for member, weight in data._members().items() if weight]
+    return set.intersection(
+        *({n for n, f in s.fields.items() if f.codec == BFLOAT16} for s in schemas)
+    )
 
 
 def to_tensor(array: Array, device: torch.device) -> torch.Tensor:

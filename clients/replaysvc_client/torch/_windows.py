@@ -14,7 +14,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from replaysvc_client._dataset import channel_of
 from replaysvc_client._read.passes import pass_options, passing
 from replaysvc_client._readable import Readable
-from replaysvc_client.torch._devices import Batch
+from replaysvc_client.torch._devices import Batch, bfloat16_fields, with_bfloat16
 from replaysvc_core.arrays import Array
 from replaysvc_core.assemble import Assembler
 from replaysvc_core.checks import brief
@@ -34,8 +34,9 @@ class _Window(dict[str, Any]):
     source: dict[str, tuple[torch.Tensor, tuple[torch.Tensor, ...]]]
 
     @classmethod
-    def split(cls, batch: Mapping[str, Array]) -> list[Batch]:
+    def split(cls, batch: Mapping[str, Array], bfloat16: set[str]) -> list[Batch]:
         tensors = {name: torch.as_tensor(a) for name, a in batch.items() if not a.dtype.hasobject}
+        tensors = with_bfloat16(tensors, bfloat16)
         source = {name: (whole, whole.unbind()) for name, whole in tensors.items()}
         # DataLoader's own collate function refuses an array of objects, and takes a list.
         columns = [source[name][1] if name in source else a.tolist() for name, a in batch.items()]
@@ -103,6 +104,7 @@ class Windows(torch.utils.data.Dataset[Batch]):
                 "Windows has each window once, so it cannot balance: use BatchStream"
             )
         self._data, self._options, channel = data, checked, channel_of(data)
+        self._bfloat16 = bfloat16_fields(data)
         # Kept between batches, since fresh memory costs as much as decoding JPEG into it.
         self._assembler = Assembler(in_parallel)
         episodes = listing.keep(channel.episodes(listing.query))
@@ -133,7 +135,7 @@ class Windows(torch.utils.data.Dataset[Batch]):
         recipe = channel_of(self._data).windows(ReadWindows.at(steps, self._options))
         batch = self._assembler.assemble(recipe)
         del batch["sample/lengths"]
-        return _Window.split(batch)
+        return _Window.split(batch, self._bfloat16)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_assembler": Assembler(in_parallel)}

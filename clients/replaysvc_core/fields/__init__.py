@@ -1,6 +1,6 @@
 """Fields: their names, their declarations, and the kinds that handle their values."""
 
-from replaysvc_core.fields import jpeg, text, video
+from replaysvc_core.fields import bfloat16, heaped, jpeg, text, video
 from replaysvc_core.fields.declaration import field_to_json, parse_field, restated
 from replaysvc_core.fields.field import KINDS, LARGE_ROW_BYTES, Field, codec_names, describe
 from replaysvc_core.fields.numbers import unexpected_bytes
@@ -10,9 +10,11 @@ __all__ = [
     "KINDS",
     "LARGE_ROW_BYTES",
     "Field",
+    "bfloat16",
     "codec_names",
     "describe",
     "field_to_json",
+    "heaped",
     "jpeg",
     "parse_field",
     "restated",

@@ -10,8 +10,8 @@ from replaysvc_core.arrays import DTYPES
 from replaysvc_core.checks import brief, check_count, check_field_name
 from replaysvc_core.codecs import DEFAULT_CODEC, codec_to_json
 from replaysvc_core.errors import SchemaError
-from replaysvc_core.fields.field import KINDS, Field, codec_names
-from replaysvc_core.fields.names import FLAGS, ROLES, SCALARS, guess_role
+from replaysvc_core.fields.field import BFLOAT16, KINDS, Field, codec_names
+from replaysvc_core.fields.names import FLAGS, ROLES, SCALARS, guess_role, is_outcome
 from replaysvc_core.strings import TEXT
 
 _MAX_ROW_BYTES = 2**30
@@ -21,15 +21,17 @@ _MAX_DIMENSIONS = 16
 def field_to_json(field: Field) -> dict[str, Any]:
     classes = list(field.classes) if isinstance(field.classes, tuple) else field.classes
     return {
-        "dtype": field.dtype.name,
+        "dtype": field.dtype_name,
         "shape": list(field.shape),
         "role": field.role,
         "optional": field.optional,
         "classes": classes,
         "mutable": field.mutable,
-        **codec_to_json(field.codec),
+        **({} if field.codec == BFLOAT16 else codec_to_json(field.codec)),
         **({} if field.durable else {"durable": False}),
         **({"quality": field.quality} if field.quality else {}),
+        **({} if field.per == "row" else {"per": field.per}),
+        **({"derived": True} if field.derived else {}),
     }
 
 
@@ -41,18 +43,24 @@ def parse_field(name: str, spec: Any) -> Field:
     keys = [key.name for key in dataclasses.fields(Field)]
     if isinstance(spec, Mapping):
         spec = {key: value for key, value in spec.items() if value is not None or key not in keys}
+        if str(getattr(spec.get("dtype"), "__name__", spec.get("dtype"))).endswith(BFLOAT16):
+            if spec.get("codec", BFLOAT16) not in (BFLOAT16, DEFAULT_CODEC):
+                raise SchemaError(f"{label}: bfloat16 takes no codec")
+            spec |= {"dtype": "float32", "codec": BFLOAT16}
         for kind in KINDS:
             if kind.dtype and isinstance(codec := spec.get("codec"), str) and codec == kind.codec:
                 spec.setdefault("dtype", kind.dtype)
     if not isinstance(spec, Mapping) or "dtype" not in spec or not set(spec) <= set(keys):
         raise SchemaError(f"{label} needs a dict with dtype and any of {keys[1:]}: {brief(spec)}")
     dtype = _parse_dtype(label, spec["dtype"])
-    shape = _parse_sizes(f"{label}: shape", spec.get("shape", ()))
+    shape = _parse_shape(f"{label}: shape", spec.get("shape", ()))
     if name in SCALARS and shape == (1,):
         shape = ()
     if name in FLAGS and shape:
         raise SchemaError(f"{label} must be one value per row, got shape {list(shape)}")
-    optional, mutable = (_parse_switch(label, spec, key) for key in ("optional", "mutable"))
+    optional, mutable, derived = (
+        _parse_switch(label, spec, key) for key in ("optional", "mutable", "derived")
+    )
     durable = _parse_switch(label, spec, "durable", default=True)
     if not (durable or mutable):
         raise SchemaError(f"{label}: durable=False is for a field that has mutable=True")
@@ -70,10 +78,23 @@ def parse_field(name: str, spec: Any) -> Field:
     codec = spec.get("codec", DEFAULT_CODEC)
     if not isinstance(codec, str) or codec not in codec_names():
         raise SchemaError(f"{label}: codec must be one of {codec_names()}, got {brief(codec)}")
-    optional = optional or mutable or role == "log"
+    if codec == BFLOAT16 and dtype != np.float32:
+        raise SchemaError(f"{label}: give bfloat16 as its dtype, and no codec")
+    if (per := spec.get("per", "row")) not in ("row", "episode"):
+        raise SchemaError(f"{label}: per must be 'row' or 'episode', got {brief(per)}")
+    if per == "episode" and (mutable or role == "log" or name in FLAGS or is_outcome(name, role)):
+        raise SchemaError(f"{label} cannot be per episode, as it is mutable or tells of each step")
+    if derived and (mutable or per == "episode" or role == "log" or name in (*SCALARS, "discount")):
+        raise SchemaError(
+            f"{label} cannot be derived, as it is mutable, per episode, a log, a flag or the "
+            "reward: use another name"
+        )
+    optional = optional or mutable or derived or role == "log"
     if (quality := spec.get("quality")) is not None:
         quality = check_count(quality, f"{label}: quality", 1, 100)
-    field = Field(dtype, shape, role, optional, classes, mutable, codec, durable, quality)
+    field = Field(
+        dtype, shape, role, optional, classes, mutable, codec, durable, quality, per, derived
+    )
     field = field.kind.declare(name, field)
     if len(shape) > _MAX_DIMENSIONS or field.row_bytes > _MAX_ROW_BYTES:
         raise SchemaError(
@@ -107,8 +128,16 @@ def _parse_dtype(label: str, dtype: Any) -> np.dtype[Any]:
         name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
         return TEXT if name == TEXT.name else DTYPES[name]
     except (TypeError, ValueError, KeyError, SyntaxError, Warning):
-        known = [*DTYPES, TEXT.name]
+        known = [*DTYPES, BFLOAT16, TEXT.name]
         raise SchemaError(f"{label}: dtype must be one of {known}, got {brief(dtype)}") from None
+
+
+def _parse_shape(label: str, shape: Any) -> tuple[int | None, ...]:
+    if isinstance(shape, (list, tuple)) and any(size is None for size in shape[1:]):
+        raise SchemaError(f"{label}: only the first axis may be None, got {brief(shape)}")
+    if isinstance(shape, (list, tuple)) and shape and shape[0] is None:
+        return None, *_parse_sizes(label, shape[1:])
+    return _parse_sizes(label, shape)
 
 
 def _parse_sizes(label: str, sizes: Any) -> tuple[int, ...]:

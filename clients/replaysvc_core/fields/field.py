@@ -19,15 +19,16 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from replaysvc_core.arrays import DTYPES, Array
+from replaysvc_core.arrays import DTYPES, Array, Columns
 from replaysvc_core.checks import brief
-from replaysvc_core.codecs import CODECS, DEFAULT_CODEC, PackedChunks
+from replaysvc_core.codecs import CODECS, DEFAULT_CODEC
 from replaysvc_core.errors import SchemaError
 from replaysvc_core.fields.names import FLAGS, is_reward
 from replaysvc_core.strings import objects, same_values
 
 # Fields with rows of this size or more are stored and sent as compressed chunks.
 LARGE_ROW_BYTES = 1024
+BFLOAT16 = "bfloat16"
 # Given spans and a function, it returns what that makes of each span's bytes, as objects.
 Heap = Callable[[Array, Callable[[memoryview], object]], Array]
 # Turns a column into an array of bytes objects.
@@ -40,19 +41,22 @@ class Field:
 
     Attributes:
         dtype: Bool, an integer or a float of at most 64 bits, or `str` for text.
-        shape: The shape of one row's value.
+        shape: The shape of one row's value. If rows differ in their first axis, that is None.
         role: "observation", "action", "extra" or "log". Batches leave logs out by default.
         optional: Whether a row may lack the field. It then reads as zeros.
         classes: For a discrete field, how many values it takes, or that for each element.
         mutable: Whether `Dataset.update` may replace its values.
         codec: "blosc", which loses nothing, or "jpeg" or "video" for uint8 grey or RGB pictures.
+            The dtype "bfloat16" stands for float32 with the codec of that name.
         durable: False makes a mutable field a cache, whose values are overwritten in place and
             never synced. After a crash each one is an old value, the new one, or unset.
         quality: With "jpeg" or "video", the quality from 1 to 100 at which pixels are encoded.
+        per: "row", or "episode" for one value that all of an episode's rows share.
+        derived: Whether `Dataset.derive` fills it in.
     """
 
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     role: str
     optional: bool = False
     classes: int | tuple[int, ...] | None = None
@@ -60,10 +64,12 @@ class Field:
     codec: str = DEFAULT_CODEC
     durable: bool = True
     quality: int | None = None
+    per: str = "row"
+    derived: bool = False
 
     @cached_property
     def kind(self) -> Kind:
-        return next(kind for kind in KINDS if kind.claims(self))
+        return max((kind for kind in KINDS if kind.claims(self)), key=lambda kind: kind.rank)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -92,13 +98,22 @@ class Field:
         """Whether the field is to take its shape from its first value."""
         return self.kind.infers_shape and not self.shape
 
+    @property
+    def is_ragged(self) -> bool:
+        return None in self.shape
+
+    @property
+    def dtype_name(self) -> str:
+        """As a declaration gives it."""
+        return BFLOAT16 if self.codec == BFLOAT16 else self.dtype.name
+
     def zeros(self, *sizes: int) -> Array:
         """What rows that lack the field read as."""
         return self.kind.zeros(self, (*sizes, *self.shape))
 
     def packed_name(self, name: str) -> str:
         """The name under which a read gives the field's packed values."""
-        return f"sample/{self.codec}/{name}" if self.kind.is_packed else name
+        return f"sample/{self.kind.codec or 'packed'}/{name}" if self.kind.is_packed else name
 
 
 # The stored type of a field whose values lie in a heap: the start and the stop of each one's bytes.
@@ -116,14 +131,19 @@ class Kind(abc.ABC):
     # The `codec` by which a declaration asks for this kind, and the dtype that it then implies.
     codec: ClassVar[str | None] = None
     dtype: ClassVar[str | None] = None
+    # Of several kinds that claim a field, the one with the highest rank has it.
+    rank: ClassVar[int] = 1
     # Whether reads give numbers; and whether those are also what is stored, so that the store can
     # sum them and replace them.
     is_numeric: ClassVar[bool] = True
     is_plain: ClassVar[bool] = False
+    # Whether each is as many numbers, which the store can read as cheaply as plain ones.
+    is_fixed: ClassVar[bool] = False
     # Whether a read gives back every bit that was written.
     is_exact: ClassVar[bool] = True
     # Whether `pack` turns values into bytes, which writers may also give in their place.
     is_packed: ClassVar[bool] = False
+    takes_classes: ClassVar[bool] = False
     # Whether a declaration may leave the shape to `shape_of`.
     infers_shape: ClassVar[bool] = False
     # If a packed picture is cheap to decode at a fraction of its size: (packed, shape, divisor).
@@ -153,7 +173,7 @@ class Kind(abc.ABC):
             raise SchemaError(f"{label}: quality is for a lossy codec, as in codec='jpeg'")
         if not self.is_plain and (name in (*FLAGS, "discount") or is_reward(name)):
             raise SchemaError(f"{label} must hold numbers, not {self.noun}")
-        if not self.is_plain and (field.mutable or field.classes is not None):
+        if (field.mutable and not self.is_fixed) or (field.classes and not self.takes_classes):
             raise SchemaError(f"{label} holds {self.noun}, so it cannot be mutable or have classes")
         return field
 
@@ -204,6 +224,11 @@ class Kind(abc.ABC):
         """The packed value of one row that lacks the field."""
         return field.zeros(1)
 
+    def all_zeros(self, field: Field, packed: Array) -> bool:
+        """Whether each row holds what an absent one does."""
+        zeros = self.take(self.packed_zeros(field), np.zeros(len(packed), np.intp))
+        return not (packed != zeros).any()
+
     # Storing.
 
     def stored(self, field: Field) -> Field:
@@ -212,14 +237,18 @@ class Kind(abc.ABC):
     def is_chunked(self, field: Field) -> bool:
         return field.stored.row_bytes >= LARGE_ROW_BYTES
 
-    def store(self, field: Field, packed: Array) -> Array | PackedChunks:
-        """A packed column as the journal holds it. An array of objects goes into a heap."""
-        return CODECS[field.codec].encode_column(packed) if field.storage == "chunks" else packed
+    def store(self, field: Field, packed: Array) -> Array:
+        """A packed column in the stored type, or as strings or bytes that go into a heap."""
+        return packed
 
     # Gathering. The codec of a chunked field decodes it, so that a learner can do that.
 
     def gather(self, field: Field, stored: Array, heap: Heap) -> Array:
         """The packed values that these rows of the stored column stand for."""
+        return self.widen(field, stored)
+
+    def widen(self, field: Field, stored: Array) -> Array:
+        """The same for a kind that `is_fixed`, and so needs no heap."""
         return stored
 
     def from_files(self, files: Mapping[int, bytes], copies: Array) -> Array:
@@ -229,16 +258,22 @@ class Kind(abc.ABC):
     def unpack(self, field: Field, packed: Array) -> Array:
         return packed
 
+    def present(self, name: str, field: Field, packed: Array, width: int | None) -> Columns:
+        """What a read gives for a column. `dense` finishes it, which a learner can do.
+
+        `width` is the field's `pad_to`.
+        """
+        return {name: self.unpack(field, packed)}
+
     def zeros(self, field: Field, shape: tuple[int, ...]) -> Array:
         return np.zeros(shape, field.dtype)
 
 
-# A field has the first of these kinds that claims it.
 KINDS: list[Kind] = []
 
 
 def register(kind: Kind) -> None:
-    KINDS.insert(0, kind)
+    KINDS.append(kind)
 
 
 def codec_names() -> list[str]:
@@ -246,5 +281,5 @@ def codec_names() -> list[str]:
     return list(dict.fromkeys([*CODECS, *filter(None, (kind.codec for kind in KINDS))]))
 
 
-def describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
+def describe(dtype: np.dtype[Any], shape: tuple[Any, ...]) -> str:
     return f"{'str' if dtype.kind in 'OU' else dtype} {list(shape)}"

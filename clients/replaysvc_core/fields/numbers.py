@@ -5,16 +5,17 @@ import numpy as np
 from replaysvc_core.arrays import Array, convert
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import SchemaError
-from replaysvc_core.fields.field import KINDS, Field, Kind, describe
+from replaysvc_core.fields.field import Field, Kind, describe, register
 from replaysvc_core.fields.names import SCALARS
-from replaysvc_core.strings import is_bytes
+from replaysvc_core.ragged import padded, sizes_of
+from replaysvc_core.strings import is_arrays, is_bytes
 
 
 class Numbers(Kind):
     """Any field that no other kind claims."""
 
-    noun = "numbers"
-    is_plain = True
+    noun, rank = "numbers", 0
+    is_plain = is_fixed = takes_classes = True
 
     def claims(self, field: Field) -> bool:
         return True
@@ -27,6 +28,10 @@ class Numbers(Kind):
 
 def conform_numbers(name: str, field: Field, column: Array) -> Array:
     """The column in the field's dtype, if it has the field's shape and keeps to its classes."""
+    if is_arrays(column):
+        if np.ptp(sizes_of(column)):
+            raise not_rectangular(name)
+        column = padded(name, column)
     if column.dtype.hasobject:
         raise wrong_type(name, field, column)
     if column.shape[1:] != field.shape:
@@ -58,6 +63,13 @@ def wrong_type(name: str, field: Field, column: Array) -> SchemaError:
     )
 
 
+def not_rectangular(name: str) -> SchemaError:
+    return SchemaError(
+        f"field {brief(name)} is not a rectangular array: if its rows differ in length, declare it "
+        "with a shape such as [None, 3]"
+    )
+
+
 def unexpected_bytes(name: str) -> SchemaError:
     return SchemaError(
         f"field {brief(name)} was given bytes: declare it with codec='jpeg' if they are JPEG "
@@ -65,4 +77,4 @@ def unexpected_bytes(name: str) -> SchemaError:
     )
 
 
-KINDS.append(Numbers())
+register(Numbers())

@@ -8,13 +8,13 @@ from replaysvc_core.codecs import DEFAULT_CODEC
 from replaysvc_core.errors import SchemaError
 from replaysvc_core.fields.field import SPANS, Field, Heap, Kind, describe, register
 from replaysvc_core.fields.numbers import wrong_type
-from replaysvc_core.strings import TEXT, is_text
+from replaysvc_core.strings import TEXT, as_text, is_text
 
 
 class Text(Kind):
     """Fields whose dtype is `str`. Their arrays hold objects."""
 
-    noun = "text"
+    noun, rank = "text", 2
     is_numeric = False
 
     def claims(self, field: Field) -> bool:
@@ -44,7 +44,7 @@ class Text(Kind):
         return SPANS
 
     def gather(self, field: Field, stored: Array, heap: Heap) -> Array:
-        return heap(stored, lambda data: str(data, "utf-8", "surrogatepass"))
+        return heap(stored, as_text)
 
     def zeros(self, field: Field, shape: tuple[int, ...]) -> Array:
         return np.full(shape, "", object)

@@ -9,7 +9,7 @@ import numpy as np
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.batches import FieldPlan
 from replaysvc_core.fields import Field
-from replaysvc_core.fields.names import SET, STEP_ID, is_outcome
+from replaysvc_core.fields.names import SET, SIZE, STEP_ID, is_outcome
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.ranges import distinct, heads, spread
 from replaysvc_core.sampling.episodes import EpisodeColumns, Ranges, drawn_stop
@@ -102,15 +102,22 @@ class Cells:
     def read(self, read_mutable: ReadMutable | None = None) -> Columns:
         """All arrays but those of the large fields, each `[sequences, ...]`."""
         arrays: Columns = {}
-        made = self._made
+        made, widths = self._made, self._options.pad_to or {}
         for fields, located in self._located:
             for name, packed in located.small().items():
-                arrays[name] = fields[name].kind.unpack(fields[name], packed)
+                field = fields[name]
+                arrays |= field.kind.present(name, field, packed, widths.get(name))
         for name, field in self._fields.items():
             if field.mutable and read_mutable:
-                arrays[name], is_set = read_mutable(name, self._of(name, self._steps))
+                values, is_set = read_mutable(name, self._of(name, self._steps))
+                arrays[name] = values.reshape(-1, *field.shape)
                 made[SET + name] = is_set & (self._of(name, self._steps, fill=False) != NO_STEP)
-        arrays = {n: arrays[n].reshape(self._shape_of(n)) for n in self._fields if n in arrays}
+        arrays = {
+            key: arrays[key].reshape(*self._shape_of(name)[:2], *arrays[key].shape[1:])
+            for name in self._fields
+            for key in (name, SIZE + name)
+            if key in arrays
+        }
         for key in arrays.keys() & self._schema.set_flags.keys():
             name, rows = key.removeprefix(SET), self._of(key, self._row_numbers, fill=False)
             field = self._schema.fields[name]

@@ -42,6 +42,10 @@ def sampled_fields(
     others = offsets_of(schema, options).keys() - fields.keys() - {"is_first"} if has_all else ()
     for name in named_fields(dataset, schema, others):
         raise InvalidInput(f"offsets names the log {brief(name)}: name it in fields too")
+    for name in (options.pad_to or {}).keys() - (schema.ragged & fields.keys()) if has_all else ():
+        raise InvalidInput(
+            f"pad_to names {brief(name)}, but the batch has no such field of any length"
+        )
     return fields
 
 
@@ -54,7 +58,8 @@ def offsets_of(schema: Schema, options: SampleOptions) -> dict[str, list[int]]:
 def batch_bytes(request: BatchRequest, fields: dict[str, Field]) -> tuple[int, str]:
     """The size of one batch of these fields, and what a refusal calls that."""
     options, offsets = request.options, (request.options.offsets or {}).values()
-    data = sum(field.row_bytes * options.cells(name) for name, field in fields.items())
+    widths = options.pad_to or {}
+    data = sum(f.row_bytes * options.cells(n) * widths.get(n, 1) for n, f in fields.items())
     planning = PLAN_BYTES * max(options.width, sum(map(len, set(map(tuple, offsets)))))
     what = f"the size in bytes of batch_size {request.shape[1]} by length {options.width}"
     return request.shape[1] * max(data, planning), what

@@ -19,6 +19,11 @@ class TrueRows:
         # is empty, so that every step has an edge below it.
         self._edges, self._below, self._count = np.full(2, -1), np.zeros(2, np.int64), 2
 
+    @classmethod
+    def of(cls, edges: Array) -> "TrueRows":
+        (rows := cls()).replace(edges, edges)
+        return rows
+
     @property
     def edges(self) -> Array:
         return self._edges[: self._count]

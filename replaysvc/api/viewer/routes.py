@@ -18,7 +18,7 @@ from replaysvc.api.workers import HttpCall, ThreadPools
 from replaysvc_core.fields.names import SET, STEP_ID
 from replaysvc_core.messages import Json, Message
 from replaysvc_core.requests import EditTags, GetEpisode, GetSchema, ReadRows
-from replaysvc_core.tags import tag_filter
+from replaysvc_core.tags import spelt_tags
 from replaysvc_core.update import ROW_MASK
 
 _D = "/viewer/api/datasets/{name}"
@@ -87,7 +87,7 @@ def add_viewer_routes(router: Router, workers: ThreadPools) -> None:
         def edit(given: queries.TagEdit) -> Json:
             before = (source := Source(service, call)).send(GetEpisode(id)).tags
             source.send(EditTags(id, given.add, given.remove))
-            return {"before": tag_filter(before)}
+            return {"before": spelt_tags(before)}
 
         return await write_json(workers, call, queries.TagEdit, edit)
 

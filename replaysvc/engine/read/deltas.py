@@ -28,7 +28,7 @@ def can_follow(catalog: Catalog, request: Follow, fields: dict[str, Field]) -> b
     return request.max_bytes is None or not (
         uses_priorities(request.options)
         or any(
-            f.mutable or (f.storage == "memory" and not f.kind.is_plain) for f in fields.values()
+            f.mutable or (f.storage == "memory" and not f.kind.is_fixed) for f in fields.values()
         )
         or size > request.max_bytes
     )

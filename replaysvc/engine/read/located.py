@@ -44,6 +44,7 @@ class LocatedRows:
         """`index` has each stretch's source, and `names` the small fields that may be read."""
         sources, small = catalog.sources, catalog.sources.small_fields
         self._catalog, self._start, self.rows = catalog, start, rows
+        self._schema = catalog.schema
         # The indices of the sources that are used, and each stretch's place among those.
         is_used = np.zeros(len(sources.rows), bool)
         is_used[index] = True
@@ -146,7 +147,7 @@ class LocatedRows:
         rows = np.minimum(stop[owner] - origin, step) - first
         keys = np.where(absent, ZEROS, number[owner] << CHUNK_BITS | chunk)
         copies = np.stack([keys, first * ~absent, rows], 1)
-        has_clips = CODECS[self._catalog.schema.fields[name].codec].has_clips
+        has_clips = CODECS[self._schema.fields[name].codec].has_clips
         return self._in_clips(name, copies, owner) if has_clips and len(copies) else copies
 
     def _in_clips(self, name: str, copies: Array, stretch: Array) -> Array:

@@ -40,11 +40,12 @@ from replaysvc_core.checks import brief
 from replaysvc_core.codecs import PackedChunks
 from replaysvc_core.errors import InvalidInput, NotFound
 from replaysvc_core.fields import Field
-from replaysvc_core.fields.names import PRIORITY, SET, STEP_ID
+from replaysvc_core.fields.names import PRIORITY, SET, SIZE, STEP_ID
 from replaysvc_core.info import EpisodeInfo
 from replaysvc_core.kernel.layouts import ZEROS
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.problems import Problems
+from replaysvc_core.ragged import dense, dense_bytes
 from replaysvc_core.ranges import spread
 from replaysvc_core.requests import (
     BatchRequest,
@@ -121,6 +122,7 @@ class Reader:
                     self._values, name, fields[name], steps, references[name]
                 )
             )
+            self._check_padded(reply.rows, reserve)
             for name, plan, located in cells.large():
                 reply.plans[name], copies = plan, plan.copies
                 if request.chunks != "none":
@@ -193,6 +195,7 @@ class Reader:
                     if field.mutable
                 }
             columns, steps = located.small(), spread(request.steps, request.rows)
+            self._check_padded(columns, reserve)
             for name, field in fields.items():
                 if field.mutable:
                     found = read_values(self._values, name, field, steps, references[name])
@@ -285,6 +288,7 @@ class Reader:
         stop: int | None,
         names: list[str] | None,
         reserve: Reserve = lambda nbytes: None,
+        once: bool = False,
     ) -> Columns:
         catalog = self._catalog
         with self._reading():
@@ -303,7 +307,8 @@ class Reader:
                 fields |= {n: f for n, f in mutable if not f.durable and SET + n in names}
                 self.may_have_given_ids |= STEP_ID in names
                 start, stop = self._range(slot, start, stop)
-                row_bytes = sum(field.row_bytes for field in fields.values())
+                single = {n: f for n, f in fields.items() if once and f.per == "episode"}
+                row_bytes = sum(f.row_bytes for n, f in fields.items() if n not in single)
                 row_bytes += sum(field.packed_bytes for field in packed.values())
                 self._limits.check(
                     "max_batch_bytes",
@@ -336,11 +341,26 @@ class Reader:
                     columns[name] = without_row_0(
                         key, schema.fields[key], flags, columns["is_first"]
                     )
-                elif name != "is_first":
+                elif field.storage == "chunks":
                     columns[name] = located.values(name, field, small, packed=False)
+                elif name != "is_first":
+                    columns |= field.kind.present(name, field, small[name], None)
+            keys = [
+                key
+                for name in names
+                for key in (name, SIZE + name)
+                if key == name or key in columns
+            ]
+            ones = [key for name in single for key in (name, SIZE + name, SET + name)] * (
+                start < stop
+            )
+            columns |= {key: columns[key][:1] for key in ones if key in columns}
+            self._check_padded(columns, reserve, start=start, stop=stop)
+            columns = dense(columns)
+            columns |= {key: columns[key][0, ...] for key in ones if key in columns}
             for name, field in packed.items():
                 columns[field.packed_name(name)] = located.values(name, field, small, packed=True)
-            return {name: columns[name] for name in names}
+            return {key: columns[key] for key in keys}
 
     def summaries(
         self, steps: Array | None, keep: int | None = None, where: tuple[str, ...] = ()
@@ -388,6 +408,16 @@ class Reader:
             yield
         finally:
             self.in_progress.discard(token)
+
+    def _check_padded(self, columns: Columns, reserve: Reserve, **rows: int) -> None:
+        """Only now is it known how long the rows of ragged fields are."""
+        if size := dense_bytes(columns):
+            if rows:
+                rows["max_rows"] = (rows["stop"] - rows["start"]) // 2
+            self._limits.check(
+                "max_batch_bytes", size, "the padded size of these rows in bytes", **rows
+            )
+            reserve(size)
 
     def _select(self, names: Iterable[str]) -> dict[str, Field]:
         return named_fields(self._name, self._catalog.schema, names)

@@ -152,7 +152,8 @@ def lag_of(field: Field) -> int:
 
 
 def _is_surveyed(name: str, field: Field) -> bool:
-    return field.kind.is_numeric and field.row_bytes > 0 and name not in FLAGS
+    is_exempt = field.per == "episode" or field.is_ragged or name in FLAGS
+    return field.kind.is_numeric and field.row_bytes > 0 and not is_exempt
 
 
 def _with_rows(

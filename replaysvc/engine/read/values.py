@@ -34,10 +34,11 @@ def read_values(
     A cache's value that fails its checksum was lost in a crash. It is unset, and no damage.
     """
     flat, is_set = refs.ravel(), refs.ravel() != 0
-    out = _POOL.lease(len(flat) * field.row_bytes).reshape(len(flat), field.row_bytes)
+    size = field.stored.row_bytes
+    out = _POOL.lease(len(flat) * size).reshape(len(flat), size)
     if len(cells := np.flatnonzero(flat)):
         wanted, which = np.unique(flat[cells], return_inverse=True)
-        values, sound = files.read(wanted, field.row_bytes, durable=field.durable)
+        values, sound = files.read(wanted, size, durable=field.durable)
         if len(bad := cells[~sound[which]]) and field.durable:
             bad_steps, once = np.unique(steps.ravel()[bad], return_index=True)
             raise BadValues(name, bad_steps, flat[bad[once]])
@@ -47,7 +48,8 @@ def read_values(
         else:
             out[cells] = values[which]
     out[~is_set] = 0
-    return out.view(field.dtype).reshape(*refs.shape, *field.shape), is_set.reshape(refs.shape)
+    stored = out.view(field.stored.dtype).reshape(*refs.shape, *field.shape)
+    return field.kind.widen(field, stored), is_set.reshape(refs.shape)
 
 
 def held_references(catalog: Catalog) -> dict[str, tuple[Field, Array, Array]]:

@@ -91,6 +91,8 @@ class Catalog:
         self.answers = Answers()
         self.damage: list[DamageReport] = []
         self.erased_rows = self.erased_episodes = 0
+        # The names of fields that have been dropped, and that rows may hold until a checkpoint.
+        self.dropped: set[str] = set()
         self.schema, self.schema_changes = schema, 0
         self.set_schema(schema)
 
@@ -124,6 +126,7 @@ class Catalog:
 
     def set_schema(self, schema: Schema) -> None:
         self.schema_changes += schema is not self.schema
+        self.dropped |= self.schema.fields.keys() - schema.fields.keys()
         self.schema = schema
         self.row_bytes = sum(field.row_bytes for field in schema.fixed.values())
         self.packed_row_bytes = sum(field.packed_bytes for field in schema.fixed.values())

@@ -105,7 +105,9 @@ class References:
         self.next_file = 1
 
     def set_fields(self, fields: Mapping[str, Field]) -> None:
-        self.record_bytes = {name: f.row_bytes + CHECKSUM_BYTES for name, f in fields.items()}
+        for name in self.record_bytes.keys() - fields.keys():
+            self._count(name, self._marks.columns.pop(REFERENCES + name), -1)
+        self.record_bytes = {n: f.stored.row_bytes + CHECKSUM_BYTES for n, f in fields.items()}
         for name in fields:
             if REFERENCES + name not in self._marks.columns:
                 self._marks.add_column(REFERENCES + name, np.int64)

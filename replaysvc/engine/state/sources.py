@@ -52,6 +52,15 @@ class Sources:
             indices[place] = self.add(sources[place])
         return np.asarray(indices[used])
 
+    def replace(self, old: RowSource, new: RowSource) -> None:
+        """With one that has the same rows in the same places."""
+        if (index := self.index(old)) != PADDING:
+            live = self.live.item(index)
+            self.nbytes += new.nbytes * live // new.rows - old.nbytes * live // old.rows
+            self._indices[new.number] = self._indices.pop(old.number)
+            self.objects[index], self.size[index] = new, new.nbytes
+            self.small_fields.forget(index)
+
     def index(self, source: RowSource) -> int:
         """PADDING if none of its rows is held."""
         return self._indices.get(source.number, PADDING)

@@ -41,17 +41,18 @@ class Totals:
     fields: dict[str, Counted] = dataclasses.field(default_factory=dict)
 
     def with_rows(self, noted: list[Rows], fields: Mapping[str, Field]) -> "Totals":
-        sums = {}
-        for name, field in fields.items():
-            if is_vector(field):
-                counted = self._of(name, field)
-                with np.errstate(all="ignore"):
-                    for column in _batched(_columns(noted, name, field)):
-                        counted = counted.merged(
-                            Counted(len(column), Moments.of_rows(finite_rows(column)))
-                        )
-                sums[name] = counted
+        sums = {
+            name: _with(self._of(name, field), _columns(noted, name, field))
+            for name, field in fields.items()
+            if is_vector(field)
+        }
         return Totals(self.rows + sum(stop - start for _, start, stop in noted), sums)
+
+    def with_values(self, name: str, field: Field, column: Array) -> "Totals":
+        """With values that rows which were counted have gained since."""
+        if not is_vector(field):
+            return self
+        return Totals(self.rows, self.fields | {name: _with(self._of(name, field), [column])})
 
     def summary(self) -> dict[str, FieldStatistics]:
         return {
@@ -83,8 +84,15 @@ class RunningStatistics:
 
 def is_vector(field: Field) -> bool:
     is_image = len(field.shape) > 1 and (field.storage == "chunks" or field.dtype == np.uint8)
-    is_small = math.prod(field.shape) <= _MAX_ELEMENTS
-    return field.kind.is_plain and field.dtype != bool and is_small and not is_image
+    is_small = field.kind.is_fixed and math.prod(field.shape) <= _MAX_ELEMENTS
+    return is_small and field.dtype != bool and not is_image
+
+
+def _with(counted: Counted, columns: Iterable[Array]) -> Counted:
+    with np.errstate(all="ignore"):
+        for column in _batched(columns):
+            counted = counted.merged(Counted(len(column), Moments.of_rows(finite_rows(column))))
+    return counted
 
 
 def _columns(noted: list[Rows], name: str, field: Field) -> Iterator[Array]:
@@ -95,7 +103,7 @@ def _columns(noted: list[Rows], name: str, field: Field) -> Iterator[Array]:
         if name in block.chunk_rows:
             parts = block.read_rows(name, field, start, stop)
         elif (column := block.small.get(name)) is not None and column.shape[1:] == field.shape:
-            parts = [column[start:stop]]
+            parts = [field.kind.widen(field, column[start:stop])]
         for part in parts:
             rows = np.arange(start, start := start + len(part))
             if (is_set := block.small.get(SET + name)) is not None:

@@ -5,40 +5,34 @@ import dataclasses
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 
 from replaysvc.engine.read.located import LocatedRows
 from replaysvc.engine.state.catalog import Catalog
+from replaysvc.engine.upkeep.arrays import OutOfTime, large_rows, segment_arrays
 from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.compaction import Choice, Compression, Effort, choose
 from replaysvc.engine.upkeep.encoding import build_meta, build_state, read_pieces
 from replaysvc.engine.upkeep.recovery import Recovered
+from replaysvc.engine.upkeep.revision import Fill, Revisions
 from replaysvc.engine.upkeep.schedule import Schedule
 from replaysvc.engine.write.commit import Committer
 from replaysvc.storage.files import Files, checked_parts, storage_error
 from replaysvc.storage.manifest import Manifest, ValueFileNumbers, publish_manifest, stage_manifest
 from replaysvc.storage.records import limiter_features
-from replaysvc.storage.segment import Segment, write_segment
+from replaysvc.storage.segment import Segment
+from replaysvc.storage.segment_writing import write_segment
 from replaysvc.storage.values import ValueFiles, value_file
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.codecs import CODECS
 from replaysvc_core.errors import StorageError
-from replaysvc_core.fields import Field
-from replaysvc_core.fields.names import SET
 from replaysvc_core.messages import Message
 from replaysvc_core.ranges import heads, tails
-from replaysvc_core.sampling.cells import small_names, without_row_0
-from replaysvc_core.schema import FLAG
-from replaysvc_core.strings import pack_strings
+from replaysvc_core.sampling.cells import small_names
 
 log = logging.getLogger("replaysvc")
-
-
-class OutOfTime(Exception):
-    """A stop could not wait for the checkpoint. The journal still has every row."""
 
 
 @dataclasses.dataclass
@@ -105,10 +99,17 @@ class Checkpointer:
         # What the next manifest is to list. A feature is never taken off again.
         self.features = committer.features = recovered.manifest.features
 
-    def run(self, effort: Effort, late: Callable[[], bool], rewrites: int | None = None) -> bool:
+    def run(
+        self,
+        effort: Effort,
+        late: Callable[[], bool],
+        rewrites: int | None = None,
+        fill: Fill | None = None,
+    ) -> bool:
         """Checkpoint, and say whether another would find more to do.
 
-        Raises OutOfTime once `late` returns true. `rewrites` is as for `choose`.
+        Raises OutOfTime once `late` returns true. `rewrites` is as for `choose`. Of a `fill`, it
+        stores the values whose rows are in segments that stay.
         """
         catalog, cleanup, started = self._catalog, self._cleanup, time.perf_counter()
         name, free = cleanup.manifest.name, self._files.free(self._directory)
@@ -117,7 +118,7 @@ class Checkpointer:
         with self._committer.exclusive():
             if isinstance(self._committer.fatal_error, StorageError):
                 raise self._committer.fatal_error
-            suspect = cleanup.damaged("segments")
+            suspect = cleanup.damaged("segments") | (fill.too_large(catalog) if fill else set())
             choice = choose(catalog, self.segments, effort, suspect, free, rewrites)
             # Each attempt has its own number, so it never overwrites a failed one's files.
             self._generation += 1
@@ -132,7 +133,7 @@ class Checkpointer:
                 values=values,
                 marks=marks or None,
             )
-            checkpoint = Checkpoint(catalog, choice, manifest, new_marks)
+            checkpoint = Checkpoint(catalog, choice, manifest, new_marks, fill)
             changes = self._schedule.began()
         cleanup.untidy = True
         try:
@@ -173,12 +174,17 @@ class Checkpoint:
     """
 
     def __init__(
-        self, catalog: Catalog, choice: Choice, manifest: Manifest, marks: Message | None
+        self,
+        catalog: Catalog,
+        choice: Choice,
+        manifest: Manifest,
+        marks: Message | None,
+        fill: Fill | None,
     ) -> None:
         self._fields = catalog.schema.fixed
         small = small_names(self._fields | catalog.schema.set_flags)
         self._log_names = list(catalog.table.logs)
-        self._kept = choice.kept
+        self._kept, self._revisions = choice.kept, Revisions(catalog, choice.kept, fill)
         self._drafts = [
             _Draft(
                 build_meta(catalog.table, pieces),
@@ -199,27 +205,25 @@ class Checkpoint:
             if late():
                 raise OutOfTime
             name = f"{self._manifest.generation:08d}-{secrets.token_hex(8)}"
-            fields, raw, heaps = self._arrays(draft, late)
-            self._written.append(
-                write_segment(
-                    files,
-                    directory / "segments",
-                    name,
-                    fields,
-                    raw,
-                    heaps,
-                    draft.meta,
-                    self._log_names,
-                )
+            rows, meta = draft.rows, draft.meta
+            arrays = segment_arrays(
+                self._fields, rows, meta, self._values(rows), self._compression, late
             )
-            del fields
-        if self._written:
+            self._written.append(
+                write_segment(files, directory / "segments" / name, arrays, meta, self._log_names)
+            )
+            del arrays
+        self._revisions.write(files, self._compression)
+        self._kept = [self._revisions.new.get(segment, segment) for segment in self._kept]
+        if self._written or self._revisions.new:
             # Protects the segments' names, before a manifest relies on them.
             files.sync_path(directory / "segments")
 
     def stage_manifest(self, files: Files, directory: Path) -> Manifest:
         """Write the other files that the manifest names, and then the manifest, unpublished."""
         self._totals = self._totals.with_rows(self._noted, self._fields)
+        for gained in self._revisions.gained:
+            self._totals = self._totals.with_values(*gained)
         contents = {"state": checked_parts(build_state(self._totals, self._answers))}
         if self._marks:
             contents["marks"] = checked_parts(self._marks)
@@ -241,6 +245,7 @@ class Checkpoint:
         """Point the rows that are still held at their new segments. Returns all segments."""
         with catalog.lock:
             catalog.statistics.settle(self._totals, len(self._noted))
+        self._revisions.install(catalog)
         if self._drafts:
             found = [read_pieces(draft.meta) for draft in self._drafts]
             serials, first, stop, start = map(np.concatenate, zip(*found, strict=True))
@@ -253,44 +258,14 @@ class Checkpoint:
                 catalog.placement.replace(ranges, indices, start)
         return [*self._kept, *self._written]
 
-    def _arrays(
-        self, draft: _Draft, late: Callable[[], bool]
-    ) -> tuple[dict[str, tuple[Field, Iterable[Array]]], list[str], Columns]:
-        """A segment's fields with their rows, the names of those to stay raw, and its heaps."""
-        heaps: Columns = {}
-        fields: dict[str, tuple[Field, Iterable[Array]]] = {}
-        raw, rows, sources = [], draft.rows, draft.rows.sources()
-        small = rows.verified() | {"is_first": _is_first(draft.meta)}
+    def _values(self, rows: LocatedRows) -> dict[str, Iterable[Array]]:
+        """An optional field that is large is left out if no row has it."""
+        values: dict[str, Iterable[Array]] = {n: [column] for n, column in rows.verified().items()}
+        sources = rows.sources()
         for name, field in self._fields.items():
-            if field.storage == "memory":
-                if small[name].dtype.hasobject:
-                    small[name], heaps[name] = pack_strings(small[name])
-                fields[name] = field, [small[name]]
-                if self._compression.stays_raw(name, field.stored, small[name], sources):
-                    raw.append(name)
-            elif not (field.optional or field.lacks_shape) or any(
-                name in s.chunk_rows for s in sources
+            is_needed = not (field.optional or field.lacks_shape)
+            if field.storage == "chunks" and (
+                is_needed or any(name in s.chunk_rows for s in sources)
             ):
-                read = rows.files if CODECS[field.codec].keeps_files else rows.large
-                fields[name] = field, _in_time(read(name, field), late)
-            if name in fields and (flags := small.get(SET + name)) is not None:
-                everywhere = without_row_0(name, field, np.ones_like(flags), small["is_first"])
-                if (flags < everywhere).any():
-                    fields[SET + name] = FLAG, [flags]
-                    if self._compression.stays_raw(SET + name, FLAG, flags, sources):
-                        raw.append(SET + name)
-        return fields, raw, heaps
-
-
-def _is_first(meta: Columns) -> Array:
-    _, first, _, start = read_pieces(meta)
-    flags = np.zeros(meta["episode_ends"][-1], bool)
-    flags[start[first == 0]] = True
-    return flags
-
-
-def _in_time(stretches: Iterable[Array], late: Callable[[], bool]) -> Iterator[Array]:
-    for rows in stretches:
-        if late():
-            raise OutOfTime
-        yield rows
+                values[name] = large_rows(rows, name, field)
+        return values

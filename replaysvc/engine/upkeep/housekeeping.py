@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from replaysvc.engine.upkeep.checkpoint import Checkpointer, OutOfTime
+from replaysvc.engine.upkeep.arrays import OutOfTime
+from replaysvc.engine.upkeep.checkpoint import Checkpointer
 from replaysvc.engine.upkeep.cleanup import Cleanup
 from replaysvc.engine.upkeep.compaction import Effort
 from replaysvc.engine.upkeep.guard import DamageGuard
 from replaysvc.engine.upkeep.idle import IdleEpisodes
 from replaysvc.engine.upkeep.recovery import Recovered
+from replaysvc.engine.upkeep.revision import Fill
 from replaysvc.engine.upkeep.schedule import Schedule, Urgency
 from replaysvc.engine.write.commit import Committer
 from replaysvc.engine.write.updates import Updater
@@ -137,6 +139,18 @@ class Upkeep:
         with self._lock:
             self.checkpointer.features |= features
             self.seal()
+
+    def fill(self, fill: Fill) -> None:
+        """Rows that were not sealed, or had to move, take their values in a second checkpoint."""
+        with self._lock:
+            try:
+                while len(fill.steps):
+                    if self._committer.fatal_error:
+                        raise self._committer.fatal_error
+                    self._guard.retrying(self.checkpointer.run, Effort.BUSY, bool, 0, fill)
+            finally:
+                self._sweep()
+                self._committer.on_change()
 
     def seal(self, effort: Effort = Effort.BUSY) -> None:
         """Checkpoint now."""

@@ -80,12 +80,14 @@ class MarksFiles:
         )
         most = 2 * len(catalog.table.slots) + (catalog.rows >> BLOCK_BITS)
         mostly_erased = sum(len(file.blocks) for file in files) > 3 * most
-        while files and (mostly_erased or len(files[-1].blocks) <= 2 * len(blocks)):
+        while files and (
+            catalog.dropped or mostly_erased or len(files[-1].blocks) <= 2 * len(blocks)
+        ):
             blocks = distinct(np.concatenate([blocks, files.pop().blocks]))
         first = blocks << BLOCK_BITS & ROW_MASK
         held, ranges = catalog.table.clip(blocks >> _SERIAL_SHIFT, first, first + (1 << BLOCK_BITS))
         message = None
-        if held.any():
+        if held.any() and catalog.marks.columns:
             files.append(_File(name, blocks[held]))
             message = self._copy(Ranges.union(ranges))
         self._next = files

@@ -12,7 +12,6 @@ from replaysvc.storage.records import ENDS_UNDRAWN, Entries
 from replaysvc_core.arrays import Array, Columns
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import SchemaError
-from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import SET, is_outcome
 from replaysvc_core.schema import Schema
 
@@ -34,15 +33,9 @@ def settle_absent(schema: Schema, columns: Columns, firsts: Array, lasts: Array)
         absent[lasts] &= ~_lacks_observation(schema, columns, lasts)
         absent[firsts] &= not is_outcome(name, field.role)
         kind, column = field.kind, columns[name]
-        if not all_zeros(field, kind.take(column, np.flatnonzero(absent))):
+        if not kind.all_zeros(field, kind.take(column, np.flatnonzero(absent))):
             rows = np.where(absent, len(column), np.arange(len(column)))
             columns[name] = kind.take(np.concatenate([column, kind.packed_zeros(field)]), rows)
-
-
-def all_zeros(field: Field, packed: Array) -> bool:
-    """Whether each row holds what an absent one does."""
-    zeros = field.kind.take(field.kind.packed_zeros(field), np.zeros(len(packed), np.intp))
-    return not (packed != zeros).any()
 
 
 def mark_undrawn(

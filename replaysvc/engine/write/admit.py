@@ -11,7 +11,8 @@ import numpy as np
 from replaysvc.engine.limits import Limits
 from replaysvc.engine.state.catalog import Catalog, is_summed
 from replaysvc.engine.state.limiter import check_limiter
-from replaysvc.engine.write.absence import all_zeros, mark_undrawn, settle_absent
+from replaysvc.engine.write.absence import mark_undrawn, settle_absent
+from replaysvc.engine.write.episode_values import with_episode_values
 from replaysvc.engine.write.runs import LocatedRuns, Receipt, Repeat, going_on
 from replaysvc.storage.records import Append, Configure, Entries, SetTags, StoredTable
 from replaysvc_core.arrays import Array, Columns
@@ -49,6 +50,8 @@ def admit_upload(
                 for number, table in enumerate(upload.tables)
             ]
             upload = dataclasses.replace(upload, tables=cleared)
+    if catalog.schema.per_episode and upload.tables:
+        upload = dataclasses.replace(upload, tables=with_episode_values(catalog, upload))
     pairs = list(zip(upload.tables, past_first_row, strict=False))
     for table in upload.tables:
         limits.check("max_fields", len(table.columns), "the number of fields")
@@ -116,20 +119,23 @@ def _compare(catalog: Catalog, entry: Repeat, columns: Columns, read_rows: ReadR
         elif name in columns:
             kind = schema.fields[name].kind
             given = kind.take(columns[name], np.arange(given_rows.start, given_rows.stop))
+            if schema.fields[name].derived and SET + name in columns:
+                (rows,) = columns[SET + name][given_rows].nonzero()
+                given, stored = kind.take(given, rows), kind.take(stored, rows)
             if (given.dtype, given.shape) == (stored.dtype, stored.shape):
                 same = kind.same(given, stored)
             else:
                 same = not given.any() and not stored.any()
         else:
             field = schema.fields[name]
-            same = name == "is_first" or all_zeros(field, stored)
+            same = name == "is_first" or field.derived or field.kind.all_zeros(field, stored)
         if not same:
-            rows = catalog.table.stop.item(slot)
+            count = catalog.table.stop.item(slot)
             raise Conflict(
-                f"episode {brief(entry.episode)} has {rows} rows, and field {brief(name)} of "
+                f"episode {brief(entry.episode)} has {count} rows, and field {brief(name)} of "
                 f"rows {first} to {stop - 1} differs from what this write holds",
                 episode=entry.episode,
-                rows=rows,
+                rows=count,
             )
 
 
@@ -146,12 +152,13 @@ def _stored(given: Table, columns: Columns, schema: Schema) -> StoredTable:
     """A table's conformed columns, with the large ones compressed unless they arrived so."""
     table = StoredTable(given.rows, {}, {})
     for name, column in columns.items():
-        field, sent = schema.fields.get(name, FLAG), None
+        field = schema.fields.get(name, FLAG)
+        table.columns[name] = stored = field.kind.store(field, column)
         if field.storage == "chunks":
-            table.chunk_rows[name] = CODECS[field.codec].chunk_rows(field.row_bytes)
-            if column is given.columns.get(name) and field.codec == DEFAULT_CODEC:
-                sent = given.chunks.get(name)
-        table.columns[name] = sent or field.kind.store(field, column)
+            codec, is_as_sent = CODECS[field.codec], column is given.columns.get(name)
+            sent = given.chunks.get(name) if is_as_sent and field.codec == DEFAULT_CODEC else None
+            table.columns[name] = sent or codec.encode_column(stored)
+            table.chunk_rows[name] = codec.chunk_rows(field.stored.row_bytes)
     return table
 
 
@@ -217,6 +224,10 @@ def admit_settings(catalog: Catalog, given: DatasetSettings, limits: Limits) -> 
         settings = dataclasses.replace(settings, erase=given["erase"])
     if "about" in given:
         settings = dataclasses.replace(settings, about=check_about(given["about"]))
+    if "drop" in given:
+        if both := given.get("fields", {}).keys() & given["drop"]:
+            raise InvalidInput(f"field {brief(min(both))} cannot be dropped and declared at once")
+        schema = schema.without(given["drop"])
     if "fields" in given:
         limits.check("max_fields", len(given["fields"]), "the number of fields")
         schema = schema.declare(

@@ -216,6 +216,10 @@ class Committer:
             return [Answered(write.request, error_to_json(error))]
         if record and not record.features <= self.features:
             raise UndeclaredFeatures(record.features)
+        schema = record.schema if isinstance(record, Append | Configure) else None
+        if schema and self._catalog.dropped & schema.fields.keys():
+            # The checkpoint that this brings about leaves no value of the field that had the name.
+            raise UndeclaredFeatures(frozenset())
         records = [record] if record else []
         if write.request and not answer:
             result = None if write.repeatable else write.result

@@ -161,7 +161,8 @@ class Updater:
         `old` has the present references of those that may be overwritten in place.
         """
         references = {}
-        for name, values in columns.items():
+        for name, column in columns.items():
+            values = fields[name].kind.store(fields[name], column)
             if self._committer.fatal_error:
                 raise self._committer.fatal_error
             try:
