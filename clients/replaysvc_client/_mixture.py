@@ -18,9 +18,9 @@ from replaysvc_core.assemble import Assembler, Gather, Recipe
 from replaysvc_core.checks import brief, check_weights
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields.names import SET, STEP_ID
+from replaysvc_core.fields.ragged import padded
 from replaysvc_core.narrowing import LAW
 from replaysvc_core.options import SampleOptions, sample_options
-from replaysvc_core.ragged import padded
 from replaysvc_core.requests import DrawBatches, NoteUse
 from replaysvc_core.sampling.draws import choose, fractions, sequence_keys
 from replaysvc_core.schema import Schema

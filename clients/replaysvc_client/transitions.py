@@ -23,9 +23,9 @@ from replaysvc_core.checks import (
 )
 from replaysvc_core.errors import InvalidInput, ReplayError, SchemaError
 from replaysvc_core.fields.names import FLAGS, SET
+from replaysvc_core.fields.ragged import joined
 from replaysvc_core.narrowing import reusable
 from replaysvc_core.options import GOAL_LAWS, DrawKeywords, FilterKeywords, Goal, listing_options
-from replaysvc_core.ragged import joined
 from replaysvc_core.schema import Schema
 from replaysvc_core.update import NO_STEP
 

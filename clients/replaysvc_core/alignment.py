@@ -16,7 +16,7 @@ from replaysvc_core.arrays import Array, flatten, to_array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput, SchemaError
 from replaysvc_core.fields.names import ENDINGS, FLAGS, SET, goes_with_action, is_outcome
-from replaysvc_core.ragged import cut_to_sizes
+from replaysvc_core.fields.ragged import cut_to_sizes
 from replaysvc_core.schema import Schema, Table
 from replaysvc_core.strings import objects
 from replaysvc_core.upload import table_from_columns

@@ -14,10 +14,10 @@ from replaysvc_core.arrays import Array, BufferPool, Columns
 from replaysvc_core.batches import BatchReply, KeyedChunks
 from replaysvc_core.codecs import CODECS, BadChunk, Codec, content_of
 from replaysvc_core.errors import StorageError
+from replaysvc_core.fields.ragged import dense
 from replaysvc_core.kernel import KERNEL
 from replaysvc_core.kernel.layouts import ZEROS, BlockTables
 from replaysvc_core.messages import Buffer
-from replaysvc_core.ragged import dense
 from replaysvc_core.strings import is_arrays
 from replaysvc_core.threads import threads_for
 

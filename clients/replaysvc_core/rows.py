@@ -5,7 +5,7 @@ import dataclasses
 from replaysvc_core.arrays import Columns
 from replaysvc_core.errors import TooLarge
 from replaysvc_core.fields.names import SET, SIZE
-from replaysvc_core.ragged import joined
+from replaysvc_core.fields.ragged import joined
 from replaysvc_core.requests import Channel, GetSchema, ReadRows
 
 

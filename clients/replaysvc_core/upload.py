@@ -17,7 +17,7 @@ from replaysvc_core.errors import InvalidInput, SchemaError
 from replaysvc_core.fields import LARGE_ROW_BYTES
 from replaysvc_core.fields.field import Pack
 from replaysvc_core.fields.names import SET
-from replaysvc_core.ragged import cut_to_sizes, to_column
+from replaysvc_core.fields.ragged import cut_to_sizes, to_column
 from replaysvc_core.ranges import matrix_row
 from replaysvc_core.schema import Schema, Table
 from replaysvc_core.strings import is_arrays, objects

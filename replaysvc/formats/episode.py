@@ -13,7 +13,7 @@ from replaysvc.formats.columns import Column, Table, cut_table, filled, flag, jo
 from replaysvc.formats.job import Job, blame
 from replaysvc_core.arrays import Columns
 from replaysvc_core.checks import check_name
-from replaysvc_core.fields.names import SET, guess_role, is_reward
+from replaysvc_core.fields.names import SET, SIZE, guess_role, is_reward
 from replaysvc_core.fields.video import VIDEO, to_packed
 from replaysvc_core.tags import MAX_TAG_LENGTH, Tags, check_tags
 
@@ -60,6 +60,8 @@ class Episode:
     # Which rows have a value, for the fields that some lack. Until the fields are picked, these
     # are among the columns, as `sample/set/FIELD`.
     present: Table = dataclasses.field(default_factory=dict)
+    # Likewise, as `sample/size/FIELD`, the lengths of the rows of fields that come padded.
+    sizes: Table = dataclasses.field(default_factory=dict)
     # Fields that a dataset goes without if it has rows that lack them, unless they are asked for.
     incidental: frozenset[str] = frozenset()
     # The rows at which it goes on in another file, with the name that it has without those before.
@@ -77,6 +79,7 @@ class Episode:
         with blame(self.origin):
             columns = {name: self.to_read(name) for name in self.columns}
             columns |= {SET + name: flags for name, flags in self.present.items()}
+            columns |= {SIZE + name: sizes for name, sizes in self.sizes.items()}
             rows = {name: column.read(start, stop) for name, column in columns.items()}
         clips = (name for name in self.as_files if self.columns[name].codec == VIDEO)
         return rows | {name: to_packed(rows[name]) for name in clips}
@@ -91,9 +94,11 @@ class Episode:
         """The same with its first rows in memory, so that reading those twice costs nothing."""
         with blame(self.origin):
             held = {name: self.to_read(name).holding(rows) for name in self.columns}
-            present = {name: flags.holding(rows) for name, flags in self.present.items()}
+            present, sizes = (
+                {n: c.holding(rows) for n, c in t.items()} for t in (self.present, self.sizes)
+            )
         held |= {n: dataclasses.replace(self.columns[n], files=held[n]) for n in self.as_files}
-        return dataclasses.replace(self, columns=held, present=present)
+        return dataclasses.replace(self, columns=held, present=present, sizes=sizes)
 
     def starting_at(self, row: int) -> "Episode":
         """The rows from `row` on, as an episode whose first observation nothing led to."""
@@ -107,6 +112,7 @@ class Episode:
             columns=columns,
             former={},
             present=cut_table(self.present, row),
+            sizes=cut_table(self.sizes, row),
             seams={at - row: name for at, name in self.seams.items() if at > row},
         )
 

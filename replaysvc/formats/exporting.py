@@ -15,17 +15,21 @@ from replaysvc.formats.job import Job
 from replaysvc_client import Dataset, EpisodeInfo, Field, InvalidInput, NotFound, TooLarge
 from replaysvc_client._dataset import channel_of
 from replaysvc_core.arrays import Array, Columns
-from replaysvc_core.codecs import DEFAULT_CODEC
+from replaysvc_core.codecs import DEFAULT_CODEC, codec_to_json
 from replaysvc_core.fields import field_to_json
+from replaysvc_core.fields.field import BFLOAT16
 from replaysvc_core.fields.jpeg import JPEG
-from replaysvc_core.fields.names import SET, STEP_ID, is_outcome
+from replaysvc_core.fields.names import SET, SIZE, STEP_ID, is_outcome
+from replaysvc_core.fields.ragged import joined
 from replaysvc_core.fields.video import VIDEO, pixels_of, to_rows
 from replaysvc_core.pictures import decode_picture
-from replaysvc_core.requests import GetSchema
+from replaysvc_core.requests import GetSchema, ReadRows
+from replaysvc_core.rows import read_rows
 from replaysvc_core.schema import FLAG, Schema
 from replaysvc_core.strings import is_text, objects
 from replaysvc_core.update import ROW_MASK
 
+_SIZES = Field(np.dtype(np.int64), (), "extra")
 _NOT_PORTABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -49,23 +53,27 @@ class Outgoing:
         self.about, self.fps, self.version = info.about, fps, version
         # The fields that are fetched as they are stored, and decoded here if a writer needs that.
         self.packed = {n: f for n, f in info.fields.items() if f.codec in (JPEG, VIDEO) and f.shape}
-        # Values go out unpacked, and pictures must not be encoded a second time if they come back.
-        self.fields = {
-            name: dataclasses.replace(field, codec=DEFAULT_CODEC, quality=None)
-            for name, field in info.fields.items()
-        }
         schema = channel_of(data).send(GetSchema())
         lasts = np.array([s.step_id + s.rows - 1 for s in self.summaries], np.int64)
         # For each field that some rows lack: whether any but a last row does, and any but row 0.
-        self.absent = _absences(data, schema, lasts)
+        self.absent, self._widths = _survey(data, schema, lasts)
+        self.fields = {name: self._as_written(name, field) for name, field in info.fields.items()}
         self.fields |= {SET + name: FLAG for name in self.absent if name in info.fields}
-        self.specs = {name: field_to_json(field) for name, field in self.fields.items()}
+        self.fields |= {SIZE + name: _SIZES for name in self._widths}
+        # A spec gives the type of the array that is written, so bfloat16 is only its codec.
+        self.specs = {
+            name: field_to_json(field) | {"dtype": field.dtype.name} | codec_to_json(field.codec)
+            for name, field in self.fields.items()
+        }
         for name in self.fields.keys() & schema.implied:
             self.specs[name]["implied"] = True
         # Those fetched, and how many of those a writer had no place for.
         self.episodes = self.steps = self.left_out = 0
         self._data, self._destination, self._tick = data, destination, tick
-        sizes = (self.packed.get(name, field).packed_bytes for name, field in self.fields.items())
+        sizes = (
+            self.packed[n].packed_bytes if n in self.packed else f.row_bytes
+            for n, f in self.fields.items()
+        )
         self._step = rows_in(PART_BYTES, sum(sizes))
 
     def __iter__(self) -> Iterator[tuple[EpisodeInfo, Episode]]:
@@ -85,6 +93,12 @@ class Outgoing:
             columns["is_first"] = flag(rows, 0)
             yield summary, Episode(summary.id, summary.id, columns, tags=summary.tags)
             self.episodes, self.steps = self.episodes + 1, self.steps + rows - 1
+
+    def _as_written(self, name: str, field: Field) -> Field:
+        """Ragged rows are padded. Pictures must not be encoded a second time if they come back."""
+        shape = tuple(size or self._widths[name] for size in field.shape)
+        codec = field.codec if field.codec == BFLOAT16 else DEFAULT_CODEC
+        return dataclasses.replace(field, shape=shape, codec=codec, quality=None)
 
     def _fetch(self, summary: EpisodeInfo) -> Table:
         end = summary.first_row + summary.rows
@@ -113,8 +127,12 @@ class Outgoing:
 
     def _read(self, summary: EpisodeInfo, start: int | None, stop: int) -> Columns:
         self._tick()
-        keys = {n: self.packed.get(n, field).packed_name(n) for n, field in self.fields.items()}
-        rows = self._data.episode(summary.id, start, stop, list(keys.values()))
+        keys = {n: self.packed[n].packed_name(n) if n in self.packed else n for n in self.fields}
+        rows = read_rows(
+            channel_of(self._data), ReadRows(summary.id, start, stop, [*keys.values()])
+        )
+        for name in self._widths:
+            rows[name] = joined([rows[name], self.fields[name].zeros(0)])
         return {name: self._portable(rows[key]) for name, key in keys.items()}
 
     def _portable(self, column: Array) -> Array:
@@ -128,10 +146,18 @@ class Outgoing:
         return result
 
 
-def _absences(data: Dataset, schema: Schema, lasts: Array, side: int = 256) -> dict[str, Array]:
-    """The fields whose flags must go out too. That row 0 has no action or reward needs none."""
+def _survey(
+    data: Dataset, schema: Schema, lasts: Array, side: int = 256
+) -> tuple[dict[str, Array], dict[str, int]]:
+    """The fields whose flags must go out too, and the longest row of each that is ragged.
+
+    That row 0 has no action or reward needs no flags.
+    """
+    widths = dict.fromkeys(sorted(schema.ragged), 1)
     flags, found = list(schema.set_flags), dict.fromkeys(schema.mutable, np.ones(2, bool))
     try:
+        for batch in data.one_pass(side, 1, fields=[*widths]) if widths else ():
+            widths = {name: max(width, batch[name].shape[2]) for name, width in widths.items()}
         for batch in data.one_pass(side, side, fields=flags, ids=True) if flags else ():
             is_row_0 = batch[STEP_ID] & ROW_MASK == 0
             is_last = np.isin(batch[STEP_ID], lasts)
@@ -143,8 +169,8 @@ def _absences(data: Dataset, schema: Schema, lasts: Array, side: int = 256) -> d
     except TooLarge:
         if side == 1:
             raise
-        return _absences(data, schema, lasts, side // 4)
-    return found
+        return _survey(data, schema, lasts, side // 4)
+    return found, widths
 
 
 def _pictures(field: Field, packed: Column) -> Column:

@@ -20,8 +20,9 @@ from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.codecs import DEFAULT_CODEC
 from replaysvc_core.errors import InvalidInput, NotFound
 from replaysvc_core.fields import field_to_json
+from replaysvc_core.fields.field import BFLOAT16
 from replaysvc_core.fields.jpeg import JPEG
-from replaysvc_core.fields.names import FLAGS, SET, guess_role, is_reward
+from replaysvc_core.fields.names import FLAGS, SET, SIZE, guess_role, is_reward
 from replaysvc_core.fields.video import VIDEO
 from replaysvc_core.pictures import HAS_JPEG, is_picture
 from replaysvc_core.requests import Configure, DeleteEpisode, GetProgress, schema_or_empty
@@ -48,7 +49,7 @@ def select(episodes: Iterable[Episode], job: Job) -> Iterator[Episode]:
 
 def _check_names(episode: Episode, options: Options) -> None:
     """A mistyped name stops the import before anything is stored."""
-    names = [name for name in episode.columns if not name.startswith(SET)]
+    names = [name for name in episode.columns if not name.startswith((SET, SIZE))]
     unknown = [("--rename", name) for name in options.rename if name not in names]
     unknown += [("--fields", p) for p in options.fields if not any(matches(n, p) for n in names)]
     for flag, name in unknown:
@@ -62,10 +63,10 @@ def _check_names(episode: Episode, options: Options) -> None:
 
 def _select(episode: Episode, job: Job) -> Episode:
     options = job.options
-    selected = dataclasses.replace(episode, columns={}, specs={}, former={}, present={})
+    selected = dataclasses.replace(episode, columns={}, specs={}, former={}, present={}, sizes={})
     spare = []
     for name, column in episode.columns.items():
-        if name.startswith(SET):
+        if name.startswith((SET, SIZE)):
             continue
         spec = episode.specs.get(name, {})
         always = (
@@ -100,6 +101,8 @@ def _select(episode: Episode, job: Job) -> Episode:
         selected.columns[new] = column
         if SET + name in episode.columns and new not in FLAGS:
             selected.present[new] = as_flags(episode.columns[SET + name])
+        if SIZE + name in episode.columns:
+            selected.sizes[new] = episode.columns[SIZE + name]
         if name in episode.former:
             selected.former[new] = episode.former[name]
         if name in episode.specs:
@@ -126,6 +129,7 @@ def codecs_for(episode: Episode, options: Options) -> dict[str, str]:
             continue
         is_camera = min(column.shape[:2]) >= _MIN_SIDE and not is_measurement(name)
         is_camera &= episode.role_of(name) == "observation"
+        is_camera &= "per" not in episode.specs.get(name, {}) and name not in episode.sizes
         if codec and (is_camera or (column.files and codec == column.codec)):
             codecs |= {name: codec} if codec != JPEG or HAS_JPEG or options.codec else {}
     return codecs
@@ -208,7 +212,8 @@ class Sink:
         schema = self._schema = schema_or_empty(self._uploader.channel)
         asked, pictures = self._job.options.codec, codecs_for(episode, self._job.options)
         if asked == LOSSLESS:
-            pictures = dict.fromkeys(episode.columns.keys() & schema.packed, DEFAULT_CODEC)
+            lossy = {name for name, field in schema.fields.items() if field.quality}
+            pictures = dict.fromkeys(episode.columns.keys() & lossy, DEFAULT_CODEC)
         elif not asked:
             # A field that is there keeps its codec.
             pictures = {name: pictures[name] for name in pictures.keys() - schema.fields.keys()}
@@ -230,8 +235,8 @@ class Sink:
             if spec and (new or name in pictures):
                 dtype = narrowed(np.dtype(column.dtype.name), schema.precision)
                 specs[name] = (spec if new else {"codec": pictures[name]}) | {
-                    "dtype": dtype,
-                    "shape": column.shape,
+                    "dtype": BFLOAT16 if spec.get("codec") == BFLOAT16 else dtype,
+                    "shape": (None, *column.shape[1:]) if name in episode.sizes else column.shape,
                 }
         if "reward" in schema.fields and "reward" not in columns:
             self._job.note("the source has no reward, so its rows have none")
@@ -273,15 +278,16 @@ class Sink:
             if field and column.files and field.codec == column.codec:
                 as_files.add(name)
                 job.note(f"{name!r} keeps the source's {field.kind.noun}, as it was encoded there")
-            elif field and field.kind.is_packed:
+            elif field and field.quality:
                 job.note(f"{name!r} was encoded as {field.kind.noun} at quality {field.quality}")
             elif (
                 field
                 and column.dtype.kind == field.dtype.kind == "f"
-                and field.dtype < column.dtype
+                and (field.dtype < column.dtype or field.codec == BFLOAT16)
+                and episode.specs.get(name, {}).get("codec") != BFLOAT16
             ):
                 job.note(
-                    f"{name!r} was rounded from {column.dtype.name} to {field.dtype}, as the "
+                    f"{name!r} was rounded from {column.dtype.name} to {field.dtype_name}, as the "
                     "dataset has it; another --dataset would keep every bit"
                 )
         present = {name: flags for name, flags in episode.present.items() if name in columns}

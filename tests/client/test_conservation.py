@@ -3,6 +3,7 @@
 Every value is a new number and never 0, so that neither a lost nor an invented one goes unseen.
 """
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -27,7 +28,22 @@ FIELDS = {
     "reward": {"dtype": "float32"},
     "hint": {"dtype": "float32", "optional": True},
     "label": {"dtype": "float32", "mutable": True},
+    "cloud": {"dtype": "float32", "shape": [None, 2], "optional": True},
+    "half": {"dtype": "bfloat16", "shape": [2], "optional": True},
+    "goal": {"dtype": "float32", "shape": [8], "per": "episode", "optional": True},
+    "latent": {"dtype": "float32", "shape": [300], "derived": True},
 }
+# How a number is stored in the fields that hold arrays, and how it is found there again.
+ARRAYS = {
+    "cloud": (lambda n: np.full((int(n) % 3 + 1, 2), n), np.max),
+    "half": (lambda n: divmod(n, 256), lambda value: value[0] * 256 + value[1]),
+    "goal": (lambda n: np.full(8, n), np.min),
+    "latent": (lambda n: np.full(300, n), np.min),
+}
+
+
+def stored(values):
+    return {name: ARRAYS[name][0](n) if name in ARRAYS else n for name, n in values.items()}
 
 
 @dataclasses.dataclass
@@ -42,9 +58,14 @@ def read(data):
     found, flags = {}, [f"sample/set/{name}" for name in FIELDS]
     for summary in data.episodes():
         arrays = data.episode(summary.id, fields=[*FIELDS, *flags])
+        for name in ("goal", "sample/set/goal"):
+            arrays[name] = [arrays[name]] * summary.rows
+        assert (arrays["sample/size/cloud"] == arrays["cloud"].any(2).sum(1)).all()
         rows = {
             summary.first_row + at: {
-                name: arrays[name].item(at) for name in FIELDS if arrays[f"sample/set/{name}"][at]
+                name: float(ARRAYS.get(name, (None, float))[1](arrays[name][at]))
+                for name in FIELDS
+                if arrays[f"sample/set/{name}"][at]
             }
             for at in range(summary.rows)
         }
@@ -99,7 +120,9 @@ class History:
         return {name: float(next(self.numbers)) for name in names}
 
     def observation(self):
-        return self.values("obs", *["hint"] * (self.chance.random() < 0.5))
+        return self.values(
+            "obs", *(n for n in ("hint", "cloud", "half") if self.chance.random() < 0.5)
+        )
 
     def pick(self, episodes):
         return self.chance.choice(sorted(episodes, key=lambda id: episodes[id].tags["n"]) or [None])
@@ -116,13 +139,16 @@ class History:
             seen, step = self.observation(), self.values("action", "reward")
             id, waiting = self.playing.get(aligned, (None, {}))
             arrived = step if id and aligned == "to" else waiting
-            writer.add(seen | (step if id or aligned == "from" else {}))
+            goal = self.goal_of(id) if id else self.values(*["goal"] * (self.chance.random() < 0.7))
+            writer.add(
+                stored(seen | (step if id or aligned == "from" else {}) | ({} if id else goal))
+            )
             if not id:
                 writer.tag(tags := self.values("n"))
                 writer.flush()
                 self.train[id := writer.episode_id()] = Episode({}, tags, running=True)
             rows = self.train[id].rows
-            rows[max(rows, default=-1) + 1] = seen | arrived
+            rows[max(rows, default=-1) + 1] = seen | arrived | goal
             self.playing[aligned] = id, step if aligned == "from" else {}
         writer.tag(tags := self.values("actor"))
         self.train[id].tags |= tags
@@ -130,20 +156,27 @@ class History:
         if self.chance.random() < 0.4:
             self.end(aligned)
 
+    def goal_of(self, id):
+        row = next(iter(self.train[id].rows.values()))
+        return {name: row[name] for name in row.keys() & {"goal"}}
+
     def end(self, aligned):
         id, waiting = self.playing.pop(aligned)
         self.writers[aligned].end_episode()
         self.writers[aligned].flush()
         episode = self.train[id]
         episode.running = False
-        episode.rows |= {max(episode.rows) + 1: waiting} if waiting else {}
+        episode.rows |= {max(episode.rows) + 1: waiting | self.goal_of(id)} if waiting else {}
 
     def do_add(self):
         id, tags = f"demo-{self.chance.randrange(3)}", self.values("n")
         rows = [self.observation() | self.values("action", "reward") for _ in range(4)]
         del rows[0]["action"], rows[0]["reward"]
-        arrays = {name: [row.get(name, 0.0) for row in rows] for name in list(FIELDS)[:4]}
-        arrays["sample/set/hint"] = ["hint" in row for row in rows]
+        arrays, goal = {}, self.values("goal")
+        for name in ("obs", "action", "reward", "hint", "cloud", "half"):
+            arrays[name] = [stored({name: row.get(name, 0.0)})[name] for row in rows]
+            arrays[f"sample/set/{name}"] = [name in row for row in rows]
+        arrays, rows = arrays | stored(goal), [row | goal for row in rows]
         if id in self.train:
             with pytest.raises(Conflict):
                 self.data.add_episode(arrays, id, tags)
@@ -197,6 +230,42 @@ class History:
             self.data.update(step, fields={"label": [label["label"]]})
             self.data.flush()
             self.train[id].rows[row] |= label
+
+    def do_derive(self):
+        """For one episode or for all. It may be stopped part way."""
+        id, most, given = self.pick(self.train), self.chance.choice([2, 1000]), set()
+        data = self.data.view(episodes=[id]) if id and self.chance.random() < 0.5 else self.data
+
+        def encode(rows):
+            if len(given) >= most:
+                raise KeyboardInterrupt
+            given.update(rows["obs"].tolist())
+            return [stored({"latent": -n})["latent"] for n in rows["obs"]]
+
+        with contextlib.suppress(KeyboardInterrupt):
+            assert data.derive("latent", encode, ["obs"], 2, progress=False) == len(given)
+            assert data.derive("latent", pytest.fail, ["obs"]) == 0
+        for row in (row for episode in self.train.values() for row in episode.rows.values()):
+            if row.get("obs") in given:
+                assert "latent" not in row
+                row["latent"] = -row["obs"]
+
+    def do_drop(self):
+        name = self.chance.choice(["latent", "label"])
+        for dataset in ("train", "mirror"):
+            self.client.dataset(dataset).drop_field(name)
+            self.client.dataset(dataset, fields={name: FIELDS[name]})
+            for episode in self.expected[dataset].values():
+                for row in episode.rows.values():
+                    row.pop(name, None)
+
+    def do_view(self):
+        name = self.chance.choice(["latent", "label", "cloud"])
+        view = self.data.view(where=f"sample/set/{name}", fields=["obs", "sample/set/obs"])
+        found = [batch["obs"][batch["sample/set/obs"]] for batch in view.one_pass(64, 1)]
+        rows = (row for episode in self.train.values() for row in episode.rows.values())
+        wanted = sorted(row["obs"] for row in rows if row.keys() >= {name, "obs"})
+        assert sorted(np.concatenate([[], *found])) == wanted, ("do_view", name)
 
     def do_tag(self):
         if id := self.pick(self.train):

@@ -9,10 +9,13 @@ import torch
 import zarr
 from gymnasium import spaces
 
+import replaysvc
+from replaysvc.cli import main
 from replaysvc_client import Conflict, InvalidInput, Mixture, SchemaError, TooLarge, connect
 from replaysvc_client.gym import record
 from replaysvc_client.torch import BatchStream, TransitionStream, Windows
 from replaysvc_client.transitions import stream_transitions
+from support.cells import assert_same
 from support.server import Server
 
 pytestmark = pytest.mark.laws
@@ -283,6 +286,37 @@ def test_what_is_on_disk(store):
         assert group[name].dtype == np.uint16
         wide = (group[name][:].astype("<u4") << 16).view("<f4")
         np.testing.assert_array_equal(wide, rounded(np.array(episode(3, 9)[name])))
+
+
+@pytest.mark.parametrize("kind", ["npz", "zarr", "minari", "lerobot"])
+def test_an_export_comes_back_as_it_was(tmp_path, kind):
+    with replaysvc.open(tmp_path / "store") as client:
+        data = client.dataset("train", fields=FIELDS)
+        for number in range(3):
+            data.add_episode(episode(number, 4 + number), f"e{number}")
+        data.view(episodes=["e1"]).derive("twice", lambda rows: 2 * rows["n"], ["n"])
+    for command, name in ("export", "train"), ("import", "back"):
+        options = ["--format", kind, *["--fps", "10"] * (kind == "lerobot")] * (command == "export")
+        assert (
+            main(
+                [
+                    command,
+                    f"{tmp_path}/out",
+                    "--store",
+                    f"{tmp_path}/store",
+                    "--dataset",
+                    name,
+                    *options,
+                ]
+            )
+            == 0
+        )
+    with replaysvc.open(tmp_path / "store") as client:
+        data, back = client.dataset("train"), client.dataset("back")
+        assert back.info().fields == data.info().fields
+        check_all(back, 15)
+        for summary in data.episodes():
+            assert_same(back.episode(summary), data.episode(summary))
 
 
 class Crowd(gymnasium.Env):

@@ -17,7 +17,7 @@ from replaysvc_core.codecs import CODECS
 from replaysvc_core.errors import Conflict, ReplayError, SchemaError, TooLarge
 from replaysvc_core.fields import Field, field_to_json, parse_field
 from replaysvc_core.fields.names import FLAGS, SET, SIZE, is_outcome
-from replaysvc_core.ragged import to_column
+from replaysvc_core.fields.ragged import to_column
 from replaysvc_core.requests import Channel, Configure, FillField, GetSchema, GetTrueRows
 from replaysvc_core.sampling.selection import named_fields
 from replaysvc_core.sampling.true_rows import TrueRows

@@ -17,7 +17,7 @@ from replaysvc_core.checks import brief, check_field_name
 from replaysvc_core.errors import ReplayError, SchemaError
 from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import SET
-from replaysvc_core.ragged import cut_to_sizes, to_column
+from replaysvc_core.fields.ragged import cut_to_sizes, to_column
 from replaysvc_core.requests import Channel, schema_or_empty
 from replaysvc_core.schema import FLAG, Schema, Table
 from replaysvc_core.strings import is_arrays, mapped, objects, size_of, to_values

@@ -16,7 +16,7 @@ from replaysvc_core.errors import SchemaError
 from replaysvc_core.fields.field import BFLOAT16, SPANS, Field, Heap, Kind, describe, register
 from replaysvc_core.fields.names import SIZE
 from replaysvc_core.fields.numbers import wrong_type
-from replaysvc_core.ragged import padded, sizes_of
+from replaysvc_core.fields.ragged import padded, sizes_of
 from replaysvc_core.strings import TEXT, is_arrays, mapped, objects
 
 _CODECS = (DEFAULT_CODEC, BFLOAT16)

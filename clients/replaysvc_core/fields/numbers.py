@@ -7,7 +7,7 @@ from replaysvc_core.checks import brief
 from replaysvc_core.errors import SchemaError
 from replaysvc_core.fields.field import Field, Kind, describe, register
 from replaysvc_core.fields.names import SCALARS
-from replaysvc_core.ragged import padded, sizes_of
+from replaysvc_core.fields.ragged import padded, sizes_of
 from replaysvc_core.strings import is_arrays, is_bytes
 
 

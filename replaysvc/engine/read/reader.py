@@ -41,11 +41,11 @@ from replaysvc_core.codecs import PackedChunks
 from replaysvc_core.errors import InvalidInput, NotFound
 from replaysvc_core.fields import Field
 from replaysvc_core.fields.names import PRIORITY, SET, SIZE, STEP_ID
+from replaysvc_core.fields.ragged import dense, dense_bytes
 from replaysvc_core.info import EpisodeInfo
 from replaysvc_core.kernel.layouts import ZEROS
 from replaysvc_core.options import SampleOptions
 from replaysvc_core.problems import Problems
-from replaysvc_core.ragged import dense, dense_bytes
 from replaysvc_core.ranges import spread
 from replaysvc_core.requests import (
     BatchRequest,

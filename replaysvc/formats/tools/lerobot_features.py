@@ -11,7 +11,7 @@ from replaysvc.formats.exporting import Outgoing
 from replaysvc_client import Field
 from replaysvc_core.arrays import DTYPES, Array
 from replaysvc_core.errors import InvalidInput
-from replaysvc_core.fields.names import SET, goes_with_action, is_outcome
+from replaysvc_core.fields.names import SET, SIZE, goes_with_action, is_outcome
 from replaysvc_core.messages import Json
 from replaysvc_core.pictures import is_picture
 from replaysvc_core.statistics import Moments
@@ -96,11 +96,13 @@ def features_of(outgoing: Outgoing, origin: Json) -> dict[str, Feature]:
         # An import sets the flags whether or not its source has them.
         is_ours = name in ("is_first", "is_last") or (name == "is_terminal" and places)
         is_task = name == "task" and not field.kind.is_numeric
-        if name.startswith(SET) or ((is_ours or is_task) and name not in places):
+        if name.startswith((SET, SIZE, SIZE)) or ((is_ours or is_task) and name not in places):
             continue
         if len(field.shape) > _MAX_AXES:
             raise InvalidInput(f"field {name!r} has more axes than LeRobot's {_MAX_AXES}")
         kind, dotted = _kind(name, field), name.replace("/", ".")
+        if kind != "string" and (field.per == "episode" or SIZE + name in fields):
+            kind = field.dtype.name
         shift = (
             is_outcome(name, field.role)
             or field.role == "log"
@@ -136,6 +138,8 @@ def features_of(outgoing: Outgoing, origin: Json) -> dict[str, Feature]:
                 "give one another name with `replaysvc cp --rename`"
             )
         features[key] = Feature(name, field, kind, int(shift), source)
+        if SIZE + name in fields:
+            features[f"size.{key}"] = Feature(SIZE + name, fields[SIZE + name], "int64", int(shift))
         if name in outgoing.absent and outgoing.absent[name][int(shift)]:
             features[SET_KEY + key] = Feature(SET + name, fields[SET + name], "bool", int(shift))
     return features
