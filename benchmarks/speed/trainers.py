@@ -107,7 +107,7 @@ def _write_transitions(data: Dataset, envs: int, rows: int, **options: Any) -> f
 
 
 def _saving(bench: Bench, steps: int, seen: int, buffers: dict[str, Any]) -> None:
-    """As `save_replay_buffer` does. The stock buffer's file is not synced, and a snapshot is."""
+    """As `save_replay_buffer` does. That does not sync its file, and a snapshot is synced."""
     from stable_baselines3.common.save_util import save_to_pkl
 
     def turn(buffer: Any, seconds: float) -> float:

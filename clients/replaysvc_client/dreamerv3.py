@@ -101,9 +101,7 @@ class Replay(Adapter):
         """Add a worker's next row, with the action that was chosen at it."""
         row = {key: np.asarray(value) for key, value in step.items() if not key.startswith("log/")}
         with self._locks["add"]:
-            if not self._rows:
-                self._declare(row)
-            self._connection.writer.add(row, int(worker))
+            self._connection.writer(lambda: self._declare(row)).add(row, int(worker))
             self._connection.wrote(1)
             if self._marker and not self._rows:
                 self._connection.flush()
@@ -210,7 +208,6 @@ class Replay(Adapter):
         fields = cache_fields({key: row[key].shape for key in filter(_LATENT.fullmatch, row)})
         for key in actions:
             fields[key] = {"dtype": row[key].dtype, "shape": row[key].shape, "role": "action"}
-        self._connection.check_is_own()
         self._connection.configure(fields=fields)
 
     def _draw(self, batch: int, mode: str) -> tuple[Arrays, int]:

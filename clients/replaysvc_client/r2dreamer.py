@@ -51,11 +51,12 @@ class Buffer(Adapter):
     def add_transition(self, data: TensorDict) -> None:
         """Add a row of each environment, with the action that was chosen at it."""
         columns = {key: value for key, value in data.items() if key != "episode"}
-        if not self._connection.has_writer:
-            self._connection.check_is_own()
+
+        def declare() -> None:
             shapes = {key: columns[key].shape[1:] for key in _LATENTS}
             self._connection.configure(fields=cache_fields(shapes))
-        self._connection.writer.add_batch(columns)
+
+        self._connection.writer(declare).add_batch(columns)
         self._connection.wrote(data.shape[0])
 
     def sample(self) -> tuple[TensorDict, torch.Tensor, tuple[torch.Tensor, ...]]:

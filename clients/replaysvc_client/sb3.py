@@ -113,10 +113,7 @@ class ReplayBuffer(Adapter, buffers.ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Add a transition of each environment."""
-        if not self._connection.has_writer:
-            self._connection.check_is_own()
-            self._spaces().declare(self._connection)
-        stored, writer = self._spaces(), self._connection.writer
+        writer, stored = self._connection.writer(self._declare), self._spaces()
         terminal = ended = np.asarray(done, bool).reshape(self.n_envs)
         if self.handle_timeout_termination and np.count_nonzero(ended):
             terminal = ended & ~np.array([i.get("TimeLimit.truncated", False) for i in infos], bool)
@@ -153,6 +150,9 @@ class ReplayBuffer(Adapter, buffers.ReplayBuffer):
             now.address |= {key: saved.address[key] for key in ("url", "address_file")}
         now.budget = saved.budget
         return now
+
+    def _declare(self) -> None:
+        self._spaces().declare(self._connection)
 
     def _spaces(self) -> StoredSpaces:
         if self._stored is None:
@@ -287,7 +287,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         """End the episodes that this buffer is writing."""
         if self._connection.has_writer:
             for env in range(self.n_envs):
-                self._connection.writer.end_episode(env)
+                self._connection.writer().end_episode(env)
 
     def _own_state(self) -> dict[str, Any]:
         """Without the environment, which the model that loads it gives again."""

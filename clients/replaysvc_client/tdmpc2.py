@@ -108,7 +108,7 @@ class Buffer(Adapter):
 
     def _writable(self) -> Dataset:
         """Opening the writer claims the dataset, and gives it the budget."""
-        _ = self._connection.writer
+        self._connection.writer()
         return self._connection.data
 
     def _open_stream(self, data: Dataset) -> WholeBatches:

@@ -16,7 +16,7 @@ import torch
 import torchrl  # type: ignore[import-untyped]
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
-from replaysvc_client import Dataset, Field, InvalidInput, NotFound
+from replaysvc_client import Dataset, Field, InvalidInput, NotFound, Writer
 from replaysvc_client._adapters import (
     Adapter,
     Arrays,
@@ -159,15 +159,15 @@ class ReplayBuffer(Adapter):
         priority = None
         if errors is not None and update_priority is not False:
             priority = to_array("priority", self._priorities(errors, len(flat)))[0][order]
-        if not self._connection.has_writer:
+
+        def declare() -> None:
             self._running.clear()
-            self._connection.check_is_own()
             self._connection.configure(fields=_declarations(obs, arrival))
-            if narrow := [
-                k for k, v in given.items() if torch.is_tensor(v) and v.dtype == torch.bfloat16
-            ]:
+            tensors = {key: value for key, value in given.items() if torch.is_tensor(value)}
+            if narrow := [key for key, value in tensors.items() if value.dtype == torch.bfloat16]:
                 self._connection.note(bfloat16=narrow)
-        self._write(lanes[order], obs, arrival, priority)
+
+        self._write(self._connection.writer(declare), lanes[order], obs, arrival, priority)
 
     def sample(
         self, batch_size: int | None = None, return_info: bool = False, **waiting: Any
@@ -255,9 +255,11 @@ class ReplayBuffer(Adapter):
         (connection := super()._connection_for_loading()).share()
         return connection
 
-    def _write(self, lanes: Any, obs: Arrays, arrival: Arrays, priority: Any) -> None:
+    def _write(
+        self, writer: Writer, lanes: Any, obs: Arrays, arrival: Arrays, priority: Any
+    ) -> None:
         """The transitions are sorted by trajectory. One of each is written at a time."""
-        writer, ranks = self._connection.writer, np.arange(len(lanes)) - lanes.searchsorted(lanes)
+        ranks = np.arange(len(lanes)) - lanes.searchsorted(lanes)
         after, ended = {key: arrival.pop(key) for key in obs}, arrival.pop("is_last")
         terminal = arrival.pop("is_terminal", np.zeros(len(lanes), bool))
         action: Any = arrival.pop("action", {})

@@ -209,7 +209,7 @@ def test_a_name_that_has_rows_is_added_to_only_when_resumed(trainer, client):
 
 def test_of_two_runs_that_take_one_name_at_once_only_one_goes_on(server):
     one, other = (Connection("test", 9, store=server.url, name="run") for _ in range(2))
-    for writer in (one.writer, other.writer):
+    for writer in (one.writer(), other.writer()):
         writer.add({"obs": 1})
     with pytest.raises(Conflict, match="just been taken"):
         one.wrote(1)

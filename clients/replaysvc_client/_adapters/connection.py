@@ -129,18 +129,7 @@ class Connection:
         return self._data
 
     @property
-    def writer(self) -> Writer:
-        """Raises Conflict if the dataset has another run's rows."""
-        if not self.has_writer:
-            self._claim()
-            self._data = self.configure(max_steps=self.budget, erase="rows")
-            self._writer = self._data.writer(**self._writing)
-        assert self._writer
-        return self._writer
-
-    @property
     def has_writer(self) -> bool:
-        """Whether rows that are added now go on from those that were added last."""
         return bool(self.name and self._writer)
 
     @property
@@ -152,6 +141,20 @@ class Connection:
     def prefetch(self) -> int:
         """How many small batches to fetch ahead: enough for speed, and few beside the dataset."""
         return min(max(self._steps // 100, 2), 256)
+
+    def writer(self, declare: Callable[[], object] | None = None) -> Writer:
+        """Opening one claims the dataset, calls `declare`, and applies the budget.
+
+        Raises:
+            Conflict: The dataset has another run's rows.
+        """
+        if not (self.name and self._writer):
+            self._claim()
+            if declare:
+                declare()
+            self._data = self.configure(max_steps=self.budget, erase="rows")
+            self._writer = self._data.writer(**self._writing)
+        return self._writer
 
     def configure(self, **settings: Any) -> Dataset:
         return self.client.dataset(self.name, **settings)

@@ -74,7 +74,7 @@ class Stride:
         self._outline, self._arrived = _outline(given), arrived
         self._episodes, self._no_ends = [episode for episode, _ in rows], bytes(len(rows))
         example = {name: column[0] for name, column in arrived.columns.items()}
-        suits = Template.suits(example, rows[0][1]) and not arrived.columns["is_last"].any()
+        suits = Template.suits(example, rows[0][1])
         self._template = Template(example, rows[0][1].layout) if suits else None
 
     def add(self, given: Transitions, put: Callable[[list[Any]], None]) -> bool:

@@ -402,7 +402,8 @@ class Writer:
                     raise
                 rows = [item for item in change.items if isinstance(item, tuple)]
                 self._apply(change)
-                self._stride = (change, Stride(given, after, rows)) if rows else None
+                if rows and not np.count_nonzero(after.columns["is_last"]):
+                    self._stride = change, Stride(given, after, rows[-after.rows :])
 
     def _prepare_transitions(
         self, before: Table, after: Table, priority: Array | None, lanes: Array
@@ -410,20 +411,27 @@ class Writer:
         episodes, ends = self._envs.episode[lanes], after.columns["is_last"]
         starts = (episodes == NO_EPISODE) | self._jumps(before, lanes)
         items: list[Item] = []
+        is_few = after.rows <= _FEW and priority is None and not (before.untyped or after.untyped)
         if len(new := starts.nonzero()[0]):
             episodes[new] = self._next_episode + np.arange(len(new))
-            first = before.take(new)
-            self._checker.check_table(first, np.zeros(len(new), bool))
-            items.append(Pending.of(first, episodes[new]))
-        if after.rows <= _FEW and priority is None and not after.untyped:
-            for number, episode in enumerate(episodes.tolist()):
-                row = {name: column[number] for name, column in after.columns.items()}
-                items.append((episode, self._checker.take(row, past_first_row=True)))
+            if is_few:
+                items += self._rows(before, new.tolist(), episodes, past_first_row=False)
+            else:
+                self._checker.check_table(first := before.take(new), np.zeros(len(new), bool))
+                items.append(Pending.of(first, episodes[new]))
+        if is_few:
+            items += self._rows(after, range(after.rows), episodes, past_first_row=True)
         else:
             self._checker.check_table(after, np.ones(after.rows, bool))
             sent = after.with_columns({} if priority is None else {STEP_PRIORITY: priority})
             items.append(Pending.of(sent, episodes))
         return self._batch_change(items, lanes, episodes, starts, ends, after)
+
+    def _rows(
+        self, table: Table, numbers: Iterable[int], episodes: Array, past_first_row: bool
+    ) -> list[Item]:
+        take = self._checker.take
+        return [(episodes.item(n), take(_row_of(table, n), past_first_row)) for n in numbers]
 
     def _jumps(self, obs: Table, lanes: Array) -> Array:
         """Whether each environment's observation is not the one that it last arrived at."""
