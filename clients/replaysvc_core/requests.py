@@ -249,6 +249,11 @@ class MatchEpisodes(Request[Matches]):
     text: str = ""
     unchanged_since: str | None = None
     exact: bool = False
+    # They must also be in its `split`, and have the tag that it is to `balance`.
+    view: SampleOptions | None = None
+
+    def checked(self) -> MatchEpisodes:
+        return dataclasses.replace(self, view=self.view and self.view.checked())
 
 
 @dataclass

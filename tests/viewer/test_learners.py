@@ -11,9 +11,12 @@ from playwright.sync_api import expect
 from replaysvc_client import connect
 from replaysvc_core.messages import decode_message
 from support.cells import rows
+from support.faults import PLANTED, plant
 from support.server import Server, clean_environment, wait_until
 
 from .looking import settle, shown_steps
+
+_BAD = "/viewer/api/datasets/bad/episodes?problem=any&order=asc"
 
 
 def fill(data):
@@ -78,7 +81,7 @@ def test_a_script_that_crashes_with_its_stream_open_shows_its_last_batch(server,
     assert positions(server) == [(300, True)]
 
 
-def test_each_shard_shows_the_whole_last_batch_of_each_stream(tmp_path):
+def test_each_shard_shows_each_streams_whole_last_batch_and_all_problems(tmp_path):
     with (
         Server(tmp_path / "a") as one,
         Server(tmp_path / "b") as other,
@@ -93,6 +96,12 @@ def test_each_shard_shows_the_whole_last_batch_of_each_stream(tmp_path):
             assert positions(server) == [(39, True)] * 3
             shown = [steps_shown(server, learner) for learner in learners(server)]
             assert np.array_equal(shown, [batch["sample/step_id"] for batch in last])
+
+        plant(client.dataset("bad"))
+        for server in (one, other):
+            while (page := server.request("GET", _BAD).json())["unread_rows"]:
+                pass
+            assert [episode["id"] for episode in page["episodes"]] == list(PLANTED)
 
 
 def expect_batch(page, batch):
@@ -171,6 +180,10 @@ def test_a_wait_is_put_into_words(page, client):
         ("mode=within", "of 32 rows to hold a whole sequence"),
         ("tags=a&min_score=2&ended=true", "with the tag 'a', a score of at least 2.0, an end."),
         ("tags=a,b&split=valid", "with the tags 'a', 'b', a place in the validation split."),
+        (
+            "episodes=x&balance=k&min_length=9",
+            "among 'x', a value for the tag 'k', at least 9 rows",
+        ),
     ):
         page.goto(f"/#/train/batch?{query}")
         expect(page.get_by_text("A learner would wait")).to_contain_text(words)

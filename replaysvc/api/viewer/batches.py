@@ -12,6 +12,7 @@ from replaysvc.api.bodies import parse_object
 from replaysvc.api.viewer.episodes import described
 from replaysvc.api.viewer.queries import LearnerQuery
 from replaysvc.api.viewer.source import Source
+from replaysvc.api.viewer.typed import typed_tags
 from replaysvc.engine.call import Learner
 from replaysvc.engine.dataset import OpenDataset
 from replaysvc.engine.read.draws import Seen
@@ -25,7 +26,7 @@ from replaysvc_core.sampling.drawn import MAX_SHOWN_CELLS, Drawn
 from replaysvc_core.update import NO_STEP, ROW_BITS
 
 _MAX_WIDTH = 4096
-_LISTS = ("fields", "tags")
+_LISTS = ("fields", "episodes", "where")
 
 
 def learners(dataset: OpenDataset) -> list[Json]:
@@ -72,14 +73,17 @@ def sampled_batch(source: Source, given: list[tuple[str, str]]) -> Message:
     Writers change what a seed gives, so a batch that is `kept` for these options is given again.
     """
     options: Json = {}
+    tags = [tag for key, text in given if key == "tags" for tag in typed_tags(source, text)]
     for key, text in given:
+        if key in ("tags", "kept"):
+            continue
         value = _value(key, text)
         if key in options and not (key in _LISTS and type(value) is type(options[key]) is list):
             raise InvalidInput(f"the option {brief(key)} is given twice")
         options[key] = options[key] + value if key in options else value
     name = dict(given).get("kept", "")
-    options.pop("kept", None)
     request = models.draw_request(parse_object(models.Sample, options))
+    request = request.with_options(tags=tuple(tags))
     _check_size(request.options)
     draws, lock = source.part.reader.draws, source.part.catalog.lock
     learner, seen = draws.kept.get(name, (None, None))
@@ -105,7 +109,9 @@ def _look(source: Source, request: DrawBatches) -> Drawn:
 
 
 def _value(key: str, text: str) -> Any:
-    """JSON, or else a word. Names and tags may also have commas between them."""
+    """JSON, or else a word. Names and ids may also have commas between them."""
+    if key == "balance":
+        return text
     if key in _LISTS and not text.startswith(("[", "{")):
         return [part.strip() for part in text.split(",")]
     with contextlib.suppress(ValueError, RecursionError):

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import hashlib
-import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -11,10 +10,12 @@ import numpy as np
 
 from replaysvc.api.viewer.queries import CountedQuery, Filters, NeighbourQuery, PageQuery, TagEdit
 from replaysvc.api.viewer.source import Source
+from replaysvc.api.viewer.typed import typed_tags
 from replaysvc_core.arrays import Array, json_number
-from replaysvc_core.errors import Conflict, InvalidInput, NotFound, TooLarge
+from replaysvc_core.errors import Conflict, NotFound, TooLarge
 from replaysvc_core.info import EpisodeFilters, EpisodeInfo, Matches, shown_scores
 from replaysvc_core.messages import Json
+from replaysvc_core.options import FilterKeywords, check_filters
 from replaysvc_core.problems import PROBLEM_KINDS
 from replaysvc_core.requests import (
     DescribeEpisodes,
@@ -24,7 +25,7 @@ from replaysvc_core.requests import (
     GetEpisode,
     MatchEpisodes,
 )
-from replaysvc_core.tags import MAX_TAGS, spelt_tags
+from replaysvc_core.tags import spelt_tags
 from replaysvc_core.update import NO_STEP, ROW_BITS
 from replaysvc_core.wire import to_json
 
@@ -146,7 +147,11 @@ def _matching(source: Source, query: Filters, unchanged_since: str | None = None
     filters = {
         field.name: getattr(query, field.name) for field in dataclasses.fields(EpisodeFilters)
     }
-    found = source.send(MatchEpisodes(EpisodeFilters(**filters), query.text, unchanged_since))
+    parts = {key: getattr(query, key) for key in ("split", "valid_fraction", "balance")}
+    view = check_filters(FilterKeywords, parts)
+    found = source.send(
+        MatchEpisodes(EpisodeFilters(**filters), query.text, unchanged_since, view=view)
+    )
     if not query.problem:
         return found
     problems = source.send(FindProblems(0))
@@ -156,22 +161,7 @@ def _matching(source: Source, query: Filters, unchanged_since: str | None = None
 
 
 def _with_typed_tags(source: Source, query: Q) -> Q:
-    """Commas and then spaces part tags, unless some episode has the tag with them in it."""
-
-    def read(text: str, separators: list[str | None]) -> list[str]:
-        parts = text.split(separators[0]) if separators else [text]
-        if parts == [text]:
-            return read(text, separators[1:]) if separators else parts
-        for tag in dict.fromkeys((text, text.strip())):
-            if len(source.send(MatchEpisodes(EpisodeFilters(tag=[tag]))).rows):
-                return [tag]
-        parts = re.sub(" ?= ?", "=", text).split(separators[0])
-        if len(parts) > MAX_TAGS:
-            raise InvalidInput(f"an episode has at most {MAX_TAGS} tags, and these are more")
-        return [tag for part in parts if part.strip() for tag in read(part, separators[1:])]
-
-    # Text with no tag in it matches nothing, rather than everything.
-    tags = [tag for text in query.typed or () for tag in read(text, [",", None]) or [text]]
+    tags = [tag for text in query.typed or () for tag in typed_tags(source, text)]
     return dataclasses.replace(query, tag=[*(query.tag or ()), *tags] or None, typed=None)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from replaysvc_core.info import EpisodeFilters, Order
+from replaysvc_core.options import Split
 from replaysvc_core.problems import ProblemKind
 from replaysvc_core.wire import Count, Positive, RowNumber
 
@@ -33,6 +34,9 @@ class Filters(EpisodeFilters):
     # Further tags as someone has typed them, so each may be several.
     typed: Annotated[list[Annotated[str, Meta(max_length=2048)]], Meta(max_length=16)] | None = None
     text: str = ""
+    split: Split | None = None
+    valid_fraction: float | None = None
+    balance: str | None = None
     problem: ProblemKind | Literal["any"] | None = None
 
 

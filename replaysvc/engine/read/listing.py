@@ -20,11 +20,12 @@ from replaysvc_core.info import (
     Matches,
     shown_scores,
 )
+from replaysvc_core.options import SampleOptions, is_valid
 from replaysvc_core.ranges import distinct
 from replaysvc_core.requests import MatchEpisodes
 from replaysvc_core.sampling.chains import after, before
 from replaysvc_core.sampling.episodes import within_bounds
-from replaysvc_core.tags import tag_test
+from replaysvc_core.tags import tag_group, tag_test
 from replaysvc_core.update import ROW_BITS, check_step_ids
 
 
@@ -104,14 +105,18 @@ def where_of(query: EpisodeFilters) -> tuple[str, ...]:
 
 
 def matches(catalog: Catalog, request: MatchEpisodes) -> Matches:
-    now, table = (
-        time.time(),
-        table_copy(catalog, bool(request.text or _reads_names(request.filters))),
-    )
+    view = request.view or SampleOptions(1, 1)
+    names = bool(request.text or view.split or view.balance or _reads_names(request.filters))
+    now, table = time.time(), table_copy(catalog, names)
     table.score = table.score if request.exact else shown_scores(table.score)
     slots = matching(table, request.filters)
     if request.text:
         slots = slots[np.array([request.text in episode for episode in table.ids], bool)[slots]]
+    if view.split:
+        is_in = [is_valid(table.ids[slot], view.valid_fraction) for slot in slots.tolist()]
+        slots = slots[np.array(is_in, bool) == (view.split == "valid")]
+    if key := view.balance:
+        slots = slots[np.array([tag_group(table.tags[slot], key) for slot in slots.tolist()], bool)]
     if (moment := request.unchanged_since) is not None:
         if not (found := re.fullmatch(r"([0-9]{1,12}\.[0-9]+)/([0-9]{1,18})", moment)):
             raise InvalidInput(f"{brief(moment)} is not a moment at which episodes were counted")

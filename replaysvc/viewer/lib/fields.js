@@ -12,6 +12,9 @@ export const isText = (field) => field.dtype === "str";
 /** Whether it says the same on nearly every row, so that a chart of it is rarely wanted. */
 export const isFlag = (field) => FLAGS.includes(field.name);
 
+/** A name also stands for the fields under it. */
+export const isUnder = (field, name) => field === name || field.startsWith(`${name}/`);
+
 /** What a row that has no value for it is called. */
 export const lacking = (field) => (field.mutable ? "unset" : "absent");
 

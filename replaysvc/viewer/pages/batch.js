@@ -2,7 +2,7 @@
 
 import { go, remember } from "../lib/address.js";
 import { fill, h, labelled, refill, select } from "../lib/dom.js";
-import { fieldsOf, isFlag, PRIORITY } from "../lib/fields.js";
+import { fieldsOf, isFlag, isUnder, PRIORITY } from "../lib/fields.js";
 import { count, timeOfDay } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import { reasonInWords } from "../lib/reasons.js";
@@ -24,10 +24,18 @@ const MORE = {
   recent_half_life: ["Half-life", "rows"],
   priority_exponent: ["Exponent", "1"],
   priority_anchor: ["Anchor", ["", "first", "any"]],
-  tags: ["Tags", "tag, key=value"],
+  tags: ["Tags", "tag, key=a|b"],
+  episodes: ["Episodes", "id, id, …"],
+  where: ["Start where", "boolean field"],
+  balance: ["Balance by", "tag key"],
   min_score: ["Score from", ""],
   max_score: ["Score to", ""],
   ended: ["Ended only", ["", "true", "false"]],
+  running: ["Running", ["", "true", "false"]],
+  min_length: ["Rows from", ""],
+  max_length: ["Rows to", ""],
+  since: ["Started from", "Unix time"],
+  until: ["Started until", "Unix time"],
   split: ["Split", ["", "train", "valid"]],
   valid_fraction: ["Valid share", "0.1"],
   min_steps: ["Min steps", "1"],
@@ -107,7 +115,7 @@ function caption({ header, arrays }, field) {
   const settings = Object.entries(rest).map(([key, value]) => `${key}=${JSON.stringify(value)}`);
   const here = arrays.get("number").length;
   const sent = fields
-    ? fields.includes(field.name)
+    ? fields.some((name) => isUnder(field.name, name))
     : field.role !== "log" && field.name !== PRIORITY;
   return h(
     "p.note.legend-line",

@@ -1,14 +1,15 @@
 // The table of episodes. The server sorts, filters and pages, so its size does not matter here.
 
 import { go, link, remember, whole } from "../lib/address.js";
-import { fill, h, labelled, refill, say, select } from "../lib/dom.js";
+import { fill, h, refill, say } from "../lib/dom.js";
 import { fieldsOf } from "../lib/fields.js";
-import { isFiltered, listOptions, PROBLEMS, serverFilters } from "../lib/filters.js";
+import { isFiltered, listOptions, serverFilters } from "../lib/filters.js";
 import { count, moment } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import { devicePixels, loadPictures, paint, stretches, UNSET, VALUE } from "../lib/rows.js";
 import { viewerPath } from "../lib/server.js";
 import { score, stateBadges, tagLink } from "./badges.js";
+import { filterForm } from "./filter_form.js";
 import { problemLink } from "./problems.js";
 import { eraseAll, tagAll } from "./selection.js";
 
@@ -82,44 +83,6 @@ function episodeRow(name, episode, problems, options, thumbnail) {
       null,
       h("div.badges", null, badges),
       problems.map((problem) => problemLink(name, problem, options)),
-    ),
-  );
-}
-
-function filterForm(state, changed) {
-  const input = (name, attributes) =>
-    h("input", { name, value: [state[name]].flat().join(", "), ...attributes });
-  const bounds = (key, title, step) => {
-    const end = (side, word) =>
-      input(`${side}_${key}`, {
-        type: "number",
-        step,
-        placeholder: word,
-        "aria-label": `${title} ${word}`,
-      });
-    const ends = h("div.row.tight", null, end("min", "from"), end("max", "to"));
-    return h("div.control", null, h("span", null, title), ends);
-  };
-  const states = [
-    ["", "any"],
-    ["true", "running"],
-    ["false", "ended"],
-  ];
-  return h(
-    "form.row.controls",
-    {
-      role: "search",
-      onsubmit: (event) => event.preventDefault(),
-      oninput: ({ target }) => changed({ [target.name]: target.value }, target),
-    },
-    labelled("Id contains", input("text", { type: "search" })),
-    labelled("Tags", input("tag", { type: "search", placeholder: "tag, key=value" })),
-    bounds("steps", "Steps", 1),
-    bounds("score", "Score", "any"),
-    labelled("State", select({ name: "running" }, states, state.running)),
-    labelled(
-      "Problem",
-      select({ name: "problem" }, [["", "not filtered"], ...Object.entries(PROBLEMS)], state.problem),
     ),
   );
 }

@@ -5,7 +5,7 @@ import { loadSeries } from "../charts/series.js";
 import { describe } from "../charts/values.js";
 import { link } from "../lib/address.js";
 import { fill, h, percent } from "../lib/dom.js";
-import { elementName, elements, fieldsOf, isText, lacking } from "../lib/fields.js";
+import { elementName, elements, fieldsOf, isText, isUnder, lacking } from "../lib/fields.js";
 import { count, exact, number, plural } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import * as rows from "../lib/rows.js";
@@ -19,6 +19,9 @@ const MAX_LISTED = 32;
 function cellsOf({ header: { options, episodes }, arrays }, field) {
   const { context = 0, length, offsets = {}, fill: filling } = options;
   const width = context + length + Boolean(options.goal);
+  const [given] = Object.keys(offsets)
+    .filter((name) => isUnder(field.name, name))
+    .sort((a, b) => b.length - a.length);
   return (sequence) => {
     const cell = (step, at) => ({
       step,
@@ -38,9 +41,7 @@ function cellsOf({ header: { options, episodes }, arrays }, field) {
       return filling === "edge" && own.padding && !own.goal ? { ...own, step, episode } : own;
     };
     for (const own of all) own.join = own.first && own !== real[0];
-    const wanted = Object.hasOwn(offsets, field.name)
-      ? offsets[field.name].map((at) => all[at + context])
-      : all;
+    const wanted = given ? offsets[given].map((at) => all[at + context]) : all;
     return { all, cells: wanted.map(filled) };
   };
 }
