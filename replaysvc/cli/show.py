@@ -13,7 +13,7 @@ from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
 from replaysvc_core.checks import printable
 from replaysvc_core.fields import Field
-from replaysvc_core.fields.names import FLAGS, SET
+from replaysvc_core.fields.names import FLAGS, SET, SIZE
 
 _NEWEST = 10
 
@@ -65,7 +65,7 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
     print_table(
         ("field", "dtype", "shape", "role", ""),
         [
-            (name, field.dtype.name, list(field.shape), field.role, _remarks(field))
+            (name, field.dtype_name, list(field.shape), field.role, _remarks(field))
             for name, field in info.fields.items()
         ],
     )
@@ -79,7 +79,10 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
 
 
 def _remarks(field: Field) -> str:
-    remarks = ["optional"] * field.optional + [*filter(None, [field.kind.remark(field)])]
+    remarks = ["derived" if field.derived else "optional"] * field.optional
+    remarks += ["per episode"] * (field.per == "episode") + [
+        *filter(None, [field.kind.remark(field)])
+    ]
     return ", ".join(remarks)
 
 
@@ -125,7 +128,11 @@ def _show_episode(data: Dataset, episode: str, as_json: bool) -> None:
     arrays = data.episode(episode, fields=[*fields, *(SET + n for n in fields if n not in FLAGS)])
     for name in fields:
         array = arrays[name]
-        present = array[arrays[SET + name]] if SET + name in arrays else array
+        # One that is per episode has a single flag, which gives it an axis of rows too.
+        is_set = arrays.get(SET + name, ...)
+        present, absent = array[is_set], np.count_nonzero(~arrays.get(SET + name, np.True_))
+        if (sizes := arrays.get(SIZE + name)) is not None:
+            present = present[np.arange(present.shape[1]) < sizes[is_set][:, None]]
         if array.dtype.hasobject:
             texts += [(name, *pair) for pair in collections.Counter(present).most_common(_NEWEST)]
             continue
@@ -133,7 +140,7 @@ def _show_episode(data: Dataset, episode: str, as_json: bool) -> None:
         if present.size:
             with np.errstate(all="ignore"):
                 figures = [*map(float, (present.min(), present.mean(dtype="f8"), present.max()))]
-        rows.append((name, array.dtype, list(array.shape), *figures, len(array) - len(present)))
+        rows.append((name, fields[name].dtype_name, list(array.shape), *figures, absent))
     print_table(("field", "dtype", "shape", "min", "mean", "max", "absent rows"), rows)
     if texts:
         print()

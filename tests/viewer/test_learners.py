@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from replaysvc_client import connect
+from replaysvc_client import Mixture, connect
 from replaysvc_core.messages import decode_message
 from support.cells import rows
 from support.faults import PLANTED, plant
@@ -66,6 +66,15 @@ def test_streams_of_one_shape_and_seed_and_those_of_ranks_are_kept_apart(server,
     wait_until(lambda: positions(server) == [(49, False), (29, False), (49, False)])
     assert [learner["rank"] for learner in learners(server)] == [0, 0, 1]
     assert [steps_shown(server, learner) for learner in learners(server)] == last
+
+
+def test_each_view_of_a_mixture_shows_its_part_of_the_last_batch(server, data):
+    views = [data.view(episodes=ids) for ids in (["e0", "e1"], ["e4"])]
+    with Mixture(dict.fromkeys(views, 1)).stream(16, 3, seed=0, ids=True) as stream:
+        batch = [next(stream) for _ in range(200)][-1]
+    assert positions(server) == [(199, True)] * 2
+    parts = [batch["sample/step_id"][batch["sample/source"] == n].tolist() for n in range(2)]
+    assert sorted(steps_shown(server, learner) for learner in learners(server)) == parts
 
 
 def test_a_script_that_crashes_with_its_stream_open_shows_its_last_batch(server, data):

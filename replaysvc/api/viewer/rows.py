@@ -28,6 +28,8 @@ _BLOCK_BYTES = 8 << 20
 _SEARCH_BYTES = 64 << 20
 _SAMPLE_STRETCHES = 16
 _NAMED_ELEMENTS = 4
+# Of a ragged row, for choosing how many to read at once.
+_LIKELY_LENGTH = 4096
 
 
 class Values(NamedTuple):
@@ -59,7 +61,10 @@ class Rows:
         self._limits.check("max_batch_bytes", size, f"the size in bytes of {rows} rows of {name}")
 
     def read(self, steps: Array, name: str, packed: bool = False) -> Values:
-        """With `packed`, the values come as bytes, and a cell without a row is empty."""
+        """With `packed`, the values come as bytes, and a cell without a row is empty.
+
+        Those of a ragged field always come as objects, each an array.
+        """
         field = self.field(name)
         self.check_size(name, len(steps))
         may_lack = field.role == "observation" or (field.optional and name not in FLAGS)
@@ -71,6 +76,8 @@ class Rows:
             self.reserve(size - self._reserved)
             self._reserved = size
         array = field.zeros(len(steps))
+        if field.is_ragged:
+            name, array = field.packed_name(name), field.kind.packed_zeros(field).repeat(len(steps))
         states = np.full(len(steps), NO_ROW, np.uint8)
         names, episodes = (
             [name, *flags],
@@ -95,18 +102,28 @@ class Rows:
         return Values(array, states)
 
     def message(self, steps: Array, names: list[str]) -> Message:
-        """`values/NAME` and `states/NAME` for each of these fields."""
+        """`values/NAME` and `states/NAME` for each of these fields.
+
+        A ragged field's rows come end to end, and `sizes/NAME` has their lengths.
+        """
         size = len(steps) * sum(self.field(name).row_bytes for name in names)
         self._limits.check("max_batch_bytes", size, "the size of these rows in bytes")
         self.reserve(2 * size)
         arrays = {}
         for name in names:
-            arrays[f"values/{name}"], arrays[f"states/{name}"] = self.read(steps, name)
+            array, arrays[f"states/{name}"] = self.read(steps, name)
+            if self.field(name).is_ragged:
+                size += sum(row.nbytes for row in array)
+                self._limits.check("max_batch_bytes", size, "the size of these rows in bytes")
+                self.reserve(2 * sum(row.nbytes for row in array))
+                arrays[f"sizes/{name}"] = np.array([len(row) for row in array], np.uint32)
+                array = np.concatenate([*array])
+            arrays[f"values/{name}"] = array
         return Message({}, arrays)
 
     def blocks(self, steps: Array, name: str) -> Iterator[tuple[int, Values]]:
         """As `read`, a few megabytes at a time, each with the number of its first cell."""
-        size = max(1, _BLOCK_BYTES // max(8, self.field(name).row_bytes))
+        size = max(1, _BLOCK_BYTES // max(8, _likely_bytes(self.field(name))))
         for start in range(0, len(steps), size):
             yield start, self.read(steps[start : start + size], name)
 
@@ -143,19 +160,33 @@ class Rows:
         left = (
             range(min(row, stop - 1), first - 1, -1) if backward else range(max(row, first), stop)
         )
-        some = left[: max(1, _SEARCH_BYTES // (64 + sum(fields[n].row_bytes for n in names)))]
+        some = left[: max(1, _SEARCH_BYTES // (64 + sum(_likely_bytes(fields[n]) for n in names)))]
         steps = np.arange(some.start, some.stop, some.step) + (serial << ROW_BITS)
         hits: dict[int, Json] = {}
+
+        def is_odd(values: Array) -> Array:
+            return np.asarray(~np.isfinite(values) if what == "flaw" else values != 0)
+
         for name in names if some else ():
-            array = self.read(np.sort(steps), name).array[:: some.step].reshape(len(some), -1)
-            odd = ~np.isfinite(array) if what == "flaw" else array != 0
-            for at in np.flatnonzero(odd.any(1))[:1].tolist():
-                named = np.flatnonzero(odd[at])[:_NAMED_ELEMENTS]
-                found = {"count": odd[at].sum().item(), "elements": named.tolist()}
-                hits.setdefault(at, {})[name] = found | {"values": array_to_json(array[at, named])}
+            array = self.read(np.sort(steps), name).array[:: some.step]
+            if fields[name].is_ragged:
+                has_any = np.array([is_odd(values).any() for values in array])
+            else:
+                has_any = np.asarray(is_odd(array).reshape(len(some), -1).any(1))
+            for at in np.flatnonzero(has_any)[:1].tolist():
+                named = (odd := np.flatnonzero(is_odd(array[at])))[:_NAMED_ELEMENTS]
+                hits.setdefault(at, {})[name] = {
+                    "count": len(odd),
+                    "elements": named.tolist(),
+                    "values": array_to_json(array[at].ravel()[named]),
+                }
         if hits:
             return {"row": some[min(hits)], "fields": hits[min(hits)]}
         return {"next": left[len(some)]} if len(some) < len(left) else {}
+
+
+def _likely_bytes(field: Field) -> int:
+    return field.row_bytes * (_LIKELY_LENGTH if field.is_ragged else 1)
 
 
 def _held(episodes: dict[int, EpisodeInfo], step: int, count: int) -> tuple[str, int, int] | None:

@@ -25,9 +25,12 @@ _FULL = 127
 
 
 def series(rows: Rows, steps: Array, query: SeriesQuery) -> Message:
-    """For each column: its `marks`, and each line's `low` and `high` or each band's `levels`."""
+    """For each column: its `marks`, and each line's `low` and `high` or each band's `levels`.
+
+    A ragged field has one line, of its rows' lengths.
+    """
     field = rows.field(query.field)
-    width = math.prod(field.shape)
+    width = 1 if field.is_ragged else math.prod(field.shape)
     if not field.kind.is_numeric or not width or any(element >= width for element in query.element):
         raise InvalidInput(f"field {brief(query.field)} has no such numbers to chart")
     rows.check_size(query.field, len(steps))
@@ -37,6 +40,8 @@ def series(rows: Rows, steps: Array, query: SeriesQuery) -> Message:
     flaws, marks = np.zeros(low.shape, bool), np.zeros(columns, np.uint8)
     classes = np.zeros((columns, _MAX_CLASSES), bool) if _is_discrete(field) else None
     for start, (array, states) in rows.blocks(steps, query.field):
+        if field.is_ragged:
+            array = np.array([len(row) if np.isfinite(row).all() else np.nan for row in array])
         column = np.arange(start, start + len(array)) * columns // len(steps)
         firsts = np.flatnonzero(heads(column))
         first_columns, values = (
@@ -71,8 +76,10 @@ def series(rows: Rows, steps: Array, query: SeriesQuery) -> Message:
 
 
 def _is_discrete(field: Field) -> bool:
-    return math.prod(field.shape) == 1 and bool(
-        field.classes or (field.role == "action" and field.dtype.kind != "f")
+    return (
+        not field.is_ragged
+        and math.prod(field.shape) == 1
+        and bool(field.classes or (field.role == "action" and field.dtype.kind != "f"))
     )
 
 

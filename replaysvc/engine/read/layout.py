@@ -36,7 +36,7 @@ def picture_layout(field: Field, apart: bool = False) -> PictureLayout | None:
     them or else just before, and any other axis is a stack.
     """
     shape = field.shape
-    if len(shape) < 2 or field.role == "action" or 0 in shape:
+    if len(shape) < 2 or field.role == "action" or 0 in shape or field.is_ragged:
         return None
     y = max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
     if min(shape[y : y + 2]) < (5 if field.dtype == np.uint8 or len(shape) > 2 else 16):

@@ -100,7 +100,7 @@ def _judge(survey: Survey, usual: Columns) -> Iterator[_Findings]:
         if is_camera(field) and not _MASK.search(name):
             yield from _camera(name, field, figures, others, survey.episodes.first)
             continue
-        if field.role == "action" or (field.role == "observation" and _is_state(field)):
+        if _should_change(field):
             yield _constant(name, survey, others)
         if field.dtype.itemsize > 1 and not field.classes and len(usual[name]) >= _FEWEST:
             yield _outliers(name, figures, others)
@@ -137,10 +137,8 @@ def _camera(
     frames = figures["still"].astype(np.int64) + lag_of(field)
     start, pause = figures["still_at"] + 1 - frames, np.median(others["still"]) * is_known
     constant = _never_changes(figures, lag_of(field))
-    # A goal is meant to stand still.
-    frozen = (constant | (frames >= max(_FROZEN_ROWS, _FROZEN_TIMES * pause))) & (
-        "goal" not in name
-    )
+    may_stand = "goal" in name or field.per == "episode"
+    frozen = (constant | (frames >= max(_FROZEN_ROWS, _FROZEN_TIMES * pause))) & (not may_stand)
     is_black = black & (start <= figures["dimmest_at"]) & (figures["dimmest_at"] < start + frames)
     yield _Findings(
         "frozen",
@@ -151,11 +149,13 @@ def _camera(
     )
 
 
-def _is_state(field: Field) -> bool:
-    """A flag or a single count may well stay as it is."""
-    return field.dtype.kind == "f" or (
-        field.dtype != bool and field.row_bytes > field.dtype.itemsize
-    )
+def _should_change(field: Field) -> bool:
+    """An action or a state. A flag or a single count may well stay as it is."""
+    if field.per == "episode" or field.is_ragged:
+        return False
+    is_vector = field.dtype != bool and field.row_bytes > field.dtype.itemsize
+    is_state = field.role == "observation" and (field.dtype.kind == "f" or is_vector)
+    return field.role == "action" or is_state
 
 
 def _never_changes(figures: Array | Columns, lag: int = 1) -> Array:

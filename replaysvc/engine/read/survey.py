@@ -20,11 +20,12 @@ from replaysvc_core.arrays import Array
 from replaysvc_core.clips import CLIP_FRAMES
 from replaysvc_core.codecs import CODECS
 from replaysvc_core.fields import Field
+from replaysvc_core.fields.heaped import Heaped
 from replaysvc_core.fields.names import FLAGS, SET
 from replaysvc_core.ranges import heads, spread
 from replaysvc_core.sampling.cells import small_names, without_row_0
 
-_BYTES_AT_ONCE, _ROWS_AT_ONCE = 4 << 20, 1 << 15
+_BYTES_AT_ONCE, _ROWS_AT_ONCE, _RAGGED_AT_ONCE = 4 << 20, 1 << 15, 256
 # A smaller picture is a grid of symbols.
 _CAMERA_SIDE = 16
 # Video loses detail, so equal frames decode alike only at the same place in their clips.
@@ -110,7 +111,8 @@ class Survey:
         """The smallest fields come first, as they take the least time."""
         serial, _, stop, _ = self.episodes
         for name, field in sorted(self.fields.items(), key=lambda pair: pair[1].row_bytes):
-            size = max(2 * lag_of(field), min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // field.row_bytes))
+            most = _RAGGED_AT_ONCE if field.is_ragged else _ROWS_AT_ONCE
+            size = max(2 * lag_of(field), min(most, _BYTES_AT_ONCE // field.row_bytes))
             for portion in portions(serial, self._starts(name), stop, size):
                 yield name, portion
 
@@ -127,7 +129,11 @@ class Survey:
         if held.any():
             small, rows = located.small(), spread(ranges.first, ranges.rows)
             is_set = small.get(SET + name, rows >= 0)
-            values = located.values(name, field, small, packed=False)
+            if isinstance(field.kind, Heaped):
+                values, has_any = _extremes(small[name])
+                is_set = is_set & has_any
+            else:
+                values = located.values(name, field, small, packed=False)
             figures[places[held]] = _with_rows(
                 figures[places[held]],
                 field,
@@ -152,8 +158,15 @@ def lag_of(field: Field) -> int:
 
 
 def _is_surveyed(name: str, field: Field) -> bool:
-    is_exempt = field.per == "episode" or field.is_ragged or name in FLAGS
-    return field.kind.is_numeric and field.row_bytes > 0 and not is_exempt
+    """A derived field's values may come after its rows have been read."""
+    return field.kind.is_numeric and field.row_bytes > 0 and name not in FLAGS and not field.derived
+
+
+def _extremes(arrays: Array) -> tuple[Array, Array]:
+    """The least and the greatest value of each, and whether it has any. Rows may share one."""
+    found = {id(array): array for array in arrays}
+    ends = {key: (a.min(), a.max()) if a.size else (0, 0) for key, a in found.items()}
+    return np.array([ends[id(a)] for a in arrays], float), np.array([a.size > 0 for a in arrays])
 
 
 def _with_rows(

@@ -3,7 +3,15 @@
 
 import { remember } from "../lib/address.js";
 import { fill, h, percent } from "../lib/dom.js";
-import { elementName, elements, isText } from "../lib/fields.js";
+import {
+  elementName,
+  elements,
+  isPerEpisode,
+  isRagged,
+  isText,
+  mayChange,
+  shaped,
+} from "../lib/fields.js";
 import { count, exact, fieldType } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import { VALUE } from "../lib/rows.js";
@@ -24,20 +32,23 @@ export class Chart {
   #wanted = null;
   #drawn = null;
   #moment = null;
+  #relist = null;
 
   constructor(view, episode, field, open, { onToggle, onSeek }) {
     Object.assign(this, { view, episode, field, onSeek });
     const given = String(view.options[`pick.${field.name}`] ?? "").match(/\d+/g) ?? [];
-    this.picked = given.map(Number);
+    // Other fields have no line for each element.
+    this.mayPick = !isRagged(field) && !isPerEpisode(field);
+    this.picked = this.mayPick ? given.map(Number) : [];
     this.pane = new Pane(view, (wanted, server) => this.#load(wanted, server), { lazy: true });
-    if (field.mutable) this.pane.keepFresh(MUTABLE_MILLISECONDS);
+    if (mayChange(field)) this.pane.keepFresh(MUTABLE_MILLISECONDS);
     const title = [h("strong.code", null, field.name), h("span.note", null, fieldType(field))];
     this.element = h(
       "details.chart",
       { open: open || given.length > 0, ontoggle: onToggle },
       h("summary", null, title, this.#readout),
-      !isText(field) && elements(field) > 0 && this.pane.element,
-      elements(field) > 1 && this.#elementList(),
+      !isText(field) && !isPerEpisode(field) && elements(field) > 0 && this.pane.element,
+      (elements(field) > 1 || isRagged(field)) && this.#elementList(),
     );
     // On the content, which stays, because a live chart's plot is replaced in the middle of a drag.
     const { content } = this.pane;
@@ -59,7 +70,10 @@ export class Chart {
 
   /** `cell` has the field's `state` and `values` at that step, if there are any. */
   show(step, cell) {
+    const length = this.#moment?.cell?.values.length;
     this.#moment = { step, cell };
+    if (isRagged(this.field) && this.#list.open && length !== cell?.values.length)
+      return this.#relist();
     const share = this.#drawn ? this.#share(step) : -1;
     this.#cursor.hidden = !(share > 0 && share < 1);
     this.#cursor.style.left = percent(share);
@@ -107,7 +121,8 @@ export class Chart {
   }
 
   #elementList() {
-    const [{ field }, grid] = [this, h("div.values.now")];
+    const grid = h("div.values.now");
+    let { field } = this;
     const search = h("input", {
       type: "search",
       placeholder: "name or index",
@@ -116,6 +131,8 @@ export class Chart {
     const entry = (element) => {
       const [ariaPressed, value] = [String(this.picked.includes(element)), h("span.code")];
       this.#listed.set(element, value);
+      const name = h("span.note", null, elementName(field, element));
+      if (!this.mayPick) return h("span", null, name, " ", value);
       const onclick = () => this.#pick(element);
       const attributes = {
         onclick,
@@ -123,9 +140,10 @@ export class Chart {
         "data-element": element,
         title: "Chart it",
       };
-      return h("button", attributes, h("span.note", null, elementName(field, element)), " ", value);
+      return h("button", attributes, name, " ", value);
     };
     const list = () => {
+      field = shaped(this.field, this.#moment?.cell?.values ?? []);
       const found = findElements(field, search.value);
       const more =
         found.length > MAX_LISTED
@@ -135,12 +153,13 @@ export class Chart {
       fill(grid, found.slice(0, MAX_LISTED).map(entry), more && h("span.note", null, more));
       this.#showAgain();
     };
+    this.#relist = list;
     search.addEventListener("input", list);
     this.#list.addEventListener("toggle", list);
     return fill(
       this.#list,
       h("summary.note", null, "Elements"),
-      elements(field) > MAX_PICKED && search,
+      (elements(field) > MAX_PICKED || isRagged(field)) && search,
       grid,
     );
   }

@@ -1,8 +1,8 @@
 // The exact values of one field in one row.
 
 import { h } from "../lib/dom.js";
-import { elementName, elements, isText, lacking } from "../lib/fields.js";
-import { exact } from "../lib/format.js";
+import { elementName, elements, isRagged, isText, lacking, shaped } from "../lib/fields.js";
+import { count, exact } from "../lib/format.js";
 import { NO_ROW, UNSET } from "../lib/rows.js";
 import { extent } from "../lib/tensors.js";
 
@@ -18,7 +18,7 @@ function summary(field, values) {
   const hot = field.role === "action" ? hotIndex(values) : null;
   if (hot !== null)
     return hot < 0 ? "all zero" : `class ${hot}${field.names ? `, ${field.names[hot]}` : ""}`;
-  const floats = field.dtype.startsWith("float");
+  const floats = field.dtype.includes("float");
   const sorted = floats ? null : values.toSorted();
   const [low, high] = floats ? extent(values) : [sorted[0], sorted.at(-1)];
   if (!(low <= high)) return "none finite";
@@ -32,6 +32,11 @@ export function describe(field, { state, values }, lines = []) {
     return h("span.note", null, state === UNSET ? lacking(field) : "erased");
   if (isText(field))
     return values[0] ? h("span.text", null, values[0]) : h("span.note", null, "empty");
+  if (isRagged(field)) {
+    const own = shaped(field, values);
+    const length = h("span.key.series-0", null, `length ${count(own.shape[0])}`);
+    return [length, values.length > 0 && describe(own, { state, values })];
+  }
   if (!lines.length && elements(field) > FEW) return h("span", null, summary(field, values));
   const named = field.names || elements(field) > (lines.length || FEW);
   const entry = (element, line) =>

@@ -21,19 +21,20 @@ export function number(given, digits = 4) {
   return size >= 10 ** digits ? count(value) : String(Number(value.toPrecision(digits)));
 }
 
-/** The float16 that is nearest to a number in its range. */
-function nearestHalf(value) {
-  const unit = 2 ** (Math.max(-14, Math.floor(Math.log2(Math.abs(value)))) - 10);
+/** Rounds a number to a float that has this least exponent and so many bits of fraction. */
+const nearestOf = (least, bits) => (value) => {
+  const unit = 2 ** (Math.max(least, Math.floor(Math.log2(Math.abs(value)))) - bits);
   return Math.round(value / unit) * unit;
-}
+};
+const NEAREST = { float16: nearestOf(-14, 10), bfloat16: nearestOf(-126, 7), float32: Math.fround };
 
 /** A stored value, in the fewest digits that give it back in its dtype. */
 export function exact(given, dtype = "float64") {
   if (dtype === "bool") return String(Boolean(given));
-  if (!dtype.startsWith("float")) return String(given);
+  if (!dtype.includes("float")) return String(given);
   const value = Number(given);
   if (!Number.isFinite(value)) return notFinite(value);
-  const nearest = { float16: nearestHalf, float32: Math.fround }[dtype];
+  const nearest = NEAREST[dtype];
   for (let digits = 1; nearest && digits <= 9; digits++) {
     const short = Number(value.toPrecision(digits));
     if (nearest(short) === value) return String(short);
@@ -62,7 +63,16 @@ export function duration(seconds) {
   return seconds < 5400 ? `${count(seconds / 60)} min` : `${number(seconds / 3600, 2)} h`;
 }
 
-export const fieldType = (field) => `${field.dtype} [${field.shape.join(", ")}]`;
+export const shapeOf = (field) => `[${field.shape.map((size) => size ?? "any").join(", ")}]`;
+
+export const fieldType = (field) =>
+  [
+    `${field.dtype} ${shapeOf(field)}`,
+    field.per === "episode" && "per episode",
+    field.derived && "derived",
+  ]
+    .filter(Boolean)
+    .join(" · ");
 
 export const timeOfDay = (milliseconds) => new Date(milliseconds).toLocaleTimeString();
 

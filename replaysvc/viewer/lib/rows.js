@@ -25,13 +25,16 @@ export function stretches(steps) {
 export async function loadValues(server, dataset, fields, rows) {
   const query = { field: fields.map(({ name }) => name), rows };
   const { arrays } = await server.frame(viewerPath(dataset, "values"), query);
-  const cell = (field, at) => ({
-    state: arrays.get(`states/${field.name}`)[at],
-    values: arrays
-      .get(`values/${field.name}`)
-      .slice(at * elements(field), (at + 1) * elements(field)),
-  });
-  const row = (_, at) => new Map(fields.map((field) => [field.name, cell(field, at)]));
+  const cellsOf = (field) => {
+    const [values, sizes] = ["values", "sizes"].map((key) => arrays.get(`${key}/${field.name}`));
+    let stop = 0;
+    return Array.from(arrays.get(`states/${field.name}`), (state, at) => ({
+      state,
+      values: values.slice(stop, (stop += (sizes?.[at] ?? 1) * elements(field))),
+    }));
+  };
+  const cells = fields.map(cellsOf);
+  const row = (_, at) => new Map(fields.map(({ name }, place) => [name, cells[place][at]]));
   return Array.from(arrays.get(`states/${fields[0].name}`), row);
 }
 

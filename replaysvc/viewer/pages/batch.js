@@ -2,7 +2,7 @@
 
 import { go, remember } from "../lib/address.js";
 import { fill, h, labelled, refill, select } from "../lib/dom.js";
-import { fieldsOf, isFlag, isUnder, PRIORITY } from "../lib/fields.js";
+import { fieldsOf, isFlag, isPerEpisode, isUnder, mayChange, PRIORITY } from "../lib/fields.js";
 import { count, timeOfDay } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import { reasonInWords } from "../lib/reasons.js";
@@ -41,6 +41,7 @@ const MORE = {
   min_steps: ["Min steps", "1"],
   fields: ["Fields", "image, action"],
   offsets: ["Offsets", '{"image": [-1, 0]}'],
+  pad_to: ["Pad to", '{"points": 512}'],
   fill: ["Fill", ["", "zeros", "edge"]],
 };
 
@@ -133,7 +134,7 @@ function caption({ header, arrays }, field) {
       h("strong", null, ` A learner does not get ${field.name} with these options.`),
     field.layout &&
       ` The pictures are previews${field.layout.total > 1 ? " of each stack's last frame" : ""}. Click one for its step.`,
-    field.mutable && ` Its ${field.name} is shown as it was just now, and not as it was drawn.`,
+    mayChange(field) && ` Its ${field.name} is shown as it was just now, and not as it was drawn.`,
   );
 }
 
@@ -165,7 +166,7 @@ export function batchPage(view) {
   const observedFirst = (field) =>
     field.layout
       ? 0
-      : field.role === "observation" && field.dtype !== "str"
+      : field.role === "observation" && field.dtype !== "str" && !isPerEpisode(field)
         ? 1
         : 2 + isFlag(field);
   const fields = fieldsOf(view).sort((a, b) => observedFirst(a) - observedFirst(b));

@@ -4,8 +4,8 @@ import { liveStats, notices, Rates } from "../charts/live_stats.js";
 import { lengthPlot, profilePane, scorePlot } from "../charts/score_charts.js";
 import { link } from "../lib/address.js";
 import { card, fill, h, refill } from "../lib/dom.js";
-import { isText, rowBytes } from "../lib/fields.js";
-import { bytes, count, moment, plural } from "../lib/format.js";
+import { isRagged, isText, rowBytes } from "../lib/fields.js";
+import { bytes, count, moment, plural, shapeOf } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import { datasetPath } from "../lib/server.js";
 import { learnersCard } from "./learners.js";
@@ -14,20 +14,18 @@ import { welcome } from "./welcome.js";
 
 function schemaRow([name, field]) {
   // Whatever else a field has is shown too, also if it is newer than this page.
-  const { dtype, shape, role, ...others } = field;
+  const { dtype, shape: _, role, ...others } = field;
   const attributes = Object.entries(others)
     .filter(([, value]) => value !== null && value !== false)
-    .map(([key, value]) =>
-      h("span.badge", null, value === true ? key : `${key}: ${JSON.stringify(value)}`),
-    );
+    .map(([key, value]) => h("span.badge", null, value === true ? key : `${key}: ${value}`));
   return h(
     "tr",
     null,
     h("th.code", { scope: "row" }, name),
     h("td", null, role),
     h("td.code", null, dtype),
-    h("td.code", null, `[${shape.join(", ")}]`),
-    h("td.number", null, isText(field) ? "any" : bytes(rowBytes(field))),
+    h("td.code", null, shapeOf(field)),
+    h("td.number", null, isText(field) || isRagged(field) ? "any" : bytes(rowBytes(field))),
     h("td", null, h("div.badges", null, attributes)),
   );
 }

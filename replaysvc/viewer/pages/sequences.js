@@ -5,7 +5,7 @@ import { loadSeries } from "../charts/series.js";
 import { describe } from "../charts/values.js";
 import { link } from "../lib/address.js";
 import { fill, h, percent } from "../lib/dom.js";
-import { elementName, elements, fieldsOf, isText, isUnder, lacking } from "../lib/fields.js";
+import { elementName, fieldsOf, isText, isUnder, lacking } from "../lib/fields.js";
 import { count, exact, number, plural } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import * as rows from "../lib/rows.js";
@@ -169,13 +169,13 @@ function readoutPane(view, field, signal) {
         " ",
         exact(value, field.dtype),
       );
-    const listed = cell.state === rows.VALUE && elements(field) > 1;
+    const listed = cell.state === rows.VALUE && cell.values.length > 1;
     const values = listed
       ? Array.from(cell.values.slice(0, MAX_LISTED), entry)
       : describe(field, cell);
     const more =
       listed &&
-      elements(field) > MAX_LISTED &&
+      cell.values.length > MAX_LISTED &&
       h("span.note", null, "Click the cell for the rest.");
     return () =>
       fill(

@@ -2,7 +2,7 @@
 
 import { remember } from "../lib/address.js";
 import { fill, h } from "../lib/dom.js";
-import { lacking } from "../lib/fields.js";
+import { isPerEpisode, lacking } from "../lib/fields.js";
 import { exact, fieldType, number } from "../lib/format.js";
 import { devicePixels, loadPictures, paint, UNSET } from "../lib/rows.js";
 import { inspect } from "./inspector.js";
@@ -33,6 +33,7 @@ export class Screen {
     this.apart = channels === 3 && view.options[`split.${field.name}`] === "true";
     const load = (server, rows) => this.load(server, rows, { width: this.width });
     this.track = new Track(episode, load, 4 * Math.min(height * width * panels, 1e6));
+    this.track.isConstant = isPerEpisode(field);
     const title = h("span", null, h("strong.code", null, field.name), " ", this.#note);
     this.element = h(
       "figure.screen",

@@ -2,7 +2,7 @@
 
 import { remember, whole } from "../lib/address.js";
 import { h } from "../lib/dom.js";
-import { elementName, elements, fieldsOf } from "../lib/fields.js";
+import { elementName, fieldsOf } from "../lib/fields.js";
 import { count, exact } from "../lib/format.js";
 import { onKeys } from "../lib/keys.js";
 import { viewerPath } from "../lib/server.js";
@@ -15,7 +15,7 @@ function foundInWords(fields, found) {
   const inField = ([name, { count: all, elements: places, values }]) => {
     const field = fields.find((own) => own.name === name);
     const one = (element, at) =>
-      `${name}${elements(field) > 1 ? elementName(field, element) : ""} is ${exact(values[at], field.dtype)}`;
+      `${name}${field.shape.length ? elementName(field, element) : ""} is ${exact(values[at], field.dtype)}`;
     const more = all > places.length ? [`and ${count(all - places.length)} more`] : [];
     return [...places.map(one), ...more].join(", ");
   };

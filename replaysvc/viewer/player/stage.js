@@ -2,7 +2,7 @@
 
 import { Chart } from "../charts/chart.js";
 import { fill, h, say } from "../lib/dom.js";
-import { fieldsOf, isFlag, isText, rowBytes } from "../lib/fields.js";
+import { fieldsOf, isFlag, isRagged, isText, mayChange, rowBytes } from "../lib/fields.js";
 import { count } from "../lib/format.js";
 import { Pane } from "../lib/pane.js";
 import { loadValues, NO_ROW } from "../lib/rows.js";
@@ -16,6 +16,9 @@ const [BLOCK_BYTES, BLOCK_ROWS] = [32 << 10, 256];
 const LOSSLESS_BYTES = 96 << 10;
 const MUTABLE_MILLISECONDS = 2000;
 const PREFETCH_SECONDS = 0.5;
+const LIKELY_LENGTH = 256;
+
+const likelyBytes = (field) => rowBytes(field) * (isRagged(field) ? LIKELY_LENGTH : 1);
 
 export class Stage {
   #notice = h("p.gone", { hidden: true });
@@ -55,7 +58,7 @@ export class Stage {
         h("div.card.charts", null, chartTools, elements(this.charts)),
       ),
     );
-    if (fields.some((field) => field.mutable)) this.#keepMutableFresh();
+    if (fields.some(mayChange)) this.#keepMutableFresh();
   }
 
   /** Goes to where the playhead is. */
@@ -80,7 +83,7 @@ export class Stage {
     const fields = this.charts.filter((chart) => chart.element.open).map((chart) => chart.field);
     const key = JSON.stringify(fields.map(({ name }) => name));
     if (key !== this.#values?.key) {
-      const size = fields.reduce((sum, field) => sum + rowBytes(field), 1);
+      const size = fields.reduce((sum, field) => sum + likelyBytes(field), 1);
       const block = Math.max(1, Math.min(BLOCK_ROWS, Math.floor(BLOCK_BYTES / size)));
       const load = (server, rows) => loadValues(server, this.view.name, fields, rows);
       const track = new Track(this.episode, load, size + 200 * fields.length, block);
@@ -113,7 +116,7 @@ export class Stage {
     this.view.watch(({ old }) => {
       if (old || this.pane.busy || performance.now() - last < MUTABLE_MILLISECONDS) return;
       last = performance.now();
-      const changing = ({ field, element }) => field.mutable && element.open !== false;
+      const changing = ({ field, element }) => mayChange(field) && element.open !== false;
       if (this.charts.some(changing)) this.#values?.track?.clear();
       for (const screen of this.screens.filter(changing)) screen.track.clear();
       this.pane.refresh();

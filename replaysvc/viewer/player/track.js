@@ -1,5 +1,7 @@
 // Some of an episode's rows, kept around the playhead so that its length does not matter.
 
+import { VALUE } from "../lib/rows.js";
+
 const KEPT_BYTES = 96 << 20;
 const MOST_AHEAD = 128;
 
@@ -7,6 +9,8 @@ export class Track {
   // By step: the rows, oldest first, and the loads that will bring more.
   #rows = new Map();
   #coming = new Map();
+  /** Whether all rows have the same value, so that any will do. */
+  isConstant = false;
 
   /**
    * `load(server, rows)` gives the rows that a stretch names. One takes about `rowBytes` of memory,
@@ -17,6 +21,8 @@ export class Track {
   }
 
   async row(server, step) {
+    const known = this.isConstant && [...this.#rows.values()].find(({ state }) => state === VALUE);
+    if (known) return known;
     // A load for later steps may be cancelled, and this one is wanted all the same.
     await this.#coming.get(step)?.catch(() => {});
     if (this.#rows.has(step)) return this.#rows.get(step);
@@ -27,6 +33,7 @@ export class Track {
 
   /** Begins to fetch the next `count` rows that it lacks, if those are near. */
   prefetch(server, step, count) {
+    if (this.isConstant) return;
     count = Math.max(1, Math.floor(Math.min(count, this.kept / 4, MOST_AHEAD)));
     const stop = Math.min(this.episode.stop, step + count + 1);
     while (step < stop && this.#has(step)) step++;
