@@ -84,6 +84,8 @@ nav:
       - Feed a JAX learner: guides/jax.md
       - Import a dataset: guides/import.md
       - Go beyond uniform replay: guides/replay.md
+      - Cache an encoder's latents: guides/latents.md
+      - Train on many tasks: guides/tasks.md
       - Train the agent: guides/train.md
       - Run on a cluster: guides/cluster.md
       - Run in containers: guides/docker.md

@@ -21,7 +21,7 @@ metadata:
 spec:
   serviceName: replaysvc
   replicas: 4
-  # Shards know nothing of each other, so one's restore need not hold up the next.
+  # A shard starts without the others, so one's restore need not hold up the next.
   podManagementPolicy: Parallel
   selector:
     matchLabels:

@@ -27,6 +27,7 @@ from replaysvc_client._adapters import (
 )
 from replaysvc_core.arrays import to_array
 from replaysvc_core.checks import brief
+from replaysvc_core.schema import model_fields
 from replaysvc_core.strings import objects
 
 require_version("torchrl", torchrl.__version__, "0.8")
@@ -291,7 +292,9 @@ class ReplayBuffer(Adapter):
             info.about.get("adapter") == "torchrl",
             info.about.get("bfloat16", []),
         )
-        self._fields = {n: f for n, f in info.fields.items() if is_own or f.kind.is_numeric}
+        self._fields = {
+            n: f for n, f in model_fields(info.fields).items() if is_own or f.kind.is_numeric
+        }
 
     def _open_stream(self, data: Dataset, sequences: int) -> WholeBatches:
         length = (self._slice_len or 1) + 1

@@ -434,6 +434,13 @@ class Schema:
         return self if changed == self else changed
 
 
+def model_fields(fields: Mapping[str, Field]) -> dict[str, Field]:
+    """Those that a trainer takes unasked. Deriving a field beside it must not change its inputs."""
+    if any(field.role == "observation" and not field.derived for field in fields.values()):
+        return {name: field for name, field in fields.items() if not field.derived}
+    return dict(fields)
+
+
 def narrowed(dtype: np.dtype[Any], precision: int | None) -> np.dtype[Any]:
     if precision is None or dtype.itemsize * 8 <= precision:
         return dtype

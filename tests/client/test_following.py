@@ -20,7 +20,7 @@ OPTIONS = [
     {"mode": "pad", "context": 3, "offsets": {"image": [-3, 2], "hint": [1]}, "fill": "edge"},
     {"mode": "within", "tags": "good", "select": {"recent": 1, "uniform": 1}},
     {"ended": True, "min_score": 3, "split": "train", "fields": ["row", "sample/set/obs"]},
-    {"where": "sample/set/hint", "balance": "good", "select": {"recent": 1, "uniform": 1}},
+    {"where": "sample/set/reward", "balance": "task", "select": {"recent": 1, "uniform": 1}},
 ]
 FIELDS = {"hint": {"dtype": "float32", "optional": True}}
 
@@ -98,8 +98,10 @@ def test_through_writes_erasure_compaction_a_restart_and_deletion(
             "train", max_steps=900, erase=["episodes", "rows"][seed % 2], fields=FIELDS
         )
         for number in range(60):
-            data.add_episode(rows(next(numbers), 15), tags=["good"] * (number % 2))
-        writer = data.writer()
+            data.add_episode(
+                rows(next(numbers), 15), tags=["good", f"task={number % 3}"][number % 2 :]
+            )
+        writer = data.writer(tags=["task=7"])
         streams = [data.stream(3, 5, seed=n, prefetch=1, **o) for n, o in enumerate(OPTIONS)]
         events = [play] * 14 + [add] * 6 + [curate, seal] * 4 + [restart, declare]
         for event in (play, *chance.sample(events, len(events))):

@@ -1,6 +1,7 @@
 """Fields of an episode, rows of any length and bfloat16, on each way in and out."""
 
 import io
+import itertools
 
 import gymnasium
 import numpy as np
@@ -16,6 +17,7 @@ from replaysvc_client.gym import record
 from replaysvc_client.torch import BatchStream, TransitionStream, Windows
 from replaysvc_client.transitions import stream_transitions
 from support.cells import assert_same
+from support.pages import code_blocks
 from support.server import Server
 
 pytestmark = pytest.mark.laws
@@ -277,15 +279,16 @@ def test_what_is_on_disk(store):
     client = store.restart()
     assert client.dataset("goals").info().stored_bytes < 2 * 64 * 64 * 3
     check_all(client.dataset("train"), 9)
-    (path,) = store.directory.glob("datasets/train*/segments/*")
-    group = zarr.open_group(path, mode="r")["data"]
-    heap = group["points@text"][:].ravel()
-    for n, (start, stop) in enumerate(group["points"][:], 300):
-        np.testing.assert_array_equal(heap[start:stop].view("<f4").reshape(-1, 3), row(n)["points"])
-    for name in ("small", "large"):
-        assert group[name].dtype == np.uint16
-        wide = (group[name][:].astype("<u4") << 16).view("<f4")
-        np.testing.assert_array_equal(wide, rounded(np.array(episode(3, 9)[name])))
+    recipe = {}
+    exec(code_blocks("docs/reference/format.md", "python")[0], recipe)
+    (found,) = recipe["read_dataset"](store.directory / "datasets" / "train").values()
+    for at, (name, spec) in itertools.product(range(9), FIELDS.items()):
+        wanted = row(300 + at)[name]
+        np.testing.assert_array_equal(
+            found[name][at], rounded(wanted) if spec["dtype"] == "bfloat16" else wanted
+        )
+    (path,) = store.directory.glob("datasets/train/segments/*")
+    assert {zarr.open_array(path / "data" / n).dtype.name for n in ("small", "large")} == {"uint16"}
 
 
 @pytest.mark.parametrize("kind", ["npz", "zarr", "minari", "lerobot"])

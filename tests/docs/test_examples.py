@@ -1,5 +1,6 @@
 """The programs in examples/ run, and print what they set out to show."""
 
+import json
 import re
 import runpy
 
@@ -45,6 +46,13 @@ def test_n_step_q_learning(output):
 def test_dqn_vector(output):
     first, last = numbers(r"(\d+) at first, (\d+) at last", output)
     assert last > 2 * first
+
+
+def test_crafter_latents(output):
+    frames, steps = numbers(r"(?s)encoded (\d+) frames.* (\d+) steps in 1 episode", output)
+    assert frames == steps + 1 > 50
+    losses = json.loads(output.splitlines()[-1])
+    assert any("latent" in key for key in losses) and not any("image" in key for key in losses)
 
 
 def test_prioritised_replay(output):

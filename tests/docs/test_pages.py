@@ -111,6 +111,19 @@ def test_the_guide_to_replay():
         assert batch["latent"][batch["sample/set/latent"]].any()
 
 
+def test_the_guide_to_latents():
+    assert run_python("docs/guides/latents.md")["batch"]["latent"].shape == (16, 8, 128)
+
+
+def test_the_guide_to_tasks(capsys):
+    assert np.bincount(run_python("docs/guides/tasks.md")["batch"]["sample/source"]).tolist() == [
+        4,
+        4,
+        8,
+    ]
+    assert "667 steps in 23 episodes" in capsys.readouterr().out
+
+
 def test_the_guide_to_importing():
     page, rows = "docs/guides/import.md", 3000
     with h5py.File("hopper.hdf5", "w") as file:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from replaysvc_client import Dataset, Field, SchemaError
 from replaysvc_core.fields.names import SET, STEP_ID, is_reward
+from replaysvc_core.schema import model_fields
 from replaysvc_core.update import ROW_MASK
 
 Arrays = dict[str, NDArray[Any]]
@@ -23,7 +24,11 @@ def cache_fields(values: Mapping[str, Sequence[int]]) -> dict[str, dict[str, Any
 
 def tensor_fields(data: Dataset) -> dict[str, Field]:
     """The dataset's fields without text, which a trainer could not put on its device."""
-    return {name: field for name, field in data.info().fields.items() if field.kind.is_numeric}
+    return {
+        name: field
+        for name, field in model_fields(data.info().fields).items()
+        if field.kind.is_numeric
+    }
 
 
 class WholeBatches:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from replaysvc_client import Field, InvalidInput
 from replaysvc_core.fields.names import SET
+from replaysvc_core.schema import model_fields
 from replaysvc_dreamer.losses import symlog
 
 Batch = Mapping[str, Tensor]
@@ -112,11 +113,14 @@ class Inputs:
     def from_fields(cls, fields: Mapping[str, Field]) -> Inputs:
         """Sort a schema's fields. Raises `InvalidInput` if none is an observation."""
         images, vectors, actions = [], [], []
-        for name, field in sorted(fields.items()):
-            if field.dtype == np.dtype(str):
+        for name, field in sorted(model_fields(fields).items()):
+            if field.dtype == np.dtype(str) or 0 in field.shape:
                 continue
-            if math.prod(field.shape) == 0:
-                continue
+            if field.is_ragged and field.role in ("observation", "action"):
+                raise InvalidInput(
+                    f"the model has no input for field {name!r}, whose rows differ in length: "
+                    "derive one of a fixed size from it, and drop it from a fork"
+                )
             if field.role == "action":
                 actions.append(_as_action(name, field))
             elif field.role == "observation":
@@ -207,6 +211,7 @@ def _as_action(name: str, field: Field) -> Vector | UnboundedIndex:
 
 
 def _flatten(values: Tensor) -> Tensor:
+    values = values.float() if values.dtype == torch.bfloat16 else values
     return values.reshape(*values.shape[:2], -1)
 
 
