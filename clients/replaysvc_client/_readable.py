@@ -326,9 +326,10 @@ class Readable(Sampleable, Shown):
     def _card(self) -> Card:
         try:
             self._whole._channel.send(requests.Ping(), 0)
-            return self.info()._card()
+            card = self.info()._card()
         except ReplayError as error:
-            return Card(f"Dataset {self.name!r}", [str(error)])
+            card = Card(f"Dataset {self.name!r}", [str(error)])
+        return card._replace(facts=[f"in {self._whole._channel.address}", *card.facts])
 
     def _schema(self, retry_seconds: float | None = None) -> Schema:
         return schema_or_empty(self._whole._channel, retry_seconds)

@@ -335,7 +335,7 @@ class Connection:
     def _announce(self, data: Dataset) -> None:
         if self._announced != data.name and self._maker == os.getpid():
             self._announced = data.name
-            log.warning("this run's replay is %s", data)
+            log.warning("this run's replay is %r", data)
 
     def _leave(self) -> None:
         """Be done with the dataset, and keep the client."""

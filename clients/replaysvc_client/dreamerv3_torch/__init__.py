@@ -341,7 +341,7 @@ class EpisodeCache(collections.OrderedDict[str, Any]):
                 yield next(batches)
 
     def __repr__(self) -> str:
-        return f"<episodes of {self.data}>"
+        return f"<episodes of {self.data!r}>"
 
 
 class TrainingCache(EpisodeCache):
