@@ -294,7 +294,9 @@ class Service:
                 # A request that gets no batch still says how far its learner has come.
                 note = requests.NoteUse(request.options, used, request.stream)
                 dataset.reader.note_use(call.learner, note)
-            paid_for = request.at_most(dataset.rate_limit.admit(request, call.id))
+            paid_for = request.at_most(
+                dataset.guard.retrying(dataset.rate_limit.admit, request, call.id)
+            )
             return self._batches(call, dataset, paid_for)
         except DatasetGone:
             raise
