@@ -1,7 +1,9 @@
 """Every kind of stream in a distributed job, and the state of a stream of transitions."""
 
 import itertools
-import multiprocessing
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -33,7 +35,7 @@ def take(stream):
     return [batch[key].tolist() for batch in batches for key in ("obs", "goal") if key in batch]
 
 
-def rank_main(rank, url, folder, results):
+def rank_main(rank, url, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
     data, found = connect(url).dataset("train"), []
     for make, options in itertools.product(STREAMS, ({}, {"seed": 0})):
@@ -45,21 +47,18 @@ def rank_main(rank, url, folder, results):
             torch.distributed.broadcast_object_list(state)
             resumed.load_state_dict(state[0])
             found.append((take(stream), take(resumed)))
-    results.put(found)
+    print(json.dumps(found))
 
 
 def test_ranks_get_their_own_data_and_resume_from_one_state(filled, server, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    context = multiprocessing.get_context("spawn")
-    results = context.Queue()
-
-    ranks = [
-        context.Process(target=rank_main, args=(rank, server.url, tmp_path, results), daemon=True)
-        for rank in range(2)
-    ]
-    for rank in ranks:
-        rank.start()
-    found = [results.get(timeout=120) for _ in ranks]
+    commands = ([sys.executable, __file__, rank, server.url, tmp_path] for rank in "01")
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    try:
+        found = [json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
     for (due, resumed), (other_due, other_resumed) in zip(*found, strict=True):
         assert due == resumed != other_resumed == other_due
     assert len({str(due) for due, _ in found[0][::2]}) == len(STREAMS)
@@ -102,3 +101,7 @@ def test_a_mixture_sends_each_update_to_its_own_dataset(client):
         assert rows["obs"].tolist() == rows["sample/priority"].tolist() == (-rows["note"]).tolist()
     with pytest.raises(InvalidInput, match="ids=True"):
         mixture.update(mixture.sample(2, 2), priority=1)
+
+
+if __name__ == "__main__":
+    rank_main(int(sys.argv[1]), *sys.argv[2:])

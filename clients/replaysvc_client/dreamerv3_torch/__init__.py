@@ -277,7 +277,7 @@ class _Hooks(Adapter):
             self._run = RunFolder(self._client, directory, self._name, self._connection.about)
             self._connection.move_to(self._run.train.name)
             log.warning(
-                "episodes go to %s and %r, which erase their oldest steps when full; %s",
+                "episodes go to %r and %r, which erase their oldest steps when full; %s",
                 self._run.train,
                 self._run.eval.name,
                 "the .npz files keep them all"
