@@ -248,7 +248,7 @@ class Connection:
             saved.info()
         except NotFound:
             raise NotFound(
-                f"this checkpoint's rows are in {saved.name!r}, which {self.client!r} does not have. "
+                f"this checkpoint's rows are in {saved.name!r}, which {self.client} does not have. "
                 "Name the store that has it, unless it was deleted, as keep_checkpoints does"
             ) from None
         self._leave()
