@@ -1,12 +1,14 @@
 """Finding bad episodes."""
 
+import itertools
 import json
+import threading
 
 import numpy as np
 import pytest
 
 import replaysvc
-from replaysvc.engine.read import survey
+from replaysvc.engine.read import reader, survey
 from support.faults import PLANTED, plant, sound
 from support.server import run_cli
 
@@ -79,6 +81,28 @@ def test_a_finding_goes_with_its_row_and_a_later_one_takes_its_place(client):
     for budget, steps in ((100, [10]), (70, [60]), (20, [])):
         client.dataset("train", max_steps=budget, shrink=True)
         assert [problem.step for problem in data.problems()] == steps
+
+
+@pytest.mark.laws
+def test_an_answer_comes_though_rows_are_written_and_trimmed_at_each_request(client, monkeypatch):
+    data, find = client.dataset("train", max_steps=30, erase="rows"), reader.find_problems
+    row, calls = {"image": np.zeros((16, 16, 3), np.uint8)}, itertools.count()
+    with data.writer() as writer:
+
+        def beside_a_writer(*arguments):
+            assert next(calls) < 30
+            with turn:
+                writer.add(row)
+                writer.flush()
+            return find(*arguments)
+
+        turn = threading.Lock()
+        for _ in range(40):
+            writer.add(row)
+        writer.flush()
+        monkeypatch.setattr(reader, "find_problems", beside_a_writer)
+        for _ in range(2):
+            assert [problem.text for problem in data.problems()] == ["image is black throughout"]
 
 
 def test_the_command_prints_them(tmp_path):

@@ -159,7 +159,9 @@ def test_a_workers_batch_is_said_to_be_ahead(page, data):
     del batches
 
 
-@pytest.mark.parametrize("address", ["learner=it", "size=2&length=5&seed=3"])
+@pytest.mark.parametrize(
+    "address", ["learner=it", pytest.param("size=2&length=5&seed=3", marks=pytest.mark.thorough)]
+)
 def test_a_batch_stays_at_its_address_while_the_run_goes_on(page, data, address):
     with data.stream(2, 5, seed=3, prefetch=0) as stream:
         first = next(stream)

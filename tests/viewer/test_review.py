@@ -34,7 +34,7 @@ def grow(data):
         yield one_more
 
 
-@pytest.mark.parametrize("how", ["keyboard", "pointer"])
+@pytest.mark.parametrize("how", ["keyboard", pytest.param("pointer", marks=pytest.mark.thorough)])
 def test_a_row_of_a_running_episode_keeps_the_focus_and_a_click(page, grow, how):
     episode = grow()
     page.goto("/#/train/episodes")

@@ -70,8 +70,12 @@ class Survey:
         self.figures: dict[str, Array] = {}
 
     def read_on(self, seconds: float) -> int:
-        """Read for about this long. Gives the number of rows that are left."""
-        self._catch_up()
+        """Read for about this long. Gives the number of rows that are left.
+
+        With 0 it takes no notice of changes either, so that an answer can be asked for again.
+        """
+        if seconds or not self.fields:
+            self._catch_up()
         clock, now = self._catalog.counters.clock, time.monotonic()
         deadline = now + seconds
         for name, portion in self._unread() if seconds else ():
