@@ -30,6 +30,8 @@ def main() -> None:
     add("--reverb-env", type=Path, default=Path(".venv-reverb"), help="made if it is missing")
     add("--no-reverb", action="store_true")
     add("--lerobot-python", type=Path, help="one that has LeRobot, to compare `cameras` with it")
+    add("--swm-python", type=Path, help="one that has stable-worldmodel, likewise")
+    add("--footage", type=Path, help="a video for `cameras`, in place of a rendered scene")
     add("--out", type=Path, default=Path("runs/bench"))
     args = parser.parse_args()
 
@@ -42,7 +44,16 @@ def main() -> None:
     frames = [args.frames] if args.frames else chosen
     kinds = {"all": list(workloads), "pixels": chosen, "frames": frames, "vectors": vectors[:1]}
     python = None if args.no_reverb else reverb_python(args.reverb_env)
-    bench = Bench(Report(), args.rows, args.rounds, args.seconds, python, args.lerobot_python)
+    bench = Bench(
+        Report(),
+        args.rows,
+        args.rounds,
+        args.seconds,
+        python,
+        args.lerobot_python,
+        args.swm_python,
+        args.footage,
+    )
     bench.report.section("Machine")
     bench.report.figure("cores", f"{os.cpu_count()}, {platform.machine()}, {platform.system()}")
     bench.report.figure("kernel", KERNEL.name)

@@ -32,6 +32,9 @@ class Bench:
     seconds: float
     reverb_python: Path | None
     lerobot_python: Path | None
+    swm_python: Path | None = None
+    # A video file, for frames of a real camera.
+    footage: Path | None = None
 
     def milliseconds(self, name: str, call: Callable[[], object], times: int) -> None:
         spent = []

@@ -1,5 +1,8 @@
 """Frames like a robot's camera's: a rendered table with moving balls, and a sensor's noise."""
 
+import itertools
+from pathlib import Path
+
 import numpy as np
 
 # In grey levels. It leaves a lossless codec about as little to gain as real footage does.
@@ -22,6 +25,24 @@ def camera(rows: int, height: int, width: int, seed: int = 0) -> np.ndarray:
         noise = _NOISE * random.standard_normal(picture.shape, np.float32)
         frames[row] = np.clip(255 * picture + noise, 0, 255)
     return frames
+
+
+def footage(path: Path | None, rows: int, height: int, width: int, seed: int = 0) -> np.ndarray:
+    """As `camera`, but from a video file if one is given. It is scaled, and gets the same noise."""
+    if path is None:
+        return camera(rows, height, width, seed)
+    import av
+
+    random = np.random.default_rng(seed)
+    with av.open(str(path)) as file:
+        frames = itertools.islice(
+            itertools.cycle(file.decode(video=0)), 60 * seed, 60 * seed + rows
+        )
+        pictures = (
+            frame.to_ndarray(format="rgb24", height=height, width=width) for frame in frames
+        )
+        noisy = (p + _NOISE * random.standard_normal(p.shape, np.float32) for p in pictures)
+        return np.stack([np.clip(picture, 0, 255).astype(np.uint8) for picture in noisy])
 
 
 def _room(x: np.ndarray, y: np.ndarray) -> np.ndarray:

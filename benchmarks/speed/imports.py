@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.common.bench import Bench, serving
 from benchmarks.common.episodes import Episode
-from benchmarks.common.sources import SOURCES, diffusion_policy
+from benchmarks.common.sources import SOURCES, csv, diffusion_policy, parquet
 
 # The command reports on itself: what its parent could read would include the parent's own peak.
 _MEASURED = """
@@ -22,10 +22,10 @@ sys.exit(status)
 """
 
 
-def _command(*arguments: object) -> tuple[float, float]:
+def command(*arguments: object) -> tuple[float, float]:
     """Its peak memory in MB, and its processor time."""
-    command = [sys.executable, "-c", _MEASURED, *map(str, arguments)]
-    memory, seconds = subprocess.check_output(command, text=True).split()[-2:]
+    words = [sys.executable, "-c", _MEASURED, *map(str, arguments)]
+    memory, seconds = subprocess.check_output(words, text=True).split()[-2:]
     return int(memory) / 1e6, float(seconds)
 
 
@@ -42,7 +42,8 @@ def imports(bench: Bench, name: str, episodes: list[Episode]) -> None:
                 (source := Path(folder, "source")).mkdir()
                 write(source, frames, rows)
                 target = f"--store={server.url}", f"--dataset={data.name}"
-                memory, seconds = _command("import", source, *target)
+                aligned = ["--aligned=from"] * (write in (csv, parquet))
+                memory, seconds = command("import", source, *target, *aligned)
                 raw = data.info().raw_bytes / 1e9
                 report.section(f"Importing {raw:.2f} GB of {name} from {write.__name__}")
                 report.figure("peak memory", memory, "MB")
@@ -50,5 +51,5 @@ def imports(bench: Bench, name: str, episodes: list[Episode]) -> None:
                 if write is diffusion_policy and rows > bench.rows:
                     for kind in ("npz", "zarr", "minari"):
                         place = Path(folder, kind), f"--format={kind}"
-                        memory, _ = _command("export", *place, *target)
+                        memory, _ = command("export", *place, *target)
                         report.figure(f"exported as {kind}, peak memory", memory, "MB")

@@ -86,6 +86,13 @@ def decode_picture(file: Buffer, out: Buffer) -> None:
     _library().decode_jpeg(file, "GRAY" if channels == 1 else "RGB", buffer=out, strict=False)
 
 
+def decode_strictly(file: bytes) -> Array:
+    """An RGB or grey picture, the latter with two axes. Raises ValueError at any flaw."""
+    if header_shape(file)[2] == 1:
+        return np.asarray(_library().decode_jpeg(file, "GRAY"))[..., 0]
+    return np.asarray(_library().decode_jpeg(file, "RGB"))
+
+
 def decode_smaller(file: bytes, shape: tuple[int, ...], divisor: int) -> Array:
     """The picture at a half, a quarter or an eighth of its size, which is far less work."""
     height, width = (-(-side // divisor) for side in shape[:2])

@@ -17,6 +17,7 @@ from replaysvc_core.arrays import Array
 from replaysvc_core.checks import brief
 from replaysvc_core.errors import InvalidInput
 from replaysvc_core.fields.jpeg import JPEG
+from replaysvc_core.pictures import HAS_JPEG, decode_strictly
 from replaysvc_core.strings import TEXT, is_text, objects
 
 # Large enough that Python's share of a pass over a column is small.
@@ -324,6 +325,10 @@ def decoded(source: Column, extra: str, shape: tuple[int, ...] | None = None) ->
     """Images, with all their bits, from a column that has a JPEG, PNG or TIFF file in each row."""
 
     def decode(file: bytes) -> Array:
+        if HAS_JPEG and file.startswith(_JPEG_START):
+            # Pillow takes several times as long, but also knows CMYK and tells what is wrong.
+            with contextlib.suppress(ValueError):
+                return decode_strictly(file)
         if file.startswith(_PNG_START) and (kind := file[_PNG_BITS])[0] == 16 and kind[1]:
             raise InvalidInput("it has 16-bit colour PNG files, which Pillow would cut to 8 bits")
         with need("PIL.Image", extra).open(

@@ -41,7 +41,7 @@ _NO_SIGN = (
     "pass --format npz if it led there"
 )
 _PLAIN = "arrays"
-_HINTED_FOLDERS = 8
+_HINTED_FOLDERS = _TRIAL_EPISODES = 8
 _POINTER, _SEARCHED_FILES = b"version https://git-lfs", 100_000
 
 
@@ -242,13 +242,14 @@ def _guess_npz(path: Path, tree: Tree) -> Guess:
         return Guess(("drqv2", "npz"))
     possible = ("npz", "dreamerv3", "drqv2", "crafter")
     transitions = _bearing(keys) - _DREAMER_KEYS - {"mask", "masks"}
-    firsts = [c.read(0, 1) for key in ("action", "reward") for c in tree.table(key).values()]
     if "is_first" in keys or ((keys & _DREAMER_KEYS or dreamer_name) and not transitions):
         # RLDS has the same flags, beside the action that is taken at each row.
-        acts = any(np.nan_to_num(row).any() for row in firsts[:1] if row.dtype.kind in "biuf")
-        return Guess(possible, _NO_SIGN if acts and "action" in keys and not dreamer_name else "")
+        if dreamer_name or not _acts_at_starts(tree):
+            return Guess(possible, by_chance=not dreamer_name)
+        return Guess(possible, _NO_SIGN)
     if not keys & {"action", "actions", "reward", "rewards"}:
         return Guess()
+    firsts = [c.read(0, 1) for key in ("action", "reward") for c in tree.table(key).values()]
     rows = {
         column.rows for key in (*ANY.observations, "action") for column in tree.table(key).values()
     }
@@ -260,6 +261,15 @@ def _guess_npz(path: Path, tree: Tree) -> Guess:
     ):
         return Guess(possible, by_chance=True)
     return Guess(possible, _NO_SIGN)
+
+
+def _acts_at_starts(tree: Tree) -> bool:
+    """Whether one of the first episodes has an action in its first row, which nothing led to."""
+    action, flags = (tree.table(key).get("") for key in ("action", "is_first"))
+    if not action or action.dtype.kind not in "biuf":
+        return False
+    starts = flags.true_rows()[:_TRIAL_EPISODES].tolist() if flags else []
+    return any(np.nan_to_num(action.read(row, row + 1)).any() for row in sorted({0, *starts}))
 
 
 def _guess_flat(keys: set[str], native: str) -> Guess:

@@ -109,6 +109,12 @@ class EndToEnd:
     def regroup(self, ids: str | None) -> None:
         """Put each environment's steps together, and each id's, in the order of their numbers."""
         names = [*self._named(Says.ENVIRONMENT), *filter(None, [ids])]
+        if ids and names == [ids] and not self._named(Says.STEP):
+            starts, values = self._runs(ids)
+            if len(np.unique(values)) == len(values):
+                # They are together already.
+                self._breaks = starts[1:] - 1
+                return
         keys = [self._codes(name) for name in names]
         if not keys and (environments := self._stride()) > 1:
             self.job.note(f"the steps of {environments} environments take turns, and were parted")
@@ -280,8 +286,7 @@ class EndToEnd:
     def check(self, stops: Array) -> None:
         """Hold the stops against the other arrays. An episode that one contradicts is skipped."""
         for name in self._named(Says.EPISODE):
-            changes = np.flatnonzero(heads(self._codes(name)))[1:] - 1
-            self._faults.append((changes, f"{name!r} changes"))
+            self._faults.append((self._runs(name)[0][1:] - 1, f"{name!r} changes"))
         if (counter := self._counter()) is not None and self.count > 1:
             rises = np.diff(counter)
             # A count of all environments' steps rises by more.
@@ -296,6 +301,8 @@ class EndToEnd:
         self._faults.append((self._jumps(), fault))
         ends, options = stops[stops < self.count] - 1, self.job.options
         joined = np.setdiff1d(ends, self._jumps())
+        if flagged := [self._raised(name) for name in self._named(*ENDINGS)]:
+            joined = np.intersect1d(joined, np.concatenate(flagged))
         mostly = len(joined) > len(np.setdiff1d(ends, self._seams)) / 2
         is_told = options.autoreset or options.time_limit
         if mostly and not is_told and self._moves_at(joined[:_TRIAL_STEPS]):
@@ -328,14 +335,25 @@ class EndToEnd:
             self._jumped = jumps(self.table)
         return self._jumped
 
+    def _runs(self, name: str) -> tuple[Array, Array]:
+        """The rows at which an id changes, and its values there."""
+        starts, values, done = [], [], 0
+        for block in scalars(self.table[name]).blocks():
+            blank = lacks_value(block) if block.dtype.kind == "f" else block == ""
+            if block.ndim > 1 or np.any(blank):
+                row = done + np.argmax(blank) + 1
+                raise InvalidInput(
+                    f"{name!r} should have one id in each row, but row {row} has not"
+                )
+            starts.append(done + np.flatnonzero(heads(block)))
+            values.append(block[starts[-1] - done])
+            done += len(block)
+        changes = heads(np.concatenate(values))
+        return np.concatenate(starts)[changes], np.concatenate(values)[changes]
+
     def _codes(self, name: str) -> Array:
-        values = scalars(self.table[name]).read()
-        blank = lacks_value(values) if values.dtype.kind == "f" else values == ""
-        if values.ndim > 1 or np.any(blank):
-            raise InvalidInput(
-                f"{name!r} should have one id in each row, but row {np.argmax(blank) + 1} has not"
-            )
-        return _numbered(values)
+        starts, values = self._runs(name)
+        return _numbered(values).repeat(np.diff(starts, append=self.count))
 
     def _counter(self) -> Array | None:
         names = self._named(Says.STEP)

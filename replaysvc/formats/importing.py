@@ -116,7 +116,8 @@ def _select(episode: Episode, job: Job) -> Episode:
 
 
 def _without_objects(episode: Episode, options: Options) -> str:
-    picked = (name for name in episode.columns if options.picks(name, spare=name in episode.spare))
+    names = (name for name in episode.columns if not name.startswith(SET))
+    picked = (name for name in names if options.picks(name, spare=name in episode.spare))
     return ",".join(glob.escape(n) for n in picked if not episode.columns[n].dtype.hasobject)
 
 

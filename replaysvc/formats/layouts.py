@@ -18,8 +18,9 @@ from replaysvc.formats.containers.table import open_lance
 from replaysvc.formats.episode import Episode, Naming
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job
+from replaysvc.formats.layout import Layout
 from replaysvc.formats.names import ACTIONS, OBSERVATIONS, REWARDS
-from replaysvc.formats.reader import Layout
+from replaysvc.formats.reader import read
 from replaysvc.formats.splitting import Piece
 from replaysvc.formats.tools import lerobot, lerobot_export, minari, plain_export
 from replaysvc_core.arrays import Array
@@ -79,7 +80,7 @@ class Format(NamedTuple):
         if self.reader:
             return self.reader(files, job)
         assert self.layout
-        return self.layout.read(files, job)
+        return read(self.layout, files, job)
 
 
 def _dreamer(piece: Piece, job: Job) -> None:

@@ -99,7 +99,9 @@ def in_records(files: list[Path], job: Job) -> Iterator[Piece]:
             keep_in_about(job, "rlds", name, value)
         for shard in job.each(dataset.shards()):
             with job.skipping(shard.path.name):
+                progress = job.each(range(shard.length or 0))
                 for number, record in enumerate(shard.records()):
+                    next(progress, None)
                     origin = f"episode {number} of {shard.path.name}"
                     with job.skipping(origin):
                         table, values = dataset.parse(record)

@@ -117,6 +117,22 @@ def test_an_upload_that_is_sent_again_starts_a_new_clip(client):
     assert [places(0), places(3), places(3)] == [[0, 1, 2], [3, 4, 5], [0, 1, 2]]
 
 
+def test_a_damaged_clip_costs_only_its_episode(tmp_path):
+    with replaysvc.open(tmp_path) as client:
+        data = client.dataset("train", fields=VIDEO)
+        for id in "ab":
+            data.add_episode({"image": footage(12)}, id=id)
+    (path,) = tmp_path.rglob("data/image/c.*")
+    content = bytearray(path.read_bytes())
+    content[-40] ^= 1
+    path.write_bytes(content)
+    with replaysvc.open(tmp_path) as client:
+        data = client.dataset("train")
+        data.sample(16, 12, mode="within", seed=0)
+        assert [episode.id for episode in data.episodes()] == ["a"]
+        assert_near(data.episode("a")["image"], footage(12))
+
+
 def test_a_learner_without_pyav_is_told_what_to_install(client, monkeypatch):
     data = client.dataset("train", fields=VIDEO)
     data.add_episode({"image": footage(8)})

@@ -104,6 +104,12 @@ def test_a_reset_among_the_transitions_is_asked_about(cli, source, mode):
     assert_episodes(cli.episodes(), vectors(expected))
 
 
+def test_dreamers_flags_beside_actions_that_were_taken_at_their_rows_are_asked_about(cli, source):
+    rows = end_to_end([only(rows, "state", "action") for rows in three()])
+    rows["action"][1:] = np.roll(rows["action"], -1, 0)[1:]
+    assert "--aligned from" in cli.bring(save(source / "x.npz", rows), status=1).err
+
+
 def test_what_was_worked_out_from_later_steps_is_no_observation(cli, source):
     steps = transitions(episode(0, 5))
     arrays = {"states": steps["observations"], "actions": steps["actions"]}

@@ -252,6 +252,7 @@ def test_lerobot_goes_out_as_it_came_in(cli, source, tmp_path, seed):
 def test_an_export_gives_the_dataset_back(cli, tmp_path, flags, seed):
     random = np.random.default_rng(seed)
     fields = {"hint": {"dtype": "int16", "shape": [2], "optional": True}, "top": {"codec": "video"}}
+    fields["grey"] = {"codec": "jpeg"}
     with replaysvc.open(cli.store) as client:
         data = client.dataset("d", about={"fps": 5, "by": ["me"]}, fields=fields)
         for number, rows in enumerate(known(random, 3)):
@@ -261,6 +262,7 @@ def test_an_export_gives_the_dataset_back(cli, tmp_path, flags, seed):
                 "hint": random.integers(9, size=(count, 2)),
                 "sample/set/hint": random.random(count) < 0.6,
             }
+            rows["grey"] = rows["top"][..., 0]
             rows["task"] = random.choice(["a", "é", ""], count).astype(object)
             data.add_episode(
                 rows, id=f"e{number}", tags={"n": number}, aligned=pick(random, "to", "from")

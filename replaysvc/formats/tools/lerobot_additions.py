@@ -43,15 +43,15 @@ class Additions:
     # For each field that frames have: its feature's key, and 1 if they take it from the next row.
     places: dict[str, tuple[str, int]]
     rows: zipfile.ZipFile
-    # The fields that become video.
-    cameras: frozenset[str] = frozenset()
+    # While it is written: the kind of each field's feature.
+    kinds: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, outgoing: Outgoing, features: dict[str, Feature], root: Path) -> "Additions":
         places = {feature.name: (key, feature.shift) for key, feature in features.items()}
-        cameras = frozenset(f.name for f in features.values() if f.kind == "video")
+        kinds = {feature.name: feature.kind for feature in features.values()}
         rows = zipfile.ZipFile(root / _ROWS, "x", zipfile.ZIP_DEFLATED)
-        return cls(root, outgoing.about, outgoing.specs, places, rows, cameras)
+        return cls(root, outgoing.about, outgoing.specs, places, rows, kinds)
 
     @classmethod
     def read(cls, root: Path, info: Json) -> "Additions | None":
@@ -105,13 +105,10 @@ class Additions:
     def _to_bytes(self, name: str, column: Column) -> bytes:
         if column.dtype == TEXT:
             return json.dumps(column.read().tolist()).encode()
-        if name not in self.cameras:
-            is_file = column.files and column.codec == JPEG
-            return (
-                bytes(column.files.read()[0])
-                if column.files and is_file
-                else column.read().tobytes()
-            )
+        if self.kinds.get(name) == "image" and column.files and column.codec == JPEG:
+            return bytes(column.files.read()[0])
+        if self.kinds.get(name) != "video":
+            return column.read().tobytes()
         if column.files and column.codec == VIDEO:
             return bytes(to_packed(column.files.read())[0])
         clip = clips.Encoder(column.shape, _QUALITY).add(column.read())

@@ -19,7 +19,8 @@ from replaysvc.formats.end_to_end import EndToEnd
 from replaysvc.formats.episode import MARK, Episode, label, restore
 from replaysvc.formats.exporting import Outgoing
 from replaysvc.formats.job import Job, Stop
-from replaysvc.formats.reader import Layout
+from replaysvc.formats.layout import Layout
+from replaysvc.formats.reader import read
 from replaysvc.storage.files import file_name
 from replaysvc_core.errors import InvalidInput
 
@@ -35,7 +36,7 @@ def read_npz(layout: Layout, files: list[Path], job: Job) -> Iterator[Episode]:
             with zipfile.ZipFile(path) as file:
                 comment = file.comment
             if not comment.startswith(_PREFIX):
-                yield from layout.read([path], job)
+                yield from read(layout, [path], job)
                 continue
             _check_unsteered(layout, job)
             list_arrays((archive := open_npz(path)).columns, job)
@@ -90,7 +91,7 @@ def read_zarr(layout: Layout, files: list[Path], job: Job) -> Iterator[Episode]:
         with job.skipping(path.name):
             group = Group(path, on_absent)
             if MARK not in group.attributes():
-                yield from layout.read([path], job)
+                yield from read(layout, [path], job)
                 continue
             _check_unsteered(layout, job)
             specs = group.attributes()[MARK]["fields"]

@@ -1,4 +1,4 @@
-"""Times LeRobot's own loader, in an environment that has it. `speed.cameras` drives it.
+"""Times another tool's loader, in an environment that has it. `speed.cameras` drives it.
 
 Each line of input is `[backend, workers, seconds]`, and is answered with batches a second. An
 empty line ends it.
@@ -8,21 +8,31 @@ import functools
 import json
 import sys
 
-from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from torch.utils.data import DataLoader
 
 from benchmarks.common.timing import batches_per_second, epochs
 
 
-def main(folder: str, batch_size: int, fps: int, cameras: list[str]) -> None:
+def lerobot(folder: str, backend: str, fps: int, cameras: list[str]):
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
     times = {f"observation.images.{name}": [-1 / fps, 0] for name in cameras}
     times |= {"observation.state": [-1 / fps, 0], "action": [step / fps for step in range(16)]}
+    return LeRobotDataset(
+        "local/bench", folder, delta_timestamps=times, video_backend=backend, return_uint8=True
+    )
 
+
+def stable_worldmodel(folder: str, backend: str):
+    from stable_worldmodel.data.formats.lance import LanceDataset
+
+    return LanceDataset(folder, frameskip=5, num_steps=4)
+
+
+def main(tool: str, folder: str, batch_size: int, *more: object) -> None:
     @functools.cache
     def batches(backend: str, workers: int):
-        data = LeRobotDataset(
-            "local/bench", folder, delta_timestamps=times, video_backend=backend, return_uint8=True
-        )
+        data = globals()[tool](folder, backend, *more)
         settings = {"num_workers": workers, "persistent_workers": workers > 0, "drop_last": True}
         # Decoders that this process has opened do not survive a fork.
         context = "spawn" if workers else None
@@ -35,4 +45,4 @@ def main(folder: str, batch_size: int, fps: int, cameras: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(*json.loads(sys.argv[1]))
+    main(sys.argv[1], *json.loads(sys.argv[2]))
