@@ -11,10 +11,12 @@ from replaysvc.cli import main
 from replaysvc.engine.upkeep import compaction, schedule
 from replaysvc.storage.manifest import FORMAT_VERSION
 from replaysvc_client import NotFound
+from support import kinds
 from support.cells import assert_batch, assert_cells, assert_episode, held
 from support.disk import ROOT, Disk, open_on
 from support.effort import thorough
 from support.released import files, unpack
+from support.shards import open_shards
 
 
 def test_version_1(tmp_path):
@@ -92,6 +94,44 @@ def test_version_2(tmp_path):
                 assert marks["sample/priority"][:2].tolist() == [value, value]
                 assert marks["latent"][:3].tolist() == [value, value + 1, 0]
                 assert marks["cache"][:3].tolist() == [value, value + 1, 0]
+
+
+def check_version_3(data):
+    """Episodes 1 and 2 have a derived field, and only 2 a hint. The last step of 3 is its end."""
+    assert [(e.id, e.rows, e.tags) for e in data.episodes()] == [
+        (f"e{number}", 5 + (number == 3), {"task": number}) for number in (1, 2, 3)
+    ]
+    for number in (1, 2, 3):
+        rows = data.episode(f"e{number}", fields=[*data.info().fields, "sample/set/n"])
+        assert rows["sample/set/n"].tolist() == [True] * 5 + [False] * (number == 3)
+        assert rows["sample/set/hint"][:5].tolist() == [False, number == 2, False, False, False]
+        assert rows["twice"][:5].tolist() == (2 * rows["n"][:5] * (number < 3)).tolist()
+        assert np.abs(rows["top"].astype(int) - 50 * number).max() <= 2
+        assert np.abs(rows["clip"].astype(int) - 50 * number).max() <= 3
+    for batch in data.one_pass(9, 5, max_length=5):
+        kinds.check(batch)
+    assert "dropped" not in data.info().fields and not data.info().damage
+
+
+@pytest.mark.parametrize("name", ["store", "shards"])
+def test_version_3(tmp_path, name):
+    """Left by a crash: each kind of field, absent and derived values, and a snapshot."""
+    folder = unpack("version-3.tar.gz", tmp_path) / name
+    for store in folder.iterdir() if name == "shards" else [folder]:
+        assert main(["check", "--store", str(store)]) == 0
+    for order in ((2, 0, 1), (0, 1, 2)):
+        with open_shards(folder, order) if name == "shards" else replaysvc.open(folder) as client:
+            check_version_3(data := client.dataset("train"))
+            assert data.episode("e1", fields=["sample/priority"])["sample/priority"][0] == 3
+            assert client.dataset("train@early").episode("e1")["dropped"].all()
+
+
+@pytest.mark.parametrize("name", ["npz", "zarr", "minari", "lerobot"])
+def test_an_export_of_version_3(tmp_path, name):
+    source, store = unpack("exports-3.tar.gz", tmp_path) / name, tmp_path / "store"
+    assert main(["import", str(source), "--store", str(store), "--dataset", "train"]) == 0
+    with replaysvc.open(store) as client:
+        check_version_3(client.dataset("train"))
 
 
 @pytest.mark.parametrize("name", ["npz", "zarr", "minari"])
