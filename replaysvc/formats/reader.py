@@ -198,7 +198,9 @@ def _episode(layout: Layout, piece: Piece, job: Job) -> Episode:
         columns | values,
         arrays.naming,
         tags or None,
-        extras({*others, *spare, "done"}) | extras(values, optional=True),
+        extras({*others, *spare, "done"})
+        | extras(values, optional=True)
+        | extras(values.keys() - {"task"}, optional=True, per="episode"),
         frozenset({*spare, "done"} if layout.done or job.aligned == "from" else spare),
         piece.place,
         aligned.repeats_last,

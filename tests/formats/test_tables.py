@@ -128,7 +128,7 @@ def test_stable_worldmodel_in_lance_with_its_episode_data(cli, source):
     cli.bring(source)
     stored = cli.episodes()
     assert np.array_equal(np.concatenate([rows.pop("pixels") for rows in stored]), decode(files))
-    assert [(r.pop("goal")[-1, 0], r.pop("xml")[-1][-1]) for r in stored] == [*enumerate("abc")]
+    assert [(r.pop("goal").item(), r.pop("xml").item()[-1]) for r in stored] == [*enumerate("abc")]
     assert_episodes(stored, expected)
     assert ([s.tags["level"] for s in cli.summaries()], cli.info().fields["pixels"].codec) == (
         [5, 6, 7],
