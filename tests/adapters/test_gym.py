@@ -116,7 +116,8 @@ def test_the_datasets_own_settings_hold(client):
 @pytest.mark.parametrize(
     ("space", "message"),
     [
-        (spaces.Dict(path=spaces.Sequence(box(()))), "cannot record 'path', whose space is Seq"),
+        (spaces.Dict(net=spaces.Graph(box(()), None)), "cannot record 'net', whose space is Graph"),
+        (spaces.Sequence(spaces.Sequence(box(()))), "a Sequence of sequences"),
         (spaces.Dict(reward=box(()), action=box(())), r"keys \['reward', 'action'\]"),
     ],
 )

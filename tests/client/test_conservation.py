@@ -106,8 +106,8 @@ class History:
             self.end(aligned)
         self.client.close()
 
-    def play(self, count):
-        actions = [name for name in dir(self) if name.startswith("do_")]
+    def play(self, count, actions=None):
+        actions = actions or [name for name in dir(self) if name.startswith("do_")]
         try:
             for action in self.chance.choices([*actions, "do_write", "do_add"], k=count):
                 getattr(self, action)()
@@ -382,6 +382,8 @@ def the_last_step_is_dropped(patch):
 )
 def test_the_histories_catch(fault, tmp_path, monkeypatch):
     fault(monkeypatch)
+    # The quick ones, unless there is time.
+    actions = None if thorough() else ["do_delete", "do_copy", "do_label", "do_tag"]
     with pytest.raises(AssertionError, match=r"\('do_"):
         for seed in range(6):
-            History(tmp_path / str(seed), seed).play(60)
+            History(tmp_path / str(seed), seed).play(60, actions)

@@ -161,7 +161,7 @@ def test_conversion_loses_only_float_rounding(client, dtype, value, fits):
         ({"obs": np.zeros((10, 4), np.float32)}, r"'obs'.*float32 \[3\].*float32 \[4\]"),
         ({"reward": np.zeros(11)}, "'reward' has 11 rows.*10"),
         ({"reward": 1.0}, "'reward' is a single value"),
-        ({"obs": [[1.0], [1.0, 2.0]]}, "'obs' is not a rectangular array"),
+        ({"obs": [[1.0], [1.0, 2.0]] * 5}, "'obs' is not a rectangular array"),
         ({"obs": ["a"] * 10}, "'obs' must hold"),
         ({"obs": np.zeros((10, 3), complex)}, "'obs' must hold"),
     ],

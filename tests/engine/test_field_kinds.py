@@ -63,7 +63,7 @@ def test_it_passes_through_a_writer_a_restart_a_stream_a_copy_and_an_export(tmp_
         assert main(["import", out, place, f"--dataset={format}"]) == 0
         with replaysvc.open(store) as client:
             assert_holds_the_bags(client.dataset(format))
-    del KINDS[0]
+    del KINDS[-1]
     with pytest.raises(StorageError, match="codec:sparse"):
         replaysvc.open(store)
 

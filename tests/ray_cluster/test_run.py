@@ -3,6 +3,8 @@
 The quick run leaves out the two stages that load torch in every process again.
 """
 
+import contextlib
+import http.client
 import json
 import os
 import re
@@ -134,10 +136,15 @@ def contents(data):
 
 def held_cells(urls):
     """Each of the scribe's episodes, with the shard that holds it."""
-    held = {}
+    with connect(urls, TOKEN) as client:
+        whole, held = contents(client.dataset("cells")), {}
     for number, url in enumerate(urls):
-        with connect(url, TOKEN) as client:
-            for arrays in contents(client.dataset("cells")).values():
+        # The public routes tell of a shard's own part.
+        with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as link:
+            link.request(
+                "GET", "/v1/datasets/cells/episodes", headers={"Authorization": f"Bearer {TOKEN}"}
+            )
+            for arrays in (whole[one["id"]] for one in json.load(link.getresponse())["episodes"]):
                 assert held.setdefault(int(arrays["episode"][0]), (number, arrays))[1] is arrays
     return held
 

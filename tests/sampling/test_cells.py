@@ -102,12 +102,13 @@ def test_read_gives_the_padded_windows_of_a_sample(client):
 
 
 def test_read_pads_past_an_episode_and_raises_for_what_is_erased(client):
-    data = client.dataset("train", max_steps=7, erase="rows")
+    data, starts = client.dataset("train", max_steps=7, erase="rows"), []
     for number, count in enumerate((4, 6, 1, 4)):
         data.add_episode(rows(number, count))
+        starts.append(data.episodes()[-1].step_id)
     trimmed, single, last = data.episodes()
     assert trimmed.step_id % 2**32 == trimmed.first_row == 1
-    for step in (trimmed.step_id - 2**32, trimmed.step_id - 1, trimmed.step_id):
+    for step in (starts[0], trimmed.step_id - 1, trimmed.step_id):
         with pytest.raises(NotFound, match="no longer holds all rows of 1 of"):
             data.read([last.step_id, step], 2, context=1)
     steps = [trimmed.step_id + 1, single.step_id, last.step_id + 3, last.step_id + 4, -1]

@@ -21,13 +21,19 @@ def to_column(name: str, value: Any) -> tuple[Array, bool]:
     try:
         return to_values(name, value)
     except SchemaError:
-        is_list = isinstance(value, (list, tuple)) or getattr(value, "dtype", None) == np.object_
-        rows = [to_array(name, row)[0] for row in value] if is_list and np.iterable(value) else []
-        if not rows or not all(row.ndim for row in rows):
-            raise
-        if len({row.shape[1:] for row in rows if len(row)}) > 1:
+        if not (rows := _ragged_rows(name, value)):
             raise
     return objects(rows), False
+
+
+def _ragged_rows(name: str, value: Any) -> list[Array]:
+    """Its rows, if they are arrays that are alike but for their lengths."""
+    is_list = isinstance(value, (list, tuple)) or getattr(value, "dtype", None) == np.object_
+    try:
+        rows = [to_array(name, row)[0] for row in value] if is_list else []
+        return rows if len({row.shape[1:] for row in rows if len(row)}) < 2 else []
+    except (SchemaError, TypeError):
+        return []
 
 
 def cut_to_sizes(columns: Mapping[str, Any]) -> Mapping[str, Any]:
