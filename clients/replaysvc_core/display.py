@@ -64,11 +64,10 @@ def field_table(fields: Mapping[str, Field]) -> list[list[str]]:
 
 def remarks(field: Field) -> str:
     notes = {
-        field.kind.remark(field): True,
-        f"{field.classes} classes": field.classes is not None,
-        "per episode": field.per == "episode",
+        "optional": field.optional and not (field.derived or field.mutable),
         "mutable": field.mutable,
         "derived": field.derived,
-        "optional": field.optional and not (field.mutable or field.derived or field.role == "log"),
+        "per episode": field.per == "episode",
+        field.kind.remark(field): True,
     }
     return ", ".join(note for note, applies in notes.items() if note and applies)

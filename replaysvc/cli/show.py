@@ -12,7 +12,7 @@ from replaysvc.cli.stores import add_store_arguments, open_client
 from replaysvc.cli.terminal import print_json, print_table, score_plot, size
 from replaysvc_client import Dataset, EpisodeInfo, NotFound
 from replaysvc_core.checks import printable
-from replaysvc_core.fields import Field
+from replaysvc_core.display import remarks
 from replaysvc_core.fields.names import FLAGS, SET, SIZE
 
 _NEWEST = 10
@@ -65,7 +65,7 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
     print_table(
         ("field", "dtype", "shape", "role", ""),
         [
-            (name, field.dtype_name, list(field.shape), field.role, _remarks(field))
+            (name, field.dtype_name, list(field.shape), field.role, remarks(field))
             for name, field in info.fields.items()
         ],
     )
@@ -76,14 +76,6 @@ def _show_dataset(data: Dataset, as_json: bool) -> None:
         _print_episodes(episodes[-_NEWEST:])
     if len(episodes) > _NEWEST:
         print(f"These are the newest {_NEWEST}; --json lists all.")
-
-
-def _remarks(field: Field) -> str:
-    remarks = ["derived" if field.derived else "optional"] * field.optional
-    remarks += ["per episode"] * (field.per == "episode") + [
-        *filter(None, [field.kind.remark(field)])
-    ]
-    return ", ".join(remarks)
 
 
 def _summary(data: Dataset, episode: str) -> EpisodeInfo:
