@@ -111,6 +111,8 @@ class Schema:
     declared: frozenset[str] = frozenset()
     # Inferred from nothing but zeros in row 0, so a later row may still give the real type.
     blank: frozenset[str] = frozenset()
+    # The names of all fields that have ever been dropped. A shard loses no other to a new schema.
+    dropped: frozenset[str] = frozenset()
 
     @cached_property
     def fixed(self) -> dict[str, Field]:
@@ -190,13 +192,15 @@ class Schema:
             "provisional": self.provisional,
             "declared": sorted(self.declared),
             "blank": sorted(self.blank),
+            **({"dropped": sorted(self.dropped)} if self.dropped else {}),
         }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Schema:
         fields = {name: parse_field(name, spec) for name, spec in data["fields"].items()}
         declared, blank = frozenset(data["declared"]), frozenset(data["blank"])
-        return cls(fields, data["precision"], data["provisional"], declared, blank)
+        dropped = frozenset(data.get("dropped", ()))
+        return cls(fields, data["precision"], data["provisional"], declared, blank, dropped)
 
     def declare(
         self, specs: Mapping[str, Any], *, empty: bool, implied: Collection[str] = ()
@@ -257,7 +261,8 @@ class Schema:
             )
         fields = {name: field for name, field in self.fields.items() if name not in names}
         declared, blank = self.declared.difference(names), self.blank.difference(names)
-        return self._with(fields=fields, declared=declared, blank=blank)
+        dropped = self.dropped | (self.fields.keys() - fields.keys())
+        return self._with(fields=fields, declared=declared, blank=blank, dropped=dropped)
 
     def with_precision(self, precision: int | None) -> Schema:
         for name, field in self.fields.items():

@@ -116,6 +116,10 @@ def admit_shared(catalog: Catalog, shared: Shared, limits: Limits) -> Configure 
     settings = dataclasses.replace(shared.settings, about=check_about(shared.settings.about))
     if catalog.rows and not own:
         schema = union({"the other shards": schema, "this one": catalog.schema})
+    elif catalog.rows:
+        lacking = catalog.schema.fields.keys() - schema.fields.keys() - schema.dropped
+        kept = {name: field for name, field in catalog.schema.fields.items() if name in lacking}
+        schema = dataclasses.replace(schema, fields=schema.fields | kept)
     limits.check_schema(schema, catalog.schema)
     limiter = shared.limiter and check_limiter(shared.limiter | {"shards": sharing.count}, None)
     schema = catalog.schema if schema == catalog.schema else schema

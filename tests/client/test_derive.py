@@ -1,5 +1,7 @@
 """Fields that are derived after their rows were stored, and fields that are dropped."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from replaysvc_client import Conflict, SchemaError
 from replaysvc_client._write import deriving
 from support.disk import Disk, open_on
 from support.effort import thorough
+from support.shards import open_shards
 
 pytestmark = pytest.mark.laws
 
@@ -205,3 +208,17 @@ def test_a_crash_anywhere_loses_nothing_acknowledged_and_brings_nothing_back():
             assert len(check(data, "wide")) == 8 and not data.info().damage
             seen.add(held)
     assert seen == {None, 0, 4, 8}
+
+
+def test_a_shard_keeps_a_field_that_a_newer_schema_only_lacks(tmp_path):
+    with open_shards(tmp_path) as client:
+        for number in range(6):
+            add(data := client.dataset("train"), number)
+        derive(data, "vector")
+        shards = data._channel._to._dataset
+        shared = shards.agree(None).shared
+        fields = {name: field for name, field in shared.schema.fields.items() if name != "vector"}
+        # As a first shard would have it that came back from an older archive.
+        older = dataclasses.replace(shared.schema, fields=fields, declared=frozenset())
+        shards.agree(dataclasses.replace(shared, schema=older))
+        assert len(check(data, "vector")) == 60
