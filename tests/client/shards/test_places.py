@@ -11,7 +11,7 @@ import pytest
 import replaysvc
 from replaysvc_client import Conflict, InvalidInput, Unreachable, connect
 from support.cells import assert_batch, assert_same, one_row, rows
-from support.server import Server, run_cli
+from support.server import Server, run_cli, wait_until
 from support.shards import open_shards, part
 
 
@@ -32,7 +32,9 @@ def test_any_of_the_addresses_give_the_same_dataset(data, urls, listed):
         other = client.dataset("train")
         assert_same(other.sample(32, 4, seed=0, ids=True), data.sample(32, 4, seed=0, ids=True))
         fill(client.dataset("train"), range(12))
-        assert client.datasets() == [data.info()] and data.info().episodes == 12
+        # Sealing changes the stored bytes between two questions.
+        assert wait_until(lambda: client.datasets() == [data.info()])
+        assert data.info().episodes == 12
         assert other.get_weights()[0] == 1 and data.info().shards == urls
         with client.dataset("new").writer() as writer:
             writer.add_batch({"obs": np.zeros(6)})

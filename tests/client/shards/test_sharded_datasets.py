@@ -80,7 +80,9 @@ def test_a_stream_follows_the_weights_as_they_change(data, parts):
 def test_queries_are_merged(client, unequal, urls):
     info = unequal.info()
     assert (info.rows, info.episodes, info.steps) == (84, 8, 76)
-    assert client.datasets() == [info] and info.lost_shards == [] and "image" in info.fields
+    assert info.lost_shards == [] and "image" in info.fields
+    # Sealing changes the stored bytes between two questions.
+    assert wait_until(lambda: client.datasets() == [unequal.info()])
     assert list(held(unequal)) == list("01234567")
     paged = list(unequal._channel.episodes(EpisodeQuery(limit=1)))
     assert [episode.id for episode in paged] == list("01234567")
