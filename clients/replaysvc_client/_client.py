@@ -22,7 +22,7 @@ from replaysvc_core.checks import (
     is_number,
 )
 from replaysvc_core.errors import InvalidInput, ReplayError
-from replaysvc_core.fields import field_to_json, parse_field
+from replaysvc_core.fields import checked_declaration
 from replaysvc_core.identity import MAX_LABEL
 from replaysvc_core.info import DatasetInfo, DatasetSettings
 from replaysvc_core.owner import server_of
@@ -215,18 +215,9 @@ def _open_in_process(directory: str, retry_seconds: float | None) -> Client:
 
 
 def _declarations(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Declarations as JSON, each with only the keys that it was given."""
     if not isinstance(fields, Mapping):
         raise InvalidInput(f"fields must map names to declarations, got {brief(fields)}")
-    declared = {}
-    for name, spec in fields.items():
-        full = field_to_json(parse_field(name, spec))
-        declared[name] = (
-            {key: full.get(key, spec.get(key)) for key in ("dtype", *spec)}
-            if isinstance(spec, Mapping)
-            else full
-        )
-    return declared
+    return {name: checked_declaration(name, spec) for name, spec in fields.items()}
 
 
 def _limiter(given: Any) -> dict[str, float] | Literal[False]:

@@ -44,8 +44,8 @@ class Dataset(Readable):
         self._session = session
         self._channel = channel
         self.name = channel.name
-        # Says which arrays of an episode are single values. It is fetched only once one is refused.
-        self._known = Schema()
+        # Says which arrays of an episode are single values. It is fetched if one is refused.
+        self._known = Schema().declare(channel.settings.get("fields", {}), empty=True)
 
     def __repr__(self) -> str:
         return f"<replaysvc Dataset {self.name!r} of {self._channel.address}>"
@@ -136,7 +136,7 @@ class Dataset(Readable):
             except SchemaError:
                 with contextlib.suppress(Unreachable):
                     self._known = self._schema(0)
-                if self._known.per_episode == known.per_episode:
+                if self._known.episode_declarations == known.episode_declarations:
                     raise
 
     def info(self) -> DatasetInfo:

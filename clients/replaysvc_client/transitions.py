@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 __all__ = ["stream_transitions"]
 
 _OWN_OPTIONS = ("mode", "context", "ids", "online", "priority_anchor", "offsets", "fill")
-_KEYS = {"obs", "action", "return", "discount", "next_obs", "steps", "goal"}
+_KEYS = {"obs", "action", "return", "discount", "next_obs"}
 _DEFAULT_GOALS = {"future": 0.8, "random": 0.2}
 # For each transition that is wanted.
 _MOST_LEFT_OUT = 200
@@ -72,7 +72,8 @@ def stream_transitions(
     Args:
         data: A dataset or a mixture.
         batch_size: The number of transitions in a batch.
-        obs: The field of observations. A list of names gives a dict.
+        obs: The field of observations. A list of names gives a dict, as does a name that
+            has fields under it.
         action: Likewise, of actions.
         n_step: The most steps that a transition spans.
         gamma: The discount for each step.
@@ -93,7 +94,7 @@ def stream_transitions(
     given = reusable(options)
     for key in given.keys() & _OWN_OPTIONS:
         raise InvalidInput(f"transitions set their own windows, so they take no {key}")
-    layout = Layout(
+    asked = Layout(
         _names(obs),
         _names(action),
         check_field_name(reward),
@@ -102,9 +103,10 @@ def stream_transitions(
         check_count(stack, "stack", 1),
         check_field_list(fields) or [],
     )
-    for key in _KEYS.intersection(layout.fields):
+    own = _KEYS | {key for key, is_given in (("steps", steps), ("goal", goal)) if is_given}
+    for key in own.intersection(asked.fields):
         raise InvalidInput(f"transitions have a key {key!r} of their own, so fields cannot name it")
-    gamma, law = check_number(gamma, "gamma", 0, 1), _goal_law(layout.goal, goals, goal_discount)
+    gamma, law = check_number(gamma, "gamma", 0, 1), _goal_law(asked.goal, goals, goal_discount)
     window: dict[str, Any] = {"mode": "pad", "context": stack - 1, "ids": True, "fill": "edge"}
     window["goal"] = law
     # Checks the options now, rather than at the first batch.
@@ -120,6 +122,7 @@ def stream_transitions(
     def batches(at: Position, identity: tuple[int, ...]) -> _Batches:
         drawn = window | at.state()
         schemas = _settled_schemas(data, given)
+        layout = asked.within(schemas[0])
         for name in {n for s in schemas for n in s.ragged} & {
             *(check_field_list(layout.goal) or ())
         }:

@@ -16,6 +16,8 @@ from replaysvc_core.codecs import PackedChunks, codec_features
 from replaysvc_core.errors import Conflict, SchemaError
 from replaysvc_core.fields import (
     Field,
+    awaits_value,
+    checked_declaration,
     describe,
     field_to_json,
     parse_field,
@@ -113,6 +115,8 @@ class Schema:
     blank: frozenset[str] = frozenset()
     # The names of all fields that have ever been dropped. A shard loses no other to a new schema.
     dropped: frozenset[str] = frozenset()
+    # Declarations that become fields with their first values, which give the dtype or the shape.
+    awaited: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @cached_property
     def fixed(self) -> dict[str, Field]:
@@ -169,6 +173,12 @@ class Schema:
         return {name: field for name, field in self.fields.items() if field.per == "episode"}
 
     @cached_property
+    def episode_declarations(self) -> dict[str, dict[str, Any]]:
+        """Of the fields that are per episode, and of the awaited ones that will be."""
+        awaited = {n: spec for n, spec in self.awaited.items() if spec.get("per") == "episode"}
+        return awaited | {name: field_to_json(field) for name, field in self.per_episode.items()}
+
+    @cached_property
     def ragged(self) -> frozenset[str]:
         return frozenset(name for name, field in self.fields.items() if field.is_ragged)
 
@@ -193,6 +203,7 @@ class Schema:
             "declared": sorted(self.declared),
             "blank": sorted(self.blank),
             **({"dropped": sorted(self.dropped)} if self.dropped else {}),
+            **({"awaited": self.awaited} if self.awaited else {}),
         }
 
     @classmethod
@@ -200,7 +211,9 @@ class Schema:
         fields = {name: parse_field(name, spec) for name, spec in data["fields"].items()}
         declared, blank = frozenset(data["declared"]), frozenset(data["blank"])
         dropped = frozenset(data.get("dropped", ()))
-        return cls(fields, data["precision"], data["provisional"], declared, blank, dropped)
+        awaited = {n: checked_declaration(n, spec) for n, spec in data.get("awaited", {}).items()}
+        precision, provisional = data["precision"], data["provisional"]
+        return cls(fields, precision, provisional, declared, blank, dropped, awaited)
 
     def declare(
         self, specs: Mapping[str, Any], *, empty: bool, implied: Collection[str] = ()
@@ -209,9 +222,12 @@ class Schema:
 
         Those in `implied` count as inferred, since a tool has declared them and no user has.
         """
-        fields = dict(self.fields)
-        for name, spec in specs.items():
-            new, old = parse_field(name, spec), fields.get(name)
+        fields, awaited = dict(self.fields), dict(self.awaited)
+        for name, given in specs.items():
+            spec, old = awaited.pop(name, {}) | checked_declaration(name, given), fields.get(name)
+            if awaits_value(spec) and old is not None:
+                spec = {"dtype": old.dtype_name, "shape": old.shape} | spec
+            new = parse_field(name, {"dtype": "float32"} | spec)
             if name == "is_first":
                 if new.dtype != FLAG.dtype:
                     raise SchemaError(f"field 'is_first' is always bool, not {new.dtype}")
@@ -221,12 +237,15 @@ class Schema:
                     f"field {brief(name)} is new, and the stored rows lack it: "
                     "declare it with optional=True"
                 )
+            if awaits_value(spec):
+                awaited[name] = spec
+                continue
             if old is not None and old.lacks_shape:
                 old = dataclasses.replace(old, shape=new.shape)
             elif old is not None and new.lacks_shape:
                 new = dataclasses.replace(new, shape=old.shape)
             if old is not None and (old.dtype, old.shape) == (new.dtype, new.shape):
-                new = new if isinstance(spec, Field) else restated(name, old, spec)
+                new = new if isinstance(given, Field) else restated(name, old, spec)
             elif old is not None and not empty:
                 raise Conflict(
                     f"field {brief(name)} is stored as {describe(old.dtype, old.shape)} and "
@@ -248,9 +267,9 @@ class Schema:
                         "change: use another name"
                     )
             fields[name] = new
-        names = frozenset(specs) - {"is_first"}
-        declared = self.declared | names.difference(implied)
-        return self._with(fields=fields, declared=declared, blank=self.blank - names)
+        names = frozenset(specs) - {"is_first", *awaited}
+        declared, blank = self.declared | names.difference(implied), self.blank - names
+        return self._with(fields=fields, declared=declared, blank=blank, awaited=awaited)
 
     def without(self, names: Collection[str]) -> Schema:
         """Names that it lacks are passed over."""
@@ -262,7 +281,10 @@ class Schema:
         fields = {name: field for name, field in self.fields.items() if name not in names}
         declared, blank = self.declared.difference(names), self.blank.difference(names)
         dropped = self.dropped | (self.fields.keys() - fields.keys())
-        return self._with(fields=fields, declared=declared, blank=blank, dropped=dropped)
+        awaited = {name: spec for name, spec in self.awaited.items() if name not in names}
+        return self._with(
+            fields=fields, declared=declared, blank=blank, dropped=dropped, awaited=awaited
+        )
 
     def with_precision(self, precision: int | None) -> Schema:
         for name, field in self.fields.items():
@@ -275,7 +297,7 @@ class Schema:
 
     def absorb(self, tables: Iterable[tuple[Table, bool]]) -> Schema:
         """The schema after these tables, each paired with whether it has rows past row 0."""
-        schema = self
+        schema: Schema = self
         for table, past_first_row in sorted(tables, key=lambda pair: pair[1]):
             known = table.columns.keys() <= schema.fields.keys()
             if (
@@ -283,6 +305,7 @@ class Schema:
                 or not known
                 or any(f.lacks_shape for f in schema.packed.values())
             ):
+                schema = schema._settled(table, past_first_row)
                 schema = schema._absorb(table, past_first_row)
         return schema
 
@@ -352,7 +375,9 @@ class Schema:
 
     def role_of(self, name: str) -> str:
         """A field's role, or the one that it would get."""
-        return self.fields[name].role if name in self.fields else guess_role(name)
+        if name in self.fields:
+            return self.fields[name].role
+        return self.awaited.get(name, {}).get("role") or guess_role(name)
 
     def conform_mutable(self, columns: Columns) -> Columns:
         """New values for mutable fields, in the schema's types."""
@@ -365,6 +390,22 @@ class Schema:
         return (
             Schema(self.mutable).conform(Table(0, columns), past_first_row=True) if columns else {}
         )
+
+    def _settled(self, table: Table, past_first_row: bool) -> Schema:
+        """With the awaited fields that the table has values of."""
+        fields, awaited = {}, {}
+        for name, spec in self.awaited.items():
+            if name in table.columns:
+                fields[name] = self._infer(name, table)
+                continue
+            awaited[name], field = spec, parse_field(name, {"dtype": "float32"} | spec)
+            if not field.optional and (past_first_row or field.per == "episode"):
+                raise SchemaError(
+                    f"field {brief(name)} is declared but missing: got only "
+                    f"{brief(', '.join(table.columns))}"
+                )
+        declared = self.declared | fields.keys()
+        return self._with(fields=self.fields | fields, declared=declared, awaited=awaited)
 
     def _absorb(self, table: Table, past_first_row: bool) -> Schema:
         fields, blank = dict(self.fields), set(self.blank)
@@ -419,7 +460,10 @@ class Schema:
             )
 
     def _infer(self, name: str, table: Table) -> Field:
-        column = table.columns[name]
+        """The field that a column makes, with what has been declared of it."""
+        column, declared = table.columns[name], self.awaited.get(name, {})
+        if declared and is_arrays(column):
+            column = max(column, key=len)[None]
         dtype = TEXT if column.dtype.hasobject else column.dtype
         if is_bytes(column):
             raise unexpected_bytes(name)
@@ -432,7 +476,7 @@ class Schema:
         elif name in table.untyped and dtype == np.float32 and _needs_float64(name, column):
             dtype = DTYPES["float64"]
         spec = {"dtype": narrowed(dtype, self.precision), "shape": column.shape[1:]}
-        return parse_field(name, spec | {"optional": not self.provisional})
+        return parse_field(name, spec | {"optional": not self.provisional} | declared)
 
     def _with(self, **changes: Any) -> Schema:
         changed = dataclasses.replace(self, **changes)

@@ -206,4 +206,7 @@ def union(schemas: Mapping[str, Schema]) -> Schema:
         if not field.optional and any(name not in own or own[name].optional for own in settled):
             fields[name] = dataclasses.replace(field, optional=True)
     declared = whole.declared.union(*(schema.declared for _, schema in others))
-    return dataclasses.replace(whole, fields=fields, declared=declared)
+    awaited = {
+        n: spec for s in schemas.values() for n, spec in s.awaited.items() if n not in fields
+    }
+    return dataclasses.replace(whole, fields=fields, declared=declared, awaited=awaited)

@@ -164,14 +164,19 @@ def untyped_dtype(array: Array) -> str:
 
 def table_from_columns(arrays: Any, schema: Schema = _NO_SCHEMA) -> Table:
     """A table from `{field: [rows, ...]}`. A field that is per episode may come as one value."""
-    table, once = Table(0, {}), {}
+    table, once, unshaped = Table(0, {}), {}, {}
     for name, value in cut_to_sizes(flatten(arrays)).items():
         column, untyped = to_column(name, value)
-        field = schema.per_episode.get(name.removeprefix(SET))
-        dimensions = None if not field else 0 if name.startswith(SET) else len(field.shape)
-        if column.ndim == dimensions and not is_arrays(column):
-            once[name] = objects([column]) if column.ndim else column[None]
-            continue
+        if untyped:
+            table.untyped[name] = untyped_dtype(column)
+        spec = schema.episode_declarations.get(name.removeprefix(SET))
+        if spec and not is_arrays(column):
+            shape = () if name.startswith(SET) else spec.get("shape")
+            if shape is None and column.ndim:
+                unshaped[name] = column
+            if shape is None or column.ndim == len(shape):
+                once[name] = objects([column]) if column.ndim else column[None]
+                continue
         if not column.ndim:
             raise SchemaError(f"field {brief(name)} is a single value; expected one for each row")
         if table.columns and len(column) != table.rows:
@@ -180,10 +185,14 @@ def table_from_columns(arrays: Any, schema: Schema = _NO_SCHEMA) -> Table:
                 f"{brief(next(iter(table.columns)))} has {table.rows}"
             )
         table.rows, table.columns[name] = len(column), column
-        if untyped:
-            table.untyped[name] = untyped_dtype(column)
     if not table.columns:
         raise SchemaError("there are no fields to store")
+    for name, column in unshaped.items():
+        if len(column) == table.rows and (column == column[0]).all():
+            raise SchemaError(
+                f"field {brief(name)} is per episode, and {list(column.shape)} may be one value or "
+                "one for each row: declare its shape"
+            )
     return table.with_columns({name: value.repeat(table.rows) for name, value in once.items()})
 
 

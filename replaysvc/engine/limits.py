@@ -61,7 +61,7 @@ class Limits:
         return checked
 
     def check_schema(self, schema: Schema, old: Schema) -> None:
-        if schema is not old and (new := schema.fields.keys() - old.fields.keys()):
-            self.check("max_fields", len(schema.fields), "the number of fields")
+        if schema is not old and (new := {*schema.fields, *schema.awaited} - old.fields.keys()):
+            self.check("max_fields", len(new | schema.fields.keys()), "the number of fields")
             for name in new:
                 self.check_length(name, "field name")

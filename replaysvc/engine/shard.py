@@ -119,7 +119,8 @@ def admit_shared(catalog: Catalog, shared: Shared, limits: Limits) -> Configure 
     elif catalog.rows:
         lacking = catalog.schema.fields.keys() - schema.fields.keys() - schema.dropped
         kept = {name: field for name, field in catalog.schema.fields.items() if name in lacking}
-        schema = dataclasses.replace(schema, fields=schema.fields | kept)
+        awaited = {name: spec for name, spec in schema.awaited.items() if name not in kept}
+        schema = dataclasses.replace(schema, fields=schema.fields | kept, awaited=awaited)
     limits.check_schema(schema, catalog.schema)
     limiter = shared.limiter and check_limiter(shared.limiter | {"shards": sharing.count}, None)
     schema = catalog.schema if schema == catalog.schema else schema

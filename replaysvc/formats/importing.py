@@ -238,6 +238,7 @@ class Sink:
                 specs[name] = (spec if new else {"codec": pictures[name]}) | {
                     "dtype": BFLOAT16 if spec.get("codec") == BFLOAT16 else dtype,
                     "shape": (None, *column.shape[1:]) if name in episode.sizes else column.shape,
+                    **schema.awaited.get(name, {}),
                 }
         if "reward" in schema.fields and "reward" not in columns:
             self._job.note("the source has no reward, so its rows have none")

@@ -9,6 +9,7 @@ import torch
 
 from replaysvc_client import InvalidInput, SchemaError
 from replaysvc_client._write import transitions
+from replaysvc_client.transitions import stream_transitions
 
 NO = np.zeros(2, bool)
 
@@ -146,3 +147,24 @@ def test_only_the_first_step_waits_for_a_device(data, monkeypatch):
     with pytest.raises(SchemaError, match="earlier transitions were not taken"):
         writer.close()
     assert stored(data, "obs", "action")[:2] == [((0, 1, 2), (0, 0, 1)), ((3, 4), (0, 3))]
+
+
+def test_dicts_come_back_as_dicts(data):
+    def seen(step):
+        return {"arm": {"angle": [step + 0.5], "speed": [step * 2.0]}}
+
+    with data.writer() as writer:
+        for step in range(3):
+            action, extras = {"x": [step], "y": [-step]}, {"goal": [step + 7], "info": {"k": [1]}}
+            writer.add_transitions(
+                seen(step), action, [1.0], seen(step + 1), [False], [False], extras=extras
+            )
+    with stream_transitions(data, 32, obs="arm", fields=["goal", "info"]) as stream:
+        batch = next(stream)
+    steps = batch["action"]["action/x"]
+    assert set(steps) == {0, 1, 2} and (batch["action"]["action/y"] == -steps).all()
+    assert (batch["obs"]["arm/angle"] == steps + 0.5).all()
+    assert (batch["next_obs"]["arm/speed"] == 2 * steps + 2).all()
+    assert (batch["goal"] == steps + 7).all() and batch["info/k"].all()
+    with pytest.raises(InvalidInput, match="a key 'goal' of their own"):
+        stream_transitions(data, 32, obs="arm", goal="arm", fields=["goal"])

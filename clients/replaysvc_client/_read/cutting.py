@@ -14,6 +14,7 @@ from replaysvc_core.checks import brief, check_field_list
 from replaysvc_core.errors import SchemaError
 from replaysvc_core.fields.names import SET, SIZE, STEP_ID
 from replaysvc_core.sampling.cells import picked
+from replaysvc_core.schema import Schema
 from replaysvc_core.threads import in_parallel, threads_for
 from replaysvc_core.update import NO_STEP
 
@@ -35,6 +36,17 @@ class Layout:
     n_step: int
     stack: int
     fields: list[str]
+
+    def within(self, schema: Schema) -> Layout:
+        """With a list of the fields under it for each name that is no field's."""
+
+        def expanded(names: Names) -> Names:
+            found = schema.expanded(check_field_list(names) or ())
+            return names if found == [names] else found
+
+        obs, action, goal = map(expanded, (self.obs, self.action, self.goal))
+        fields = schema.expanded(self.fields)
+        return dataclasses.replace(self, obs=obs, action=action, goal=goal, fields=fields)
 
     def offsets(self, flags: set[str]) -> dict[str, list[int]]:
         """The cells that are needed of each field."""

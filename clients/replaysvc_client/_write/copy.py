@@ -141,7 +141,8 @@ def _prepare(
         if (old := schema.fields.get(name)) is None:
             # Stored rows may lack a log, a flag or an optional field, but no other.
             optional = field.optional or (not schema.provisional and name in FLAGS)
-            settings["fields"][name] = field_to_json(dataclasses.replace(field, optional=optional))
+            declared = field_to_json(dataclasses.replace(field, optional=optional))
+            settings["fields"][name] = declared | schema.awaited.get(name, {})
         elif _loses(field, old):
             raise SchemaError(
                 f"field {brief(name)} is {_type(field)} here and {_type(old)} in dataset "

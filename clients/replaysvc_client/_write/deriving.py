@@ -151,7 +151,7 @@ def _inferred(
         dtype, shape = longest.dtype, (None, *longest.shape[1:])
     dtype = DTYPES[untyped_dtype(column)] if untyped else dtype
     spec = {"dtype": narrowed(dtype, schema.precision), "shape": shape, "derived": True}
-    return parse_field(name, spec)
+    return parse_field(name, spec | schema.awaited.get(name, {}))
 
 
 @contextlib.contextmanager

@@ -139,7 +139,7 @@ def declare(data: Dataset, leaves: Sequence[Leaf]) -> None:
                 f"field {brief(leaf.name)} of dataset {data.name!r} has {old.classes} classes, "
                 f"and this environment needs {new.classes}: use another dataset"
             )
-        fields[leaf.name] = field_to_json(new)
+        fields[leaf.name] = field_to_json(new) | schema.awaited.get(leaf.name, {})
     channel_of(data).send(Configure({"fields": fields}))
 
 

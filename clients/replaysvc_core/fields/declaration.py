@@ -104,6 +104,34 @@ def parse_field(name: str, spec: Any) -> Field:
     return field
 
 
+def checked_declaration(name: str, spec: Any) -> dict[str, Any]:
+    """A declaration as JSON, with only the keys that it was given."""
+    if not isinstance(spec, Mapping):
+        return field_to_json(parse_field(name, spec))
+    given = {key: value for key, value in spec.items() if value is not None}
+    stand_in = {"dtype": "float32"} if _lacks_dtype(given) else {}
+    full = field_to_json(parse_field(name, stand_in | given))
+    return {
+        key: full.get(key, given.get(key)) for key in {"dtype": 0, **given} if key not in stand_in
+    }
+
+
+def awaits_value(spec: Mapping[str, Any]) -> bool:
+    """Whether a checked declaration leaves its dtype or its shape to the field's first value."""
+    if "dtype" not in spec:
+        return True
+    is_open = spec.get("per") == "episode" or spec["dtype"] == BFLOAT16
+    return (
+        is_open and "shape" not in spec and spec["dtype"] != TEXT.name and not spec.get("mutable")
+    )
+
+
+def _lacks_dtype(spec: Mapping[str, Any]) -> bool:
+    """A mutable field has no first value to take one from, and a codec implies its own."""
+    has_codec = spec.get("codec", DEFAULT_CODEC) != DEFAULT_CODEC
+    return bool(spec) and "dtype" not in spec and not (spec.get("mutable") or has_codec)
+
+
 def restated(name: str, old: Field, spec: Mapping[str, Any]) -> Field:
     """The field after a second declaration of its type, which keeps what it does not mention."""
     given = {key: value for key, value in spec.items() if value is not None}

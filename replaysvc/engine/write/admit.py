@@ -50,13 +50,13 @@ def admit_upload(
                 for number, table in enumerate(upload.tables)
             ]
             upload = dataclasses.replace(upload, tables=cleared)
-    if catalog.schema.per_episode and upload.tables:
-        upload = dataclasses.replace(upload, tables=with_episode_values(catalog, upload))
-    pairs = list(zip(upload.tables, past_first_row, strict=False))
     for table in upload.tables:
         limits.check("max_fields", len(table.columns), "the number of fields")
-    schema = catalog.schema.absorb(pairs)
+    schema = catalog.schema.absorb(zip(upload.tables, past_first_row, strict=False))
     limits.check_schema(schema, catalog.schema)
+    if schema.per_episode and upload.tables:
+        upload = dataclasses.replace(upload, tables=with_episode_values(catalog, schema, upload))
+    pairs = list(zip(upload.tables, past_first_row, strict=False))
     # What the rows will take here, with the small fields that they leave out.
     size = sum(
         table.rows * field.packed_bytes

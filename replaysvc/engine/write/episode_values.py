@@ -7,11 +7,11 @@ from replaysvc.engine.state.catalog import Catalog
 from replaysvc_core.episode_values import Known, Stretch, carried
 from replaysvc_core.fields.names import SET
 from replaysvc_core.sampling.episodes import Ranges
-from replaysvc_core.schema import Table
+from replaysvc_core.schema import Schema, Table
 from replaysvc_core.upload import Upload
 
 
-def with_episode_values(catalog: Catalog, upload: Upload) -> list[Table]:
+def with_episode_values(catalog: Catalog, schema: Schema, upload: Upload) -> list[Table]:
     """Call it in the committer's turn. A repeat of row 0 keeps its own, to be compared."""
     episodes, fields = catalog.table, catalog.schema.per_episode
     stretches, done, offsets = [], [0] * len(upload.tables), dict[str, int | None]()
@@ -25,8 +25,8 @@ def with_episode_values(catalog: Catalog, upload: Upload) -> list[Table]:
     last = Ranges(slots, episodes.stop[slots] - 1, episodes.stop[slots])
     stored = LocatedRows.of(catalog, last, [*fields, *(SET + name for name in fields)]).verified()
     tables = upload.tables
-    for name, field in fields.items():
-        is_set = stored.get(SET + name, np.ones(len(held), bool)).tolist()
+    for name, field in schema.per_episode.items():
+        is_set = stored.get(SET + name, np.full(len(held), name in fields)).tolist()
         known: Known = {
             id: stored[name][at : at + 1] if is_set[at] else None for at, id in enumerate(held)
         }
