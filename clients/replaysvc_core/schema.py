@@ -297,7 +297,7 @@ class Schema:
 
     def absorb(self, tables: Iterable[tuple[Table, bool]]) -> Schema:
         """The schema after these tables, each paired with whether it has rows past row 0."""
-        schema: Schema = self
+        schema = self
         for table, past_first_row in sorted(tables, key=lambda pair: pair[1]):
             known = table.columns.keys() <= schema.fields.keys()
             if (
@@ -305,7 +305,6 @@ class Schema:
                 or not known
                 or any(f.lacks_shape for f in schema.packed.values())
             ):
-                schema = schema._settled(table, past_first_row)
                 schema = schema._absorb(table, past_first_row)
         return schema
 
@@ -391,29 +390,25 @@ class Schema:
             Schema(self.mutable).conform(Table(0, columns), past_first_row=True) if columns else {}
         )
 
-    def _settled(self, table: Table, past_first_row: bool) -> Schema:
-        """With the awaited fields that the table has values of."""
-        fields, awaited = {}, {}
-        for name, spec in self.awaited.items():
-            if name in table.columns:
-                fields[name] = self._infer(name, table)
-                continue
-            awaited[name], field = spec, parse_field(name, {"dtype": "float32"} | spec)
+    def _check_awaited(self, table: Table, past_first_row: bool) -> None:
+        for name in self.awaited.keys() - table.columns.keys():
+            field = parse_field(name, {"dtype": "float32"} | self.awaited[name])
             if not field.optional and (past_first_row or field.per == "episode"):
                 raise SchemaError(
                     f"field {brief(name)} is declared but missing: got only "
                     f"{brief(', '.join(table.columns))}"
                 )
-        declared = self.declared | fields.keys()
-        return self._with(fields=self.fields | fields, declared=declared, awaited=awaited)
 
     def _absorb(self, table: Table, past_first_row: bool) -> Schema:
+        self._check_awaited(table, past_first_row)
         fields, blank = dict(self.fields), set(self.blank)
         for name, column in table.columns.items():
             old = fields.get(name)
             if name.startswith(SET):
                 if not {name.removeprefix(SET)} <= table.columns.keys() | fields.keys():
                     raise SchemaError(f"{brief(name)} names no field")
+            elif name in self.awaited:
+                fields[name] = self._infer(name, table)
             elif old is None:
                 self._check_new(name)
                 fields[name] = self._infer(name, table)
@@ -431,7 +426,11 @@ class Schema:
                     blank.remove(name)
         provisional = self.provisional and not past_first_row
         return self._with(
-            fields=fields, provisional=provisional, blank=frozenset(blank if provisional else ())
+            fields=fields,
+            provisional=provisional,
+            blank=frozenset(blank if provisional else ()),
+            declared=self.declared | (self.awaited.keys() & fields.keys()),
+            awaited={name: spec for name, spec in self.awaited.items() if name not in fields},
         )
 
     def _check_new(self, name: str) -> None:

@@ -171,7 +171,7 @@ def table_from_columns(arrays: Any, schema: Schema = _NO_SCHEMA) -> Table:
             table.untyped[name] = untyped_dtype(column)
         spec = schema.episode_declarations.get(name.removeprefix(SET))
         if spec and not is_arrays(column):
-            shape = () if name.startswith(SET) else spec.get("shape")
+            shape = () if name.startswith(SET) or column.dtype.hasobject else spec.get("shape")
             if shape is None and column.ndim:
                 unshaped[name] = column
             if shape is None or column.ndim == len(shape):

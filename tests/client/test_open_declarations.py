@@ -39,7 +39,7 @@ def types(data, names):
 
 
 def whole(data, number):
-    data.add_episode(episode(number))
+    data.add_episode(episode(number) | {"order": [f"go to {number}"] * 5})
 
 
 def by_row(data, number):
