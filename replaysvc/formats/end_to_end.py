@@ -12,7 +12,7 @@ from replaysvc.formats.columns import BLOCK_BYTES, Column, Table, cut_table, joi
 from replaysvc.formats.containers.spool import reordered
 from replaysvc.formats.endings import DONE_WAYS
 from replaysvc.formats.job import Job, Way
-from replaysvc.formats.names import ENDINGS, NEXT, Says, as_raised, says
+from replaysvc.formats.names import ENDINGS, NEXT, REWARDS, Says, as_raised, says
 from replaysvc.formats.splitting import Piece
 from replaysvc_core.arrays import Array
 from replaysvc_core.errors import InvalidInput
@@ -27,6 +27,7 @@ _SUSPECT_RUN = 5
 # So many terminal episodes of the same round length, and none longer, have met a time limit.
 _SUSPECT_EPISODES, _SHORTEST_LIMIT = 3, 20
 _MOST_ENVIRONMENTS, _TRIAL_STEPS = 4096, 16
+_FEWEST_UNUSED = 2
 _UNEVEN = (
     "several environments take turns in it, but not always in the same order: add a column "
     "`env_id` or `episode_id`"
@@ -105,6 +106,30 @@ class EndToEnd:
                     self.job.skip(origin, f"after its step {inside[0] - start}, {fault}")
             if start < stop and origin not in self.job.skipped:
                 yield piece
+
+    def drop_unused(self) -> None:
+        """A buffer that was saved before it had filled ends in rows of nothing but zeros."""
+        own, used = {n: c for n, c in self.table.items() if c.rows >= self.count}, 0
+        if any(c.rows > self.count or c.dtype.kind not in "biuf" for c in own.values()):
+            return
+        # In a grid world, a real step may be all zeros.
+        seen = (column for name, column in own.items() if not (name in REWARDS or says(name)))
+        if not any(column.shape or column.dtype.kind == "f" for column in seen):
+            return
+        for column in sorted(own.values(), key=lambda column: column.row_bytes):
+            start = used
+            for block in column.cut(used).blocks():
+                (filled,) = block.reshape(len(block), -1).any(1).nonzero()
+                used, start = (
+                    start + int(filled[-1]) + 1 if filled.size else used,
+                    start + len(block),
+                )
+            if self.count - used < _FEWEST_UNUSED:
+                return
+        if used:
+            text = "rows of nothing but zeros at its end were dropped, as a buffer's unused part"
+            self.job.note(text, "row", self.count - used)
+            self.table, self.count = self.table | cut_table(own, 0, used), used
 
     def regroup(self, ids: str | None) -> None:
         """Put each environment's steps together, and each id's, in the order of their numbers."""

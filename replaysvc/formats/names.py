@@ -100,7 +100,7 @@ def twin_of(name: str, names: Collection[str]) -> str | None:
         return None
     stem = match["before"] or match["after"] + (match["rest"] or "")
     root, slash, rest = stem.partition("/")
-    roots = [root, f"{root}s", root.removesuffix("s")]
+    roots = [root, f"{root}s", root.removesuffix("s"), f"{root}_t"]
     roots += _OBSERVATION_WORDS if root.lower() in _OBSERVATION_WORDS else ()
     lowered = {other.lower(): other for other in names}
     found = (lowered.get(f"{root}{slash}{rest}".lower()) for root in roots)

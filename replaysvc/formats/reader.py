@@ -142,6 +142,7 @@ def _end_to_end(
     kinds = dataclasses.replace(layout, episodes=f"{kind}:{names}").kinds(table, job)
     flat = EndToEnd(path, table, _count_steps(layout, table), job, kinds)
     if kind not in _LISTS:
+        flat.drop_unused()
         flat.regroup(name if kind == "index" else None)
     actions = claim(dict(flat.table), layout.action)
     if kind == "last" or bound is None:

@@ -153,3 +153,23 @@ def test_rlds_keeps_pictures_and_instructions_and_names_what_is_damaged(cli, sou
     assert np.array_equal(rows["image"][:3], decode(files))
     assert np.array_equal(rows["wrist"][:3], pictures)
     assert (rows["task"][0], cli.info().fields["image"].codec) == ("lift é", "jpeg")
+
+
+@pytest.mark.parametrize("ending", ["terminals", "not_done"])
+def test_the_unused_part_of_a_buffer_makes_no_episode(cli, source, ending):
+    seen = np.arange(1.0, 7).reshape(3, 2)
+    arrays = {"states": seen, "next_states": seen + 2, "actions": [1, 0, 0], "rewards": [0.0] * 3}
+    arrays[ending] = np.full(3, ending == "not_done")
+    padded = {name: np.concatenate([a, np.zeros_like(a)]) for name, a in arrays.items()}
+    np.savez(source / "buffer.npz", **padded)
+    assert "a buffer's unused part (3 rows)" in cli.bring(source / "buffer.npz").out
+    (stored,) = cli.episodes()
+    assert stored["action"].tolist() == [0, 1, 0, 0] and not stored["is_terminal"].any()
+
+
+def test_steps_in_a_grid_world_may_be_all_zeros(cli, source):
+    cells, none = np.array([2, 1, 0, 0, 0]), np.zeros(4)
+    arrays = {"states": cells[:-1], "next_states": cells[1:], "actions": none.astype(int)}
+    np.savez(source / "grid.npz", **arrays, rewards=none, terminals=none)
+    cli.bring(source / "grid.npz")
+    assert cli.info().steps == 4
