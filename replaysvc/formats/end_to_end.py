@@ -119,11 +119,9 @@ class EndToEnd:
         for column in sorted(own.values(), key=lambda column: column.row_bytes):
             start = used
             for block in column.cut(used).blocks():
-                (filled,) = block.reshape(len(block), -1).any(1).nonzero()
-                used, start = (
-                    start + int(filled[-1]) + 1 if filled.size else used,
-                    start + len(block),
-                )
+                if (filled := np.flatnonzero(block.reshape(len(block), -1).any(1))).size:
+                    used = start + int(filled[-1]) + 1
+                start += len(block)
             if self.count - used < _FEWEST_UNUSED:
                 return
         if used:
