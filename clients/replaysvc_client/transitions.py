@@ -135,6 +135,7 @@ def stream_transitions(
         with contextlib.ExitStack() as streams:
             stream = data.stream(batch_size, n_step + 1, fields=names, offsets=offsets, **drawn)
             streams.enter_context(stream)._prepare = cutter.prepare
+            stream._by_cell = check_field_list(layout.obs) if stack == 1 else None
             anywhere, goal_fields = {}, check_field_list(layout.goal) or []
             goal_fields += [SET + name for name in goal_fields if name in optional]
             if law and law.weights[GOAL_LAWS.index("random")]:

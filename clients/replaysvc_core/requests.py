@@ -387,6 +387,8 @@ class DrawBatches(BatchRequest):
     used: Count | None = None
     stream: StreamName | None = None
     wait: Seconds = 0.0
+    # Fields whose cells will be taken apart. A mirror puts each cell of all sequences together.
+    by_cell: list[str] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:

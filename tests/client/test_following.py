@@ -9,6 +9,7 @@ import pytest
 
 from replaysvc_client import Mixture, NotFound, _http, connect
 from replaysvc_client._read import following, tables
+from replaysvc_client.transitions import stream_transitions
 from replaysvc_core.requests import DrawBatches
 from support.cells import assert_same, one_row, rows
 from support.effort import thorough
@@ -56,6 +57,7 @@ def test_through_writes_erasure_compaction_a_restart_and_deletion(
 ):
     monkeypatch.setattr(tables, "_FIRST_BYTES", 0)
     chance, numbers, places = random.Random(seed), itertools.count(), {}
+    counts = itertools.cycle([1, 40])
 
     def play():
         for env in chance.choices(range(5), k=chance.randint(1, 120)):
@@ -69,7 +71,7 @@ def test_through_writes_erasure_compaction_a_restart_and_deletion(
         flush_after_an_outage(writer)
 
     def add():
-        for _ in range(chance.choice([1, 40])):
+        for _ in range(next(counts)):
             data.add_episode(
                 rows(next(numbers), chance.randint(1, 20)), tags=["good"] * (chance.random() < 0.5)
             )
@@ -147,6 +149,28 @@ def test_the_online_queue_serves_each_window_once(data, asked):
             for batch in itertools.islice(stream, 4):
                 served += batch["row"][batch["sample/online"]].ravel().tolist()
     assert (served, asked[0]) == (list(range(30)), before)
+
+
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"n_step": 3}, {"n_step": 2, "stack": 2}, {"goal": "obs"}, {"fields": ["row"]}],
+    ids=str,
+)
+def test_transitions_are_the_servers_and_share_no_memory(data, asked, size, options):
+    def arrays(batch):
+        parts = {k: v if isinstance(v, dict) else {"": v} for k, v in batch.items()}
+        return {(key, name): array for key, part in parts.items() for name, array in part.items()}
+
+    data.add_episode(rows(1, 3))
+    options = options | {"obs": ["obs", "row", "image"], "action": "reward", "seed": 0}
+    with stream_transitions(data, size, prefetch=2, **options) as stream:
+        index, batch = planned_by_itself(stream, asked)
+    with stream_transitions(data, size, index=index, prefetch=0, **options) as stream:
+        assert_same(arrays(batch), arrays(next(stream)))
+    assert all(array.flags.c_contiguous for array in arrays(batch).values())
+    pairs = itertools.combinations(arrays(batch).values(), 2)
+    assert not any(itertools.starmap(np.shares_memory, pairs))
 
 
 def test_a_mixture_follows_each_dataset(data, server, asked):

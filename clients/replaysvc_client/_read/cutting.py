@@ -165,7 +165,8 @@ class Cutter:
                     np.arange(len(array))[:, None], shift[:, None] + at + np.arange(count or 1)
                 ]
             cells = array[:, at] if count is None else array[:, at : at + count]
-            if len(cuts) == 1 and cells.size == array.size:
+            is_shared = len(cuts) > 1 and (count or [first for _, first, _ in cuts].count(at) > 1)
+            if cells.flags.c_contiguous and not is_shared:
                 return cells
             result = self._pool.empty(cells.shape, cells.dtype)
             result[...] = cells

@@ -167,9 +167,7 @@ class Prefetcher:
                 wait, counts = Wait(self._timeout), self._starved
             try:
                 used, count = max(self._next - 1, first.index), max(1, count)
-                request = DrawBatches(
-                    first.options, self._fetched, count, used=used, stream=first.stream
-                )
+                request = dataclasses.replace(first, index=self._fetched, count=count, used=used)
                 fetched = self._fetcher.fetch(request, wait)
                 recipes = self._prepare(fetched).split() if fetched else []
             except Exception as error:

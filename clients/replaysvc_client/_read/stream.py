@@ -64,6 +64,7 @@ class Stream:
         self._assembler = Assembler(in_parallel if prefetch == 0 else None)
         # What becomes of the batches of one request together, before they are assembled.
         self._prepare: Callable[[Recipe], Recipe] = lambda recipe: recipe
+        self._by_cell: list[str] | None = None
         # One of these is in use: the first if nothing is fetched ahead.
         self._fetcher: Fetcher | None = None
         self._prefetcher: Prefetcher | None = None
@@ -147,7 +148,7 @@ class Stream:
         if any(identity := self._own_identity()):
             options = dataclasses.replace(options, seed=derived_seed(options.seed, identity))
         name = StreamName(f"{self._id}-{self._pid}", identity[0], own_worker(), self._runs)
-        return DrawBatches(options, index, stream=name)
+        return DrawBatches(options, index, stream=name, by_cell=self._by_cell)
 
     def _fetch_now(self) -> tuple[Columns, Any]:
         fetcher = self._fetcher = self._fetcher or self._new_fetcher()

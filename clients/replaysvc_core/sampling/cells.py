@@ -1,7 +1,7 @@
 """From a plan to the arrays of its batches: which cells each field has, and what they hold."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -66,7 +66,12 @@ class Cells:
     """
 
     def __init__(
-        self, rows: Rows, planned: Planned, options: SampleOptions, fields: Mapping[str, Field]
+        self,
+        rows: Rows,
+        planned: Planned,
+        options: SampleOptions,
+        fields: Mapping[str, Field],
+        by_cell: Collection[str] = (),
     ) -> None:
         self._options, self._fields, self._schema, table = options, fields, rows.schema, rows.table
         every = range(-options.context, options.width - options.context)
@@ -86,9 +91,11 @@ class Cells:
         self.origins = table.serial[plan.episode] << ROW_BITS
         # Fields that have the same cells are located together.
         alike: dict[tuple[int, ...], dict[str, Field]] = {}
+        self._by_cell = {n for n in small_names(fields) if n in by_cell and not fields[n].mutable}
         for name, field in fields.items():
             if name != "is_first" and not field.mutable:
-                alike.setdefault(tuple(self._offsets.get(name, ())), {})[name] = field
+                key = name in self._by_cell, *self._offsets.get(name, ())
+                alike.setdefault(key, {})[name] = field
         whole = self._stretches(rows) if alike else ()
         self._located = [
             (group, rows.locate(*self._picked(next(iter(group)), *whole), group))
@@ -113,7 +120,7 @@ class Cells:
                 arrays[name] = values.reshape(-1, *field.shape)
                 made[SET + name] = is_set & (self._of(name, self._steps, fill=False) != NO_STEP)
         arrays = {
-            key: arrays[key].reshape(*self._shape_of(name)[:2], *arrays[key].shape[1:])
+            key: self._in_sequences(name, arrays[key])
             for name in self._fields
             for key in (name, SIZE + name)
             if key in arrays
@@ -139,6 +146,12 @@ class Cells:
     def _shape_of(self, name: str) -> tuple[int, ...]:
         cells = len(self._offsets[name]) if name in self._offsets else self._options.width
         return self._sequences, cells, *self._fields[name].shape
+
+    def _in_sequences(self, name: str, cells: Array) -> Array:
+        sequences, width = self._shape_of(name)[:2]
+        if name in self._by_cell:
+            return cells.reshape(width, sequences, *cells.shape[1:]).swapaxes(0, 1)
+        return cells.reshape(sequences, width, *cells.shape[1:])
 
     def _flags(self, table: EpisodeColumns) -> Columns:
         plan, options = self._plan, self._options
@@ -238,6 +251,14 @@ class Cells:
         """From the stretches of all cells, those of a field's."""
         cells = self._offsets.get(name)
         is_whole = self._is_full and len(rows) == self._sequences
+        if name in self._by_cell:
+            if is_whole:
+                places = np.add(cells, self._options.context) if cells else np.arange(rows[0])
+                source, start = np.tile(source, len(places)), (start + places[:, None]).ravel()
+            else:
+                order = self._of(name, np.arange(rows.sum()).reshape(self._shape)).T.ravel()
+                source, start = source.repeat(rows)[order], spread(start, rows)[order]
+            return source, start, np.ones_like(start)
         if is_whole and cells and cells == [*range(cells[0], cells[0] + len(cells))]:
             first = cells[0] + self._options.context
             return source, start + first, np.full(len(rows), len(cells))
@@ -262,6 +283,6 @@ def without_row_0(name: str, field: Field, flags: Array, is_row_0: Array) -> Arr
     return flags & ~is_row_0 if is_outcome(name, field.role) else flags
 
 
-def small_names(fields: dict[str, Field]) -> list[str]:
+def small_names(fields: Mapping[str, Field]) -> list[str]:
     """Those that are gathered. `is_first` follows from the rows' numbers."""
     return [n for n, field in fields.items() if field.storage == "memory" and n != "is_first"]

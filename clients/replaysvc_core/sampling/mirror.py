@@ -155,7 +155,8 @@ class Mirror:
     def batches(self, request: DrawBatches) -> tuple[BatchReply, Drawn]:
         """What the store would have given for no chunks. Raises SampleTimeout as it would."""
         planned = self.plan(request)
-        return self.read(request, planned, Cells(self, planned, request.options, self._fields))
+        cells = Cells(self, planned, request.options, self._fields, request.by_cell or ())
+        return self.read(request, planned, cells)
 
     def plan(self, request: DrawBatches | ReadWindows) -> Planned:
         return self.planner.plan(request)
