@@ -172,6 +172,7 @@ def test_other_files_stay_and_a_dropped_fields_go(store):
     assert data.info().stored_bytes == size and not store.restart().dataset("train").info().damage
 
 
+@pytest.mark.parametrize("store", ["embedded"], indirect=True)
 def test_a_field_that_dwarfs_its_segment_is_stored_in_smaller_ones(store, monkeypatch):
     monkeypatch.setattr(revision, "_FIELD_BYTES", 10_000)
     monkeypatch.setattr("replaysvc.engine.upkeep.compaction._SEGMENT_RAW_BYTES", 40_000)

@@ -171,7 +171,8 @@ class Real:
         if number % 2 and service.current_schema(train()).mutable:
             columns["latent"] = np.repeat(columns["row"][:, None] + 1, 40, axis=1)
         runs = Runs.of([Run(str(number), offset, 0, stop - offset, end)])
-        service.serve(train(), Append(Upload([table_from_columns(columns)], runs, unique_ids=True)))
+        tables = [table_from_columns(columns)] if stop > offset else []
+        service.serve(train(), Append(Upload(tables, runs, unique_ids=True)))
 
     def step(self, runs):
         service, columns = Service(self.store), {0: [], 1: []}
