@@ -103,7 +103,8 @@ def test_through_writes_erasure_compaction_a_restart_and_deletion(
             data.add_episode(
                 rows(next(numbers), 15), tags=["good", f"task={number % 3}"][number % 2 :]
             )
-        writer = data.writer(tags=["task=7"])
+        # With this tag, no stream is left waiting once the first episodes have been erased.
+        writer = data.writer(tags=["good", "task=7"])
         streams = [data.stream(3, 5, seed=n, prefetch=1, **o) for n, o in enumerate(OPTIONS)]
         events = [play] * 14 + [add] * 6 + [curate, seal] * 4 + [restart, declare]
         for event in (play, *chance.sample(events, len(events))):
