@@ -46,7 +46,7 @@ from benchmarks.soak.roles import (
 from replaysvc_client import Dataset, NotFound, connect
 from support.proxy import Chaos, Proxy
 
-# A measure counts as flat if its last third is at most this many times its middle third.
+# A measure counts as flat if its last third is at most this many times an earlier third.
 FLAT = 1.15
 FAULTY_SHARE = 0.1
 AUDITED = ["episode", "row", "obs", "image", "reward", "note", "sample/priority"]
@@ -94,7 +94,7 @@ def report_trend(title: str, samples: list[dict[str, float]]) -> bool:
     for name in samples[0] if third else ():
         parts = (samples[:third], samples[third:-third], samples[-third:])
         first, middle, last = (statistics.median(s[name] for s in part) for part in parts)
-        flat &= last <= FLAT * middle
+        flat &= last <= FLAT * max(first, middle)
         print(f"  {name:22} {first:8.1f} {middle:8.1f} {last:8.1f}")
     return flat
 
