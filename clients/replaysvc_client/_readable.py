@@ -277,7 +277,7 @@ class Readable(Sampleable, Shown):
 
     def flush(self) -> None:
         """Block until this client's updates so far are on disk, or raise what prevented it."""
-        self._session.update_queue(self.name).flush()
+        self._session.flush_updates(self.name)
 
     @listing_options(EpisodeKeywords)
     def statistics(

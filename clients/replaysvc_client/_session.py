@@ -44,6 +44,11 @@ class Session:
         key = os.getpid(), name
         return self._update_queues.get(key) or self._update_queues.setdefault(key, UpdateQueue())
 
+    def flush_updates(self, name: str) -> None:
+        """It makes no queue, or a client would keep one for every snapshot that it has read."""
+        if queue := self._update_queues.get((os.getpid(), name)):
+            queue.flush()
+
     def forget_schema(self, name: str) -> None:
         if queue := self._update_queues.get((os.getpid(), name)):
             queue.forget_schema()

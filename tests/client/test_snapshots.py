@@ -1,4 +1,6 @@
+import collections
 import errno
+import gc
 import os
 import sys
 import threading
@@ -146,3 +148,22 @@ def test_a_snapshot_of_many_fields_makes_few_syncs(tmp_path, monkeypatch):
         monkeypatch.setattr(os, "fsync", syncs.append)
         assert_same(data.snapshot("second").episode("e"), data.episode("e"))
         assert 0 < len(syncs) < (30 if sys.platform == "linux" else 300)
+
+
+def test_a_client_keeps_nothing_of_the_snapshots_and_forks_that_it_has_read(client, data):
+    def objects_after(rounds):
+        for number in rounds:
+            snapshot = data.snapshot(str(number))
+            for source in (snapshot, snapshot.fork(f"fork-{number}")):
+                assert sum(batch["sample/mask"].sum() for batch in source.one_pass(4, 8)) == 30
+                source.flush()
+            data.delete_snapshot(str(number))
+            client.delete_dataset(f"fork-{number}")
+        gc.collect()
+        kinds = collections.Counter(map(type, gc.get_objects()))
+        return {kind: n for kind, n in kinds.items() if "replaysvc_client" in str(kind.__module__)}
+
+    # No frames, since a thread lets go of their files in its own time.
+    data.add_episode({"x": np.arange(30)})
+    before, after = objects_after(range(2)), objects_after(range(2, 10))
+    assert [kind for kind, n in after.items() if n - before.get(kind, 0) >= 8] == []
