@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from replaysvc_client import Mixture, NotFound, _http, connect
-from replaysvc_client._read import following, tables
+from replaysvc_client._read import following, frames, tables
 from replaysvc_client.transitions import stream_transitions
 from replaysvc_core.requests import DrawBatches
 from support.cells import assert_same, one_row, rows
@@ -205,3 +205,35 @@ def test_a_limiter_that_comes_later_holds_the_stream_back(data, server, asked):
         client.dataset("train", limiter={"ratio": 1, "tolerance": 600})
         assert np.shape([batch["row"] for batch in itertools.islice(stream, 50)]) == (50, 2, 3)
         assert data.info().limiter["sampled_rows"] >= 48 * 6
+
+
+@pytest.mark.parametrize("losses", [1, 2])
+@pytest.mark.parametrize("limiter", [None, {"ratio": 1, "tolerance": 10**7}])
+def test_a_plan_whose_chunks_have_gone_is_not_sent_again_with_all_of_them(
+    data, server, monkeypatch, limiter, losses
+):
+    lost, retries = [], []
+    gathers, send = frames.Frames.gathers, _http.HttpStore.send
+
+    def losing(self, reply):
+        if len(lost) < losses and (lost or reply.count > 1):
+            lost.append(reply.count)
+            raise NotFound("compaction has moved these chunks")
+        return gathers(self, reply)
+
+    def noting(store, ref, request, *more):
+        if isinstance(request, DrawBatches) and not request.options.limited:
+            retries.append((request.chunks, request.count))
+        return send(store, ref, request, *more)
+
+    with connect(server.url) as client:
+        client.dataset("train", limiter=limiter)
+    expected = [data.sample(2, 3, seed=0, index=index) for index in range(100)]
+    monkeypatch.setattr(frames.Frames, "gathers", losing)
+    monkeypatch.setattr(_http.HttpStore, "send", noting)
+    with data.stream(2, 3, seed=0, prefetch=16) as stream:
+        for batch in expected:
+            assert_same(next(stream), batch)
+    # Only batches that the limiter has been paid for are all planned again at once.
+    count = lost[0] if limiter else 1
+    assert retries == [("none", count), ("all", count)][:losses]

@@ -146,18 +146,19 @@ class DatasetFetcher(Fetcher):
         self._channel = channel
         self._frames = Frames(channel, cache)
         self._follower = cache and Follower(channel, cache)
-        # Whether the last plan named a chunk that was gone before it could be read.
-        self._lost_race = False
+        # How many plans in a row have named a chunk that was gone before it could be read.
+        self._races_lost = 0
         self.cursor = cursor and cursors_to_state(cursors_from_state(cursor))
 
     def request(self, request: BatchRequest, wait: Wait) -> Recipe | None:
         changes: dict[str, Any] = {}
         if self.cursor:
             changes["online"] = cursors_from_state(self.cursor)
-        if self._lost_race:
+        if self._races_lost:
             # The limiter has been paid for these batches already.
             request = request.with_options(limited=False)
-        elif self._follower or FILES.can_read(self._channel):
+        # A plan that is sent with all its chunks cannot lose, but is far larger, so it comes last.
+        if self._races_lost < 2 and (self._follower or FILES.can_read(self._channel)):
             changes["chunks"] = "none" if self._follower else "unsealed"
         self.received, self.limited = 0, False
         if (reply := self._plan(dataclasses.replace(request, **changes), wait)) is None:
@@ -167,11 +168,11 @@ class DatasetFetcher(Fetcher):
         try:
             gathers, self.received = self._frames.gathers(reply)
         except NotFound:
-            # A plan that is sent with all its chunks cannot fail so.
-            self._lost_race, self._affordable = True, reply.count
+            self._races_lost += 1
+            self._affordable = reply.count if reply.limiter else 1
             return None
         self.received += sum(map(size_of, reply.rows.values())) // _ROWS_DISCOUNT
-        self._lost_race, self.cursor = False, reply.online and cursors_to_state(reply.online)
+        self._races_lost, self.cursor = 0, reply.online and cursors_to_state(reply.online)
         return Recipe(reply.rows, gathers, reply.count)
 
     def report(self, note: NoteUse) -> None:
@@ -184,7 +185,7 @@ class DatasetFetcher(Fetcher):
         follower = self._follower
         if not (follower and isinstance(request, DrawBatches)):
             return wait.attempt(self._channel, request)
-        if self._lost_race:
+        if self._races_lost:
             follower.give_up(request)
             return wait.attempt(self._channel, request)
         if reply := follower.batches(request, wait.left()):
