@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+import types
 
 import numpy as np
 import pytest
@@ -116,3 +118,24 @@ os._exit(0)"""
         os.utime(left_over, (0, 0))
         assert_right(client.dataset("train"))
         assert {file: file.read_bytes() for file in folder.iterdir()} == contents
+
+
+def test_tables_outlast_a_pause_but_not_their_use(data, folder, monkeypatch):
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=time.sleep)
+    monkeypatch.setattr(tables, "time", clock)
+
+    def tables_after(seconds):
+        clock.now += seconds
+        next(stream)
+        tables._drop_unused(tables._UNUSED_SECONDS)
+        return len(list(folder.glob("*.table")))
+
+    # Too short to be merged with the rows before it.
+    image = np.zeros((300, *SHAPE), np.uint8)
+    fill(data).add_episode({"obs": image, "action": np.arange(300), "reward": np.ones(300)})
+    data.snapshot("short")
+    assert_right(data)
+    with data.stream(1, 2, seed=0, prefetch=0) as stream:
+        assert [tables_after(0), tables_after(600)] == [2, 2]
+        data.delete_episode(min(data.episodes(), key=lambda episode: episode.steps).id)
+        assert [tables_after(1) for _ in range(40)][-1] == 1

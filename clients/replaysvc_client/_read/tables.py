@@ -49,7 +49,8 @@ class _Segment:
     table: BlockTable | None
     chunk_rows: int
     path: Path
-    used: float = dataclasses.field(default_factory=time.monotonic)
+    # On its field's clock.
+    used: float
 
 
 @dataclasses.dataclass
@@ -60,6 +61,8 @@ class _Field:
     segments: dict[tuple[str, int], _Segment] = dataclasses.field(default_factory=dict)
     users: weakref.WeakSet[FieldTables] = dataclasses.field(default_factory=weakref.WeakSet)
     used: float = 0.0
+    # Seconds of drawing, in which a pause counts as one at most.
+    clock: float = 0.0
 
 
 _fields: dict[tuple[str, str, str], _Field] = {}
@@ -83,10 +86,11 @@ class FieldTables:
 
     def use(self, epoch: str, plan: FieldPlan, chunks: GetChunks) -> tuple[Array, BlockTables]:
         """The plan's copies, with tables in place of chunks wherever there are any."""
-        keys, segments = plan.copies[:, 0], self._field.segments
+        keys, field, segments = plan.copies[:, 0], self._field, self._field.segments
         numbers = np.where((keys > ZEROS) & (keys & SEALED > 0), keys >> CHUNK_BITS, -1)
         sealed = [number for number in distinct(numbers).tolist() if number >= 0]
-        now = self._field.used = time.monotonic()
+        now = time.monotonic()
+        field.clock, field.used = field.clock + min(now - field.used, _LOOK_SECONDS), now
         lacking = [number for number in sealed if (epoch, number) not in segments]
         if lacking and now >= self._paused_until:
             drawn = _CHUNK_BYTES * int(np.count_nonzero(numbers >= 0))
@@ -95,7 +99,8 @@ class FieldTables:
         tables, found = [], [(-1, 0)]
         for number in sealed:
             if segment := segments.get((epoch, number)):
-                segment.used, self._was_refused = now, self._was_refused or not segment.table
+                segment.used = field.clock
+                self._was_refused |= not segment.table
                 if segment.table:
                     tables.append(segment.table)
                     found.append((number, segment.chunk_rows))
@@ -146,7 +151,7 @@ class FieldTables:
             else:
                 if not (table := table_files.open_table(path)):
                     return
-        segments[epoch, number] = _Segment(table, about.chunk_rows, path)
+        segments[epoch, number] = _Segment(table, about.chunk_rows, path, self._field.clock)
         _watcher.ensure(_watch, _has_tables)
 
 
@@ -178,7 +183,7 @@ def _watch() -> None:
 def _drop_unused(seconds: float) -> None:
     """Time stands still for the tables of a stream that has paused."""
     for field in _fields.copy().values():
-        oldest = (field.used if field.users else time.monotonic()) - seconds
+        oldest = field.clock + (0 if field.users else time.monotonic() - field.used) - seconds
         for key, segment in field.segments.copy().items():
             if segment.used < oldest:
                 field.segments.pop(key, None)
