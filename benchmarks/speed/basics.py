@@ -180,9 +180,20 @@ def many_episodes(bench: Bench, name: str, episodes: list[Episode]) -> None:
             runs = [Run(uuid.uuid4().hex, 0, 0, 25, True) for _ in range(few)]
             data._channel.send(Append(Upload([table], Runs.of(runs))))
         time.sleep(SETTLE_SECONDS)
-        streams = {"few": small.stream(BATCH, LENGTH), f"{OURS}, many": large.stream(BATCH, LENGTH)}
-        contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}
-        bench.report.rates(in_turns(contenders, bench.rounds, bench.seconds), "batches/s", ("few",))
+        # The default cache holds a mirror of the few alone, which would compare unlike paths.
+        for planner, cache in {"server": 0, "learner": 4 * large.info().raw_bytes}.items():
+            base = f"few, by the {planner}"
+            # Long enough for a mirror to load.
+            rows = 25 * many if cache else many
+            streams = {
+                label: warmed(data.stream(BATCH, LENGTH, cache_bytes=cache), rows)
+                for label, data in {base: small, f"{OURS}, many, by the {planner}": large}.items()
+            }
+            contenders = {label: drawing(stream.__next__) for label, stream in streams.items()}
+            rates = in_turns(contenders, bench.rounds, bench.seconds)
+            bench.report.rates(rates, "batches/s", (base,))
+            for stream in streams.values():
+                stream.close()
         bench.report.figure("raw", large.info().raw_bytes / 1e6, "MB")
         bench.report.figure("the server's own memory", server.memory() / 1e6, "MB")
         server.stop()
