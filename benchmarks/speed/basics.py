@@ -180,7 +180,7 @@ def many_episodes(bench: Bench, name: str, episodes: list[Episode]) -> None:
             runs = [Run(uuid.uuid4().hex, 0, 0, 25, True) for _ in range(few)]
             data._channel.send(Append(Upload([table], Runs.of(runs))))
         time.sleep(SETTLE_SECONDS)
-        # The default cache holds a mirror of the few alone, which would compare unlike paths.
+        # By default only the small dataset gets a mirror, so give both the same planner.
         for planner, cache in {"server": 0, "learner": 4 * large.info().raw_bytes}.items():
             base = f"few, by the {planner}"
             # Long enough for a mirror to load.

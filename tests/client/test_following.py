@@ -209,7 +209,7 @@ def test_a_limiter_that_comes_later_holds_the_stream_back(data, server, asked):
 
 @pytest.mark.parametrize("losses", [1, 2])
 @pytest.mark.parametrize("limiter", [None, {"ratio": 1, "tolerance": 10**7}])
-def test_a_plan_whose_chunks_have_gone_is_not_sent_again_with_all_of_them(
+def test_a_retry_carries_all_its_chunks_only_after_two_lost_races(
     data, server, monkeypatch, limiter, losses
 ):
     lost, retries = [], []

@@ -120,7 +120,7 @@ os._exit(0)"""
         assert {file: file.read_bytes() for file in folder.iterdir()} == contents
 
 
-def test_tables_outlast_a_pause_but_not_their_use(data, folder, monkeypatch):
+def test_tables_survive_a_pause_and_go_once_they_are_not_drawn_from(data, folder, monkeypatch):
     clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=time.sleep)
     monkeypatch.setattr(tables, "time", clock)
 

@@ -49,7 +49,7 @@ class _Segment:
     table: BlockTable | None
     chunk_rows: int
     path: Path
-    # On its field's clock.
+    # When it was last drawn from, by `_Field.clock`.
     used: float
 
 
@@ -61,7 +61,7 @@ class _Field:
     segments: dict[tuple[str, int], _Segment] = dataclasses.field(default_factory=dict)
     users: weakref.WeakSet[FieldTables] = dataclasses.field(default_factory=weakref.WeakSet)
     used: float = 0.0
-    # Seconds of drawing, in which a pause counts as one at most.
+    # Seconds spent drawing. A pause adds at most `_LOOK_SECONDS`.
     clock: float = 0.0
 
 
